@@ -1,0 +1,24 @@
+"""Keeps every test, and every process that it starts, off the network and on one thread."""
+
+import os
+
+import pytest
+
+os.environ.update(
+    AWS_EC2_METADATA_DISABLED="true",
+    HF_HUB_DISABLE_TELEMETRY="1",
+    HF_HUB_DISABLE_XET="1",
+    HIVETRAIN_PORT_MAPPING="false",
+    OMP_NUM_THREADS="1",
+    TOKENIZERS_PARALLELISM="false",
+    WANDB_ERROR_REPORTING="false",
+    WANDB_MODE="offline",
+)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("no CUDA device")
