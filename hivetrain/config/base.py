@@ -1,21 +1,87 @@
 """The base of all settings, and validation that fails with one line."""
 
-from collections.abc import Mapping
-from typing import Any, Self
+import difflib
+import os
+import reprlib
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from pathlib import Path
+from types import NoneType, UnionType
+from typing import Any, Self, Union, get_args, get_origin
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, ValidationError, ValidationInfo, field_validator
+from pydantic_core import ErrorDetails
 
 from hivetrain.errors import ConfigError
 
+_QUOTER = reprlib.Repr()
+_QUOTER.maxstring = _QUOTER.maxother = 200
+
+
+def quote(value: object) -> str:
+    """Someone else's value, escaped and short enough for one line of a message."""
+    return _QUOTER.repr(os.fspath(value) if isinstance(value, Path) else value)
+
+
+def did_you_mean(word: str, known: Iterable[str], otherwise: str, prefix: str = "") -> str:
+    """Suggest the known word nearest to `word`, or give the advice `otherwise` when none is near."""
+    matches = difflib.get_close_matches(word.lower(), list(known), n=1, cutoff=0.7)
+    return f"did you mean {prefix}{matches[0]}?" if matches else otherwise
+
 
 class Settings(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, defer_build=True)
 
     @classmethod
-    def parse(cls, values: Mapping[str, Any]) -> Self:
-        """Validate `values`, raising a one-line ConfigError."""
+    def parse(cls, values: Mapping[str, Any], labels: Mapping[str, str] | None = None) -> Self:
+        """Validate `values`, raising a one-line ConfigError. `labels` say where the user wrote each value."""
         try:
             return cls.model_validate(values)
         except ValidationError as error:
-            first = error.errors()[0]
-            raise ConfigError(f"{'.'.join(map(str, first['loc']))}: {first['msg']}") from None
+            # A misspelt key also shows as a missing one, and the misspelling is the cause.
+            first = min(error.errors(), key=lambda details: details["type"] != "extra_forbidden")
+            raise ConfigError(cls._explain(first, labels or {})) from None
+
+    @classmethod
+    def accepted_types(cls, name: str) -> set[Any]:
+        """The types that a field takes, such as {list, NoneType} for `list[str] | None`."""
+        annotation = cls.model_fields[name].annotation
+        options = get_args(annotation) if get_origin(annotation) in (Union, UnionType) else (annotation,)
+        return {get_origin(option) or option for option in options}
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _read_as_typed(cls, value: Any, info: ValidationInfo) -> Any:
+        """Flags, variables and YAML all arrive as text; pydantic reads most of it, and this the rest."""
+        types = cls.accepted_types(str(info.field_name))
+        is_number = bool(types & {int, float})
+        if is_number and isinstance(value, bool):
+            raise ValueError(f"{value} is not a number; give one")
+        if not isinstance(value, str) or list in types:
+            return value
+        if not value.strip():
+            raise ValueError("the value is empty, as from an unset shell variable; give one, or leave the setting out")
+        if is_number and NoneType in types and value.strip().lower() in ("none", "null"):
+            return None
+        if int in types and "e" in value.lower():
+            with suppress(ValueError):
+                return float(value)
+        return os.path.expanduser(value) if Path in types else value
+
+    @classmethod
+    def _explain(cls, error: ErrorDetails, labels: Mapping[str, str]) -> str:
+        if not error["loc"]:
+            return error["msg"].removeprefix("Value error, ")
+        name = str(error["loc"][0])
+        path = ".".join(map(str, error["loc"]))
+        label = labels.get(name, path if path.isprintable() else quote(path))
+        match error["type"]:
+            case "extra_forbidden":
+                advice = did_you_mean(name, cls.model_fields, "check its name in docs/settings.md")
+                return f"{label}: no such setting; {advice}"
+            case "missing":
+                return f"{label} is missing; set it"
+            case "value_error":
+                return f"{label}: {error['msg'].removeprefix('Value error, ')}"
+        rule = error["msg"].split(", unable to")[0].replace("Input should", "it should")
+        return f"{label}: {quote(error['input'])} will not do; {rule[0].lower()}{rule[1:]}"

@@ -1,9 +1,11 @@
 """The settings of one peer's connection."""
 
 from pathlib import Path
+from typing import Any
 
-from pydantic import Field
+from pydantic import Field, field_validator
 
+from hivetrain.config.addresses import read_announce_maddrs, read_host, read_host_maddrs, read_initial_peers
 from hivetrain.config.base import Settings
 
 
@@ -18,3 +20,23 @@ class PeerSettings(Settings):
     port_mapping: bool = Field(default=True, description="Ask the router to forward the port (UPnP, NAT-PMP).")
     join_timeout: float = Field(default=60.0, gt=0, description="Seconds to keep trying the initial peers.")
     leader_timeout: float = Field(default=600.0, gt=0, description="Seconds to wait for a lost leader to return.")
+
+    @field_validator("initial_peers", mode="before")
+    @classmethod
+    def _read_initial_peers(cls, value: Any) -> list[str] | None:
+        return None if value is None else read_initial_peers(value)
+
+    @field_validator("host_maddrs", mode="before")
+    @classmethod
+    def _read_host_maddrs(cls, value: Any) -> list[str]:
+        return read_host_maddrs(value)
+
+    @field_validator("announce_maddrs", mode="before")
+    @classmethod
+    def _read_announce_maddrs(cls, value: Any) -> list[str] | None:
+        return None if value is None else read_announce_maddrs(value)
+
+    @field_validator("address")
+    @classmethod
+    def _read_address(cls, value: str | None) -> str | None:
+        return None if value is None else read_host(value)

@@ -1,10 +1,13 @@
 """The settings that the founder signs and every member follows."""
 
-from typing import Literal
+from typing import Any, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, field_validator, model_validator
 
-from hivetrain.config.base import Settings
+from hivetrain.config.base import Settings, quote
+
+# hivemind's names for its codecs.
+_CODEC_ALIASES = {"float16": "fp16", "meanstd_16bit": "fp16", "bfloat16": "bf16", "blockwise_8bit": "int8"}
 
 
 class RunSettings(Settings):
@@ -20,3 +23,24 @@ class RunSettings(Settings):
     averaging_timeout: float = Field(
         default=120.0, gt=0, description="Most seconds that a round waits for a peer's next part."
     )
+
+    @field_validator("run_id")
+    @classmethod
+    def _check_run_id(cls, value: str) -> str:
+        if not value.isprintable():
+            raise ValueError(f"{quote(value)} has a line break or a control character; use plain text")
+        return value
+
+    @field_validator("compression", mode="before")
+    @classmethod
+    def _read_codec(cls, value: Any) -> Any:
+        return _CODEC_ALIASES.get(value.lower(), value.lower()) if isinstance(value, str) else value
+
+    @model_validator(mode="after")
+    def _check_lead(self) -> Self:
+        if self.target_batch_size and self.batch_size_lead >= self.target_batch_size:
+            raise ValueError(
+                f"batch_size_lead ({self.batch_size_lead}) would close each round before its first sample; "
+                f"make it less than target_batch_size ({self.target_batch_size})"
+            )
+        return self

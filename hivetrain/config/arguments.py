@@ -1,0 +1,194 @@
+"""The arguments of each command: the one definition of its YAML keys, flags, variables and help."""
+
+import re
+from pathlib import Path
+from typing import Any, ClassVar, Literal, Self, TypeVar
+
+from pydantic import Field, field_validator, model_validator
+
+from hivetrain.config.base import Settings, quote
+from hivetrain.config.job import JobSettings
+from hivetrain.config.peer import PeerSettings
+from hivetrain.config.run import RunSettings
+
+S = TypeVar("S", bound=Settings)
+
+LOOPBACK = "/ip4/127.0.0.1/tcp/0"
+
+
+class Arguments(Settings):
+    """What every command takes."""
+
+    default_config: ClassVar[dict[str, Any]] = {}
+    """Stands in for the file when there is no --config."""
+
+    log_level: Literal["debug", "info", "warning", "error"] = Field(default="info", description="How much to log.")
+
+    @field_validator("log_level", mode="before")
+    @classmethod
+    def _lower_log_level(cls, value: Any) -> Any:
+        return value.lower() if isinstance(value, str) else value
+
+    def _select(self, part: type[S]) -> S:
+        """The fields of `part`. One whose value is its default stays unset, so that a reader can tell."""
+        values = {name: getattr(self, name) for name in part.model_fields}
+        return part.parse(
+            {
+                name: value
+                for name, value in values.items()
+                if name in self.model_fields_set or value != part.model_fields[name].default
+            }
+        )
+
+
+class DeviceSettings(Settings):
+    device: str = Field(default="auto", description="Where to train: auto, cpu, mps, cuda or cuda:N.")
+
+    @field_validator("device")
+    @classmethod
+    def _check_device(cls, value: str) -> str:
+        if not re.fullmatch(r"auto|cpu|mps|cuda(:(0|[1-9][0-9]?))?", value.lower()):
+            raise ValueError(f"{quote(value)} is not a device; use auto, cpu, mps, cuda or cuda:N")
+        return value.lower()
+
+
+class OutputSettings(Settings):
+    """What the coordinator records and publishes."""
+
+    output_dir: Path = Field(
+        default=Path("run"), description="Holds the identity, metrics and checkpoints; use it again to resume."
+    )
+    monitor_only: bool = Field(default=False, description="Only report the metrics of a run that others lead.")
+    refresh_period: float = Field(default=3.0, gt=0, description="Seconds between readings of the DHT's metrics.")
+    wandb_project: str | None = Field(default=None, description="Also log to this Weights & Biases project.")
+    store_checkpoints: bool = Field(default=True, description="Write checkpoints.")
+    save_checkpoint_step_interval: int = Field(default=100, gt=0, description="Steps between checkpoints.")
+    keep_checkpoints: int = Field(default=3, gt=0, description="How many recent checkpoints stay, beside the best.")
+    repo_path: Path | None = Field(default=None, description="A folder that always holds the newest checkpoint.")
+    hub_repo: str | None = Field(default=None, description="Push checkpoints to this Hub repository: owner/name.")
+    upload_interval: float = Field(default=300.0, ge=0, description="Least seconds between uploads to the Hub.")
+
+    @field_validator("output_dir", "repo_path")
+    @classmethod
+    def _check_folders(cls, value: Path | None) -> Path | None:
+        return _check_folder(value)
+
+    @field_validator("hub_repo")
+    @classmethod
+    def _check_hub_repo(cls, value: str | None) -> str | None:
+        if value is not None and not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]{0,95}", value, re.ASCII):
+            raise ValueError(f"{quote(value)} is not a Hub repository; write owner/name")
+        return value
+
+
+class TrainerArguments(Arguments, DeviceSettings, PeerSettings):
+    """Lend this machine to a run. The model, the data and the schedule come from the run."""
+
+    run_id: str | None = Field(default=None, description="Refuse to join a run that has another name.")
+    output_dir: Path | None = Field(
+        default=None, description="Keep the identity and the run's files here; by default nothing is kept."
+    )
+    batch_size_per_step: int | None = Field(
+        default=None, gt=0, le=2**20, description="Samples in a micro-batch; by default, as many as the run suggests."
+    )
+
+    @field_validator("output_dir")
+    @classmethod
+    def _check_output_dir(cls, value: Path | None) -> Path | None:
+        return _check_folder(value)
+
+    @model_validator(mode="after")
+    def _check_initial_peers(self) -> Self:
+        if self.initial_peers is None:
+            raise ValueError("--initial_peers is missing; pass the address that the run's coordinator printed")
+        return self
+
+    def peer_settings(self) -> PeerSettings:
+        return self._select(PeerSettings)
+
+
+class CoordinatorArguments(Arguments, OutputSettings, PeerSettings, JobSettings, RunSettings):
+    """Found a run, or resume one, and track, checkpoint and publish it."""
+
+    # A monitor needs no batch size, so it is required below instead.
+    target_batch_size: int | None = Field(  # type: ignore[assignment]
+        default=None, gt=0, description=RunSettings.model_fields["target_batch_size"].description
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _check_run_is_named(cls, values: Any) -> Any:
+        if isinstance(values, dict) and "run_id" not in values and values.keys() <= cls.model_fields.keys():
+            raise ValueError("run_id is missing; pass --run_id, or a file that sets it, as --config configs/tiny.yaml")
+        return values
+
+    @model_validator(mode="after")
+    def _check_role(self) -> Self:
+        if self.monitor_only:
+            if self.initial_peers is None:
+                raise ValueError("--monitor_only has no run to watch; pass --initial_peers with one peer's address")
+            return self
+        if self.target_batch_size is None:
+            raise ValueError("target_batch_size is missing; pass --target_batch_size with the samples in one step")
+        if self.model is None and self.model_config_path is None:
+            raise ValueError("there is no model; pass --model_config_path, --model, or a --config that has one")
+        if self.client_mode:
+            raise ValueError("trainers could not dial a coordinator in client_mode; use it only with --monitor_only")
+        if not self.store_checkpoints and (self.hub_repo or self.repo_path):
+            raise ValueError("hub_repo and repo_path publish checkpoints; turn store_checkpoints on, or leave them out")
+        return self
+
+    def run_settings(self) -> RunSettings:
+        return self._select(RunSettings)
+
+    def peer_settings(self) -> PeerSettings:
+        return self._select(PeerSettings)
+
+    def job_settings(self) -> JobSettings:
+        return self._select(JobSettings)
+
+
+class DemoArguments(DeviceSettings, CoordinatorArguments):
+    """Train a small language model with a coordinator and a few trainers, all on this machine."""
+
+    # configs/tiny.yaml, which an installed package lacks. A test keeps the two equal.
+    default_config: ClassVar[dict[str, Any]] = {
+        "run_id": "tiny",
+        "model": {
+            "model_type": "llama",
+            "vocab_size": 256,
+            "hidden_size": 128,
+            "intermediate_size": 384,
+            "num_hidden_layers": 2,
+            "num_attention_heads": 4,
+        },
+        "sequence_length": 64,
+        "batch_size_per_step": 16,
+        "target_batch_size": 64,
+        "max_steps": 300,
+        "optimizer": "adamw",
+        "learning_rate": 5e-3,
+        "adam_beta2": 0.95,
+        "warmup_steps": 20,
+        "max_grad_norm": 1.0,
+    }
+
+    peers: int = Field(default=3, gt=0, le=64, description="How many trainers to start.")
+    host_maddrs: list[str] = Field(default=[LOOPBACK], description="Addresses for the coordinator to listen on.")
+    output_dir: Path | None = Field(  # type: ignore[assignment]
+        default=None, description="Holds the metrics and checkpoints; by default, a new folder under runs/."
+    )
+
+    @model_validator(mode="after")
+    def _check_demo(self) -> Self:
+        if self.monitor_only or self.initial_peers:
+            raise ValueError("the demo founds a run of its own; leave out monitor_only and initial_peers")
+        if self.min_peers > self.peers:
+            raise ValueError(f"the run would wait for {self.min_peers} trainers of {self.peers}; raise --peers")
+        return self
+
+
+def _check_folder(path: Path | None) -> Path | None:
+    if path is not None and path.is_file():
+        raise ValueError(f"{quote(path)} is a file; name a folder")
+    return path

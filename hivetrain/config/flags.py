@@ -1,0 +1,99 @@
+"""Turns a command's arguments into flags and `--help`."""
+
+import argparse
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Literal, NoReturn, get_args
+
+from hivetrain.config.arguments import Arguments, OutputSettings
+from hivetrain.config.base import did_you_mean, quote
+from hivetrain.config.job import JobSettings
+from hivetrain.config.peer import PeerSettings
+from hivetrain.config.run import RunSettings
+from hivetrain.config.spellings import RENAMED
+from hivetrain.config.yaml_file import Entry
+from hivetrain.errors import ConfigError
+
+_SECTIONS = {
+    "the run": RunSettings,
+    "model, data and optimizer": JobSettings,
+    "metrics and checkpoints": OutputSettings,
+    "connection": PeerSettings,
+}
+_METAVARS = {int: "N", float: "X", Path: "PATH", list: "ADDRESS", bool: "True|False"}
+_EPILOG = (
+    "Each flag is also a key in the --config file and a variable, such as HIVETRAIN_LOG_LEVEL. "
+    "Flags win over variables, and variables over the file. Hyphens can stand for underscores."
+)
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise ConfigError(f"{message.removeprefix('argument ')}; see --help")
+
+
+def read_flags(command: type[Arguments], argv: Sequence[str], ignored: Iterable[str], prog: str | None) -> list[Entry]:
+    """The flags in `argv`, still as text. `--help` prints the help and raises SystemExit."""
+    parser = _build_parser(command, ignored, prog)
+    given, unknown = parser.parse_known_args([_with_underscores(word) for word in argv])
+    if unknown and unknown[0].startswith("-"):
+        flag = unknown[0].partition("=")[0]
+        advice = did_you_mean(flag.lstrip("-"), ["config", "help", *command.model_fields], "see --help", prefix="--")
+        raise ConfigError(f"unknown flag {flag if flag.isprintable() else quote(flag)}; {advice}")
+    if unknown:
+        flag = "--config" if unknown[0].endswith((".yaml", ".yml")) else "--initial_peers"
+        raise ConfigError(f"{quote(unknown[0])} follows no flag; put one before it, such as {flag}")
+    return [Entry(name, value, f"--{name}") for name, value in vars(given).items()]
+
+
+def _build_parser(command: type[Arguments], ignored: Iterable[str], prog: str | None) -> _Parser:
+    parser = _Parser(
+        prog=prog,
+        usage="%(prog)s [--flag VALUE ...]",
+        description=command.__doc__,
+        epilog=_EPILOG,
+        allow_abbrev=False,
+        argument_default=argparse.SUPPRESS,
+    )
+    parser.add_argument("--config", metavar="FILE", help="A YAML file of settings.")
+    groups = {part: parser.add_argument_group(title) for title, part in _SECTIONS.items() if issubclass(command, part)}
+    for name in command.model_fields:
+        group = next((group for part, group in groups.items() if name in part.model_fields), parser)
+        group.add_argument(f"--{name}", help=_help(command, name), **_shape(command, name))
+    for old, name in RENAMED.items():
+        if name in command.model_fields:
+            parser.add_argument(f"--{old}", help=argparse.SUPPRESS, **_shape(command, name))
+    for name in ignored:
+        parser.add_argument(f"--{name}", nargs="*", help=argparse.SUPPRESS)
+    return parser
+
+
+def _shape(command: type[Arguments], name: str) -> dict:
+    types = command.accepted_types(name)
+    if Literal in types:
+        return {"metavar": "|".join(get_args(command.model_fields[name].annotation))}
+    metavar = next((word for kind, word in _METAVARS.items() if kind in types), "NAME")
+    if bool in types:
+        return {"metavar": metavar, "nargs": "?", "const": True}
+    if list in types:
+        return {"metavar": metavar, "nargs": "*", "action": "extend"}
+    return {"metavar": metavar}
+
+
+def _help(command: type[Arguments], name: str) -> str:
+    field = command.model_fields[name]
+    words = [str(field.description), *(f"Also --{old}." for old, new in RENAMED.items() if new == name)]
+    default = command.default_config.get(name, None if field.is_required() else field.default)
+    if default is not None and not isinstance(default, dict):
+        words.append(f"Default: {' '.join(default) if isinstance(default, list) else default}.")
+    return " ".join(words).replace("%", "%%")
+
+
+def _with_underscores(word: str) -> str:
+    # Chat programs and word processors turn two hyphens into a dash.
+    if word.startswith(("\u2013", "\u2014")):
+        word = "--" + word[1:]
+    if not word.startswith("--"):
+        return word
+    name, equals, value = word[2:].partition("=")
+    return f"--{name.replace('-', '_')}{equals}{value}"

@@ -1,0 +1,92 @@
+"""Merges a config file, HIVETRAIN_* variables and flags into a command's arguments."""
+
+import logging
+import os
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import TypeVar
+
+from hivetrain.config.addresses import maddr_of_endpoint
+from hivetrain.config.arguments import Arguments, CoordinatorArguments, DemoArguments, TrainerArguments
+from hivetrain.config.base import did_you_mean
+from hivetrain.config.flags import read_flags
+from hivetrain.config.spellings import MEANINGLESS, RENAMED
+from hivetrain.config.yaml_file import Entry, read_config
+from hivetrain.errors import ConfigError
+
+logger = logging.getLogger(__name__)
+
+A = TypeVar("A", bound=Arguments)
+
+ENVIRONMENT_PREFIX = "HIVETRAIN_"
+
+
+def parse_arguments(command: type[A], argv: Sequence[str] | None = None, *, prog: str | None = None) -> A:
+    """Read `command` from flags, then variables, then the --config file, raising a one-line ConfigError."""
+    organisers = _organisers_settings(command)
+    flags = read_flags(command, sys.argv[1:] if argv is None else argv, MEANINGLESS | organisers, prog)
+    given = _by_name(list(_read_environment(command, os.environ))) | _by_name(flags)
+    if config := given.pop("config", None):
+        if not config.value.strip():
+            raise ConfigError(f"{config.label}: the value is empty, as from an unset shell variable; name a YAML file")
+        base = _by_name(read_config(Path(config.value).expanduser()))
+    else:
+        base = {name: Entry(name, value, name) for name, value in command.default_config.items()}
+    if "model" in given:
+        base.pop("model_config_path", None)
+    if "model_config_path" in given:
+        base.pop("model", None)
+    entries = base | given
+    used = {name: entry for name, entry in entries.items() if name not in MEANINGLESS | organisers}
+    arguments = command.parse(
+        {name: entry.value for name, entry in used.items()}, {name: entry.label for name, entry in used.items()}
+    )
+    reasons = {"no meaning in hivetrain": MEANINGLESS, "the run's organiser decides": organisers}
+    ignored = [
+        f"{', '.join(found)} ({why})" for why, names in reasons.items() if (found := sorted(entries.keys() & names))
+    ]
+    if ignored:
+        logger.warning("ignoring %s", "; ".join(ignored))
+    return arguments
+
+
+def _organisers_settings(command: type[Arguments]) -> set[str]:
+    """hivemind's trainers each repeat the run's settings. Here they come from the run."""
+    if not issubclass(command, TrainerArguments):
+        return set()
+    names = CoordinatorArguments.model_fields.keys() - command.model_fields.keys()
+    return names | {old for old, name in RENAMED.items() if name in names}
+
+
+def _read_environment(command: type[Arguments], environment: Mapping[str, str]) -> Iterator[Entry]:
+    known = {"config", *DemoArguments.model_fields, *TrainerArguments.model_fields, *RENAMED, *MEANINGLESS}
+    for variable, value in environment.items():
+        if not variable.startswith(ENVIRONMENT_PREFIX):
+            continue
+        name = variable.removeprefix(ENVIRONMENT_PREFIX).lower()
+        if name == "config" or RENAMED.get(name, name) in command.model_fields:
+            yield Entry(name, value, variable)
+        elif name not in known:
+            # One shell serves every command, and other programs too, so a strange variable is not fatal.
+            advice = did_you_mean(name, known, "check its name in docs/settings.md", prefix="the variable for ")
+            logger.warning("ignoring %s, which is not a setting; %s", variable, advice)
+
+
+def _by_name(entries: list[Entry]) -> dict[str, Entry]:
+    """One source's entries, under their current names."""
+    named: dict[str, Entry] = {}
+    for entry in entries:
+        name = RENAMED.get(entry.name, entry.name)
+        if name in named:
+            raise ConfigError(f"{entry.label} repeats {named[name].label}; keep one of them")
+        named[name] = _from_endpoints(entry) if entry.name == "dht_listen_on" else entry
+    return named
+
+
+def _from_endpoints(entry: Entry) -> Entry:
+    endpoints = entry.value if isinstance(entry.value, list) else [entry.value]
+    try:
+        return entry._replace(value=[maddr_of_endpoint(str(endpoint)) for endpoint in endpoints])
+    except ValueError as error:
+        raise ConfigError(f"{entry.label}: {error}") from None

@@ -1,0 +1,33 @@
+"""Flags that people know from hivemind's training scripts."""
+
+RENAMED = {
+    "experiment_prefix": "run_id",
+    "dht_listen_on": "host_maddrs",
+    "store_checkpoins": "store_checkpoints",
+    "per_device_train_batch_size": "batch_size_per_step",
+    "seq_length": "sequence_length",
+}
+
+# These tune machinery that hivetrain does not have. They are accepted, so that an old command still starts.
+MEANINGLESS = frozenset(
+    {
+        "averaging_expiration",
+        "backup_every_steps",
+        "default_refresh_period",
+        "expected_drift_peers",
+        "expected_drift_rate",
+        "gradient_accumulation_steps",
+        "logging_dir",
+        "logging_first_step",
+        "logging_steps",
+        "matchmaking_time",
+        "max_refresh_period",
+        "metadata_expiration",
+        "min_refresh_period",
+        "performance_ema_alpha",
+        "statistics_expiration",
+        "target_group_size",
+        "use_google_dns",
+        "use_ipfs",
+    }
+)

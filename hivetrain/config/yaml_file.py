@@ -1,0 +1,80 @@
+"""Reads a YAML config into values, each with the place where it was written."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import yaml
+
+from hivetrain.config.base import quote
+from hivetrain.config.text_files import read_text
+from hivetrain.errors import ConfigError
+
+CONFIG_VERSION = 1
+
+
+class Entry(NamedTuple):
+    """A setting as the user gave it. `label` says where, for messages."""
+
+    name: str
+    value: Any
+    label: str
+
+
+class _Loader(yaml.SafeLoader):
+    """Refuses repeated keys, and reads 3e-4 and 064 as people mean them, where YAML 1.1 has a string and an octal."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen: dict[str, int] = {}
+        for key, _ in node.value:
+            if str(key.value) in seen:
+                problem = f"{quote(key.value)} is also set on line {seen[str(key.value)]}"
+                raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark, note="keep one of them")
+            seen[str(key.value)] = key.start_mark.line + 1
+        return super().construct_mapping(node, deep)
+
+    def construct_decimal(self, node: yaml.ScalarNode) -> int:
+        return int(node.value) if node.value.isdecimal() else self.construct_yaml_int(node)
+
+
+_Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_decimal)
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.construct_yaml_str)
+_Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), None)
+
+
+def read_config(path: Path) -> list[Entry]:
+    # Text copied from a web page is indented with no-break spaces.
+    text = read_text(path).replace("\xa0", " ")
+    text = re.sub(r"[ \t]+$", "", text, flags=re.MULTILINE)
+    try:
+        entries = list(_entries(_Loader(text), path))
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        if "'\\t'" in str(error.problem):
+            raise ConfigError(f"{path}, line {line}: YAML allows no tab here; use spaces") from None
+        advice = error.note or "mend the YAML on or before that line"
+        raise ConfigError(f"{path}, line {line}: {error.problem}; {advice}") from None
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        raise ConfigError(f"{path} is not valid YAML: {str(error).splitlines()[0]}; mend or remove that") from None
+    for entry in entries:
+        if entry.name == "version" and entry.value != str(CONFIG_VERSION):
+            raise ConfigError(
+                f"{entry.label}: this hivetrain reads version {CONFIG_VERSION}, not {quote(entry.value)}; "
+                "upgrade hivetrain if the config is newer"
+            )
+    return [entry for entry in entries if entry.name != "version"]
+
+
+def _entries(loader: _Loader, path: Path) -> Iterator[Entry]:
+    root = loader.get_single_node()
+    if not isinstance(root, yaml.MappingNode):
+        raise ConfigError(f"{path} has no settings; write one `name: value` a line, as in configs/tiny.yaml")
+    typed = loader.construct_mapping(root, deep=True)
+    for key, node in root.value:
+        # Scalars stay text, like flags, so that the setting's type decides what `1.10` or `no` is.
+        value = typed[loader.construct_object(key)]
+        if isinstance(node, yaml.ScalarNode) and value is not None:
+            value = node.value
+        shown = key.value if key.value.isprintable() else quote(key.value)
+        yield Entry(key.value.replace("-", "_"), value, f"{path}, line {key.start_mark.line + 1}: {shown}")
