@@ -1,0 +1,104 @@
+"""Turns plain JSON into a transformers config and a model, without letting it name any code."""
+
+import json
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from transformers import CONFIG_MAPPING, AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+from hivetrain.config.base import did_you_mean, quote
+from hivetrain.errors import ConfigError, HivetrainError
+
+_CODE_KEYS = {"auto_map", "custom_pipelines", "kernel_config", "quantization_config", "use_kernels"}
+_LOCAL_KEYS = {"dtype", "torch_dtype", "name_or_path", "transformers_version", "transformers_weights"}
+
+
+def config_class(values: Mapping[str, Any]) -> type[PreTrainedConfig]:
+    model_type = values.get("model_type")
+    if model_type is None:
+        raise ConfigError("the model's config has no model_type; add one, such as llama or gpt2")
+    if not isinstance(model_type, str) or model_type not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+        advice = did_you_mean(str(model_type), MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, "choose one, or upgrade transformers")
+        raise ConfigError(f"transformers has no causal language model of type {quote(model_type)}; {advice}")
+    return CONFIG_MAPPING[model_type]
+
+
+def portable(values: Any) -> Any:
+    """A config without the keys that name code, or that describe the machine that saved it."""
+    if isinstance(values, list):
+        return [portable(value) for value in values]
+    if isinstance(values, dict):
+        return {key: portable(value) for key, value in values.items() if not _is_local_or_code(str(key))}
+    return values
+
+
+def build_config(values: Mapping[str, Any]) -> PreTrainedConfig:
+    kind = config_class(values)
+    for key, value in _items(values):
+        # A config sets each of its keys as an attribute. timm's models take their architecture from the Hub.
+        shadows_method = callable(getattr(kind, key, None))
+        if _is_local_or_code(key) or shadows_method or (key == "model_type" and str(value).startswith("timm")):
+            raise ConfigError(
+                f"the model's config sets {quote(key)}, which could load code; the organiser must drop it"
+            )
+    with blaming_the_model("the model's config is not valid"):
+        return kind.from_dict(json.loads(json.dumps(values), object_hook=_read_special_float))
+
+
+def count_parameters(config: PreTrainedConfig) -> int:
+    """Builds the model with no memory behind it, which also shows whether it can be built."""
+    with blaming_the_model("the model cannot be built"), torch.device("meta"):
+        return _instantiate(config).num_parameters()
+
+
+def new_model(config: PreTrainedConfig) -> PreTrainedModel:
+    """An fp32 model with random weights, on the CPU."""
+    needed, memory = 4 * count_parameters(config), os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    if needed > memory:
+        raise ConfigError(
+            f"the model's weights alone take {needed / 1e9:.1f} GB and this machine has {memory / 1e9:.1f} GB; "
+            "use a larger machine or a smaller model"
+        )
+    with blaming_the_model("the model cannot be built"):
+        return _instantiate(config)
+
+
+@contextmanager
+def blaming_the_model(what: str, advice: str = "check the model's settings") -> Iterator[None]:
+    """transformers reports a bad config with whatever exception the first use of it happens to raise."""
+    try:
+        yield
+    except HivetrainError:
+        raise
+    except Exception as error:
+        raise ConfigError(f"{what}: {quote(' '.join(str(error).split()))}; {advice}") from error
+
+
+def _instantiate(config: PreTrainedConfig) -> PreTrainedModel:
+    return AutoModelForCausalLM.from_config(config, dtype=torch.float32, trust_remote_code=False)
+
+
+def _is_local_or_code(key: str) -> bool:
+    # attn_implementation and its kin can name a kernel on the Hub.
+    is_private = key.startswith("_") and key != "__float__"
+    return is_private or key.endswith("_implementation") or key in _CODE_KEYS or key in _LOCAL_KEYS
+
+
+def _items(values: Any) -> Iterator[tuple[str, Any]]:
+    pending = [values]
+    while pending:
+        value = pending.pop()
+        if isinstance(value, Mapping):
+            yield from ((str(key), item) for key, item in value.items())
+            pending.extend(value.values())
+        elif isinstance(value, list | tuple):
+            pending.extend(value)
+
+
+def _read_special_float(value: dict[str, Any]) -> Any:
+    """transformers writes infinity, which JSON lacks, as {"__float__": "Infinity"}."""
+    return float(value["__float__"]) if value.keys() == {"__float__"} else value
