@@ -1,0 +1,45 @@
+"""The codecs' working memory, and the moves of encoded bytes between a device and the host."""
+
+import threading
+
+import numpy as np
+import torch
+
+# A slice stays in the cache between the passes over it, and is long enough to hide the cost of each call into torch.
+SLICE_VALUES = 2**19
+
+_thread = threading.local()
+
+
+def slice_length(values: int, device: torch.device) -> int:
+    """How many values to work on at once. An accelerator takes them all, because there each call is the cost."""
+    return SLICE_VALUES if device.type == "cpu" else max(values, SLICE_VALUES)
+
+
+def scratch_like(tensor: torch.Tensor, slot: int = 0) -> torch.Tensor:
+    """Uninitialised fp32 in the shape of a slice, valid until this thread asks for the same slot (0 or 1) again."""
+    if not tensor.is_cpu:
+        return torch.empty_like(tensor, dtype=torch.float32)
+    # Kept, because faulting in fresh pages costs more than the arithmetic done on them.
+    if not hasattr(_thread, "slots"):
+        _thread.slots = torch.empty(2, SLICE_VALUES, dtype=torch.float32, device="cpu").unbind()
+    return _thread.slots[slot].as_strided(tensor.shape, (*tensor.shape[1:], 1))
+
+
+def to_host(encoded: torch.Tensor) -> memoryview:
+    """View a uint8 tensor's bytes, once they are on the host. The view keeps them alive."""
+    if encoded.is_cuda:
+        # A blocking copy waits for the current stream only. Torch pools the pinned buffers.
+        encoded = torch.empty_like(encoded, device="cpu", pin_memory=True).copy_(encoded)
+    return encoded.cpu().numpy().data
+
+
+def to_device(payload: memoryview, device: torch.device | str) -> torch.Tensor:
+    """The payload as a uint8 tensor, which on the CPU shares its memory."""
+    if not payload.nbytes:
+        return torch.empty(0, dtype=torch.uint8, device=device)
+    encoded = torch.from_numpy(np.frombuffer(payload, dtype=np.uint8))
+    if torch.device(device).type == "cuda":
+        # Always a copy: torch holds its own pinned buffer until the transfer ends, but would not hold the payload.
+        return torch.empty_like(encoded, pin_memory=True).copy_(encoded).to(device, non_blocking=True)
+    return encoded.to(device)
