@@ -1,0 +1,1 @@
+"""Checkpoints: their format, the folder that keeps them, and their copies on disk and on the Hub."""

@@ -1,0 +1,51 @@
+"""The model card that goes to the Hub with each checkpoint."""
+
+import re
+
+import yaml
+
+from hivetrain.checkpoints.header import Progress
+
+METADATA_KEY = "hivetrain"
+_LISTED_CONTRIBUTORS = 100
+
+
+def card_stamp(progress: Progress) -> dict[str, int | str]:
+    """Goes into the card's metadata, so that one request tells which checkpoint a revision holds."""
+    return {"step": progress.step, "commit_hash": progress.commit_hash}
+
+
+def model_card(progress: Progress) -> str:
+    metadata = {"library_name": "transformers", "tags": ["hivetrain"], METADATA_KEY: card_stamp(progress)}
+    total = sum(progress.contributors.values())
+    ranked = sorted(progress.contributors.items(), key=lambda entry: (-entry[1], entry[0]))
+    loss = "not reported" if progress.loss is None else f"{progress.loss:.4f}"
+    lines = [
+        f"---\n{yaml.safe_dump(metadata, sort_keys=False)}---",
+        "",
+        f"# {_as_text(progress.run_id)}",
+        "",
+        "Volunteers trained this model together with hivetrain. Each checkpoint has a tag, `step-N`.",
+        "",
+        "| Step | Training loss | Samples | Contributors |",
+        "|---:|---:|---:|---:|",
+        f"| {progress.step} | {loss} | {total:,} | {len(ranked):,} |",
+        "",
+        "The loss is the mean since the previous checkpoint.",
+        "",
+        "## Contributors",
+        "",
+        "| Peer | Samples | Share |",
+        "|---|---:|---:|",
+    ]
+    for peer, samples in ranked[:_LISTED_CONTRIBUTORS]:
+        lines.append(f"| {_as_text(peer)} | {samples:,} | {samples / max(total, 1):.1%} |")
+    if len(ranked) > _LISTED_CONTRIBUTORS:
+        lines += ["", f"`checkpoint.json` lists the other {len(ranked) - _LISTED_CONTRIBUTORS:,}."]
+    return "\n".join(lines) + "\n"
+
+
+def _as_text(text: str) -> str:
+    """Keep `text` on one line and out of reach of Markdown and HTML."""
+    printable = "".join(character if character.isprintable() else " " for character in text)
+    return re.sub(r"[^\w ,-]|_", lambda match: f"&#{ord(match[0])};", printable)

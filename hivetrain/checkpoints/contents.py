@@ -1,0 +1,91 @@
+"""Turns a model and its training state into a checkpoint's files, and back."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from hivetrain.checkpoints.durable import sync
+from hivetrain.checkpoints.header import FORMAT_VERSION, HEADER_FILE, Checkpoint, Header, Progress, digest_file
+from hivetrain.errors import CheckpointError, MismatchError
+from hivetrain.swarm.tree import flatten, unflatten
+
+STATE_TREE_FILE = "training_state.json"
+STATE_TENSORS_FILE = "training_state.safetensors"
+
+
+def write_contents(
+    folder: Path,
+    model: PreTrainedModel,
+    tokenizer: PreTrainedTokenizerBase | None,
+    training_state: dict[str, Any],
+    progress: Progress,
+) -> Header:
+    """Fill the empty `folder` and flush it to the disk. Refuses non-finite values before writing anything."""
+    skeleton, tensors = flatten(training_state)
+    _require_finite(model.state_dict(), "weight", progress.step)
+    _require_finite(tensors, "optimizer value", progress.step)
+
+    model.save_pretrained(folder)
+    if tokenizer is not None:
+        tokenizer.save_pretrained(folder)
+    (folder / STATE_TREE_FILE).write_text(json.dumps(skeleton), encoding="utf-8")
+    save_file(_unshared(tensors), folder / STATE_TENSORS_FILE)
+
+    paths = sorted(folder.rglob("*"))
+    files = {path.relative_to(folder).as_posix(): digest_file(path) for path in paths if path.is_file()}
+    header = Header(format_version=FORMAT_VERSION, progress=progress, files=files)
+    (folder / HEADER_FILE).write_text(header.model_dump_json(indent=2) + "\n", encoding="utf-8")
+    for path in [*paths, folder / HEADER_FILE, folder]:
+        sync(path)
+    return header
+
+
+def load_contents(checkpoint: Checkpoint, model: PreTrainedModel) -> dict[str, Any]:
+    """Put the checkpoint's weights into `model` and return its training state."""
+    folder = checkpoint.folder
+    saved_type = json.loads((folder / "config.json").read_bytes()).get("model_type")
+    if saved_type != model.config.model_type:
+        raise _other_model(folder, f"it is a {saved_type} model, not {model.config.model_type}")
+    # Only from_pretrained undoes what save_pretrained does to tied and renamed weights.
+    saved = type(model).from_pretrained(folder, use_safetensors=True, local_files_only=True).state_dict()
+    wanted = model.state_dict()
+    for name in sorted(saved.keys() | wanted.keys()):
+        there, here = (tuple(state[name].shape) if name in state else "absent" for state in (saved, wanted))
+        if there != here:
+            raise _other_model(folder, f"{name} is {there} there and {here} here")
+    model.load_state_dict(saved)
+
+    # Cloned, because the optimizer adopts these tensors and they would keep a pruned file mapped.
+    tensors = {name: tensor.clone() for name, tensor in load_file(folder / STATE_TENSORS_FILE).items()}
+    return unflatten(json.loads((folder / STATE_TREE_FILE).read_bytes()), tensors)
+
+
+def _require_finite(tensors: Mapping[str, torch.Tensor], kind: str, step: int) -> None:
+    for name, tensor in tensors.items():
+        if tensor.is_floating_point() and not torch.isfinite(tensor).all():
+            raise CheckpointError(
+                f"step {step} has a non-finite {kind} ({name}) and was not saved: "
+                "start a new run with a lower learning rate, or with max_grad_norm"
+            )
+
+
+def _unshared(tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """safetensors refuses tensors that share memory or have gaps, so copy those and no others."""
+    seen: set[int] = set()
+    result = {}
+    for name, tensor in tensors.items():
+        address = tensor.untyped_storage().data_ptr()
+        result[name] = (tensor.detach().clone() if address in seen else tensor.detach()).contiguous()
+        seen.add(address)
+    return result
+
+
+def _other_model(folder: Path, difference: str) -> MismatchError:
+    return MismatchError(
+        f"{folder} holds another model ({difference}): use the config that the run began with, or a new --output_dir"
+    )

@@ -1,0 +1,104 @@
+"""`checkpoint.json`: what a checkpoint holds, and the check that all of it is there."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated
+
+from blake3 import blake3
+from pydantic import BaseModel, ConfigDict, Field, StringConstraints
+
+from hivetrain.errors import CheckpointError
+
+FORMAT_VERSION = 1
+HEADER_FILE = "checkpoint.json"
+
+# A header's names become paths, so none may lead out of the folder.
+_SEGMENT = r"[\w-][\w.-]*"
+FileName = Annotated[str, StringConstraints(pattern=rf"^{_SEGMENT}(/{_SEGMENT})*$")]
+
+
+class DamagedCheckpointError(CheckpointError):
+    """A checkpoint's files are not the ones that were written."""
+
+
+class FileDigest(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    blake3: str
+    size: int
+
+
+class Progress(BaseModel):
+    """Where a run stood when a checkpoint was taken."""
+
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+
+    run_id: str
+    step: int = Field(ge=0)
+    commit_hash: str
+    loss: float | None  # the mean since the previous checkpoint
+    contributors: dict[str, int]  # samples in the whole run, by peer id
+
+
+class Header(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    format_version: int
+    progress: Progress
+    files: dict[FileName, FileDigest] = Field(min_length=1)
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: Path
+    header: Header
+
+    @property
+    def progress(self) -> Progress:
+        return self.header.progress
+
+    @property
+    def file_names(self) -> list[str]:
+        """Every file, with the header last: copied in this order, a checkpoint is never whole too early."""
+        return [*self.header.files, HEADER_FILE]
+
+    @property
+    def size(self) -> int:
+        return sum(digest.size for digest in self.header.files.values())
+
+
+def digest_file(path: Path) -> FileDigest:
+    hasher, size = blake3(), 0
+    with path.open("rb") as file:
+        while block := file.read(1 << 20):
+            hasher.update(block)
+            size += len(block)
+    return FileDigest(blake3=hasher.hexdigest(), size=size)
+
+
+def read_header(folder: Path) -> Header:
+    """Raises DamagedCheckpointError if it is unreadable, and CheckpointError if its format is a newer one."""
+    try:
+        fields = json.loads((folder / HEADER_FILE).read_bytes())
+        version = fields["format_version"]
+        if version <= FORMAT_VERSION:
+            return Header.model_validate(fields)
+    except (OSError, ValueError, KeyError, TypeError):
+        raise DamagedCheckpointError(f"{folder} is damaged: {HEADER_FILE} is missing or unreadable") from None
+    raise CheckpointError(
+        f"{folder} has checkpoint format {version}, and this hivetrain reads up to {FORMAT_VERSION}: upgrade hivetrain"
+    )
+
+
+def open_checkpoint(folder: Path) -> Checkpoint:
+    """Read the header and check every file against it."""
+    header = read_header(folder)
+    for name, expected in header.files.items():
+        try:
+            found = digest_file(folder / name)
+        except OSError as error:
+            raise DamagedCheckpointError(f"{folder} is damaged: cannot read {name} ({error.strerror})") from None
+        if found != expected:
+            raise DamagedCheckpointError(f"{folder} is damaged: {name} does not match its hash")
+    return Checkpoint(folder, header)

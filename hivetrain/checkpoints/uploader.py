@@ -1,0 +1,114 @@
+"""Pushes checkpoints to the Hub from a background thread, so that training never waits for it."""
+
+import logging
+import threading
+import time
+from pathlib import Path
+
+from hivetrain.checkpoints.header import Checkpoint
+from hivetrain.checkpoints.hub import HubError, HubRepo
+
+logger = logging.getLogger(__name__)
+
+_LONGEST_BACKOFF = 300.0
+_TRIES_AT_EXIT = 3
+_BASE_EXIT_SECONDS = 60.0
+_SLOWEST_BYTES_PER_SECOND = 1e6
+
+
+class Uploader:
+    """At most one checkpoint is in upload and one waits: a newer one takes the waiting one's place."""
+
+    def __init__(self, repo: HubRepo, interval: float = 0.0, first_backoff: float = 1.0) -> None:
+        self._repo = repo
+        self._interval = interval
+        self._first_backoff = first_backoff
+        self._changed = threading.Condition()
+        self._waiting: Checkpoint | None = None
+        self._uploading: Checkpoint | None = None
+        self._failures = 0
+        self._interval_ends = self._backoff_ends = self._hub_delay_ends = 0.0
+        self._exit_deadline: float | None = None
+        self._thread = threading.Thread(target=self._run, name="hivetrain-hub", daemon=True)
+        self._thread.start()
+
+    def submit(self, checkpoint: Checkpoint) -> None:
+        with self._changed:
+            self._waiting = checkpoint
+            self._changed.notify()
+
+    def folders_in_use(self) -> set[Path]:
+        """What pruning must spare. Until the next `submit`, this set can only shrink."""
+        with self._changed:
+            return {checkpoint.folder for checkpoint in self._unpushed()}
+
+    def close(self, timeout: float | None = None) -> bool:
+        """Push what is left, whatever the interval, and tell whether that worked within `timeout`.
+
+        The default is a minute, and a second for each megabyte.
+        """
+        with self._changed:
+            left = self._unpushed()
+            if timeout is None:
+                timeout = _BASE_EXIT_SECONDS + sum(each.size for each in left) / _SLOWEST_BYTES_PER_SECOND
+            if left:
+                logger.info("Waiting up to %.0f s for step %d to reach the Hub", timeout, left[-1].progress.step)
+            self._exit_deadline = time.monotonic() + timeout
+            self._interval_ends = self._backoff_ends = 0.0
+            self._failures = 0
+            self._changed.notify()
+        self._thread.join(timeout)
+        with self._changed:
+            left = self._unpushed()
+        if left:
+            logger.warning("%s is not on the Hub: run the same command again to push it", left[-1].folder)
+        return not left
+
+    def _unpushed(self) -> list[Checkpoint]:
+        return [checkpoint for checkpoint in (self._uploading, self._waiting) if checkpoint is not None]
+
+    def _run(self) -> None:
+        while checkpoint := self._take():
+            try:
+                self._repo.push(checkpoint)
+            except HubError as error:
+                self._failed(checkpoint, error)
+            else:
+                self._pushed(checkpoint)
+
+    def _take(self) -> Checkpoint | None:
+        """Wait until a checkpoint is due. None ends the thread."""
+        with self._changed:
+            while True:
+                now = time.monotonic()
+                due = max(now, self._interval_ends, self._backoff_ends, self._hub_delay_ends)
+                if self._exit_deadline is not None and (
+                    self._waiting is None or due >= self._exit_deadline or self._failures >= _TRIES_AT_EXIT
+                ):
+                    return None
+                if self._waiting is not None and due == now:
+                    self._uploading, self._waiting = self._waiting, None
+                    return self._uploading
+                self._changed.wait(None if self._waiting is None else min(due - now, _LONGEST_BACKOFF))
+
+    def _pushed(self, checkpoint: Checkpoint) -> None:
+        logger.info("Pushed step %d to %s on the Hub", checkpoint.progress.step, self._repo.repo_id)
+        with self._changed:
+            self._uploading, self._failures = None, 0
+            if self._exit_deadline is None:
+                self._interval_ends = time.monotonic() + self._interval
+
+    def _failed(self, checkpoint: Checkpoint, error: HubError) -> None:
+        with self._changed:
+            self._uploading, self._waiting = None, self._waiting or checkpoint
+            backoff = min(self._first_backoff * 2 ** min(self._failures, 20), _LONGEST_BACKOFF)
+            self._failures += 1
+            self._backoff_ends = time.monotonic() + backoff
+            self._hub_delay_ends = time.monotonic() + error.retry_after
+        logger.warning(
+            "Cannot push step %d to %s (%s); it is safe on disk, and the next try is at least %.0f s away",
+            checkpoint.progress.step,
+            self._repo.repo_id,
+            error,
+            max(backoff, error.retry_after),
+        )

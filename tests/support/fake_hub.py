@@ -1,0 +1,224 @@
+"""A loopback server that speaks the Hugging Face Hub's routes for one repository, and misbehaves on request."""
+
+import base64
+import contextlib
+import hashlib
+import json
+import re
+import threading
+import time
+from collections import defaultdict, deque
+from dataclasses import dataclass, field
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import yaml
+
+TOKEN = "hf_onlyTheFakeHubKnowsThisToken"
+REPO = "owner/model"
+
+
+@dataclass
+class HubCommit:
+    title: str
+    files: dict[str, bytes]
+    sha: str
+
+
+@dataclass
+class Reply:
+    status: int = 200
+    body: dict = field(default_factory=dict)
+    headers: dict = field(default_factory=dict)
+
+
+@dataclass
+class Stall:
+    """Holds a request until `release` is set, and then handles it."""
+
+    reached: threading.Event = field(default_factory=threading.Event)
+    release: threading.Event = field(default_factory=threading.Event)
+
+
+class LostReply:
+    """Handles a request, and hangs up without answering."""
+
+
+class FakeHub:
+    """`faults[route]` is a queue of Reply, Stall or LostReply, each used for one request to that route."""
+
+    def __init__(self):
+        self.exists = False
+        self.may_write = True
+        self.history = [HubCommit("initial commit", {".gitattributes": b""}, "0" * 40)]
+        self.tags = {}
+        self.lfs_objects = {}
+        self.faults = defaultdict(deque)
+        self.requests = []  # (route, status, monotonic time), once handled
+        self._stalls = []
+        self._changed = threading.Condition()
+        self._server = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
+        self._server.hub = self
+        self.url = f"http://127.0.0.1:{self._server.server_port}"
+
+    def __enter__(self):
+        threading.Thread(target=self._server.serve_forever, args=(0.02,), daemon=True).start()
+        return self
+
+    def __exit__(self, *_):
+        for stall in self._stalls:
+            stall.release.set()
+        self._server.shutdown()
+        self._server.server_close()
+
+    @property
+    def titles(self):
+        return [commit.title for commit in self.history[1:]]
+
+    def at(self, revision):
+        sha = self.history[-1].sha if revision == "main" else self.tags.get(revision, revision)
+        return next((commit for commit in self.history if commit.sha == sha), None)
+
+    def download(self, revision, folder):
+        folder.mkdir()
+        for name, content in self.at(revision).files.items():
+            (folder / name).write_bytes(content)
+        return folder
+
+    def stall(self, route):
+        stall = Stall()
+        self._stalls.append(stall)
+        self.faults[route].append(stall)
+        return stall
+
+    def wait_until(self, condition, timeout=30):
+        with self._changed:
+            assert self._changed.wait_for(condition, timeout), self.requests
+
+    def answer(self, method, path, authorization, body):
+        route, match = next(
+            (
+                (route, match)
+                for route, pattern in _ROUTES.items()
+                if (match := re.fullmatch(pattern, f"{method} {path}"))
+            )
+        )
+        fault = self.faults[route].popleft() if self.faults[route] else None
+        if isinstance(fault, Stall):
+            fault.reached.set()
+            fault.release.wait()
+        with self._changed:
+            if isinstance(fault, Reply):
+                reply = fault
+            elif route != "lfs_put" and authorization != f"Bearer {TOKEN}":
+                reply = Reply(401, {"error": f"Invalid credentials: {authorization}"})
+            elif not self.may_write and route != "info":
+                reply = Reply(403, {"error": "Forbidden"})
+            elif not self.exists and route != "create":
+                reply = Reply(404, headers={"X-Error-Code": "RepoNotFound"})
+            else:
+                reply = getattr(self, f"_{route}")(body, *match.groups())
+            self.requests.append((route, reply.status, time.monotonic()))
+            self._changed.notify_all()
+        return None if isinstance(fault, LostReply) else reply
+
+    def _create(self, body):
+        status, self.exists = 409 if self.exists else 200, True
+        return Reply(status, {"url": f"{self.url}/{REPO}"})
+
+    def _auth_check(self, body):
+        return Reply()
+
+    def _validate_yaml(self, body):
+        _card_data(json.loads(body)["content"])
+        return Reply()
+
+    def _info(self, body, revision):
+        commit = self.at(revision or "main")
+        if commit is None:
+            return Reply(404, headers={"X-Error-Code": "RevisionNotFound"})
+        card = commit.files.get("README.md")
+        return Reply(body={"id": REPO, "sha": commit.sha, "cardData": card and _card_data(card.decode())})
+
+    def _preupload(self, body):
+        modes = {file["path"]: file["path"].endswith(".safetensors") for file in json.loads(body)["files"]}
+        files = [
+            {"path": path, "uploadMode": "lfs" if large else "regular", "shouldIgnore": False}
+            for path, large in modes.items()
+        ]
+        return Reply(body={"files": files})
+
+    def _lfs_batch(self, body):
+        objects = json.loads(body)["objects"]
+        for each in objects:
+            if each["oid"] not in self.lfs_objects:
+                each["actions"] = {"upload": {"href": f"{self.url}/lfs/{each['oid']}"}}
+        return Reply(body={"transfer": "basic", "objects": objects})
+
+    def _lfs_put(self, body, oid):
+        if hashlib.sha256(body).hexdigest() != oid:
+            return Reply(400)
+        self.lfs_objects[oid] = body
+        return Reply()
+
+    def _commit(self, body):
+        header, *entries = map(json.loads, body.splitlines())
+        head = self.history[-1]
+        if header["value"].get("parentCommit", head.sha) != head.sha:
+            return Reply(412, {"error": "A commit has happened since"})
+        files = dict(head.files)
+        for entry in entries:
+            value = entry["value"]
+            large = entry["key"] == "lfsFile"
+            files[value["path"]] = self.lfs_objects[value["oid"]] if large else base64.b64decode(value["content"])
+        sha = hashlib.sha1(head.sha.encode() + body).hexdigest()
+        self.history.append(HubCommit(header["value"]["summary"], files, sha))
+        return Reply(body={"commitOid": sha, "commitUrl": f"{self.url}/{REPO}/commit/{sha}"})
+
+    def _tag(self, body, revision):
+        tag = json.loads(body)["tag"]
+        if tag in self.tags:
+            return Reply(409, {"error": "Tag reference exists already"})
+        self.tags[tag] = self.at(revision).sha
+        return Reply()
+
+    def _delete_tag(self, body, tag):
+        del self.tags[tag]
+        return Reply()
+
+
+_ROUTES = {
+    "create": "POST /api/repos/create",
+    "validate_yaml": "POST /api/validate-yaml",
+    "auth_check": f"GET /api/models/{REPO}/auth-check/write",
+    "info": f"GET /api/models/{REPO}(?:/revision/(.+))?",
+    "preupload": f"POST /api/models/{REPO}/preupload/main",
+    "lfs_batch": f"POST /{REPO}.git/info/lfs/objects/batch",
+    "lfs_put": "PUT /lfs/(.+)",
+    "commit": f"POST /api/models/{REPO}/commit/main",
+    "tag": f"POST /api/models/{REPO}/tag/(.+)",
+    "delete_tag": f"DELETE /api/models/{REPO}/tag/(.+)",
+}
+
+
+def _card_data(card):
+    return yaml.safe_load(card.split("---\n")[1])
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def _handle(self):
+        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        reply = self.server.hub.answer(self.command, self.path.split("?")[0], self.headers["Authorization"], body)
+        if reply is None:
+            return
+        content = json.dumps(reply.body).encode()
+        with contextlib.suppress(ConnectionError):  # the client may have given up on a stalled request
+            self.send_response(reply.status)
+            for name, value in {"Content-Length": len(content), **reply.headers}.items():
+                self.send_header(name, str(value))
+            self.end_headers()
+            self.wfile.write(content)
+
+    do_GET = do_POST = do_PUT = do_DELETE = _handle
+
+    def log_message(self, *_):
+        pass
