@@ -1,0 +1,35 @@
+# Each target creates .venv if it is missing, and installs again when the dependency files change.
+# Pass options on with ARGS: make demo ARGS="--peers 2", make test ARGS="tests/compression".
+
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --constraint constraints.txt --editable
+DEPENDENCY_FILES := setup.cfg pyproject.toml constraints.txt
+
+.PHONY: demo test lint
+.NOTPARALLEL:
+
+demo: .venv/installed
+	$(BIN)/hivetrain demo $(ARGS)
+
+test: lint
+	$(BIN)/pytest $(ARGS)
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+.venv/installed: $(DEPENDENCY_FILES) | $(BIN)/pip
+	$(INSTALL) .
+	@touch $@
+
+.venv/installed-dev: $(DEPENDENCY_FILES) | $(BIN)/pip
+	$(INSTALL) ".[dev]"
+	@touch $@ .venv/installed
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
+		{ echo "hivetrain needs Python 3.11 or newer. Name one, as in: make demo PYTHON=python3.11" >&2; exit 1; }
+	$(PYTHON) -m venv .venv
