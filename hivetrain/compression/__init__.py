@@ -4,7 +4,8 @@ import torch
 
 from hivetrain.compression.blockwise import Fp16Codec, Int8Codec
 from hivetrain.compression.cast import CastCodec
-from hivetrain.compression.codec import MAX_MAGNITUDE, MAX_PART_BYTES, Codec
+from hivetrain.compression.codec import MAX_MAGNITUDE, Codec
+from hivetrain.compression.memory import MAX_PART_BYTES
 from hivetrain.errors import ConfigError
 
 __all__ = ["MAX_MAGNITUDE", "MAX_PART_BYTES", "Codec", "get_codec"]

@@ -10,8 +10,8 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 
-from hivetrain.compression.codec import MAX_MAGNITUDE, MAX_PART_BYTES, Codec, all_within
-from hivetrain.compression.memory import scratch_like, slice_length
+from hivetrain.compression.codec import MAX_MAGNITUDE, Codec, all_within
+from hivetrain.compression.memory import MAX_PART_BYTES, scratch_like, slice_length
 
 _SCALE_BYTES = 4
 # Times the smallest fp16 code, this is still a normal fp32 number. Some devices flush anything smaller to zero.

@@ -2,8 +2,8 @@
 
 import torch
 
-from hivetrain.compression.codec import MAX_MAGNITUDE, MAX_PART_BYTES, Codec, all_within
-from hivetrain.compression.memory import SLICE_VALUES, scratch_like
+from hivetrain.compression.codec import MAX_MAGNITUDE, Codec, all_within
+from hivetrain.compression.memory import MAX_PART_BYTES, SLICE_VALUES, scratch_like
 
 # The nearest fp32 number to MAX_MAGNITUDE is above it.
 _CLAMP = MAX_MAGNITUDE * (1 - 2**-24)

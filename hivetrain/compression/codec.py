@@ -6,10 +6,9 @@ from collections.abc import Sequence
 
 import torch
 
-from hivetrain.compression.memory import to_device, to_host
+from hivetrain.compression.memory import allocate, to_device, to_host
 from hivetrain.errors import ProtocolError
 
-MAX_PART_BYTES = 2**20
 # Far above any real gradient, and low enough that its square, which optimizers keep, is finite in fp32.
 MAX_MAGNITUDE = 1e16
 
@@ -30,7 +29,7 @@ class Codec(ABC):
     @torch.inference_mode()
     def encode(self, values: torch.Tensor) -> memoryview:
         """Encode 1-D contiguous fp32 on its device. Non-finite or huge values give a payload that fails `check`."""
-        encoded = torch.empty(self.encoded_size(values.numel()), dtype=torch.uint8, device=values.device)
+        encoded = allocate(self.encoded_size(values.numel()), values.device)
         self._encode(values, encoded)
         return to_host(encoded)
 
@@ -56,7 +55,7 @@ class Codec(ABC):
         total = sum(weights)
         if len(weights) != len(payloads) or not 0 < total < math.inf or min(weights) < 0:
             raise ValueError(f"Each payload needs a finite weight of 0 or more, and one above 0; got {weights}.")
-        encoded = torch.empty(self.encoded_size(count), dtype=torch.uint8, device="cpu")
+        encoded = allocate(self.encoded_size(count), "cpu")
         inputs = [to_device(payload, "cpu") for payload in payloads]
         self._mean(inputs, [weight / total for weight in weights], count, encoded)
         return to_host(encoded)

@@ -1,14 +1,19 @@
 """The codecs' working memory, and the moves of encoded bytes between a device and the host."""
 
 import threading
+import weakref
+from collections import deque
 
 import numpy as np
 import torch
 
+MAX_PART_BYTES = 2**20
 # A slice stays in the cache between the passes over it, and is long enough to hide the cost of each call into torch.
 SLICE_VALUES = 2**19
 
+# Scratch and payload memory are reused, because faulting in fresh pages costs more than the arithmetic done on them.
 _thread = threading.local()
+_spare_buffers: deque[bytearray] = deque(maxlen=64)
 
 
 def slice_length(values: int, device: torch.device) -> int:
@@ -20,10 +25,22 @@ def scratch_like(tensor: torch.Tensor, slot: int = 0) -> torch.Tensor:
     """Uninitialised fp32 in the shape of a slice, valid until this thread asks for the same slot (0 or 1) again."""
     if not tensor.is_cpu:
         return torch.empty_like(tensor, dtype=torch.float32)
-    # Kept, because faulting in fresh pages costs more than the arithmetic done on them.
     if not hasattr(_thread, "slots"):
         _thread.slots = torch.empty(2, SLICE_VALUES, dtype=torch.float32, device="cpu").unbind()
     return _thread.slots[slot].as_strided(tensor.shape, (*tensor.shape[1:], 1))
+
+
+def allocate(size: int, device: torch.device | str) -> torch.Tensor:
+    """Uninitialised bytes for a payload. A large one's memory is used again once nothing views it any more."""
+    if torch.device(device).type != "cpu" or not MAX_PART_BYTES // 2 < size <= MAX_PART_BYTES:
+        return torch.empty(size, dtype=torch.uint8, device=device)
+    try:
+        buffer = _spare_buffers.pop()
+    except IndexError:
+        buffer = bytearray(MAX_PART_BYTES)
+    lease = np.frombuffer(buffer, dtype=np.uint8, count=size)
+    weakref.finalize(lease, _spare_buffers.append, buffer)
+    return torch.from_numpy(lease)
 
 
 def to_host(encoded: torch.Tensor) -> memoryview:

@@ -77,6 +77,18 @@ def test_a_payload_owns_its_memory(name):
 
 
 @every_codec
+def test_a_full_parts_memory_is_reused_only_after_its_last_view_is_gone(name):
+    codec = get_codec(name)
+    ones, zeros = torch.ones(codec.part_values), torch.zeros(codec.part_values)
+    tail = torch.frombuffer(codec.encode(ones)[-8:], dtype=torch.uint8)
+    before, address = tail.clone(), tail.data_ptr()
+    other = codec.encode(zeros)
+    assert torch.equal(tail, before) and other[-8:] == bytes(8)
+    del tail
+    assert torch.frombuffer(codec.encode(zeros)[-8:], dtype=torch.uint8).data_ptr() == address
+
+
+@every_codec
 @pytest.mark.parametrize("scale", [1e-25, 1e-8, 1.0, 1e15])
 def test_the_error_is_small_at_every_scale(name, scale):
     values = block_scaled(2**18) * scale
@@ -195,7 +207,7 @@ def test_the_mean_of_the_largest_accepted_payloads_is_accepted(name, layout, cod
 @every_codec
 def test_threads_share_a_codec(name):
     codec = get_codec(name)
-    inputs = [normal(200_000, seed) for seed in range(12)]
+    inputs = [normal(codec.part_values, seed) for seed in range(8)]
 
     def reduced(values):
         return bytes(codec.mean([codec.encode(values), codec.encode(inputs[0])], [1, 2], len(values)))
