@@ -60,7 +60,7 @@ class Settings(BaseModel):
         if not isinstance(value, str) or list in types:
             return value
         if not value.strip():
-            raise ValueError("the value is empty, as from an unset shell variable; give one, or leave the setting out")
+            raise ValueError("the value is empty (an unset shell variable?); give one, or leave the setting out")
         if is_number and NoneType in types and value.strip().lower() in ("none", "null"):
             return None
         if int in types and "e" in value.lower():

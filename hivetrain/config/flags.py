@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Literal, NoReturn, get_args
 
 from hivetrain.config.arguments import Arguments, OutputSettings
-from hivetrain.config.base import did_you_mean, quote
+from hivetrain.config.base import Settings, did_you_mean, quote
 from hivetrain.config.job import JobSettings
 from hivetrain.config.peer import PeerSettings
 from hivetrain.config.run import RunSettings
@@ -14,7 +14,7 @@ from hivetrain.config.spellings import RENAMED
 from hivetrain.config.yaml_file import Entry
 from hivetrain.errors import ConfigError
 
-_SECTIONS = {
+_SECTIONS: dict[str, type[Settings]] = {
     "the run": RunSettings,
     "model, data and optimizer": JobSettings,
     "metrics and checkpoints": OutputSettings,

@@ -34,12 +34,13 @@ class _Loader(yaml.SafeLoader):
             seen[str(key.value)] = key.start_mark.line + 1
         return super().construct_mapping(node, deep)
 
-    def construct_decimal(self, node: yaml.ScalarNode) -> int:
-        return int(node.value) if node.value.isdecimal() else self.construct_yaml_int(node)
+
+def _construct_int(loader: _Loader, node: Any) -> int:
+    return int(node.value) if str(node.value).isdecimal() else loader.construct_yaml_int(node)
 
 
-_Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_decimal)
-_Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.construct_yaml_str)
+_Loader.add_constructor("tag:yaml.org,2002:int", _construct_int)
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
 _Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), None)
 
 
@@ -74,7 +75,7 @@ def _entries(loader: _Loader, path: Path) -> Iterator[Entry]:
     for key, node in root.value:
         # Scalars stay text, like flags, so that the setting's type decides what `1.10` or `no` is.
         value = typed[loader.construct_object(key)]
-        if isinstance(node, yaml.ScalarNode) and value is not None:
+        if isinstance(node, yaml.ScalarNode) and (value is not None or not node.value):
             value = node.value
         shown = key.value if key.value.isprintable() else quote(key.value)
         yield Entry(key.value.replace("-", "_"), value, f"{path}, line {key.start_mark.line + 1}: {shown}")

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import AutoTokenizer, PreTrainedTokenizerFast
+from transformers import AutoTokenizer, PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
 from hivetrain.config.base import quote
 from hivetrain.errors import ConfigError
@@ -30,6 +30,7 @@ def byte_tokenizer() -> PreTrainedTokenizerFast:
 
 def export_tokenizer(name: str, revision: str | None) -> tuple[str, dict[str, str]]:
     """The `tokenizer.json` and the special tokens of a tokenizer on the Hub or on disk."""
+    tokenizer: PreTrainedTokenizerBase
     try:
         if Path(name).is_file():
             tokenizer = PreTrainedTokenizerFast(tokenizer_file=name)
