@@ -1,0 +1,89 @@
+"""Picks a command, runs it, and turns the way that it ends into an exit status."""
+
+import logging
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from hivetrain import __version__
+from hivetrain.cli.signals import StopSignals
+from hivetrain.cli.terminal import configure_output, printable, set_log_level
+from hivetrain.config.arguments import Arguments, CoordinatorArguments, DemoArguments, TrainerArguments
+from hivetrain.config.base import did_you_mean, quote
+from hivetrain.config.sources import parse_arguments
+from hivetrain.errors import ConfigError, HivetrainError
+
+logger = logging.getLogger(__name__)
+
+
+def _trainer(arguments: TrainerArguments) -> None:
+    from hivetrain.trainer.run import run_trainer
+
+    run_trainer(arguments)
+
+
+def _coordinator(arguments: CoordinatorArguments) -> None:
+    from hivetrain.coordinator.run import run_coordinator
+
+    run_coordinator(arguments)
+
+
+def _demo(arguments: DemoArguments) -> None:
+    from hivetrain.cli.demo import run_demo
+
+    run_demo(arguments)
+
+
+_COMMANDS: dict[str, tuple[type[Arguments], Callable[[Any], None]]] = {
+    "demo": (DemoArguments, _demo),
+    "coordinator": (CoordinatorArguments, _coordinator),
+    "trainer": (TrainerArguments, _trainer),
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run `hivetrain COMMAND ...` and return its exit status."""
+    name, *flags = (sys.argv[1:] if argv is None else argv) or [""]
+    if name in _COMMANDS:
+        return run_command(name, flags, prog=f"hivetrain {name}")
+    if name == "--version":
+        print(f"hivetrain {__version__}")
+        return 0
+    if name in ("-h", "--help", "help"):
+        print(_overview())
+        return 0
+    advice = did_you_mean(name, _COMMANDS, f"start with one of {', '.join(_COMMANDS)}, or --help")
+    return _fail(ConfigError(f"{quote(name)} is not a command; {advice}" if name else f"no command; {advice}"))
+
+
+def run_command(name: str, flags: Sequence[str], prog: str) -> int:
+    """The status is 0 for a finished run, 2 for bad input, 1 for another failure, and 128 + N after signal N."""
+    command, run = _COMMANDS[name]
+    configure_output()
+    with StopSignals() as signals:
+        try:
+            arguments = parse_arguments(command, flags, prog=prog)
+            if sys.platform == "win32":
+                raise HivetrainError("hivetrain's libp2p daemon does not run on native Windows; use WSL2")
+            set_log_level(arguments.log_level)
+            run(arguments)
+        except (HivetrainError, OSError) as error:
+            return _fail(error)
+    if signals.received:
+        logger.info("Stopped by %s", signals.received.name)
+        return 128 + signals.received
+    return 0
+
+
+def _fail(error: Exception) -> int:
+    logger.debug("The error came from here", exc_info=error)
+    print(f"error: {printable(' '.join(str(error).splitlines()))}", file=sys.stderr)
+    return 2 if isinstance(error, ConfigError) else 1
+
+
+def _overview() -> str:
+    commands = "\n".join(f"  {name:<12} {command.__doc__}" for name, (command, _) in _COMMANDS.items())
+    return (
+        "usage: hivetrain COMMAND [--flag VALUE ...]\n\nTrain one model together over the internet.\n\n"
+        f"commands:\n{commands}\n\n`hivetrain COMMAND --help` lists its flags; `hivetrain --version` names the release."
+    )

@@ -1,0 +1,1 @@
+"""The volunteer's role: join a run and train on it."""

@@ -1,0 +1,81 @@
+"""Progress as bars on a terminal, and as a plain line now and then anywhere else."""
+
+import logging
+import sys
+import time
+from contextlib import ExitStack
+from typing import Any, Self
+
+from tqdm import tqdm
+from tqdm.contrib.logging import logging_redirect_tqdm
+
+logger = logging.getLogger(__name__)
+
+_SECONDS_BETWEEN_LINES = 5.0
+
+
+class _Display:
+    def __init__(self) -> None:
+        self._stack = ExitStack()
+        self._bar: tqdm | None = None
+        self._next_line = 0.0
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._stack.close()
+        self._bar = None
+
+    def _open_bar(self, **options: Any) -> tqdm | None:
+        """The bar, made on first use; or None where plain lines are wanted."""
+        if self._bar is None and sys.stderr.isatty() and logger.isEnabledFor(logging.INFO):
+            self._stack.enter_context(logging_redirect_tqdm())
+            self._bar = self._stack.enter_context(tqdm(dynamic_ncols=True, miniters=0, **options))
+        return self._bar
+
+    def _line(self, text: str, is_last: bool) -> None:
+        if is_last or time.monotonic() >= self._next_line:
+            self._next_line = time.monotonic() + _SECONDS_BETWEEN_LINES
+            logger.info("%s", text)
+
+
+class StepDisplay(_Display):
+    def __init__(self, max_steps: int | None) -> None:
+        super().__init__()
+        self._max_steps = max_steps
+
+    def show(self, step: int, loss: float | None, own_samples: int, peers: int, speed: float) -> None:
+        details = f"loss {'-' if loss is None else f'{loss:.3f}'}, own samples {own_samples}, peers {peers}"
+        details += f", {speed:.1f} samples/s"
+        layout = "step {n}/{total} |{bar}| {remaining} left{postfix}" if self._max_steps else "step {n}{postfix}"
+        bar = self._open_bar(total=self._max_steps, initial=step, bar_format=layout)
+        if bar is None:
+            self._line(
+                f"step {step}{f'/{self._max_steps}' if self._max_steps else ''}, {details}", step == self._max_steps
+            )
+        else:
+            bar.set_postfix_str(details, refresh=False)
+            bar.update(step - bar.n)
+
+
+class DownloadDisplay(_Display):
+    def __init__(self, what: str, total: int = 0) -> None:
+        super().__init__()
+        self._what, self._total = what, total
+        self._started = time.monotonic()
+        self._next_line = self._started + _SECONDS_BETWEEN_LINES  # a quick download needs no line
+
+    def show(self, done: int, total: int | None = None) -> None:
+        total = self._total if total is None else total
+        bar = self._open_bar(desc=f"Downloading {self._what}", total=total, unit="B", unit_scale=True, leave=False)
+        if bar is not None:
+            bar.update(done - bar.n)
+        elif 0 < done < total:
+            left = tqdm.format_interval((time.monotonic() - self._started) * (total - done) / done)
+            self._line(f"Downloading {self._what}: {done / 1e6:.1f} of {total / 1e6:.1f} MB, {left} left", False)
+        if done >= total:
+            self.close()
