@@ -1,0 +1,42 @@
+"""`--monitor_only`: reports a run that this process does not lead, from the DHT's records alone."""
+
+import logging
+import time
+
+from hivetrain.config.arguments import CoordinatorArguments
+from hivetrain.coordinator.aggregator import StepAggregator
+from hivetrain.coordinator.folder import RunFolder
+from hivetrain.coordinator.reporter import Reporter
+from hivetrain.coordinator.signals import DeferredStop
+from hivetrain.coordinator.step_metrics import StepMetrics
+from hivetrain.swarm.peer import Peer
+
+logger = logging.getLogger(__name__)
+
+
+def monitor_run(arguments: CoordinatorArguments, folder: RunFolder) -> None:
+    if arguments.hub_repo or arguments.repo_path:
+        logger.warning("--monitor_only holds no model, so hub_repo and repo_path have no effect")
+    with Peer(folder.at_same_address(arguments.peer_settings())) as peer:
+        board = peer.open_metrics(arguments.run_id)
+        folder.remember(peer.listen_maddrs)
+        with Reporter(folder, arguments.run_id, peer.peer_id, arguments.wandb_project) as reporter:
+            aggregator = StepAggregator(reporter.resume())
+            logger.info("Watching the run %r", arguments.run_id)
+            had_records = True
+            try:
+                while arguments.max_steps is None or aggregator.last_step < arguments.max_steps:
+                    reading = board.read()
+                    if had_records and not reading:
+                        logger.info("No peer publishes metrics for this run now; if that lasts, check --run_id")
+                    had_records = bool(reading)
+                    with DeferredStop():
+                        _report(reporter, aggregator.add(reading))
+                    time.sleep(arguments.refresh_period)
+            finally:
+                _report(reporter, aggregator.flush())
+
+
+def _report(reporter: Reporter, steps: list[StepMetrics]) -> None:
+    for metrics in steps:
+        reporter.report(metrics)

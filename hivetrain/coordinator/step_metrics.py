@@ -1,0 +1,39 @@
+"""What is reported about one step."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class StepMetrics:
+    """One line of `metrics.jsonl`. None means unknown; no value is NaN or infinite."""
+
+    step: int
+    loss: float | None
+    samples: int
+    alive_peers: int
+    bytes_sent: int | None
+    learning_rate: float | None
+    samples_per_second: float | None
+
+    def describe(self) -> str:
+        parts = [f"step {self.step}"]
+        if self.loss is not None:
+            parts.append(f"loss {self.loss:.4f}")
+        parts += [f"{self.samples} samples", f"{self.alive_peers} {'peer' if self.alive_peers == 1 else 'peers'}"]
+        if self.samples_per_second is not None:
+            parts.append(f"{self.samples_per_second:.1f} samples/s")
+        if self.bytes_sent is not None:
+            parts.append(f"{self.bytes_sent / 1e6:.2f} MB sent")
+        return ", ".join(parts)
+
+
+def finite(value: float | None) -> float | None:
+    return value if value is not None and math.isfinite(value) else None
+
+
+def total_speed(speeds: Iterable[float]) -> float | None:
+    """The sum of the believable ones among the speeds that peers claim."""
+    believable = [speed for speed in speeds if math.isfinite(speed) and speed >= 0]
+    return finite(sum(believable)) if believable else None

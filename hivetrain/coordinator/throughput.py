@@ -1,0 +1,44 @@
+"""The run's speed, from the records that its members publish in the DHT."""
+
+import logging
+import threading
+from collections.abc import Callable, Collection
+from typing import Self
+
+from hivetrain.coordinator.step_metrics import total_speed
+from hivetrain.errors import HivetrainError
+from hivetrain.swarm.metrics import MetricsBoard
+
+logger = logging.getLogger(__name__)
+
+
+class Throughput:
+    """Reads on its own thread, since a DHT lookup can take seconds."""
+
+    def __init__(self, board: MetricsBoard, members: Callable[[], Collection[str]], period: float) -> None:
+        self._board = board
+        self._members = members
+        self._period = period
+        self._speeds: dict[str, float] = {}
+        self._stopped = threading.Event()
+
+    def __enter__(self) -> Self:
+        threading.Thread(target=self._poll, name="hivetrain-throughput", daemon=True).start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stopped.set()
+
+    def samples_per_second(self) -> float | None:
+        # Anyone can publish a record, and a record outlives its peer.
+        speeds = self._speeds
+        return total_speed(speeds[peer] for peer in self._members() if peer in speeds)
+
+    def _poll(self) -> None:
+        while not self._stopped.is_set():
+            try:
+                self._speeds = {peer: record.samples_per_second for peer, record in self._board.read().items()}
+            except HivetrainError as error:
+                self._speeds = {}
+                logger.debug("Cannot read the DHT's metrics: %s", error)
+            self._stopped.wait(self._period)
