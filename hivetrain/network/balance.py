@@ -1,0 +1,22 @@
+"""Splits the reduce work by bandwidth."""
+
+import functools
+import warnings
+
+from hivemind.averaging.load_balancing import load_balance_peers
+
+# Beyond these a claimed bandwidth only harms the solver's arithmetic.
+_SLOWEST, _FASTEST = 0.1, 1e5
+
+
+@functools.lru_cache(maxsize=64)
+def split_by_bandwidth(parts: int, bandwidths: tuple[float | None, ...]) -> tuple[int, ...]:
+    """Each peer's number of parts. A bandwidth of 0 gets none; None stands for the others' mean."""
+    bounded = [min(max(value, _SLOWEST), _FASTEST) if value else value for value in bandwidths]
+    # With equal links, or two peers, the traffic is the same for every split; an even one shares the arithmetic.
+    if len(bounded) <= 2 or len({value for value in bounded if value}) <= 1:
+        bounded = [0.0 if value == 0 else None for value in bounded]
+    with warnings.catch_warnings():
+        # hivemind asks SciPy for a solver that SciPy has deprecated.
+        warnings.simplefilter("ignore")
+        return load_balance_peers(parts, bounded)

@@ -1,0 +1,293 @@
+"""CollaborativeOptimizer, the library's front door."""
+
+import contextlib
+import logging
+import math
+import numbers
+import os
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+import torch
+from torch import nn
+from torch.optim.lr_scheduler import LRScheduler
+
+from hivetrain.config.peer import PeerSettings
+from hivetrain.config.run import RunSettings
+from hivetrain.errors import ConfigError
+from hivetrain.protocol.commit import Commit
+from hivetrain.swarm.contributor import MicroBatch
+from hivetrain.swarm.participant import Participant, found_run, join_run
+from hivetrain.swarm.peer import Peer
+from hivetrain.swarm.replica import STATE_VERSION, Replica
+from hivetrain.swarm.requests import Progress
+
+logger = logging.getLogger(__name__)
+
+_MAX_BATCH_SIZE = 2**30
+_MAX_WEIGHT = 1e12
+
+
+class CollaborativeOptimizer(torch.optim.Optimizer):
+    """Steps a torch optimizer together with other peers, on the mean of everyone's gradients.
+
+    With `initial_peers=None` it founds a run; with addresses it joins one, and returns with the run's weights loaded.
+    Call `step()` after each micro-batch's `backward()`, and `close()` at the end, or use it as a context manager.
+
+    Run settings (`target_batch_size`, `compression`, `strategy`, `max_grad_norm`, `max_staleness`, `min_peers`,
+    `max_steps`, `batch_size_lead`, `averaging_timeout`) are the founder's, and a joiner may leave them out. Peer
+    settings (`host_maddrs`, `identity_path`, `client_mode`, `announce_maddrs`, `address`, `bandwidth`, `port_mapping`,
+    `join_timeout`, `leader_timeout`) are each peer's own. docs/library.md describes them all.
+    """
+
+    def __init__(
+        self,
+        optimizer: torch.optim.Optimizer,
+        *,
+        run_id: str,
+        initial_peers: Sequence[str] | str | None = None,
+        target_batch_size: int | None = None,
+        batch_size_per_step: int | None = None,
+        model: nn.Module | None = None,
+        scheduler: LRScheduler | None = None,
+        host_maddrs: Sequence[str] | None = None,
+        identity_path: str | os.PathLike[str] | None = None,
+        client_mode: bool = False,
+        **settings: Any,
+    ) -> None:
+        settings.update(run_id=run_id, initial_peers=initial_peers, target_batch_size=target_batch_size)
+        settings.update(host_maddrs=host_maddrs, identity_path=identity_path, client_mode=client_mode)
+        given = {name: value for name, value in settings.items() if value is not None}
+        peer_settings = PeerSettings.parse({name: given.pop(name) for name in PeerSettings.model_fields & given.keys()})
+        joins = peer_settings.initial_peers is not None
+        if not joins and target_batch_size is None:
+            raise ConfigError("a founder needs target_batch_size; to join a run instead, give initial_peers")
+        run_settings = RunSettings.parse({"target_batch_size": _MAX_BATCH_SIZE, **given})
+        self._prepare(optimizer, model, scheduler, batch_size_per_step)
+        with contextlib.ExitStack() as resources:
+            peer = resources.enter_context(Peer(peer_settings))
+            if joins:
+                _warn_of_overruled(run_settings, peer.find_run(run_settings.run_id).settings, given)
+            self._enter(self._join(peer, None) if joins else found_run(peer, self._replica, run_settings), resources)
+
+    @classmethod
+    def from_peer(
+        cls,
+        peer: Peer,
+        optimizer: torch.optim.Optimizer,
+        *,
+        model: nn.Module | None,
+        scheduler: LRScheduler | None,
+        batch_size_per_step: int | None,
+        on_download: Progress | None = None,
+    ) -> Self:
+        """For hivetrain's own trainer, which needs the run's manifest to build its model. Not a public interface."""
+        self = cls.__new__(cls)
+        self._prepare(optimizer, model, scheduler, batch_size_per_step)
+        self._enter(self._join(peer, on_download), contextlib.ExitStack())
+        return self
+
+    def _prepare(
+        self,
+        optimizer: torch.optim.Optimizer,
+        model: nn.Module | None,
+        scheduler: LRScheduler | None,
+        batch_size_per_step: int | None,
+    ) -> None:
+        if not isinstance(optimizer, torch.optim.Optimizer) or isinstance(optimizer, CollaborativeOptimizer):
+            raise ConfigError("the first argument must be a torch optimizer, such as torch.optim.AdamW(parameters)")
+        if batch_size_per_step is not None:
+            _check_batch_size("batch_size_per_step", batch_size_per_step)
+        self._batch_size = batch_size_per_step
+        self._replica = Replica(optimizer, model, scheduler)
+        # torch's own way to set up an optimizer's hooks without adding parameters.
+        self.__setstate__({"defaults": optimizer.defaults})
+
+    def _join(self, peer: Peer, on_download: Progress | None) -> Participant:
+        assert peer.run is not None
+        mine, theirs = self._replica.schedule.options(), peer.run.manifest.blueprint.groups
+        participant = join_run(peer, self._replica, on_download)
+        pairs = zip(mine, theirs, strict=True)
+        differing = {key for own, run in pairs for key in own.keys() & run.keys() if own[key] != run[key]}
+        if "initial_lr" in theirs[0]:
+            # The founder's schedule has already moved its rate, so a difference says nothing.
+            differing.discard("lr")
+        if differing:
+            logger.warning("The run's optimizer has another %s; this peer follows it", ", ".join(sorted(differing)))
+        return participant
+
+    def _enter(self, participant: Participant, resources: contextlib.ExitStack) -> None:
+        # In a list, so that the finalizer closes the current one without keeping this object alive.
+        participants = self._participants = [participant]
+        resources.callback(lambda: participants[0].close())
+        self._resources = resources.pop_all()
+        self._finalizer = weakref.finalize(self, _close_abandoned, self._resources)
+
+    @property
+    def _participant(self) -> Participant:
+        return self._participants[0]
+
+    @property
+    def param_groups(self) -> list[dict[str, Any]]:  # type: ignore[override]
+        return self._replica.optimizer.param_groups
+
+    @property
+    def state(self) -> dict[torch.Tensor, Any]:  # type: ignore[override]
+        return self._replica.optimizer.state
+
+    @property
+    def addresses(self) -> list[str]:
+        """Strings for other peers' `initial_peers`. Empty in client mode."""
+        return self._participant.context.peer.addresses
+
+    @property
+    def peer_id(self) -> str:
+        return self._participant.context.peer.peer_id
+
+    @property
+    def global_step(self) -> int:
+        """The commits that this peer has applied."""
+        return self._replica.step
+
+    @property
+    def finished(self) -> bool:
+        """Whether this peer has applied the commit that reaches `max_steps`."""
+        return self._participant.finished
+
+    @property
+    def position(self) -> int:
+        """The index of this peer's next sample. Commits record these, so that a batch can be rebuilt."""
+        assert self._participant.contributor is not None
+        return self._participant.contributor.position
+
+    @property
+    def committed_samples(self) -> int:
+        """This peer's samples in the run's commits."""
+        return self._participant.membership.committed_samples
+
+    @property
+    def last_commit(self) -> Commit | None:
+        """The commit applied last, with its `step`, `samples`, `loss`, `learning_rate` and `alive_peers`."""
+        return self._participant.last_commit
+
+    def step(
+        self,
+        closure: Callable[[], Any] | None = None,
+        *,
+        batch_size: int | None = None,
+        weight: float | torch.Tensor | None = None,
+        loss: float | torch.Tensor | None = None,
+    ) -> Any:
+        """Contribute the gradients of one micro-batch, and apply the run's new commits.
+
+        The gradients are those of a mean loss; `weight` is its denominator, by default `batch_size`. They are used up:
+        each `grad` is None afterwards. While a round is open this blocks until the commit. An interrupt stops the wait
+        and leaves the peer in the run.
+        """
+        self._require_open()
+        result = None
+        if closure is not None:
+            with torch.enable_grad():
+                result = closure()
+        batch = self._micro_batch(batch_size, weight, result if loss is None else loss)
+        try:
+            if not self.finished:
+                self._participant.step(batch)
+        finally:
+            self._replica.drop_gradients()
+        return result
+
+    def _micro_batch(self, batch_size: int | None, weight: Any, loss: Any) -> MicroBatch:
+        samples = self._batch_size if batch_size is None else batch_size
+        if samples is None:
+            raise ConfigError("the micro-batch has no size; give batch_size_per_step, or step(batch_size=...)")
+        _check_batch_size("batch_size", samples)
+        denominator = _number("weight", samples if weight is None else weight)
+        if not 0 <= denominator <= _MAX_WEIGHT:
+            raise ConfigError(f"weight is {denominator}; give the loss's denominator, from 0 to {_MAX_WEIGHT:g}")
+        value = math.nan if loss is None else _number("loss", loss)
+        return MicroBatch(int(samples), denominator, value if math.isfinite(value) else None)
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Drop the gradients of the micro-batch in progress. Those that `step()` has taken are safe."""
+        self._replica.drop_gradients()
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        raise ConfigError("a run's parameters are fixed when it is founded; add the group to the optimizer first")
+
+    def load_state_from_peers(self) -> None:
+        """Replace this peer's weights and optimizer state with the run's. `step()` does so itself when it must."""
+        self._require_open()
+        self._participant.load_state()
+
+    def state_dict(self) -> dict[str, Any]:
+        """The inner optimizer's `state_dict`, with the step, the schedule and any fp32 masters under "hivetrain"."""
+        state = self._replica.training_state()
+        return {**state.pop("optimizer"), "hivetrain": state}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Go on from a saved state. Only a founder may, before anyone joins; load the model's weights first."""
+        self._require_open()
+        plain = {"version": STATE_VERSION, "step": 0, "commit_hash": "00" * 32, "scheduler": None, "masters": {}}
+        inner = {key: value for key, value in state_dict.items() if key != "hivetrain"}
+        state = {**state_dict.get("hivetrain", plain), "optimizer": inner}
+        context = self._participant.context
+        if state["commit_hash"] == self._replica.commit_hash:
+            context.runtime.change_state(lambda: self._replica.load_training_state(state))
+            return
+        if not context.leads or self._participant.members or context.log.head != context.log.base:
+            raise ConfigError(
+                "a run that has begun cannot load another state; load it on the founder before anyone joins, "
+                "or call load_state_from_peers()"
+            )
+        self._participant.close()
+        try:
+            self._replica.load_training_state(state)
+        finally:
+            self._participants[0] = found_run(context.peer, self._replica, context.manifest.settings)
+
+    def _require_open(self) -> None:
+        if not self._finalizer.alive:
+            raise ConfigError("this optimizer is closed; make a new one to join the run again")
+
+    def close(self) -> None:
+        """Leave the run, and stop the background thread and the daemon. The model keeps its weights."""
+        self._finalizer.detach()
+        self._resources.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __getstate__(self) -> dict[str, Any]:
+        raise ConfigError("a peer cannot be copied or pickled; save its state_dict()")
+
+
+def _close_abandoned(resources: contextlib.ExitStack) -> None:
+    # The garbage collector may run in one of the peer's own threads, which closing waits for.
+    if threading.current_thread().name.startswith("hivetrain-"):
+        threading.Thread(target=resources.close).start()
+    else:
+        resources.close()
+
+
+def _check_batch_size(name: str, value: object) -> None:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not 0 < int(value) <= _MAX_BATCH_SIZE:
+        raise ConfigError(f"{name} is {value!r}; give the number of samples in a micro-batch, at least 1")
+
+
+def _number(name: str, value: Any) -> float:
+    try:
+        return float(value.detach() if isinstance(value, torch.Tensor) else value)
+    except (TypeError, ValueError, RuntimeError):
+        raise ConfigError(f"{name} must be one number; reduce it with .mean() or .sum()") from None
+
+
+def _warn_of_overruled(asked: RunSettings, run: RunSettings, given: dict[str, Any]) -> None:
+    for name in given:
+        if (mine := getattr(asked, name)) != (theirs := getattr(run, name)):
+            logger.warning("The run's %s is %r, not %r; this peer follows the run", name, theirs, mine)

@@ -1,0 +1,139 @@
+"""The signed records of a run's history."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Annotated
+
+from pydantic import Field
+
+from hivetrain.errors import ProtocolError
+from hivetrain.protocol.manifest import Options
+from hivetrain.protocol.signing import Signed
+from hivetrain.protocol.wire import Count, Digest, Payload, PeerId, Record, Weight
+
+MAX_POSITION_RANGES = 1024
+MAX_LOSS = 1e30
+
+
+class Share(Record):
+    """One contributor's work in a step."""
+
+    peer: PeerId
+    samples: Annotated[int, Field(gt=0, lt=2**40)]
+    weight: Weight
+    loss: Annotated[float, Field(ge=-MAX_LOSS, le=MAX_LOSS)] | None
+    # Ranges [start, stop) of the peer's own sequence of samples.
+    positions: Annotated[tuple[tuple[Count, Count], ...], Field(max_length=MAX_POSITION_RANGES)]
+    # The step of the oldest weights that the work was computed on.
+    base_step: Count
+    bytes_sent: Annotated[int, Field(ge=0, lt=2**50)] = 0
+
+
+class Statement(Record):
+    """What a contributor signs, once a round."""
+
+    parent: Digest
+    round: Count
+    share: Share
+    # A bit for each trained parameter, set if it had a gradient.
+    touched: bytes
+    part_hashes: tuple[Digest, ...]
+
+
+class PartRecord(Record):
+    hash: Digest
+    # Indices of the round's contributors that are not in this part's mean.
+    absent: tuple[Count, ...]
+
+
+class Commit(Record):
+    parent: Digest
+    step: Count
+    round: Count
+    contributors: tuple[PeerId, ...]
+    parts: tuple[PartRecord, ...]
+    shares: tuple[Share, ...]
+    statement_hashes: tuple[Digest, ...]
+    touched: bytes
+    alive_peers: Count
+    # Each optimizer group's options for this step, the learning rate among them.
+    groups: tuple[Options, ...]
+    max_grad_norm: float | None
+    # If set, every replica takes a fingerprint with this seed after the step.
+    fingerprint_seed: Digest | None = None
+    leader_bytes_sent: Count = 0
+
+    @property
+    def samples(self) -> int:
+        return sum(share.samples for share in self.shares)
+
+    @property
+    def loss(self) -> float | None:
+        losses = [(share.loss, share.weight) for share in self.shares if share.loss is not None]
+        return sum(loss * weight for loss, weight in losses) / sum(weight for _, weight in losses) if losses else None
+
+    @property
+    def learning_rate(self) -> float | None:
+        rate = self.groups[0].get("lr")
+        return float(rate) if isinstance(rate, int | float) else None
+
+    @property
+    def bytes_sent(self) -> int:
+        return self.leader_bytes_sent + sum(share.bytes_sent for share in self.shares)
+
+
+class Fingerprint(Record):
+    """Random projections of a replica, by kind: the weights, and each kind of optimizer state."""
+
+    step: Count
+    commit_hash: Digest
+    seed: Digest
+    # A hash of the optimizer state's keys and shapes.
+    structure: Digest
+    # Not finite if the run has diverged; that must still be sayable.
+    sketches: dict[str, tuple[Annotated[float, Field(allow_inf_nan=True)], ...]]
+
+
+class Head(Record):
+    """A place in a history."""
+
+    step: Count
+    hash: Digest
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A commit whose signature has been checked."""
+
+    commit: Commit
+    signed: Signed
+
+    @property
+    def head(self) -> Head:
+        return Head(step=self.commit.step, hash=self.signed.hash)
+
+    def require_child_of(self, head: Head) -> None:
+        if (self.commit.step, self.commit.parent) != (head.step + 1, head.hash):
+            raise ProtocolError(f"commit {self.commit.step} does not follow this peer's step {head.step}")
+
+
+@dataclass(frozen=True)
+class Update:
+    """A commit with the bytes of all its parts, whose hashes have been checked."""
+
+    entry: Entry
+    payloads: tuple[Payload, ...]
+
+    @property
+    def size(self) -> int:
+        return sum(payload.nbytes for payload in self.payloads)
+
+
+def pack_bits(flags: Iterable[bool]) -> bytes:
+    bits = list(flags)
+    return sum(1 << index for index, bit in enumerate(bits) if bit).to_bytes((len(bits) + 7) // 8, "little")
+
+
+def unpack_bits(packed: bytes, count: int) -> list[bool]:
+    value = int.from_bytes(packed, "little")
+    return [bool(value >> index & 1) for index in range(count)]

@@ -1,0 +1,246 @@
+"""The leader's decisions: when a round opens, who is dropped from it, and when it commits."""
+
+from dataclasses import dataclass, field
+
+from hivetrain.config.run import RunSettings
+from hivetrain.errors import ProtocolError
+from hivetrain.protocol import timing
+from hivetrain.protocol.commit import Head, PartRecord, Statement
+from hivetrain.protocol.messages import Abandoned, Contact, Hello, Notice, Plan, Status
+from hivetrain.protocol.roster import Balance, Roster, Seat
+from hivetrain.protocol.wire import Message
+
+
+@dataclass(frozen=True)
+class Tell:
+    """Send to one member, or to all if `peer` is None."""
+
+    peer: str | None
+    message: Message
+
+
+@dataclass(frozen=True)
+class Expel:
+    peer: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Decide:
+    """Sign and send this round's commit, then call `Leader.committed`."""
+
+    round: int
+    contributors: tuple[str, ...]
+    parts: tuple[PartRecord, ...]
+    statements: tuple[Statement, ...]
+
+
+Action = Tell | Expel | Decide
+
+
+@dataclass
+class _Round:
+    number: int
+    contributors: tuple[str, ...]
+    deal: list[Contact]
+    # When each reducer was last dealt a part or delivered one.
+    progress: dict[str, float]
+    revision: int = 0
+    dropped: set[str] = field(default_factory=set)
+    failed_reducers: set[str] = field(default_factory=set)
+    held: dict[int, PartRecord] = field(default_factory=dict)
+    statements: dict[str, Statement] = field(default_factory=dict)
+
+    def open_parts(self, reducer: str) -> list[int]:
+        return [part for part, contact in enumerate(self.deal) if contact.peer == reducer and part not in self.held]
+
+
+class Leader:
+    """Each method takes an event and the time, and returns what to do."""
+
+    def __init__(
+        self, me: str, settings: RunSettings, head: Head, term: int, parts: int, part_bytes: int, balance: Balance
+    ) -> None:
+        self.head = head
+        self.roster = Roster(me, balance)
+        # While set, no round opens.
+        self.paused = False
+        self._me = me
+        self._settings = settings
+        self._parts = parts
+        self._part_bytes = part_bytes
+        # The term in the high bits keeps a restarted leader's rounds apart from its earlier ones.
+        self._last_round = term << 32
+        self._round: _Round | None = None
+        self._started = head.step > 0
+
+    @property
+    def finished(self) -> bool:
+        return self._settings.max_steps is not None and self.head.step >= self._settings.max_steps
+
+    def joined(self, peer: str, hello: Hello, now: float) -> None:
+        self.roster.seats[peer] = Seat(Contact(peer=peer, addresses=hello.addresses), hello, now)
+
+    def left(self, peer: str, now: float) -> list[Action]:
+        del self.roster.seats[peer]
+        return self._drop(now, contributor=peer, reducer=peer) + self._advance(now)
+
+    def reported(self, peer: str, status: Status, now: float) -> list[Action]:
+        seat = self.roster.seats[peer]
+        seat.status, seat.last_heard = status, now
+        return self._advance(now)
+
+    def attested(self, peer: str, statement: Statement, now: float) -> list[Action]:
+        current = self._current(statement.round)
+        if current is None or peer not in current.contributors:
+            return []
+        share = statement.share
+        if share.peer != peer or statement.parent != self.head.hash or len(statement.part_hashes) != self._parts:
+            raise ProtocolError("its statement is not about this round")
+        if not self._oldest_step() <= share.base_step <= self.head.step:
+            raise ProtocolError(f"its work for step {self.head.step + 1} started from step {share.base_step}")
+        current.statements.setdefault(peer, statement)
+        return self._advance(now)
+
+    def abstained(self, peer: str, round_number: int, now: float) -> list[Action]:
+        if self._current(round_number) is None:
+            return []
+        return self._drop(now, contributor=peer) + self._advance(now)
+
+    def reducer_failed(self, reducer: str, round_number: int, why: str, now: float) -> list[Action]:
+        current = self._current(round_number)
+        if current is None or reducer == self._me or not current.open_parts(reducer):
+            return []
+        rest = self.roster.seats[reducer].as_reducer.strike(now)
+        notice = Notice(text=f"this peer will not reduce for {rest:.0f} s: {why}")
+        return [Tell(reducer, notice), *self._drop(now, reducer=reducer)]
+
+    def part_held(self, reducer: str, round_number: int, part: int, record: PartRecord, now: float) -> list[Action]:
+        """The leader's own replica has a reduced part."""
+        current = self._current(round_number)
+        if current is None or part in current.held or current.deal[part].peer != reducer:
+            return []
+        if set(record.absent) >= set(range(len(current.contributors))):
+            if reducer == self._me:
+                return self._abandon(current, now) + self._advance(now)
+            return self.reducer_failed(reducer, round_number, "no contributor's part reached it", now)
+        current.held[part] = record
+        current.progress[reducer] = now
+        return self._advance(now)
+
+    def committed(self, head: Head, now: float) -> list[Action]:
+        self.head = head
+        return self._advance(now)
+
+    def tick(self, now: float) -> list[Action]:
+        actions: list[Action] = [
+            Expel(peer, f"it was silent for {timing.SILENCE_SECONDS:.0f} s")
+            for peer, seat in self.roster.seats.items()
+            if peer != self._me and now - seat.last_heard > timing.SILENCE_SECONDS
+        ]
+        if (current := self._round) is not None:
+            # A reducer may itself be waiting for a contributor, and then has to send the part here.
+            patience = 2 * timing.part_patience(
+                self._part_bytes, len(current.progress), self._settings.averaging_timeout
+            )
+            for reducer in list(current.progress):
+                if now - current.progress[reducer] > patience + 1:
+                    why = f"it reduced nothing for {patience:.0f} s"
+                    actions += self.reducer_failed(reducer, current.number, why, now)
+        return actions + self._advance(now)
+
+    def _current(self, round_number: int) -> _Round | None:
+        return self._round if self._round is not None and self._round.number == round_number else None
+
+    def _oldest_step(self) -> int:
+        return self.head.step - self._settings.max_staleness
+
+    def _advance(self, now: float) -> list[Action]:
+        return self._open_if_due(now) if self._round is None else self._close_if_whole(self._round, now)
+
+    def _open_if_due(self, now: float) -> list[Action]:
+        self._started = self._started or len(self.roster.trainers()) >= self._settings.min_peers
+        if self.paused or self.finished or not self._started:
+            return []
+        samples = self.roster.waiting_samples(self._oldest_step(), now)
+        if sum(samples.values()) < self._settings.target_batch_size - self._settings.batch_size_lead:
+            return []
+        self._last_round += 1
+        for peer in samples:
+            self.roster.seats[peer].named_in = self._last_round
+        deal = self.roster.deal(self._parts, now)
+        self._round = _Round(self._last_round, tuple(samples), deal, {contact.peer: now for contact in deal})
+        return [self._announce(self._round)]
+
+    def _announce(self, current: _Round) -> Action:
+        reducers = {contact.peer: contact for contact in current.deal}
+        index = {peer: position for position, peer in enumerate(reducers)}
+        plan = Plan(
+            round=current.number,
+            revision=current.revision,
+            parent=self.head,
+            contributors=current.contributors,
+            dropped=tuple(sorted(current.dropped)),
+            reducers=tuple(reducers.values()),
+            deal=tuple(index[contact.peer] for contact in current.deal),
+        )
+        return Tell(None, plan)
+
+    def _drop(self, now: float, contributor: str | None = None, reducer: str | None = None) -> list[Action]:
+        """Stop waiting for a contributor, and deal a reducer's open parts again. The round itself goes on."""
+        if (current := self._round) is None:
+            return []
+        changed = False
+        if contributor in current.contributors and contributor not in current.dropped:
+            current.dropped.add(contributor)
+            changed = True
+        if len(current.dropped) == len(current.contributors):
+            return self._abandon(current, now)
+        if reducer is not None and (parts := current.open_parts(reducer)):
+            current.failed_reducers.add(reducer)
+            for part, contact in zip(parts, self.roster.deal(len(parts), now, current.failed_reducers), strict=True):
+                current.deal[part] = contact
+                current.progress[contact.peer] = now
+            changed = True
+        if not changed:
+            return []
+        current.revision += 1
+        return [self._announce(current)]
+
+    def _close_if_whole(self, current: _Round, now: float) -> list[Action]:
+        if len(current.held) < self._parts:
+            return []
+        parts = tuple(current.held[part] for part in range(self._parts))
+        absent = [set(record.absent) for record in parts]
+        nowhere, somewhere = set.intersection(*absent), set.union(*absent)
+        present = [peer for index, peer in enumerate(current.contributors) if index not in nowhere]
+        unsigned = {peer for peer in present if peer not in current.statements} - current.dropped
+        grace = min(timing.GRACE_SECONDS, self._settings.averaging_timeout)
+        if unsigned and now - max(current.progress.values()) < grace:
+            return []
+        statements = tuple(current.statements[peer] for peer in present if peer in current.statements)
+        if not statements:
+            return self._abandon(current, now)
+        actions: list[Action] = []
+        for index, peer in enumerate(current.contributors):
+            if peer not in current.dropped:
+                actions += self._judge(peer, late=index in somewhere or peer in unsigned, now=now)
+        self._round = None
+        return [*actions, Decide(current.number, current.contributors, parts, statements)]
+
+    def _judge(self, peer: str, late: bool, now: float) -> list[Action]:
+        bench = self.roster.seats[peer].as_contributor
+        if not late:
+            bench.strikes = 0
+            return []
+        text = (
+            f"this peer's gradients did not reach every reducer in time, so it sits out {bench.strike(now):.0f} s; "
+            f"each step it must upload {self._parts * self._part_bytes / 1e6:.1f} MB about as fast as the others"
+        )
+        return [Tell(peer, Notice(text=text))]
+
+    def _abandon(self, current: _Round, now: float) -> list[Action]:
+        """Nobody delivered, so there is nothing to step on."""
+        self._round = None
+        late = [peer for peer in current.contributors if peer not in current.dropped]
+        return [Tell(None, Abandoned(round=current.number)), *(a for p in late for a in self._judge(p, True, now))]

@@ -1,0 +1,122 @@
+"""What a run is: the description that the founder signs and every member is checked against."""
+
+import json
+import math
+from collections.abc import Iterator
+from functools import cached_property
+from itertools import zip_longest
+from typing import Annotated, Any, Self
+
+from pydantic import Field
+
+from hivetrain.config.run import RunSettings
+from hivetrain.errors import ProtocolError
+from hivetrain.protocol.wire import Count, PeerId, Record, printable
+
+Scalar = bool | int | float | str | None
+Option = Scalar | tuple[Scalar, ...]
+Options = dict[str, Option]
+
+_PART_ALIGNMENT = 4096
+_SMALLEST_PART = 65536
+_PARTS_WANTED = 16
+
+
+class FileRef(Record):
+    hash: Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
+    size: Count
+
+
+class TensorSpec(Record):
+    name: str
+    shape: tuple[Count, ...]
+    dtype: str
+    group: Count | None = None
+    trained: bool = False
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+
+class Blueprint(Record):
+    """The shape of a replica. Tensors are matched by position; names are for messages."""
+
+    parameters: tuple[TensorSpec, ...]
+    buffers: tuple[TensorSpec, ...]
+    optimizer: str
+    # Settings that an optimizer keeps outside its groups, which a commit therefore cannot set.
+    optimizer_attributes: Options
+    groups: tuple[Options, ...]
+
+    @property
+    def trained_values(self) -> int:
+        return sum(spec.size for spec in self.parameters if spec.trained)
+
+    def first_difference(self, run: "Blueprint") -> str | None:
+        """Say why a replica of this shape cannot follow `run`, if it cannot."""
+        return next(map(printable, self._differences(run)), None)
+
+    def _differences(self, run: "Blueprint") -> Iterator[str]:
+        if self.optimizer != run.optimizer:
+            yield f"the optimizer is {self.optimizer} here and {run.optimizer} in the run"
+        for key in sorted(self.optimizer_attributes.keys() & run.optimizer_attributes.keys()):
+            if (mine := self.optimizer_attributes[key]) != (theirs := run.optimizer_attributes[key]):
+                yield f"the optimizer's {key} is {mine} here and {theirs} in the run"
+        yield from _tensor_differences("parameter", self.parameters, run.parameters)
+        if self.buffers and run.buffers:
+            yield from _tensor_differences("buffer", self.buffers, run.buffers)
+        if len(self.groups) != len(run.groups):
+            yield f"the optimizer has {len(self.groups)} groups here and {len(run.groups)} in the run"
+
+
+def _tensor_differences(kind: str, here: tuple[TensorSpec, ...], run: tuple[TensorSpec, ...]) -> Iterator[str]:
+    for mine, theirs in zip_longest(here, run):
+        if mine is None:
+            hint = " (pass model= to share tensors that the optimizer does not hold)" if theirs.group is None else ""
+            yield f"the run has a {kind} {theirs.name} that is missing here{hint}"
+        elif theirs is None:
+            yield f"{kind} {mine.name} is not in the run"
+        elif mine.shape != theirs.shape:
+            yield f"{kind} {mine.name} has shape {list(mine.shape)} here and {list(theirs.shape)} in the run"
+        elif mine.trained != theirs.trained:
+            states = ("trained", "frozen") if mine.trained else ("frozen", "trained")
+            yield f"{kind} {mine.name} is {states[0]} here and {states[1]} in the run"
+        elif mine.group != theirs.group:
+            yield f"{kind} {mine.name} is in optimizer group {mine.group} here and {theirs.group} in the run"
+        elif kind == "parameter" and mine.dtype != theirs.dtype:
+            yield f"frozen {kind} {mine.name} is {mine.dtype} here and {theirs.dtype} in the run"
+
+
+def choose_part_values(total: int, largest: int) -> int:
+    """Enough parts to share among reducers and to pipeline, but none so small that its overhead shows."""
+    wanted = math.ceil(total / _PARTS_WANTED / _PART_ALIGNMENT) * _PART_ALIGNMENT
+    return min(largest, max(_SMALLEST_PART, wanted))
+
+
+class Manifest(Record):
+    # The parent of the first commit: random, so that no two runs share a history.
+    genesis: Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
+    founder: PeerId
+    settings: RunSettings
+    blueprint: Blueprint
+    part_values: Annotated[int, Field(ge=_PART_ALIGNMENT, le=2**22)]
+    job: dict[str, Any]
+    files: dict[str, FileRef]
+
+    @cached_property
+    def parts(self) -> list[range]:
+        """Each part's positions in the trained parameters, laid end to end."""
+        total = self.blueprint.trained_values
+        return [range(start, min(start + self.part_values, total)) for start in range(0, total, self.part_values)]
+
+    # JSON, because the job is JSON and an organiser may want to read it.
+    def to_bytes(self) -> bytes:
+        return json.dumps(self.model_dump(), sort_keys=True).encode()
+
+    @classmethod
+    def from_bytes(cls, data: bytes) -> Self:
+        try:
+            return cls.model_validate(json.loads(data))
+        except (ValueError, RecursionError):
+            raise ProtocolError("the run's manifest cannot be read; install the founder's hivetrain version") from None

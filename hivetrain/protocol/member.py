@@ -1,0 +1,174 @@
+"""A member's decisions: where its parts go, and when it has all the bytes of a commit."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, field
+
+from hivetrain.errors import ProtocolError
+from hivetrain.protocol import timing
+from hivetrain.protocol.commit import Entry, Head, Update
+from hivetrain.protocol.messages import Contact, Contribution, Plan, Reduced, Subscribe
+from hivetrain.protocol.wire import Payload
+
+
+@dataclass(frozen=True)
+class Seal:
+    """Encode the finished micro-batches, and call `Member.encoded` with each part."""
+
+    plan: Plan
+
+
+@dataclass(frozen=True)
+class ToReducer:
+    reducer: Contact
+    message: Subscribe | Contribution
+    payload: Payload | None = None
+
+
+@dataclass(frozen=True)
+class Fetch:
+    """Get these parts from the leader or one of `others`, and call `Member.fetched` with each."""
+
+    entry: Entry
+    parts: tuple[int, ...]
+    others: tuple[Contact, ...]
+
+
+Action = Seal | ToReducer | Fetch | Update
+
+
+@dataclass
+class _Round:
+    plan: Plan | None
+    reduced: dict[int, tuple[bytes, Payload]] = field(default_factory=dict)
+    entry: Entry | None = None
+    committed_at: float = 0.0
+    fetching: set[int] = field(default_factory=set)
+
+
+class Member:
+    """Each method takes an event and returns what to do. Updates come out whole, and in order."""
+
+    def __init__(self, me: str, head: Head, parts: int) -> None:
+        # The last commit that was heard of; its bytes may still be on their way.
+        self.head = head
+        self._me = me
+        self._parts = parts
+        self._open: _Round | None = None
+        self._incomplete: list[_Round] = []
+        # This peer's parts, kept until the commit in case they are dealt again.
+        self._own: dict[int, tuple[Payload, float]] = {}
+        self._last_heard: dict[str, float] = {}
+
+    @property
+    def plan(self) -> Plan | None:
+        return self._open.plan if self._open else None
+
+    @property
+    def held_step(self) -> int:
+        return self.head.step - len(self._incomplete)
+
+    def planned(self, plan: Plan, now: float) -> list[Action]:
+        if plan.parent != self.head or len(plan.deal) != self._parts or max(plan.deal) >= len(plan.reducers):
+            raise ProtocolError("the leader's plan does not fit this peer's history")
+        earlier = self.plan if self.plan is not None and self.plan.round == plan.round else None
+        if earlier is None or self._open is None:
+            self._open, self._own = _Round(plan), {}
+        self._open.plan = plan
+        moved = [p for p in range(self._parts) if earlier is None or earlier.reducer_of(p) != plan.reducer_of(p)]
+        reducers = [plan.reducers[index] for index in sorted({plan.deal[part] for part in moved})]
+        self._last_heard = {peer: at for peer, at in self._last_heard.items() if now - at < timing.STALL_SECONDS}
+        subscribe = Subscribe(round=plan.round, revision=plan.revision)
+        actions: list[Action] = [ToReducer(reducer, subscribe) for reducer in reducers]
+        if earlier is None and self._me in plan.contributors and self._me not in plan.dropped:
+            actions.append(Seal(plan))
+        return actions + [self._upload(plan, part) for part in moved if part in self._own]
+
+    def encoded(self, round_number: int, part: int, payload: Payload, weight: float) -> list[Action]:
+        if (plan := self.plan) is None or plan.round != round_number:
+            return []
+        self._own[part] = payload, weight
+        return [self._upload(plan, part)]
+
+    def expects(self, sender: str, reduced: Reduced) -> bool:
+        return self._awaiting(sender, reduced) is not None
+
+    def reduced(self, sender: str, reduced: Reduced, part_hash: bytes, payload: Payload) -> list[Action]:
+        if (view := self._awaiting(sender, reduced)) is None:
+            return []
+        return self._keep(view, reduced.part, part_hash, payload)
+
+    def fetched(self, step: int, part: int, part_hash: bytes, payload: Payload) -> list[Action]:
+        for view in self._incomplete:
+            if view.entry is not None and view.entry.commit.step == step:
+                return self._keep(view, part, part_hash, payload)
+        return []
+
+    def committed(self, entry: Entry, now: float) -> list[Action]:
+        entry.require_child_of(self.head)
+        if len(entry.commit.parts) != self._parts:
+            raise ProtocolError("the leader's commit does not fit the manifest")
+        self.head = entry.head
+        watched = self.plan is not None and self.plan.round == entry.commit.round
+        view = self._open if watched and self._open else _Round(None)
+        self.abandoned()
+        view.entry, view.committed_at = entry, now
+        wrong = [part for part, (found, _) in view.reduced.items() if found != entry.commit.parts[part].hash]
+        for part in wrong:
+            del view.reduced[part]
+        self._incomplete.append(view)
+        return self._fetch(view, wrong if watched else range(self._parts)) + self._deliver()
+
+    def abandoned(self) -> None:
+        self._open, self._own = None, {}
+
+    def tick(self, now: float, sending: Collection[str], connected: Collection[str]) -> list[Action]:
+        """`sending` are the reducers whose bytes have come since the last tick."""
+        self._last_heard.update(dict.fromkeys(sending, now))
+        actions: list[Action] = []
+        for view in self._incomplete:
+            if (plan := view.plan) is not None:
+                stalled = {
+                    contact.peer
+                    for contact in plan.reducers
+                    if contact.peer not in connected
+                    or now - max(view.committed_at, self._last_heard.get(contact.peer, 0.0)) > timing.STALL_SECONDS
+                }
+                actions += self._fetch(view, [part for part in range(self._parts) if plan.reducer_of(part) in stalled])
+        return actions
+
+    def _upload(self, plan: Plan, part: int) -> Action:
+        payload, weight = self._own[part]
+        message = Contribution(round=plan.round, part=part, weight=weight)
+        return ToReducer(plan.reducers[plan.deal[part]], message, payload)
+
+    def _awaiting(self, sender: str, reduced: Reduced) -> _Round | None:
+        for view in (self._open, *self._incomplete):
+            if view is not None and view.plan is not None and view.plan.round == reduced.round:
+                dealt = reduced.part < self._parts and view.plan.reducer_of(reduced.part) == sender
+                return view if dealt else None
+        return None
+
+    def _keep(self, view: _Round, part: int, part_hash: bytes, payload: Payload) -> list[Action]:
+        if view.entry is None:
+            view.reduced[part] = part_hash, payload
+            return []
+        if part_hash != view.entry.commit.parts[part].hash:
+            return self._fetch(view, [part])
+        view.reduced[part] = part_hash, payload
+        return self._deliver()
+
+    def _fetch(self, view: _Round, parts: Collection[int]) -> list[Action]:
+        missing = tuple(part for part in parts if part not in view.reduced and part not in view.fetching)
+        if not missing or view.entry is None:
+            return []
+        view.fetching.update(missing)
+        others = tuple(contact for contact in view.plan.reducers if contact.peer != self._me) if view.plan else ()
+        return [Fetch(view.entry, missing, others)]
+
+    def _deliver(self) -> list[Action]:
+        updates: list[Action] = []
+        while self._incomplete and len(self._incomplete[0].reduced) == self._parts:
+            view = self._incomplete.pop(0)
+            assert view.entry is not None
+            updates.append(Update(view.entry, tuple(view.reduced[part][1] for part in range(self._parts))))
+        return updates

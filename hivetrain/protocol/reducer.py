@@ -1,0 +1,98 @@
+"""A reducer's decisions: which contributions go into a part, and when to stop waiting for more."""
+
+from dataclasses import dataclass
+
+from hivetrain.protocol import timing
+from hivetrain.protocol.messages import Contribution, Plan
+from hivetrain.protocol.wire import Payload
+
+
+@dataclass(frozen=True)
+class Reduce:
+    """Take the weighted mean of these payloads and hand it to everyone."""
+
+    round: int
+    part: int
+    payloads: tuple[Payload, ...]
+    weights: tuple[float, ...]
+    absent: tuple[int, ...]
+
+
+class Reducer:
+    """One round's work on the parts dealt to this peer. Each method returns the parts that became ready."""
+
+    def __init__(self, me: str, plan: Plan, part_bytes: int, averaging_timeout: float) -> None:
+        self.plan = plan
+        self._me = me
+        self._part_bytes = part_bytes
+        self._ceiling = averaging_timeout
+        self._open: dict[int, dict[str, tuple[Payload, float]]] = {}
+        self._taken: set[int] = set()
+        self._awaited = set(plan.contributors)
+        self._started = 0.0
+        self._progress: dict[str, float] = {}
+
+    def planned(self, plan: Plan, now: float) -> list[Reduce]:
+        self.plan = plan
+        self._awaited -= set(plan.dropped)
+        mine = [part for part in range(len(plan.deal)) if plan.reducer_of(part) == self._me]
+        if not self._taken.issuperset(mine):
+            self._started = now
+            self._progress = dict.fromkeys(plan.contributors, now)
+        self._open = {part: self._open.get(part, {}) for part in mine if part in self._open or part not in self._taken}
+        self._taken.update(mine)
+        return self._ready()
+
+    def wants(self, peer: str, contribution: Contribution) -> bool:
+        inputs = self._open.get(contribution.part)
+        return (
+            contribution.round == self.plan.round
+            and inputs is not None
+            and peer not in inputs
+            and peer in self._progress
+        )
+
+    def received(self, peer: str, contribution: Contribution, payload: Payload, now: float) -> list[Reduce]:
+        """Call with a payload that has been checked."""
+        if not self.wants(peer, contribution):
+            return []
+        # Only the part that is needed next is progress, or a peer could stall the first by sending the others.
+        if contribution.part == self._next_owed(peer):
+            self._progress[peer] = now
+        self._open[contribution.part][peer] = payload, contribution.weight
+        return self._ready()
+
+    def gave_up_on(self, peer: str) -> list[Reduce]:
+        self._awaited.discard(peer)
+        return self._ready()
+
+    def tick(self, now: float) -> list[Reduce]:
+        owing = {peer for peer in self._awaited if self._next_owed(peer) is not None}
+        if not owing:
+            return []
+        patience = timing.part_patience(self._part_bytes, len(self.plan.reducers), self._ceiling)
+        late = {peer for peer in owing if now - self._progress[peer] > patience}
+        if len(done := self._awaited - owing) > len(owing):
+            took = max(self._progress[peer] for peer in done) - self._started
+            if now - self._started > timing.GRACE_SECONDS + timing.STRAGGLER_FACTOR * took:
+                late = owing
+        self._awaited -= late
+        return self._ready()
+
+    def _next_owed(self, peer: str) -> int | None:
+        return next((part for part, inputs in self._open.items() if peer not in inputs), None)
+
+    def _ready(self) -> list[Reduce]:
+        whole = [part for part, inputs in self._open.items() if self._awaited <= inputs.keys()]
+        return [self._reduce(part, self._open.pop(part)) for part in whole]
+
+    def _reduce(self, part: int, inputs: dict[str, tuple[Payload, float]]) -> Reduce:
+        contributors = self.plan.contributors
+        present = [inputs[peer] for peer in contributors if peer in inputs]
+        return Reduce(
+            round=self.plan.round,
+            part=part,
+            payloads=tuple(payload for payload, _ in present),
+            weights=tuple(weight for _, weight in present),
+            absent=tuple(index for index, peer in enumerate(contributors) if peer not in inputs),
+        )

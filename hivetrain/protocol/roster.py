@@ -1,0 +1,85 @@
+"""The leader's view of its members: who may contribute, and who reduces what."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+
+from hivetrain.protocol.messages import Contact, Hello, Status
+
+MAX_MEMBERS = 1024
+_FIRST_REST_SECONDS = 15.0
+_LONGEST_REST_SECONDS = 600.0
+
+# (parts, each peer's bandwidth: 0 for one that cannot reduce, None if unknown) -> each peer's number of parts
+Balance = Callable[[int, tuple[float | None, ...]], Sequence[int]]
+
+
+@dataclass
+class Bench:
+    """Keeps a peer that held up a round out of the next ones, for twice as long each time."""
+
+    strikes: int = 0
+    until: float = 0.0
+
+    def strike(self, now: float) -> float:
+        rest = min(_LONGEST_REST_SECONDS, _FIRST_REST_SECONDS * 2.0 ** min(self.strikes, 10))
+        self.strikes += 1
+        self.until = now + rest
+        return rest
+
+
+@dataclass
+class Seat:
+    contact: Contact
+    hello: Hello
+    last_heard: float
+    status: Status | None = None
+    # Counts from before this round's seal are already spent.
+    named_in: int = 0
+    as_contributor: Bench = field(default_factory=Bench)
+    as_reducer: Bench = field(default_factory=Bench)
+
+    @property
+    def in_sync(self) -> bool:
+        return self.status is not None and self.status.in_sync
+
+    def samples_since(self, oldest_step: int) -> int:
+        status = self.status
+        if status is None or not status.in_sync or status.sealed_round < self.named_in:
+            return 0
+        return status.samples if status.base_step >= oldest_step else 0
+
+
+class Roster:
+    def __init__(self, leader: str, balance: Balance) -> None:
+        self.seats: dict[str, Seat] = {}
+        self._leader = leader
+        self._balance = balance
+
+    def trainers(self) -> list[Seat]:
+        return [seat for seat in self.seats.values() if seat.hello.trains and seat.in_sync]
+
+    def waiting_samples(self, oldest_step: int, now: float) -> dict[str, int]:
+        trainers = self.trainers()
+        # If everyone is benched there is nobody to hold up.
+        playing = [seat for seat in trainers if seat.as_contributor.until <= now] or trainers
+        return {seat.contact.peer: count for seat in playing if (count := seat.samples_since(oldest_step))}
+
+    def deal(self, parts: int, now: float, without: Iterable[str] = ()) -> list[Contact]:
+        """A reducer for each of `parts` parts, interleaved so that all reducers start at once."""
+        excluded = set(without)
+        seats = [seat for seat in self.seats.values() if seat.in_sync]
+        # A leader that does not train carries others' traffic only if it offers bandwidth, or nobody else can.
+        bandwidths = tuple(
+            seat.hello.bandwidth
+            if seat.contact.addresses
+            and (seat.hello.trains or seat.hello.bandwidth)
+            and seat.as_reducer.until <= now
+            and seat.contact.peer not in excluded
+            else 0.0
+            for seat in seats
+        )
+        if all(bandwidth == 0.0 for bandwidth in bandwidths):
+            return [self.seats[self._leader].contact] * parts
+        counts = self._balance(parts, bandwidths)
+        turns = sorted(((turn + 0.5) / count, index) for index, count in enumerate(counts) for turn in range(count))
+        return [seats[index].contact for _, index in turns]

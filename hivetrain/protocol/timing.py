@@ -1,0 +1,18 @@
+"""Deadlines. Each restarts when its peer makes progress; none compares two peers' clocks."""
+
+HEARTBEAT_SECONDS = 1.0
+# A member or leader that says nothing for this long is gone.
+SILENCE_SECONDS = 8.0
+# What every wait allows for latency and a busy machine, before counting bytes.
+GRACE_SECONDS = 5.0
+# Bytes a second (1 Mbit/s) below which a link is not waited for.
+MIN_RATE = 125_000
+# Once most contributors have delivered everything, the rest have this many times as long.
+STRAGGLER_FACTOR = 8.0
+# After a commit, a reducer that sends nothing for this long is passed over for another source.
+STALL_SECONDS = 2.0
+
+
+def part_patience(part_bytes: int, reducers: int, ceiling: float) -> float:
+    """Seconds to wait for a peer's next part, while its link also serves the other reducers."""
+    return min(ceiling, GRACE_SECONDS + part_bytes * reducers / MIN_RATE)

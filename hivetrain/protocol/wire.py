@@ -1,0 +1,81 @@
+"""How messages become bytes, and the bounded field types that they are made of."""
+
+from typing import Annotated, Any, ClassVar, Self, TypeVar
+
+import msgpack
+from blake3 import blake3
+from pydantic import BaseModel, ConfigDict, Field
+
+from hivetrain.errors import ProtocolError
+
+PROTOCOL_VERSION = 1
+
+Count = Annotated[int, Field(ge=0, lt=2**62)]
+Digest = Annotated[bytes, Field(min_length=32, max_length=32)]
+PeerId = Annotated[str, Field(pattern=r"^[1-9A-HJ-NP-Za-km-z]{1,64}$")]
+Addresses = Annotated[tuple[Annotated[str, Field(pattern=r"^/[!-~]{1,400}$")], ...], Field(max_length=32)]
+Weight = Annotated[float, Field(gt=0, le=1e15)]
+Text = Annotated[str, Field(max_length=2000)]
+
+# A part's bytes. The state machines pass them on without looking inside.
+Payload = memoryview
+
+
+def digest(data: bytes | memoryview) -> bytes:
+    return blake3(data).digest()
+
+
+def printable(text: str) -> str:
+    """Make a peer's text safe to put in one line of a terminal."""
+    return "".join(character if character.isprintable() else "?" for character in text)
+
+
+class Record(BaseModel):
+    """Immutable and validated. Unknown fields are ignored, so that a later release may add some."""
+
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+
+    def to_bytes(self) -> bytes:
+        return bytes(msgpack.packb(self.model_dump()))
+
+    @classmethod
+    def from_bytes(cls, data: bytes) -> Self:
+        return _validate(cls, _unpack(data))
+
+
+class Message(Record):
+    """A record that travels alone, under its class's name."""
+
+    kinds: ClassVar[dict[str, type["Message"]]] = {}
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        Message.kinds[cls.__name__] = cls
+
+
+def encode_message(message: Message) -> bytes:
+    return bytes(msgpack.packb((type(message).__name__, message.model_dump())))
+
+
+def decode_message(data: bytes | memoryview) -> Message:
+    match _unpack(data):
+        case (str(kind), dict(fields)) if kind in Message.kinds:
+            return _validate(Message.kinds[kind], fields)
+    raise ProtocolError("a peer sent a message of no known kind")
+
+
+def _unpack(data: bytes | memoryview) -> Any:
+    try:
+        return msgpack.unpackb(data, use_list=False)
+    except (ValueError, TypeError, msgpack.UnpackException) as error:
+        raise ProtocolError(f"a peer sent bytes that are not a message ({type(error).__name__})") from None
+
+
+R = TypeVar("R", bound=Record)
+
+
+def _validate(kind: type[R], fields: Any) -> R:
+    try:
+        return kind.model_validate(fields)
+    except ValueError:
+        raise ProtocolError(f"a peer sent a malformed {kind.__name__}") from None

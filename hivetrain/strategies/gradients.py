@@ -1,0 +1,100 @@
+"""The `gradients` strategy: contribute the mean gradient; everyone clips the average and runs the optimizer."""
+
+import bisect
+import contextlib
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+
+import torch
+
+from hivetrain.compression import MAX_MAGNITUDE, Codec
+
+_NORM_ROW = 1024
+
+
+class Accumulator:
+    """The weighted mean of some micro-batches' gradients, as one flat fp32 vector on the model's device."""
+
+    def __init__(self, parameters: Sequence[torch.Tensor]) -> None:
+        self._parameters = parameters
+        sizes = [parameter.numel() for parameter in parameters]
+        self._flat = torch.zeros(sum(sizes), dtype=torch.float32, device=parameters[0].device)
+        self._views = [view.view(p.shape) for view, p in zip(self._flat.split(sizes), parameters, strict=True)]
+        self.touched = [False] * len(parameters)
+        # On CUDA, encoding has a stream of its own, so that it does not queue behind the micro-batch in flight.
+        self._stream = torch.cuda.Stream(self._flat.device) if self._flat.is_cuda else None
+        self._added: torch.cuda.Event | None = None
+
+    @torch.no_grad()
+    def take_gradients(self) -> list[torch.Tensor | None] | None:
+        """The parameters' gradients, or None if any is non-finite or too large to travel."""
+        gradients = [p.grad.to_dense() if p.grad is not None and p.grad.is_sparse else p.grad for p in self._parameters]
+        if not (present := [gradient for gradient in gradients if gradient is not None]):
+            return gradients
+        wide = torch.float32 if all(gradient.element_size() <= 4 for gradient in present) else torch.float64
+        norms = [norm.to(present[0].device) for norm in torch._foreach_norm(present, 2, dtype=wide)]
+        return gradients if torch.stack(norms).max().item() < MAX_MAGNITUDE / 4 else None
+
+    @torch.no_grad()
+    def add(self, gradients: Sequence[torch.Tensor | None], fraction: float, first: bool) -> None:
+        """Move the mean `fraction` of the way to `gradients`; the `first` of a round replaces it."""
+        views, values = [], []
+        for index, (view, gradient) in enumerate(zip(self._views, gradients, strict=True)):
+            if gradient is None:
+                if first:
+                    view.zero_()
+                else:
+                    view.mul_(1 - fraction)
+            elif first:
+                view.copy_(gradient)
+            elif gradient.dtype == view.dtype and gradient.device == view.device:
+                views.append(view)
+                values.append(gradient)
+            else:
+                view.lerp_(gradient.to(view), fraction)
+            self.touched[index] = gradient is not None or (self.touched[index] and not first)
+        if views:
+            torch._foreach_lerp_(views, values, fraction)
+        if self._stream is not None:
+            self._added = torch.cuda.current_stream(self._flat.device).record_event()
+
+    def encode(self, codec: Codec, parts: Sequence[range]) -> Iterator[memoryview]:
+        if self._stream is not None and self._added is not None:
+            self._stream.wait_event(self._added)
+        with torch.cuda.stream(self._stream) if self._stream is not None else contextlib.nullcontext():
+            for part in parts:
+                yield codec.encode(self._flat[part.start : part.stop])
+
+
+@torch.no_grad()
+def decode_gradients(
+    gradients: Sequence[torch.Tensor],
+    codec: Codec,
+    parts: Sequence[range],
+    payloads: Sequence[memoryview],
+    max_norm: float | None,
+) -> None:
+    """Fill contiguous fp32 `gradients` with the committed average, clipped as `clip_grad_norm_` would."""
+    flat = [gradient.view(-1) for gradient in gradients]
+    starts = [0, *itertools.accumulate(values.numel() for values in flat)]
+    scratch = torch.empty(_whole_rows(len(parts[0])), dtype=torch.float32, device=flat[0].device)
+    row_norms = []
+    for part, payload in zip(parts, payloads, strict=True):
+        codec.decode(payload, scratch[: len(part)])
+        for index in range(bisect.bisect_right(starts, part.start) - 1, bisect.bisect_left(starts, part.stop)):
+            low, high = max(part.start, starts[index]), min(part.stop, starts[index + 1])
+            flat[index][low - starts[index] : high - starts[index]] = scratch[low - part.start : high - part.start]
+        if max_norm is not None:
+            rows = scratch[: _whole_rows(len(part))]
+            rows[len(part) :] = 0
+            row_norms.append(torch.linalg.vector_norm(rows.view(-1, _NORM_ROW), dim=1))
+    if max_norm is not None:
+        # Short rows, then float64: one long fp32 sum would differ with the thread count and the kernel.
+        norm = math.sqrt(torch.cat(row_norms).cpu().double().square().numpy().sum())
+        if (scale := max_norm / (norm + 1e-6)) < 1:
+            torch._foreach_mul_(flat, scale)
+
+
+def _whole_rows(count: int) -> int:
+    return count + -count % _NORM_ROW

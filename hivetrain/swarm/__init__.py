@@ -1,0 +1,1 @@
+"""Drives the protocol over the network: rounds, reducing and state transfer."""

@@ -1,0 +1,165 @@
+"""A training peer's micro-batches, from the caller's `step()` until a round seals them."""
+
+import logging
+import math
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from hivetrain.compression import get_codec
+from hivetrain.protocol.commit import MAX_LOSS, MAX_POSITION_RANGES, Share, Statement, pack_bits
+from hivetrain.protocol.manifest import Manifest
+from hivetrain.protocol.messages import Plan
+from hivetrain.protocol.wire import Payload, digest
+from hivetrain.strategies.gradients import Accumulator
+from hivetrain.swarm.inbox import Inbox, Sync
+from hivetrain.swarm.replica import Replica
+
+logger = logging.getLogger(__name__)
+
+_SECONDS_BETWEEN_WARNINGS = 60.0
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    samples: int
+    weight: float
+    loss: float | None
+
+
+@dataclass
+class Tally:
+    """What the accumulator holds."""
+
+    base_step: int = 0
+    samples: int = 0
+    weight: float = 0.0
+    loss_sum: float = 0.0
+    loss_weight: float = 0.0
+    positions: list[tuple[int, int]] = field(default_factory=list)
+
+    def count(self, batch: MicroBatch, position: int) -> None:
+        self.samples += batch.samples
+        self.weight += batch.weight
+        if batch.loss is not None and abs(batch.loss) < MAX_LOSS / 2:
+            self.loss_sum += batch.loss * batch.weight
+            self.loss_weight += batch.weight
+        start = self.positions.pop()[0] if self.positions and self.positions[-1][1] == position else position
+        self.positions.append((start, position + batch.samples))
+
+    def share(self, peer: str, bytes_sent: int) -> Share:
+        return Share(
+            peer=peer,
+            samples=self.samples,
+            weight=self.weight,
+            loss=self.loss_sum / self.loss_weight if self.loss_weight else None,
+            positions=tuple(self.positions),
+            base_step=self.base_step,
+            bytes_sent=bytes_sent,
+        )
+
+
+class Contributor:
+    """The caller adds and the encoder seals, never at once. The inbox's condition guards the fields."""
+
+    def __init__(self, peer: str, replica: Replica, inbox: Inbox) -> None:
+        # The index of this peer's next sample.
+        self.position = 0
+        self.tally = Tally()
+        self.sealed_round = 0
+        self._peer = peer
+        self._replica = replica
+        self._inbox = inbox
+        self._accumulator = Accumulator([parameter.working for parameter in replica.trained])
+        self._adding = False
+        self._seals = 0
+        self._warned: dict[str, float] = {}
+
+    def add(self, batch: MicroBatch, max_staleness: int, seconds: float) -> None:
+        """Add the parameters' gradients, which took `seconds`, unless they are non-finite or too late to count."""
+        position = self.position
+        self.position += batch.samples
+        if batch.weight == 0:
+            return
+        gradients = self._accumulator.take_gradients()
+        if gradients is None:
+            self._warn("Dropped a micro-batch whose gradients are not finite; check the data and the precision")
+        elif all(gradient is None for gradient in gradients):
+            self._warn("step() found no gradients; call backward() before it")
+        elif (tally := self._claim(max_staleness, seconds)) is not None:
+            added = False
+            try:
+                self._accumulator.add(gradients, batch.weight / (tally.weight + batch.weight), not tally.samples)
+                added = True
+            finally:
+                with self._inbox.changed:
+                    self._adding = False
+                    if added:
+                        tally.count(batch, position)
+                    else:
+                        # An interrupt has left the mean half moved.
+                        self.tally = Tally()
+                    self._inbox.changed.notify_all()
+
+    def _claim(self, max_staleness: int, seconds: float) -> Tally | None:
+        inbox, step = self._inbox, self._replica.step
+        with inbox.changed:
+            inbox.changed.wait_for(lambda: not self._seals or inbox.error is not None)
+            if inbox.sync is not Sync.IN_SYNC or self._seals:
+                return None
+            if (late := inbox.awaited_step - step) > max_staleness:
+                if late > 1:
+                    self._warn(
+                        "Dropped a micro-batch that took %.2f s, in which the run made %d steps of %.2f s; "
+                        "lower batch_size_per_step, or ask the organiser to raise max_staleness",
+                        *(seconds, late, seconds / late),
+                    )
+                return None
+            too_old = self.tally.base_step < inbox.awaited_step - max_staleness
+            if too_old or not self.tally.samples or len(self.tally.positions) >= MAX_POSITION_RANGES:
+                self.tally = Tally(base_step=step)
+            self._adding = True
+            return self.tally
+
+    def _warn(self, text: str, *values: float) -> None:
+        if time.monotonic() - self._warned.get(text, -math.inf) > _SECONDS_BETWEEN_WARNINGS:
+            self._warned[text] = time.monotonic()
+            logger.warning(text, *values)
+
+    def discard(self) -> None:
+        with self._inbox.changed:
+            self.tally = Tally()
+
+    def expect_seal(self) -> None:
+        """From now until `seal` returns, a finished micro-batch waits, and then counts toward the next round."""
+        with self._inbox.changed:
+            self._seals += 1
+
+    def seal(
+        self, plan: Plan, manifest: Manifest, bytes_sent: int, emit: Callable[[int, Payload, float], None]
+    ) -> Statement | None:
+        """Encode the accumulator part by part. Returns None if it holds nothing that the round may take."""
+        inbox = self._inbox
+        try:
+            with inbox.changed:
+                inbox.changed.wait_for(lambda: not self._adding)
+                tally, self.tally, self.sealed_round = self.tally, Tally(), plan.round
+                fresh = 0 <= plan.parent.step - tally.base_step <= manifest.settings.max_staleness
+                if not (tally.samples and fresh and inbox.sync is Sync.IN_SYNC):
+                    return None
+            hashes = []
+            payloads = self._accumulator.encode(get_codec(manifest.settings.compression), manifest.parts)
+            for part, payload in enumerate(payloads):
+                emit(part, payload, tally.weight)
+                hashes.append(digest(payload))
+            return Statement(
+                parent=plan.parent.hash,
+                round=plan.round,
+                share=tally.share(self._peer, bytes_sent),
+                touched=pack_bits(self._accumulator.touched),
+                part_hashes=tuple(hashes),
+            )
+        finally:
+            with inbox.changed:
+                self._seals -= 1
+                inbox.changed.notify_all()

@@ -1,0 +1,59 @@
+"""Writes a new run's manifest, or checks a resumed one's against what is stored."""
+
+import secrets
+from collections.abc import Iterator
+from typing import Any
+
+from hivetrain.compression import get_codec
+from hivetrain.config.run import RunSettings
+from hivetrain.errors import MismatchError
+from hivetrain.protocol.manifest import FileRef, Manifest, choose_part_values
+from hivetrain.swarm.replica import Replica
+
+# Members that wait for a restarted leader follow a change to any other setting.
+_FIXED_SETTINGS = ("run_id", "compression", "strategy")
+
+
+def draft_manifest(
+    founder: str, replica: Replica, settings: RunSettings, job: dict[str, Any], files: dict[str, FileRef]
+) -> Manifest:
+    blueprint = replica.blueprint()
+    manifest = Manifest(
+        genesis=secrets.token_hex(32),
+        founder=founder,
+        settings=settings,
+        blueprint=blueprint,
+        part_values=choose_part_values(blueprint.trained_values, get_codec(settings.compression).part_values),
+        job=job,
+        files=files,
+    )
+    # As the members will read it.
+    return Manifest.from_bytes(manifest.to_bytes())
+
+
+def resume_manifest(draft: Manifest, stored: Manifest, where: str) -> Manifest:
+    if (difference := next(_differences(draft, stored), None)) is not None:
+        raise MismatchError(f"cannot resume the run in {where}: {difference}; change it back, or use a new folder")
+    return draft.model_copy(update={"genesis": stored.genesis, "part_values": stored.part_values})
+
+
+def _differences(draft: Manifest, stored: Manifest) -> Iterator[str]:
+    if draft.founder != stored.founder:
+        yield f"this peer's identity is {draft.founder}, and the run was founded by {stored.founder}"
+    for name in _FIXED_SETTINGS:
+        yield from _changes(name, getattr(draft.settings, name), getattr(stored.settings, name))
+    for name in sorted(draft.files.keys() | stored.files.keys()):
+        if draft.files.get(name) != stored.files.get(name):
+            yield f"the file {name} is not the one that the run began with"
+    yield from _changes("", draft.job, stored.job)
+    if (difference := draft.blueprint.first_difference(stored.blueprint)) is not None:
+        yield difference
+
+
+def _changes(path: str, now: Any, before: Any) -> Iterator[str]:
+    if isinstance(now, dict) and isinstance(before, dict):
+        # A key that only one side has comes from another release of hivetrain or transformers.
+        for key in sorted(now.keys() & before.keys()):
+            yield from _changes(f"{path}.{key}".lstrip("."), now[key], before[key])
+    elif now != before:
+        yield f"{path} is {now!r} here and {before!r} in the run"

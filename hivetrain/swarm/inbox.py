@@ -1,0 +1,92 @@
+"""What the background thread and the caller's thread tell each other."""
+
+import enum
+import threading
+from collections import deque
+from dataclasses import dataclass, field
+
+from hivetrain.protocol.commit import Fingerprint, Update
+from hivetrain.swarm.replica import disagreement
+
+_FINGERPRINTS_KEPT = 64
+
+
+class Sync(enum.Enum):
+    # The replica is not the run's, and commits are not kept for it.
+    STALE = enum.auto()
+    # The state is being downloaded and checked, and commits are kept meanwhile.
+    SYNCING = enum.auto()
+    IN_SYNC = enum.auto()
+
+
+@dataclass
+class Inbox:
+    """Read and write its fields only while holding `changed`, and notify after a write."""
+
+    # Bytes of updates that may wait to be applied, and of applied ones that are kept for laggards.
+    backlog_budget: int
+    history_budget: int
+    changed: threading.Condition = field(default_factory=threading.Condition)
+    sync: Sync = Sync.STALE
+    why_stale: str = ""
+    # Whole updates that wait for the caller's `step()`.
+    pending: deque[Update] = field(default_factory=deque)
+    history: deque[Update] = field(default_factory=deque)
+    # The step that the open round will make or, between rounds, the last one committed.
+    awaited_step: int = 0
+    # Raised in the caller once it has applied what is pending.
+    error: BaseException | None = None
+    _fingerprints: dict[tuple[int, bool], Fingerprint] = field(default_factory=dict)
+
+    @property
+    def backlog_full(self) -> bool:
+        with self.changed:
+            return bool(self.pending) and len(self.pending) * self.pending[0].size > self.backlog_budget
+
+    def set_awaited(self, step: int) -> None:
+        with self.changed:
+            self.awaited_step = step
+            self.changed.notify_all()
+
+    def deliver(self, update: Update) -> None:
+        with self.changed:
+            if self.sync is not Sync.STALE:
+                self.pending.append(update)
+                self.changed.notify_all()
+
+    def retire(self, update: Update) -> None:
+        """The update has been applied, or a snapshot has passed it."""
+        with self.changed:
+            if self.pending and self.pending[0] is update:
+                self.history.append(self.pending.popleft())
+            while len(self.history) > 1 and len(self.history) * update.size > self.history_budget:
+                self.history.popleft()
+
+    def find(self, step: int) -> Update | None:
+        with self.changed:
+            return next((u for u in (*self.history, *self.pending) if u.entry.commit.step == step), None)
+
+    def set_sync(self, sync: Sync, why: str = "") -> None:
+        with self.changed:
+            self.sync, self.why_stale = sync, why
+            if sync is not Sync.IN_SYNC:
+                self.pending.clear()
+                self.history.clear()
+                self._fingerprints.clear()
+            self.changed.notify_all()
+
+    def compare(self, fingerprint: Fingerprint, leaders: bool) -> None:
+        """Note this replica's fingerprint or the leader's. Whichever comes second is checked against the first."""
+        with self.changed:
+            other = self._fingerprints.pop((fingerprint.step, not leaders), None)
+            if other is None:
+                self._fingerprints[fingerprint.step, leaders] = fingerprint
+                if len(self._fingerprints) > _FINGERPRINTS_KEPT:
+                    del self._fingerprints[min(self._fingerprints)]
+            elif self.sync is Sync.IN_SYNC and (what := disagreement(fingerprint, other)):
+                self.set_sync(Sync.STALE, f"its {what} did not match the leader's at step {fingerprint.step}")
+
+    def fail(self, error: BaseException) -> None:
+        with self.changed:
+            self.error = self.error or error
+            self.changed.notify_all()

@@ -1,0 +1,66 @@
+"""Turns the leader's decisions into signed commits, and keeps each peer's totals."""
+
+import functools
+import operator
+import secrets
+from collections import Counter
+
+from hivetrain.protocol.commit import Commit, Entry
+from hivetrain.protocol.leader import Decide
+from hivetrain.protocol.wire import digest
+from hivetrain.swarm.context import RunContext
+
+# Fingerprints are as frequent as they can be while taking at most this share of the leader's time.
+_FINGERPRINT_TIME_SHARE = 0.005
+
+
+class Notary:
+    def __init__(self, context: RunContext) -> None:
+        self.next_position: Counter[str] = Counter()
+        self.committed_samples: Counter[str] = Counter()
+        self._context = context
+        self._last_seeded = context.runtime.now()
+        for entry in context.log.entries_after(context.log.base.step):
+            self._count(entry.commit)
+
+    def _count(self, commit: Commit) -> None:
+        for share in commit.shares:
+            self.committed_samples[share.peer] += share.samples
+            for _, stop in share.positions:
+                self.next_position[share.peer] = max(self.next_position[share.peer], stop)
+
+    def commit(self, decision: Decide, alive_peers: int) -> Entry:
+        """Sign the next commit. It is in the log before anyone hears of it."""
+        context = self._context
+        parent = context.log.head
+        mask_bytes = (len(context.replica.trained) + 7) // 8
+        masks = (int.from_bytes(statement.touched[:mask_bytes], "little") for statement in decision.statements)
+        shares = tuple(statement.share for statement in decision.statements)
+        commit = Commit(
+            parent=parent.hash,
+            step=parent.step + 1,
+            round=decision.round,
+            contributors=decision.contributors,
+            parts=decision.parts,
+            shares=shares,
+            statement_hashes=tuple(digest(statement.to_bytes()) for statement in decision.statements),
+            touched=functools.reduce(operator.or_, masks).to_bytes(mask_bytes, "little"),
+            alive_peers=alive_peers,
+            groups=context.replica.schedule.options_after(parent.step, context.log.loss_at),
+            max_grad_norm=context.manifest.settings.max_grad_norm,
+            fingerprint_seed=self._seed_if_due(parent.step + 1),
+            leader_bytes_sent=context.take_bytes_sent(),
+        )
+        entry = Entry(commit, context.node.identity.sign(commit))
+        context.log.append(entry)
+        self._count(commit)
+        return entry
+
+    def _seed_if_due(self, step: int) -> bytes | None:
+        context = self._context
+        now = context.runtime.now()
+        due = (now - self._last_seeded) * _FINGERPRINT_TIME_SHARE >= context.replica.fingerprint_seconds
+        if not due and not context.is_last(step):
+            return None
+        self._last_seeded = now
+        return secrets.token_bytes(32)

@@ -1,0 +1,116 @@
+"""Reduces the parts that were dealt to this peer, and hands the results to whoever asks."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+
+from hivetrain.errors import ProtocolError
+from hivetrain.network.stream import FRAME_SECONDS, MAX_PAYLOAD, Stream
+from hivetrain.protocol.messages import Contribution, Plan, Reduced, Subscribe
+from hivetrain.protocol.reducer import Reduce, Reducer
+from hivetrain.protocol.wire import Payload, encode_message
+from hivetrain.swarm.context import RunContext
+
+logger = logging.getLogger(__name__)
+
+_MAX_DATA_MESSAGE = 1024
+_ROUNDS_KEPT = 2
+
+
+@dataclass
+class _Results:
+    frames: list[tuple[bytes, Payload]] = field(default_factory=list)
+    subscribers: dict[str, Stream] = field(default_factory=dict)
+
+
+class Reducing:
+    def __init__(self, context: RunContext, on_reduced: Callable[[str, Reduced, Payload], None]) -> None:
+        self._context = context
+        self._on_reduced = on_reduced
+        self._me = context.peer.peer_id
+        self._reducer: Reducer | None = None
+        self._latest = (0, 0)
+        self._planned = asyncio.Event()
+        self._results: dict[int, _Results] = {}
+
+    def planned(self, plan: Plan) -> None:
+        context = self._context
+        if self._reducer is None or self._reducer.plan.round != plan.round:
+            timeout = context.manifest.settings.averaging_timeout
+            self._reducer = Reducer(self._me, plan, context.part_sizes[0], timeout)
+            self._results[plan.round] = _Results()
+            if len(self._results) > _ROUNDS_KEPT:
+                del self._results[min(self._results)]
+        self._latest = plan.round, plan.revision
+        self._planned.set()
+        self._planned = asyncio.Event()
+        self._start(self._reducer.planned(plan, context.runtime.now()))
+
+    def round_over(self) -> None:
+        self._reducer = None
+
+    def tick(self, now: float) -> None:
+        if self._reducer is not None:
+            self._start(self._reducer.tick(now))
+
+    async def serve(self, stream: Stream) -> None:
+        """A member's data stream."""
+        while True:
+            message, payload = await stream.receive(_MAX_DATA_MESSAGE, MAX_PAYLOAD)
+            if isinstance(message, Contribution):
+                self.contribute(stream.peer, message, payload)
+            elif isinstance(message, Subscribe):
+                await self._subscribe(stream, message)
+            else:
+                raise ProtocolError(f"{type(message).__name__} does not belong on a data stream")
+
+    async def _subscribe(self, stream: Stream, request: Subscribe) -> None:
+        # The member may have the plan before this peer does. Not reading on until then bounds what it can send.
+        async with asyncio.timeout(FRAME_SECONDS):
+            while self._latest < (request.round, request.revision):
+                await self._planned.wait()
+        results = self._results.get(request.round)
+        if results is not None and results.subscribers.get(stream.peer) is not stream:
+            results.subscribers[stream.peer] = stream
+            for frame in results.frames:
+                self._send(stream, *frame)
+
+    def contribute(self, peer: str, contribution: Contribution, payload: Payload) -> None:
+        context, reducer = self._context, self._reducer
+        if reducer is None or not reducer.wants(peer, contribution):
+            return
+        try:
+            if peer != self._me:
+                context.codec.check(payload, len(context.manifest.parts[contribution.part]))
+        except ProtocolError as error:
+            logger.warning("Left out a part from %s: %s", peer, error)
+            self._start(reducer.gave_up_on(peer))
+        else:
+            self._start(reducer.received(peer, contribution, payload, context.runtime.now()))
+
+    def _start(self, jobs: Iterable[Reduce]) -> None:
+        for job in jobs:
+            self._context.tasks.spawn(self._reduce(job))
+
+    async def _reduce(self, job: Reduce) -> None:
+        context = self._context
+        if len(job.payloads) > 1:
+            count = len(context.manifest.parts[job.part])
+            payload = await context.runtime.loop.run_in_executor(
+                context.runtime.reducer, context.codec.mean, job.payloads, job.weights, count
+            )
+        else:
+            payload = job.payloads[0] if job.payloads else memoryview(b"")
+        reduced = Reduced(round=job.round, part=job.part, absent=job.absent)
+        if (results := self._results.get(job.round)) is not None:
+            results.frames.append((encode_message(reduced), payload))
+            for stream in results.subscribers.values():
+                self._send(stream, *results.frames[-1])
+        self._on_reduced(self._me, reduced, payload)
+
+    def _send(self, stream: Stream, message: bytes, payload: Payload) -> None:
+        if stream.queued > _ROUNDS_KEPT * self._context.update_bytes + MAX_PAYLOAD:
+            # It has stopped reading. It can still fetch what it lacks from the leader.
+            stream.close()
+        stream.send(message, payload)

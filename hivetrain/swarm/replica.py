@@ -1,0 +1,218 @@
+"""One peer's copy of the run's state: weights, optimizer and schedule, at a place in the history."""
+
+import time
+from collections import defaultdict
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim.lr_scheduler import LRScheduler
+
+from hivetrain.compression import get_codec
+from hivetrain.errors import CheckpointError, ConfigError, ProtocolError
+from hivetrain.protocol.commit import Fingerprint, Head, Update, unpack_bits
+from hivetrain.protocol.manifest import Blueprint, Manifest
+from hivetrain.protocol.wire import digest
+from hivetrain.strategies.gradients import decode_gradients
+from hivetrain.swarm.fingerprint import agree, sketch
+from hivetrain.swarm.schedule import LossAt, Schedule, plain_options
+from hivetrain.swarm.tree import flatten, unflatten
+from hivetrain.swarm.weights import describe, persistent_buffers, share_parameters
+
+STATE_VERSION = 1
+
+
+class Replica:
+    """Not thread-safe, but for `head` and `schedule`: one thread at a time works on the tensors."""
+
+    def __init__(
+        self, optimizer: torch.optim.Optimizer, model: nn.Module | None = None, scheduler: LRScheduler | None = None
+    ) -> None:
+        if isinstance(optimizer, torch.optim.LBFGS):
+            raise ConfigError("LBFGS evaluates the loss again within a step, which a run cannot; use another optimizer")
+        if scheduler is not None and getattr(scheduler, "optimizer", None) is not optimizer:
+            raise ConfigError("scheduler must be a torch scheduler that was built on the optimizer that you pass")
+        self.optimizer = optimizer
+        self.parameters = share_parameters(optimizer, model)
+        self.trained = [parameter for parameter in self.parameters if parameter.spec.trained]
+        self.schedule = Schedule(optimizer, scheduler)
+        self.head = Head(step=0, hash=bytes(32))
+        self.fingerprint_seconds = 0.0
+        self._model = model
+
+    @property
+    def step(self) -> int:
+        return self.head.step
+
+    @property
+    def commit_hash(self) -> str:
+        return self.head.hash.hex()
+
+    def blueprint(self) -> Blueprint:
+        kind = type(self.optimizer)
+        return Blueprint(
+            parameters=tuple(parameter.spec for parameter in self.parameters),
+            buffers=tuple(describe(name, buffer) for name, buffer in persistent_buffers(self._model).items()),
+            optimizer=kind.__name__,
+            optimizer_attributes=plain_options({k: v for k, v in vars(self.optimizer).items() if k[0] != "_"}),
+            groups=self.schedule.options(),
+        )
+
+    @torch.no_grad()
+    def apply(self, update: Update, manifest: Manifest, leads: bool) -> None:
+        """Take the committed step. It overwrites, and then drops, the parameters' gradients."""
+        update.entry.require_child_of(self.head)
+        commit = update.entry.commit
+        masters = [parameter.master for parameter in self.trained]
+        gradients = [_gradient_buffer(master) for master in masters]
+        codec = get_codec(manifest.settings.compression)
+        decode_gradients(gradients, codec, manifest.parts, update.payloads, commit.max_grad_norm)
+        self.drop_gradients()
+        for master, gradient, touched in zip(
+            masters, gradients, unpack_bits(commit.touched, len(masters)), strict=True
+        ):
+            if touched:
+                master.grad = self._as_optimizer_wants(master, gradient)
+        self.schedule.begin(commit)
+        self.optimizer.step()
+        self.schedule.finish(commit, leads)
+        self.drop_gradients()
+        self._refresh_model()
+        self.head = update.entry.head
+
+    def _as_optimizer_wants(self, master: torch.Tensor, gradient: torch.Tensor) -> torch.Tensor:
+        if isinstance(self.optimizer, torch.optim.SparseAdam):
+            return gradient.to_sparse(1)
+        # Fused kernels walk a parameter and its gradient in memory order.
+        return gradient if master.is_contiguous() else torch.empty_like(master).copy_(gradient)
+
+    def drop_gradients(self) -> None:
+        for parameter in self.parameters:
+            if parameter.spec.group is not None:
+                parameter.working.grad = parameter.master.grad = None
+
+    def _refresh_model(self) -> None:
+        for parameter in self.trained:
+            if parameter.working is not parameter.master:
+                parameter.working.detach().copy_(parameter.master)
+
+    def fingerprint(self, seed: bytes) -> Fingerprint:
+        started = time.perf_counter()
+        kinds: dict[str, list[torch.Tensor]] = defaultdict(list)
+        structure = []
+        for index, parameter in enumerate(self.parameters):
+            kinds["weights" if parameter.spec.trained else "frozen weights"].append(parameter.master.detach())
+            for key, value in sorted(self.optimizer.state.get(parameter.master, {}).items()):
+                shape = tuple(getattr(value, "shape", ()))
+                structure.append((index, key, shape))
+                # Other single numbers are diagnostics, such as LAMB's norms, which differ more between kernels.
+                if shape or key == "step":
+                    kinds[f"optimizer's {key}"].append(torch.as_tensor(value))
+        sketches = {kind: sketch(tensors, seed) for kind, tensors in kinds.items()}
+        self.fingerprint_seconds = time.perf_counter() - started
+        return Fingerprint(
+            step=self.step,
+            commit_hash=self.head.hash,
+            seed=seed,
+            structure=digest(repr(structure).encode()),
+            sketches=sketches,
+        )
+
+    def snapshot(self) -> dict[str, Any]:
+        """A copy on the CPU of all that a joiner needs."""
+        skeleton, tensors = flatten(
+            {
+                "step": self.step,
+                "commit_hash": self.head.hash,
+                "weights": [parameter.master for parameter in self.parameters],
+                "buffers": list(persistent_buffers(self._model).values()),
+                "state": self.optimizer.state_dict()["state"],
+            }
+        )
+        copies = {
+            name: tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
+            for name, tensor in tensors.items()
+        }
+        return dict(unflatten(skeleton, copies))
+
+    @torch.no_grad()
+    def load_snapshot(self, snapshot: Any, loss_at: LossAt = lambda step: None) -> None:
+        """Load a peer's snapshot, or raise ProtocolError before changing any weight."""
+        head = snapshot_head(snapshot)
+        try:
+            pairs = list(zip([parameter.master for parameter in self.parameters], snapshot["weights"], strict=True))
+            own_buffers = list(persistent_buffers(self._model).values())
+            if own_buffers and snapshot["buffers"]:
+                pairs += zip(own_buffers, snapshot["buffers"], strict=True)
+            if any(own.shape != given.shape or given.isnan().any() for own, given in pairs):
+                raise ValueError("a tensor has the wrong shape, or holds NaN")
+            if not all(tensor.isfinite().all() for tensor in flatten(snapshot["state"])[1].values()):
+                raise ValueError("the optimizer's state is not finite")
+            if not all(isinstance(key, str) for state in snapshot["state"].values() for key in state):
+                raise ValueError("the optimizer's state has a key that is not a name")
+            self._load_optimizer_state(snapshot["state"])
+        except (ValueError, TypeError, LookupError, AttributeError, RuntimeError) as error:
+            raise ProtocolError(f"the snapshot cannot be used: {error}") from None
+        for own, given in pairs:
+            own.copy_(given)
+        self._refresh_model()
+        self.schedule.seek(head.step, loss_at)
+        self.head = head
+
+    def _load_optimizer_state(self, state: dict[int, Any]) -> None:
+        # This peer's own groups, since the donor's may name a kernel that is not here.
+        self.optimizer.load_state_dict({"state": state, "param_groups": self.optimizer.state_dict()["param_groups"]})
+        for parameter in self.trained:
+            if not (master := parameter.master).is_contiguous():
+                for key, value in self.optimizer.state.get(master, {}).items():
+                    if isinstance(value, torch.Tensor) and value.shape == master.shape:
+                        self.optimizer.state[master][key] = torch.empty_like(master).copy_(value)
+
+    def training_state(self) -> dict[str, Any]:
+        """All but the model's own weights and buffers. The tensors are the live ones."""
+        scheduler = self.schedule.scheduler
+        return {
+            "version": STATE_VERSION,
+            "step": self.step,
+            "commit_hash": self.commit_hash,
+            "optimizer": self.optimizer.state_dict(),
+            "scheduler": scheduler.state_dict() if scheduler is not None else None,
+            "masters": {i: p.master.detach() for i, p in enumerate(self.parameters) if p.master is not p.working},
+        }
+
+    @torch.no_grad()
+    def load_training_state(self, state: dict[str, Any]) -> None:
+        if state["version"] > STATE_VERSION:
+            raise CheckpointError(f"this state has format {state['version']}, which is too new; upgrade hivetrain")
+        self.optimizer.load_state_dict(state["optimizer"])
+        for index, parameter in enumerate(self.parameters):
+            if parameter.master is not parameter.working or index in state["masters"]:
+                parameter.master.copy_(state["masters"].get(index, parameter.working))
+        self._refresh_model()
+        if self.schedule.scheduler is not None and state["scheduler"] is not None:
+            self.schedule.scheduler.load_state_dict(state["scheduler"])
+        self.schedule.step = state["step"]
+        self.head = Head(step=state["step"], hash=bytes.fromhex(state["commit_hash"]))
+
+
+def _gradient_buffer(master: torch.Tensor) -> torch.Tensor:
+    gradient = master.grad
+    if gradient is not None and not gradient.is_sparse and gradient.is_contiguous():
+        return gradient
+    return torch.empty(master.shape, dtype=torch.float32, device=master.device)
+
+
+def disagreement(mine: Fingerprint, leaders: Fingerprint) -> str | None:
+    """What differs between two fingerprints of one step, if anything."""
+    if mine.commit_hash != leaders.commit_hash:
+        return "history"
+    if mine.structure != leaders.structure:
+        return "optimizer's state"
+    return next((kind for kind, own in mine.sketches.items() if not agree(own, leaders.sketches.get(kind, ()))), None)
+
+
+def snapshot_head(snapshot: Any) -> Head:
+    try:
+        return Head(step=snapshot["step"], hash=snapshot["commit_hash"])
+    except (ValueError, TypeError, LookupError):
+        raise ProtocolError("the snapshot does not say which step it is of") from None

@@ -1,0 +1,142 @@
+"""Carries out a member's decisions in each round: seal, upload, reduce, collect and fetch."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Iterable
+
+from hivetrain.errors import NetworkError, ProtocolError
+from hivetrain.protocol.commit import Entry, Head, Update
+from hivetrain.protocol.member import Action, Fetch, Member, Seal, ToReducer
+from hivetrain.protocol.messages import Abstention, Attestation, Contribution, Plan, Reduced, Unreachable
+from hivetrain.protocol.wire import Message, Payload, digest
+from hivetrain.swarm.context import RunContext
+from hivetrain.swarm.contributor import Contributor
+from hivetrain.swarm.inbox import Sync
+from hivetrain.swarm.reducing import Reducing
+from hivetrain.swarm.requests import download_parts
+from hivetrain.swarm.uplinks import Uplinks
+
+logger = logging.getLogger(__name__)
+
+TOO_FAR_BEHIND = "it fell too far behind the run"
+
+
+class Rounds:
+    """Runs on the event loop."""
+
+    def __init__(self, context: RunContext, contributor: Contributor | None, tell_leader: Callable[[Message], None]):
+        self.member = Member(context.peer.peer_id, context.replica.head, len(context.part_sizes))
+        self.reducing = Reducing(context, self._reduced)
+        # The leader's own member passes on each reduced part that it gets, and each whole update.
+        self.on_part: Callable[[str, Reduced, bytes, Payload], None] | None = None
+        self.on_update: Callable[[Update], None] | None = None
+        self._context = context
+        self._contributor = contributor
+        self._tell_leader = tell_leader
+        self._me = context.peer.peer_id
+        self._uplinks = Uplinks(context, self._reduced, self._unreachable)
+        self._fetching = asyncio.Lock()
+
+    def restart(self, head: Head) -> None:
+        self.member = Member(self._me, head, len(self._context.part_sizes))
+        self.abandoned()
+
+    def planned(self, plan: Plan) -> None:
+        actions = self.member.planned(plan, self._context.runtime.now())
+        # One hold of the lock, so that `step()` never sees the round without its seal, or the seal alone.
+        with self._context.inbox.changed:
+            self.reducing.planned(plan)
+            self._do(actions)
+            self._context.inbox.set_awaited(plan.parent.step + 1)
+        self._uplinks.close_unused(plan.round)
+
+    def committed(self, entry: Entry) -> None:
+        actions = self.member.committed(entry, self._context.runtime.now())
+        self.reducing.round_over()
+        self._context.inbox.set_awaited(entry.commit.step)
+        self._do(actions)
+
+    def abandoned(self) -> None:
+        self.member.abandoned()
+        self.reducing.round_over()
+        self._context.inbox.set_awaited(self.member.head.step)
+
+    def tick(self, now: float) -> None:
+        self.reducing.tick(now)
+        self._do(self.member.tick(now, self._uplinks.take_sending(), self._uplinks.connected | {self._me}))
+
+    def _do(self, actions: Iterable[Action]) -> None:
+        for action in actions:
+            match action:
+                case ToReducer(reducer, message, payload) if reducer.peer == self._me:
+                    if isinstance(message, Contribution) and payload is not None:
+                        self.reducing.contribute(self._me, message, payload)
+                case ToReducer():
+                    self._uplinks.send(action)
+                case Seal(plan):
+                    self._start_sealing(plan)
+                case Fetch():
+                    self._context.tasks.spawn(self._fetch(self.member, action))
+                case Update():
+                    self._deliver(action)
+
+    def _start_sealing(self, plan: Plan) -> None:
+        context, contributor = self._context, self._contributor
+        if contributor is None:
+            self._tell_leader(Abstention(round=plan.round))
+            return
+        bytes_sent = context.take_bytes_sent()
+
+        def emit(part: int, payload: Payload, weight: float) -> None:
+            context.runtime.loop.call_soon_threadsafe(self._encoded, plan.round, part, payload, weight)
+
+        def seal() -> Message:
+            statement = contributor.seal(plan, context.manifest, bytes_sent, emit)
+            if statement is None:
+                return Abstention(round=plan.round)
+            return Attestation(statement=context.node.identity.sign(statement))
+
+        async def report(sealed: asyncio.Future[Message]) -> None:
+            self._tell_leader(await asyncio.shield(sealed))
+
+        contributor.expect_seal()
+        context.tasks.spawn(report(context.runtime.loop.run_in_executor(context.runtime.encoder, seal)))
+
+    def _encoded(self, round_number: int, part: int, payload: Payload, weight: float) -> None:
+        self._do(self.member.encoded(round_number, part, payload, weight))
+
+    def _reduced(self, sender: str, reduced: Reduced, payload: Payload) -> None:
+        if self.member.expects(sender, reduced):
+            part_hash = digest(payload)
+            self._do(self.member.reduced(sender, reduced, part_hash, payload))
+            if self.on_part is not None:
+                self.on_part(sender, reduced, part_hash, payload)
+
+    def _unreachable(self, reducer: str, round_number: int) -> None:
+        self._tell_leader(Unreachable(round=round_number, reducer=reducer))
+
+    async def _fetch(self, member: Member, fetch: Fetch) -> None:
+        context, commit = self._context, fetch.entry.commit
+        async with self._fetching:
+            for source in (context.run.leader, *fetch.others):
+                if member is not self.member or member.held_step >= commit.step or context.inbox.sync is Sync.STALE:
+                    return
+                try:
+                    payloads = await download_parts(context.node, source, fetch.entry, fetch.parts)
+                except (NetworkError, ProtocolError) as error:
+                    logger.debug("Cannot fetch step %d from %s: %s", commit.step, source.peer, error)
+                    continue
+                if member is self.member:
+                    for part, payload in zip(fetch.parts, payloads, strict=True):
+                        self._do(member.fetched(commit.step, part, commit.parts[part].hash, payload))
+                return
+            if member is self.member and member.held_step < commit.step:
+                context.inbox.set_sync(Sync.STALE, TOO_FAR_BEHIND)
+
+    def _deliver(self, update: Update) -> None:
+        inbox = self._context.inbox
+        inbox.deliver(update)
+        if self.on_update is not None:
+            self.on_update(update)
+        if inbox.backlog_full and not self._context.leads:
+            inbox.set_sync(Sync.STALE, TOO_FAR_BEHIND)

@@ -1,0 +1,99 @@
+"""The background thread that runs a peer's event loop, and the workers that keep arithmetic off it."""
+
+import asyncio
+import concurrent.futures
+import threading
+import time
+from collections.abc import Callable, Coroutine
+from typing import Any, TypeVar
+
+from hivetrain.errors import NetworkError
+
+T = TypeVar("T")
+
+TICK_SECONDS = 0.25
+_LONGEST_TICK = 1.0
+
+
+class Runtime:
+    def __init__(self) -> None:
+        self.loop = asyncio.new_event_loop()
+        # One thread each. All work on the replica's tensors runs in `state`, so none of it overlaps.
+        self.encoder, self.reducer, self.state, self.disk = self._workers = [
+            concurrent.futures.ThreadPoolExecutor(1, thread_name_prefix=f"hivetrain-{name}")
+            for name in ("encoder", "reducer", "state", "disk")
+        ]
+        self._now = 0.0
+        self._last_reading = time.monotonic()
+        self._thread = threading.Thread(target=self.loop.run_forever, name="hivetrain-loop", daemon=True)
+        self._thread.start()
+
+    def now(self) -> float:
+        """Seconds for which the loop has been awake, so that after a suspension it does not blame its peers."""
+        reading = time.monotonic()
+        self._now += min(reading - self._last_reading, _LONGEST_TICK)
+        self._last_reading = reading
+        return self._now
+
+    def run(self, coroutine: Coroutine[Any, Any, T]) -> T:
+        """Wait for a coroutine on the loop. An interrupt cancels it."""
+        if self.loop.is_closed():
+            coroutine.close()
+            raise NetworkError("this peer is closed; make a new one")
+        future = asyncio.run_coroutine_threadsafe(coroutine, self.loop)
+        try:
+            return future.result()
+        finally:
+            future.cancel()
+
+    def change_state(self, change: Callable[[], T]) -> T:
+        """Run `change` to its end. An interrupt is raised afterwards: half a step would tear the replica."""
+        future = self.state.submit(change)
+        interrupt: BaseException | None = None
+        while not future.done():
+            try:
+                future.exception()
+            except BaseException as caught:  # noqa: BLE001
+                interrupt = caught
+        if interrupt is not None:
+            raise interrupt
+        return future.result()
+
+    def close(self) -> None:
+        self.run(self._cancel_tasks())
+        for worker in self._workers:
+            worker.shutdown()
+        self.loop.call_soon_threadsafe(self.loop.stop)
+        self._thread.join()
+        self.loop.close()
+
+    async def _cancel_tasks(self) -> None:
+        if tasks := asyncio.all_tasks() - {asyncio.current_task()}:
+            for task in tasks:
+                task.cancel()
+            await asyncio.wait(tasks, timeout=5)
+        await self.loop.shutdown_asyncgens()
+
+
+class Tasks:
+    """Background tasks that end together, and whose failure is reported rather than lost."""
+
+    def __init__(self, on_error: Callable[[BaseException], None]) -> None:
+        self._on_error = on_error
+        self._running: set[asyncio.Task[Any]] = set()
+
+    def spawn(self, coroutine: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
+        task = asyncio.create_task(coroutine)
+        self._running.add(task)
+        task.add_done_callback(self._finished)
+        return task
+
+    def _finished(self, task: asyncio.Task[Any]) -> None:
+        self._running.discard(task)
+        if not task.cancelled() and (error := task.exception()) is not None:
+            self._on_error(error)
+
+    async def cancel(self) -> None:
+        for task in self._running:
+            task.cancel()
+        await asyncio.gather(*self._running, return_exceptions=True)

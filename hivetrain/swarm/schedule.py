@@ -1,0 +1,124 @@
+"""The optimizer's options over time: the leader decides them, and each commit carries them."""
+
+import copy
+import numbers
+import threading
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+
+from hivetrain.protocol.commit import Commit
+from hivetrain.protocol.manifest import Options
+
+# These choose a kernel or name things. They do not change the step, so each peer keeps its own.
+_LOCAL_OPTIONS = frozenset({"params", "param_names", "foreach", "fused", "capturable", "differentiable"})
+
+LossAt = Callable[[int], float | None]
+
+
+def plain_options(values: Mapping[str, Any]) -> Options:
+    """The entries that are numbers, strings or tuples of them."""
+    options: Options = {}
+    for key, value in values.items():
+        if key in _LOCAL_OPTIONS:
+            continue
+        if _is_scalar(value):
+            options[key] = _scalar(value)
+        elif isinstance(value, tuple | list) and value and all(map(_is_scalar, value)):
+            options[key] = tuple(map(_scalar, value))
+    return options
+
+
+def _is_scalar(value: Any) -> bool:
+    if isinstance(value, torch.Tensor):
+        return value.numel() == 1
+    return value is None or isinstance(value, str) or (isinstance(value, numbers.Real) and abs(float(value)) < 2**62)
+
+
+def _scalar(value: Any) -> Any:
+    return value.item() if hasattr(value, "item") else value
+
+
+def _advance(scheduler: LRScheduler, loss: float | None) -> None:
+    if not isinstance(scheduler, ReduceLROnPlateau):
+        scheduler.step()
+    elif loss is not None:
+        scheduler.step(loss)
+
+
+class Schedule:
+    """The replica's thread moves it forward, while the leader's loop reads ahead of it."""
+
+    def __init__(self, optimizer: torch.optim.Optimizer, scheduler: LRScheduler | None) -> None:
+        self.scheduler = scheduler
+        self.step = 0
+        self._optimizer = optimizer
+        self._lock = threading.Lock()
+        self._start = self.options(), copy.deepcopy(scheduler.state_dict()) if scheduler else {}
+        # The options that the caller had set, while a commit's stand in for them.
+        self._displaced: tuple[Options, ...] | None = None
+        self._ahead: tuple[int, LRScheduler] | None = None
+
+    def options(self) -> tuple[Options, ...]:
+        return tuple(map(plain_options, self._optimizer.param_groups))
+
+    def set_options(self, groups: Sequence[Options]) -> None:
+        for group, options in zip(self._optimizer.param_groups, groups, strict=True):
+            for key in options.keys() & group.keys() - _LOCAL_OPTIONS:
+                if isinstance(group[key], torch.Tensor):
+                    group[key].fill_(options[key])
+                else:
+                    group[key] = options[key]
+
+    def begin(self, commit: Commit) -> None:
+        with self._lock:
+            self._displaced = self.options()
+            self.set_options(commit.groups)
+
+    def finish(self, commit: Commit, leads: bool) -> None:
+        with self._lock:
+            if leads and self._displaced is not None:
+                # The leader's caller may have set a new rate since this commit was signed.
+                self.set_options(self._displaced)
+            self._displaced = None
+            if self.scheduler is not None:
+                _advance(self.scheduler, commit.loss)
+            self.step = commit.step
+
+    def seek(self, step: int, loss_at: LossAt) -> None:
+        """Run the scheduler to `step`. Its state is never taken from a peer, because no fingerprint covers it."""
+        with self._lock, warnings.catch_warnings():
+            # torch warns when a scheduler steps before its optimizer has.
+            warnings.simplefilter("ignore")
+            if self.scheduler is not None:
+                if step < self.step:
+                    self.step = 0
+                    self.scheduler.load_state_dict(copy.deepcopy(self._start[1]))
+                    self.set_options(self._start[0])
+                for passed in range(self.step + 1, step + 1):
+                    _advance(self.scheduler, loss_at(passed))
+            self.step, self._ahead = step, None
+
+    def options_after(self, step: int, loss_at: LossAt) -> tuple[Options, ...]:
+        """The options for the commit that follows `step`, which the replica may not have reached."""
+        with self._lock:
+            current = self._displaced or self.options()
+            if self.scheduler is None or step == self.step:
+                self._ahead = None
+                return current
+            reached, scheduler = self._ahead or (self.step, self._detached_scheduler(current))
+            for passed in range(reached + 1, step + 1):
+                _advance(scheduler, loss_at(passed))
+            self._ahead = step, scheduler
+            return tuple(map(plain_options, scheduler.optimizer.param_groups))
+
+    def _detached_scheduler(self, options: Sequence[Options]) -> LRScheduler:
+        assert self.scheduler is not None
+        real = self._optimizer
+        groups = [dict(group) for group in options]
+        stand_in = SimpleNamespace(param_groups=groups, defaults=real.defaults, step=real.step, _opt_called=True)
+        return copy.deepcopy(self.scheduler, {id(real): stand_in})

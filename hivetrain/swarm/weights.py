@@ -1,0 +1,70 @@
+"""Finds a model's shared tensors, and puts fp32 masters behind trained parameters of any other precision."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from hivetrain.errors import ConfigError
+from hivetrain.protocol.manifest import TensorSpec
+
+# Set on a master, so that an optimizer that is wrapped a second time still finds the model's parameter.
+_MODEL_PARAMETER = "_hivetrain_model_parameter"
+
+
+@dataclass(frozen=True)
+class SharedParameter:
+    spec: TensorSpec
+    # What the model computes with, and what the run shares and the optimizer steps. One tensor in an fp32 model.
+    working: torch.Tensor
+    master: torch.Tensor
+
+
+def describe(name: str, tensor: torch.Tensor, group: int | None = None, trained: bool = False) -> TensorSpec:
+    dtype = str(tensor.dtype).removeprefix("torch.")
+    return TensorSpec(name=name, shape=tuple(tensor.shape), dtype=dtype, group=group, trained=trained)
+
+
+def share_parameters(optimizer: torch.optim.Optimizer, model: nn.Module | None) -> list[SharedParameter]:
+    """The optimizer's parameters in its order, then the model's others, which count as frozen."""
+    names = {id(parameter): name for name, parameter in model.named_parameters()} if model is not None else {}
+    shared: dict[int, SharedParameter] = {}
+    for group_index, group in enumerate(optimizer.param_groups):
+        for index, held in enumerate(group["params"]):
+            working = getattr(held, _MODEL_PARAMETER, held)
+            name = names.get(id(working), f"{index} of group {group_index}")
+            if id(working) in shared:
+                raise ConfigError(f"the optimizer holds parameter {name} twice; list a tied parameter once")
+            if working.is_complex():
+                raise ConfigError(f"parameter {name} is complex; keep it as real pairs, with torch.view_as_real")
+            master = held
+            if working.requires_grad and held.dtype != torch.float32:
+                master = group["params"][index] = _make_master(optimizer, working)
+            elif held is not working and not torch.equal(held.to(working.dtype), working):
+                held.data.copy_(working)
+            spec = describe(name, master, group_index, working.requires_grad)
+            shared[id(working)] = SharedParameter(spec, working, master)
+    for name, parameter in model.named_parameters() if model is not None else ():
+        shared.setdefault(id(parameter), SharedParameter(describe(name, parameter), parameter, parameter))
+    if not any(parameter.spec.trained and parameter.spec.size for parameter in shared.values()):
+        raise ConfigError("the optimizer has no parameter that requires a gradient; unfreeze at least one")
+    return list(shared.values())
+
+
+def _make_master(optimizer: torch.optim.Optimizer, working: torch.Tensor) -> torch.Tensor:
+    master = nn.Parameter(working.detach().float())
+    setattr(master, _MODEL_PARAMETER, working)
+    if working in optimizer.state:
+        optimizer.state[master] = {
+            key: value.float() if isinstance(value, torch.Tensor) and value.is_floating_point() else value
+            for key, value in optimizer.state.pop(working).items()
+        }
+    return master
+
+
+def persistent_buffers(model: nn.Module | None) -> dict[str, torch.Tensor]:
+    """The buffers that a checkpoint would hold. The others are caches, which each peer computes."""
+    if model is None:
+        return {}
+    saved = model.state_dict(keep_vars=True).keys()
+    return {name: buffer for name, buffer in model.named_buffers() if name in saved}
