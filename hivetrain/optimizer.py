@@ -225,7 +225,7 @@ class CollaborativeOptimizer(torch.optim.Optimizer):
     def state_dict(self) -> dict[str, Any]:
         """The inner optimizer's `state_dict`, with the step, the schedule and any fp32 masters under "hivetrain"."""
         state = self._replica.training_state()
-        return {**state.pop("optimizer"), "hivetrain": state}
+        return {**state.pop("optimizer"), "hivetrain": {**state, "position": self.position}}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Go on from a saved state. Only a founder may, before anyone joins; load the model's weights first."""
@@ -247,6 +247,8 @@ class CollaborativeOptimizer(torch.optim.Optimizer):
             self._replica.load_training_state(state)
         finally:
             self._participants[0] = found_run(context.peer, self._replica, context.manifest.settings)
+        assert self._participant.contributor is not None
+        self._participant.contributor.position = state.get("position", 0)
 
     def _require_open(self) -> None:
         if not self._finalizer.alive:

@@ -1,6 +1,7 @@
 """Keeps every test, and every process that it starts, off the network and on one thread."""
 
 import os
+import socket
 
 import pytest
 
@@ -22,3 +23,24 @@ def pytest_runtest_setup(item):
 
         if not torch.cuda.is_available():
             pytest.skip("no CUDA device")
+
+
+@pytest.fixture
+def swarm():
+    from tests.support.swarm import Swarm
+
+    with Swarm() as peers:
+        yield peers
+
+
+@pytest.fixture
+def fingerprint_every_step(monkeypatch):
+    monkeypatch.setattr("hivetrain.swarm.notary._FINGERPRINT_TIME_SHARE", 1e9)
+
+
+@pytest.fixture
+def unused_port():
+    """A loopback port that is held, so that nothing else can listen on it."""
+    with socket.socket() as holder:
+        holder.bind(("127.0.0.1", 0))
+        yield holder.getsockname()[1]

@@ -93,6 +93,8 @@ class Membership:
         """Ask for the state again. Commits after the welcome's head are kept for the replica that will come."""
         if self._follower is not None:
             self._follower.cancel()
+        # If the caller is interrupted from here on, its next `step()` starts the download again.
+        self._context.inbox.set_sync(Sync.STALE)
         settings = self._context.peer.settings
         welcome = await self._greet(None, settings.leader_timeout if self._welcomed else settings.join_timeout)
         self._context.inbox.set_sync(Sync.SYNCING)

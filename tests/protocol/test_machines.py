@@ -1,0 +1,224 @@
+"""The three state machines, driven by hand: no sockets, no clock."""
+
+import pytest
+
+from hivetrain.config.run import RunSettings
+from hivetrain.errors import ProtocolError
+from hivetrain.protocol import timing
+from hivetrain.protocol.commit import Commit, Entry, Head, PartRecord, Share, Statement, Update
+from hivetrain.protocol.leader import Decide, Expel, Leader, Tell
+from hivetrain.protocol.member import Fetch, Member, Seal, ToReducer
+from hivetrain.protocol.messages import Abandoned, Contact, Contribution, Hello, Plan, Reduced, Status
+from hivetrain.protocol.reducer import Reducer
+from hivetrain.protocol.signing import Signed
+from hivetrain.protocol.wire import digest
+
+HEAD = Head(step=5, hash=bytes(32))
+PARTS = 3
+ROUND = (1 << 32) + 1
+BYTES = memoryview(b"part")
+WHOLE = PartRecord(hash=digest(BYTES), absent=())
+
+
+def evenly(parts, bandwidths):
+    able = [index for index, bandwidth in enumerate(bandwidths) if bandwidth != 0]
+    return [sum(able[part % len(able)] == index for part in range(parts)) for index in range(len(bandwidths))]
+
+
+def status(samples=0, base_step=5, sealed_round=0):
+    return Status(
+        in_sync=True, applied_step=5, held_step=5, samples=samples, base_step=base_step, sealed_round=sealed_round
+    )
+
+
+def leader_of(peers="abc", **settings):
+    leader = Leader("L", RunSettings(run_id="x", target_batch_size=30, **settings), HEAD, 1, PARTS, 1000, evenly)
+    for peer in "L" + peers:
+        hello = Hello(
+            public_key=b"", instance=bytes(32), head=None, trains=peer != "L", addresses=("/x",), bandwidth=None
+        )
+        leader.joined(peer, hello, 0)
+        leader.reported(peer, status(), 0)
+    return leader
+
+
+def leader_in_a_round(**settings):
+    leader = leader_of(**settings)
+    (tell,) = [action for peer in "abc" for action in leader.reported(peer, status(10), 0)]
+    return leader, tell.message
+
+
+def statement(peer, base_step=5):
+    share = Share(peer=peer, samples=10, weight=10, loss=None, positions=((0, 10),), base_step=base_step)
+    return Statement(parent=HEAD.hash, round=ROUND, share=share, touched=b"\1", part_hashes=(bytes(32),) * PARTS)
+
+
+def reducers_of(plan):
+    return "".join(map(plan.reducer_of, range(PARTS)))
+
+
+def test_a_round_opens_at_the_target_less_the_lead():
+    leader = leader_of(batch_size_lead=5)
+    assert leader.reported("a", status(24), 0) == []
+    (tell,) = leader.reported("b", status(1), 0)
+    assert (tell.message.contributors, reducers_of(tell.message)) == (("a", "b"), "abc")
+
+
+def test_stale_samples_do_not_count():
+    assert leader_of().reported("a", status(30, base_step=3), 0) == []
+    assert leader_of().reported("a", status(30, base_step=4), 0) != []
+
+
+def test_it_commits_once_it_has_every_part_and_statement_and_counts_nothing_twice():
+    leader, plan = leader_in_a_round()
+    for part in range(PARTS):
+        assert leader.part_held(plan.reducer_of(part), ROUND, part, WHOLE, 1) == []
+    (decision,) = [action for peer in "abc" for action in leader.attested(peer, statement(peer), 1)]
+    assert decision == Decide(ROUND, ("a", "b", "c"), (WHOLE,) * PARTS, tuple(map(statement, "abc")))
+    assert leader.committed(Head(step=6, hash=bytes(32)), 1) == []
+    assert leader.reported("a", status(30), 1) == []
+    assert leader.reported("a", status(30, sealed_round=ROUND), 1) != []
+
+
+def test_a_missing_statement_delays_the_commit_by_the_grace_at_most():
+    leader, plan = leader_in_a_round()
+    leader.attested("a", statement("a"), 0)
+    for part in range(PARTS):
+        leader.part_held(plan.reducer_of(part), ROUND, part, WHOLE, 1)
+    assert leader.tick(timing.GRACE_SECONDS) == []
+    assert leader.tick(timing.GRACE_SECONDS + 1.5)[-1].statements == (statement("a"),)
+
+
+@pytest.mark.parametrize("forged", [statement("b"), statement("a", base_step=2), statement("a", base_step=6)])
+def test_a_false_statement_is_refused(forged):
+    with pytest.raises(ProtocolError):
+        leader_in_a_round()[0].attested("a", forged, 0)
+
+
+def test_only_a_dead_reducers_open_parts_are_dealt_again():
+    leader, _ = leader_in_a_round()
+    leader.part_held("a", ROUND, 0, WHOLE, 1)
+    plan = leader.left("a", 1)[0].message
+    assert (plan.round, plan.revision, plan.dropped, reducers_of(plan)) == (ROUND, 1, ("a",), "abc")
+    assert reducers_of(leader.left("b", 1)[0].message) == "acc"
+    assert leader.left("c", 1) == [Tell(None, Abandoned(round=ROUND))]
+
+
+def test_a_part_from_a_peer_that_was_not_dealt_it_is_ignored():
+    leader, _ = leader_in_a_round()
+    leader.part_held("b", ROUND, 0, WHOLE, 1)
+    assert reducers_of(leader.left("a", 1)[0].message)[0] != "a"
+
+
+def test_the_leader_reduces_when_every_reducer_has_failed():
+    leader, _ = leader_in_a_round()
+    plans = [leader.reducer_failed(peer, ROUND, "why", 1)[-1].message for peer in "abc"]
+    assert reducers_of(plans[-1]) == "LLL"
+
+
+def test_a_silent_member_is_expelled():
+    leader = leader_of("ab")
+    leader.reported("a", status(), 5)
+    assert [(type(action), action.peer) for action in leader.tick(timing.SILENCE_SECONDS + 1)] == [(Expel, "b")]
+
+
+def plan_of(deal="aab", contributors="abc", revision=0, dropped=""):
+    reducers = sorted(set(deal))
+    return Plan(
+        round=ROUND,
+        revision=revision,
+        parent=HEAD,
+        contributors=tuple(contributors),
+        dropped=tuple(dropped),
+        reducers=tuple(Contact(peer=peer, addresses=()) for peer in reducers),
+        deal=tuple(map(reducers.index, deal)),
+    )
+
+
+def reducer_of(plan, part_bytes=1000):
+    reducer = Reducer("a", plan, part_bytes, 120)
+    reducer.planned(plan, 0)
+    return reducer
+
+
+def deliver(reducer, peer, part, now=0.0):
+    return reducer.received(peer, Contribution(round=ROUND, part=part, weight=ord(peer)), BYTES, now)
+
+
+def test_parts_are_reduced_one_by_one_and_a_dropped_contributor_stays_in_those_it_delivered():
+    reducer = reducer_of(plan_of())
+    assert deliver(reducer, "c", 0) + deliver(reducer, "b", 0) + deliver(reducer, "z", 0) == []
+    (first,) = deliver(reducer, "a", 0)
+    assert (first.part, first.weights, first.absent) == (0, (97, 98, 99), ())
+    assert deliver(reducer, "a", 1) + deliver(reducer, "b", 1) + deliver(reducer, "a", 2) == []
+    (second,) = reducer.planned(plan_of(revision=1, dropped="c"), 1)
+    assert (second.part, second.absent) == (1, (2,))
+
+
+def test_a_deadline_follows_progress_but_not_parts_out_of_order():
+    reducer = reducer_of(plan_of("aaa", "bc"))
+    deliver(reducer, "b", 0, now=4)
+    deliver(reducer, "c", 2, now=4)
+    (first,) = reducer.tick(8)
+    assert (first.part, first.absent) == (0, (1,))
+    assert [(job.part, job.absent) for job in reducer.tick(10)] == [(1, (0, 1)), (2, (0,))]
+
+
+def test_a_straggler_is_cut_off_soon_after_the_majority_is_done():
+    reducer = reducer_of(plan_of("abb"), part_bytes=10**6)
+    deliver(reducer, "a", 0, now=0.1)
+    deliver(reducer, "b", 0, now=0.1)
+    assert reducer.tick(timing.GRACE_SECONDS) == []
+    assert reducer.tick(timing.GRACE_SECONDS + 1)[0].absent == (2,)
+
+
+def entry_after(head):
+    commit = Commit(
+        parent=head.hash,
+        step=head.step + 1,
+        round=ROUND + head.step - HEAD.step,
+        contributors=(),
+        parts=(WHOLE,) * PARTS,
+        shares=(),
+        statement_hashes=(),
+        touched=b"",
+        alive_peers=1,
+        groups=(),
+        max_grad_norm=None,
+    )
+    return Entry(commit, Signed(body=commit.to_bytes(), signature=b""))
+
+
+def hand(member, sender, part, payload=BYTES):
+    return member.reduced(sender, Reduced(round=ROUND, part=part, absent=()), digest(payload), payload)
+
+
+def test_a_member_seals_once_and_sends_again_only_what_was_dealt_again():
+    member = Member("c", HEAD, PARTS)
+    assert Seal(plan_of()) in member.planned(plan_of(), 0)
+    for part in range(PARTS):
+        member.encoded(ROUND, part, BYTES, 1)
+    again = member.planned(plan_of("aaa", revision=1), 1)
+    assert [type(action) for action in again] == [ToReducer, ToReducer]
+    assert (again[1].reducer.peer, again[1].message.part) == ("a", 2)
+
+
+def test_a_member_applies_only_committed_bytes_and_in_order():
+    member, first = Member("c", HEAD, PARTS), entry_after(HEAD)
+    member.planned(plan_of(), 0)
+    hand(member, "a", 0)
+    hand(member, "a", 1, memoryview(b"forged"))
+    hand(member, "a", 2)
+    assert [action.parts for action in member.committed(first, 0)] == [(1,)]
+    assert [action.parts for action in member.tick(timing.STALL_SECONDS + 1, (), "ab")] == [(2,)]
+
+    second = entry_after(first.head)
+    assert member.committed(second, 3) == [Fetch(second, (0, 1, 2), ())]
+    assert [action for part in range(PARTS) for action in member.fetched(7, part, WHOLE.hash, BYTES)] == []
+    member.fetched(6, 1, WHOLE.hash, BYTES)
+    assert hand(member, "b", 2) == [Update(first, (BYTES,) * PARTS), Update(second, (BYTES,) * PARTS)]
+
+
+def test_a_member_refuses_a_commit_from_another_history():
+    with pytest.raises(ProtocolError, match="does not follow"):
+        Member("c", HEAD, PARTS).committed(entry_after(Head(step=5, hash=b"x" * 32)), 0)

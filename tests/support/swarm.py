@@ -1,0 +1,153 @@
+"""Real peers on loopback, training a small model on data that any test can rebuild."""
+
+import concurrent.futures
+import contextlib
+import hashlib
+import subprocess
+import sys
+import time
+import zlib
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import torch
+from torch import nn
+
+import hivetrain
+from hivetrain.swarm.tree import flatten
+
+LOOPBACK = ["/ip4/127.0.0.1/tcp/0"]
+WIDTH = 256
+ROOT = Path(__file__).parents[2]
+
+
+def build_model(seed, hidden=768):
+    """About 400,000 values, which is seven parts."""
+    torch.manual_seed(seed)
+    return nn.Sequential(nn.Linear(WIDTH, hidden), nn.Tanh(), nn.Linear(hidden, WIDTH))
+
+
+def samples_of(peer_id, start, stop):
+    rows = [
+        torch.randn(WIDTH, generator=torch.Generator().manual_seed(zlib.crc32(f"{peer_id}/{index}".encode())))
+        for index in range(start, stop)
+    ]
+    return torch.stack(rows)
+
+
+def loss_of(model, inputs):
+    inputs = inputs.to(next(model.parameters()))
+    return (model(inputs).float() - inputs.float().roll(1, dims=1)).square().mean()
+
+
+def state_hash(model, optimizer):
+    """Equal only if every bit of the weights and the optimizer's state is."""
+    _, tensors = flatten([dict(model.state_dict()), optimizer.state_dict()["state"]])
+    hasher = hashlib.sha256()
+    for name in sorted(tensors):
+        hasher.update(tensors[name].cpu().contiguous().view(-1).view(torch.uint8).numpy())
+    return hasher.hexdigest()
+
+
+@dataclass
+class Trainer:
+    model: nn.Module
+    opt: hivetrain.CollaborativeOptimizer
+    batch_size: int
+    loss_of: object = loss_of
+    # The state's hash at each step that `step()` returned at.
+    states: dict = field(default_factory=dict)
+
+    @property
+    def participant(self):
+        return self.opt._participant
+
+    def commits(self):
+        log = self.participant.context.log
+        return [entry.commit for entry in log.entries_after(log.base.step)]
+
+    def backward(self):
+        position = self.opt.position
+        loss = self.loss_of(self.model, samples_of(self.opt.peer_id, position, position + self.batch_size))
+        loss.backward()
+        return loss
+
+    def micro_batch(self):
+        self.opt.step(loss=self.backward())
+        self.opt.zero_grad()
+        if self.opt.global_step not in self.states:
+            self.states[self.opt.global_step] = state_hash(self.model, self.opt)
+
+    def train(self, until=None):
+        while not (self.opt.finished or (until is not None and until(self))):
+            self.micro_batch()
+
+    def catch_up(self, step):
+        """Apply commits without contributing."""
+        while self.opt.global_step < step:
+            self.participant.apply_next(1)
+            self.states[self.opt.global_step] = state_hash(self.model, self.opt)
+
+
+def adamw(model):
+    return torch.optim.AdamW(model.parameters(), lr=1e-3)
+
+
+class Swarm(contextlib.ExitStack):
+    """The first peer founds the run and the others join it. Leaving the block stops them all."""
+
+    def __init__(self):
+        super().__init__()
+        self.trainers = []
+        self._threads = self.enter_context(concurrent.futures.ThreadPoolExecutor(16))
+
+    def add(self, model=None, optimizer=adamw, scheduler=None, batch_size=8, loss=loss_of, **settings):
+        model = build_model(seed=len(self.trainers)) if model is None else model
+        inner = optimizer(model)
+        if self.trainers:
+            settings.setdefault("initial_peers", self.trainers[0].opt.addresses)
+        else:
+            settings.setdefault("target_batch_size", 48)
+        opt = hivetrain.CollaborativeOptimizer(
+            inner,
+            model=model,
+            scheduler=scheduler(inner) if scheduler else None,
+            batch_size_per_step=batch_size,
+            **{"run_id": "test", "host_maddrs": LOOPBACK, **settings},
+        )
+        self.trainers.append(Trainer(model, self.enter_context(opt), batch_size, loss))
+        return self.trainers[-1]
+
+    def start(self, function, *arguments):
+        return self._threads.submit(function, *arguments)
+
+    def train(self, trainers=None, until=None):
+        futures = [self.start(trainer.train, until) for trainer in trainers or self.trainers]
+        for future in concurrent.futures.as_completed(futures):
+            future.result()
+
+    def spawn(self, *arguments, env=None):
+        """A peer in a process of its own: see remote_peer.py."""
+        command = [sys.executable, "-m", "tests.support.remote_peer", self.trainers[0].opt.addresses[0], *arguments]
+        process = self.enter_context(subprocess.Popen(command, cwd=ROOT, env=env, stdout=subprocess.PIPE, text=True))
+        self.callback(process.kill)
+        process.peer_id = process.stdout.readline().strip()
+        assert process.peer_id.startswith("Qm")
+        return process
+
+
+def assert_identical(trainers):
+    """At every step that two of them were seen at, the last one included."""
+    first, *others = trainers
+    for other in others:
+        assert other.opt.global_step == first.opt.global_step
+        assert state_hash(other.model, other.opt) == state_hash(first.model, first.opt)
+        for step in first.states.keys() & other.states.keys():
+            assert other.states[step] == first.states[step], f"the replicas differ at step {step}"
+
+
+def wait_until(condition, seconds=30):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.02)

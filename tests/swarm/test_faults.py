@@ -1,0 +1,219 @@
+"""No member can hold up, split or poison the rest."""
+
+import json
+import os
+import signal
+
+import psutil
+import pytest
+import torch
+
+from hivetrain.errors import NetworkError
+from hivetrain.protocol.messages import Contribution
+from tests.support.swarm import assert_identical, build_model, loss_of, state_hash, wait_until
+
+
+def assert_healthy(trainers, steps):
+    assert_identical(trainers)
+    assert trainers[0].opt.global_step == steps
+    assert all(parameter.isfinite().all() for parameter in trainers[0].model.parameters())
+    assert [trainer.participant.resyncs for trainer in trainers] == [0] * len(trainers)
+
+
+def one_round(contributors, everyone=()):
+    """One micro-batch from each, which together fill a round."""
+    step = contributors[0].opt.global_step + 1
+    for trainer in contributors:
+        trainer.micro_batch()
+    for trainer in (*contributors, *everyone):
+        trainer.catch_up(step)
+    return contributors[0].opt.last_commit
+
+
+@pytest.mark.parametrize("fault", ["kill_contributor", "kill_reducer"])
+def test_a_peer_killed_in_round_3_after_its_first_part(swarm, fault):
+    founder, _ = swarm.add(min_peers=3, target_batch_size=256, max_steps=10), swarm.add()
+    remote = swarm.spawn(fault, "3")
+    its_processes = psutil.Process(remote.pid).children(recursive=True)
+    swarm.train()
+
+    assert remote.wait() == -signal.SIGKILL
+    assert_healthy(swarm.trainers, 10)
+    commits = founder.commits()
+    struck = commits[json.loads(remote.stdout.readline())["step"] - 1]
+    # It is in the parts that it had delivered, and the round was not started again.
+    present = [struck.contributors.index(remote.peer_id) not in part.absent for part in struck.parts]
+    assert any(present)
+    assert not all(present)
+    assert [commit.round - commits[0].round for commit in commits] == list(range(10))
+    assert commits[-1].alive_peers == 2
+    assert its_processes
+    wait_until(lambda: not any(p.is_running() and p.status() != psutil.STATUS_ZOMBIE for p in its_processes))
+
+
+def test_a_suspended_peer_is_passed_over_and_comes_back(swarm):
+    founder, _ = swarm.add(min_peers=3, target_batch_size=128, max_steps=25), swarm.add()
+    remote = swarm.spawn("suspend", "2")
+    swarm.train(until=lambda trainer: trainer.opt.last_commit and trainer.opt.last_commit.alive_peers == 2)
+    dropped_at = founder.opt.global_step
+    remote.send_signal(signal.SIGCONT)
+    wait_until(lambda: remote.peer_id in founder.participant.members)
+    swarm.train()
+
+    remote.stdout.readline()
+    assert json.loads(remote.stdout.readline())["state"] == state_hash(founder.model, founder.opt)
+    assert any(share.peer == remote.peer_id for commit in founder.commits()[dropped_at:] for share in commit.shares)
+    assert_healthy(swarm.trainers, 25)
+
+
+@pytest.mark.parametrize("poison", [float("nan"), float("inf"), 1e30])
+def test_a_peer_that_yields_nan_contributes_nothing(swarm, poison, caplog):
+    founder, _ = swarm.add(min_peers=3, max_steps=8), swarm.add()
+    sick = swarm.add(loss=lambda model, inputs: loss_of(model, inputs) * poison)
+    swarm.train()
+    assert_healthy(swarm.trainers, 8)
+    assert sick.opt.committed_samples == 0
+    assert founder.commits()[-1].loss < 2
+    assert "not finite" in caplog.text
+
+
+def test_a_nan_loss_does_not_reach_the_metrics(swarm):
+    trainer = swarm.add(target_batch_size=16)
+    for loss in (float("nan"), 1.5):
+        trainer.backward()
+        trainer.opt.step(loss=loss)
+    assert trainer.opt.last_commit.loss == 1.5
+
+
+def garbage(payload):
+    return memoryview(bytearray(b"\xff" * payload.nbytes))
+
+
+@pytest.mark.parametrize("compression", ["none", "int8"])
+def test_nan_bytes_from_a_contributor_are_left_out(swarm, compression):
+    swarm.add(target_batch_size=24, compression=compression)
+    swarm.add()
+    liar = swarm.add(client_mode=True)
+    rounds = liar.participant.membership.rounds
+    honest = rounds._encoded
+    rounds._encoded = lambda number, part, payload, weight: honest(number, part, garbage(payload), weight)
+    commit = one_round(swarm.trainers)
+    assert liar.opt.peer_id in commit.contributors
+    assert {share.peer for share in commit.shares} == {trainer.opt.peer_id for trainer in swarm.trainers[:2]}
+    assert_healthy(swarm.trainers, 1)
+
+
+def test_nan_bytes_from_a_reducer_have_its_parts_dealt_again(swarm):
+    swarm.add(target_batch_size=24)
+    swarm.add()
+    reducing = swarm.add().participant.membership.rounds.reducing
+    honest = reducing._send
+    reducing._send = lambda stream, message, payload: honest(stream, message, garbage(payload))
+    assert one_round(swarm.trainers).samples == 24
+    assert_healthy(swarm.trainers, 1)
+
+
+@pytest.mark.parametrize("treatment", ["other bytes", "nothing"])
+def test_a_member_that_a_reducer_cheats_fetches_the_committed_bytes(swarm, treatment):
+    _, victim = swarm.add(target_batch_size=24), swarm.add()
+    reducing = swarm.add().participant.membership.rounds.reducing
+    honest = reducing._send
+
+    def send(stream, message, payload):
+        if stream.peer != victim.opt.peer_id:
+            honest(stream, message, payload)
+        elif treatment == "other bytes":
+            honest(stream, message, garbage(payload))
+
+    reducing._send = send
+    one_round(swarm.trainers)
+    assert_healthy(swarm.trainers, 1)
+
+
+def test_a_contributor_that_never_sends_is_cut_off_and_benched(swarm, caplog):
+    honest = [swarm.add(target_batch_size=24, averaging_timeout=1), swarm.add()]
+    idler = swarm.add(client_mode=True)
+    uplinks = idler.participant.membership.rounds._uplinks
+    send = uplinks.send
+    uplinks.send = lambda action: None if isinstance(action.message, Contribution) else send(action)
+    assert one_round(swarm.trainers).samples == 16
+    idler.micro_batch()
+    assert idler.opt.peer_id not in one_round([*honest, honest[0]], [idler]).contributors
+    assert "did not reach every reducer in time" in caplog.text
+    assert_healthy(swarm.trainers, 2)
+
+
+def test_a_reducer_that_never_answers_has_its_parts_dealt_again(swarm):
+    swarm.add(target_batch_size=24, averaging_timeout=1)
+    swarm.add()
+    swarm.add().participant.membership.rounds.reducing._start = lambda jobs: None
+    assert one_round(swarm.trainers).samples == 24
+    assert_healthy(swarm.trainers, 1)
+
+
+def test_a_reducer_at_an_address_that_nobody_can_dial(swarm, unused_port, caplog):
+    swarm.add(target_batch_size=24)
+    swarm.add(announce_maddrs=[f"/ip4/127.0.0.1/tcp/{unused_port}"])
+    swarm.add(client_mode=True)
+    assert one_round(swarm.trainers).samples == 24
+    assert_healthy(swarm.trainers, 1)
+
+
+def test_a_round_that_nobody_delivers_to_is_no_step(swarm):
+    founder, leaver = swarm.add(target_batch_size=16), swarm.add(client_mode=True)
+    rounds = leaver.participant.membership.rounds
+    rounds._encoded = lambda *part: None
+    before = state_hash(founder.model, founder.opt)
+    blocked = swarm.start(leaver.train)
+    wait_until(lambda: founder.participant.context.inbox.awaited_step == 1)
+    leaver.opt.close()
+    wait_until(lambda: founder.participant.context.inbox.awaited_step == 0)
+    assert "has left the run" in str(blocked.exception())
+    assert (founder.commits(), state_hash(founder.model, founder.opt)) == ([], before)
+    assert one_round([founder, founder]).samples == 16
+
+
+def test_a_member_whose_control_stream_breaks_carries_on_without_a_download(swarm):
+    founder, member = swarm.add(target_batch_size=16), swarm.add()
+    one_round(swarm.trainers)
+    membership = member.participant.membership
+    broken = membership._stream
+    member.participant.context.runtime.loop.call_soon_threadsafe(broken.close)
+    one_round([founder, founder], [member])
+    wait_until(lambda: membership._stream not in (None, broken) and founder.participant.members)
+    assert len(one_round(swarm.trainers).shares) == 2
+    assert_healthy(swarm.trainers, 3)
+
+
+def test_a_member_that_stops_stepping_resyncs_rather_than_hoards(swarm):
+    founder, idle = swarm.add(target_batch_size=8, max_steps=12), swarm.add()
+    inbox = idle.participant.context.inbox
+    inbox.backlog_budget = 2 * idle.participant.context.update_bytes
+    founder.train(until=lambda trainer: trainer.opt.global_step == 8)
+    wait_until(lambda: inbox.why_stale)
+    assert not inbox.pending
+    idle.train()
+    founder.catch_up(12)
+    assert idle.participant.resyncs == 1
+    assert_identical(swarm.trainers)
+
+
+def test_a_micro_batch_that_outlasts_rounds_is_explained(swarm, caplog):
+    founder, slow = swarm.add(target_batch_size=8), swarm.add()
+    slow.backward()
+    founder.train(until=lambda trainer: trainer.opt.global_step == 3)
+    wait_until(lambda: slow.participant.context.inbox.awaited_step == 3)
+    slow.opt.step()
+    assert "in which the run made 3 steps" in caplog.text
+    assert_identical(swarm.trainers)
+
+
+def test_a_killed_daemon_is_an_error_and_not_a_hang(swarm):
+    before = set(psutil.Process().children(recursive=True))
+    trainer = swarm.add(build_model(0, 8), min_peers=2)
+    (daemon,) = (p for p in set(psutil.Process().children(recursive=True)) - before if p.name() == "p2pd")
+    os.kill(daemon.pid, signal.SIGKILL)
+    with pytest.raises(NetworkError, match="p2pd"):
+        trainer.train()
+    trainer.opt.close()
+    assert torch.isfinite(trainer.model[0].weight).all()
