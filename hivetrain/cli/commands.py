@@ -1,6 +1,7 @@
 """Picks a command, runs it, and turns the way that it ends into an exit status."""
 
 import logging
+import os
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -66,6 +67,8 @@ def run_command(name: str, flags: Sequence[str], prog: str) -> int:
             if sys.platform == "win32":
                 raise HivetrainError("hivetrain's libp2p daemon does not run on native Windows; use WSL2")
             set_log_level(arguments.log_level)
+            # torch's threads spin while they wait, which is several times slower once anything else wants the cores.
+            os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
             run(arguments)
         except (HivetrainError, OSError) as error:
             return _fail(error)
