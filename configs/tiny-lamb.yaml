@@ -13,7 +13,7 @@ model:
 sequence_length: 64
 batch_size_per_step: 16
 target_batch_size: 256
-max_steps: 300
+max_steps: 250
 
 optimizer: lamb
 learning_rate: 4e-2

@@ -14,7 +14,7 @@ model:
 sequence_length: 64
 batch_size_per_step: 16
 target_batch_size: 64
-max_steps: 300
+max_steps: 250
 
 optimizer: adamw
 learning_rate: 2e-3

@@ -3,6 +3,7 @@
 import logging
 import sys
 import time
+from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any, Self
 
@@ -44,20 +45,22 @@ class _Display:
 
 
 class StepDisplay(_Display):
-    def __init__(self, max_steps: int | None) -> None:
+    """`max_steps` is asked for at each step, because a restarted coordinator can change it."""
+
+    def __init__(self, max_steps: Callable[[], int | None]) -> None:
         super().__init__()
         self._max_steps = max_steps
 
     def show(self, step: int, loss: float | None, own_samples: int, peers: int, speed: float) -> None:
-        details = f"loss {'-' if loss is None else f'{loss:.3f}'}, own samples {own_samples}, peers {peers}"
-        details += f", {speed:.1f} samples/s"
-        layout = "step {n}/{total} |{bar}| {remaining} left{postfix}" if self._max_steps else "step {n}{postfix}"
-        bar = self._open_bar(total=self._max_steps, initial=step, bar_format=layout)
+        last = self._max_steps()
+        shown_loss = "-" if loss is None else f"{loss:.3f}"
+        details = f"loss {shown_loss}, own {own_samples}, peers {peers}, {speed:.1f} samples/s"
+        layout = "step {n}/{total} |{bar}| {remaining}{postfix}" if last else "step {n}{postfix}"
+        bar = self._open_bar(total=last, initial=step, bar_format=layout, postfix=details)
         if bar is None:
-            self._line(
-                f"step {step}{f'/{self._max_steps}' if self._max_steps else ''}, {details}", step == self._max_steps
-            )
+            self._line(f"step {step}/{last}, {details}" if last else f"step {step}, {details}", step == last)
         else:
+            bar.total, bar.bar_format = last, layout
             bar.set_postfix_str(details, refresh=False)
             bar.update(step - bar.n)
 

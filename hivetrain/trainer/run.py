@@ -75,7 +75,7 @@ def _take_part(peer: Peer, manifest: Manifest, task: Task, batch_size: int, hard
             batch_size_per_step=batch_size,
             on_download=download.show,
         )
-    with optimizer, StepDisplay(run.max_steps) as display:
+    with optimizer, StepDisplay(lambda: (peer.run.manifest if peer.run else manifest).settings.max_steps) as display:
         logger.info("Joined at step %d as %s", optimizer.global_step, optimizer.peer_id)
         if optimizer.global_step == 0 and run.min_peers > 1:
             logger.info("The first step waits until %d trainers have joined", run.min_peers)

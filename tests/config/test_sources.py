@@ -61,7 +61,7 @@ def test_flags_with_no_meaning_get_one_warning(caplog):
 def test_a_misspelt_variable_gets_a_warning_and_another_commands_does_not(monkeypatch, caplog):
     monkeypatch.setenv("HIVETRAIN_DEVICE", "cpu")
     monkeypatch.setenv("HIVETRAIN_MAXSTEPS", "7")
-    assert coordinator().max_steps == 300
+    assert coordinator().max_steps == 250
     (warning,) = caplog.messages
     assert "HIVETRAIN_MAXSTEPS" in warning and "did you mean" in warning
 
