@@ -153,6 +153,17 @@ def test_an_interrupt_never_tears_a_step(swarm):
     assert_identical(swarm.trainers)
 
 
+def test_a_step_that_raises_is_never_taken_twice(swarm):
+    founder, joiner = swarm.add(target_batch_size=8), swarm.add()
+    hook = joiner.participant.context.replica.optimizer.register_step_post_hook(lambda *arguments: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        joiner.micro_batch()
+    hook.remove()
+    founder.catch_up(1)
+    joiner.micro_batch()
+    assert_identical(swarm.trainers)
+
+
 def test_a_cell_run_again_inside_an_event_loop_leaves_nothing():
     async def notebook():
         for _ in range(3):

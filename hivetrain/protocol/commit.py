@@ -126,7 +126,8 @@ class Update:
 
     @property
     def size(self) -> int:
-        return sum(payload.nbytes for payload in self.payloads)
+        """About the memory that it takes, which for a very small model is mostly the commit's."""
+        return max(16384, sum(payload.nbytes for payload in self.payloads))
 
 
 def pack_bits(flags: Iterable[bool]) -> bytes:

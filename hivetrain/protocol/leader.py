@@ -7,7 +7,7 @@ from hivetrain.errors import ProtocolError
 from hivetrain.protocol import timing
 from hivetrain.protocol.commit import Head, PartRecord, Statement
 from hivetrain.protocol.messages import Abandoned, Contact, Hello, Notice, Plan, Status
-from hivetrain.protocol.roster import Balance, Roster, Seat
+from hivetrain.protocol.roster import Balance, Roster
 from hivetrain.protocol.wire import Message
 
 
@@ -72,22 +72,29 @@ class Leader:
         # The term in the high bits keeps a restarted leader's rounds apart from its earlier ones.
         self._last_round = term << 32
         self._round: _Round | None = None
-        self._started = head.step > 0
+        self._started = term > 1 and head.step > 0
 
     @property
     def finished(self) -> bool:
         return self._settings.max_steps is not None and self.head.step >= self._settings.max_steps
 
     def joined(self, peer: str, hello: Hello, now: float) -> None:
-        self.roster.seats[peer] = Seat(Contact(peer=peer, addresses=hello.addresses), hello, now)
+        self.roster.seat(peer, hello, now)
 
     def left(self, peer: str, now: float) -> list[Action]:
-        del self.roster.seats[peer]
+        seat, current = self.roster.unseat(peer), self._round
+        # A peer may vanish in mid-round once for free, since laptops do close.
+        if current is not None and peer in current.contributors and peer not in current.dropped:
+            seat.as_contributor.strike(now, first_free=True)
+        if current is not None and current.open_parts(peer):
+            seat.as_reducer.strike(now, first_free=True)
         return self._drop(now, contributor=peer, reducer=peer) + self._advance(now)
 
     def reported(self, peer: str, status: Status, now: float) -> list[Action]:
         seat = self.roster.seats[peer]
         seat.status, seat.last_heard = status, now
+        if status.samples:
+            seat.last_worked = now
         return self._advance(now)
 
     def attested(self, peer: str, statement: Statement, now: float) -> list[Action]:
@@ -120,7 +127,10 @@ class Leader:
         current = self._current(round_number)
         if current is None or part in current.held or current.deal[part].peer != reducer:
             return []
-        if set(record.absent) >= set(range(len(current.contributors))):
+        if record.absent:
+            named = set(record.absent) & set(range(len(current.contributors)))
+            record = PartRecord(hash=record.hash, absent=tuple(sorted(named)))
+        if len(record.absent) == len(current.contributors):
             if reducer == self._me:
                 return self._abandon(current, now) + self._advance(now)
             return self.reducer_failed(reducer, round_number, "no contributor's part reached it", now)
@@ -223,24 +233,21 @@ class Leader:
             return self._abandon(current, now)
         actions: list[Action] = []
         for index, peer in enumerate(current.contributors):
-            if peer not in current.dropped:
-                actions += self._judge(peer, late=index in somewhere or peer in unsigned, now=now)
+            if peer not in current.dropped and (index in somewhere or peer in unsigned):
+                actions.append(self._bench(peer, now))
         self._round = None
         return [*actions, Decide(current.number, current.contributors, parts, statements)]
 
-    def _judge(self, peer: str, late: bool, now: float) -> list[Action]:
+    def _bench(self, peer: str, now: float) -> Action:
         bench = self.roster.seats[peer].as_contributor
-        if not late:
-            bench.strikes = 0
-            return []
         text = (
             f"this peer's gradients did not reach every reducer in time, so it sits out {bench.strike(now):.0f} s; "
             f"each step it must upload {self._parts * self._part_bytes / 1e6:.1f} MB about as fast as the others"
         )
-        return [Tell(peer, Notice(text=text))]
+        return Tell(peer, Notice(text=text))
 
     def _abandon(self, current: _Round, now: float) -> list[Action]:
         """Nobody delivered, so there is nothing to step on."""
         self._round = None
         late = [peer for peer in current.contributors if peer not in current.dropped]
-        return [Tell(None, Abandoned(round=current.number)), *(a for p in late for a in self._judge(p, True, now))]
+        return [Tell(None, Abandoned(round=current.number)), *(self._bench(peer, now) for peer in late)]

@@ -40,6 +40,8 @@ Action = Seal | ToReducer | Fetch | Update
 class _Round:
     plan: Plan | None
     reduced: dict[int, tuple[bytes, Payload]] = field(default_factory=dict)
+    # A reducer is heard once about a part, or it could swap the bytes that the leader is about to commit.
+    heard: set[tuple[str, int]] = field(default_factory=set)
     entry: Entry | None = None
     committed_at: float = 0.0
     fetching: set[int] = field(default_factory=set)
@@ -95,6 +97,7 @@ class Member:
     def reduced(self, sender: str, reduced: Reduced, part_hash: bytes, payload: Payload) -> list[Action]:
         if (view := self._awaiting(sender, reduced)) is None:
             return []
+        view.heard.add((sender, reduced.part))
         return self._keep(view, reduced.part, part_hash, payload)
 
     def fetched(self, step: int, part: int, part_hash: bytes, payload: Payload) -> list[Action]:
@@ -145,7 +148,7 @@ class Member:
         for view in (self._open, *self._incomplete):
             if view is not None and view.plan is not None and view.plan.round == reduced.round:
                 dealt = reduced.part < self._parts and view.plan.reducer_of(reduced.part) == sender
-                return view if dealt else None
+                return view if dealt and (sender, reduced.part) not in view.heard else None
         return None
 
     def _keep(self, view: _Round, part: int, part_hash: bytes, payload: Payload) -> list[Action]:

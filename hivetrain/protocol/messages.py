@@ -138,7 +138,7 @@ class Reduced(Message):
 
     round: Count
     part: Count
-    absent: tuple[Count, ...]
+    absent: Annotated[tuple[Count, ...], Field(max_length=4096)]
 
 
 # Request streams: one request, then its answers.
@@ -181,7 +181,7 @@ class GetFingerprint(Message):
 class SnapshotHeader(Message):
     skeleton: str
     # The name, dtype and shape of each tensor whose bytes follow.
-    tensors: tuple[tuple[str, str, tuple[Count, ...]], ...]
+    tensors: tuple[tuple[str, str, Annotated[tuple[Count, ...], Field(max_length=16)]], ...]
 
 
 class Chunk(Message):

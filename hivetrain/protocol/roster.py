@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
+from hivetrain.protocol import timing
 from hivetrain.protocol.messages import Contact, Hello, Status
 
 MAX_MEMBERS = 1024
@@ -20,8 +21,12 @@ class Bench:
     strikes: int = 0
     until: float = 0.0
 
-    def strike(self, now: float) -> float:
+    def strike(self, now: float, first_free: bool = False) -> float:
+        if now - self.until > _LONGEST_REST_SECONDS:
+            self.strikes = 0
         rest = min(_LONGEST_REST_SECONDS, _FIRST_REST_SECONDS * 2.0 ** min(self.strikes, 10))
+        if first_free and not self.strikes:
+            rest = 0.0
         self.strikes += 1
         self.until = now + rest
         return rest
@@ -32,6 +37,7 @@ class Seat:
     contact: Contact
     hello: Hello
     last_heard: float
+    last_worked: float
     status: Status | None = None
     # Counts from before this round's seal are already spent.
     named_in: int = 0
@@ -54,14 +60,29 @@ class Roster:
         self.seats: dict[str, Seat] = {}
         self._leader = leader
         self._balance = balance
+        # The seats of peers that have left, oldest first, so that coming back does not clear a bench.
+        self._former: dict[str, Seat] = {}
+
+    def seat(self, peer: str, hello: Hello, now: float) -> None:
+        seat = self.seats[peer] = Seat(Contact(peer=peer, addresses=hello.addresses), hello, now, now)
+        if (former := self._former.pop(peer, None)) is not None:
+            seat.as_contributor, seat.as_reducer = former.as_contributor, former.as_reducer
+
+    def unseat(self, peer: str) -> Seat:
+        if len(self._former) >= MAX_MEMBERS:
+            del self._former[next(iter(self._former))]
+        seat = self._former[peer] = self.seats.pop(peer)
+        return seat
 
     def trainers(self) -> list[Seat]:
         return [seat for seat in self.seats.values() if seat.hello.trains and seat.in_sync]
 
     def waiting_samples(self, oldest_step: int, now: float) -> dict[str, int]:
         trainers = self.trainers()
-        # If everyone is benched there is nobody to hold up.
-        playing = [seat for seat in trainers if seat.as_contributor.until <= now] or trainers
+        playing = [seat for seat in trainers if seat.as_contributor.until <= now]
+        if all(now - seat.last_worked > timing.SILENCE_SECONDS for seat in playing):
+            # There is nobody to hold up.
+            playing = trainers
         return {seat.contact.peer: count for seat in playing if (count := seat.samples_since(oldest_step))}
 
     def deal(self, parts: int, now: float, without: Iterable[str] = ()) -> list[Contact]:

@@ -66,9 +66,8 @@ class Joining:
     def _take_state(self, donor: Contact, welcome: Welcome) -> None:
         context = self._context
         runtime, replica, inbox = context.runtime, context.replica, context.inbox
-        blueprint = context.manifest.blueprint
         snapshot = runtime.run(
-            requests.download_snapshot(context.node, donor, blueprint, welcome.head.step, self._progress)
+            requests.download_snapshot(context.node, donor, context.manifest, welcome.head.step, self._progress)
         )
         head = snapshot_head(snapshot)
         leaders = runtime.run(self._leaders_fingerprint(head.step))
@@ -76,8 +75,11 @@ class Joining:
             raise SyncError(f"its state is of step {head.step}, and the leader's of step {leaders.step}")
         runtime.change_state(lambda: replica.load_snapshot(snapshot))
         snapshot.clear()
-        self._apply_until(leaders.step)
-        what = disagreement(runtime.change_state(lambda: replica.fingerprint(leaders.seed)), leaders)
+        try:
+            self._apply_until(leaders.step)
+            what = disagreement(runtime.change_state(lambda: replica.fingerprint(leaders.seed)), leaders)
+        except (RuntimeError, TypeError, LookupError, ArithmeticError) as error:
+            raise SyncError(f"the optimizer cannot step from it: {' '.join(str(error).split())}") from error
         with inbox.changed:
             if inbox.sync is not Sync.SYNCING:
                 raise SyncError(inbox.why_stale)

@@ -88,7 +88,7 @@ class Leading:
         behind = self._context.inbox.backlog_full
         if behind and not self._leader.paused:
             logger.warning("The run is paused until the leader's own replica applies the steps that wait for it")
-        self._leader.paused = behind or self._closing
+        self._leader.paused = behind or self._closing or self._context.inbox.error is not None
 
     async def _serve(self, stream: Stream) -> None:
         hello, _ = await asyncio.wait_for(stream.receive(), FRAME_SECONDS)
@@ -194,7 +194,7 @@ class Leading:
             why = str(error) if payload.nbytes else "no contributor's part reached it"
             self._do(self._leader.reducer_failed(reducer, reduced.round, why, now))
         else:
-            record = PartRecord(hash=part_hash, absent=reduced.absent[:MAX_MEMBERS])
+            record = PartRecord(hash=part_hash, absent=reduced.absent)
             self._do(self._leader.part_held(reducer, reduced.round, reduced.part, record, now))
 
     def _update_held(self, update: Update) -> None:

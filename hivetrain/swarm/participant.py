@@ -84,6 +84,7 @@ class Participant:
             inbox.changed.wait_for(
                 lambda: (
                     contributor.tally.samples < full
+                    or contributor.tally.base_step < inbox.awaited_step - settings.max_staleness
                     or inbox.awaited_step > context.replica.step
                     or inbox.sync is not Sync.IN_SYNC
                     or inbox.error is not None
@@ -138,7 +139,14 @@ class Participant:
 
         def apply() -> None:
             with torch.cuda.stream(stream) if stream is not None else contextlib.nullcontext():
-                context.replica.apply(update, context.manifest, context.leads)
+                try:
+                    context.replica.apply(update, context.manifest, context.leads)
+                except Exception as error:
+                    # The step may be half taken, so it must not be taken again.
+                    context.inbox.set_sync(Sync.STALE, f"step {commit.step} raised {type(error).__name__}")
+                    if context.leads:
+                        context.inbox.fail(SyncError(f"the leader's step {commit.step} failed; restart the run"))
+                    raise
                 context.inbox.retire(update)
                 self.last_commit = commit
                 if commit.fingerprint_seed is None:
@@ -155,6 +163,8 @@ class Participant:
         self.context.runtime.loop.call_soon_threadsafe(self.membership.report)
 
     def _recover(self) -> None:
+        if self.context.inbox.error is not None:
+            raise self.context.inbox.error
         step, why = self.context.replica.step, self.context.inbox.why_stale or "its last download was interrupted"
         if len(self._resynced_at) == MAX_RESYNCS and step - self._resynced_at[0] < RESYNC_WINDOW_STEPS:
             raise SyncError(

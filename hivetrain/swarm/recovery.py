@@ -93,10 +93,10 @@ class Recovery:
 
     def _load_snapshot(self, donor: Contact) -> bool:
         context = self._context
-        replica, blueprint = context.replica, context.manifest.blueprint
+        replica, manifest = context.replica, context.manifest
         try:
             snapshot = context.runtime.run(
-                requests.download_snapshot(context.node, donor, blueprint, replica.step + 1, lambda done, total: None)
+                requests.download_snapshot(context.node, donor, manifest, replica.step + 1, lambda done, total: None)
             )
             head = snapshot_head(snapshot)
             if head not in context.log or head.step <= replica.step:

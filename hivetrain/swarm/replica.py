@@ -60,14 +60,14 @@ class Replica:
 
     @torch.no_grad()
     def apply(self, update: Update, manifest: Manifest, leads: bool) -> None:
-        """Take the committed step. It overwrites, and then drops, the parameters' gradients."""
+        """Take the committed step. It drops the parameters' gradients, which makes room for the average."""
         update.entry.require_child_of(self.head)
         commit = update.entry.commit
         masters = [parameter.master for parameter in self.trained]
-        gradients = [_gradient_buffer(master) for master in masters]
+        self.drop_gradients()
+        gradients = [torch.empty(m.shape, dtype=torch.float32, device=m.device) for m in masters]
         codec = get_codec(manifest.settings.compression)
         decode_gradients(gradients, codec, manifest.parts, update.payloads, commit.max_grad_norm)
-        self.drop_gradients()
         for master, gradient, touched in zip(
             masters, gradients, unpack_bits(commit.touched, len(masters)), strict=True
         ):
@@ -127,6 +127,7 @@ class Replica:
                 "weights": [parameter.master for parameter in self.parameters],
                 "buffers": list(persistent_buffers(self._model).values()),
                 "state": self.optimizer.state_dict()["state"],
+                "group_state": self.schedule.group_state(),
             }
         )
         copies = {
@@ -148,9 +149,8 @@ class Replica:
                 raise ValueError("a tensor has the wrong shape, or holds NaN")
             if not all(tensor.isfinite().all() for tensor in flatten(snapshot["state"])[1].values()):
                 raise ValueError("the optimizer's state is not finite")
-            if not all(isinstance(key, str) for state in snapshot["state"].values() for key in state):
-                raise ValueError("the optimizer's state has a key that is not a name")
             self._load_optimizer_state(snapshot["state"])
+            self.schedule.load_group_state(snapshot["group_state"])
         except (ValueError, TypeError, LookupError, AttributeError, RuntimeError) as error:
             raise ProtocolError(f"the snapshot cannot be used: {error}") from None
         for own, given in pairs:
@@ -162,10 +162,14 @@ class Replica:
     def _load_optimizer_state(self, state: dict[int, Any]) -> None:
         # This peer's own groups, since the donor's may name a kernel that is not here.
         self.optimizer.load_state_dict({"state": state, "param_groups": self.optimizer.state_dict()["param_groups"]})
-        for parameter in self.trained:
-            if not (master := parameter.master).is_contiguous():
+        for group in self.optimizer.param_groups:
+            for master in group["params"]:
                 for key, value in self.optimizer.state.get(master, {}).items():
-                    if isinstance(value, torch.Tensor) and value.shape == master.shape:
+                    shaped = isinstance(value, torch.Tensor) and value.shape == master.shape
+                    # Fused kernels trust the shapes and strides that they are given.
+                    if group.get("fused") and not (value.numel() == 1 if key == "step" else shaped):
+                        raise ValueError("the optimizer's state has the wrong shape")
+                    if shaped and not master.is_contiguous():
                         self.optimizer.state[master][key] = torch.empty_like(master).copy_(value)
 
     def training_state(self) -> dict[str, Any]:
@@ -177,6 +181,7 @@ class Replica:
             "commit_hash": self.commit_hash,
             "optimizer": self.optimizer.state_dict(),
             "scheduler": scheduler.state_dict() if scheduler is not None else None,
+            "group_state": self.schedule.group_state(),
             "masters": {i: p.master.detach() for i, p in enumerate(self.parameters) if p.master is not p.working},
         }
 
@@ -185,6 +190,7 @@ class Replica:
         if state["version"] > STATE_VERSION:
             raise CheckpointError(f"this state has format {state['version']}, which is too new; upgrade hivetrain")
         self.optimizer.load_state_dict(state["optimizer"])
+        self.schedule.state_keys = {key for group in state.get("group_state", ()) for key in group}
         for index, parameter in enumerate(self.parameters):
             if parameter.master is not parameter.working or index in state["masters"]:
                 parameter.master.copy_(state["masters"].get(index, parameter.working))
@@ -193,13 +199,6 @@ class Replica:
             self.schedule.scheduler.load_state_dict(state["scheduler"])
         self.schedule.step = state["step"]
         self.head = Head(step=state["step"], hash=bytes.fromhex(state["commit_hash"]))
-
-
-def _gradient_buffer(master: torch.Tensor) -> torch.Tensor:
-    gradient = master.grad
-    if gradient is not None and not gradient.is_sparse and gradient.is_contiguous():
-        return gradient
-    return torch.empty(master.shape, dtype=torch.float32, device=master.device)
 
 
 def disagreement(mine: Fingerprint, leaders: Fingerprint) -> str | None:

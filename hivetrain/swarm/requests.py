@@ -13,12 +13,12 @@ from typing import Any
 import torch
 from blake3 import blake3
 
-from hivetrain.errors import ProtocolError
+from hivetrain.errors import NetworkError, ProtocolError
 from hivetrain.network.node import Node
 from hivetrain.network.stream import FRAME_SECONDS, MAX_PAYLOAD, Stream
 from hivetrain.protocol import timing
 from hivetrain.protocol.commit import Commit, Entry, Head
-from hivetrain.protocol.manifest import Blueprint, FileRef
+from hivetrain.protocol.manifest import Blueprint, FileRef, Manifest
 from hivetrain.protocol.messages import (
     Chunk,
     Committed,
@@ -129,16 +129,27 @@ def copy_seconds(blueprint: Blueprint) -> float:
     return FRAME_SECONDS + 12 * sum(spec.size for spec in blueprint.parameters) / _SLOWEST_COPY_RATE
 
 
-async def download_snapshot(node: Node, donor: Contact, blueprint: Blueprint, min_step: int, progress: Progress) -> Any:
+async def _snapshot_header(stream: Stream, seconds: float | None) -> SnapshotHeader:
+    try:
+        async with asyncio.timeout(seconds):
+            while not isinstance(message := (await stream.answer())[0], SnapshotHeader):
+                pass
+    except TimeoutError:
+        raise NetworkError(f"{stream.peer} did not begin its snapshot in {seconds:.0f} s") from None
+    return message
+
+
+async def download_snapshot(node: Node, donor: Contact, manifest: Manifest, min_step: int, progress: Progress) -> Any:
     """The whole snapshot, unchecked but for its size."""
+    blueprint = manifest.blueprint
     async with ask(node, donor, GetSnapshot(min_step=min_step)) as stream:
-        header, _ = await stream.expect(SnapshotHeader, seconds=2 * copy_seconds(blueprint))
+        header = await _snapshot_header(stream, None if donor.peer == manifest.founder else copy_seconds(blueprint))
         listing = [(name, _dtype_named(dtype), shape) for name, dtype, shape in header.tensors]
         total = sum(dtype.itemsize * math.prod(shape) for _, dtype, shape in listing)
         model = (*blueprint.parameters, *blueprint.buffers)
         limit = 4 * _MAX_STATE_FACTOR * sum(spec.size + 1 for spec in model)
         if total > limit or len(listing) > 2 * _MAX_STATE_FACTOR * len(model):
-            raise ProtocolError(f"{donor.peer} offers a snapshot of {total} bytes, too large for this model")
+            raise ProtocolError(f"{donor.peer} offers a snapshot that is too large for this model")
         tensors, done = {}, 0
         for name, dtype, shape in listing:
             try:

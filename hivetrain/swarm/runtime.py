@@ -2,6 +2,8 @@
 
 import asyncio
 import concurrent.futures
+import functools
+import queue
 import threading
 import time
 from collections.abc import Callable, Coroutine
@@ -13,6 +15,38 @@ T = TypeVar("T")
 
 TICK_SECONDS = 0.25
 _LONGEST_TICK = 1.0
+_CLOSED = "this peer is closed; make a new one"
+
+
+class Worker(concurrent.futures.Executor):
+    """One thread. Unlike the standard pool it goes on working after the main thread has returned."""
+
+    def __init__(self, name: str) -> None:
+        self._jobs: queue.SimpleQueue[tuple[concurrent.futures.Future[Any], Callable[[], Any]] | None]
+        self._jobs = queue.SimpleQueue()
+        self._thread = threading.Thread(target=self._work, name=name, daemon=True)
+        self._thread.start()
+
+    def submit(self, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> concurrent.futures.Future[T]:
+        if not self._thread.is_alive():
+            raise NetworkError(_CLOSED)
+        future: concurrent.futures.Future[T] = concurrent.futures.Future()
+        self._jobs.put((future, functools.partial(function, *args, **kwargs)))
+        return future
+
+    def _work(self) -> None:
+        while (job := self._jobs.get()) is not None:
+            if job[0].set_running_or_notify_cancel():
+                try:
+                    job[0].set_result(job[1]())
+                except BaseException as error:  # noqa: BLE001
+                    job[0].set_exception(error)
+            # A result may be as large as the model.
+            del job
+
+    def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
+        self._jobs.put(None)
+        self._thread.join()
 
 
 class Runtime:
@@ -20,8 +54,7 @@ class Runtime:
         self.loop = asyncio.new_event_loop()
         # One thread each. All work on the replica's tensors runs in `state`, so none of it overlaps.
         self.encoder, self.reducer, self.state, self.disk = self._workers = [
-            concurrent.futures.ThreadPoolExecutor(1, thread_name_prefix=f"hivetrain-{name}")
-            for name in ("encoder", "reducer", "state", "disk")
+            Worker(f"hivetrain-{name}") for name in ("encoder", "reducer", "state", "disk")
         ]
         self._now = 0.0
         self._last_reading = time.monotonic()
@@ -39,7 +72,7 @@ class Runtime:
         """Wait for a coroutine on the loop. An interrupt cancels it."""
         if self.loop.is_closed():
             coroutine.close()
-            raise NetworkError("this peer is closed; make a new one")
+            raise NetworkError(_CLOSED)
         future = asyncio.run_coroutine_threadsafe(coroutine, self.loop)
         try:
             return future.result()

@@ -4,7 +4,7 @@ import copy
 import numbers
 import threading
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -58,17 +58,28 @@ class Schedule:
         self.step = 0
         self._optimizer = optimizer
         self._lock = threading.Lock()
+        # Entries of the groups that the optimizer itself writes, such as a step count. They are state, not options.
+        self.state_keys: set[str] = set()
         self._start = self.options(), copy.deepcopy(scheduler.state_dict()) if scheduler else {}
         # The options that the caller had set, while a commit's stand in for them.
         self._displaced: tuple[Options, ...] | None = None
+        self._before_step = self.options()
         self._ahead: tuple[int, LRScheduler] | None = None
 
     def options(self) -> tuple[Options, ...]:
         return tuple(map(plain_options, self._optimizer.param_groups))
 
+    def group_state(self) -> list[Options]:
+        return [{key: options[key] for key in self.state_keys & options.keys()} for options in self.options()]
+
+    def load_group_state(self, groups: Sequence[Options]) -> None:
+        for group, state in zip(self._optimizer.param_groups, groups, strict=True):
+            group.update(values := plain_options(state))
+            self.state_keys |= values.keys()
+
     def set_options(self, groups: Sequence[Options]) -> None:
         for group, options in zip(self._optimizer.param_groups, groups, strict=True):
-            for key in options.keys() & group.keys() - _LOCAL_OPTIONS:
+            for key in options.keys() & group.keys() - _LOCAL_OPTIONS - self.state_keys:
                 if isinstance(group[key], torch.Tensor):
                     group[key].fill_(options[key])
                 else:
@@ -78,9 +89,12 @@ class Schedule:
         with self._lock:
             self._displaced = self.options()
             self.set_options(commit.groups)
+            self._before_step = self.options()
 
     def finish(self, commit: Commit, leads: bool) -> None:
         with self._lock:
+            for before, after in zip(self._before_step, self.options(), strict=True):
+                self.state_keys.update(key for key, _ in after.items() - before.items())
             if leads and self._displaced is not None:
                 # The leader's caller may have set a new rate since this commit was signed.
                 self.set_options(self._displaced)
@@ -121,4 +135,16 @@ class Schedule:
         real = self._optimizer
         groups = [dict(group) for group in options]
         stand_in = SimpleNamespace(param_groups=groups, defaults=real.defaults, step=real.step, _opt_called=True)
-        return copy.deepcopy(self.scheduler, {id(real): stand_in})
+        # A schedule's function may be a method of an object that holds the whole model.
+        shared = {id(function): function for function in _functions_in(self.scheduler)}
+        return copy.deepcopy(self.scheduler, {**shared, id(real): stand_in})
+
+
+def _functions_in(value: Any) -> Iterator[Any]:
+    if isinstance(value, LRScheduler):
+        value = list(vars(value).values())
+    if isinstance(value, list | tuple):
+        for item in value:
+            yield from _functions_in(item)
+    elif callable(value) and not isinstance(getattr(value, "__self__", None), LRScheduler):
+        yield value

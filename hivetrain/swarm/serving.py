@@ -17,6 +17,12 @@ _SNAPSHOTS_AT_ONCE = 2
 _POLL_SECONDS = 0.02
 
 
+async def _send_heartbeats(stream: Stream) -> None:
+    while True:
+        await asyncio.sleep(timing.HEARTBEAT_SECONDS)
+        stream.send(messages.Heartbeat())
+
+
 class Serving:
     def __init__(self, context: RunContext) -> None:
         self._context = context
@@ -36,12 +42,10 @@ class Serving:
                         stream.send(messages.Committed(commit=entry.signed))
                         await stream.flush()
                 stream.send(messages.End())
+            case messages.GetSnapshot() if self._snapshots.locked() and not context.leads:
+                stream.send(messages.Refusal(reason="it is busy with other joiners"))
             case messages.GetSnapshot(min_step=step) if await self._reaches(step):
-                async with self._snapshots:
-                    snapshot = await context.runtime.loop.run_in_executor(
-                        context.runtime.state, context.replica.snapshot
-                    )
-                    await send_snapshot(stream, snapshot)
+                await self._send_snapshot(stream)
             case messages.GetFingerprint(min_step=step) if context.leads:
                 await self._reaches(step)
                 # The seed is drawn only now, so no donor can have made a state to fit it.
@@ -52,6 +56,18 @@ class Serving:
                 stream.send(messages.Fingerprinted(fingerprint=context.node.identity.sign(fingerprint)))
             case _:
                 stream.send(messages.Refusal(reason="that peer does not have it"))
+
+    async def _send_snapshot(self, stream: Stream) -> None:
+        """The leader is every joiner's last resort, so it queues them, and tells them that they are still queued."""
+        context = self._context
+        reassuring = context.tasks.spawn(_send_heartbeats(stream))
+        try:
+            async with self._snapshots:
+                snapshot = await context.runtime.loop.run_in_executor(context.runtime.state, context.replica.snapshot)
+                reassuring.cancel()
+                await send_snapshot(stream, snapshot)
+        finally:
+            reassuring.cancel()
 
     async def _reaches(self, step: int) -> bool:
         """Give the caller's `step()` a moment to bring the replica there."""

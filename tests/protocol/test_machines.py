@@ -222,3 +222,23 @@ def test_a_member_applies_only_committed_bytes_and_in_order():
 def test_a_member_refuses_a_commit_from_another_history():
     with pytest.raises(ProtocolError, match="does not follow"):
         Member("c", HEAD, PARTS).committed(entry_after(Head(step=5, hash=b"x" * 32)), 0)
+
+
+def test_a_reducer_cannot_swap_a_part_that_it_has_sent():
+    member, entry = Member("c", HEAD, PARTS), entry_after(HEAD)
+    member.planned(plan_of(), 0)
+    for part, sender in enumerate("aab"):
+        hand(member, sender, part)
+        hand(member, sender, part, memoryview(b"swapped"))
+    assert member.committed(entry, 0) == [Update(entry, (BYTES,) * PARTS)]
+
+
+def test_coming_back_does_not_clear_a_bench():
+    leader, _ = leader_in_a_round()
+    hello = leader.roster.seats["a"].hello
+    leader.reducer_failed("a", ROUND, "why", 1)
+    leader.left("a", 1)
+    leader.joined("a", hello, 2)
+    leader.reported("a", status(), 2)
+    assert {contact.peer for contact in leader.roster.deal(PARTS, 2)} == {"b", "c"}
+    assert {contact.peer for contact in leader.roster.deal(PARTS, 20)} == {"a", "b", "c"}

@@ -1,6 +1,7 @@
 """A step is the step that one machine would take on the committed samples."""
 
 import copy
+import threading
 
 import pytest
 import torch
@@ -108,8 +109,17 @@ def test_a_micro_batch_in_flight_joins_the_next_round_or_is_dropped(swarm, max_s
     assert (share.base_step, share.positions) == ((0, ((0, 16),)) if max_staleness else (1, ((8, 24),)))
 
 
+class Uncopyable:
+    def __init__(self):
+        self.lock = threading.Lock()
+
+    def rate(self, step):
+        return 0.9**step
+
+
 SCHEDULERS = {
     "lambda": lambda optimizer: lr_scheduler.LambdaLR(optimizer, lambda step: 1 / (1 + step)),
+    "method": lambda optimizer: lr_scheduler.LambdaLR(optimizer, Uncopyable().rate),
     "sequential": lambda optimizer: lr_scheduler.SequentialLR(
         optimizer, [lr_scheduler.LinearLR(optimizer, 0.1), lr_scheduler.CosineAnnealingLR(optimizer, 5)], [3]
     ),
@@ -145,3 +155,39 @@ def test_a_rate_that_the_founder_sets_reaches_everyone(swarm):
     joiner.catch_up(2)
     assert [commit.learning_rate for commit in founder.commits()] == [0.001, 0.002]
     assert_identical(swarm.trainers)
+
+
+class CountsInItsGroup(torch.optim.Optimizer):
+    def __init__(self, model):
+        super().__init__(model.parameters(), {"lr": 1.0, "k": 0})
+
+    def step(self):
+        for group in self.param_groups:
+            group["k"] += 1
+            for parameter in group["params"]:
+                parameter.data.sub_(parameter.grad, alpha=group["lr"] / group["k"])
+
+
+@pytest.mark.parametrize("optimizer", [CountsInItsGroup, lambda model: torch_optimizer.MADGRAD(model.parameters())])
+def test_an_optimizer_may_keep_state_outside_its_parameters(swarm, optimizer):
+    founder = swarm.add(optimizer=optimizer, compression="none", target_batch_size=8, max_steps=5)
+    reference = copy.deepcopy(founder.model)
+    founder.train(until=lambda trainer: trainer.opt.global_step == 2)
+    swarm.add(optimizer=optimizer).train()
+    founder.catch_up(5)
+    plain = optimizer(reference)
+    for commit in founder.commits():
+        loss_of(reference, committed_batch(commit)).backward()
+        plain.step()
+        plain.zero_grad()
+    assert_same_weights(founder.model, reference)
+    assert_identical(swarm.trainers)
+
+
+def test_gradients_that_share_storage_are_only_read(swarm):
+    model = nn.ParameterList([torch.zeros(4), torch.zeros(4)])
+    trainer = swarm.add(model, OPTIMIZERS["sgd"], compression="none", target_batch_size=8, max_grad_norm=1)
+    model[0].grad = model[1].grad = shared = torch.ones(4)
+    trainer.opt.step()
+    assert shared.tolist() == [1] * 4
+    assert model[0].tolist() == model[1].tolist() == pytest.approx([-0.5 / 8**0.5] * 4)

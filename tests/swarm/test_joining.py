@@ -50,7 +50,7 @@ def test_buffers_travel_with_the_state(swarm):
     assert founder.model[0].running_mean.any()
 
 
-@pytest.mark.parametrize("fault", ["forges a weight", "sends the wrong shape", "dies halfway"])
+@pytest.mark.parametrize("fault", ["forges a weight", "sends the wrong shape", "drops a moment", "dies halfway"])
 def test_a_bad_donor_is_passed_over(swarm, monkeypatch, caplog, fault):
     founder, donor = swarm.add(target_batch_size=8), swarm.add()
     founder.micro_batch()
@@ -63,6 +63,8 @@ def test_a_bad_donor_is_passed_over(swarm, monkeypatch, caplog, fault):
             snapshot["weights"][0][0, 0] += 0.01
         elif len(served) == 1 and fault == "sends the wrong shape":
             snapshot["weights"][0] = torch.zeros(3)
+        elif len(served) == 1 and fault == "drops a moment":
+            del snapshot["state"][0]["exp_avg"]
         elif len(served) == 1:
             stream.flush = lambda flush=stream.flush: (stream.close(), flush())[1]
         await send(stream, snapshot)
@@ -70,6 +72,23 @@ def test_a_bad_donor_is_passed_over(swarm, monkeypatch, caplog, fault):
     monkeypatch.setattr(serving, "send_snapshot", send_badly_once)
     swarm.add()
     assert f"Cannot take the run's state from {donor.opt.peer_id}" in caplog.text
+    assert_identical(swarm.trainers)
+
+
+def test_joiners_queue_at_a_busy_leader(swarm, monkeypatch):
+    founder = swarm.add()
+    queue = founder.participant.context.peer.answer_request.__self__._snapshots
+    runtime, traffic = founder.participant.context.runtime, founder.participant.context.node.traffic
+    for _ in range(2):
+        runtime.run(queue.acquire())
+    monkeypatch.setattr("hivetrain.swarm.requests.copy_seconds", lambda blueprint: 0)
+    joining = swarm.start(swarm.add)
+    wait_until(lambda: queue._waiters)
+    asked, heartbeat_bytes = traffic.sent, 20
+    wait_until(lambda: traffic.sent >= asked + 4 * heartbeat_bytes)
+    assert len(queue._waiters) == 1
+    runtime.loop.call_soon_threadsafe(queue.release)
+    joining.result()
     assert_identical(swarm.trainers)
 
 
