@@ -1,6 +1,7 @@
 """Turns a model and its training state into a checkpoint's files, and back."""
 
 import json
+import shutil
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -35,6 +36,10 @@ def write_contents(
         tokenizer.save_pretrained(folder)
     (folder / STATE_TREE_FILE).write_text(json.dumps(skeleton), encoding="utf-8")
     save_file(_unshared(tensors), folder / STATE_TENSORS_FILE)
+
+    # safetensors makes its files owner-only, whatever the umask.
+    for path in folder.glob("*.safetensors"):
+        shutil.copymode(folder / STATE_TREE_FILE, path)
 
     paths = sorted(folder.rglob("*"))
     files = {path.relative_to(folder).as_posix(): digest_file(path) for path in paths if path.is_file()}

@@ -1,12 +1,13 @@
 """Decides when the coordinator's replica is saved, and restores it after a restart."""
 
 import logging
+from typing import Any
 
 from hivetrain.checkpoints.contents import load_contents
 from hivetrain.config.arguments import CoordinatorArguments
 from hivetrain.coordinator.publisher import Publisher
 from hivetrain.coordinator.tally import Tally
-from hivetrain.errors import CheckpointError
+from hivetrain.errors import CheckpointError, MismatchError
 from hivetrain.protocol.commit import Commit
 from hivetrain.swarm.participant import Participant
 from hivetrain.swarm.replica import Replica
@@ -31,8 +32,7 @@ class Checkpointer:
         optimizer = task.build_optimizer(self._model)
         self.replica = Replica(optimizer, self._model, task.build_scheduler(optimizer, arguments.max_steps))
         if state is not None:
-            self.replica.load_training_state(state)
-            logger.info("Loaded the checkpoint of step %d", self.replica.step)
+            self._load(state)
         self.restored_step = self._saved_step = self._tried_step = self.replica.step
 
     def resume(self, participant: Participant) -> None:
@@ -55,6 +55,17 @@ class Checkpointer:
             self._publisher.save(self._model, self._tokenizer, replica.training_state(), progress)
             self._saved_step = replica.step
             self._tally.start_new_mean()
+
+    def _load(self, state: dict[str, Any]) -> None:
+        try:
+            self.replica.load_training_state(state)
+        except (KeyError, ValueError):
+            # How torch's optimizers refuse the state of another kind, or of other groups.
+            raise MismatchError(
+                f"the checkpoints in {self._publisher.store.folder} are of another optimizer: "
+                "use the config that the run began with, or a new --output_dir"
+            ) from None
+        logger.info("Loaded the checkpoint of step %d", self.replica.step)
 
     def _save_if_due(self) -> None:
         if self.replica.step // self._interval > self._tried_step // self._interval:

@@ -42,7 +42,7 @@ def lead_run(arguments: CoordinatorArguments, folder: RunFolder) -> None:
         folder.remember(peer.listen_maddrs)
 
         board = peer.open_metrics(arguments.run_id)
-        throughput = stack.enter_context(Throughput(board, lambda: participant.members, arguments.refresh_period))
+        throughput = stack.enter_context(Throughput(board, arguments.refresh_period))
         reporter = stack.enter_context(Reporter(folder, arguments.run_id, peer.peer_id, arguments.wandb_project))
         with DeferredStop() as stop:
             reporter.resume_at(
@@ -52,7 +52,9 @@ def lead_run(arguments: CoordinatorArguments, folder: RunFolder) -> None:
             _announce(peer, participant, replica.step)
             while not (participant.finished or stop.requested):
                 if commit := participant.apply_next(timeout=_STOP_CHECK_SECONDS):
-                    reporter.report(_metrics_of(commit, throughput.samples_per_second()))
+                    # A contributor may have left by now, as they all do at the last step.
+                    members = {*participant.members, *(share.peer for share in commit.shares)}
+                    reporter.report(_metrics_of(commit, throughput.samples_per_second(members)))
                     checkpointer.after_step(commit)
             checkpointer.save()
             logger.info(

@@ -2,7 +2,7 @@
 
 import logging
 import threading
-from collections.abc import Callable, Collection
+from collections.abc import Set
 from typing import Self
 
 from hivetrain.coordinator.step_metrics import total_speed
@@ -15,9 +15,8 @@ logger = logging.getLogger(__name__)
 class Throughput:
     """Reads on its own thread, since a DHT lookup can take seconds."""
 
-    def __init__(self, board: MetricsBoard, members: Callable[[], Collection[str]], period: float) -> None:
+    def __init__(self, board: MetricsBoard, period: float) -> None:
         self._board = board
-        self._members = members
         self._period = period
         self._speeds: dict[str, float] = {}
         self._stopped = threading.Event()
@@ -29,10 +28,10 @@ class Throughput:
     def __exit__(self, *_: object) -> None:
         self._stopped.set()
 
-    def samples_per_second(self) -> float | None:
-        # Anyone can publish a record, and a record outlives its peer.
+    def samples_per_second(self, members: Set[str]) -> float | None:
+        """Counts only `members`: anyone can publish a record, and a record outlives its peer."""
         speeds = self._speeds
-        return total_speed(speeds[peer] for peer in self._members() if peer in speeds)
+        return total_speed(speeds[peer] for peer in members if peer in speeds)
 
     def _poll(self) -> None:
         while not self._stopped.is_set():

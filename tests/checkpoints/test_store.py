@@ -30,6 +30,7 @@ def test_transformers_opens_a_checkpoint(store, tied):
     assert torch.equal(model(TOKENS).logits, training.model(TOKENS).logits)
     assert (model.lm_head.weight is model.model.embed_tokens.weight) == tied
     assert AutoTokenizer.from_pretrained(store.folder / "step-7").encode("cab") == [2, 0, 1]
+    assert len({path.stat().st_mode for path in (store.folder / "step-7").iterdir()}) == 1
 
 
 @pytest.mark.parametrize("tied", [False, True])

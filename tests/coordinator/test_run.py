@@ -10,6 +10,9 @@ import pytest
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from hivetrain.checkpoints.header import open_checkpoint
+from hivetrain.config.arguments import CoordinatorArguments
+from hivetrain.config.sources import parse_arguments
+from hivetrain.coordinator.run import run_coordinator
 from tests.support.checkpoints import names_in
 from tests.support.commands import LOOPBACK, SMALL_RUN, Command
 from tests.support.fake_hub import REPO, TOKEN, FakeHub, LostReply
@@ -137,13 +140,18 @@ def test_a_killed_coordinator_goes_on_from_the_step_that_the_run_had_reached(org
     assert coordinator.wait() == 128 + signal.SIGTERM
     lines = organiser.metrics()
     assert sum(organiser.progress(len(lines)).contributors.values()) == samples_in(lines)
+
+    last = len(lines) + 50
+    coordinator = organiser.coordinator(*flags, f"--max_steps={last}")
+    coordinator.expect(f"Loaded the checkpoint of step {len(lines)}\n")
+    assert [command.wait() for command in (coordinator, *trainers)] == [0, 0, 0]
+    assert (len(organiser.metrics()), organiser.metrics()[: len(lines)]) == (last, lines)
     for trainer in trainers:
-        # A trainer checks its weights and optimizer state against the coordinator's, and would have said so.
-        assert trainer.process.poll() is None
-        assert "state again" not in trainer.output
+        # At the last step, if not before, each compares its weights and optimizer state with the coordinator's.
+        assert not re.search("state again|not the run's", trainer.output)
 
 
-def test_everything_stops_and_starts_again(organiser):
+def test_everything_stops_and_starts_again(organiser, capsys):
     coordinator = organiser.coordinator("--save_checkpoint_step_interval=5", "--keep_checkpoints=1000")
     address = address_of(coordinator)
     trainer = organiser.trainer(address, "trainer")
@@ -173,7 +181,8 @@ def test_everything_stops_and_starts_again(organiser):
     assert lines[earlier]["loss"] < lines[0]["loss"] - 0.5
     assert organiser.progress(last).contributors == dict.fromkeys(stopped.contributors, samples_in(lines))
 
-    again = organiser.coordinator(f"--max_steps={last}")
-    assert again.wait() == 0
-    assert "initial_peers" not in again.output
+    # A run that has ended invites nobody.
+    flags = [*SMALL_RUN, f"--output_dir={organiser.folder}", f"--max_steps={last}"]
+    run_coordinator(parse_arguments(CoordinatorArguments, flags))
+    assert capsys.readouterr().out == ""
     assert organiser.metrics() == lines

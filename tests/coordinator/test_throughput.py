@@ -32,13 +32,13 @@ def record(speed):
 
 
 def test_sums_believable_speeds_of_members_and_never_waits_for_a_read():
-    board, members = ScriptedBoard(), ["a", "b", "nan", "negative", "silent"]
-    with Throughput(board, lambda: members, period=0) as throughput:
+    board, members = ScriptedBoard(), {"a", "b", "nan", "negative", "silent"}
+    with Throughput(board, period=0) as throughput:
         board.wait_for_a_read()
-        assert throughput.samples_per_second() is None
+        assert throughput.samples_per_second(members) is None
 
         board.answer(NetworkError("the DHT is down"))
         board.answer({"a": 10.0, "b": 5.0, "nan": nan, "negative": -3.0, "stranger": 1e6})
-        assert throughput.samples_per_second() == 15.0
+        assert throughput.samples_per_second(members) == 15.0
         members.remove("b")
-        assert throughput.samples_per_second() == 10.0
+        assert throughput.samples_per_second(members) == 10.0

@@ -95,13 +95,10 @@ class FakeHub:
             assert self._changed.wait_for(condition, timeout), self.requests
 
     def answer(self, method, path, authorization, body):
-        route, match = next(
-            (
-                (route, match)
-                for route, pattern in _ROUTES.items()
-                if (match := re.fullmatch(pattern, f"{method} {path}"))
-            )
-        )
+        matches = {route: re.fullmatch(pattern, f"{method} {path}") for route, pattern in _ROUTES.items()}
+        route = next(filter(matches.get, matches), None)
+        if route is None:
+            return Reply(404)
         fault = self.faults[route].popleft() if self.faults[route] else None
         if isinstance(fault, Stall):
             fault.reached.set()
@@ -116,7 +113,7 @@ class FakeHub:
             elif not self.exists and route != "create":
                 reply = Reply(404, headers={"X-Error-Code": "RepoNotFound"})
             else:
-                reply = getattr(self, f"_{route}")(body, *match.groups())
+                reply = getattr(self, f"_{route}")(body, *matches[route].groups())
             self.requests.append((route, reply.status, time.monotonic()))
             self._changed.notify_all()
         return None if isinstance(fault, LostReply) else reply

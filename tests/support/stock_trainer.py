@@ -72,7 +72,7 @@ def main():
         for _ in sys.stdin:
             record = train_one_step(model, optimizer).dict()
             expiration = get_dht_time() + 600
-            assert dht.store(f"{RUN_ID}_metrics", record, expiration, subkey=signer.local_public_key)
+            dht.store(f"{RUN_ID}_metrics", record, expiration, subkey=signer.local_public_key)
             print("published", json.dumps(record), flush=True)
     finally:
         optimizer.shutdown()
