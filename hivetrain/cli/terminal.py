@@ -23,6 +23,8 @@ def configure_output() -> None:
     handler = logging.StreamHandler()
     handler.setFormatter(_Formatter())
     logging.basicConfig(handlers=[handler], level=logging.WARNING)
+    # It adds a handler of its own, so its warnings would print twice.
+    logging.getLogger("huggingface_hub").propagate = False
 
 
 def set_log_level(level: str) -> None:

@@ -73,6 +73,7 @@ class Contributor:
         self._accumulator = Accumulator([parameter.working for parameter in replica.trained])
         self._adding = False
         self._seals = 0
+        self._offered = self._too_late = 0
         self._warned: dict[str, float] = {}
 
     def add(self, batch: MicroBatch, max_staleness: int, seconds: float) -> None:
@@ -103,12 +104,15 @@ class Contributor:
 
     def _claim(self, max_staleness: int, seconds: float) -> Tally | None:
         inbox, step = self._inbox, self._replica.step
+        self._offered += 1
         with inbox.changed:
             inbox.changed.wait_for(lambda: not self._seals or inbox.error is not None)
             if inbox.sync is not Sync.IN_SYNC or self._seals:
                 return None
             if (late := inbox.awaited_step - step) > max_staleness:
-                if late > 1:
+                self._too_late += late > 1
+                # A few are lost on any busy machine.
+                if late > 1 and 4 * self._too_late > self._offered:
                     self._warn(
                         "Dropped a micro-batch that took %.2f s, in which the run made %d steps of %.2f s; "
                         "lower batch_size_per_step, or ask the organiser to raise max_staleness",

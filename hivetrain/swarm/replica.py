@@ -195,9 +195,7 @@ class Replica:
             if parameter.master is not parameter.working or index in state["masters"]:
                 parameter.master.copy_(state["masters"].get(index, parameter.working))
         self._refresh_model()
-        if self.schedule.scheduler is not None and state["scheduler"] is not None:
-            self.schedule.scheduler.load_state_dict(state["scheduler"])
-        self.schedule.step = state["step"]
+        self.schedule.restore(state["step"], state["scheduler"])
         self.head = Head(step=state["step"], hash=bytes.fromhex(state["commit_hash"]))
 
 

@@ -49,9 +49,16 @@ class Worker(concurrent.futures.Executor):
         self._thread.join()
 
 
+def _report_unless_cancelled(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+    # Python 3.11 reports a connection's handler that is cancelled at shutdown as if it had failed.
+    if not isinstance(context.get("exception"), asyncio.CancelledError):
+        loop.default_exception_handler(context)
+
+
 class Runtime:
     def __init__(self) -> None:
         self.loop = asyncio.new_event_loop()
+        self.loop.set_exception_handler(_report_unless_cancelled)
         # One thread each. All work on the replica's tensors runs in `state`, so none of it overlaps.
         self.encoder, self.reducer, self.state, self.disk = self._workers = [
             Worker(f"hivetrain-{name}") for name in ("encoder", "reducer", "state", "disk")

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
-from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+from torch.optim.lr_scheduler import LambdaLR, LRScheduler, ReduceLROnPlateau
 
 from hivetrain.protocol.commit import Commit
 from hivetrain.protocol.manifest import Options
@@ -102,6 +102,18 @@ class Schedule:
             if self.scheduler is not None:
                 _advance(self.scheduler, commit.loss)
             self.step = commit.step
+
+    def restore(self, step: int, state: dict[str, Any] | None) -> None:
+        """Take up this peer's own saved schedule."""
+        scheduler = self.scheduler
+        with self._lock:
+            self.step = step
+            if scheduler is not None and state is not None:
+                scheduler.load_state_dict(state)
+            if isinstance(scheduler, LambdaLR):
+                # Its function is not saved, and may have changed, as it does when `max_steps` is raised.
+                rates = zip(scheduler.base_lrs, scheduler.lr_lambdas, strict=True)
+                self.set_options([{"lr": float(base * factor(scheduler.last_epoch))} for base, factor in rates])
 
     def seek(self, step: int, loss_at: LossAt) -> None:
         """Run the scheduler to `step`. Its state is never taken from a peer, because no fingerprint covers it."""
