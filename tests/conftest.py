@@ -1,6 +1,7 @@
 """Keeps every test, and every process that it starts, off the network and on one thread."""
 
 import os
+import signal
 import socket
 
 import pytest
@@ -15,6 +16,8 @@ os.environ.update(
     WANDB_ERROR_REPORTING="false",
     WANDB_MODE="offline",
 )
+# A shell starts background jobs with SIGINT ignored, and the processes that tests interrupt would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_runtest_setup(item):

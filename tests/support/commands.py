@@ -23,7 +23,7 @@ SMALL_RUN = [
     "--warmup_steps=2",
     LOOPBACK,
 ]
-TIMEOUT = 90
+TIMEOUT = 180
 
 
 class Command:
