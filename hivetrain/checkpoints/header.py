@@ -35,6 +35,7 @@ class Progress(BaseModel):
     model_config = ConfigDict(frozen=True, allow_inf_nan=False)
 
     run_id: str
+    lineage: str = ""  # random, and the same in all checkpoints of one run, whatever other runs are called
     step: int = Field(ge=0)
     commit_hash: str
     loss: float | None  # the mean since the previous checkpoint

@@ -17,7 +17,7 @@ _SCRATCH = ".hivetrain-partial"
 
 
 class Mirror:
-    """Replaces only files that it wrote. A user's file with a checkpoint file's name is renamed, once."""
+    """Replaces only files that this run wrote. Any other file with a checkpoint file's name is renamed, once."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -32,7 +32,7 @@ class Mirror:
     def update(self, checkpoint: Checkpoint) -> None:
         scratch = self.folder / _SCRATCH
         try:
-            ours = self._written_before()
+            ours = self._written_before(checkpoint)
             # Everything is copied before anything is replaced, so a full disk leaves the last copy whole.
             for name in checkpoint.file_names:
                 (scratch / name).parent.mkdir(parents=True, exist_ok=True)
@@ -50,9 +50,10 @@ class Mirror:
         finally:
             shutil.rmtree(scratch, ignore_errors=True)
 
-    def _written_before(self) -> set[str]:
+    def _written_before(self, checkpoint: Checkpoint) -> set[str]:
         with contextlib.suppress(DamagedCheckpointError):
-            return {*read_header(self.folder).files, HEADER_FILE}
+            if (header := read_header(self.folder)).progress.lineage == checkpoint.progress.lineage:
+                return {*header.files, HEADER_FILE}
         return set()
 
     def _put(self, source: Path, target: Path, may_overwrite: bool) -> None:

@@ -12,7 +12,7 @@ from hivetrain.cli.terminal import configure_output, printable, set_log_level
 from hivetrain.config.arguments import Arguments, CoordinatorArguments, DemoArguments, TrainerArguments
 from hivetrain.config.base import did_you_mean, quote
 from hivetrain.config.sources import parse_arguments
-from hivetrain.errors import ConfigError, HivetrainError
+from hivetrain.errors import ConfigError, HivetrainError, MismatchError
 
 logger = logging.getLogger(__name__)
 
@@ -81,7 +81,7 @@ def run_command(name: str, flags: Sequence[str], prog: str) -> int:
 def _fail(error: Exception) -> int:
     logger.debug("The error came from here", exc_info=error)
     print(f"error: {printable(' '.join(str(error).splitlines()))}", file=sys.stderr)
-    return 2 if isinstance(error, ConfigError) else 1
+    return 2 if isinstance(error, ConfigError | MismatchError) else 1
 
 
 def _overview() -> str:

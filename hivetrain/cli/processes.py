@@ -4,17 +4,21 @@ import json
 import os
 import queue
 import signal
+import site
 import subprocess
 import sys
 import threading
 import time
 from collections.abc import Mapping
 from contextlib import suppress
+from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 from hivetrain.config.sources import ENVIRONMENT_PREFIX
 
 STOP_SECONDS = 20.0
+
+_PACKAGE_PARENT = Path(__file__).resolve().parents[2]
 
 
 class Line(NamedTuple):
@@ -37,7 +41,8 @@ class Processes:
     def start(self, name: str, command: str, settings: Mapping[str, Any]) -> None:
         flags = [f"--{key}={_as_text(value)}" for key, value in settings.items() if value is not None]
         child = subprocess.Popen(
-            [sys.executable, "-u", "-m", "hivetrain.cli.child", command, *flags],
+            # -P, or a user's random.py in the working folder would be imported in place of the standard one.
+            [sys.executable, "-P", "-u", "-m", "hivetrain.cli.child", command, *flags],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -91,4 +96,7 @@ def _as_text(value: Any) -> str:
 def _environment() -> dict[str, str]:
     # The demo has read the variables already, and passes each child its share as flags.
     environment = {name: value for name, value in os.environ.items() if not name.startswith(ENVIRONMENT_PREFIX)}
+    if not any(Path(folder).resolve() == _PACKAGE_PARENT for folder in site.getsitepackages()):
+        # A checkout, which may not be installed.
+        environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(_PACKAGE_PARENT), os.environ.get("PYTHONPATH")]))
     return environment | {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}

@@ -84,7 +84,9 @@ class OutputSettings(Settings):
 class TrainerArguments(Arguments, DeviceSettings, PeerSettings):
     """Lend this machine to a run. The model, the data and the schedule come from the run."""
 
-    run_id: str | None = Field(default=None, description="Refuse to join a run that has another name.")
+    run_id: str | None = Field(
+        default=None, description="The run to join. Needed only if the address is a plain DHT node."
+    )
     output_dir: Path | None = Field(
         default=None, description="Keep the identity and the run's files here; by default nothing is kept."
     )
@@ -136,6 +138,8 @@ class CoordinatorArguments(Arguments, OutputSettings, PeerSettings, JobSettings,
             raise ValueError("trainers could not dial a coordinator in client_mode; use it only with --monitor_only")
         if not self.store_checkpoints and (self.hub_repo or self.repo_path):
             raise ValueError("hub_repo and repo_path publish checkpoints; turn store_checkpoints on, or leave them out")
+        if self.repo_path and isinstance(self.model, str) and self.repo_path.resolve() == Path(self.model).resolve():
+            raise ValueError("repo_path would replace the weights that the run starts from; name another folder")
         return self
 
     def run_settings(self) -> RunSettings:

@@ -1,6 +1,7 @@
 """Founds a run, or resumes it, and follows it to its last step."""
 
 import logging
+import time
 from contextlib import ExitStack, closing
 
 from transformers.utils.logging import disable_progress_bar
@@ -22,6 +23,11 @@ from hivetrain.tasks import load_task, prepare_job
 logger = logging.getLogger(__name__)
 
 _STOP_CHECK_SECONDS = 0.25
+_FIRST_STALL_SECONDS = 60.0
+_STALLED = (
+    "No step for %.0f s, with %d trainers. Either a step takes that long, or min_peers is not met, "
+    "or their gradients are not finite, in which case lower learning_rate"
+)
 
 
 def lead_run(arguments: CoordinatorArguments, folder: RunFolder) -> None:
@@ -50,12 +56,17 @@ def lead_run(arguments: CoordinatorArguments, folder: RunFolder) -> None:
             )
             checkpointer.resume(participant)
             _announce(peer, participant, replica.step)
+            quiet_since, patience = time.monotonic(), _FIRST_STALL_SECONDS
             while not (participant.finished or stop.requested):
                 if commit := participant.apply_next(timeout=_STOP_CHECK_SECONDS):
                     # A contributor may have left by now, as they all do at the last step.
                     members = {*participant.members, *(share.peer for share in commit.shares)}
                     reporter.report(_metrics_of(commit, throughput.samples_per_second(members)))
                     checkpointer.after_step(commit)
+                    quiet_since = time.monotonic()
+                elif (quiet := time.monotonic() - quiet_since) > patience and participant.members:
+                    patience = 2 * quiet
+                    logger.warning(_STALLED, quiet, len(participant.members))
             checkpointer.save()
             logger.info(
                 "The run is finished at step %d" if participant.finished else "Stopping at step %d", replica.step

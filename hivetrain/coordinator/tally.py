@@ -1,5 +1,6 @@
 """What a checkpoint says about the steps that led to it."""
 
+import secrets
 from collections import Counter
 
 from hivetrain.checkpoints.header import Progress
@@ -12,6 +13,7 @@ class Tally:
 
     def __init__(self, run_id: str, previous: Progress | None) -> None:
         self._run_id = run_id
+        self._lineage = previous.lineage if previous else secrets.token_hex(16)
         self._samples = Counter(previous.contributors if previous else {})
         self.start_new_mean()
 
@@ -28,5 +30,10 @@ class Tally:
     def progress(self, step: int, commit_hash: str) -> Progress:
         loss = finite(self._loss_sum / self._loss_samples) if self._loss_samples else None
         return Progress(
-            run_id=self._run_id, step=step, commit_hash=commit_hash, loss=loss, contributors=dict(self._samples)
+            run_id=self._run_id,
+            lineage=self._lineage,
+            step=step,
+            commit_hash=commit_hash,
+            loss=loss,
+            contributors=dict(self._samples),
         )

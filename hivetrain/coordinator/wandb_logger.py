@@ -20,7 +20,7 @@ _EXIT_SECONDS = 30.0
 
 def require_wandb() -> None:
     if importlib.util.find_spec("wandb") is None:
-        raise ConfigError("--wandb_project needs the wandb package: pip install 'hivetrain[wandb]'")
+        raise ConfigError("--wandb_project needs the wandb package: pip install wandb")
 
 
 class WandbLogger:

@@ -20,7 +20,7 @@ from hivemind.utils.multiaddr import Multiaddr
 from pydantic import v1
 
 from hivetrain.errors import NetworkError, ProtocolError
-from hivetrain.network.node import Node
+from hivetrain.network.node import Node, explain_dial_failure
 from hivetrain.protocol.messages import Contact
 from hivetrain.protocol.signing import public_key_of
 
@@ -87,11 +87,11 @@ class RunRecords:
         peer = PeerID.from_base58(contact.peer)
         try:
             await self._dht.p2p._client.connect(peer, map(Multiaddr, contact.addresses))
-        except (ControlFailure, OSError, EOFError, ValueError):
-            raise NetworkError(f"{contact.peer} cannot be reached") from None
+        except (ControlFailure, OSError, EOFError, ValueError) as error:
+            raise explain_dial_failure(str(error)) from None
         node_id = await self._dht.protocol.call_ping(peer)
         if node_id is None:
-            raise NetworkError(f"{contact.peer} is not in a DHT")
+            raise NetworkError("that peer is not in a DHT; check the address")
         await self._dht.protocol.update_routing_table(node_id, peer)
         await self._dht.find_nearest_nodes([self._dht.node_id])
 

@@ -130,13 +130,13 @@ class Node:
         except TimeoutError:
             raise NetworkError(f"no answer in {seconds:.0f} s; check the address and the firewall") from None
         except (ControlFailure, OSError, EOFError, ValueError, LookupError) as error:
-            raise _explain(str(error)) from None
+            raise explain_dial_failure(str(error)) from None
 
     async def close(self) -> None:
         await self._cleanup.aclose()
 
 
-def _explain(failure: str) -> NetworkError:
+def explain_dial_failure(failure: str) -> NetworkError:
     if "not supported" in failure:
         return NotServedError(
             "that peer is not in a hivetrain run; check the address, or give run_id if it is a DHT node"

@@ -1,5 +1,6 @@
 """The organiser's side: turns settings into a job and files that mean the same on every machine."""
 
+import difflib
 import inspect
 import json
 import os
@@ -54,7 +55,10 @@ def prepare_job(settings: JobSettings, folder: Path) -> tuple[dict[str, Any], di
 
 def _find_model(settings: JobSettings) -> tuple[dict[str, Any], Pretrained | None]:
     if settings.model_config_path:
-        return _read_json(_find_config(settings.model_config_path, settings.model_revision)), None
+        values = _read_json(_find_config(settings.model_config_path, settings.model_revision))
+        if Path(settings.model_config_path).exists():
+            _check_keys(values, only_misspelt=True)
+        return values, None
     if isinstance(settings.model, dict):
         _check_keys(settings.model)
         return settings.model, None
@@ -88,12 +92,14 @@ def _read_json(path: Path) -> dict[str, Any]:
     return values
 
 
-def _check_keys(values: dict[str, Any]) -> None:
+def _check_keys(values: dict[str, Any], only_misspelt: bool = False) -> None:
     """transformers keeps a misspelt key and uses the default in its place, which for Llama makes a 7B model."""
     kind = config_class(values)
     known = {*inspect.signature(kind).parameters, *kind.__dataclass_fields__, *kind.attribute_map, *_LEGACY_KEYS}
     for key in portable(values):
-        if key not in known:
+        # Published configs have keys that transformers no longer reads, so in a file only a near miss is an error.
+        near_miss = difflib.get_close_matches(key, known - values.keys(), n=1, cutoff=0.9)
+        if key not in known and (near_miss or not only_misspelt):
             advice = did_you_mean(key, known, f"see the arguments of transformers.{kind.__name__}")
             raise ConfigError(f"model: {values['model_type']} has no setting {quote(key)}; {advice}")
 

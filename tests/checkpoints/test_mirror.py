@@ -1,3 +1,5 @@
+import json
+
 import pytest
 
 from hivetrain.checkpoints.header import open_checkpoint
@@ -28,6 +30,18 @@ def test_holds_the_newest_and_keeps_the_users_files(tmp_path, checkpoints):
     assert {name: (folder / name).read_text() for name in theirs} == theirs
     extras = [".git", "README.md", "config.json.backup", "config.json.backup.2"]
     assert names_in(folder) == sorted([*checkpoints[1].file_names, *extras])
+
+
+def test_another_runs_checkpoint_is_kept(tmp_path, checkpoints):
+    mirror = Mirror(tmp_path / "repo")
+    mirror.update(checkpoints[0])
+    header = mirror.folder / "checkpoint.json"
+    stored = json.loads(header.read_text())
+    stored["progress"]["lineage"] = "another"
+    header.write_text(json.dumps(stored))
+    mirror.update(checkpoints[1])
+    kept, original = mirror.folder / "model.safetensors.backup", checkpoints[0].folder / "model.safetensors"
+    assert kept.read_bytes() == original.read_bytes()
 
 
 def test_a_full_disk_leaves_the_last_copy_whole(tmp_path, checkpoints):

@@ -32,6 +32,7 @@ def test_a_stopped_demo_leaves_no_process(tmp_path, stop, moment, status):
 
 
 def test_a_trainers_failure_ends_the_demo_with_its_cause(tmp_path):
+    (tmp_path / "torch.py").write_text("raise SystemExit('a script in the working folder was imported')")
     with Command("demo", *SMALL_RUN, "--peers=1", "--device=cuda:99", cwd=tmp_path) as demo:
         assert demo.wait() == 2
         assert demo.output.splitlines()[-1].startswith("error: trainer-1: --device cuda:99")

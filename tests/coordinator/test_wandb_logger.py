@@ -43,7 +43,7 @@ def test_a_failure_is_one_warning(tmp_path, caplog):
     assert caplog.text.count("W&B logging stopped") == 1
 
 
-def test_a_missing_package_is_named_with_its_extra(monkeypatch):
-    with monkeypatch.context() as patch, pytest.raises(ConfigError, match=r"pip install 'hivetrain\[wandb\]'"):
+def test_a_missing_package_is_named_with_its_install_command(monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(ConfigError, match="pip install wandb"):
         patch.setitem(sys.modules, "wandb", None)
         require_wandb()

@@ -93,6 +93,16 @@ def test_a_new_model_takes_its_vocabulary_from_the_tokenizer(tmp_path, pretraine
     assert config.vocab_size > 256
 
 
+def test_a_config_file_may_have_extra_keys_but_no_misspelt_one(tmp_path):
+    settings = small_settings(model=None, model_config_path=str(tmp_path))
+    values = {key: value for key, value in SMALL_LLAMA.items() if key != "intermediate_size"}
+    (tmp_path / "config.json").write_text(json.dumps(values | {"intermediate_size": 32, "is_llama_config": True}))
+    assert prepare_job(settings, tmp_path)[0]["model"]["intermediate_size"] == 32
+    (tmp_path / "config.json").write_text(json.dumps(values | {"intermediate_sise": 32}))
+    with pytest.raises(ConfigError, match="did you mean intermediate_size"):
+        prepare_job(settings, tmp_path)
+
+
 def test_a_config_file_loses_the_keys_that_name_code(tmp_path):
     extra = {"auto_map": {"AutoModelForCausalLM": "theirs.Model"}, "attn_implementation": "someone/kernel"}
     (tmp_path / "config.json").write_text(json.dumps(SMALL_LLAMA | extra), encoding="utf-8-sig")
