@@ -6,7 +6,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --constraint constraints.txt --editable
 DEPENDENCY_FILES := setup.cfg pyproject.toml constraints.txt
 
-.PHONY: demo test lint
+.PHONY: demo test lint bench
 .NOTPARALLEL:
 
 demo: .venv/installed
@@ -14,6 +14,9 @@ demo: .venv/installed
 
 test: lint
 	$(BIN)/pytest $(ARGS)
+
+bench: .venv/installed-dev
+	$(BIN)/python -m benchmarks --data "$(DATA)" $(ARGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

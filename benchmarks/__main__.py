@@ -1,0 +1,49 @@
+"""python -m benchmarks --data FILE [ROW ...]: runs the rows in turn, and prints a table of medians and ratios."""
+
+import argparse
+import os
+import platform
+import subprocess
+import sys
+from importlib.metadata import version
+from pathlib import Path
+
+from benchmarks import links
+from benchmarks.rows import ROWS, SHAPED_ROWS, Bench
+
+_BASELINE_REQUIREMENTS = Path(__file__).with_name("baseline-requirements.txt")
+
+
+def _install_baseline_pins() -> Path:
+    """In a folder of their own, which only stock hivemind's trials put on the module path."""
+    folder = Path(sys.prefix) / "baseline"
+    if not folder.exists():
+        command = ["-m", "pip", "install", "--quiet", "--target", str(folder), "-r", str(_BASELINE_REQUIREMENTS)]
+        subprocess.run([sys.executable, *command], check=True)
+    return folder
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("rows", nargs="*", metavar="ROW", help=f"any of {', '.join(ROWS)}; by default all")
+    parser.add_argument("--data", type=Path, required=True, help="the reference text, tiny Shakespeare")
+    parser.add_argument("--repeats", type=int, default=3, help="trials behind each median of a training run")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.rows) - set(ROWS):
+        parser.error(f"there is no row {unknown.pop()!r}; choose from {', '.join(ROWS)}")
+    if not arguments.data.is_file() or arguments.repeats < 1:
+        parser.error("--data must name a text file, and --repeats be at least 1")
+    bench = Bench(str(arguments.data.resolve()), arguments.repeats, _install_baseline_pins())
+    packages = ", ".join(f"{name} {version(name)}" for name in ("torch", "hivemind", "hivetrain"))
+    print(f"{os.cpu_count()} cores, {platform.machine()}, Python {platform.python_version()}, {packages}\n")
+    print("| Work | hivetrain | Compared with | Ratio |\n|---|---|---|---|", flush=True)
+    for name in arguments.rows or ROWS:
+        if name in SHAPED_ROWS and (reason := links.why_unavailable()):
+            print(f"| {name} | skipped: {reason} | | |")
+            continue
+        for line in ROWS[name](bench):
+            print("| " + " | ".join(line) + " |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

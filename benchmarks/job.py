@@ -1,0 +1,56 @@
+"""The reference job, its larger sibling, and a record of each micro-batch's time."""
+
+import tempfile
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers.models.llama.modeling_llama  # noqa: F401  (imported once, before the peers are forked)
+
+from hivetrain.config.job import JobSettings
+from hivetrain.tasks import load_task, prepare_job
+
+MAX_GRAD_NORM = 1.0
+
+_LLAMA = {"model_type": "llama", "vocab_size": 256, "num_attention_heads": 4}
+MODELS = {
+    "reference": {**_LLAMA, "hidden_size": 128, "intermediate_size": 384, "num_hidden_layers": 2},
+    "5M": {**_LLAMA, "hidden_size": 256, "intermediate_size": 720, "num_hidden_layers": 6},
+}
+
+
+@dataclass
+class Job:
+    """Sequences of 64 bytes, AdamW (0.9, 0.95, decay 0.1) at 2e-3, 60 warm-up steps and cosine decay to a tenth."""
+
+    data: str
+    steps: int
+    rank: int = 0
+    size: str = "reference"
+    batch_size: int = 16
+    seed: int = 0
+    # Sleep after each micro-batch, to act as a machine this many times slower.
+    slowdown: float = 1
+    # The seconds that each micro-batch took, in order.
+    durations: list[float] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        recipe: dict[str, Any] = {"learning_rate": 2e-3, "adam_beta2": 0.95, "weight_decay": 0.1, "warmup_steps": 60}
+        settings = JobSettings.parse({"model": MODELS[self.size], "data": self.data, "seed": self.seed, **recipe})
+        with tempfile.TemporaryDirectory() as folder:
+            self.task = load_task(*prepare_job(settings, Path(folder)))
+        self.model = self.task.build_model(initial_weights=True)
+        self.optimizer = self.task.build_optimizer(self.model)
+        self.scheduler = self.task.build_scheduler(self.optimizer, self.steps)
+
+    def backward(self) -> torch.Tensor:
+        started = time.monotonic()
+        batch = self.task.batch(f"peer {self.rank}", len(self.durations) * self.batch_size, self.batch_size)
+        loss, _ = self.task.loss(self.model, batch)
+        loss.backward()
+        if self.slowdown > 1:
+            time.sleep((self.slowdown - 1) * (time.monotonic() - started))
+        self.durations.append(time.monotonic() - started)
+        return loss

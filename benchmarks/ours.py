@@ -1,0 +1,200 @@
+"""hivetrain's side of the trials. Each function runs in one peer's process."""
+
+import asyncio
+import contextlib
+import time
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+from torch import nn
+
+from benchmarks.crew import Report, Seat
+from benchmarks.job import MAX_GRAD_NORM, Job
+from hivetrain.config.peer import PeerSettings
+from hivetrain.network.node import contacts_of
+from hivetrain.network.stream import MAX_PAYLOAD, Stream
+from hivetrain.optimizer import CollaborativeOptimizer
+from hivetrain.swarm.peer import Peer
+from hivetrain.swarm.requests import send_bytes
+
+
+def join(seat: Seat, optimizer: torch.optim.Optimizer, **settings: Any) -> CollaborativeOptimizer:
+    """Peer 0 founds the run, and trains in it like the others."""
+    settings.update(run_id="benchmark", host_maddrs=seat.host_maddrs, port_mapping=False)
+    if seat.rank:
+        return CollaborativeOptimizer(optimizer, initial_peers=seat.from_first(), **settings)
+    opt = CollaborativeOptimizer(optimizer, **settings)
+    seat.from_first(opt.addresses)
+    return opt
+
+
+def train(
+    seat: Seat,
+    job: dict[str, Any],
+    warm_up: int,
+    slowdown: float = 1,
+    evaluate: bool = False,
+    lockstep: bool = False,
+    **settings: Any,
+) -> Report:
+    """Reports, for the steps after `warm_up`: their wall time, and this peer's committed samples and seconds.
+
+    In `lockstep` each peer does an equal share of each step and then waits, so that runs see the same fresh batches.
+    """
+    work = Job(**job, rank=seat.rank, slowdown=slowdown if seat.rank == seat.peers - 1 else 1)
+    settings.update(max_grad_norm=MAX_GRAD_NORM, max_steps=work.steps, batch_size_per_step=work.batch_size)
+    reached: dict[int, float] = {}
+    with join(seat, work.optimizer, model=work.model, scheduler=work.scheduler, **settings) as opt:
+        seat.barrier.wait()
+        while not opt.finished:
+            opt.step(loss=work.backward())
+            opt.zero_grad()
+            while lockstep and opt.global_step < opt.position * seat.peers // settings["target_batch_size"]:
+                opt._participant.apply_next(1)
+            reached.setdefault(opt.global_step, time.monotonic())
+        if seat.rank:
+            # Only the leader's log is sure to be whole.
+            first, commits = seat.from_first()
+        else:
+            first = min(step for step in reached if step >= warm_up)
+            commits = [opt._participant.commit_at(step) for step in range(first + 1, work.steps + 1)]
+            seat.from_first((first, commits))
+    shares = [(commit.step, share) for commit in commits for share in commit.shares if share.peer == opt.peer_id]
+    spans = [span for _, share in shares for span in share.positions]
+    return {
+        "steps": work.steps - first,
+        "seconds": reached[work.steps] - reached[first] if seat.rank == 0 else None,
+        "samples": sum(share.samples for _, share in shares),
+        "computing": sum(sum(work.durations[a // work.batch_size : b // work.batch_size]) for a, b in spans),
+        "loss": work.task.held_out_loss(work.model) if seat.rank == 0 and evaluate else None,
+    }
+
+
+def alone(seat: Seat, data: str, turns: int) -> Report:
+    """Steps of 64 samples in a plain loop and as the only peer, turn about, so that both meet the same noise."""
+    plain, shared = Job(data, 1000), Job(data, 1000)
+
+    def plain_step() -> None:
+        for _ in range(4):
+            plain.backward()
+        nn.utils.clip_grad_norm_(plain.model.parameters(), MAX_GRAD_NORM)
+        plain.optimizer.step()
+        plain.scheduler.step()
+        plain.optimizer.zero_grad()
+
+    def shared_step() -> None:
+        for _ in range(4):
+            opt.step(loss=shared.backward())
+            opt.zero_grad()
+
+    times: dict[str, list[float]] = {"plain": [], "ours": []}
+    settings = {"target_batch_size": 64, "batch_size_per_step": 16, "max_grad_norm": MAX_GRAD_NORM}
+    with join(seat, shared.optimizer, model=shared.model, scheduler=shared.scheduler, **settings) as opt:
+        for _ in range(turns + 1):
+            for name, step in (("plain", plain_step), ("ours", shared_step)):
+                started = time.monotonic()
+                for _ in range(5):
+                    step()
+                times[name].append((time.monotonic() - started) / 5)
+        assert opt.global_step == 5 * (turns + 1)
+    return {name: seconds[1:] for name, seconds in times.items()}
+
+
+def exchange(seat: Seat, values: int, rounds: int, compression: str) -> Report:
+    """For each round: when this peer saw the plan, when it held the commit with all its bytes, and had applied it."""
+    parameter = nn.Parameter(torch.zeros(values))
+    gradient = torch.randn(values, generator=torch.Generator().manual_seed(seat.rank))
+    report: Report = {"start": [], "end": [], "applied": []}
+    settings = {"target_batch_size": seat.peers, "batch_size_per_step": 1, "compression": compression}
+    with join(seat, torch.optim.SGD([parameter]), **settings) as opt:
+        participant = opt._participant
+        _note_calls(participant.membership.rounds, "planned", report["start"])
+        _note_calls(participant.context.inbox, "deliver", report["end"])
+        for step in range(1, rounds + 1):
+            parameter.grad = gradient.clone()
+            seat.barrier.wait()
+            opt.step()
+            while opt.global_step < step:
+                participant.apply_next(1)
+            report["applied"].append(time.monotonic())
+            assert opt.last_commit is not None
+            assert len(opt.last_commit.shares) == seat.peers
+            seat.barrier.wait()
+    assert len(report["start"]) == rounds, "a round met a fault"
+    return {**report, "bytes": 2 * participant.context.update_bytes * (seat.peers - 1) // seat.peers}
+
+
+def _note_calls(owner: object, name: str, times: list[float]) -> None:
+    method = getattr(owner, name)
+
+    def noted(*arguments: Any) -> Any:
+        times.append(time.monotonic())
+        return method(*arguments)
+
+    setattr(owner, name, noted)
+
+
+def raw_streams(seat: Seat, size: int, rounds: int, folder: str) -> Report:
+    """Each peer sends `size` bytes, shared among the others, and nothing is done with them."""
+    share, report = memoryview(bytearray(size // (seat.peers - 1))), Report(start=[], end=[])
+    arrivals: asyncio.Queue[None] = asyncio.Queue()
+
+    async def take(stream: Stream) -> None:
+        while True:
+            left = share.nbytes
+            while left:
+                left -= (await stream.receive(max_payload=MAX_PAYLOAD))[1].nbytes
+            arrivals.put_nowait(None)
+
+    async def swap() -> None:
+        await asyncio.gather(*(send_bytes(stream, share) for stream in streams), *(arrivals.get() for _ in streams))
+
+    with Peer(PeerSettings(host_maddrs=seat.host_maddrs, port_mapping=False)) as peer:
+        peer.runtime.run(peer.node.serve("/raw", take))
+        (Path(folder) / str(seat.rank)).write_text(peer.addresses[0])
+        seat.barrier.wait()
+        others = [(Path(folder) / str(rank)).read_text() for rank in range(seat.peers) if rank != seat.rank]
+        streams = [peer.runtime.run(peer.node.open(contact, "/raw")) for contact in contacts_of(others)]
+        for _ in range(rounds):
+            seat.barrier.wait()
+            report["start"].append(time.monotonic())
+            peer.runtime.run(swap())
+            report["end"].append(time.monotonic())
+        seat.barrier.wait()
+    return report
+
+
+def memory(seat: Seat, layers: int, shared: bool) -> Report:
+    """Peak resident bytes of AdamW on layers of a million values. The last peer joins late, and serves nobody."""
+    process, steps = psutil.Process(), 15
+    settings = {"target_batch_size": 24, "batch_size_per_step": 4, "max_steps": steps}
+    model = nn.Sequential(*(nn.Linear(1000, 1000, bias=False) for _ in range(layers)))
+    optimizer: torch.optim.Optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+
+    def train_until(step: int) -> None:
+        for taken in range(10**6):
+            if getattr(optimizer, "global_step", taken) >= step:
+                break
+            model(torch.randn(4, 1000)).square().mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+    with contextlib.ExitStack() as stack:
+        late = seat.rank == seat.peers - 1
+        if shared and not late:
+            optimizer = stack.enter_context(join(seat, optimizer, **settings))
+            train_until(2)
+        seat.barrier.wait()
+        if shared and late:
+            optimizer = stack.enter_context(join(seat, optimizer, **settings))
+        seat.barrier.wait()
+        train_until(steps)
+        status = Path("/proc/self/status").read_text()
+        return {
+            "peak": 1024 * int(status.partition("VmHWM:")[2].split()[0]),
+            "daemon": sum(child.memory_info().rss for child in process.children(recursive=True)),
+            "shm": sum(area.size for area in process.memory_maps() if area.path.startswith("/dev/shm")),
+            "samples": getattr(optimizer, "committed_samples", 0),
+        }

@@ -1,0 +1,117 @@
+"""Stock hivemind's side of the trials. Each function runs in one peer's process."""
+
+import time
+from typing import Any
+
+import hivemind
+import torch
+from hivemind.averaging.control import AveragingStage
+from hivemind.compression import Float16Compression, NoCompression, Uniform8BitQuantization
+
+from benchmarks.crew import Report, Seat
+from benchmarks.job import Job
+
+_CODECS = {"none": NoCompression, "fp16": Float16Compression, "int8": Uniform8BitQuantization}
+
+
+def _dht(seat: Seat) -> hivemind.DHT:
+    initial_peers = seat.from_first() if seat.rank else None
+    dht = hivemind.DHT(initial_peers, start=True, host_maddrs=seat.host_maddrs, nat_port_map=False)
+    if seat.rank == 0:
+        seat.from_first([str(address) for address in dht.get_visible_maddrs()])
+    return dht
+
+
+def exchange(seat: Seat, values: int, rounds: int, compression: str, **options: Any) -> Report:
+    """When each all-reduce began and ended. The group is gathered before the clock starts."""
+    gradient = torch.randn(values, generator=torch.Generator().manual_seed(seat.rank))
+    dht = _dht(seat)
+    averager = hivemind.DecentralizedAverager(
+        [gradient.clone()],
+        dht,
+        start=True,
+        prefix="benchmark",
+        target_group_size=seat.peers,
+        min_group_size=seat.peers,
+        compression=_CODECS[compression](),
+        **options,
+    )
+    report = Report(start=[], end=[])
+    for _ in range(rounds):
+        with averager.get_tensors() as tensors:
+            tensors[0].copy_(gradient)
+        seat.barrier.wait()
+        control = averager.step(wait=False, require_trigger=True)
+        while control.stage != AveragingStage.AWAITING_TRIGGER:
+            time.sleep(0.02)
+        seat.barrier.wait()
+        report["start"].append(time.monotonic())
+        control.allow_allreduce()
+        assert len(control.result()) == seat.peers
+        report["end"].append(time.monotonic())
+        with averager.get_tensors() as tensors:
+            assert tensors[0].std() < 0.9, "nothing was averaged"
+    seat.barrier.wait()
+    averager.shutdown()
+    dht.shutdown()
+    return report
+
+
+def _tuned(peers: int, matchmaking_time: float, refresh: float) -> dict[str, Any]:
+    return {
+        "matchmaking_time": matchmaking_time,
+        # It also averages the weights at every step by default, which doubles its traffic.
+        "average_state_every": 10**6,
+        # With the group's size known, matchmaking ends as soon as everyone is there.
+        "averager_opts": {"target_group_size": peers, "request_timeout": matchmaking_time * 0.8},
+        "tracker_opts": {
+            "min_refresh_period": refresh,
+            "default_refresh_period": refresh,
+            "max_refresh_period": 5 * refresh,
+        },
+    }
+
+
+def train(
+    seat: Seat,
+    job: dict[str, Any],
+    warm_up: int,
+    target_batch_size: int,
+    compression: str = "none",
+    tuning: tuple[float, float] | None = None,
+) -> Report:
+    """The same report as `ours.train`. Every micro-batch counts as committed, even if its round failed."""
+    work = Job(**job, rank=seat.rank)
+    dht = _dht(seat)
+    opt = hivemind.Optimizer(
+        dht=dht,
+        run_id="benchmark",
+        optimizer=work.optimizer,
+        scheduler=work.scheduler,
+        target_batch_size=target_batch_size,
+        batch_size_per_step=work.batch_size,
+        grad_compression=_CODECS[compression](),
+        state_averaging_compression=_CODECS[compression](),
+        **(_tuned(seat.peers, *tuning) if tuning else {}),
+    )
+    seat.barrier.wait()
+    epochs: list[int] = []
+    reached: dict[int, float] = {}
+    while opt.local_epoch < work.steps:
+        epochs.append(opt.local_epoch)
+        work.backward()
+        opt.step()
+        opt.zero_grad()
+        reached.setdefault(opt.local_epoch, time.monotonic())
+    last = opt.local_epoch
+    seat.barrier.wait()
+    opt.shutdown()
+    dht.shutdown()
+    first = seat.from_first(min(step for step in reached if step >= warm_up))
+    counted = [seconds for epoch, seconds in zip(epochs, work.durations, strict=True) if epoch >= first]
+    return {
+        "steps": last - first,
+        "seconds": reached[last] - reached[first] if seat.rank == 0 else None,
+        "samples": len(counted) * work.batch_size,
+        "computing": sum(counted),
+    }
