@@ -36,10 +36,10 @@ class CollaborativeOptimizer(torch.optim.Optimizer):
     With `initial_peers=None` it founds a run; with addresses it joins one, and returns with the run's weights loaded.
     Call `step()` after each micro-batch's `backward()`, and `close()` at the end, or use it as a context manager.
 
-    Run settings (`target_batch_size`, `compression`, `strategy`, `max_grad_norm`, `max_staleness`, `min_peers`,
-    `max_steps`, `batch_size_lead`, `averaging_timeout`) are the founder's, and a joiner may leave them out. Peer
-    settings (`host_maddrs`, `identity_path`, `client_mode`, `announce_maddrs`, `address`, `bandwidth`, `port_mapping`,
-    `join_timeout`, `leader_timeout`) are each peer's own. docs/library.md describes them all.
+    Run settings (`target_batch_size`, `compression`, `strategy`, `max_grad_norm`, `max_staleness`, `overlap`,
+    `min_peers`, `max_steps`, `batch_size_lead`, `averaging_timeout`) are the founder's, and a joiner may leave them
+    out. Peer settings (`host_maddrs`, `identity_path`, `client_mode`, `announce_maddrs`, `address`, `bandwidth`,
+    `port_mapping`, `join_timeout`, `leader_timeout`) are each peer's own. docs/library.md describes them all.
     """
 
     def __init__(

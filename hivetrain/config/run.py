@@ -18,11 +18,22 @@ class RunSettings(Settings):
     strategy: Literal["gradients"] = Field(default="gradients", description="What peers contribute to a round.")
     max_grad_norm: float | None = Field(default=None, gt=0, description="Clip the averaged gradient to this norm.")
     max_staleness: int = Field(default=1, ge=0, description="Steps by which a micro-batch may be late.")
+    overlap: bool = Field(default=False, description="Go on computing during the exchange; updates come a step late.")
     min_peers: int = Field(default=1, ge=1, description="Training peers that must join before the first step.")
     max_steps: int | None = Field(default=None, gt=0, description="The step that ends the run.")
     averaging_timeout: float = Field(
         default=120.0, gt=0, description="Most seconds that a round waits for a peer's next part."
     )
+
+    @property
+    def staleness_limit(self) -> int:
+        """With `overlap` every micro-batch may be a step late, and one in flight is late on top of that."""
+        return self.max_staleness + self.overlap
+
+    @property
+    def round_samples(self) -> int:
+        """The samples at which a round opens."""
+        return self.target_batch_size - self.batch_size_lead
 
     @field_validator("run_id")
     @classmethod

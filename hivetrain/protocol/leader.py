@@ -6,9 +6,12 @@ from hivetrain.config.run import RunSettings
 from hivetrain.errors import ProtocolError
 from hivetrain.protocol import timing
 from hivetrain.protocol.commit import Head, PartRecord, Statement
-from hivetrain.protocol.messages import Abandoned, Contact, Hello, Notice, Plan, Status
+from hivetrain.protocol.deposits import Deposits, find_slow
+from hivetrain.protocol.messages import Abandoned, Contact, Enough, Hello, Notice, Plan, Status
 from hivetrain.protocol.roster import Balance, Roster
 from hivetrain.protocol.wire import Message
+
+_SLOW_ROUNDS_TO_BENCH = 3
 
 
 @dataclass(frozen=True)
@@ -45,11 +48,14 @@ class _Round:
     deal: list[Contact]
     # When each reducer was last dealt a part or delivered one.
     progress: dict[str, float]
+    statements: dict[str, Statement]
+    deposited: tuple[str, ...]
     revision: int = 0
+    told_enough: bool = False
+    timings: dict[str, tuple[int, ...]] = field(default_factory=dict)
     dropped: set[str] = field(default_factory=set)
     failed_reducers: set[str] = field(default_factory=set)
     held: dict[int, PartRecord] = field(default_factory=dict)
-    statements: dict[str, Statement] = field(default_factory=dict)
 
     def open_parts(self, reducer: str) -> list[int]:
         return [part for part, contact in enumerate(self.deal) if contact.peer == reducer and part not in self.held]
@@ -72,6 +78,7 @@ class Leader:
         # The term in the high bits keeps a restarted leader's rounds apart from its earlier ones.
         self._last_round = term << 32
         self._round: _Round | None = None
+        self._deposits = Deposits()
         self._started = term > 1 and head.step > 0
 
     @property
@@ -83,6 +90,7 @@ class Leader:
 
     def left(self, peer: str, now: float) -> list[Action]:
         seat, current = self.roster.unseat(peer), self._round
+        self._deposits.cancel([peer])
         # A peer may vanish in mid-round once for free, since laptops do close.
         if current is not None and peer in current.contributors and peer not in current.dropped:
             seat.as_contributor.strike(now, first_free=True)
@@ -98,18 +106,29 @@ class Leader:
         return self._advance(now)
 
     def attested(self, peer: str, statement: Statement, now: float) -> list[Action]:
-        current = self._current(statement.round)
-        if current is None or peer not in current.contributors:
-            return []
-        share = statement.share
-        if share.peer != peer or statement.parent != self.head.hash or len(statement.part_hashes) != self._parts:
-            raise ProtocolError("its statement is not about this round")
-        if not self._oldest_step() <= share.base_step <= self.head.step:
-            raise ProtocolError(f"its work for step {self.head.step + 1} started from step {share.base_step}")
-        current.statements.setdefault(peer, statement)
+        share, current = statement.share, self._current(statement.round)
+        if share.peer != peer or len(statement.part_hashes) != self._parts or share.base_step > self.head.step:
+            raise ProtocolError("its statement is not about this run")
+        if self._deposits.awaits(peer, statement.round):
+            self._deposits.attested(statement)
+        elif current is not None and peer in current.contributors and peer not in current.statements:
+            if statement.parent != self.head.hash or share.base_step < self._oldest_step():
+                raise ProtocolError(f"its work for step {self.head.step + 1} started from step {share.base_step}")
+            current.statements[peer] = statement
         return self._advance(now)
 
+    def stocked(self, reducer: str, peer: str, round_number: int, now: float) -> list[Action]:
+        self._deposits.stocked(reducer, peer, round_number)
+        return self._advance(now)
+
+    def timed(self, reducer: str, round_number: int, timings: tuple[int, ...]) -> None:
+        if (current := self._current(round_number)) is not None:
+            current.timings[reducer] = timings
+
     def abstained(self, peer: str, round_number: int, now: float) -> list[Action]:
+        if self._deposits.awaits(peer, round_number):
+            self._deposits.cancel([peer])
+            return []
         if self._current(round_number) is None:
             return []
         return self._drop(now, contributor=peer) + self._advance(now)
@@ -163,24 +182,47 @@ class Leader:
         return self._round if self._round is not None and self._round.number == round_number else None
 
     def _oldest_step(self) -> int:
-        return self.head.step - self._settings.max_staleness
+        return self.head.step - self._settings.staleness_limit
 
     def _advance(self, now: float) -> list[Action]:
-        return self._open_if_due(now) if self._round is None else self._close_if_whole(self._round, now)
+        if (current := self._round) is None:
+            return self._open_if_due(now)
+        return self._close_if_whole(current, now) or self._hold_if_next_is_full(current, now)
+
+    def _is_full(self, oldest_step: int, now: float) -> bool:
+        counts = {peer: statement.share.samples for peer, statement in self._deposits.usable(oldest_step).items()}
+        return sum((counts | self.roster.waiting_samples(oldest_step, now)).values()) >= self._settings.round_samples
+
+    def _hold_if_next_is_full(self, current: _Round, now: float) -> list[Action]:
+        if not self._settings.overlap or current.told_enough or not self._is_full(self._oldest_step() + 1, now):
+            return []
+        current.told_enough = True
+        return [Tell(None, Enough(step=self.head.step + 1))]
 
     def _open_if_due(self, now: float) -> list[Action]:
         self._started = self._started or len(self.roster.trainers()) >= self._settings.min_peers
-        if self.paused or self.finished or not self._started:
+        oldest, deposits = self._oldest_step(), self._deposits
+        if self.paused or self.finished or not self._started or not self._is_full(oldest, now):
             return []
-        samples = self.roster.waiting_samples(self._oldest_step(), now)
-        if sum(samples.values()) < self._settings.target_batch_size - self._settings.batch_size_lead:
+        deal = self.roster.deal(self._parts, now)
+        reducers = tuple(contact.peer for contact in deal)
+        deposits.cancel_misplaced(reducers, invited_before=now - timing.DEPOSIT_SECONDS)
+        if not self._is_full(oldest, now):
             return []
         self._last_round += 1
-        for peer in samples:
+        sealing = self.roster.waiting_samples(oldest, now)
+        for peer in sealing:
             self.roster.seats[peer].named_in = self._last_round
-        deal = self.roster.deal(self._parts, now)
-        self._round = _Round(self._last_round, tuple(samples), deal, {contact.peer: now for contact in deal})
-        return [self._announce(self._round)]
+        taken = {peer: statement for peer, statement in deposits.usable(oldest).items() if peer not in sealing}
+        late = deposits.too_late(oldest)
+        deposits.cancel({*sealing, *taken, *late})
+        if self._settings.staleness_limit:
+            deposits.invite(self.roster.benched(now), self._last_round, reducers, now)
+        self._round = _Round(
+            self._last_round, (*sealing, *taken), deal, dict.fromkeys(reducers, now), taken, tuple(taken)
+        )
+        text = "this peer's upload outlasted a round and was dropped; ask the organiser to raise max_staleness"
+        return [self._announce(self._round), *(Tell(peer, Notice(text=text)) for peer in late)]
 
     def _announce(self, current: _Round) -> Action:
         reducers = {contact.peer: contact for contact in current.deal}
@@ -193,6 +235,8 @@ class Leader:
             dropped=tuple(sorted(current.dropped)),
             reducers=tuple(reducers.values()),
             deal=tuple(index[contact.peer] for contact in current.deal),
+            deposited=current.deposited,
+            invited=self._deposits.invitations,
         )
         return Tell(None, plan)
 
@@ -235,16 +279,32 @@ class Leader:
         for index, peer in enumerate(current.contributors):
             if peer not in current.dropped and (index in somewhere or peer in unsigned):
                 actions.append(self._bench(peer, now))
+        actions += self._bench_the_slow(current, now)
         self._round = None
         return [*actions, Decide(current.number, current.contributors, parts, statements)]
 
     def _bench(self, peer: str, now: float) -> Action:
         bench = self.roster.seats[peer].as_contributor
         text = (
-            f"this peer's gradients did not reach every reducer in time, so it sits out {bench.strike(now):.0f} s; "
+            f"this peer's gradients did not reach every reducer in time, so no round waits for it for "
+            f"{bench.strike(now):.0f} s; "
             f"each step it must upload {self._parts * self._part_bytes / 1e6:.1f} MB about as fast as the others"
         )
         return Tell(peer, Notice(text=text))
+
+    def _bench_the_slow(self, current: _Round, now: float) -> list[Action]:
+        """Only where they can deposit instead, which makes their work a step late."""
+        actions: list[Action] = []
+        for peer, slow in find_slow(current.contributors, current.timings.values()).items():
+            if (seat := self.roster.seats.get(peer)) is None or not self._settings.staleness_limit:
+                continue
+            seat.slow_rounds = seat.slow_rounds + 1 if slow else 0
+            if seat.slow_rounds >= _SLOW_ROUNDS_TO_BENCH and seat.as_contributor.until <= now:
+                seat.as_reducer.strike(now)
+                rest = seat.as_contributor.strike(now)
+                text = f"this peer's link is much slower than the others', so for {rest:.0f} s it sends its work ahead"
+                actions.append(Tell(peer, Notice(text=text)))
+        return actions
 
     def _abandon(self, current: _Round, now: float) -> list[Action]:
         """Nobody delivered, so there is nothing to step on."""

@@ -15,6 +15,9 @@ class Seal:
     """Encode the finished micro-batches, and call `Member.encoded` with each part."""
 
     plan: Plan
+    # The parent of the first step that can take them.
+    parent_step: int
+    deposit: bool = False
 
 
 @dataclass(frozen=True)
@@ -60,6 +63,14 @@ class Member:
         # This peer's parts, kept until the commit in case they are dealt again.
         self._own: dict[int, tuple[Payload, float]] = {}
         self._last_heard: dict[str, float] = {}
+        # The plan that invited this peer to deposit and, once it has sealed for that, the parts.
+        self._invitation: Plan | None = None
+        self._deposit: dict[int, tuple[Payload, float]] | None = None
+
+    @property
+    def has_deposited(self) -> bool:
+        """If so, the next round takes the deposit, and new work can only join the round after it."""
+        return self._deposit is not None
 
     @property
     def plan(self) -> Plan | None:
@@ -81,15 +92,33 @@ class Member:
         self._last_heard = {peer: at for peer, at in self._last_heard.items() if now - at < timing.STALL_SECONDS}
         subscribe = Subscribe(round=plan.round, revision=plan.revision)
         actions: list[Action] = [ToReducer(reducer, subscribe) for reducer in reducers]
-        if earlier is None and self._me in plan.contributors and self._me not in plan.dropped:
-            actions.append(Seal(plan))
-        return actions + [self._upload(plan, part) for part in moved if part in self._own]
+        actions += [_upload(plan, part, *self._own[part]) for part in moved if part in self._own]
+        return actions + (self._take_part(plan) if earlier is None else [])
 
-    def encoded(self, round_number: int, part: int, payload: Payload, weight: float) -> list[Action]:
-        if (plan := self.plan) is None or plan.round != round_number:
+    def _take_part(self, plan: Plan) -> list[Action]:
+        if self._me in plan.deposited:
+            self._own = self._deposit or {}
+        if self._invitation is None or (self._me, self._invitation.round) not in plan.invited:
+            self._invitation = plan if (self._me, plan.round) in plan.invited else None
+            self._deposit = None
+        seals = self._me in plan.contributors and self._me not in (*plan.dropped, *plan.deposited)
+        return [Seal(plan, plan.parent.step)] if seals else []
+
+    def has_work(self, parent_step: int) -> list[Action]:
+        """Finished micro-batches wait that are fresh enough for the step after `parent_step`."""
+        if self._invitation is None or self._deposit is not None:
+            return []
+        self._deposit = {}
+        return [Seal(self._invitation, parent_step, deposit=True)]
+
+    def encoded(self, seal: Seal, part: int, payload: Payload, weight: float) -> list[Action]:
+        if seal.deposit and seal.plan is self._invitation and self._deposit is not None:
+            self._deposit[part] = payload, weight
+            return [_upload(seal.plan, part, payload, weight, deposit=True)]
+        if seal.deposit or (plan := self.plan) is None or plan.round != seal.plan.round:
             return []
         self._own[part] = payload, weight
-        return [self._upload(plan, part)]
+        return [_upload(plan, part, payload, weight)]
 
     def expects(self, sender: str, reduced: Reduced) -> bool:
         return self._awaiting(sender, reduced) is not None
@@ -139,11 +168,6 @@ class Member:
                 actions += self._fetch(view, [part for part in range(self._parts) if plan.reducer_of(part) in stalled])
         return actions
 
-    def _upload(self, plan: Plan, part: int) -> Action:
-        payload, weight = self._own[part]
-        message = Contribution(round=plan.round, part=part, weight=weight)
-        return ToReducer(plan.reducers[plan.deal[part]], message, payload)
-
     def _awaiting(self, sender: str, reduced: Reduced) -> _Round | None:
         for view in (self._open, *self._incomplete):
             if view is not None and view.plan is not None and view.plan.round == reduced.round:
@@ -175,3 +199,8 @@ class Member:
             assert view.entry is not None
             updates.append(Update(view.entry, tuple(view.reduced[part][1] for part in range(self._parts))))
         return updates
+
+
+def _upload(plan: Plan, part: int, payload: Payload, weight: float, deposit: bool = False) -> Action:
+    message = Contribution(round=plan.round, part=part, weight=weight, deposit=deposit)
+    return ToReducer(plan.reducers[plan.deal[part]], message, payload)

@@ -54,6 +54,13 @@ class Abstention(Message):
     round: Count
 
 
+class Stocked(Message):
+    """This reducer has all its parts of a peer's deposit."""
+
+    round: Count
+    peer: PeerId
+
+
 class Unreachable(Message):
     round: Count
     reducer: PeerId
@@ -87,9 +94,22 @@ class Plan(Message):
     reducers: tuple[Contact, ...]
     # For each part, an index into `reducers`.
     deal: tuple[Count, ...]
+    # Contributors whose parts already lie with the reducers.
+    deposited: tuple[PeerId, ...] = ()
+    # Peers that may deposit for a later round, each with the round whose deal it must follow.
+    invited: tuple[tuple[PeerId, Count], ...] = ()
 
     def reducer_of(self, part: int) -> str:
         return self.reducers[self.deal[part]].peer
+
+    def parts_of(self, reducer: str) -> list[int]:
+        return [part for part in range(len(self.deal)) if self.reducer_of(part) == reducer]
+
+
+class Enough(Message):
+    """The next round is full, so members that overlap should wait for `step` rather than compute more."""
+
+    step: Count
 
 
 class Committed(Message):
@@ -131,6 +151,7 @@ class Contribution(Message):
     round: Count
     part: Count
     weight: Weight
+    deposit: bool = False
 
 
 class Reduced(Message):
@@ -139,6 +160,8 @@ class Reduced(Message):
     round: Count
     part: Count
     absent: Annotated[tuple[Count, ...], Field(max_length=4096)]
+    # With a reducer's last part: the milliseconds that each contributor took to deliver, or 0 if it was not timed.
+    timings: Annotated[tuple[Count, ...], Field(max_length=4096)] = ()
 
 
 # Request streams: one request, then its answers.

@@ -16,6 +16,7 @@ class Reduce:
     payloads: tuple[Payload, ...]
     weights: tuple[float, ...]
     absent: tuple[int, ...]
+    timings: tuple[int, ...]
 
 
 class Reducer:
@@ -35,7 +36,7 @@ class Reducer:
     def planned(self, plan: Plan, now: float) -> list[Reduce]:
         self.plan = plan
         self._awaited -= set(plan.dropped)
-        mine = [part for part in range(len(plan.deal)) if plan.reducer_of(part) == self._me]
+        mine = plan.parts_of(self._me)
         if not self._taken.issuperset(mine):
             self._started = now
             self._progress = dict.fromkeys(plan.contributors, now)
@@ -95,4 +96,10 @@ class Reducer:
             payloads=tuple(payload for payload, _ in present),
             weights=tuple(weight for _, weight in present),
             absent=tuple(index for index, peer in enumerate(contributors) if peer not in inputs),
+            timings=() if self._open or self.plan.revision else tuple(map(self._milliseconds_taken, contributors)),
         )
+
+    def _milliseconds_taken(self, peer: str) -> int:
+        if peer == self._me or peer in self.plan.deposited or peer not in self._awaited:
+            return 0
+        return 1 + int(1000 * (self._progress[peer] - self._started))

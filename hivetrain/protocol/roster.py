@@ -41,6 +41,8 @@ class Seat:
     status: Status | None = None
     # Counts from before this round's seal are already spent.
     named_in: int = 0
+    # Rounds in a row in which it was much slower to deliver than the others.
+    slow_rounds: int = 0
     as_contributor: Bench = field(default_factory=Bench)
     as_reducer: Bench = field(default_factory=Bench)
 
@@ -77,13 +79,18 @@ class Roster:
     def trainers(self) -> list[Seat]:
         return [seat for seat in self.seats.values() if seat.hello.trains and seat.in_sync]
 
-    def waiting_samples(self, oldest_step: int, now: float) -> dict[str, int]:
+    def benched(self, now: float) -> list[str]:
+        """The trainers that a round should not wait for. None, if there is nobody else to hold up."""
         trainers = self.trainers()
         playing = [seat for seat in trainers if seat.as_contributor.until <= now]
         if all(now - seat.last_worked > timing.SILENCE_SECONDS for seat in playing):
-            # There is nobody to hold up.
-            playing = trainers
-        return {seat.contact.peer: count for seat in playing if (count := seat.samples_since(oldest_step))}
+            return []
+        return [seat.contact.peer for seat in trainers if seat.as_contributor.until > now]
+
+    def waiting_samples(self, oldest_step: int, now: float) -> dict[str, int]:
+        benched = self.benched(now)
+        counts = {seat.contact.peer: seat.samples_since(oldest_step) for seat in self.trainers()}
+        return {peer: count for peer, count in counts.items() if count and peer not in benched}
 
     def deal(self, parts: int, now: float, without: Iterable[str] = ()) -> list[Contact]:
         """A reducer for each of `parts` parts, interleaved so that all reducers start at once."""

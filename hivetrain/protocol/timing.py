@@ -11,6 +11,8 @@ MIN_RATE = 125_000
 STRAGGLER_FACTOR = 8.0
 # After a commit, a reducer that sends nothing for this long is passed over for another source.
 STALL_SECONDS = 2.0
+# A deposit that is not whole by then is asked for afresh. Nobody waits for it meanwhile.
+DEPOSIT_SECONDS = 600.0
 
 
 def part_patience(part_bytes: int, reducers: int, ceiling: float) -> float:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from hivetrain.compression import get_codec
 from hivetrain.protocol.commit import MAX_LOSS, MAX_POSITION_RANGES, Share, Statement, pack_bits
 from hivetrain.protocol.manifest import Manifest
-from hivetrain.protocol.messages import Plan
+from hivetrain.protocol.member import Seal
 from hivetrain.protocol.wire import Payload, digest
 from hivetrain.strategies.gradients import Accumulator
 from hivetrain.swarm.inbox import Inbox, Sync
@@ -76,7 +76,7 @@ class Contributor:
         self._offered = self._too_late = 0
         self._warned: dict[str, float] = {}
 
-    def add(self, batch: MicroBatch, max_staleness: int, seconds: float) -> None:
+    def add(self, batch: MicroBatch, staleness_limit: int, seconds: float) -> None:
         """Add the parameters' gradients, which took `seconds`, unless they are non-finite or too late to count."""
         position = self.position
         self.position += batch.samples
@@ -84,10 +84,10 @@ class Contributor:
             return
         gradients = self._accumulator.take_gradients()
         if gradients is None:
-            self._warn("Dropped a micro-batch whose gradients are not finite; check the data and the precision")
+            self._warn("Dropped a micro-batch whose gradients are not finite; check the data and the learning rate")
         elif all(gradient is None for gradient in gradients):
             self._warn("step() found no gradients; call backward() before it")
-        elif (tally := self._claim(max_staleness, seconds)) is not None:
+        elif (tally := self._claim(staleness_limit, seconds)) is not None:
             added = False
             try:
                 self._accumulator.add(gradients, batch.weight / (tally.weight + batch.weight), not tally.samples)
@@ -102,14 +102,14 @@ class Contributor:
                         self.tally = Tally()
                     self._inbox.changed.notify_all()
 
-    def _claim(self, max_staleness: int, seconds: float) -> Tally | None:
+    def _claim(self, staleness_limit: int, seconds: float) -> Tally | None:
         inbox, step = self._inbox, self._replica.step
         self._offered += 1
         with inbox.changed:
             inbox.changed.wait_for(lambda: not self._seals or inbox.error is not None)
             if inbox.sync is not Sync.IN_SYNC or self._seals:
                 return None
-            if (late := inbox.awaited_step - step) > max_staleness:
+            if (late := inbox.awaited_step - step) > staleness_limit:
                 self._too_late += late > 1
                 # A few are lost on any busy machine.
                 if late > 1 and 4 * self._too_late > self._offered:
@@ -119,8 +119,9 @@ class Contributor:
                         *(seconds, late, seconds / late),
                     )
                 return None
-            too_old = self.tally.base_step < inbox.awaited_step - max_staleness
-            if too_old or not self.tally.samples or len(self.tally.positions) >= MAX_POSITION_RANGES:
+            if inbox.next_parent - step > staleness_limit:
+                return None
+            if not self.waiting_samples(staleness_limit) or len(self.tally.positions) >= MAX_POSITION_RANGES:
                 self.tally = Tally(base_step=step)
             self._adding = True
             return self.tally
@@ -129,6 +130,12 @@ class Contributor:
         if time.monotonic() - self._warned.get(text, -math.inf) > _SECONDS_BETWEEN_WARNINGS:
             self._warned[text] = time.monotonic()
             logger.warning(text, *values)
+
+    def waiting_samples(self, staleness_limit: int) -> int:
+        """The samples that a round has yet to seal, and that are fresh enough for it."""
+        with self._inbox.changed:
+            fresh = self.tally.base_step >= self._inbox.next_parent - staleness_limit
+            return self.tally.samples if fresh and not self._seals else 0
 
     def discard(self) -> None:
         with self._inbox.changed:
@@ -140,15 +147,15 @@ class Contributor:
             self._seals += 1
 
     def seal(
-        self, plan: Plan, manifest: Manifest, bytes_sent: int, emit: Callable[[int, Payload, float], None]
+        self, order: Seal, manifest: Manifest, bytes_sent: int, emit: Callable[[int, Payload, float], None]
     ) -> Statement | None:
         """Encode the accumulator part by part. Returns None if it holds nothing that the round may take."""
-        inbox = self._inbox
+        inbox, plan = self._inbox, order.plan
         try:
             with inbox.changed:
                 inbox.changed.wait_for(lambda: not self._adding)
                 tally, self.tally, self.sealed_round = self.tally, Tally(), plan.round
-                fresh = 0 <= plan.parent.step - tally.base_step <= manifest.settings.max_staleness
+                fresh = 0 <= order.parent_step - tally.base_step <= manifest.settings.staleness_limit
                 if not (tally.samples and fresh and inbox.sync is Sync.IN_SYNC):
                     return None
             hashes = []

@@ -34,6 +34,10 @@ class Inbox:
     history: deque[Update] = field(default_factory=deque)
     # The step that the open round will make or, between rounds, the last one committed.
     awaited_step: int = 0
+    # The parent of the first step that a micro-batch finished now can join.
+    next_parent: int = 0
+    # With `overlap`: the step to wait for, because the round after it is full.
+    held_for: int = 0
     # Raised in the caller once it has applied what is pending.
     error: BaseException | None = None
     _fingerprints: dict[tuple[int, bool], Fingerprint] = field(default_factory=dict)
@@ -43,9 +47,10 @@ class Inbox:
         with self.changed:
             return bool(self.pending) and len(self.pending) * self.pending[0].size > self.backlog_budget
 
-    def set_awaited(self, step: int) -> None:
+    def set_awaited(self, step: int, has_deposited: bool) -> None:
         with self.changed:
-            self.awaited_step = step
+            self.awaited_step, self.next_parent = step, step + has_deposited
+            self.held_for = min(self.held_for, step)
             self.changed.notify_all()
 
     def deliver(self, update: Update) -> None:

@@ -174,6 +174,8 @@ class Leading:
                 self._do(leader.attested(peer, key.open(Statement, signed), now))
             case messages.Abstention():
                 self._do(leader.abstained(peer, message.round, now))
+            case messages.Stocked():
+                self._do(leader.stocked(peer, message.peer, message.round, now))
             case messages.Unreachable():
                 why = "another peer cannot reach it; open its port, or use client_mode"
                 self._do(leader.reducer_failed(message.reducer, message.round, why, now))
@@ -194,6 +196,8 @@ class Leading:
             why = str(error) if payload.nbytes else "no contributor's part reached it"
             self._do(self._leader.reducer_failed(reducer, reduced.round, why, now))
         else:
+            if reduced.timings:
+                self._leader.timed(reducer, reduced.round, reduced.timings)
             record = PartRecord(hash=part_hash, absent=reduced.absent)
             self._do(self._leader.part_held(reducer, reduced.round, reduced.part, record, now))
 

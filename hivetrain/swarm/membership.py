@@ -38,6 +38,7 @@ class Membership:
         self._follower: asyncio.Task[None] | None = None
         self._last_heard = 0.0
         self._welcomed = False
+        self._last_notice = ""
         # The step up to which the leader has counted `committed_samples`.
         self._counted_until = 0
 
@@ -75,6 +76,7 @@ class Membership:
                 sealed_round=contributor.sealed_round if contributor else 0,
             )
         self.tell_leader(status)
+        self.rounds.deposit_if_invited()
 
     async def _keep_time(self) -> None:
         context, last_report = self._context, 0.0
@@ -177,12 +179,20 @@ class Membership:
                 entry = Entry(founder.open(Commit, signed), signed)
                 self._context.log.append(entry)
                 self.committed(entry)
+            case messages.Enough(step=step):
+                with self._context.inbox.changed:
+                    self._context.inbox.held_for = step
             case messages.Abandoned():
                 self.rounds.abandoned()
             case messages.Fingerprinted(fingerprint=signed):
                 self._context.inbox.compare(founder.open(Fingerprint, signed), leaders=True)
             case messages.Notice(text=text):
-                logger.warning("The leader says: %s", printable(text))
+                logger.log(
+                    logging.DEBUG if text == self._last_notice else logging.WARNING,
+                    "The leader says: %s",
+                    printable(text),
+                )
+                self._last_notice = text
             case messages.Heartbeat():
                 pass
             case _:

@@ -73,18 +73,23 @@ class Participant:
         return self.context.log.entry_at(step).commit
 
     def step(self, batch: MicroBatch) -> None:
-        """Add the micro-batch; then, if a round is open or this peer alone has filled one, wait and apply it."""
+        """Add the micro-batch; then, if a round is open or this peer alone has filled one, wait and apply it.
+
+        With `overlap`, an open round is waited for only once the round after it is full.
+        """
         context, inbox, contributor = self.context, self.context.inbox, self.contributor
         assert contributor is not None
         settings = context.manifest.settings
-        contributor.add(batch, settings.max_staleness, time.monotonic() - self._last_returned)
+        contributor.add(batch, settings.staleness_limit, time.monotonic() - self._last_returned)
         self._report()
-        full = settings.target_batch_size - settings.batch_size_lead
+
+        def has_filled_a_round() -> bool:
+            return contributor.waiting_samples(settings.staleness_limit) >= settings.round_samples
+
         with inbox.changed:
             inbox.changed.wait_for(
                 lambda: (
-                    contributor.tally.samples < full
-                    or contributor.tally.base_step < inbox.awaited_step - settings.max_staleness
+                    not has_filled_a_round()
                     or inbox.awaited_step > context.replica.step
                     or inbox.sync is not Sync.IN_SYNC
                     or inbox.error is not None
@@ -92,6 +97,8 @@ class Participant:
             )
             # Only the round that is open now: a slow peer that also waited for the next would never compute.
             awaited = inbox.awaited_step
+            if settings.overlap and not has_filled_a_round() and not context.is_last(awaited):
+                awaited = max(awaited - 1, inbox.held_for)
         self._catch_up(awaited)
         self._last_returned = time.monotonic()
 

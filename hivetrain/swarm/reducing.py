@@ -7,9 +7,10 @@ from dataclasses import dataclass, field
 
 from hivetrain.errors import ProtocolError
 from hivetrain.network.stream import FRAME_SECONDS, MAX_PAYLOAD, Stream
-from hivetrain.protocol.messages import Contribution, Plan, Reduced, Subscribe
+from hivetrain.protocol.deposits import Depot
+from hivetrain.protocol.messages import Contribution, Plan, Reduced, Stocked, Subscribe
 from hivetrain.protocol.reducer import Reduce, Reducer
-from hivetrain.protocol.wire import Payload, encode_message
+from hivetrain.protocol.wire import Message, Payload, encode_message
 from hivetrain.swarm.context import RunContext
 
 logger = logging.getLogger(__name__)
@@ -25,27 +26,38 @@ class _Results:
 
 
 class Reducing:
-    def __init__(self, context: RunContext, on_reduced: Callable[[str, Reduced, Payload], None]) -> None:
+    def __init__(
+        self,
+        context: RunContext,
+        on_reduced: Callable[[str, Reduced, Payload], None],
+        tell_leader: Callable[[Message], None],
+    ) -> None:
         self._context = context
+        self._tell_leader = tell_leader
         self._on_reduced = on_reduced
         self._me = context.peer.peer_id
         self._reducer: Reducer | None = None
+        self._depot = Depot(self._me)
         self._latest = (0, 0)
         self._planned = asyncio.Event()
         self._results: dict[int, _Results] = {}
 
     def planned(self, plan: Plan) -> None:
-        context = self._context
+        context, deposited = self._context, []
         if self._reducer is None or self._reducer.plan.round != plan.round:
             timeout = context.manifest.settings.averaging_timeout
             self._reducer = Reducer(self._me, plan, context.part_sizes[0], timeout)
+            deposited = self._depot.opened(plan)
             self._results[plan.round] = _Results()
             if len(self._results) > _ROUNDS_KEPT:
                 del self._results[min(self._results)]
         self._latest = plan.round, plan.revision
         self._planned.set()
         self._planned = asyncio.Event()
-        self._start(self._reducer.planned(plan, context.runtime.now()))
+        now = context.runtime.now()
+        self._start(self._reducer.planned(plan, now))
+        for peer, contribution, payload in deposited:
+            self._start(self._reducer.received(peer, contribution, payload, now))
 
     def round_over(self) -> None:
         self._reducer = None
@@ -77,17 +89,25 @@ class Reducing:
                 self._send(stream, *frame)
 
     def contribute(self, peer: str, contribution: Contribution, payload: Payload) -> None:
-        context, reducer = self._context, self._reducer
-        if reducer is None or not reducer.wants(peer, contribution):
-            return
+        reducer = self._reducer
+        if contribution.deposit:
+            wanted = self._depot.wants(peer, contribution) and self._is_sound(peer, contribution, payload)
+            if wanted and self._depot.received(peer, contribution, payload):
+                self._tell_leader(Stocked(round=contribution.round, peer=peer))
+        elif reducer is not None and reducer.wants(peer, contribution):
+            if self._is_sound(peer, contribution, payload):
+                self._start(reducer.received(peer, contribution, payload, self._context.runtime.now()))
+            else:
+                self._start(reducer.gave_up_on(peer))
+
+    def _is_sound(self, peer: str, contribution: Contribution, payload: Payload) -> bool:
         try:
             if peer != self._me:
-                context.codec.check(payload, len(context.manifest.parts[contribution.part]))
+                self._context.codec.check(payload, len(self._context.manifest.parts[contribution.part]))
         except ProtocolError as error:
             logger.warning("Left out a part from %s: %s", peer, error)
-            self._start(reducer.gave_up_on(peer))
-        else:
-            self._start(reducer.received(peer, contribution, payload, context.runtime.now()))
+            return False
+        return True
 
     def _start(self, jobs: Iterable[Reduce]) -> None:
         for job in jobs:
@@ -102,7 +122,7 @@ class Reducing:
             )
         else:
             payload = job.payloads[0] if job.payloads else memoryview(b"")
-        reduced = Reduced(round=job.round, part=job.part, absent=job.absent)
+        reduced = Reduced(round=job.round, part=job.part, absent=job.absent, timings=job.timings)
         if (results := self._results.get(job.round)) is not None:
             results.frames.append((encode_message(reduced), payload))
             for stream in results.subscribers.values():

@@ -26,7 +26,7 @@ class Rounds:
 
     def __init__(self, context: RunContext, contributor: Contributor | None, tell_leader: Callable[[Message], None]):
         self.member = Member(context.peer.peer_id, context.replica.head, len(context.part_sizes))
-        self.reducing = Reducing(context, self._reduced)
+        self.reducing = Reducing(context, self._reduced, tell_leader)
         # The leader's own member passes on each reduced part that it gets, and each whole update.
         self.on_part: Callable[[str, Reduced, bytes, Payload], None] | None = None
         self.on_update: Callable[[Update], None] | None = None
@@ -47,19 +47,32 @@ class Rounds:
         with self._context.inbox.changed:
             self.reducing.planned(plan)
             self._do(actions)
-            self._context.inbox.set_awaited(plan.parent.step + 1)
+            self._publish_awaited()
+            self.deposit_if_invited()
         self._uplinks.close_unused(plan.round)
+
+    def deposit_if_invited(self) -> None:
+        context = self._context
+        with context.inbox.changed:
+            waiting = self._contributor and self._contributor.waiting_samples(context.manifest.settings.staleness_limit)
+            if waiting and (actions := self.member.has_work(context.inbox.next_parent)):
+                self._do(actions)
+                self._publish_awaited()
+
+    def _publish_awaited(self) -> None:
+        member = self.member
+        self._context.inbox.set_awaited(member.head.step + (member.plan is not None), member.has_deposited)
 
     def committed(self, entry: Entry) -> None:
         actions = self.member.committed(entry, self._context.runtime.now())
         self.reducing.round_over()
-        self._context.inbox.set_awaited(entry.commit.step)
+        self._publish_awaited()
         self._do(actions)
 
     def abandoned(self) -> None:
         self.member.abandoned()
         self.reducing.round_over()
-        self._context.inbox.set_awaited(self.member.head.step)
+        self._publish_awaited()
 
     def tick(self, now: float) -> None:
         self.reducing.tick(now)
@@ -73,25 +86,25 @@ class Rounds:
                         self.reducing.contribute(self._me, message, payload)
                 case ToReducer():
                     self._uplinks.send(action)
-                case Seal(plan):
-                    self._start_sealing(plan)
+                case Seal():
+                    self._start_sealing(action)
                 case Fetch():
                     self._context.tasks.spawn(self._fetch(self.member, action))
                 case Update():
                     self._deliver(action)
 
-    def _start_sealing(self, plan: Plan) -> None:
-        context, contributor = self._context, self._contributor
+    def _start_sealing(self, order: Seal) -> None:
+        context, contributor, plan = self._context, self._contributor, order.plan
         if contributor is None:
             self._tell_leader(Abstention(round=plan.round))
             return
         bytes_sent = context.take_bytes_sent()
 
         def emit(part: int, payload: Payload, weight: float) -> None:
-            context.runtime.loop.call_soon_threadsafe(self._encoded, plan.round, part, payload, weight)
+            context.runtime.loop.call_soon_threadsafe(self._encoded, order, part, payload, weight)
 
         def seal() -> Message:
-            statement = contributor.seal(plan, context.manifest, bytes_sent, emit)
+            statement = contributor.seal(order, context.manifest, bytes_sent, emit)
             if statement is None:
                 return Abstention(round=plan.round)
             return Attestation(statement=context.node.identity.sign(statement))
@@ -102,8 +115,8 @@ class Rounds:
         contributor.expect_seal()
         context.tasks.spawn(report(context.runtime.loop.run_in_executor(context.runtime.encoder, seal)))
 
-    def _encoded(self, round_number: int, part: int, payload: Payload, weight: float) -> None:
-        self._do(self.member.encoded(round_number, part, payload, weight))
+    def _encoded(self, order: Seal, part: int, payload: Payload, weight: float) -> None:
+        self._do(self.member.encoded(order, part, payload, weight))
 
     def _reduced(self, sender: str, reduced: Reduced, payload: Payload) -> None:
         if self.member.expects(sender, reduced):

@@ -50,7 +50,7 @@ class Uplinks:
             self._links[peer] = _Link(action.message.round)
             self._context.tasks.spawn(self._listen(action.reducer, self._links[peer]))
         link = self._links[peer]
-        link.round = action.message.round
+        link.round = max(link.round, action.message.round)
         if link.stream is None:
             link.backlog.append(action)
         elif link.stream.queued > 2 * self._context.update_bytes + MAX_PAYLOAD:

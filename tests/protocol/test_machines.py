@@ -6,9 +6,10 @@ from hivetrain.config.run import RunSettings
 from hivetrain.errors import ProtocolError
 from hivetrain.protocol import timing
 from hivetrain.protocol.commit import Commit, Entry, Head, PartRecord, Share, Statement, Update
+from hivetrain.protocol.deposits import find_slow
 from hivetrain.protocol.leader import Decide, Expel, Leader, Tell
 from hivetrain.protocol.member import Fetch, Member, Seal, ToReducer
-from hivetrain.protocol.messages import Abandoned, Contact, Contribution, Hello, Plan, Reduced, Status
+from hivetrain.protocol.messages import Abandoned, Contact, Contribution, Enough, Hello, Plan, Reduced, Status
 from hivetrain.protocol.reducer import Reducer
 from hivetrain.protocol.signing import Signed
 from hivetrain.protocol.wire import digest
@@ -195,9 +196,9 @@ def hand(member, sender, part, payload=BYTES):
 
 def test_a_member_seals_once_and_sends_again_only_what_was_dealt_again():
     member = Member("c", HEAD, PARTS)
-    assert Seal(plan_of()) in member.planned(plan_of(), 0)
+    assert Seal(plan_of(), 5) in member.planned(plan_of(), 0)
     for part in range(PARTS):
-        member.encoded(ROUND, part, BYTES, 1)
+        member.encoded(Seal(plan_of(), 5), part, BYTES, 1)
     again = member.planned(plan_of("aaa", revision=1), 1)
     assert [type(action) for action in again] == [ToReducer, ToReducer]
     assert (again[1].reducer.peer, again[1].message.part) == ("a", 2)
@@ -242,3 +243,70 @@ def test_coming_back_does_not_clear_a_bench():
     leader.reported("a", status(), 2)
     assert {contact.peer for contact in leader.roster.deal(PARTS, 2)} == {"b", "c"}
     assert {contact.peer for contact in leader.roster.deal(PARTS, 20)} == {"a", "b", "c"}
+
+
+def test_a_slow_contributor_is_told_from_a_slow_reducer():
+    # Each row is one reducer's. d is slow, and so sees everyone else arrive late.
+    timings = [(0, 60, 70, 400), (65, 0, 60, 380), (70, 62, 0, 390), (400, 410, 390, 0)]
+    assert find_slow("abcd", timings) == {"a": False, "b": False, "c": False, "d": True}
+    assert find_slow("ad", [(0, 400), (50, 0)]) == {}
+
+
+def finish_round(leader, plan, now):
+    for peer in set(plan.contributors) - set(plan.deposited):
+        work = statement(peer, leader.head.step).model_copy(update={"round": plan.round})
+        leader.attested(peer, work, now)
+    (*_, decision) = [a for p in range(PARTS) for a in leader.part_held(plan.reducer_of(p), plan.round, p, WHOLE, now)]
+    leader.committed(Head(step=leader.head.step + 1, hash=HEAD.hash), now)
+    return decision
+
+
+def next_plan(leader, samples=30):
+    return leader.reported("a", status(samples, leader.head.step, 2**40), 1)[0].message
+
+
+def leader_with_a_deposit_on_its_way():
+    leader = leader_of()
+    leader.roster.seats["c"].as_contributor.strike(0)
+    leader.roster.seats["c"].as_reducer.strike(0)
+    assert leader.reported("c", status(30), 0) == []
+    plan = leader.reported("a", status(30), 0)[0].message
+    assert (plan.contributors, plan.invited) == (("a",), (("c", ROUND),))
+    leader.attested("c", statement("c"), 0)
+    leader.stocked("a", "c", ROUND, 0)
+    finish_round(leader, plan, 1)
+    return leader
+
+
+def test_a_whole_deposit_counts_toward_the_next_round():
+    leader = leader_with_a_deposit_on_its_way()
+    leader.stocked("b", "c", ROUND, 1)
+    plan = next_plan(leader, samples=20)
+    assert (plan.contributors, plan.deposited, plan.invited) == (("a", "c"), ("c",), (("c", ROUND + 1),))
+    assert [work.share.peer for work in finish_round(leader, plan, 1).statements] == ["a", "c"]
+
+
+def test_no_round_waits_for_a_deposit_or_takes_a_stale_one():
+    leader = leader_with_a_deposit_on_its_way()
+    plan = next_plan(leader)
+    assert (plan.contributors, plan.invited) == (("a",), (("c", ROUND),))
+    leader.reported("a", status(0, sealed_round=plan.round), 1)
+    finish_round(leader, plan, 1)
+    leader.stocked("b", "c", ROUND, 1)
+    plan = next_plan(leader)
+    assert (plan.contributors, plan.invited) == (("a",), (("c", ROUND + 2),))
+
+
+def test_a_deposit_with_reducers_that_have_changed_is_asked_for_again():
+    leader = leader_with_a_deposit_on_its_way()
+    leader.stocked("b", "c", ROUND, 1)
+    leader.left("b", 1)
+    plan = next_plan(leader)
+    assert (plan.contributors, plan.invited) == (("a",), (("c", ROUND + 1),))
+
+
+def test_with_overlap_members_are_held_once_the_next_round_is_full():
+    leader, _ = leader_in_a_round(overlap=True)
+    assert leader.reported("a", status(29, sealed_round=ROUND), 1) == []
+    assert leader.reported("b", status(1, sealed_round=ROUND), 1) == [Tell(None, Enough(step=6))]
+    assert leader.reported("b", status(2, sealed_round=ROUND), 1) == []

@@ -1,0 +1,130 @@
+"""How a peer on a slow link contributes without being waited for.
+
+The leader finds such a peer from the reducers' timings and benches it. A plan then invites it to *deposit*: to send its
+parts to that plan's reducers while the others compute. Once every reducer has them, the next round takes them.
+"""
+
+import statistics
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, field
+
+from hivetrain.protocol.commit import Statement
+from hivetrain.protocol.messages import Contribution, Plan
+from hivetrain.protocol.wire import Payload
+
+# A contributor is slow if it takes this many times as long as is typical, and these milliseconds on top.
+_SLOW_FACTOR, _SLOW_MARGIN_MS = 2, 100
+_FEWEST_TO_COMPARE = 3
+
+
+def find_slow(contributors: Sequence[str], timings: Iterable[Sequence[int]]) -> dict[str, bool]:
+    """Whether each contributor that was timed is slow. Medians, since a slow reducer sees everyone arrive late."""
+    seen: dict[str, list[int]] = {}
+    for milliseconds in timings:
+        for peer, taken in zip(contributors, milliseconds, strict=False):
+            if taken:
+                seen.setdefault(peer, []).append(taken)
+    if len(seen) < _FEWEST_TO_COMPARE:
+        return {}
+    usual = {peer: statistics.median_low(times) for peer, times in seen.items()}
+    limit = _SLOW_FACTOR * statistics.median_low(usual.values()) + _SLOW_MARGIN_MS
+    return {peer: taken > limit for peer, taken in usual.items()}
+
+
+@dataclass
+class _Deposit:
+    round: int
+    deal: tuple[str, ...]
+    invited_at: float
+    lacking: set[str]
+    statement: Statement | None = None
+
+    @property
+    def whole(self) -> Statement | None:
+        return None if self.lacking else self.statement
+
+
+class Deposits:
+    """The leader's record: at most one deposit a peer, so that its uploads never queue behind each other."""
+
+    def __init__(self) -> None:
+        self._open: dict[str, _Deposit] = {}
+
+    @property
+    def invitations(self) -> tuple[tuple[str, int], ...]:
+        return tuple((peer, deposit.round) for peer, deposit in self._open.items())
+
+    def invite(self, peers: Iterable[str], round_number: int, deal: tuple[str, ...], now: float) -> None:
+        for peer in peers:
+            self._open.setdefault(peer, _Deposit(round_number, deal, now, set(deal)))
+
+    def awaits(self, peer: str, round_number: int) -> bool:
+        return peer in self._open and self._open[peer].round == round_number
+
+    def attested(self, statement: Statement) -> None:
+        self._open[statement.share.peer].statement = statement
+
+    def stocked(self, reducer: str, peer: str, round_number: int) -> None:
+        if self.awaits(peer, round_number):
+            self._open[peer].lacking.discard(reducer)
+
+    def usable(self, oldest_step: int) -> dict[str, Statement]:
+        whole = {peer: statement for peer, deposit in self._open.items() if (statement := deposit.whole)}
+        return {peer: statement for peer, statement in whole.items() if statement.share.base_step >= oldest_step}
+
+    def too_late(self, oldest_step: int) -> list[str]:
+        usable = self.usable(oldest_step)
+        return [peer for peer, deposit in self._open.items() if deposit.whole and peer not in usable]
+
+    def cancel(self, peers: Collection[str]) -> None:
+        self._open = {peer: deposit for peer, deposit in self._open.items() if peer not in peers}
+
+    def cancel_misplaced(self, deal: tuple[str, ...], invited_before: float) -> None:
+        """Those that lie with other reducers than the next round's, and those that may never be whole."""
+        self.cancel(
+            [
+                peer
+                for peer, deposit in self._open.items()
+                if deposit.deal != deal or (deposit.invited_at < invited_before and not deposit.whole)
+            ]
+        )
+
+
+@dataclass
+class _Shelf:
+    round: int
+    lacking: set[int]
+    parts: list[tuple[Contribution, Payload]] = field(default_factory=list)
+
+
+class Depot:
+    """The deposits that a reducer holds."""
+
+    def __init__(self, me: str) -> None:
+        self._me = me
+        self._shelves: dict[str, _Shelf] = {}
+
+    def opened(self, plan: Plan) -> list[tuple[str, Contribution, Payload]]:
+        """Call once a round. Returns the deposited parts that the round takes, as contributions to it."""
+        taken = [
+            (peer, Contribution(round=plan.round, part=held.part, weight=held.weight), payload)
+            for peer in plan.deposited
+            if peer in self._shelves
+            for held, payload in self._shelves[peer].parts
+        ]
+        self._shelves = {peer: shelf for peer, shelf in self._shelves.items() if (peer, shelf.round) in plan.invited}
+        for peer, round_number in plan.invited:
+            if round_number == plan.round:
+                self._shelves[peer] = _Shelf(round_number, set(plan.parts_of(self._me)))
+        return taken
+
+    def wants(self, peer: str, contribution: Contribution) -> bool:
+        shelf = self._shelves.get(peer)
+        return shelf is not None and shelf.round == contribution.round and contribution.part in shelf.lacking
+
+    def received(self, peer: str, contribution: Contribution, payload: Payload) -> bool:
+        """Call with a payload that is wanted and checked. Returns whether this reducer now has all its parts."""
+        shelf = self._shelves[peer]
+        shelf.lacking.remove(contribution.part)
+        shelf.parts.append((contribution, payload))
+        return not shelf.lacking
