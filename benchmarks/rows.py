@@ -15,7 +15,7 @@ Line = tuple[str, str, str, str]
 LINKS = [50.0] * 4
 # Stock hivemind's best settings here: its averager's part size, and (matchmaking, progress refresh) in seconds.
 BEST_PART_BYTES = 2**21
-BEST_TUNING = {"loopback": (0.3, 0.1), "links": (1.0, 0.1)}
+BEST_TUNING = {"loopback": (0.15, 0.05), "links": (1.0, 0.1)}
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,8 @@ class Bench:
         return run_trial(f"benchmarks.{function}", peers, path=path, **arguments)
 
     def train(self, side: str, peers: int, steps: int, size: str = "reference", **arguments: Any) -> Training:
-        job = {"data": self.data, "steps": steps, "size": size}
+        # The larger model's micro-batch is small, so that the one in flight does not hide the exchange.
+        job = {"data": self.data, "steps": steps, "size": size, "batch_size": 16 if size == "reference" else 4}
         return Training.of(self.trial(f"{side}:train", peers, job=job, **{"warm_up": 2, **arguments}))
 
     def in_turn(self, *trials: Callable[[], Training]) -> list[Training]:
@@ -117,18 +118,21 @@ def links(bench: Bench) -> Iterator[Line]:
     seconds, wire = _round_seconds(reports), reports[0]["bytes"] * 8e-6 / LINKS[0]
     ratio = f"{(seconds - 4 * ROUND_TRIP_SECONDS) / wire:.2f}x, plus four round trips"
     yield "Links: exchange of 5M values, 4 peers", f"{seconds:.2f} s", f"bytes / bandwidth {wire:.2f} s", ratio
-    work: dict[str, Any] = {"size": "5M", "links": LINKS, "target_batch_size": 64}
-    ours, tuned = bench.in_turn(
-        lambda: bench.train("ours", 4, 9, **work),
+    work: dict[str, Any] = {"size": "5M", "links": LINKS, "target_batch_size": 48}
+    ours, overlapped, tuned = bench.in_turn(
+        lambda: bench.train("ours", 4, 8, **work),
+        lambda: bench.train("ours", 4, 12, overlap=True, **work),
         lambda: bench.train("stock", 4, 5, warm_up=1, compression="fp16", tuning=BEST_TUNING["links"], **work),
     )
     defaults = bench.train("stock", 4, 3, warm_up=1, compression="fp16", **work)
     ratio = f"{ours.steps_per_second / tuned.steps_per_second:.2f}x the steps"
-    yield "Links: 5M parameters, 4 peers, target 64", str(ours), f"stock fp16 {tuned} (defaults {defaults})", ratio
+    yield "Links: 5M parameters, 4 peers, target 48", str(ours), f"stock fp16 {tuned} (defaults {defaults})", ratio
+    ratio = f"{overlapped.samples_per_second / ours.samples_per_second:.2f}x the samples"
+    yield "The same with overlap", str(overlapped), "without it", ratio
 
 
 def stragglers(bench: Bench) -> Iterator[Line]:
-    work: dict[str, Any] = {"steps": 22, "target_batch_size": 512}
+    work: dict[str, Any] = {"steps": 16, "target_batch_size": 512}
     three, *others = bench.in_turn(
         lambda: bench.train("ours", 3, links=LINKS[:3], **work),
         lambda: bench.train("ours", 4, links=LINKS, slowdown=10, **work),
@@ -141,15 +145,6 @@ def stragglers(bench: Bench) -> Iterator[Line]:
             f"the other three alone {three.samples_per_second:.0f} samples/s",
             f"{four.samples_per_second / three.samples_per_second:.0%}",
         )
-
-
-def overlap(bench: Bench) -> Iterator[Line]:
-    work: dict[str, Any] = {"steps": 12, "size": "5M", "links": LINKS, "target_batch_size": 32}
-    overlapped, blocking = bench.in_turn(
-        lambda: bench.train("ours", 4, overlap=True, **work), lambda: bench.train("ours", 4, **work)
-    )
-    ratio = f"{overlapped.samples_per_second / blocking.samples_per_second:.2f}x the samples"
-    yield "Links: 5M parameters, 4 peers, overlap", str(overlapped), f"without it {blocking}", ratio
 
 
 def memory(bench: Bench) -> Iterator[Line]:
@@ -202,8 +197,8 @@ def lateness_loss(bench: Bench) -> Iterator[Line]:
 ROWS: dict[str, Callable[[Bench], Iterator[Line]]] = {
     row.__name__: row
     for row in (
-        *(exchange, codec, computing, alone, links, stragglers, overlap),
+        *(exchange, codec, computing, alone, links, stragglers),
         *(memory, startup, compression_loss, lateness_loss),
     )
 }
-SHAPED_ROWS = {"links", "stragglers", "overlap", "lateness_loss"}
+SHAPED_ROWS = {"links", "stragglers", "lateness_loss"}

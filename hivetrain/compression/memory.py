@@ -1,5 +1,6 @@
 """The codecs' working memory, and the moves of encoded bytes between a device and the host."""
 
+import mmap
 import threading
 import weakref
 from collections import deque
@@ -13,7 +14,7 @@ SLICE_VALUES = 2**19
 
 # Scratch and payload memory are reused, because faulting in fresh pages costs more than the arithmetic done on them.
 _thread = threading.local()
-_spare_buffers: deque[bytearray] = deque(maxlen=64)
+_spare_buffers: deque[mmap.mmap] = deque(maxlen=128)
 
 
 def slice_length(values: int, device: torch.device) -> int:
@@ -32,12 +33,13 @@ def scratch_like(tensor: torch.Tensor, slot: int = 0) -> torch.Tensor:
 
 def allocate(size: int, device: torch.device | str) -> torch.Tensor:
     """Uninitialised bytes for a payload. A large one's memory is used again once nothing views it any more."""
-    if torch.device(device).type != "cpu" or not MAX_PART_BYTES // 2 < size <= MAX_PART_BYTES:
+    if torch.device(device).type != "cpu" or not MAX_PART_BYTES // 16 < size <= MAX_PART_BYTES:
         return torch.empty(size, dtype=torch.uint8, device=device)
     try:
         buffer = _spare_buffers.pop()
     except IndexError:
-        buffer = bytearray(MAX_PART_BYTES)
+        # Mapped, so that only the pages in use take memory, and no thread's heap is left with holes.
+        buffer = mmap.mmap(-1, MAX_PART_BYTES, flags=mmap.MAP_PRIVATE)
     lease = np.frombuffer(buffer, dtype=np.uint8, count=size)
     weakref.finalize(lease, _spare_buffers.append, buffer)
     return torch.from_numpy(lease)

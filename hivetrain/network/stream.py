@@ -11,8 +11,7 @@ from collections import deque
 from dataclasses import dataclass
 from typing import TypeVar
 
-import numpy as np
-
+from hivetrain.compression.memory import allocate
 from hivetrain.errors import NetworkError, ProtocolError
 from hivetrain.protocol import timing
 from hivetrain.protocol.messages import Refusal
@@ -28,6 +27,7 @@ FRAME_SECONDS = timing.GRACE_SECONDS * 2 + MAX_PAYLOAD / timing.MIN_RATE
 _LENGTHS = struct.Struct(">II")
 _EMPTY = memoryview(b"")
 _FRAMES_PER_TURN = 16
+_SMALL_READ = 1 << 16
 
 M = TypeVar("M", bound=Message)
 
@@ -146,7 +146,7 @@ class Stream:
         return message, payload
 
     async def _read(self, size: int) -> memoryview:
-        buffer = np.empty(size, np.uint8).data
+        buffer = memoryview(bytearray(size)) if size <= _SMALL_READ else allocate(size, "cpu").numpy().data
         filled = min(size, len(self._unread))
         if filled:
             buffer[:filled], self._unread = self._unread[:filled], self._unread[filled:]

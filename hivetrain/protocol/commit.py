@@ -9,7 +9,7 @@ from pydantic import Field
 from hivetrain.errors import ProtocolError
 from hivetrain.protocol.manifest import Options
 from hivetrain.protocol.signing import Signed
-from hivetrain.protocol.wire import Count, Digest, Payload, PeerId, Record, Weight
+from hivetrain.protocol.wire import Count, Digest, PartValues, Payload, PeerId, Record, Weight
 
 MAX_POSITION_RANGES = 1024
 MAX_LOSS = 1e30
@@ -51,6 +51,8 @@ class Commit(Record):
     step: Count
     round: Count
     contributors: tuple[PeerId, ...]
+    # Each part but the last has this many values.
+    part_values: PartValues
     parts: tuple[PartRecord, ...]
     shares: tuple[Share, ...]
     statement_hashes: tuple[Digest, ...]

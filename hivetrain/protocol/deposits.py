@@ -34,6 +34,7 @@ def find_slow(contributors: Sequence[str], timings: Iterable[Sequence[int]]) -> 
 @dataclass
 class _Deposit:
     round: int
+    part_values: int
     deal: tuple[str, ...]
     invited_at: float
     lacking: set[str]
@@ -54,9 +55,11 @@ class Deposits:
     def invitations(self) -> tuple[tuple[str, int], ...]:
         return tuple((peer, deposit.round) for peer, deposit in self._open.items())
 
-    def invite(self, peers: Iterable[str], round_number: int, deal: tuple[str, ...], now: float) -> None:
+    def invite(
+        self, peers: Iterable[str], round_number: int, part_values: int, deal: tuple[str, ...], now: float
+    ) -> None:
         for peer in peers:
-            self._open.setdefault(peer, _Deposit(round_number, deal, now, set(deal)))
+            self._open.setdefault(peer, _Deposit(round_number, part_values, deal, now, set(deal)))
 
     def awaits(self, peer: str, round_number: int) -> bool:
         return peer in self._open and self._open[peer].round == round_number
@@ -79,13 +82,14 @@ class Deposits:
     def cancel(self, peers: Collection[str]) -> None:
         self._open = {peer: deposit for peer, deposit in self._open.items() if peer not in peers}
 
-    def cancel_misplaced(self, deal: tuple[str, ...], invited_before: float) -> None:
+    def cancel_misplaced(self, part_values: int, deal: tuple[str, ...], invited_before: float) -> None:
         """Those that lie with other reducers than the next round's, and those that may never be whole."""
         self.cancel(
             [
                 peer
                 for peer, deposit in self._open.items()
-                if deposit.deal != deal or (deposit.invited_at < invited_before and not deposit.whole)
+                if (deposit.part_values, deposit.deal) != (part_values, deal)
+                or (deposit.invited_at < invited_before and not deposit.whole)
             ]
         )
 
@@ -93,6 +97,7 @@ class Deposits:
 @dataclass
 class _Shelf:
     round: int
+    part_values: int
     lacking: set[int]
     parts: list[tuple[Contribution, Payload]] = field(default_factory=list)
 
@@ -115,12 +120,15 @@ class Depot:
         self._shelves = {peer: shelf for peer, shelf in self._shelves.items() if (peer, shelf.round) in plan.invited}
         for peer, round_number in plan.invited:
             if round_number == plan.round:
-                self._shelves[peer] = _Shelf(round_number, set(plan.parts_of(self._me)))
+                self._shelves[peer] = _Shelf(round_number, plan.part_values, set(plan.parts_of(self._me)))
         return taken
 
     def wants(self, peer: str, contribution: Contribution) -> bool:
         shelf = self._shelves.get(peer)
         return shelf is not None and shelf.round == contribution.round and contribution.part in shelf.lacking
+
+    def part_values(self, peer: str) -> int:
+        return self._shelves[peer].part_values
 
     def received(self, peer: str, contribution: Contribution, payload: Payload) -> bool:
         """Call with a payload that is wanted and checked. Returns whether this reducer now has all its parts."""

@@ -8,6 +8,7 @@ from hivetrain.protocol import timing
 from hivetrain.protocol.commit import Head, PartRecord, Statement
 from hivetrain.protocol.deposits import Deposits, find_slow
 from hivetrain.protocol.messages import Abandoned, Contact, Enough, Hello, Notice, Plan, Status
+from hivetrain.protocol.partition import Partition
 from hivetrain.protocol.roster import Balance, Roster
 from hivetrain.protocol.wire import Message
 
@@ -34,6 +35,7 @@ class Decide:
 
     round: int
     contributors: tuple[str, ...]
+    part_values: int
     parts: tuple[PartRecord, ...]
     statements: tuple[Statement, ...]
 
@@ -45,6 +47,7 @@ Action = Tell | Expel | Decide
 class _Round:
     number: int
     contributors: tuple[str, ...]
+    part_values: int
     deal: list[Contact]
     # When each reducer was last dealt a part or delivered one.
     progress: dict[str, float]
@@ -65,7 +68,7 @@ class Leader:
     """Each method takes an event and the time, and returns what to do."""
 
     def __init__(
-        self, me: str, settings: RunSettings, head: Head, term: int, parts: int, part_bytes: int, balance: Balance
+        self, me: str, settings: RunSettings, head: Head, term: int, partition: Partition, balance: Balance
     ) -> None:
         self.head = head
         self.roster = Roster(me, balance)
@@ -73,8 +76,7 @@ class Leader:
         self.paused = False
         self._me = me
         self._settings = settings
-        self._parts = parts
-        self._part_bytes = part_bytes
+        self._partition = partition
         # The term in the high bits keeps a restarted leader's rounds apart from its earlier ones.
         self._last_round = term << 32
         self._round: _Round | None = None
@@ -107,7 +109,7 @@ class Leader:
 
     def attested(self, peer: str, statement: Statement, now: float) -> list[Action]:
         share, current = statement.share, self._current(statement.round)
-        if share.peer != peer or len(statement.part_hashes) != self._parts or share.base_step > self.head.step:
+        if share.peer != peer or share.base_step > self.head.step:
             raise ProtocolError("its statement is not about this run")
         if self._deposits.awaits(peer, statement.round):
             self._deposits.attested(statement)
@@ -169,9 +171,8 @@ class Leader:
         ]
         if (current := self._round) is not None:
             # A reducer may itself be waiting for a contributor, and then has to send the part here.
-            patience = 2 * timing.part_patience(
-                self._part_bytes, len(current.progress), self._settings.averaging_timeout
-            )
+            part_bytes = self._partition.part_bytes(current.part_values)
+            patience = 2 * timing.part_patience(part_bytes, len(current.progress), self._settings.averaging_timeout)
             for reducer in list(current.progress):
                 if now - current.progress[reducer] > patience + 1:
                     why = f"it reduced nothing for {patience:.0f} s"
@@ -204,9 +205,10 @@ class Leader:
         oldest, deposits = self._oldest_step(), self._deposits
         if self.paused or self.finished or not self._started or not self._is_full(oldest, now):
             return []
-        deal = self.roster.deal(self._parts, now)
+        part_values = self._partition.part_values(self.roster.count_reducers(now), alone=len(self.roster.seats) == 1)
+        deal = self.roster.deal(len(self._partition.parts(part_values)), now)
         reducers = tuple(contact.peer for contact in deal)
-        deposits.cancel_misplaced(reducers, invited_before=now - timing.DEPOSIT_SECONDS)
+        deposits.cancel_misplaced(part_values, reducers, invited_before=now - timing.DEPOSIT_SECONDS)
         if not self._is_full(oldest, now):
             return []
         self._last_round += 1
@@ -217,9 +219,9 @@ class Leader:
         late = deposits.too_late(oldest)
         deposits.cancel({*sealing, *taken, *late})
         if self._settings.staleness_limit:
-            deposits.invite(self.roster.benched(now), self._last_round, reducers, now)
+            deposits.invite(self.roster.benched(now), self._last_round, part_values, reducers, now)
         self._round = _Round(
-            self._last_round, (*sealing, *taken), deal, dict.fromkeys(reducers, now), taken, tuple(taken)
+            self._last_round, (*sealing, *taken), part_values, deal, dict.fromkeys(reducers, now), taken, tuple(taken)
         )
         text = "this peer's upload outlasted a round and was dropped; ask the organiser to raise max_staleness"
         return [self._announce(self._round), *(Tell(peer, Notice(text=text)) for peer in late)]
@@ -234,6 +236,7 @@ class Leader:
             contributors=current.contributors,
             dropped=tuple(sorted(current.dropped)),
             reducers=tuple(reducers.values()),
+            part_values=current.part_values,
             deal=tuple(index[contact.peer] for contact in current.deal),
             deposited=current.deposited,
             invited=self._deposits.invitations,
@@ -262,9 +265,9 @@ class Leader:
         return [self._announce(current)]
 
     def _close_if_whole(self, current: _Round, now: float) -> list[Action]:
-        if len(current.held) < self._parts:
+        if len(current.held) < len(current.deal):
             return []
-        parts = tuple(current.held[part] for part in range(self._parts))
+        parts = tuple(current.held[part] for part in range(len(current.deal)))
         absent = [set(record.absent) for record in parts]
         nowhere, somewhere = set.intersection(*absent), set.union(*absent)
         present = [peer for index, peer in enumerate(current.contributors) if index not in nowhere]
@@ -281,14 +284,14 @@ class Leader:
                 actions.append(self._bench(peer, now))
         actions += self._bench_the_slow(current, now)
         self._round = None
-        return [*actions, Decide(current.number, current.contributors, parts, statements)]
+        return [*actions, Decide(current.number, current.contributors, current.part_values, parts, statements)]
 
     def _bench(self, peer: str, now: float) -> Action:
         bench = self.roster.seats[peer].as_contributor
         text = (
             f"this peer's gradients did not reach every reducer in time, so no round waits for it for "
             f"{bench.strike(now):.0f} s; "
-            f"each step it must upload {self._parts * self._part_bytes / 1e6:.1f} MB about as fast as the others"
+            f"each step it must upload {self._partition.update_bytes / 1e6:.1f} MB about as fast as the others"
         )
         return Tell(peer, Notice(text=text))
 

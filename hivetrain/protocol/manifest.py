@@ -3,7 +3,6 @@
 import json
 import math
 from collections.abc import Iterator
-from functools import cached_property
 from itertools import zip_longest
 from typing import Annotated, Any, Self
 
@@ -16,10 +15,6 @@ from hivetrain.protocol.wire import Count, PeerId, Record, printable
 Scalar = bool | int | float | str | None
 Option = Scalar | tuple[Scalar, ...]
 Options = dict[str, Option]
-
-_PART_ALIGNMENT = 4096
-_SMALLEST_PART = 65536
-_PARTS_WANTED = 16
 
 
 class FileRef(Record):
@@ -88,27 +83,14 @@ def _tensor_differences(kind: str, here: tuple[TensorSpec, ...], run: tuple[Tens
             yield f"frozen {kind} {mine.name} is {mine.dtype} here and {theirs.dtype} in the run"
 
 
-def choose_part_values(total: int, largest: int) -> int:
-    """Enough parts to share among reducers and to pipeline, but none so small that its overhead shows."""
-    wanted = math.ceil(total / _PARTS_WANTED / _PART_ALIGNMENT) * _PART_ALIGNMENT
-    return min(largest, max(_SMALLEST_PART, wanted))
-
-
 class Manifest(Record):
     # The parent of the first commit: random, so that no two runs share a history.
     genesis: Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
     founder: PeerId
     settings: RunSettings
     blueprint: Blueprint
-    part_values: Annotated[int, Field(ge=_PART_ALIGNMENT, le=2**22)]
     job: dict[str, Any]
     files: dict[str, FileRef]
-
-    @cached_property
-    def parts(self) -> list[range]:
-        """Each part's positions in the trained parameters, laid end to end."""
-        total = self.blueprint.trained_values
-        return [range(start, min(start + self.part_values, total)) for start in range(0, total, self.part_values)]
 
     # JSON, because the job is JSON and an organiser may want to read it.
     def to_bytes(self) -> bytes:

@@ -7,6 +7,7 @@ from hivetrain.errors import ProtocolError
 from hivetrain.protocol import timing
 from hivetrain.protocol.commit import Entry, Head, Update
 from hivetrain.protocol.messages import Contact, Contribution, Plan, Reduced, Subscribe
+from hivetrain.protocol.partition import Partition
 from hivetrain.protocol.wire import Payload
 
 
@@ -49,15 +50,19 @@ class _Round:
     committed_at: float = 0.0
     fetching: set[int] = field(default_factory=set)
 
+    @property
+    def is_whole(self) -> bool:
+        return self.entry is not None and len(self.reduced) == len(self.entry.commit.parts)
+
 
 class Member:
     """Each method takes an event and returns what to do. Updates come out whole, and in order."""
 
-    def __init__(self, me: str, head: Head, parts: int) -> None:
+    def __init__(self, me: str, head: Head, partition: Partition) -> None:
         # The last commit that was heard of; its bytes may still be on their way.
         self.head = head
         self._me = me
-        self._parts = parts
+        self._partition = partition
         self._open: _Round | None = None
         self._incomplete: list[_Round] = []
         # This peer's parts, kept until the commit in case they are dealt again.
@@ -81,13 +86,14 @@ class Member:
         return self.head.step - len(self._incomplete)
 
     def planned(self, plan: Plan, now: float) -> list[Action]:
-        if plan.parent != self.head or len(plan.deal) != self._parts or max(plan.deal) >= len(plan.reducers):
+        parts = len(self._partition.parts(plan.part_values))
+        if plan.parent != self.head or len(plan.deal) != parts or max(plan.deal) >= len(plan.reducers):
             raise ProtocolError("the leader's plan does not fit this peer's history")
         earlier = self.plan if self.plan is not None and self.plan.round == plan.round else None
         if earlier is None or self._open is None:
             self._open, self._own = _Round(plan), {}
         self._open.plan = plan
-        moved = [p for p in range(self._parts) if earlier is None or earlier.reducer_of(p) != plan.reducer_of(p)]
+        moved = [p for p in range(parts) if earlier is None or earlier.reducer_of(p) != plan.reducer_of(p)]
         reducers = [plan.reducers[index] for index in sorted({plan.deal[part] for part in moved})]
         self._last_heard = {peer: at for peer, at in self._last_heard.items() if now - at < timing.STALL_SECONDS}
         subscribe = Subscribe(round=plan.round, revision=plan.revision)
@@ -120,8 +126,10 @@ class Member:
         self._own[part] = payload, weight
         return [_upload(plan, part, payload, weight)]
 
-    def expects(self, sender: str, reduced: Reduced) -> bool:
-        return self._awaiting(sender, reduced) is not None
+    def expects(self, sender: str, reduced: Reduced) -> range | None:
+        """The part's positions, if it is wanted from this sender."""
+        view = self._awaiting(sender, reduced)
+        return self._partition.parts(view.plan.part_values)[reduced.part] if view and view.plan else None
 
     def reduced(self, sender: str, reduced: Reduced, part_hash: bytes, payload: Payload) -> list[Action]:
         if (view := self._awaiting(sender, reduced)) is None:
@@ -137,7 +145,7 @@ class Member:
 
     def committed(self, entry: Entry, now: float) -> list[Action]:
         entry.require_child_of(self.head)
-        if len(entry.commit.parts) != self._parts:
+        if (parts := len(entry.commit.parts)) != len(self._partition.parts(entry.commit.part_values)):
             raise ProtocolError("the leader's commit does not fit the manifest")
         self.head = entry.head
         watched = self.plan is not None and self.plan.round == entry.commit.round
@@ -148,7 +156,7 @@ class Member:
         for part in wrong:
             del view.reduced[part]
         self._incomplete.append(view)
-        return self._fetch(view, wrong if watched else range(self._parts)) + self._deliver()
+        return self._fetch(view, wrong if watched else range(parts)) + self._deliver()
 
     def abandoned(self) -> None:
         self._open, self._own = None, {}
@@ -165,13 +173,13 @@ class Member:
                     if contact.peer not in connected
                     or now - max(view.committed_at, self._last_heard.get(contact.peer, 0.0)) > timing.STALL_SECONDS
                 }
-                actions += self._fetch(view, [part for part in range(self._parts) if plan.reducer_of(part) in stalled])
+                actions += self._fetch(view, sorted(part for peer in stalled for part in plan.parts_of(peer)))
         return actions
 
     def _awaiting(self, sender: str, reduced: Reduced) -> _Round | None:
         for view in (self._open, *self._incomplete):
             if view is not None and view.plan is not None and view.plan.round == reduced.round:
-                dealt = reduced.part < self._parts and view.plan.reducer_of(reduced.part) == sender
+                dealt = reduced.part < len(view.plan.deal) and view.plan.reducer_of(reduced.part) == sender
                 return view if dealt and (sender, reduced.part) not in view.heard else None
         return None
 
@@ -194,10 +202,10 @@ class Member:
 
     def _deliver(self) -> list[Action]:
         updates: list[Action] = []
-        while self._incomplete and len(self._incomplete[0].reduced) == self._parts:
+        while self._incomplete and self._incomplete[0].is_whole:
             view = self._incomplete.pop(0)
             assert view.entry is not None
-            updates.append(Update(view.entry, tuple(view.reduced[part][1] for part in range(self._parts))))
+            updates.append(Update(view.entry, tuple(view.reduced[part][1] for part in range(len(view.reduced)))))
         return updates
 
 

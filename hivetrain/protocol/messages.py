@@ -6,7 +6,7 @@ from pydantic import Field
 
 from hivetrain.protocol.commit import Head
 from hivetrain.protocol.signing import Signed
-from hivetrain.protocol.wire import Addresses, Count, Digest, Message, PeerId, Record, Text, Weight
+from hivetrain.protocol.wire import Addresses, Count, Digest, Message, PartValues, PeerId, Record, Text, Weight
 
 
 class Contact(Record):
@@ -92,6 +92,7 @@ class Plan(Message):
     # Contributors that nobody should wait for any longer.
     dropped: tuple[PeerId, ...]
     reducers: tuple[Contact, ...]
+    part_values: PartValues
     # For each part, an index into `reducers`.
     deal: tuple[Count, ...]
     # Contributors whose parts already lie with the reducers.

@@ -13,6 +13,7 @@ class Reduce:
 
     round: int
     part: int
+    part_values: int
     payloads: tuple[Payload, ...]
     weights: tuple[float, ...]
     absent: tuple[int, ...]
@@ -93,6 +94,7 @@ class Reducer:
         return Reduce(
             round=self.plan.round,
             part=part,
+            part_values=self.plan.part_values,
             payloads=tuple(payload for payload, _ in present),
             weights=tuple(weight for _, weight in present),
             absent=tuple(index for index, peer in enumerate(contributors) if peer not in inputs),

@@ -94,10 +94,20 @@ class Roster:
 
     def deal(self, parts: int, now: float, without: Iterable[str] = ()) -> list[Contact]:
         """A reducer for each of `parts` parts, interleaved so that all reducers start at once."""
-        excluded = set(without)
+        seats, bandwidths = self._offers(now, set(without))
+        if all(bandwidth == 0.0 for bandwidth in bandwidths):
+            return [self.seats[self._leader].contact] * parts
+        counts = self._balance(parts, bandwidths)
+        turns = sorted(((turn + 0.5) / count, index) for index, count in enumerate(counts) for turn in range(count))
+        return [seats[index].contact for _, index in turns]
+
+    def count_reducers(self, now: float) -> int:
+        return max(1, sum(bandwidth != 0.0 for bandwidth in self._offers(now, set())[1]))
+
+    def _offers(self, now: float, excluded: set[str]) -> tuple[list[Seat], tuple[float | None, ...]]:
         seats = [seat for seat in self.seats.values() if seat.in_sync]
         # A leader that does not train carries others' traffic only if it offers bandwidth, or nobody else can.
-        bandwidths = tuple(
+        return seats, tuple(
             seat.hello.bandwidth
             if seat.contact.addresses
             and (seat.hello.trains or seat.hello.bandwidth)
@@ -106,8 +116,3 @@ class Roster:
             else 0.0
             for seat in seats
         )
-        if all(bandwidth == 0.0 for bandwidth in bandwidths):
-            return [self.seats[self._leader].contact] * parts
-        counts = self._balance(parts, bandwidths)
-        turns = sorted(((turn + 0.5) / count, index) for index, count in enumerate(counts) for turn in range(count))
-        return [seats[index].contact for _, index in turns]

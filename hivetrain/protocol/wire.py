@@ -15,6 +15,7 @@ Digest = Annotated[bytes, Field(min_length=32, max_length=32)]
 PeerId = Annotated[str, Field(pattern=r"^[1-9A-HJ-NP-Za-km-z]{1,64}$")]
 Addresses = Annotated[tuple[Annotated[str, Field(pattern=r"^/[!-~]{1,400}$")], ...], Field(max_length=32)]
 Weight = Annotated[float, Field(gt=0, le=1e15)]
+PartValues = Annotated[int, Field(ge=4096, le=2**22)]
 Text = Annotated[str, Field(max_length=2000)]
 
 # A part's bytes. The state machines pass them on without looking inside.

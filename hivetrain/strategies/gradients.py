@@ -21,6 +21,8 @@ class Accumulator:
         sizes = [parameter.numel() for parameter in parameters]
         self._flat = torch.zeros(sum(sizes), dtype=torch.float32, device=parameters[0].device)
         self._views = [view.view(p.shape) for view, p in zip(self._flat.split(sizes), parameters, strict=True)]
+        self._has_fp16 = any(parameter.dtype == torch.float16 for parameter in parameters)
+        self._spans_devices = any(parameter.device != self._flat.device for parameter in parameters)
         self.touched = [False] * len(parameters)
         # On CUDA, encoding has a stream of its own, so that it does not queue behind the micro-batch in flight.
         self._stream = torch.cuda.Stream(self._flat.device) if self._flat.is_cuda else None
@@ -29,11 +31,14 @@ class Accumulator:
     @torch.no_grad()
     def take_gradients(self) -> list[torch.Tensor | None] | None:
         """The parameters' gradients, or None if any is non-finite or too large to travel."""
-        gradients = [p.grad.to_dense() if p.grad is not None and p.grad.is_sparse else p.grad for p in self._parameters]
+        gradients = [parameter.grad for parameter in self._parameters]
+        gradients = [grad.to_dense() if grad is not None and grad.is_sparse else grad for grad in gradients]
         if not (present := [gradient for gradient in gradients if gradient is not None]):
             return gradients
-        wide = torch.float32 if all(gradient.element_size() <= 4 for gradient in present) else torch.float64
-        norms = [norm.to(present[0].device) for norm in torch._foreach_norm(present, 2, dtype=wide)]
+        # The sum of squares of fp16 values overflows fp16.
+        norms = torch._foreach_norm(present, 2, dtype=torch.float32 if self._has_fp16 else None)
+        if self._spans_devices:
+            norms = tuple(norm.to(self._flat.device) for norm in norms)
         return gradients if torch.stack(norms).max().item() < MAX_MAGNITUDE / 4 else None
 
     @torch.no_grad()

@@ -1,10 +1,14 @@
 """What the pieces of one peer's part in a run have in common."""
 
 import dataclasses
+import functools
+from collections.abc import Callable
 
 from hivetrain.compression import get_codec
 from hivetrain.errors import MismatchError
+from hivetrain.protocol.commit import Update
 from hivetrain.protocol.manifest import Manifest
+from hivetrain.protocol.partition import Partition
 from hivetrain.protocol.signing import Signed
 from hivetrain.swarm.commit_log import CommitLog
 from hivetrain.swarm.discovery import Run
@@ -30,12 +34,12 @@ class RunContext:
         self.log = log
         self.leads = run.leader.peer == peer.peer_id
         self.codec = get_codec(run.manifest.settings.compression)
-        self.part_sizes = [self.codec.encoded_size(len(part)) for part in run.manifest.parts]
-        self.update_bytes = sum(self.part_sizes)
         values = run.manifest.blueprint.trained_values
+        self.update_bytes = self.codec.encoded_size(values)
+        self.partition = Partition(values, self.codec.part_values, self.update_bytes)
         self.inbox = Inbox(
             backlog_budget=max(_SMALLEST_BACKLOG_BYTES, _BACKLOG_BYTES_PER_VALUE * values),
-            history_budget=max(_LEADER_HISTORY_BYTES, 2 * self.update_bytes) if self.leads else _MEMBER_HISTORY_BYTES,
+            history_budget=max(_LEADER_HISTORY_BYTES, 3 * self.update_bytes) if self.leads else _MEMBER_HISTORY_BYTES,
         )
         self.tasks = Tasks(self.inbox.fail)
         self._bytes_reported = 0
@@ -43,6 +47,12 @@ class RunContext:
     @property
     def manifest(self) -> Manifest:
         return self.run.manifest
+
+    def prepare_to_apply(self, update: Update) -> Callable[[], None]:
+        """Call it in the thread that runs backward, and what it returns through `runtime.change_state`."""
+        parts = self.partition.parts(update.entry.commit.part_values)
+        gradients = self.replica.make_room_for_average()
+        return functools.partial(self.replica.apply, update, gradients, self.codec, parts, self.leads)
 
     def is_last(self, step: int) -> bool:
         max_steps = self.manifest.settings.max_steps

@@ -3,12 +3,12 @@
 import logging
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from hivetrain.compression import get_codec
+from hivetrain.config.run import RunSettings
 from hivetrain.protocol.commit import MAX_LOSS, MAX_POSITION_RANGES, Share, Statement, pack_bits
-from hivetrain.protocol.manifest import Manifest
 from hivetrain.protocol.member import Seal
 from hivetrain.protocol.wire import Payload, digest
 from hivetrain.strategies.gradients import Accumulator
@@ -147,7 +147,12 @@ class Contributor:
             self._seals += 1
 
     def seal(
-        self, order: Seal, manifest: Manifest, bytes_sent: int, emit: Callable[[int, Payload, float], None]
+        self,
+        order: Seal,
+        parts: Sequence[range],
+        settings: RunSettings,
+        bytes_sent: int,
+        emit: Callable[[int, Payload, float], None],
     ) -> Statement | None:
         """Encode the accumulator part by part. Returns None if it holds nothing that the round may take."""
         inbox, plan = self._inbox, order.plan
@@ -155,11 +160,11 @@ class Contributor:
             with inbox.changed:
                 inbox.changed.wait_for(lambda: not self._adding)
                 tally, self.tally, self.sealed_round = self.tally, Tally(), plan.round
-                fresh = 0 <= order.parent_step - tally.base_step <= manifest.settings.staleness_limit
+                fresh = 0 <= order.parent_step - tally.base_step <= settings.staleness_limit
                 if not (tally.samples and fresh and inbox.sync is Sync.IN_SYNC):
                     return None
             hashes = []
-            payloads = self._accumulator.encode(get_codec(manifest.settings.compression), manifest.parts)
+            payloads = self._accumulator.encode(get_codec(settings.compression), parts)
             for part, payload in enumerate(payloads):
                 emit(part, payload, tally.weight)
                 hashes.append(digest(payload))

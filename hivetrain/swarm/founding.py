@@ -4,10 +4,9 @@ import secrets
 from collections.abc import Iterator
 from typing import Any
 
-from hivetrain.compression import get_codec
 from hivetrain.config.run import RunSettings
 from hivetrain.errors import MismatchError
-from hivetrain.protocol.manifest import FileRef, Manifest, choose_part_values
+from hivetrain.protocol.manifest import FileRef, Manifest
 from hivetrain.swarm.replica import Replica
 
 # Members that wait for a restarted leader follow a change to any other setting.
@@ -17,13 +16,11 @@ _FIXED_SETTINGS = ("run_id", "compression", "strategy")
 def draft_manifest(
     founder: str, replica: Replica, settings: RunSettings, job: dict[str, Any], files: dict[str, FileRef]
 ) -> Manifest:
-    blueprint = replica.blueprint()
     manifest = Manifest(
         genesis=secrets.token_hex(32),
         founder=founder,
         settings=settings,
-        blueprint=blueprint,
-        part_values=choose_part_values(blueprint.trained_values, get_codec(settings.compression).part_values),
+        blueprint=replica.blueprint(),
         job=job,
         files=files,
     )
@@ -34,7 +31,7 @@ def draft_manifest(
 def resume_manifest(draft: Manifest, stored: Manifest, where: str) -> Manifest:
     if (difference := next(_differences(draft, stored), None)) is not None:
         raise MismatchError(f"cannot resume the run in {where}: {difference}; change it back, or use a new folder")
-    return draft.model_copy(update={"genesis": stored.genesis, "part_values": stored.part_values})
+    return draft.model_copy(update={"genesis": stored.genesis})
 
 
 def _differences(draft: Manifest, stored: Manifest) -> Iterator[str]:

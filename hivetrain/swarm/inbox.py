@@ -64,7 +64,11 @@ class Inbox:
         with self.changed:
             if self.pending and self.pending[0] is update:
                 self.history.append(self.pending.popleft())
-            while len(self.history) > 1 and len(self.history) * update.size > self.history_budget:
+            self.trim_history(keep=1)
+
+    def trim_history(self, keep: int) -> None:
+        with self.changed:
+            while len(self.history) > keep and len(self.history) * self.history[0].size > self.history_budget:
                 self.history.popleft()
 
     def find(self, step: int) -> Update | None:

@@ -39,10 +39,8 @@ class Leading:
         self._folder = folder
         self._me = context.peer.peer_id
         self._notary = Notary(context)
-        sizes = context.part_sizes
-        self._leader = Leader(
-            self._me, context.manifest.settings, context.log.head, term, len(sizes), sizes[0], split_by_bandwidth
-        )
+        settings = context.manifest.settings
+        self._leader = Leader(self._me, settings, context.log.head, term, context.partition, split_by_bandwidth)
         self._streams: dict[str, Stream] = {}
         self._unheard: list[Entry] = []
         self._closing = False
@@ -52,6 +50,10 @@ class Leading:
     @property
     def members(self) -> list[str]:
         return [peer for peer, seat in list(self._leader.roster.seats.items()) if seat.in_sync and peer != self._me]
+
+    @property
+    def alone(self) -> bool:
+        return not self._streams
 
     def start(self) -> None:
         context, own = self._context, self._own
@@ -171,7 +173,8 @@ class Leading:
                 if message.in_sync and not was_in_sync:
                     self._remember_members()
             case messages.Attestation(statement=signed):
-                self._do(leader.attested(peer, key.open(Statement, signed), now))
+                statement = Statement.from_bytes(signed.body) if peer == self._me else key.open(Statement, signed)
+                self._do(leader.attested(peer, statement, now))
             case messages.Abstention():
                 self._do(leader.abstained(peer, message.round, now))
             case messages.Stocked():
@@ -187,11 +190,11 @@ class Leading:
             contacts = [self._leader.roster.seats[peer].contact for peer in self.members]
             self._context.runtime.disk.submit(self._folder.write_members, contacts)
 
-    def _part_held(self, reducer: str, reduced: Reduced, part_hash: bytes, payload: Payload) -> None:
+    def _part_held(self, reducer: str, reduced: Reduced, count: int, part_hash: bytes, payload: Payload) -> None:
         context, now = self._context, self._context.runtime.now()
         try:
             if reducer != self._me:
-                context.codec.check(payload, len(context.manifest.parts[reduced.part]))
+                context.codec.check(payload, count)
         except ProtocolError as error:
             why = str(error) if payload.nbytes else "no contributor's part reached it"
             self._do(self._leader.reducer_failed(reducer, reduced.round, why, now))
@@ -224,7 +227,7 @@ class Leading:
                     logger.warning("Dropped %s: %s", peer, reason)
                     self._streams[peer].close()
                 case Decide():
-                    entry = self._notary.commit(action, len(self._leader.roster.trainers()))
+                    entry = self._notary.commit(action, len(self._leader.roster.trainers()), self.alone)
                     self._unheard.append(entry)
                     self._do([Tell(None, Committed(commit=entry.signed))])
                     self._do(self._leader.committed(entry.head, self._context.runtime.now()))

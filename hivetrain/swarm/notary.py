@@ -29,7 +29,7 @@ class Notary:
             for _, stop in share.positions:
                 self.next_position[share.peer] = max(self.next_position[share.peer], stop)
 
-    def commit(self, decision: Decide, alive_peers: int) -> Entry:
+    def commit(self, decision: Decide, alive_peers: int, alone: bool) -> Entry:
         """Sign the next commit. It is in the log before anyone hears of it."""
         context = self._context
         parent = context.log.head
@@ -41,6 +41,7 @@ class Notary:
             step=parent.step + 1,
             round=decision.round,
             contributors=decision.contributors,
+            part_values=decision.part_values,
             parts=decision.parts,
             shares=shares,
             statement_hashes=tuple(digest(statement.to_bytes()) for statement in decision.statements),
@@ -48,7 +49,7 @@ class Notary:
             alive_peers=alive_peers,
             groups=context.replica.schedule.options_after(parent.step, context.log.loss_at),
             max_grad_norm=context.manifest.settings.max_grad_norm,
-            fingerprint_seed=self._seed_if_due(parent.step + 1),
+            fingerprint_seed=None if alone else self._seed_if_due(parent.step + 1),
             leader_bytes_sent=context.take_bytes_sent(),
         )
         entry = Entry(commit, context.node.identity.sign(commit))

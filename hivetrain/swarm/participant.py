@@ -81,11 +81,13 @@ class Participant:
         assert contributor is not None
         settings = context.manifest.settings
         contributor.add(batch, settings.staleness_limit, time.monotonic() - self._last_returned)
-        self._report()
 
         def has_filled_a_round() -> bool:
             return contributor.waiting_samples(settings.staleness_limit) >= settings.round_samples
 
+        # Waking the loop costs this thread too, and a peer that is alone has nobody else's count to add to.
+        if self._leading is None or not self._leading.alone or has_filled_a_round():
+            self._report()
         with inbox.changed:
             inbox.changed.wait_for(
                 lambda: (
@@ -143,11 +145,12 @@ class Participant:
         context, commit = self.context, update.entry.commit
         device = context.replica.trained[0].master.device
         stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
+        take_step = context.prepare_to_apply(update)
 
         def apply() -> None:
             with torch.cuda.stream(stream) if stream is not None else contextlib.nullcontext():
                 try:
-                    context.replica.apply(update, context.manifest, context.leads)
+                    take_step()
                 except Exception as error:
                     # The step may be half taken, so it must not be taken again.
                     context.inbox.set_sync(Sync.STALE, f"step {commit.step} raised {type(error).__name__}")

@@ -1,7 +1,6 @@
 """Brings a restarted leader's replica from its checkpoint to the step that the run had reached."""
 
 import asyncio
-import functools
 import logging
 import time
 
@@ -75,16 +74,19 @@ class Recovery:
     def _replay(self, sources: list[Contact]) -> None:
         context = self._context
         for entry in context.log.entries_after(context.replica.step):
-            update = self._folder.read_update(entry, context.part_sizes) or self._fetch(entry, sources)
+            sizes = [
+                context.codec.encoded_size(len(part)) for part in context.partition.parts(entry.commit.part_values)
+            ]
+            update = self._folder.read_update(entry, sizes) or self._fetch(entry, sources)
             if update is None:
                 return
-            context.runtime.change_state(functools.partial(context.replica.apply, update, context.manifest, True))
+            context.runtime.change_state(context.prepare_to_apply(update))
 
     def _fetch(self, entry: Entry, sources: list[Contact]) -> Update | None:
         context = self._context
         for source in sources:
             try:
-                parts = range(len(context.part_sizes))
+                parts = range(len(entry.commit.parts))
                 payloads = context.runtime.run(requests.download_parts(context.node, source, entry, parts))
             except (NetworkError, ProtocolError):
                 continue

@@ -46,7 +46,7 @@ class Reducing:
         context, deposited = self._context, []
         if self._reducer is None or self._reducer.plan.round != plan.round:
             timeout = context.manifest.settings.averaging_timeout
-            self._reducer = Reducer(self._me, plan, context.part_sizes[0], timeout)
+            self._reducer = Reducer(self._me, plan, context.partition.part_bytes(plan.part_values), timeout)
             deposited = self._depot.opened(plan)
             self._results[plan.round] = _Results()
             if len(self._results) > _ROUNDS_KEPT:
@@ -91,19 +91,22 @@ class Reducing:
     def contribute(self, peer: str, contribution: Contribution, payload: Payload) -> None:
         reducer = self._reducer
         if contribution.deposit:
-            wanted = self._depot.wants(peer, contribution) and self._is_sound(peer, contribution, payload)
-            if wanted and self._depot.received(peer, contribution, payload):
+            if (
+                self._depot.wants(peer, contribution)
+                and self._is_sound(peer, self._depot.part_values(peer), contribution.part, payload)
+                and self._depot.received(peer, contribution, payload)
+            ):
                 self._tell_leader(Stocked(round=contribution.round, peer=peer))
         elif reducer is not None and reducer.wants(peer, contribution):
-            if self._is_sound(peer, contribution, payload):
+            if self._is_sound(peer, reducer.plan.part_values, contribution.part, payload):
                 self._start(reducer.received(peer, contribution, payload, self._context.runtime.now()))
             else:
                 self._start(reducer.gave_up_on(peer))
 
-    def _is_sound(self, peer: str, contribution: Contribution, payload: Payload) -> bool:
+    def _is_sound(self, peer: str, part_values: int, part: int, payload: Payload) -> bool:
         try:
             if peer != self._me:
-                self._context.codec.check(payload, len(self._context.manifest.parts[contribution.part]))
+                self._context.codec.check(payload, len(self._context.partition.parts(part_values)[part]))
         except ProtocolError as error:
             logger.warning("Left out a part from %s: %s", peer, error)
             return False
@@ -116,7 +119,7 @@ class Reducing:
     async def _reduce(self, job: Reduce) -> None:
         context = self._context
         if len(job.payloads) > 1:
-            count = len(context.manifest.parts[job.part])
+            count = len(context.partition.parts(job.part_values)[job.part])
             payload = await context.runtime.loop.run_in_executor(
                 context.runtime.reducer, context.codec.mean, job.payloads, job.weights, count
             )

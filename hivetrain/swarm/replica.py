@@ -2,16 +2,17 @@
 
 import time
 from collections import defaultdict
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import nn
 from torch.optim.lr_scheduler import LRScheduler
 
-from hivetrain.compression import get_codec
+from hivetrain.compression import Codec
 from hivetrain.errors import CheckpointError, ConfigError, ProtocolError
 from hivetrain.protocol.commit import Fingerprint, Head, Update, unpack_bits
-from hivetrain.protocol.manifest import Blueprint, Manifest
+from hivetrain.protocol.manifest import Blueprint
 from hivetrain.protocol.wire import digest
 from hivetrain.strategies.gradients import decode_gradients
 from hivetrain.swarm.fingerprint import agree, sketch
@@ -58,16 +59,20 @@ class Replica:
             groups=self.schedule.options(),
         )
 
+    def make_room_for_average(self) -> list[torch.Tensor]:
+        """Swap the parameters' gradients for empty ones. Allocators keep a pool a thread, so this reuses the memory."""
+        self.drop_gradients()
+        return [torch.empty(p.spec.shape, dtype=torch.float32, device=p.master.device) for p in self.trained]
+
     @torch.no_grad()
-    def apply(self, update: Update, manifest: Manifest, leads: bool) -> None:
-        """Take the committed step. It drops the parameters' gradients, which makes room for the average."""
+    def apply(
+        self, update: Update, gradients: list[torch.Tensor], codec: Codec, parts: Sequence[range], leads: bool
+    ) -> None:
+        """Take the committed step, with `gradients` from `make_room_for_average`."""
         update.entry.require_child_of(self.head)
         commit = update.entry.commit
         masters = [parameter.master for parameter in self.trained]
-        self.drop_gradients()
-        gradients = [torch.empty(m.shape, dtype=torch.float32, device=m.device) for m in masters]
-        codec = get_codec(manifest.settings.compression)
-        decode_gradients(gradients, codec, manifest.parts, update.payloads, commit.max_grad_norm)
+        decode_gradients(gradients, codec, parts, update.payloads, commit.max_grad_norm)
         for master, gradient, touched in zip(
             masters, gradients, unpack_bits(commit.touched, len(masters)), strict=True
         ):
@@ -77,6 +82,7 @@ class Replica:
         self.optimizer.step()
         self.schedule.finish(commit, leads)
         self.drop_gradients()
+        gradients.clear()
         self._refresh_model()
         self.head = update.entry.head
 

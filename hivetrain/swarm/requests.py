@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import json
 import math
+import mmap
 import os
 import tempfile
 from collections.abc import AsyncIterator, Callable, Sequence
@@ -153,7 +154,7 @@ async def download_snapshot(node: Node, donor: Contact, manifest: Manifest, min_
         tensors, done = {}, 0
         for name, dtype, shape in listing:
             try:
-                tensors[name] = torch.empty(shape, dtype=dtype, device="cpu")
+                tensors[name] = _empty(shape, dtype, short_lived=name.startswith("weights."))
                 room = _bytes_of(tensors[name])
             except (RuntimeError, TypeError):
                 raise ProtocolError(f"{donor.peer} offers a tensor that cannot be made") from None
@@ -166,6 +167,14 @@ async def download_snapshot(node: Node, donor: Contact, manifest: Manifest, min_
         return unflatten(json.loads(header.skeleton), tensors)
     except (ValueError, RecursionError):
         raise ProtocolError(f"{donor.peer} sent a malformed snapshot") from None
+
+
+def _empty(shape: tuple[int, ...], dtype: torch.dtype, short_lived: bool) -> torch.Tensor:
+    size = dtype.itemsize * math.prod(shape)
+    if not short_lived or size < MAX_PAYLOAD:
+        return torch.empty(shape, dtype=dtype, device="cpu")
+    # Mapped, because the allocator would keep a freed copy of the model for this thread, which never needs it again.
+    return torch.frombuffer(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE), dtype=dtype).view(shape)
 
 
 def _dtype_named(name: str) -> torch.dtype:

@@ -8,6 +8,7 @@ from hivetrain.errors import NetworkError, ProtocolError
 from hivetrain.protocol.commit import Entry, Head, Update
 from hivetrain.protocol.member import Action, Fetch, Member, Seal, ToReducer
 from hivetrain.protocol.messages import Abstention, Attestation, Contribution, Plan, Reduced, Unreachable
+from hivetrain.protocol.signing import Signed
 from hivetrain.protocol.wire import Message, Payload, digest
 from hivetrain.swarm.context import RunContext
 from hivetrain.swarm.contributor import Contributor
@@ -25,10 +26,10 @@ class Rounds:
     """Runs on the event loop."""
 
     def __init__(self, context: RunContext, contributor: Contributor | None, tell_leader: Callable[[Message], None]):
-        self.member = Member(context.peer.peer_id, context.replica.head, len(context.part_sizes))
+        self.member = Member(context.peer.peer_id, context.replica.head, context.partition)
         self.reducing = Reducing(context, self._reduced, tell_leader)
         # The leader's own member passes on each reduced part that it gets, and each whole update.
-        self.on_part: Callable[[str, Reduced, bytes, Payload], None] | None = None
+        self.on_part: Callable[[str, Reduced, int, bytes, Payload], None] | None = None
         self.on_update: Callable[[Update], None] | None = None
         self._context = context
         self._contributor = contributor
@@ -38,7 +39,7 @@ class Rounds:
         self._fetching = asyncio.Lock()
 
     def restart(self, head: Head) -> None:
-        self.member = Member(self._me, head, len(self._context.part_sizes))
+        self.member = Member(self._me, head, self._context.partition)
         self.abandoned()
 
     def planned(self, plan: Plan) -> None:
@@ -50,6 +51,8 @@ class Rounds:
             self._publish_awaited()
             self.deposit_if_invited()
         self._uplinks.close_unused(plan.round)
+        # A large update makes room for this round's parts. The leader's budget always holds some.
+        self._context.inbox.trim_history(keep=0)
 
     def deposit_if_invited(self) -> None:
         context = self._context
@@ -104,10 +107,13 @@ class Rounds:
             context.runtime.loop.call_soon_threadsafe(self._encoded, order, part, payload, weight)
 
         def seal() -> Message:
-            statement = contributor.seal(order, context.manifest, bytes_sent, emit)
+            parts = context.partition.parts(plan.part_values)
+            statement = contributor.seal(order, parts, context.manifest.settings, bytes_sent, emit)
             if statement is None:
                 return Abstention(round=plan.round)
-            return Attestation(statement=context.node.identity.sign(statement))
+            # The leader's signature on the commit will cover its own statement.
+            unsigned = Signed(body=statement.to_bytes(), signature=b"") if context.leads else None
+            return Attestation(statement=unsigned or context.node.identity.sign(statement))
 
         async def report(sealed: asyncio.Future[Message]) -> None:
             self._tell_leader(await asyncio.shield(sealed))
@@ -119,11 +125,11 @@ class Rounds:
         self._do(self.member.encoded(order, part, payload, weight))
 
     def _reduced(self, sender: str, reduced: Reduced, payload: Payload) -> None:
-        if self.member.expects(sender, reduced):
+        if (positions := self.member.expects(sender, reduced)) is not None:
             part_hash = digest(payload)
             self._do(self.member.reduced(sender, reduced, part_hash, payload))
             if self.on_part is not None:
-                self.on_part(sender, reduced, part_hash, payload)
+                self.on_part(sender, reduced, len(positions), part_hash, payload)
 
     def _unreachable(self, reducer: str, round_number: int) -> None:
         self._tell_leader(Unreachable(round=round_number, reducer=reducer))

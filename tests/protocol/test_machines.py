@@ -10,12 +10,14 @@ from hivetrain.protocol.deposits import find_slow
 from hivetrain.protocol.leader import Decide, Expel, Leader, Tell
 from hivetrain.protocol.member import Fetch, Member, Seal, ToReducer
 from hivetrain.protocol.messages import Abandoned, Contact, Contribution, Enough, Hello, Plan, Reduced, Status
+from hivetrain.protocol.partition import Partition
 from hivetrain.protocol.reducer import Reducer
 from hivetrain.protocol.signing import Signed
 from hivetrain.protocol.wire import digest
 
 HEAD = Head(step=5, hash=bytes(32))
 PARTS = 3
+PARTITION = Partition(values=PARTS * 4096, largest=4096, update_bytes=3000)
 ROUND = (1 << 32) + 1
 BYTES = memoryview(b"part")
 WHOLE = PartRecord(hash=digest(BYTES), absent=())
@@ -33,7 +35,7 @@ def status(samples=0, base_step=5, sealed_round=0):
 
 
 def leader_of(peers="abc", **settings):
-    leader = Leader("L", RunSettings(run_id="x", target_batch_size=30, **settings), HEAD, 1, PARTS, 1000, evenly)
+    leader = Leader("L", RunSettings(run_id="x", target_batch_size=30, **settings), HEAD, 1, PARTITION, evenly)
     for peer in "L" + peers:
         hello = Hello(
             public_key=b"", instance=bytes(32), head=None, trains=peer != "L", addresses=("/x",), bandwidth=None
@@ -75,7 +77,7 @@ def test_it_commits_once_it_has_every_part_and_statement_and_counts_nothing_twic
     for part in range(PARTS):
         assert leader.part_held(plan.reducer_of(part), ROUND, part, WHOLE, 1) == []
     (decision,) = [action for peer in "abc" for action in leader.attested(peer, statement(peer), 1)]
-    assert decision == Decide(ROUND, ("a", "b", "c"), (WHOLE,) * PARTS, tuple(map(statement, "abc")))
+    assert decision == Decide(ROUND, ("a", "b", "c"), 4096, (WHOLE,) * PARTS, tuple(map(statement, "abc")))
     assert leader.committed(Head(step=6, hash=bytes(32)), 1) == []
     assert leader.reported("a", status(30), 1) == []
     assert leader.reported("a", status(30, sealed_round=ROUND), 1) != []
@@ -132,6 +134,7 @@ def plan_of(deal="aab", contributors="abc", revision=0, dropped=""):
         contributors=tuple(contributors),
         dropped=tuple(dropped),
         reducers=tuple(Contact(peer=peer, addresses=()) for peer in reducers),
+        part_values=4096,
         deal=tuple(map(reducers.index, deal)),
     )
 
@@ -179,6 +182,7 @@ def entry_after(head):
         step=head.step + 1,
         round=ROUND + head.step - HEAD.step,
         contributors=(),
+        part_values=4096,
         parts=(WHOLE,) * PARTS,
         shares=(),
         statement_hashes=(),
@@ -195,7 +199,7 @@ def hand(member, sender, part, payload=BYTES):
 
 
 def test_a_member_seals_once_and_sends_again_only_what_was_dealt_again():
-    member = Member("c", HEAD, PARTS)
+    member = Member("c", HEAD, PARTITION)
     assert Seal(plan_of(), 5) in member.planned(plan_of(), 0)
     for part in range(PARTS):
         member.encoded(Seal(plan_of(), 5), part, BYTES, 1)
@@ -205,7 +209,7 @@ def test_a_member_seals_once_and_sends_again_only_what_was_dealt_again():
 
 
 def test_a_member_applies_only_committed_bytes_and_in_order():
-    member, first = Member("c", HEAD, PARTS), entry_after(HEAD)
+    member, first = Member("c", HEAD, PARTITION), entry_after(HEAD)
     member.planned(plan_of(), 0)
     hand(member, "a", 0)
     hand(member, "a", 1, memoryview(b"forged"))
@@ -222,11 +226,11 @@ def test_a_member_applies_only_committed_bytes_and_in_order():
 
 def test_a_member_refuses_a_commit_from_another_history():
     with pytest.raises(ProtocolError, match="does not follow"):
-        Member("c", HEAD, PARTS).committed(entry_after(Head(step=5, hash=b"x" * 32)), 0)
+        Member("c", HEAD, PARTITION).committed(entry_after(Head(step=5, hash=b"x" * 32)), 0)
 
 
 def test_a_reducer_cannot_swap_a_part_that_it_has_sent():
-    member, entry = Member("c", HEAD, PARTS), entry_after(HEAD)
+    member, entry = Member("c", HEAD, PARTITION), entry_after(HEAD)
     member.planned(plan_of(), 0)
     for part, sender in enumerate("aab"):
         hand(member, sender, part)

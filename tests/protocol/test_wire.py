@@ -19,6 +19,7 @@ PLAN = Plan(
     contributors=("a",),
     dropped=(),
     reducers=(Contact(peer="a", addresses=("/ip4/127.0.0.1/tcp/1",)),),
+    part_values=4096,
     deal=(0, 0),
 )
 

@@ -22,7 +22,7 @@ ROOT = Path(__file__).parents[2]
 
 
 def build_model(seed, hidden=768):
-    """About 400,000 values, which is seven parts."""
+    """About 400,000 values, which is two parts for each of three reducers."""
     torch.manual_seed(seed)
     return nn.Sequential(nn.Linear(WIDTH, hidden), nn.Tanh(), nn.Linear(hidden, WIDTH))
 

@@ -178,7 +178,7 @@ def test_reduce_work_follows_bandwidth_and_skips_clients(swarm):
     client.micro_batch()
     medium, fast, slow = (deal()[trainer.opt.peer_id] for trainer in trainers)
     assert fast > medium >= slow == 0
-    assert fast + medium == 7
+    assert fast + medium == 6
     assert client.opt.addresses == []
 
 
@@ -194,7 +194,7 @@ def test_a_leader_that_does_not_train_reduces_only_if_nobody_else_can(swarm, cli
     swarm.train()
     while not leader.finished:
         leader.apply_next(1)
-    assert deal()[peer.peer_id] == (7 if client_mode else 0)
+    assert deal()[peer.peer_id] == (deal().total() if client_mode else 0)
     assert state_hash(model, replica.optimizer) == state_hash(swarm.trainers[0].model, swarm.trainers[0].opt)
 
 
