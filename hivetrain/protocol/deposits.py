@@ -82,6 +82,10 @@ class Deposits:
     def cancel(self, peers: Collection[str]) -> None:
         self._open = {peer: deposit for peer, deposit in self._open.items() if peer not in peers}
 
+    def peer_left(self, peer: str) -> None:
+        """Its own deposit goes, and so do those that it held as a reducer."""
+        self.cancel([peer, *(owner for owner, deposit in self._open.items() if peer in deposit.deal)])
+
     def cancel_misplaced(self, part_values: int, deal: tuple[str, ...], invited_before: float) -> None:
         """Those that lie with other reducers than the next round's, and those that may never be whole."""
         self.cancel(

@@ -92,7 +92,7 @@ class Leader:
 
     def left(self, peer: str, now: float) -> list[Action]:
         seat, current = self.roster.unseat(peer), self._round
-        self._deposits.cancel([peer])
+        self._deposits.peer_left(peer)
         # A peer may vanish in mid-round once for free, since laptops do close.
         if current is not None and peer in current.contributors and peer not in current.dropped:
             seat.as_contributor.strike(now, first_free=True)
@@ -105,6 +105,8 @@ class Leader:
         seat.status, seat.last_heard = status, now
         if status.samples:
             seat.last_worked = now
+        if not status.in_sync:
+            self._deposits.cancel([peer])
         return self._advance(now)
 
     def attested(self, peer: str, statement: Statement, now: float) -> list[Action]:

@@ -161,6 +161,17 @@ class Member:
     def abandoned(self) -> None:
         self._open, self._own = None, {}
 
+    def lost_leader(self) -> None:
+        """The leader forgets a deposit when its member leaves."""
+        self.abandoned()
+        self._invitation = self._deposit = None
+
+    def deposit_with(self, reducer: str) -> int | None:
+        """The round of this peer's deposit, if part of it went to `reducer`."""
+        if self._invitation is None or self._deposit is None or not self._invitation.parts_of(reducer):
+            return None
+        return self._invitation.round
+
     def tick(self, now: float, sending: Collection[str], connected: Collection[str]) -> list[Action]:
         """`sending` are the reducers whose bytes have come since the last tick."""
         self._last_heard.update(dict.fromkeys(sending, now))

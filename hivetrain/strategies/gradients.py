@@ -2,6 +2,7 @@
 
 import bisect
 import contextlib
+import functools
 import itertools
 import math
 from collections.abc import Iterator, Sequence
@@ -21,7 +22,11 @@ class Accumulator:
         sizes = [parameter.numel() for parameter in parameters]
         self._flat = torch.zeros(sum(sizes), dtype=torch.float32, device=parameters[0].device)
         self._views = [view.view(p.shape) for view, p in zip(self._flat.split(sizes), parameters, strict=True)]
-        self._has_fp16 = any(parameter.dtype == torch.float16 for parameter in parameters)
+        # The sum of squares of fp16 values overflows fp16.
+        dtypes = {parameter.dtype for parameter in parameters}
+        self._norm_dtype = (
+            functools.reduce(torch.promote_types, dtypes, torch.float32) if torch.float16 in dtypes else None
+        )
         self._spans_devices = any(parameter.device != self._flat.device for parameter in parameters)
         self.touched = [False] * len(parameters)
         # On CUDA, encoding has a stream of its own, so that it does not queue behind the micro-batch in flight.
@@ -35,8 +40,7 @@ class Accumulator:
         gradients = [grad.to_dense() if grad is not None and grad.is_sparse else grad for grad in gradients]
         if not (present := [gradient for gradient in gradients if gradient is not None]):
             return gradients
-        # The sum of squares of fp16 values overflows fp16.
-        norms = torch._foreach_norm(present, 2, dtype=torch.float32 if self._has_fp16 else None)
+        norms = torch._foreach_norm(present, 2, dtype=self._norm_dtype)
         if self._spans_devices:
             norms = tuple(norm.to(self._flat.device) for norm in norms)
         return gradients if torch.stack(norms).max().item() < MAX_MAGNITUDE / 4 else None

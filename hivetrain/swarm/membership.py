@@ -65,18 +65,18 @@ class Membership:
 
     def report(self) -> None:
         context, contributor = self._context, self._contributor
+        self.rounds.deposit_if_invited()
         with context.inbox.changed:
             tally = contributor.tally if contributor else Tally()
             status = Status(
                 in_sync=context.inbox.sync is Sync.IN_SYNC,
                 applied_step=context.replica.step,
                 held_step=self.rounds.member.held_step,
-                samples=tally.samples,
+                samples=contributor.waiting_samples(context.manifest.settings.staleness_limit) if contributor else 0,
                 base_step=tally.base_step,
                 sealed_round=contributor.sealed_round if contributor else 0,
             )
         self.tell_leader(status)
-        self.rounds.deposit_if_invited()
 
     async def _keep_time(self) -> None:
         context, last_report = self._context, 0.0
@@ -159,7 +159,7 @@ class Membership:
             except NetworkError:
                 resumable = True
             self.leave()
-            self.rounds.abandoned()
+            self.rounds.lost_leader()
             step = self.rounds.member.head.step
             if context.is_last(step) and self.rounds.member.held_step < step:
                 raise NetworkError(f"the run ended at step {step} before its last bytes came; use its checkpoint")

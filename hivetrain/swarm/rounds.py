@@ -35,7 +35,7 @@ class Rounds:
         self._contributor = contributor
         self._tell_leader = tell_leader
         self._me = context.peer.peer_id
-        self._uplinks = Uplinks(context, self._reduced, self._unreachable)
+        self._uplinks = Uplinks(context, self._reduced, self._link_lost)
         self._fetching = asyncio.Lock()
 
     def restart(self, head: Head) -> None:
@@ -76,6 +76,10 @@ class Rounds:
         self.member.abandoned()
         self.reducing.round_over()
         self._publish_awaited()
+
+    def lost_leader(self) -> None:
+        self.member.lost_leader()
+        self.abandoned()
 
     def tick(self, now: float) -> None:
         self.reducing.tick(now)
@@ -131,8 +135,12 @@ class Rounds:
             if self.on_part is not None:
                 self.on_part(sender, reduced, len(positions), part_hash, payload)
 
-    def _unreachable(self, reducer: str, round_number: int) -> None:
-        self._tell_leader(Unreachable(round=round_number, reducer=reducer))
+    def _link_lost(self, reducer: str, round_number: int, was_open: bool) -> None:
+        # A member whose open stream breaks may be the slow one itself, but the leader needs every part.
+        if not was_open or self._context.leads:
+            self._tell_leader(Unreachable(round=round_number, reducer=reducer))
+        if (deposited_in := self.member.deposit_with(reducer)) is not None:
+            self._tell_leader(Abstention(round=deposited_in))
 
     async def _fetch(self, member: Member, fetch: Fetch) -> None:
         context, commit = self._context, fetch.entry.commit

@@ -37,11 +37,11 @@ class Uplinks:
         self,
         context: RunContext,
         on_reduced: Callable[[str, Reduced, Payload], None],
-        on_unreachable: Callable[[str, int], None],
+        on_lost: Callable[[str, int, bool], None],
     ) -> None:
         self._context = context
         self._on_reduced = on_reduced
-        self._on_unreachable = on_unreachable
+        self._on_lost = on_lost
         self._links: dict[str, _Link] = {}
 
     def send(self, action: ToReducer) -> None:
@@ -71,9 +71,7 @@ class Uplinks:
                     self._on_reduced(reducer.peer, message, payload)
         except (NetworkError, ProtocolError) as error:
             logger.debug("No data stream to %s: %s", reducer.peer, error)
-            # A member whose open stream breaks may be the slow one itself, but the leader needs every part.
-            if link.stream is None or self._context.leads:
-                self._on_unreachable(reducer.peer, link.round)
+            self._on_lost(reducer.peer, link.round, link.stream is not None)
         finally:
             del self._links[reducer.peer]
 

@@ -314,3 +314,32 @@ def test_with_overlap_members_are_held_once_the_next_round_is_full():
     assert leader.reported("a", status(29, sealed_round=ROUND), 1) == []
     assert leader.reported("b", status(1, sealed_round=ROUND), 1) == [Tell(None, Enough(step=6))]
     assert leader.reported("b", status(2, sealed_round=ROUND), 1) == []
+
+
+def test_a_deposit_goes_with_a_reducer_that_restarts():
+    leader = leader_with_a_deposit_on_its_way()
+    leader.stocked("b", "c", ROUND, 1)
+    hello = leader.roster.seats["b"].hello
+    leader.left("b", 1)
+    leader.joined("b", hello, 1)
+    leader.reported("b", status(), 1)
+    assert next_plan(leader).deposited == ()
+
+
+def test_a_deposit_goes_when_its_peer_fails_a_fingerprint():
+    leader = leader_with_a_deposit_on_its_way()
+    leader.stocked("b", "c", ROUND, 1)
+    leader.reported("c", status().model_copy(update={"in_sync": False}), 1)
+    assert next_plan(leader).deposited == ()
+
+
+def test_a_member_deposits_once_an_invitation_and_forgets_it_with_its_leader():
+    member, plan = (
+        Member("c", HEAD, PARTITION),
+        plan_of(contributors="ab").model_copy(update={"invited": (("c", ROUND),)}),
+    )
+    member.planned(plan, 0)
+    assert member.has_work(6) + member.has_work(6) == [Seal(plan, 6, deposit=True)]
+    assert (member.deposit_with("a"), member.deposit_with("z")) == (ROUND, None)
+    member.lost_leader()
+    assert (member.has_deposited, member.has_work(6)) == (False, [])
