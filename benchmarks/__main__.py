@@ -27,7 +27,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("rows", nargs="*", metavar="ROW", help=f"any of {', '.join(ROWS)}; by default all")
     parser.add_argument("--data", type=Path, required=True, help="the reference text, tiny Shakespeare")
-    parser.add_argument("--repeats", type=int, default=3, help="trials behind each median of a training run")
+    parser.add_argument("--repeats", type=int, default=3, help="trials behind each median on loopback")
     arguments = parser.parse_args()
     if unknown := set(arguments.rows) - set(ROWS):
         parser.error(f"there is no row {unknown.pop()!r}; choose from {', '.join(ROWS)}")

@@ -24,9 +24,8 @@ def median_seconds(work: Callable[[], object], device: torch.device, repeats: in
 def measure(seat: Seat | None, device: str, count: int = 2**24) -> Report:
     """Rates in GB/s of fp32, on normal values of which each run of 4,096 is scaled by u**4, u uniform on 0 to 1."""
     torch.manual_seed(0)
-    values = (torch.randn(count // 4096, 4096, device=device) * torch.rand(count // 4096, 1, device=device) ** 4).view(
-        -1
-    )
+    runs = count // 4096
+    values = (torch.randn(runs, 4096, device=device) * torch.rand(runs, 1, device=device) ** 4).view(-1)
     decoded, codec = torch.empty_like(values), get_codec("int8")
     payloads = [codec.encode(part) for part in values.split(codec.part_values)]
 

@@ -35,6 +35,8 @@ def why_unavailable() -> str | None:
         return "shaped links need root on Linux"
     if not (shutil.which("ip") and shutil.which("tc") and os.path.exists("/dev/net/tun")):
         return "shaped links need iproute2 and /dev/net/tun"
+    if subprocess.run(["unshare", "--net", "--mount", "true"], capture_output=True).returncode:
+        return "this machine does not allow network namespaces"
     return None
 
 

@@ -192,8 +192,10 @@ def memory(seat: Seat, layers: int, shared: bool) -> Report:
         seat.barrier.wait()
         train_until(steps)
         status = Path("/proc/self/status").read_text()
+        peak, code = (1024 * int(status.partition(name)[2].split()[0]) for name in ("VmHWM:", "RssFile:"))
         return {
-            "peak": 1024 * int(status.partition("VmHWM:")[2].split()[0]),
+            "peak": peak,
+            "code": code,
             "daemon": sum(child.memory_info().rss for child in process.children(recursive=True)),
             "shm": sum(area.size for area in process.memory_maps() if area.path.startswith("/dev/shm")),
             "samples": getattr(optimizer, "committed_samples", 0),

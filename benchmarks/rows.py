@@ -13,9 +13,11 @@ from benchmarks.links import ROUND_TRIP_SECONDS
 Line = tuple[str, str, str, str]
 
 LINKS = [50.0] * 4
-# Stock hivemind's best settings here: its averager's part size, and (matchmaking, progress refresh) in seconds.
-BEST_PART_BYTES = 2**21
-BEST_TUNING = {"loopback": (0.15, 0.05), "links": (1.0, 0.1)}
+# What stock hivemind is tried with, the best being kept: its averager's part size, and seconds of
+# (matchmaking, progress refresh).
+LARGE_PART_BYTES = 2**21
+LOOPBACK_TUNINGS = [(0.15, 0.05), (1.0, 0.1)]
+LINK_TUNINGS = [(0.5, 0.1), (1.0, 0.1)]
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,14 @@ class Training:
     def __str__(self) -> str:
         return f"{self.computing:.1%} computing, {self.steps_per_second:.2f} steps/s, batch {self.batch:.0f}"
 
+    def versus(self, other: "Training", target: int) -> str:
+        steps, samples = (
+            self.steps_per_second / other.steps_per_second,
+            self.samples_per_second / other.samples_per_second,
+        )
+        overshot = "; a batch is over 1.5 times the target" if max(self.batch, other.batch) > 1.5 * target else ""
+        return f"{steps:.2f}x the steps, {samples:.2f}x the samples{overshot}"
+
 
 @dataclass(frozen=True)
 class Bench:
@@ -56,10 +66,9 @@ class Bench:
         job = {"data": self.data, "steps": steps, "size": size, "batch_size": 16 if size == "reference" else 4}
         return Training.of(self.trial(f"{side}:train", peers, job=job, **{"warm_up": 2, **arguments}))
 
-    def in_turn(self, *trials: Callable[[], Training]) -> list[Training]:
-        """Each trial's medians. They take turns, so that a change in the machine's speed meets them all."""
-        turns = [[trial() for trial in trials] for _ in range(self.repeats)]
-        return [Training.median_of(results) for results in zip(*turns, strict=True)]
+    def best_stock(self, tunings: Sequence[tuple[float, float]], **work: Any) -> tuple[tuple[float, float], Training]:
+        tried = [(tuning, self.train("stock", tuning=tuning, **work)) for tuning in tunings]
+        return max(tried, key=lambda trial: trial[1].samples_per_second)
 
 
 def _round_seconds(reports: Sequence[Report], end: str = "end") -> float:
@@ -71,14 +80,24 @@ def _round_seconds(reports: Sequence[Report], end: str = "end") -> float:
 def exchange(bench: Bench) -> Iterator[Line]:
     for peers, codec in ((4, "int8"), (2, "int8"), (4, "fp16")):
         work: dict[str, Any] = {"values": 25_000_000, "compression": codec}
-        reports = bench.trial("ours:exchange", peers, rounds=10, **work)
-        tuned = _round_seconds(bench.trial("stock:exchange", peers, rounds=6, part_size_bytes=BEST_PART_BYTES, **work))
-        defaults = _round_seconds(bench.trial("stock:exchange", peers, rounds=6, **work))
+        turns = []
+        # The sides take turns, so that a change in the machine's speed meets them all.
+        for _ in range(bench.repeats):
+            reports = bench.trial("ours:exchange", peers, rounds=6, **work)
+            large = bench.trial("stock:exchange", peers, rounds=4, part_size_bytes=LARGE_PART_BYTES, **work)
+            default = bench.trial("stock:exchange", peers, rounds=4, **work)
+            turns.append([_round_seconds(reports, "applied"), *map(_round_seconds, (reports, large, default))])
+        applied, ours, tuned, defaults = map(median, zip(*turns, strict=True))
         with tempfile.TemporaryDirectory() as folder:
             streams = bench.trial("ours:raw_streams", peers, size=reports[0]["bytes"], rounds=10, folder=folder)
-        ours, applied, raw = _round_seconds(reports), _round_seconds(reports, "applied"), _round_seconds(streams)
+        raw = _round_seconds(streams)
         name, best = f"Exchange of 25M values, {peers} peers, {codec}", min(tuned, defaults)
-        yield name, f"{ours:.3f} s", f"stock {tuned:.3f} s (defaults {defaults:.3f} s)", f"{best / ours:.2f}x as fast"
+        yield (
+            name,
+            f"{ours:.3f} s",
+            f"stock {tuned:.3f} s with 2 MiB parts (defaults {defaults:.3f} s)",
+            f"{best / ours:.2f}x as fast",
+        )
         yield "The same, decoded and stepped by SGD", f"{applied:.3f} s", "stock", f"{best / applied:.2f}x as fast"
         yield "The same bytes on raw streams", "", f"{raw:.3f} s", f"{ours / raw:.2f}x the time"
 
@@ -92,18 +111,16 @@ def codec(bench: Bench) -> Iterator[Line]:
 
 
 def computing(bench: Bench) -> Iterator[Line]:
-    for target, steps in ((512, 14), (64, 50)):
-        yield _computing_at(bench, target, steps)
-
-
-def _computing_at(bench: Bench, target: int, steps: int) -> Line:
-    ours, tuned = bench.in_turn(
-        lambda: bench.train("ours", 2, steps, target_batch_size=target),
-        lambda: bench.train("stock", 2, min(steps, 30), target_batch_size=target, tuning=BEST_TUNING["loopback"]),
-    )
-    defaults = bench.train("stock", 2, 3, warm_up=1, target_batch_size=target)
-    ratio = f"{ours.steps_per_second / tuned.steps_per_second:.2f}x the steps"
-    return f"Reference job, 2 peers, target {target}", str(ours), f"stock {tuned} (defaults {defaults})", ratio
+    for target, steps, stock_steps in ((512, 12, 9), (64, 50, 20)):
+        work: dict[str, Any] = {"peers": 2, "target_batch_size": target}
+        tuning, first = bench.best_stock(LOOPBACK_TUNINGS, steps=stock_steps, **work)
+        our_trials, stock_trials = [bench.train("ours", steps=steps, **work)], [first]
+        for _ in range(bench.repeats - 1):
+            stock_trials.append(bench.train("stock", steps=stock_steps, tuning=tuning, **work))
+            our_trials.append(bench.train("ours", steps=steps, **work))
+        ours, tuned = Training.median_of(our_trials), Training.median_of(stock_trials)
+        stock = f"stock {tuned} (defaults {bench.train('stock', steps=3, warm_up=1, **work)})"
+        yield f"Reference job, 2 peers, target {target}", str(ours), stock, ours.versus(tuned, target)
 
 
 def alone(bench: Bench) -> Iterator[Line]:
@@ -118,26 +135,22 @@ def links(bench: Bench) -> Iterator[Line]:
     seconds, wire = _round_seconds(reports), reports[0]["bytes"] * 8e-6 / LINKS[0]
     ratio = f"{(seconds - 4 * ROUND_TRIP_SECONDS) / wire:.2f}x, plus four round trips"
     yield "Links: exchange of 5M values, 4 peers", f"{seconds:.2f} s", f"bytes / bandwidth {wire:.2f} s", ratio
-    work: dict[str, Any] = {"size": "5M", "links": LINKS, "target_batch_size": 48}
-    ours, overlapped, tuned = bench.in_turn(
-        lambda: bench.train("ours", 4, 8, **work),
-        lambda: bench.train("ours", 4, 12, overlap=True, **work),
-        lambda: bench.train("stock", 4, 5, warm_up=1, compression="fp16", tuning=BEST_TUNING["links"], **work),
-    )
-    defaults = bench.train("stock", 4, 3, warm_up=1, compression="fp16", **work)
-    ratio = f"{ours.steps_per_second / tuned.steps_per_second:.2f}x the steps"
-    yield "Links: 5M parameters, 4 peers, target 48", str(ours), f"stock fp16 {tuned} (defaults {defaults})", ratio
-    ratio = f"{overlapped.samples_per_second / ours.samples_per_second:.2f}x the samples"
-    yield "The same with overlap", str(overlapped), "without it", ratio
+    work: dict[str, Any] = {"peers": 4, "size": "5M", "links": LINKS, "target_batch_size": 48}
+    ours = bench.train("ours", steps=10, **work)
+    _, tuned = bench.best_stock(LINK_TUNINGS, steps=5, warm_up=1, compression="fp16", **work)
+    defaults = bench.train("stock", steps=3, warm_up=1, compression="fp16", **work)
+    stock = f"stock fp16 {tuned} (defaults {defaults})"
+    yield "Links: 5M parameters, 4 peers, target 48", str(ours), stock, ours.versus(tuned, 48)
+    overlapped = bench.train("ours", steps=14, overlap=True, **work)
+    yield "The same with overlap", str(overlapped), "without it", overlapped.versus(ours, 48)
 
 
 def stragglers(bench: Bench) -> Iterator[Line]:
-    work: dict[str, Any] = {"steps": 16, "target_batch_size": 512}
-    three, *others = bench.in_turn(
-        lambda: bench.train("ours", 3, links=LINKS[:3], **work),
-        lambda: bench.train("ours", 4, links=LINKS, slowdown=10, **work),
-        lambda: bench.train("ours", 4, links=[*LINKS[:3], LINKS[0] / 5], **work),
-    )
+    # Long enough for a slow link to be found, and to be tried again twice when its bench ends.
+    work: dict[str, Any] = {"steps": 36, "target_batch_size": 512}
+    slower = bench.train("ours", 4, links=LINKS, slowdown=10, **work)
+    three = bench.train("ours", 3, links=LINKS[:3], **work)
+    others = slower, bench.train("ours", 4, links=[*LINKS[:3], LINKS[0] / 5], **work)
     for how, four in zip(("ten times slower", "on a fifth of the bandwidth"), others, strict=True):
         yield (
             f"Links: reference job, target 512, one of 4 peers {how}",
@@ -150,13 +163,19 @@ def stragglers(bench: Bench) -> Iterator[Line]:
 def memory(bench: Bench) -> Iterator[Line]:
     for millions in (10, 100):
         (plain,) = bench.trial("ours:memory", 1, layers=millions, shared=False)
-        member = bench.trial("ours:memory", 3, layers=millions, shared=True)[-1]
-        assert member["samples"], "the member contributed nothing"
-        extra = member["peak"] - plain["peak"]
-        shm = member["shm"] - plain["shm"]
-        ours = f"{extra / 1e6:.0f} MB more, and {member['daemon'] / 1e6:.0f} MB in its daemon; {shm} B of /dev/shm"
-        copies = f"{extra / (4e6 * millions):.2f} fp32 copies"
-        yield f"A member's peak memory, {millions}M parameters", ours, "a plain loop", copies
+        repeats = bench.repeats if millions == 10 else 1
+        members = [bench.trial("ours:memory", 3, layers=millions, shared=True)[-1] for _ in range(repeats)]
+        assert all(member["samples"] for member in members), "the member contributed nothing"
+        peak, code, daemon, shm = (
+            median(member[name] - plain[name] for member in members) / 1e6 for name in ("peak", "code", "daemon", "shm")
+        )
+        yield (
+            f"A member's peak memory, {millions}M parameters",
+            f"{peak:.0f} MB more ({code:.0f} MB of it library code, {shm:.0f} in /dev/shm); its daemon {daemon:.0f} MB",
+            "a plain loop",
+            f"{peak / (4 * millions):.2f} fp32 copies ({(peak - code) / (4 * millions):.2f} without the code, "
+            f"{(peak + daemon) / (4 * millions):.2f} with the daemon)",
+        )
 
 
 def startup(bench: Bench) -> Iterator[Line]:
@@ -164,34 +183,30 @@ def startup(bench: Bench) -> Iterator[Line]:
     yield "From starting a trainer to its first micro-batch, imports aside", f"{seconds:.2f} s", "", ""
 
 
-def _held_out_losses(bench: Bench, steps: int, **settings: Any) -> list[float]:
+def _held_out_losses(bench: Bench, steps: int, **settings: Any) -> tuple[list[float], float]:
+    """The loss under each of two seeds, and the mean batch."""
     jobs = [{"data": bench.data, "steps": steps, "seed": seed} for seed in (0, 1)]
-    return [bench.trial("ours:train", 2, job=job, warm_up=1, evaluate=True, **settings)[0]["loss"] for job in jobs]
+    trials = [bench.trial("ours:train", 2, job=job, warm_up=1, evaluate=True, **settings) for job in jobs]
+    return [reports[0]["loss"] for reports in trials], mean(Training.of(reports).batch for reports in trials)
 
 
-def _loss_line(name: str, losses: list[float], other_name: str, others: list[float]) -> Line:
-    ours, theirs = (" and ".join(f"{loss:.3f}" for loss in side) for side in (losses, others))
-    return (
-        f"Held-out loss, two seeds: {name}",
-        ours,
-        f"{other_name} {theirs}",
-        f"{mean(losses) / mean(others) - 1:+.2%}",
-    )
+def _loss_line(name: str, run: tuple[list[float], float], other_name: str, other: tuple[list[float], float]) -> Line:
+    ours, theirs = (f"{losses[0]:.3f} and {losses[1]:.3f}, batch {batch:.0f}" for losses, batch in (run, other))
+    return f"Held-out loss: {name}", ours, f"{other_name} {theirs}", f"{mean(run[0]) / mean(other[0]) - 1:+.2%}"
 
 
 def compression_loss(bench: Bench) -> Iterator[Line]:
-    int8, exact = (
-        _held_out_losses(bench, 900, target_batch_size=32, lockstep=True, compression=name) for name in ("int8", "none")
-    )
-    yield _loss_line("int8, 900 steps of 32", int8, "uncompressed", exact)
+    work: dict[str, Any] = {"steps": 600, "target_batch_size": 32, "lockstep": True}
+    int8, exact = (_held_out_losses(bench, compression=name, **work) for name in ("int8", "none"))
+    yield _loss_line("int8, 600 steps", int8, "uncompressed", exact)
 
 
 def lateness_loss(bench: Bench) -> Iterator[Line]:
-    work: dict[str, Any] = {"steps": 300, "target_batch_size": 64}
+    work: dict[str, Any] = {"steps": 250, "target_batch_size": 64}
     fresh = _held_out_losses(bench, lockstep=True, **work)
-    yield _loss_line("the defaults, 300 steps of 64", _held_out_losses(bench, **work), "nothing late", fresh)
-    overlapped = _held_out_losses(bench, links=LINKS[:2], overlap=True, **work)
-    yield _loss_line("overlap on the links, 300 steps of 64", overlapped, "nothing late", fresh)
+    for name, overlap in (("max_staleness 1", False), ("overlap", True)):
+        late = _held_out_losses(bench, links=LINKS[:2], overlap=overlap, **work)
+        yield _loss_line(f"{name} on the links, 250 steps", late, "nothing late", fresh)
 
 
 ROWS: dict[str, Callable[[Bench], Iterator[Line]]] = {

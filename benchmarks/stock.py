@@ -49,6 +49,7 @@ def exchange(seat: Seat, values: int, rounds: int, compression: str, **options: 
         control.allow_allreduce()
         assert len(control.result()) == seat.peers
         report["end"].append(time.monotonic())
+        seat.barrier.wait()
         with averager.get_tensors() as tensors:
             assert tensors[0].std() < 0.9, "nothing was averaged"
     seat.barrier.wait()
