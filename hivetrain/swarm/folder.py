@@ -25,7 +25,7 @@ _MAX_KEPT_UPDATES = 10_000
 _FREE_BYTES_TO_LEAVE = 1 << 30
 
 
-class RunFolder:
+class StateFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.log_path = path / "commits.log"

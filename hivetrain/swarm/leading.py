@@ -17,7 +17,7 @@ from hivetrain.protocol.roster import MAX_MEMBERS
 from hivetrain.protocol.signing import PublicKey
 from hivetrain.protocol.wire import Message, Payload, encode_message
 from hivetrain.swarm.context import RunContext
-from hivetrain.swarm.folder import RunFolder
+from hivetrain.swarm.folder import StateFolder
 from hivetrain.swarm.membership import Membership
 from hivetrain.swarm.notary import Notary
 from hivetrain.swarm.requests import CONTROL_PROTOCOL
@@ -33,7 +33,7 @@ _MAX_QUEUED_BYTES = 4 * MAX_LARGE_MESSAGE
 class Leading:
     """Runs on the event loop, beside the leader's own membership."""
 
-    def __init__(self, context: RunContext, own: Membership, term: int, folder: RunFolder | None) -> None:
+    def __init__(self, context: RunContext, own: Membership, term: int, folder: StateFolder | None) -> None:
         self._context = context
         self._own = own
         self._folder = folder

@@ -17,7 +17,7 @@ from hivetrain.swarm.commit_log import CommitLog
 from hivetrain.swarm.context import RunContext
 from hivetrain.swarm.contributor import Contributor, MicroBatch
 from hivetrain.swarm.discovery import Run
-from hivetrain.swarm.folder import RunFolder
+from hivetrain.swarm.folder import StateFolder
 from hivetrain.swarm.founding import draft_manifest, resume_manifest
 from hivetrain.swarm.inbox import Sync
 from hivetrain.swarm.joining import Joining
@@ -51,7 +51,7 @@ class Participant:
         self.context.peer.answer_request = Serving(self.context).answer
         self.membership.start()
 
-    async def _lead(self, term: int, folder: RunFolder | None) -> None:
+    async def _lead(self, term: int, folder: StateFolder | None) -> None:
         context = self.context
         context.inbox.set_sync(Sync.IN_SYNC)
         self.membership.rounds.restart(context.log.head)
@@ -234,7 +234,7 @@ def found_run(
         raise ConfigError("a peer in client mode cannot found a run, since nobody could reach it; drop client_mode")
     identity = peer.node.identity
     manifest, term = draft_manifest(peer.peer_id, replica, settings, job or {}, files or {}), 1
-    folder = RunFolder(state_dir) if state_dir is not None else None
+    folder = StateFolder(state_dir) if state_dir is not None else None
     if folder is not None:
         if (stored := folder.read_run()) is not None:
             manifest, term = resume_manifest(manifest, stored[0], str(folder.path)), stored[1] + 1

@@ -9,7 +9,7 @@ from hivetrain.protocol.commit import Entry, Update
 from hivetrain.protocol.messages import Contact
 from hivetrain.swarm import requests
 from hivetrain.swarm.context import RunContext
-from hivetrain.swarm.folder import RunFolder
+from hivetrain.swarm.folder import StateFolder
 from hivetrain.swarm.replica import snapshot_head
 
 logger = logging.getLogger(__name__)
@@ -22,7 +22,7 @@ _ASK_SECONDS = 5.0
 class Recovery:
     """Update bytes come first, from disk or from members, since commits prove them. A snapshot is taken on trust."""
 
-    def __init__(self, context: RunContext, folder: RunFolder) -> None:
+    def __init__(self, context: RunContext, folder: StateFolder) -> None:
         self._context = context
         self._folder = folder
         self._members = folder.read_members()

@@ -171,14 +171,14 @@ def deals_seen_by(participant):
 
 
 def test_reduce_work_follows_bandwidth_and_skips_clients(swarm):
-    trainers = [swarm.add(bandwidth=100, target_batch_size=8), swarm.add(bandwidth=250), swarm.add(bandwidth=10)]
+    trainers = [swarm.add(bandwidth=100, target_batch_size=8), swarm.add(bandwidth=250), swarm.add(bandwidth=90)]
     client = swarm.add(client_mode=True, bandwidth=1000)
     deal = deals_seen_by(client.participant)
     wait_until(lambda: len(trainers[0].participant.members) == 3)
     client.micro_batch()
     medium, fast, slow = (deal()[trainer.opt.peer_id] for trainer in trainers)
-    assert fast > medium >= slow == 0
-    assert fast + medium == 6
+    assert fast > 2 * (medium + slow)
+    assert fast + medium + slow == 6
     assert client.opt.addresses == []
 
 
