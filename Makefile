@@ -12,8 +12,9 @@ DEPENDENCY_FILES := setup.cfg pyproject.toml constraints.txt
 demo: .venv/installed
 	$(BIN)/hivetrain demo $(ARGS)
 
+# More workers than two cores would suggest, since many tests mostly wait for a deadline.
 test: lint
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses 3 --dist worksteal $(ARGS)
 
 bench: .venv/installed-dev
 	$(BIN)/python -m benchmarks --data "$(DATA)" $(ARGS)

@@ -16,10 +16,11 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from hivetrain.config.peer import PeerSettings
 from hivetrain.config.run import RunSettings
-from hivetrain.errors import ConfigError
+from hivetrain.errors import ConfigError, ProtocolError
 from hivetrain.protocol.commit import Commit
 from hivetrain.swarm.contributor import MicroBatch
-from hivetrain.swarm.participant import Participant, found_run, join_run
+from hivetrain.swarm.entering import found_run, join_run
+from hivetrain.swarm.participant import Participant
 from hivetrain.swarm.peer import Peer
 from hivetrain.swarm.replica import STATE_VERSION, Replica
 from hivetrain.swarm.requests import Progress
@@ -37,9 +38,9 @@ class CollaborativeOptimizer(torch.optim.Optimizer):
     Call `step()` after each micro-batch's `backward()`, and `close()` at the end, or use it as a context manager.
 
     Run settings (`target_batch_size`, `compression`, `strategy`, `max_grad_norm`, `max_staleness`, `overlap`,
-    `min_peers`, `max_steps`, `batch_size_lead`, `averaging_timeout`) are the founder's, and a joiner may leave them
-    out. Peer settings (`host_maddrs`, `identity_path`, `client_mode`, `announce_maddrs`, `address`, `bandwidth`,
-    `port_mapping`, `join_timeout`, `leader_timeout`) are each peer's own. docs/library.md describes them all.
+    `min_peers`, `max_steps`, `batch_size_lead`, `averaging_timeout`, `standbys`) are the founder's, and a joiner may
+    leave them out. Peer settings (`host_maddrs`, `identity_path`, `client_mode`, `announce_maddrs`, `address`,
+    `bandwidth`, `port_mapping`, `join_timeout`, `leader_timeout`) are each peer's own. docs/library.md describes them.
     """
 
     def __init__(
@@ -70,6 +71,7 @@ class CollaborativeOptimizer(torch.optim.Optimizer):
             peer = resources.enter_context(Peer(peer_settings))
             if joins:
                 _warn_of_overruled(run_settings, peer.find_run(run_settings.run_id).settings, given)
+                peer.find_reach()
             self._enter(self._join(peer, None) if joins else found_run(peer, self._replica, run_settings), resources)
 
     @classmethod
@@ -82,10 +84,16 @@ class CollaborativeOptimizer(torch.optim.Optimizer):
         scheduler: LRScheduler | None,
         batch_size_per_step: int | None,
         on_download: Progress | None = None,
+        checkpoint_state: dict[str, Any] | None = None,
     ) -> Self:
         """For hivetrain's own trainer, which needs the run's manifest to build its model. Not a public interface."""
         self = cls.__new__(cls)
         self._prepare(optimizer, model, scheduler, batch_size_per_step)
+        if checkpoint_state is not None:
+            try:
+                self._replica.load_checkpoint(checkpoint_state)
+            except ProtocolError as error:
+                logger.warning("Cannot go on from the checkpoint (%s); downloading the state", error)
         self._enter(self._join(peer, on_download), contextlib.ExitStack())
         return self
 
@@ -165,7 +173,7 @@ class CollaborativeOptimizer(torch.optim.Optimizer):
     @property
     def committed_samples(self) -> int:
         """This peer's samples in the run's commits."""
-        return self._participant.membership.committed_samples
+        return self._participant.committed_samples
 
     @property
     def last_commit(self) -> Commit | None:

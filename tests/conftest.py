@@ -6,8 +6,13 @@ import socket
 
 import pytest
 
+# Held and never listened on, so that a request that misses the fake Hub is refused here.
+_no_hub = socket.socket()
+_no_hub.bind(("127.0.0.1", 0))
+
 os.environ.update(
     AWS_EC2_METADATA_DISABLED="true",
+    HF_ENDPOINT=f"http://127.0.0.1:{_no_hub.getsockname()[1]}",
     HF_HUB_DISABLE_TELEMETRY="1",
     HF_HUB_DISABLE_XET="1",
     HIVETRAIN_PORT_MAPPING="false",
@@ -20,12 +25,54 @@ os.environ.update(
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+def pytest_configure(config):
+    config.addinivalue_line("markers", "internet: uses the internet fixture, and so needs root")
+
+
+def pytest_itemcollected(item):
+    if "internet" in item.fixturenames:
+        item.add_marker("internet")
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda"):
         import torch
 
         if not torch.cuda.is_available():
             pytest.skip("no CUDA device")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def state_home(tmp_path_factory):
+    """Where trainers without --output_dir keep their identities."""
+    os.environ["XDG_STATE_HOME"] = str(tmp_path_factory.mktemp("state"))
+
+
+@pytest.fixture
+def internet():
+    """Name it before `swarm` among a test's arguments, so that the peers close while their network is still there."""
+    from tests.support.internet import Internet, why_unavailable
+
+    if reason := why_unavailable():
+        pytest.skip(reason)
+    with Internet() as network:
+        yield network
+
+
+@pytest.fixture(scope="session")
+def warm(tmp_path_factory, state_home):
+    from tests.support.warm import warm_commands
+
+    with warm_commands(tmp_path_factory.mktemp("logs")) as start:
+        yield start
+
+
+@pytest.fixture
+def organiser(warm, tmp_path):
+    from tests.support.organiser import Organiser
+
+    with Organiser(warm, tmp_path) as commands:
+        yield commands
 
 
 @pytest.fixture

@@ -129,7 +129,7 @@ def test_an_interrupt_stops_the_wait_and_leaves_the_peer_in(swarm):
     founder = swarm.add(target_batch_size=8, min_peers=2)
 
     def interrupt_the_wait():
-        wait_until(lambda: founder.participant._leading._leader.roster.waiting_samples(0, 0))
+        wait_until(lambda: founder.participant._roles.leading._leader.roster.waiting_samples(0, 0))
         os.kill(os.getpid(), signal.SIGINT)
 
     swarm.start(interrupt_the_wait)

@@ -27,3 +27,7 @@ jobs:
         with:
           python-version: "3.11"
       - run: .ci/run
+      - name: Tests in network namespaces, which need root
+        run: |
+          sudo apt-get update && sudo apt-get install --yes iproute2 nftables
+          sudo .venv/bin/pytest -m internet

@@ -12,7 +12,7 @@ _LISTED_CONTRIBUTORS = 100
 
 def card_stamp(progress: Progress) -> dict[str, int | str]:
     """Goes into the card's metadata, so that one request tells which checkpoint a revision holds."""
-    return {"step": progress.step, "commit_hash": progress.commit_hash}
+    return progress.model_dump(include={"lineage", "step", "rollbacks", "commit_hash"})
 
 
 def model_card(progress: Progress) -> str:

@@ -10,8 +10,8 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from hivetrain.checkpoints.durable import sync
 from hivetrain.checkpoints.header import FORMAT_VERSION, HEADER_FILE, Checkpoint, Header, Progress, digest_file
+from hivetrain.durable import sync
 from hivetrain.errors import CheckpointError, MismatchError
 from hivetrain.swarm.tree import flatten, unflatten
 
@@ -74,8 +74,7 @@ def _require_finite(tensors: Mapping[str, torch.Tensor], kind: str, step: int) -
     for name, tensor in tensors.items():
         if tensor.is_floating_point() and not torch.isfinite(tensor).all():
             raise CheckpointError(
-                f"step {step} has a non-finite {kind} ({name}) and was not saved: "
-                "start a new run with a lower learning rate, or with max_grad_norm"
+                f"step {step} has a non-finite {kind} ({name}) and was not saved: go back with `hivetrain rollback`"
             )
 
 

@@ -9,6 +9,8 @@ from blake3 import blake3
 from pydantic import BaseModel, ConfigDict, Field, StringConstraints
 
 from hivetrain.errors import CheckpointError
+from hivetrain.protocol.commit import Head
+from hivetrain.protocol.ledger import Accounts
 
 FORMAT_VERSION = 1
 HEADER_FILE = "checkpoint.json"
@@ -37,9 +39,19 @@ class Progress(BaseModel):
     run_id: str
     lineage: str = ""  # random, and the same in all checkpoints of one run, whatever other runs are called
     step: int = Field(ge=0)
+    rollbacks: int = Field(default=0, ge=0)  # a history with more of them outranks any step
     commit_hash: str
     loss: float | None  # the mean since the previous checkpoint
-    contributors: dict[str, int]  # samples in the whole run, by peer id
+    contributors: dict[str, Annotated[int, Field(ge=0, lt=2**60)]]  # samples in the whole run, by peer id
+    positions: dict[str, Annotated[int, Field(ge=0, lt=2**60)]] = {}  # the index of each peer's next sample
+
+    @property
+    def head(self) -> Head:
+        return Head(step=self.step, hash=bytes.fromhex(self.commit_hash))
+
+    @property
+    def accounts(self) -> Accounts:
+        return {peer: (samples, self.positions.get(peer, samples)) for peer, samples in self.contributors.items()}
 
 
 class Header(BaseModel):

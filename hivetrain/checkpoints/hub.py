@@ -9,7 +9,7 @@ from huggingface_hub.errors import HfHubHTTPError, HFValidationError
 from huggingface_hub.utils import httpx, parse_ratelimit_headers, validate_repo_id
 
 from hivetrain.checkpoints.card import METADATA_KEY, card_stamp, model_card
-from hivetrain.checkpoints.header import Checkpoint
+from hivetrain.checkpoints.header import Checkpoint, Progress
 from hivetrain.errors import CheckpointError, ConfigError
 
 logger = logging.getLogger(__name__)
@@ -18,11 +18,11 @@ _LOG_IN = "run `hf auth login`, or set HF_TOKEN, with a token that may write the
 
 
 class HubError(CheckpointError):
-    """A push failed. Its message is free of the token."""
+    """A request to the Hub failed. Its message is free of the token."""
 
     def __init__(self, cause: Exception) -> None:
         response = _response_behind(cause)
-        status = None if response is None else response.status_code
+        self.status = status = None if response is None else response.status_code
         self.denied = status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN)
         self.retry_after = 0.0 if response is None else _requested_delay(response)
         if self.denied:
@@ -38,6 +38,8 @@ class HubRepo:
         except HFValidationError:
             raise ConfigError(f"--hub_repo {repo_id!r} is not a repository's name: write it as OWNER/NAME") from None
         self.repo_id = repo_id
+        # Those of the history that the run is in now, which its older checkpoints do not show.
+        self.rollbacks = 0
         self._api = HfApi(library_name="hivetrain")
         self._exists = False
         self._tagged: dict[str, Any] | None = None
@@ -56,8 +58,16 @@ class HubRepo:
                 raise ConfigError(f"the Hub refuses writes to {self.repo_id} with {error}") from None
             logger.warning("Cannot check write access to %s (%s); pushes will be tried anyway", self.repo_id, error)
 
-    def push(self, checkpoint: Checkpoint) -> None:
-        """Commit and tag `checkpoint`, unless an earlier try did. Raises HubError."""
+    def holds(self, checkpoint: Checkpoint) -> bool:
+        """False also if the Hub does not answer."""
+        try:
+            self._create()
+            return _stamp_of(self._api.model_info(self.repo_id)) == card_stamp(checkpoint.progress)
+        except Exception:  # noqa: BLE001 - as above
+            return False
+
+    def push(self, checkpoint: Checkpoint) -> bool:
+        """Commit and tag `checkpoint`, unless an earlier try did. False if the Hub has a later one. Raises HubError."""
         try:
             self._create()
             head = self._api.model_info(self.repo_id)
@@ -65,10 +75,24 @@ class HubRepo:
             # A lost reply, or a kill, leaves a commit without its tag.
             if found is not None and found != self._tagged:
                 self._tag(found, head.sha)
+            if found is not None and self._is_later(found, checkpoint.progress):
+                logger.warning(
+                    "Step %d is not pushed, since the Hub has step %d of this run; to go on from there, use "
+                    "--resume_from hf://%s with a new --output_dir",
+                    *(checkpoint.progress.step, found["step"], self.repo_id),
+                )
+                return False
             if found != wanted:
                 self._tag(wanted, self._commit(checkpoint, parent=head.sha))
         except Exception as cause:  # noqa: BLE001 - as above
             raise HubError(cause) from None
+        return True
+
+    def _is_later(self, stamp: dict[str, Any], own: Progress) -> bool:
+        """As when another coordinator led the run further, and has gone."""
+        if not own.lineage or stamp.get("lineage") != own.lineage or not isinstance(stamp.get("rollbacks"), int):
+            return False
+        return (stamp["rollbacks"], stamp["step"]) > (max(self.rollbacks, own.rollbacks), own.step)
 
     def _create(self) -> None:
         if not self._exists:

@@ -7,8 +7,8 @@ import os
 import shutil
 from pathlib import Path
 
-from hivetrain.checkpoints.durable import set_aside, sync
 from hivetrain.checkpoints.header import HEADER_FILE, Checkpoint, DamagedCheckpointError, read_header
+from hivetrain.durable import set_aside, sync
 from hivetrain.errors import CheckpointError, ConfigError
 
 logger = logging.getLogger(__name__)

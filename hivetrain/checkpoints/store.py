@@ -1,19 +1,21 @@
 """The folder of a run's checkpoints: adds them atomically, finds the newest whole one, and prunes."""
 
+import contextlib
 import logging
 import re
 import shutil
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from safetensors import SafetensorError
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from hivetrain.checkpoints.contents import write_contents
-from hivetrain.checkpoints.durable import set_aside, sync
-from hivetrain.checkpoints.header import Checkpoint, DamagedCheckpointError, Progress, open_checkpoint
+from hivetrain.checkpoints.header import Checkpoint, DamagedCheckpointError, Header, Progress, open_checkpoint
+from hivetrain.durable import set_aside, sync
 from hivetrain.errors import CheckpointError
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 logger = logging.getLogger(__name__)
 
@@ -34,21 +36,54 @@ class CheckpointStore:
         """The newest whole checkpoint. Damaged ones are passed over with a warning, and stay on the disk."""
         return next(self._whole(), None)
 
+    def whole(self) -> list[Checkpoint]:
+        """Every whole checkpoint, newest first."""
+        return list(self._whole())
+
     def save(
         self,
-        model: PreTrainedModel,
-        tokenizer: PreTrainedTokenizerBase | None,
+        model: "PreTrainedModel",
+        tokenizer: "PreTrainedTokenizerBase | None",
         training_state: dict[str, Any],
         progress: Progress,
     ) -> Checkpoint:
         """Add a checkpoint. On CheckpointError, or a kill, the folder holds what it held before."""
-        target, scratch = self.folder / f"step-{progress.step}", self.folder / _SCRATCH
+        # Imported late: nothing else here needs torch or transformers.
+        from hivetrain.checkpoints.contents import write_contents
+
+        return self._add(
+            progress.step, lambda folder: write_contents(folder, model, tokenizer, training_state, progress)
+        )
+
+    def adopt(self, checkpoint: Checkpoint) -> Checkpoint:
+        """Add a copy of a checkpoint from elsewhere, as safely as `save`, unless it is here already."""
+        return self._own_copy(checkpoint) or self._add(checkpoint.progress.step, lambda to: _copy(checkpoint, to))
+
+    def set_aside(self, checkpoint: Checkpoint) -> None:
+        """Rename a checkpoint of an abandoned history to `replaced-step-N`, which is never loaded or pruned.
+
+        Does nothing if it is no longer here, even if another has taken its step.
+        """
+        if (own := self._own_copy(checkpoint)) is not None:
+            try:
+                self._move_aside(own.progress.step)
+                sync(self.folder)
+            except OSError as error:
+                raise CheckpointError(f"cannot rename {own.folder} ({error.strerror}): check its permissions") from None
+
+    def _own_copy(self, checkpoint: Checkpoint) -> Checkpoint | None:
+        step = checkpoint.progress.step
+        own = self._at(step) if self._path(step).exists() else None
+        return own if own is not None and own.header == checkpoint.header else None
+
+    def _add(self, step: int, fill: Callable[[Path], Header]) -> Checkpoint:
+        target, scratch = self._path(step), self.folder / _SCRATCH
         try:
             shutil.rmtree(scratch, ignore_errors=True)
             scratch.mkdir(parents=True)
-            header = write_contents(scratch, model, tokenizer, training_state, progress)
+            header = fill(scratch)
             if target.exists():
-                logger.warning("Moved the old %s to %s", target, set_aside(target, f"replaced-{target.name}"))
+                self._move_aside(step)
             scratch.rename(target)
             sync(self.folder)
         except Exception as error:
@@ -58,12 +93,17 @@ class CheckpointStore:
             raise CheckpointError(f"cannot write {target} ({error}): check the disk's space and permissions") from None
         finally:
             shutil.rmtree(scratch, ignore_errors=True)
-        checkpoint = self._checked[progress.step] = Checkpoint(target, header)
+        checkpoint = self._checked[step] = Checkpoint(target, header)
         return checkpoint
+
+    def _move_aside(self, step: int) -> None:
+        path = self._path(step)
+        logger.warning("Moved the old %s to %s", path, set_aside(path, f"replaced-{path.name}"))
+        self._checked.pop(step, None)
 
     def prune(self, spare: Collection[Path] = ()) -> None:
         """Delete the whole checkpoints that are not recent, not the best, and not in `spare`."""
-        whole = list(self._whole())
+        whole = self.whole()
         scored = [(each.progress.loss, each.folder) for each in whole if each.progress.loss is not None]
         best = min(scored, key=lambda pair: pair[0])[1] if scored else None
         for checkpoint in whole[self._keep :]:
@@ -84,14 +124,20 @@ class CheckpointStore:
         """Newest first. Each is hashed once, and only when it is reached."""
         names = (_NAME.fullmatch(path.name) for path in self.folder.glob("step-*"))
         for step in sorted((int(name[1]) for name in names if name), reverse=True):
-            if step not in self._checked:
-                self._checked[step] = self._check(step)
-            if checkpoint := self._checked[step]:
+            if checkpoint := self._at(step):
                 yield checkpoint
+
+    def _path(self, step: int) -> Path:
+        return self.folder / f"step-{step}"
+
+    def _at(self, step: int) -> Checkpoint | None:
+        if step not in self._checked:
+            self._checked[step] = self._check(step)
+        return self._checked[step]
 
     def _check(self, step: int) -> Checkpoint | None:
         try:
-            checkpoint = open_checkpoint(self.folder / f"step-{step}")
+            checkpoint = open_checkpoint(self._path(step))
         except DamagedCheckpointError as error:
             logger.warning("%s; skipping it", error)
             return None
@@ -99,3 +145,16 @@ class CheckpointStore:
             logger.warning("%s holds step %d; skipping it", checkpoint.folder, checkpoint.progress.step)
             return None
         return checkpoint
+
+
+def _copy(checkpoint: Checkpoint, folder: Path) -> Header:
+    # The source may be a live run's, which prunes it or writes over it.
+    with contextlib.suppress(FileNotFoundError, DamagedCheckpointError):
+        for name in checkpoint.file_names:
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(checkpoint.folder / name, folder / name)
+        if open_checkpoint(folder).header == checkpoint.header:
+            for path in [*folder.rglob("*"), folder]:
+                sync(path)
+            return checkpoint.header
+    raise CheckpointError(f"{checkpoint.folder} changed while it was copied: stop whatever writes there, and try again")

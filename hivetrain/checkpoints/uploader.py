@@ -26,6 +26,7 @@ class Uploader:
         self._changed = threading.Condition()
         self._waiting: Checkpoint | None = None
         self._uploading: Checkpoint | None = None
+        self._withdrawn: Checkpoint | None = None
         self._failures = 0
         self._interval_ends = self._backoff_ends = self._hub_delay_ends = 0.0
         self._exit_deadline: float | None = None
@@ -36,6 +37,21 @@ class Uploader:
         with self._changed:
             self._waiting = checkpoint
             self._changed.notify()
+
+    def submit_if_nobody_does(self, checkpoint: Checkpoint) -> None:
+        """Blocks while another coordinator may still be pushing it."""
+        seconds = _BASE_EXIT_SECONDS + checkpoint.size / _SLOWEST_BYTES_PER_SECOND
+        logger.info("Waiting up to %.0f s for the leader to push step %d", seconds, checkpoint.progress.step)
+        deadline, pause = time.monotonic() + seconds, self._first_backoff
+        while not self._repo.holds(checkpoint):
+            if (left := deadline - time.monotonic()) <= 0:
+                return self.submit(checkpoint)
+            time.sleep(min(left, pause := 1.5 * pause))
+
+    def withdraw(self) -> None:
+        """Drop the checkpoint that waits, and do not try the one in upload again."""
+        with self._changed:
+            self._waiting, self._withdrawn = None, self._uploading
 
     def folders_in_use(self) -> set[Path]:
         """What pruning must spare. Until the next `submit`, this set can only shrink."""
@@ -70,11 +86,12 @@ class Uploader:
     def _run(self) -> None:
         while checkpoint := self._take():
             try:
-                self._repo.push(checkpoint)
+                if self._repo.push(checkpoint):
+                    logger.info("Pushed step %d to %s on the Hub", checkpoint.progress.step, self._repo.repo_id)
             except HubError as error:
                 self._failed(checkpoint, error)
             else:
-                self._pushed(checkpoint)
+                self._done()
 
     def _take(self) -> Checkpoint | None:
         """Wait until a checkpoint is due. None ends the thread."""
@@ -91,16 +108,19 @@ class Uploader:
                     return self._uploading
                 self._changed.wait(None if self._waiting is None else min(due - now, _LONGEST_BACKOFF))
 
-    def _pushed(self, checkpoint: Checkpoint) -> None:
-        logger.info("Pushed step %d to %s on the Hub", checkpoint.progress.step, self._repo.repo_id)
+    def _done(self) -> None:
         with self._changed:
-            self._uploading, self._failures = None, 0
+            self._uploading, self._withdrawn, self._failures = None, None, 0
             if self._exit_deadline is None:
                 self._interval_ends = time.monotonic() + self._interval
 
     def _failed(self, checkpoint: Checkpoint, error: HubError) -> None:
         with self._changed:
-            self._uploading, self._waiting = None, self._waiting or checkpoint
+            self._uploading = None
+            if checkpoint is self._withdrawn:
+                self._withdrawn = None
+                return
+            self._waiting = self._waiting or checkpoint
             backoff = min(self._first_backoff * 2 ** min(self._failures, 20), _LONGEST_BACKOFF)
             self._failures += 1
             self._backoff_ends = time.monotonic() + backoff

@@ -1,5 +1,6 @@
 """Picks a command, runs it, and turns the way that it ends into an exit status."""
 
+import contextlib
 import logging
 import os
 import sys
@@ -9,18 +10,31 @@ from typing import Any
 from hivetrain import __version__
 from hivetrain.cli.signals import StopSignals
 from hivetrain.cli.terminal import configure_output, printable, set_log_level
-from hivetrain.config.arguments import Arguments, CoordinatorArguments, DemoArguments, TrainerArguments
+from hivetrain.config.arguments import (
+    Arguments,
+    CoordinatorArguments,
+    DemoArguments,
+    RollbackArguments,
+    TrainerArguments,
+)
 from hivetrain.config.base import did_you_mean, quote
 from hivetrain.config.sources import parse_arguments
 from hivetrain.errors import ConfigError, HivetrainError, MismatchError
 
 logger = logging.getLogger(__name__)
 
+_OPEN_FILES = 16384
+
 
 def _trainer(arguments: TrainerArguments) -> None:
-    from hivetrain.trainer.run import run_trainer
+    if arguments.auxiliary:
+        from hivetrain.trainer.auxiliary import run_auxiliary
 
-    run_trainer(arguments)
+        run_auxiliary(arguments)
+    else:
+        from hivetrain.trainer.run import run_trainer
+
+        run_trainer(arguments)
 
 
 def _coordinator(arguments: CoordinatorArguments) -> None:
@@ -35,10 +49,17 @@ def _demo(arguments: DemoArguments) -> None:
     run_demo(arguments)
 
 
+def _rollback(arguments: RollbackArguments) -> None:
+    from hivetrain.coordinator.rollback_command import run_rollback
+
+    run_rollback(arguments)
+
+
 _COMMANDS: dict[str, tuple[type[Arguments], Callable[[Any], None]]] = {
     "demo": (DemoArguments, _demo),
     "coordinator": (CoordinatorArguments, _coordinator),
     "trainer": (TrainerArguments, _trainer),
+    "rollback": (RollbackArguments, _rollback),
 }
 
 
@@ -69,6 +90,7 @@ def run_command(name: str, flags: Sequence[str], prog: str) -> int:
             set_log_level(arguments.log_level)
             # torch's threads spin while they wait, which is several times slower once anything else wants the cores.
             os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+            _allow_many_files()
             run(arguments)
         except (HivetrainError, OSError) as error:
             return _fail(error)
@@ -76,6 +98,17 @@ def run_command(name: str, flags: Sequence[str], prog: str) -> int:
         logger.info("Stopped by %s", signals.received.name)
         return 128 + signals.received
     return 0
+
+
+def _allow_many_files() -> None:
+    """Each stream takes a descriptor, and the usual soft limit of 1,024 would be a few hundred members' worth."""
+    import resource
+
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _OPEN_FILES)
+    if 0 <= soft < wanted:
+        with contextlib.suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
 def _fail(error: Exception) -> int:

@@ -52,6 +52,19 @@ def read_announce_maddrs(value: Any) -> list[str]:
     return addresses
 
 
+def read_standbys(value: Any) -> list[str]:
+    """Peer ids, which may be given as whole addresses; or the one word all, or none."""
+    if isinstance(value, list | tuple) and not value:
+        return ["none"]
+    names = [name.rpartition("/p2p/")[2] for name in _split(value, "give peer ids, all or none")]
+    if len(names) == 1 and names[0].lower() in ("all", "none"):
+        return [names[0].lower()]
+    for name in names:
+        if not _is_peer_id(name):
+            raise ValueError(f"{quote(name)} is not a peer id; give the ids that the standbys print, or all, or none")
+    return list(dict.fromkeys(names))
+
+
 def read_host(value: str) -> str:
     host = value.strip().strip(_WRAPPING)
     if not (_ip_version(host) or _HOST_NAME.fullmatch(host)) or host in ("0.0.0.0", "::"):

@@ -4,6 +4,7 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
+from hivetrain.config.addresses import read_standbys
 from hivetrain.config.base import Settings, quote
 
 # hivemind's names for its codecs.
@@ -24,6 +25,12 @@ class RunSettings(Settings):
     averaging_timeout: float = Field(
         default=120.0, gt=0, description="Most seconds that a round waits for a peer's next part."
     )
+    standbys: list[str] | None = Field(
+        default=None, description="Who takes over from a lost leader: peer ids in order, all, or none."
+    )
+
+    def is_standby(self, peer: str) -> bool:
+        return self.standbys is not None and (peer in self.standbys or self.standbys == ["all"])
 
     @property
     def staleness_limit(self) -> int:
@@ -46,6 +53,11 @@ class RunSettings(Settings):
     @classmethod
     def _read_codec(cls, value: Any) -> Any:
         return _CODEC_ALIASES.get(value.lower(), value.lower()) if isinstance(value, str) else value
+
+    @field_validator("standbys", mode="before")
+    @classmethod
+    def _read_standbys(cls, value: Any) -> list[str] | None:
+        return None if value is None else read_standbys(value)
 
     @model_validator(mode="after")
     def _check_lead(self) -> Self:

@@ -8,7 +8,13 @@ from pathlib import Path
 from typing import TypeVar
 
 from hivetrain.config.addresses import maddr_of_endpoint
-from hivetrain.config.arguments import Arguments, CoordinatorArguments, DemoArguments, TrainerArguments
+from hivetrain.config.arguments import (
+    Arguments,
+    CoordinatorArguments,
+    DemoArguments,
+    RollbackArguments,
+    TrainerArguments,
+)
 from hivetrain.config.base import did_you_mean
 from hivetrain.config.flags import read_flags
 from hivetrain.config.spellings import MEANINGLESS, RENAMED
@@ -60,7 +66,8 @@ def _organisers_settings(command: type[Arguments]) -> set[str]:
 
 
 def _read_environment(command: type[Arguments], environment: Mapping[str, str]) -> Iterator[Entry]:
-    known = {"config", *DemoArguments.model_fields, *TrainerArguments.model_fields, *RENAMED, *MEANINGLESS}
+    known = {"config", *RENAMED, *MEANINGLESS}
+    known.update(*(each.model_fields for each in (DemoArguments, TrainerArguments, RollbackArguments)))
     for variable, value in environment.items():
         if not variable.startswith(ENVIRONMENT_PREFIX):
             continue

@@ -1,76 +1,99 @@
-"""Decides when the coordinator's replica is saved, and restores it after a restart."""
+"""Decides when the coordinator's replica is saved, and keeps its checkpoints to the history that the run follows."""
 
 import logging
-from typing import Any
 
-from hivetrain.checkpoints.contents import load_contents
-from hivetrain.config.arguments import CoordinatorArguments
+from hivetrain.checkpoints.header import Checkpoint
+from hivetrain.checkpoints.progress import progress_at
+from hivetrain.checkpoints.store import CheckpointStore
+from hivetrain.config.arguments import OutputSettings
 from hivetrain.coordinator.publisher import Publisher
-from hivetrain.coordinator.tally import Tally
-from hivetrain.errors import CheckpointError, MismatchError
-from hivetrain.protocol.commit import Commit
-from hivetrain.swarm.participant import Participant
-from hivetrain.swarm.replica import Replica
-from hivetrain.tasks import Task
+from hivetrain.coordinator.saved_model import SavedModel
+from hivetrain.errors import CheckpointError, ConfigError
+from hivetrain.protocol.ledger import Accounts
+from hivetrain.protocol.manifest import Manifest
+from hivetrain.swarm.commit_log import CommitLog
 
 logger = logging.getLogger(__name__)
 
 
 class Checkpointer:
-    """Builds `replica` from the newest whole checkpoint, or at step 0. Call the rest only between steps."""
+    """Call it only between steps, and `realign` first."""
 
-    def __init__(self, task: Task, publisher: Publisher, arguments: CoordinatorArguments) -> None:
-        self._tokenizer = task.tokenizer
+    def __init__(
+        self, saved: SavedModel, publisher: Publisher, settings: OutputSettings, log: CommitLog, manifest: Manifest
+    ) -> None:
+        self.enabled = settings.store_checkpoints
+        self.interval = settings.save_checkpoint_step_interval
+        self.saved_step = self._tried_step = 0
+        self._saved = saved
         self._publisher = publisher
-        self._enabled = arguments.store_checkpoints
-        self._interval = arguments.save_checkpoint_step_interval
-        self._restored = restored = publisher.store.newest()
-        self._tally = Tally(arguments.run_id, restored.progress if restored else None)
+        self._log = log
+        self._manifest = manifest
 
-        self._model = task.build_model(initial_weights=restored is None)
-        state = load_contents(restored, self._model) if restored else None
-        optimizer = task.build_optimizer(self._model)
-        self.replica = Replica(optimizer, self._model, task.build_scheduler(optimizer, arguments.max_steps))
-        if state is not None:
-            self._load(state)
-        self.restored_step = self._saved_step = self._tried_step = self.replica.step
+    def realign(self) -> None:
+        """Call it whenever the replica has moved other than by a step."""
+        store, log = self._publisher.store, self._log
+        for checkpoint in store.whole():
+            if checkpoint.progress.step >= log.base.step and checkpoint.progress.head not in log:
+                self._publisher.leave_duty()
+                store.set_aside(checkpoint)
+        newest = store.newest()
+        self.saved_step = self._tried_step = newest.progress.step if newest else 0
 
-    def resume(self, participant: Participant) -> None:
-        """Account for the steps that the replica replayed, and finish whatever publishing a kill cut short."""
-        for step in range(self.restored_step + 1, self.replica.step + 1):
-            self._tally.add(participant.commit_at(step))
-        if self._restored:
-            self._publisher.publish(self._restored)
-        self._save_if_due()
+    def save_if_due(self) -> None:
+        if self._saved.replica.step // self.interval > self._tried_step // self.interval:
+            self.try_to_save()
 
-    def after_step(self, commit: Commit) -> None:
-        self._tally.add(commit)
-        self._save_if_due()
+    def try_to_save(self) -> None:
+        self._tried_step = self._saved.replica.step
+        try:
+            self.save()
+        except CheckpointError as error:
+            logger.error("%s. Training goes on", error)
 
     def save(self) -> None:
         """Save the replica's step, unless that is done. Raises CheckpointError."""
-        replica = self.replica
-        if self._enabled and replica.step > self._saved_step:
-            progress = self._tally.progress(replica.step, replica.commit_hash)
-            self._publisher.save(self._model, self._tokenizer, replica.training_state(), progress)
-            self._saved_step = replica.step
-            self._tally.start_new_mean()
+        saved, step = self._saved, self._saved.replica.step
+        if self.enabled and step > self.saved_step:
+            progress = progress_at(step, self.saved_step or step - self.interval, self._log, self._manifest)
+            self._publisher.save(saved.model, saved.task.tokenizer, saved.replica.training_state(), progress)
+            self.saved_step = step
 
-    def _load(self, state: dict[str, Any]) -> None:
-        try:
-            self.replica.load_training_state(state)
-        except (KeyError, ValueError):
-            # How torch's optimizers refuse the state of another kind, or of other groups.
-            raise MismatchError(
-                f"the checkpoints in {self._publisher.store.folder} are of another optimizer: "
-                "use the config that the run began with, or a new --output_dir"
-            ) from None
-        logger.info("Loaded the checkpoint of step %d", self.replica.step)
+    def steps_to_go_back_to(self) -> list[int]:
+        """The newest first."""
+        return list(_rollback_points(self._publisher.store, self._log))
 
-    def _save_if_due(self) -> None:
-        if self.replica.step // self._interval > self._tried_step // self._interval:
-            self._tried_step = self.replica.step
-            try:
-                self.save()
-            except CheckpointError as error:
-                logger.error("%s. Training goes on", error)
+    def require_step(self, step: int) -> None:
+        find_rollback_point(step, self._publisher.store, self._log)
+
+    def restore(self, step: int) -> Accounts:
+        """Put the replica back to `step`, and set the later checkpoints aside."""
+        if (checkpoint := find_rollback_point(step, self._publisher.store, self._log)) is None:
+            self._saved.load_initial(self._log.base)
+        else:
+            self._saved.load(checkpoint)
+        self._publisher.leave_duty()
+        set_aside_after(step, self._publisher.store)
+        return checkpoint.progress.accounts if checkpoint else {}
+
+
+def _rollback_points(store: CheckpointStore, log: CommitLog) -> dict[int, Checkpoint | None]:
+    """None stands for the initial weights."""
+    points: dict[int, Checkpoint | None] = {
+        each.progress.step: each for each in store.whole() if each.progress.head in log
+    }
+    return points | {0: None} if log.base.step == 0 else points
+
+
+def find_rollback_point(step: int, store: CheckpointStore, log: CommitLog) -> Checkpoint | None:
+    points = _rollback_points(store, log)
+    if step not in points:
+        advice = f"choose one of {', '.join(map(str, sorted(points)))}" if points else "it has none to go back to"
+        raise ConfigError(f"the coordinator has no checkpoint of step {step}; {advice}")
+    return points[step]
+
+
+def set_aside_after(step: int, store: CheckpointStore) -> None:
+    for checkpoint in store.whole():
+        if checkpoint.progress.step > step:
+            store.set_aside(checkpoint)

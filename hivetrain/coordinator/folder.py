@@ -9,8 +9,8 @@ from typing import Self
 
 from pydantic import BaseModel
 
-from hivetrain.checkpoints.durable import replace_text
 from hivetrain.config.peer import PeerSettings
+from hivetrain.durable import replace_text
 from hivetrain.errors import CheckpointError, ConfigError
 
 FORMAT_VERSION = 1
@@ -25,8 +25,15 @@ class _Record(BaseModel):
     listen_maddrs: list[str]
 
 
+class FolderInUseError(ConfigError):
+    """A coordinator is running from it."""
+
+
 class RunFolder:
-    """Held by one process at a time. The kernel drops the lock when that process ends, however it ends."""
+    """Held by one process at a time. The kernel drops the lock when that process ends, however it ends.
+
+    An empty `run_id` takes whichever run is there.
+    """
 
     def __init__(self, path: Path, run_id: str, monitor_only: bool = False) -> None:
         self.path = path
@@ -34,6 +41,8 @@ class RunFolder:
         self.checkpoints_dir = path / "checkpoints"
         self.state_dir = path / "state"
         self.files_dir = path / "files"
+        self.identity_path = path / "identity.key"
+        self.download_dir = path / ".resume_from"
         self._record_path = path / "coordinator.json"
         self._record = _Record(
             format_version=FORMAT_VERSION, run_id=run_id, monitor_only=monitor_only, listen_maddrs=[]
@@ -55,14 +64,21 @@ class RunFolder:
         """Fill in the folder's identity and its last ports, wherever the user left the choice open."""
         return settings.model_copy(
             update={
-                "identity_path": settings.identity_path or self.path / "identity.key",
+                "identity_path": settings.identity_path or self.identity_path,
                 "host_maddrs": [_with_last_port(each, self._record.listen_maddrs) for each in settings.host_maddrs],
             }
         )
 
-    def remember(self, listen_maddrs: list[str]) -> None:
+    def local_maddrs(self) -> list[str]:
+        """Where this machine can dial the coordinator that holds the folder."""
+        self._adopt_stored_record()
+        maddrs = self._record.listen_maddrs
+        return [each.replace("/0.0.0.0/", "/127.0.0.1/").replace("/::/", "/::1/") for each in maddrs]
+
+    def remember(self, listen_maddrs: list[str], run_id: str | None = None) -> None:
         """Claim the folder for this run. Call it before anyone is told the address."""
-        record = self._record.model_copy(update={"listen_maddrs": listen_maddrs})
+        run_id = run_id or self._record.run_id
+        record = self._record.model_copy(update={"listen_maddrs": listen_maddrs, "run_id": run_id})
         if record != self._record or not self._record_path.exists():
             try:
                 replace_text(self._record_path, record.model_dump_json(indent=2) + "\n")
@@ -82,7 +98,7 @@ class RunFolder:
             os.close(descriptor)
             if not isinstance(error, BlockingIOError):
                 raise self._unwritable(error) from None
-            raise ConfigError(
+            raise FolderInUseError(
                 f"another coordinator is using {self.path}: stop it, or pass a different --output_dir"
             ) from None
         return descriptor
@@ -102,7 +118,7 @@ class RunFolder:
             raise CheckpointError(
                 f"{self._record_path} is unreadable: delete it, and give the run's port in --host_maddrs"
             ) from None
-        if stored.run_id != self._record.run_id:
+        if self._record.run_id not in ("", stored.run_id):
             raise ConfigError(
                 f"{self.path} holds the run {stored.run_id!r}, not {self._record.run_id!r}: "
                 "pass that --run_id to resume it, or a different --output_dir"

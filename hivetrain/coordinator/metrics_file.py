@@ -7,8 +7,8 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from hivetrain.checkpoints.durable import replace_text
 from hivetrain.coordinator.step_metrics import StepMetrics
+from hivetrain.durable import replace_text
 from hivetrain.errors import CheckpointError
 
 logger = logging.getLogger(__name__)

@@ -18,21 +18,26 @@ logger = logging.getLogger(__name__)
 
 
 class Publisher:
-    """Checks every destination when it is made, so that a mistake shows before any training."""
+    """Checks every destination when it is made, so that a mistake shows before any training.
+
+    It only saves until `take_duty`, so that two coordinators never publish at once.
+    """
 
     def __init__(self, settings: OutputSettings, checkpoints_dir: Path) -> None:
         self.store = CheckpointStore(checkpoints_dir, settings.keep_checkpoints)
         self._mirror: Mirror | None = None
         self._uploader: Uploader | None = None
         self._has_pruned = False
+        self._repo: HubRepo | None = None
+        self.on_duty = False
         if settings.repo_path:
             if settings.repo_path.resolve().is_relative_to(checkpoints_dir.resolve()):
                 raise ConfigError(f"--repo_path is inside {checkpoints_dir}, which gets pruned: name another folder")
             self._mirror = Mirror(settings.repo_path)
         if settings.hub_repo:
-            repo = HubRepo(settings.hub_repo)
-            repo.check_access()
-            self._uploader = Uploader(repo, settings.upload_interval)
+            self._repo = HubRepo(settings.hub_repo)
+            self._repo.check_access()
+            self._uploader = Uploader(self._repo, settings.upload_interval)
 
     def __enter__(self) -> Self:
         return self
@@ -48,11 +53,30 @@ class Publisher:
         """Raises CheckpointError only if the checkpoint did not reach the run's folder."""
         checkpoint = self.store.save(model, tokenizer, state, progress)
         logger.info("Saved %s", checkpoint.folder)
-        self.publish(checkpoint)
+        if self.on_duty:
+            self._publish(checkpoint)
         self.store.prune(spare=self._uploader.folders_in_use() if self._uploader else ())
         self._has_pruned = True
 
-    def publish(self, checkpoint: Checkpoint) -> None:
+    def take_duty(self, rollbacks: int) -> None:
+        """Starts with the newest checkpoint, whose publishing a kill may have cut short."""
+        self.on_duty = True
+        if self._repo:
+            self._repo.rollbacks = rollbacks
+        if (newest := self.store.newest()) is not None:
+            self._publish(newest)
+
+    def see_to_the_last_push(self) -> None:
+        """For a standby at the run's end, since the leader may die before its upload is done."""
+        if self._uploader and not self.on_duty and (newest := self.store.newest()) is not None:
+            self._uploader.submit_if_nobody_does(newest)
+
+    def leave_duty(self) -> None:
+        self.on_duty = False
+        if self._uploader:
+            self._uploader.withdraw()
+
+    def _publish(self, checkpoint: Checkpoint) -> None:
         if self._uploader:
             self._uploader.submit(checkpoint)
         if self._mirror:

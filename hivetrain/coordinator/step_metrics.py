@@ -3,6 +3,9 @@
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Self
+
+from hivetrain.protocol.commit import Commit
 
 
 @dataclass(frozen=True)
@@ -16,6 +19,18 @@ class StepMetrics:
     bytes_sent: int | None
     learning_rate: float | None
     samples_per_second: float | None
+
+    @classmethod
+    def of(cls, commit: Commit, samples_per_second: float | None = None) -> Self:
+        return cls(
+            step=commit.step,
+            loss=finite(commit.loss),
+            samples=commit.samples,
+            alive_peers=commit.alive_peers,
+            bytes_sent=commit.bytes_sent,
+            learning_rate=finite(commit.learning_rate),
+            samples_per_second=samples_per_second,
+        )
 
     def describe(self) -> str:
         parts = [f"step {self.step}"]

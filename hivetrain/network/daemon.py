@@ -7,12 +7,13 @@ import logging
 import os
 import socket
 import subprocess
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from importlib.resources import files
 from pathlib import Path
 
 from hivetrain.config.peer import PeerSettings
 from hivetrain.errors import ConfigError, NetworkError
+from hivetrain.protocol.limits import MAX_MEMBERS
 
 logger = logging.getLogger(__name__)
 
@@ -30,21 +31,36 @@ kill -9 $!; wait; rm -rf "$folder"
 
 
 def is_loopback(maddr: str) -> bool:
-    kind, host = maddr.split("/")[1:3]
-    return ipaddress.ip_address(host).is_loopback if kind in ("ip4", "ip6") else host == "localhost"
+    kind, host, *_ = *maddr.split("/")[1:3], ""
+    try:
+        return ipaddress.ip_address(host).is_loopback if kind in ("ip4", "ip6") else host == "localhost"
+    except ValueError:
+        return False
 
 
 class Daemon:
     """`folder` is private to the daemon, and is removed when it stops."""
 
-    def __init__(self, settings: PeerSettings, key_path: Path, folder: Path, on_death: Callable[[str], None]) -> None:
+    def __init__(
+        self,
+        settings: PeerSettings,
+        key_path: Path,
+        folder: Path,
+        on_death: Callable[[str], None],
+        relays: Sequence[str] = (),
+        offers_relay: bool = False,
+    ) -> None:
         self.control_maddr = f"/unix{folder}/p2pd.sock"
         self.listen_maddrs = [] if settings.client_mode else _with_ports(settings.host_maddrs)
+        self.maps_ports = settings.port_mapping and not all(map(is_loopback, self.listen_maddrs))
         self._on_death = on_death
         self._last_line = "it printed nothing"
         self._ready = asyncio.Event()
         self._reader: asyncio.Task[None] | None = None
         command = [str(files("hivemind.hivemind_cli") / "p2pd"), *self._flags(settings, key_path)]
+        command += _relay_flags(relays, offers_relay)
+        # On one thread, the race that relay.py describes nearly always ends well.
+        threads = {"GOMAXPROCS": "1"} if offers_relay else {}
         self._process = subprocess.Popen(
             ["/bin/sh", "-c", _SUPERVISOR, "p2pd-supervisor", str(folder), *command],
             stdin=subprocess.PIPE,
@@ -53,7 +69,7 @@ class Daemon:
             bufsize=0,
             start_new_session=True,
             # With port reuse a second peer would share a taken port silently, and crossing dials would collide.
-            env={"GOLOG_LOG_LEVEL": "error", **os.environ, "LIBP2P_TCP_REUSEPORT": "false"},
+            env={"GOLOG_LOG_LEVEL": "error", **os.environ, "LIBP2P_TCP_REUSEPORT": "false", **threads},
         )
 
     def _flags(self, settings: PeerSettings, key_path: Path) -> list[str]:
@@ -63,7 +79,7 @@ class Daemon:
         flags += ["-dhtServer", "-autonat", f"-hostAddrs={','.join(self.listen_maddrs)}"]
         if announced := _announced(settings, self.listen_maddrs):
             flags.append(f"-announceAddrs={','.join(announced)}")
-        if settings.port_mapping and not all(map(is_loopback, self.listen_maddrs)):
+        if self.maps_ports:
             flags.append("-natPortMap")
         return flags
 
@@ -101,6 +117,19 @@ class Daemon:
         self._process.wait()
 
 
+def _relay_flags(relays: Sequence[str], offers_relay: bool) -> list[str]:
+    """libp2p relays only once it believes itself public, and asks for a relay only once it believes itself private."""
+    if offers_relay:
+        # By default it would cut a member off from a relayed leader every half hour, and serve only 16 of them.
+        room = [f"-relayMaxReservations={MAX_MEMBERS}", f"-relayMaxCircuits={MAX_MEMBERS}", "-relayBufferSize=65536"]
+        return ["-forceReachabilityPublic", *room, "-relayTimeLimit=8760h", f"-relayDataLimit={2**50}"]
+    flags = ["-relayService=false"]
+    if relays:
+        flags += ["-autoRelay", "-relayDiscovery=false", "-forceReachabilityPrivate"]
+        flags.append(f"-trustedRelays={','.join(relays)}")
+    return flags
+
+
 def _with_ports(host_maddrs: list[str]) -> list[str]:
     """Choose the ports that were left at 0, since announcing needs them, and name an address that cannot be bound."""
     chosen = []
@@ -126,5 +155,6 @@ def _announced(settings: PeerSettings, listen_maddrs: list[str]) -> list[str]:
             kind = f"ip{ipaddress.ip_address(settings.address).version}"
         except ValueError:
             kind = "dns"
-        announced += [f"/{kind}/{settings.address}/{maddr.split('/', 3)[3]}" for maddr in listen_maddrs]
+        outward = [maddr for maddr in listen_maddrs if not is_loopback(maddr)] or listen_maddrs
+        announced += [f"/{kind}/{settings.address}/{maddr.split('/', 3)[3]}" for maddr in outward]
     return list(dict.fromkeys(announced))

@@ -13,14 +13,12 @@ from hivemind.dht.node import DHTNode
 from hivemind.dht.schema import BytesWithPublicKey, SchemaValidator
 from hivemind.dht.validation import CompositeValidator
 from hivemind.p2p import PeerID
-from hivemind.p2p.p2p_daemon_bindings.utils import ControlFailure
 from hivemind.utils import get_dht_time
 from hivemind.utils.crypto import RSAPrivateKey
-from hivemind.utils.multiaddr import Multiaddr
 from pydantic import v1
 
 from hivetrain.errors import NetworkError, ProtocolError
-from hivetrain.network.node import Node, explain_dial_failure
+from hivetrain.network.node import Node
 from hivetrain.protocol.messages import Contact
 from hivetrain.protocol.signing import public_key_of
 
@@ -55,6 +53,7 @@ class RunRecords:
     """Each peer has one value under a key, signed with its identity key."""
 
     def __init__(self, node: Node, run_id: str) -> None:
+        self._node = node
         self._run_id = run_id
         self._starting = asyncio.create_task(self._start(node))
 
@@ -70,7 +69,7 @@ class RunRecords:
         self._owner = signer.local_public_key
         self._dht = await DHTNode.create(
             p2p=node.p2p,
-            client_mode=node.settings.client_mode,
+            client_mode=not node.contact.is_direct,
             record_validator=CompositeValidator([SchemaValidator(_Schema, prefix=self._run_id), signer]),
             # A cached copy would be served in place of the peers' newer values.
             cache_locally=False,
@@ -85,10 +84,7 @@ class RunRecords:
     async def meet(self, contact: Contact) -> None:
         """Join the DHT that `contact` is in."""
         peer = PeerID.from_base58(contact.peer)
-        try:
-            await self._dht.p2p._client.connect(peer, map(Multiaddr, contact.addresses))
-        except (ControlFailure, OSError, EOFError, ValueError) as error:
-            raise explain_dial_failure(str(error)) from None
+        await self._node.connect(contact)
         node_id = await self._dht.protocol.call_ping(peer)
         if node_id is None:
             raise NetworkError("that peer is not in a DHT; check the address")

@@ -42,6 +42,17 @@ class KeyFile:
         self._file.close()
 
 
+def read_identity(path: Path) -> Identity:
+    """For signing an order, which needs no lock."""
+    try:
+        with path.open("rb") as file:
+            return _parse(path, file.read(_LARGEST_KEY_FILE))
+    except OSError as error:
+        raise ConfigError(
+            f"cannot read the founder's key {path} ({error.strerror}); check --output_dir, or give --identity_path"
+        ) from None
+
+
 def _create(path: Path) -> None:
     identity = Identity(rsa.generate_private_key(public_exponent=65537, key_size=2048))
     data = crypto_pb2.PrivateKey(key_type=crypto_pb2.RSA, data=identity.private_der()).SerializeToString()

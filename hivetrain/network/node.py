@@ -5,9 +5,11 @@ import contextlib
 import ipaddress
 import logging
 import shutil
+import socket
 import tempfile
+import time
 from collections import Counter
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from pathlib import Path
 
 from hivemind.p2p import P2P, PeerID
@@ -21,18 +23,23 @@ from hivetrain.errors import NetworkError, ProtocolError
 from hivetrain.network.daemon import Daemon, is_loopback
 from hivetrain.network.identity import KeyFile
 from hivetrain.network.stream import Stream, Traffic
-from hivetrain.protocol.messages import Contact
+from hivetrain.protocol import limits
+from hivetrain.protocol.limits import Allowances
+from hivetrain.protocol.messages import Contact, Refusal
 from hivetrain.protocol.wire import printable
 
 logger = logging.getLogger(__name__)
 
 Handler = Callable[[Stream], Awaitable[None]]
 
-_DIAL_SECONDS = 10.0
-_MAX_STREAMS_PER_PEER = 32
+DIAL_SECONDS = 10.0
+_RELAY_SECONDS = 5.0
 _MAX_ADDRESSES = 32
+# Past this many of a peer's streams, one is closed without waiting for it to read why.
+_REFUSALS_AWAITED = 2 * limits.MAX_STREAMS_PER_PEER
 # A Unix socket's path has about a hundred bytes.
 _LONGEST_TEMP_DIR = 60
+_P2P_CODE = b"\xa5\x03"
 
 
 class NotServedError(NetworkError):
@@ -41,6 +48,10 @@ class NotServedError(NetworkError):
 
 class WrongPeerError(NetworkError):
     """The address is not that peer's, and trying again will not help."""
+
+
+class NobodyListensError(NetworkError):
+    """The machine is there, and the peer is not."""
 
 
 class BackoffError(NetworkError):
@@ -59,8 +70,18 @@ def contacts_of(addresses: Sequence[str]) -> list[Contact]:
 class Node:
     """`start`, use and `close` it on `loop`. `death` gets a message if the daemon dies."""
 
-    def __init__(self, settings: PeerSettings, loop: asyncio.AbstractEventLoop) -> None:
+    def __init__(
+        self,
+        settings: PeerSettings,
+        loop: asyncio.AbstractEventLoop,
+        relays: Sequence[Contact] = (),
+        offers_relay: bool = False,
+    ) -> None:
         self.settings = settings
+        self.offers_relay = offers_relay
+        self._relays = [f"{a}/p2p/{relay.peer}" for relay in relays for a in relay.addresses if _is_well_formed(a)]
+        self._incoming = Allowances(limits.STREAM_RATE)
+        self._outgoing = Allowances(limits.STREAM_RATE / 2)
         self.traffic = Traffic()
         self.death: asyncio.Future[str] = loop.create_future()
         self._cleanup = contextlib.AsyncExitStack()
@@ -78,10 +99,10 @@ class Node:
         self.identity = key_file.identity
         self.peer_id = self.identity.peer_id
 
-        daemon = Daemon(self.settings, key_file.path, folder, self.death.set_result)
+        daemon = Daemon(self.settings, key_file.path, folder, self.death.set_result, self._relays, self.offers_relay)
         self._cleanup.callback(daemon.stop)
         await daemon.wait_until_ready()
-        self.listen_maddrs = daemon.listen_maddrs
+        self.listen_maddrs, self.maps_ports = daemon.listen_maddrs, daemon.maps_ports
 
         # What `P2P.replicate` does, but with our socket in the private folder, where no other user can reach it.
         self.p2p = P2P()
@@ -90,10 +111,31 @@ class Node:
         self.p2p._client = await p2pclient.Client.create(self.p2p._daemon_listen_maddr, self.p2p._client_listen_maddr)
         self.p2p._alive = True
         self._cleanup.push_async_callback(self.p2p.shutdown)
+        await self.learn_addresses()
+
+    async def learn_addresses(self) -> None:
         self.p2p.peer_id, visible = await self.p2p._client.identify()
         direct = [maddr for maddr in map(str, visible) if not maddr.endswith("/p2p-circuit")]
-        own = () if self.settings.client_mode else tuple(sorted(direct, key=_reach_rank)[:_MAX_ADDRESSES])
+        own = () if self.settings.client_mode else tuple(by_reach(direct)[:_MAX_ADDRESSES])
         self.contact = Contact(peer=self.peer_id, addresses=own)
+
+    def confirm_address(self, address: str) -> None:
+        """Another peer has dialled this one there, which may be a router's address that it could not know."""
+        others = [own for own in self.contact.addresses if is_loopback(address) or not is_loopback(own)]
+        own = by_reach(list(dict.fromkeys([address, *others])))
+        self.contact = Contact(peer=self.peer_id, addresses=tuple(own[:_MAX_ADDRESSES]))
+
+    async def wait_for_relay(self) -> bool:
+        """The daemon lists an address through a relay once that has agreed."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_RELAY_SECONDS):
+                while True:
+                    visible = map(str, (await self.p2p._client.identify())[1])
+                    if circuits := [a for a in visible if a.endswith("/p2p-circuit") and "/p2p/" in a]:
+                        self.contact = Contact(peer=self.peer_id, addresses=tuple(circuits[:_MAX_ADDRESSES]))
+                        return True
+                    await asyncio.sleep(0.05)
+        return False
 
     async def serve(self, protocol: str, handler: Handler) -> None:
         """Run `handler` on each incoming stream, and close the stream when it returns."""
@@ -101,6 +143,7 @@ class Node:
         async def accept(info: StreamInfo, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
             with contextlib.suppress(OSError):
                 stream = await Stream.take_over(info.peer_id.to_base58(), reader, writer, self.traffic)
+                stream.address = str(info.addr)
                 task = asyncio.create_task(self._handle(handler, stream))
                 self._handlers.add(task)
                 task.add_done_callback(self._handlers.discard)
@@ -110,30 +153,67 @@ class Node:
     async def _handle(self, handler: Handler, stream: Stream) -> None:
         self._inbound[stream.peer] += 1
         try:
-            if self._inbound[stream.peer] <= _MAX_STREAMS_PER_PEER:
+            if (excess := self._excess(stream.peer)) is None:
                 await handler(stream)
+            else:
+                stream.send(Refusal(reason=excess))
+                if len(self._handlers) < 2 * limits.MAX_STREAMS and self._inbound[stream.peer] < _REFUSALS_AWAITED:
+                    await asyncio.wait_for(stream.finish(), 1)
         except (NetworkError, ProtocolError, TimeoutError) as error:
             logger.debug("A stream from %s ended: %s", stream.peer, error)
         finally:
-            self._inbound -= Counter([stream.peer])
+            self._inbound[stream.peer] -= 1
+            if not self._inbound[stream.peer]:
+                del self._inbound[stream.peer]
             stream.close()
 
-    async def open(self, contact: Contact, protocol: str, seconds: float = _DIAL_SECONDS) -> Stream:
+    def _excess(self, peer: str) -> str | None:
+        if self._inbound[peer] > limits.MAX_STREAMS_PER_PEER:
+            return f"a peer may hold {limits.MAX_STREAMS_PER_PEER} streams open"
+        if not self._incoming.of(peer, now := time.monotonic()).take(now):
+            return f"a peer may open {limits.STREAM_RATE:.0f} streams a second"
+        if len(self._handlers) > limits.MAX_STREAMS:
+            return f"it has {limits.MAX_STREAMS} streams open already"
+        return None
+
+    async def open(self, contact: Contact, protocol: str, seconds: float = DIAL_SECONDS) -> Stream:
         """Open a stream, over the connection that exists or a new one."""
-        try:
-            async with asyncio.timeout(seconds):
-                peer = PeerID.from_base58(contact.peer)
-                if contact.addresses:
-                    await self.p2p._client.connect(peer, map(Multiaddr, contact.addresses))
-                _, reader, writer = await self.p2p.call_binary_stream_handler(peer, protocol)
-                return await Stream.take_over(contact.peer, reader, writer, self.traffic)
-        except TimeoutError:
-            raise NetworkError(f"no answer in {seconds:.0f} s; check the address and the firewall") from None
-        except (ControlFailure, OSError, EOFError, ValueError, LookupError) as error:
-            raise explain_dial_failure(str(error)) from None
+        while not (allowance := self._outgoing.of(contact.peer, now := time.monotonic())).take(now):
+            await asyncio.sleep(allowance.wait(now))
+        async with dialling(seconds):
+            if contact.addresses:
+                await self.connect(contact, seconds)
+            _, reader, writer = await self.p2p.call_binary_stream_handler(PeerID.from_base58(contact.peer), protocol)
+            return await Stream.take_over(contact.peer, reader, writer, self.traffic)
+
+    async def connect(self, contact: Contact, seconds: float = DIAL_SECONDS) -> None:
+        async with dialling(seconds):
+            await self.p2p._client.connect(PeerID.from_base58(contact.peer), map(_for_the_daemon, contact.addresses))
+
+    async def address_of(self, peer: str) -> str | None:
+        """Where the connection to a peer goes, if there is one."""
+        async with dialling(DIAL_SECONDS):
+            connected = await self.p2p._client.list_peers()
+        return next((str(info.addrs[0]) for info in connected if info.peer_id.to_base58() == peer), None)
+
+    async def hang_up(self, peer: str) -> None:
+        with contextlib.suppress(NetworkError):
+            async with dialling(1):
+                await self.p2p._client.disconnect(PeerID.from_base58(peer))
 
     async def close(self) -> None:
         await self._cleanup.aclose()
+
+
+@contextlib.asynccontextmanager
+async def dialling(seconds: float) -> AsyncIterator[None]:
+    try:
+        async with asyncio.timeout(seconds):
+            yield
+    except TimeoutError:
+        raise NetworkError(f"no answer in {seconds:.0f} s; check the address and the firewall") from None
+    except (ControlFailure, OSError, EOFError, ValueError, LookupError) as error:
+        raise explain_dial_failure(str(error)) from None
 
 
 def explain_dial_failure(failure: str) -> NetworkError:
@@ -144,7 +224,10 @@ def explain_dial_failure(failure: str) -> NetworkError:
     if "peer id mismatch" in failure.lower():
         return WrongPeerError("another peer answers there; copy the address again, with its /p2p/ id")
     if "connection refused" in failure:
-        return NetworkError("nobody listens there; check that the peer is running, and its host and port")
+        # One of several addresses may refuse, such as a loopback one, while the peer is merely out of reach.
+        out_of_reach = any(words in failure for words in ("unreachable", "timeout", "no route"))
+        kind = NetworkError if out_of_reach else NobodyListensError
+        return kind("nobody listens there; check that the peer is running, and its host and port")
     if "dial to self" in failure:
         return WrongPeerError("that is this peer's own identity; give each peer its own identity_path")
     if "dial backoff" in failure:
@@ -152,9 +235,41 @@ def explain_dial_failure(failure: str) -> NetworkError:
     return NetworkError(printable(" ".join(failure.split()))[:300])
 
 
-def _reach_rank(maddr: str) -> int:
-    """Public addresses and names first, then the local network, then loopback."""
+def _for_the_daemon(maddr: str) -> Multiaddr:
+    """hivemind writes a relay's id as a CID, which the daemon cannot read. It wants the bare multihash."""
+    transport, through, rest = maddr.partition("/p2p/")
+    if not through:
+        return Multiaddr(maddr)
+    relay, _, beyond = rest.partition("/")
+    relay_id = PeerID.from_base58(relay).to_bytes()
+    return Multiaddr.join(transport, _P2P_CODE + bytes([len(relay_id)]) + relay_id, f"/{beyond}")
+
+
+def _is_well_formed(maddr: str) -> bool:
+    try:
+        return "," not in maddr and bool(Multiaddr(maddr))
+    except (ValueError, LookupError):
+        return False
+
+
+def is_public(maddr: str) -> bool:
+    """A name counts, unless it is localhost."""
     kind, host = maddr.split("/")[1:3]
-    if is_loopback(maddr):
-        return 2
-    return int(kind in ("ip4", "ip6") and not ipaddress.ip_address(host).is_global)
+    try:
+        return ipaddress.ip_address(host).is_global
+    except ValueError:
+        return kind.startswith("dns") and not is_loopback(maddr)
+
+
+def by_reach(maddrs: Sequence[str]) -> list[str]:
+    """Public addresses and names first, then the interface of the default route, then other ones, then loopback."""
+    outward = _outward_host()
+    return sorted(maddrs, key=lambda maddr: (not is_public(maddr), is_loopback(maddr), maddr.split("/")[2] != outward))
+
+
+def _outward_host() -> str | None:
+    # Connecting a datagram socket only reads the routing table. The address is one kept for documentation.
+    with contextlib.suppress(OSError), socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
+        probe.connect(("203.0.113.1", 9))
+        return str(probe.getsockname()[0])
+    return None

@@ -43,6 +43,8 @@ class Stream:
 
     def __init__(self, peer: str, sock: socket.socket, unread: bytes, traffic: Traffic) -> None:
         self.peer = peer
+        # Where the peer calls from, if it opened the stream.
+        self.address = ""
         self.received = 0
         self.queued = 0
         self.closed = False

@@ -1,6 +1,6 @@
 """The signed records of a run's history."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Annotated
 
@@ -9,7 +9,7 @@ from pydantic import Field
 from hivetrain.errors import ProtocolError
 from hivetrain.protocol.manifest import Options
 from hivetrain.protocol.signing import Signed
-from hivetrain.protocol.wire import Count, Digest, PartValues, Payload, PeerId, Record, Weight
+from hivetrain.protocol.wire import Count, Digest, PartValues, Payload, PeerId, Record, Weight, digest
 
 MAX_POSITION_RANGES = 1024
 MAX_LOSS = 1e30
@@ -46,9 +46,22 @@ class PartRecord(Record):
     absent: tuple[Count, ...]
 
 
+class Term(Record):
+    """One peer's spell as the leader."""
+
+    number: Count = 0
+    # Rises with each rollback. A history with more outranks any count of samples.
+    rollbacks: Count = 0
+
+    def first_round(self, leader: str) -> int:
+        """No two terms share a round's number, even if both sides of a partition take the same `number`."""
+        return self.number % 2**21 << 40 | int.from_bytes(digest(leader.encode())[:4]) << 7
+
+
 class Commit(Record):
     parent: Digest
     step: Count
+    term: Term = Term()
     round: Count
     contributors: tuple[PeerId, ...]
     # Each part but the last has this many values.
@@ -110,6 +123,11 @@ class Entry:
     commit: Commit
     signed: Signed
 
+    @classmethod
+    def open(cls, signed: Signed) -> "Entry":
+        """Check that the commit's own signer signed it. Whether that peer may lead is for the caller to ask."""
+        return cls(signed.signer.open(Commit, signed), signed)
+
     @property
     def head(self) -> Head:
         return Head(step=self.commit.step, hash=self.signed.hash)
@@ -130,6 +148,16 @@ class Update:
     def size(self) -> int:
         """About the memory that it takes, which for a very small model is mostly the commit's."""
         return max(16384, sum(payload.nbytes for payload in self.payloads))
+
+
+def best_branch(branches: Iterable[Sequence[Entry]], rollbacks: int) -> Sequence[Entry]:
+    """Of the runs of commits that follow one head, the one to adopt. None that a rollback has undone."""
+    standing = [branch for branch in branches if branch and branch[-1].commit.term.rollbacks >= rollbacks]
+    return max(
+        standing,
+        key=lambda branch: (branch[-1].commit.term.rollbacks, sum(entry.commit.samples for entry in branch)),
+        default=(),
+    )
 
 
 def pack_bits(flags: Iterable[bool]) -> bytes:

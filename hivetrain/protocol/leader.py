@@ -1,13 +1,14 @@
 """The leader's decisions: when a round opens, who is dropped from it, and when it commits."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from hivetrain.config.run import RunSettings
 from hivetrain.errors import ProtocolError
 from hivetrain.protocol import timing
-from hivetrain.protocol.commit import Head, PartRecord, Statement
+from hivetrain.protocol.commit import Head, PartRecord, Statement, Term
 from hivetrain.protocol.deposits import Deposits, find_slow
-from hivetrain.protocol.messages import Abandoned, Contact, Enough, Hello, Notice, Plan, Status
+from hivetrain.protocol.messages import Abandoned, Contact, Enough, Hello, Notice, Plan, Roll, Status
 from hivetrain.protocol.partition import Partition
 from hivetrain.protocol.roster import Balance, Roster
 from hivetrain.protocol.wire import Message
@@ -68,7 +69,7 @@ class Leader:
     """Each method takes an event and the time, and returns what to do."""
 
     def __init__(
-        self, me: str, settings: RunSettings, head: Head, term: int, partition: Partition, balance: Balance
+        self, me: str, settings: RunSettings, head: Head, term: Term, partition: Partition, balance: Balance
     ) -> None:
         self.head = head
         self.roster = Roster(me, balance)
@@ -77,15 +78,29 @@ class Leader:
         self._me = me
         self._settings = settings
         self._partition = partition
-        # The term in the high bits keeps a restarted leader's rounds apart from its earlier ones.
-        self._last_round = term << 32
+        self.roll = Roll()
+        self._last_round = term.first_round(me)
         self._round: _Round | None = None
         self._deposits = Deposits()
-        self._started = term > 1 and head.step > 0
+        self._started = term.number > 1 and head.step > 0
 
     @property
     def finished(self) -> bool:
         return self._settings.max_steps is not None and self.head.step >= self._settings.max_steps
+
+    @property
+    def is_settled(self) -> bool:
+        """Whether no round is open and every replica that is in sync has the last commit's bytes."""
+        statuses = (seat.status for peer, seat in self.roster.seats.items() if peer != self._me and seat.in_sync)
+        return self._round is None and all(status and status.held_step >= self.head.step for status in statuses)
+
+    def call_roll(self, may_lead: Callable[[str], bool], newcomer: str | None = None) -> list[Action]:
+        """Call when a peer has come or gone, or its `in_sync` or `can_lead` has changed."""
+        before, self.roll = self.roll, self.roster.roll(may_lead)
+        if (before.standbys, before.others) != (self.roll.standbys, self.roll.others):
+            return [Tell(None, self.roll)]
+        told = [contact.peer for contact in self.roll.standbys if before.members != self.roll.members]
+        return [Tell(peer, self.roll) for peer in (*told, *([newcomer] if newcomer else []))]
 
     def joined(self, peer: str, hello: Hello, now: float) -> None:
         self.roster.seat(peer, hello, now)
@@ -101,10 +116,7 @@ class Leader:
         return self._drop(now, contributor=peer, reducer=peer) + self._advance(now)
 
     def reported(self, peer: str, status: Status, now: float) -> list[Action]:
-        seat = self.roster.seats[peer]
-        seat.status, seat.last_heard = status, now
-        if status.samples:
-            seat.last_worked = now
+        self.roster.report(peer, status, now)
         if not status.in_sync:
             self._deposits.cancel([peer])
         return self._advance(now)
@@ -113,6 +125,7 @@ class Leader:
         share, current = statement.share, self._current(statement.round)
         if share.peer != peer or share.base_step > self.head.step:
             raise ProtocolError("its statement is not about this run")
+        self.roster.seats[peer].position = max((stop for _, stop in share.positions), default=0)
         if self._deposits.awaits(peer, statement.round):
             self._deposits.attested(statement)
         elif current is not None and peer in current.contributors and peer not in current.statements:
@@ -194,6 +207,8 @@ class Leader:
 
     def _is_full(self, oldest_step: int, now: float) -> bool:
         counts = {peer: statement.share.samples for peer, statement in self._deposits.usable(oldest_step).items()}
+        if self.roster.most_waiting() + sum(counts.values()) < self._settings.round_samples:
+            return False
         return sum((counts | self.roster.waiting_samples(oldest_step, now)).values()) >= self._settings.round_samples
 
     def _hold_if_next_is_full(self, current: _Round, now: float) -> list[Action]:
@@ -215,8 +230,7 @@ class Leader:
             return []
         self._last_round += 1
         sealing = self.roster.waiting_samples(oldest, now)
-        for peer in sealing:
-            self.roster.seats[peer].named_in = self._last_round
+        self.roster.name(sealing, self._last_round)
         taken = {peer: statement for peer, statement in deposits.usable(oldest).items() if peer not in sealing}
         late = deposits.too_late(oldest)
         deposits.cancel({*sealing, *taken, *late})

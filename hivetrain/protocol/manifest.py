@@ -91,6 +91,21 @@ class Manifest(Record):
     blueprint: Blueprint
     job: dict[str, Any]
     files: dict[str, FileRef]
+    # Counts the founder's starts, at each of which it may change the settings.
+    revision: Count = 0
+    # Whether the founder keeps the run on disk, and so may come back.
+    durable: bool = False
+
+    def may_lead(self, peer: str) -> bool:
+        return peer == self.founder or self.settings.is_standby(peer)
+
+    def turn_of(self, peer: str, place_in_roll: int | None) -> int | None:
+        """When `peer` takes over from a lost leader: the founder first, and then the standbys in their order."""
+        if peer == self.founder:
+            return 0
+        if peer in (named := self.settings.standbys or []):
+            return 1 + named.index(peer)
+        return 1 + place_in_roll if self.may_lead(peer) and place_in_roll is not None else None
 
     # JSON, because the job is JSON and an organiser may want to read it.
     def to_bytes(self) -> bytes:

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass, field
+from itertools import takewhile
 
 from hivetrain.errors import ProtocolError
 from hivetrain.protocol import timing
@@ -135,7 +136,11 @@ class Member:
         if (view := self._awaiting(sender, reduced)) is None:
             return []
         view.heard.add((sender, reduced.part))
-        return self._keep(view, reduced.part, part_hash, payload)
+        actions: list[Action] = []
+        # A reducer sends rounds in order, so what it still owes of an earlier one will never come.
+        for earlier in takewhile(lambda other: other is not view, self._incomplete):
+            actions += self._fetch(earlier, earlier.plan.parts_of(sender) if earlier.plan else ())
+        return actions + self._keep(view, reduced.part, part_hash, payload)
 
     def fetched(self, step: int, part: int, part_hash: bytes, payload: Payload) -> list[Action]:
         for view in self._incomplete:
@@ -162,7 +167,13 @@ class Member:
         self._open, self._own = None, {}
 
     def lost_leader(self) -> None:
-        """The leader forgets a deposit when its member leaves."""
+        """Forget the commits whose bytes have not come: the next leader may not have them, and must be told the truth.
+
+        The leader forgets a deposit when its member leaves.
+        """
+        if self._incomplete and (first := self._incomplete[0].entry) is not None:
+            self.head = Head(step=first.commit.step - 1, hash=first.commit.parent)
+        self._incomplete = []
         self.abandoned()
         self._invitation = self._deposit = None
 

@@ -1,10 +1,13 @@
 """Everything that peers say to each other, by the stream that carries it."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import Field
 
-from hivetrain.protocol.commit import Head
+from hivetrain.protocol.commit import Head, Term
+from hivetrain.protocol.ledger import Accounts
+from hivetrain.protocol.limits import MAX_STANDBYS
+from hivetrain.protocol.manifest import Options
 from hivetrain.protocol.signing import Signed
 from hivetrain.protocol.wire import Addresses, Count, Digest, Message, PartValues, PeerId, Record, Text, Weight
 
@@ -13,9 +16,23 @@ class Contact(Record):
     peer: PeerId
     addresses: Addresses
 
+    @property
+    def is_direct(self) -> bool:
+        """Whether it can be dialled without a relay."""
+        return any(not address.endswith("/p2p-circuit") for address in self.addresses)
+
+    def merged(self, other: "Contact") -> "Contact":
+        return Contact(peer=self.peer, addresses=tuple(dict.fromkeys((*self.addresses, *other.addresses)))[:32])
+
+
+Contacts = Annotated[tuple[Contact, ...], Field(max_length=2 * MAX_STANDBYS)]
+Role = Literal["following", "seeking", "claiming", "leading"]
+
 
 class Refusal(Message):
     reason: Text
+    # Whether asking again at once is pointless.
+    final: bool = False
 
 
 # The control stream, from a member to the leader.
@@ -31,6 +48,10 @@ class Hello(Message):
     # Empty in client mode.
     addresses: Addresses
     bandwidth: Annotated[float, Field(gt=0)] | None
+    # It has no replica: it only reduces, and relays.
+    auxiliary: bool = False
+    # From a peer that keeps the whole log: places in it, the newest first.
+    logged: Annotated[tuple[Head, ...], Field(max_length=80)] = ()
 
 
 class Status(Message):
@@ -44,6 +65,10 @@ class Status(Message):
     samples: Count
     base_step: Count
     sealed_round: Count
+    # Whether it would take over, if the run allows it to.
+    can_lead: bool = False
+    # Its micro-batches in a row whose gradients were not finite.
+    failed_batches: Count = 0
 
 
 class Attestation(Message):
@@ -69,17 +94,39 @@ class Unreachable(Message):
 # The control stream, from the leader to a member.
 
 
+class Rewind(Message):
+    """Answers `Hello.logged` with the last place that both logs share. The later commits follow, then the welcome."""
+
+    head: Head
+    # Given if the logs share nothing, and `head` is where the leader's starts.
+    accounts: Accounts
+
+
 class Welcome(Message):
     """The commits after `head` follow this message."""
 
     manifest: Signed
+    term: Term
     head: Head
     # Who can give the state. Empty if the member's own is still good.
     donors: tuple[Contact, ...]
-    # What the run has from this peer, in the commits up to `run_step`.
+    # Whether the member's steps are not in the leader's history.
+    forked: bool = False
     run_step: Count
-    next_position: Count
-    committed_samples: Count
+    # As of `head`. A peer that may lead gets everyone's, and any other only its own.
+    accounts: Accounts
+    # The optimizer's options, for a standby that takes over before it has applied a commit.
+    groups: tuple[Options, ...]
+
+
+class Roll(Message):
+    """Whom to turn to if the leader is lost."""
+
+    standbys: Contacts = ()
+    # Those that may lead and are not ready, and then other members that a restarted peer can dial.
+    others: Contacts = ()
+    # Not counting the leader. Kept up to date only for the standbys.
+    members: Count = 0
 
 
 class Plan(Message):
@@ -134,8 +181,12 @@ class Heartbeat(Message):
 
 
 class Farewell(Message):
-    # Whether the leader keeps the run on disk, and so may come back.
+    # Whether the run goes on: under a standby, or when a leader that keeps it on disk comes back.
     resumable: bool
+    # A leader whose history has won over this one's.
+    successor: Contact | None = None
+    # Why the run has ended, if that is not plain.
+    reason: Text = ""
 
 
 # The data stream, which a member opens to a reducer.
@@ -176,13 +227,56 @@ class Description(Message):
     """Its name and `version` never change, so that any two releases can tell that they differ."""
 
     version: Count
-    founder_key: bytes = b""
     manifest: Signed | None = None
-    leader_addresses: Addresses = ()
+    # The leader first, as far as this peer knows, and then other peers that may lead.
+    leaders: Contacts = ()
+    wall_time: float | None = None
+
+
+class Standing(Message):
+    """The question and the answer of a canvass."""
+
+    genesis: Text
+    role: Role
+    # Its place in the order of taking over, or None if it cannot.
+    turn: Count | None
+    term: Term
+    # The last step whose bytes it has, and the samples in its history.
+    step: Count
+    samples: Count
+    addresses: Addresses
+    # Whom it follows.
+    leader: Contact | None = None
+
+
+class DialBack(Message):
+    """Asks to be dialled on a new connection, at these addresses and at their ports on the host that it calls from."""
+
+    addresses: Addresses
+
+
+class Dialled(Message):
+    # None if no dial got through.
+    address: Annotated[str, Field(pattern=r"^/[!-~]{1,400}$")] | None
+    relays: Contacts = ()
+
+
+class RollbackOrder(Record):
+    genesis: Text
+    step: Count
+    # The term that it is meant for, so that it cannot be used twice.
+    term: Term
+
+
+class RollBack(Message):
+    """Answered with `End` once it is done."""
+
+    order: Signed
 
 
 class GetFile(Message):
     hash: Text
+    offset: Count = 0
 
 
 class GetCommits(Message):
@@ -196,6 +290,9 @@ class GetParts(Message):
 
 class GetSnapshot(Message):
     min_step: Count
+    # A snapshot that was begun, and how many of its chunks have come. The donor may have only a newer one.
+    resume: Digest | None = None
+    offset: Count = 0
 
 
 class GetFingerprint(Message):
@@ -203,13 +300,14 @@ class GetFingerprint(Message):
 
 
 class SnapshotHeader(Message):
+    id: Digest
     skeleton: str
     # The name, dtype and shape of each tensor whose bytes follow.
     tensors: tuple[tuple[str, str, Annotated[tuple[Count, ...], Field(max_length=16)]], ...]
 
 
 class Chunk(Message):
-    """Carries a payload that answers a request."""
+    """Carries a payload that answers a request. Sent back without one, it says that a snapshot's chunk has come."""
 
 
 class End(Message):

@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 
 from hivetrain.protocol import timing
-from hivetrain.protocol.messages import Contact, Hello, Status
+from hivetrain.protocol.limits import MAX_MEMBERS, MAX_STANDBYS
+from hivetrain.protocol.messages import Contact, Hello, Roll, Status
 
-MAX_MEMBERS = 1024
 _FIRST_REST_SECONDS = 15.0
 _LONGEST_REST_SECONDS = 600.0
 
@@ -43,12 +44,18 @@ class Seat:
     named_in: int = 0
     # Rounds in a row in which it was much slower to deliver than the others.
     slow_rounds: int = 0
+    # The end of the last samples that it has signed for.
+    position: int = 0
     as_contributor: Bench = field(default_factory=Bench)
     as_reducer: Bench = field(default_factory=Bench)
 
     @property
     def in_sync(self) -> bool:
         return self.status is not None and self.status.in_sync
+
+    @property
+    def can_lead(self) -> bool:
+        return self.status is not None and self.status.in_sync and self.status.can_lead
 
     def samples_since(self, oldest_step: int) -> int:
         status = self.status
@@ -64,20 +71,55 @@ class Roster:
         self._balance = balance
         # The seats of peers that have left, oldest first, so that coming back does not clear a bench.
         self._former: dict[str, Seat] = {}
+        # Each seat's count, fresh or not. Their sum settles most reports without a pass over the seats.
+        self._counts: dict[str, int] = {}
 
     def seat(self, peer: str, hello: Hello, now: float) -> None:
         seat = self.seats[peer] = Seat(Contact(peer=peer, addresses=hello.addresses), hello, now, now)
         if (former := self._former.pop(peer, None)) is not None:
             seat.as_contributor, seat.as_reducer = former.as_contributor, former.as_reducer
+            seat.position = former.position
+
+    def position_of(self, peer: str) -> int:
+        """Where a restarted peer goes on. The log may not show it yet, if its last work is in the open round."""
+        seat = self.seats.get(peer) or self._former.get(peer)
+        return seat.position if seat else 0
 
     def unseat(self, peer: str) -> Seat:
         if len(self._former) >= MAX_MEMBERS:
             del self._former[next(iter(self._former))]
+        self._counts.pop(peer, None)
         seat = self._former[peer] = self.seats.pop(peer)
         return seat
 
+    def report(self, peer: str, status: Status, now: float) -> None:
+        seat = self.seats[peer]
+        seat.status, seat.last_heard = status, now
+        if status.samples:
+            seat.last_worked = now
+        self._counts[peer] = seat.samples_since(0)
+
+    def name(self, peers: Iterable[str], round_number: int) -> None:
+        for peer in peers:
+            self.seats[peer].named_in, self._counts[peer] = round_number, 0
+
+    def most_waiting(self) -> int:
+        """No less than the sum of `waiting_samples`."""
+        return sum(self._counts.values())
+
     def trainers(self) -> list[Seat]:
         return [seat for seat in self.seats.values() if seat.hello.trains and seat.in_sync]
+
+    def roll(self, may_lead: Callable[[str], bool]) -> Roll:
+        """Coordinators come first, then those that have been here longest, and those behind a relay last."""
+        seats = [seat for peer, seat in self.seats.items() if peer != self._leader and seat.contact.addresses]
+        seats.sort(key=lambda seat: (seat.hello.trains, not seat.contact.is_direct))
+        able = [seat.contact for seat in seats if seat.can_lead and may_lead(seat.contact.peer)][:MAX_STANDBYS]
+        # A joiner that may lead is listed at once, or it could take over unknown to the rest.
+        seats.sort(key=lambda seat: not may_lead(seat.contact.peer))
+        listed = (seat.contact for seat in seats if seat.in_sync or may_lead(seat.contact.peer))
+        others = islice((contact for contact in listed if contact not in able), MAX_STANDBYS)
+        return Roll(standbys=tuple(able), others=tuple(others), members=len(self.seats) - 1)
 
     def benched(self, now: float) -> list[str]:
         """The trainers that a round should not wait for. None, if there is nobody else to hold up."""
@@ -109,8 +151,8 @@ class Roster:
         # A leader that does not train carries others' traffic only if it offers bandwidth, or nobody else can.
         return seats, tuple(
             seat.hello.bandwidth
-            if seat.contact.addresses
-            and (seat.hello.trains or seat.hello.bandwidth)
+            if seat.contact.is_direct
+            and (seat.hello.trains or seat.hello.auxiliary or seat.hello.bandwidth)
             and seat.as_reducer.until <= now
             and seat.contact.peer not in excluded
             else 0.0

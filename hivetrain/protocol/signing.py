@@ -1,5 +1,6 @@
 """Signatures made with a peer's libp2p identity key, so that a peer id is enough to check them."""
 
+import functools
 import hashlib
 from typing import TypeVar
 
@@ -15,10 +16,16 @@ R = TypeVar("R", bound=Record)
 
 
 class Signed(Record):
-    """A record's exact bytes and a signature over them."""
+    """A record's exact bytes, and a signature over them."""
 
     body: bytes
     signature: bytes
+    # The signer's public key.
+    key: bytes = b""
+
+    @property
+    def signer(self) -> "PublicKey":
+        return _public_key(self.key)
 
     @property
     def hash(self) -> bytes:
@@ -53,6 +60,9 @@ class PublicKey:
         return kind.from_bytes(signed.body)
 
 
+_public_key = functools.lru_cache(maxsize=64)(PublicKey)
+
+
 def public_key_of(key: rsa.RSAPublicKey) -> PublicKey:
     return PublicKey(key.public_bytes(serialization.Encoding.DER, serialization.PublicFormat.SubjectPublicKeyInfo))
 
@@ -66,7 +76,7 @@ class Identity:
     def sign(self, record: Record) -> Signed:
         body = record.to_bytes()
         signature = self._key.sign(_signed_text(type(record), body), padding.PKCS1v15(), hashes.SHA256())
-        return Signed(body=body, signature=signature)
+        return Signed(body=body, signature=signature, key=self.public.der)
 
     def private_der(self) -> bytes:
         return self._key.private_bytes(

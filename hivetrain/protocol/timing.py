@@ -13,6 +13,12 @@ STRAGGLER_FACTOR = 8.0
 STALL_SECONDS = 2.0
 # A deposit that is not whole by then is asked for afresh. Nobody waits for it meanwhile.
 DEPOSIT_SECONDS = 600.0
+# A peer that is canvassed has this long to answer.
+CANVASS_SECONDS = 3.0
+# A standby that takes over waits this long, at most, to hear from all the members.
+GATHER_SECONDS = 3.0
+# A standby that hears nobody at all has probably lost its own link, and waits this long before it leads alone.
+CUT_OFF_SECONDS = 10.0
 
 
 def part_patience(part_bytes: int, reducers: int, ceiling: float) -> float:

@@ -4,7 +4,8 @@ from typing import Annotated, Any, ClassVar, Self, TypeVar
 
 import msgpack
 from blake3 import blake3
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, GetCoreSchemaHandler
+from pydantic_core import CoreSchema
 
 from hivetrain.errors import ProtocolError
 
@@ -31,10 +32,26 @@ def printable(text: str) -> str:
     return "".join(character if character.isprintable() else "?" for character in text)
 
 
+def _stop_at_first_error(schema: Any) -> None:
+    """Otherwise pydantic keeps an error for each bad item: hundreds of bytes for each byte of a message."""
+    if isinstance(schema, dict):
+        if schema.get("type") in ("tuple", "dict"):
+            schema["fail_fast"] = True
+        schema = list(schema.values())
+    for part in schema if isinstance(schema, list) else ():
+        _stop_at_first_error(part)
+
+
 class Record(BaseModel):
     """Immutable and validated. Unknown fields are ignored, so that a later release may add some."""
 
     model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+
+    @classmethod
+    def __get_pydantic_core_schema__(cls, source: type[BaseModel], handler: GetCoreSchemaHandler, /) -> CoreSchema:
+        schema = handler(source)
+        _stop_at_first_error(handler.resolve_ref_schema(schema))
+        return schema
 
     def to_bytes(self) -> bytes:
         return bytes(msgpack.packb(self.model_dump()))
@@ -67,6 +84,11 @@ def decode_message(data: bytes | memoryview) -> Message:
 
 def _unpack(data: bytes | memoryview) -> Any:
     try:
+        # msgpack reserves an array's stated length at once, so nested false lengths could take gigabytes.
+        # This pass builds nothing, and fails unless all that is stated is there.
+        scout = msgpack.Unpacker(max_buffer_size=len(data))
+        scout.feed(data)
+        scout.skip()
         return msgpack.unpackb(data, use_list=False)
     except (ValueError, TypeError, msgpack.UnpackException) as error:
         raise ProtocolError(f"a peer sent bytes that are not a message ({type(error).__name__})") from None

@@ -11,6 +11,7 @@ import torch
 
 from hivetrain.compression import MAX_MAGNITUDE, Codec
 
+MAX_GRADIENT_NORM = MAX_MAGNITUDE / 4
 _NORM_ROW = 1024
 
 
@@ -43,7 +44,7 @@ class Accumulator:
         norms = torch._foreach_norm(present, 2, dtype=self._norm_dtype)
         if self._spans_devices:
             norms = tuple(norm.to(self._flat.device) for norm in norms)
-        return gradients if torch.stack(norms).max().item() < MAX_MAGNITUDE / 4 else None
+        return gradients if torch.stack(norms).max().item() < MAX_GRADIENT_NORM else None
 
     @torch.no_grad()
     def add(self, gradients: Sequence[torch.Tensor | None], fraction: float, first: bool) -> None:

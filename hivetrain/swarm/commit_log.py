@@ -1,11 +1,12 @@
 """The commits' headers, in an append-only file.
 
-The file is `MAGIC`, then frames of a big-endian 32-bit length and that many bytes: first the `Head` that the log
+The file is `MAGIC`, then frames of a big-endian 32-bit length and that many bytes: first the `Origin` that the log
 starts from, then one `Signed` commit a step.
 """
 
 import logging
 import os
+import shutil
 import struct
 import tempfile
 import threading
@@ -16,7 +17,9 @@ from typing import BinaryIO
 
 from hivetrain.errors import CheckpointError, ProtocolError
 from hivetrain.protocol.commit import Commit, Entry, Head
-from hivetrain.protocol.signing import PublicKey, Signed
+from hivetrain.protocol.ledger import Accounts, Ledger
+from hivetrain.protocol.signing import Signed
+from hivetrain.protocol.wire import Record
 
 logger = logging.getLogger(__name__)
 
@@ -24,10 +27,18 @@ MAGIC = b"hivetrain commit log 1\n"
 _LENGTH = struct.Struct(">I")
 
 
-class CommitLog:
-    """Safe to use from any thread. Without a path it lives in a nameless temporary file."""
+class Origin(Record):
+    head: Head
+    accounts: Accounts
 
-    def __init__(self, base: Head, path: Path | None = None) -> None:
+
+class CommitLog:
+    """Safe to use from any thread. Without a path it lives in a nameless temporary file.
+
+    A file that exists is read up to its first damaged commit. Otherwise the log starts at `base`, with `accounts`.
+    """
+
+    def __init__(self, base: Head, accounts: Accounts, path: Path | None = None) -> None:
         self._path = path
         self._lock = threading.RLock()
         self._file: BinaryIO = (
@@ -39,22 +50,21 @@ class CommitLog:
         # Where each commit's frame starts, and then the file's end.
         self._offsets = array("Q")
         if path is None or not path.stat().st_size:
-            self.restart(base)
+            self.restart(base, accounts)
+        else:
+            self._scan()
 
-    @classmethod
-    def open(cls, path: Path, base: Head, founder: PublicKey) -> "CommitLog":
-        """Read the log up to its first damaged commit, or start one at `base`."""
-        log = cls(base, path)
-        if not log._offsets:
-            log._scan(founder)
-        return log
+    def _start_at(self, origin: Origin) -> None:
+        self.base = self.head = origin.head
+        self.base_accounts = origin.accounts
+        self.ledger = Ledger(origin.accounts)
 
-    def _scan(self, founder: PublicKey) -> None:
+    def _scan(self) -> None:
         try:
             if os.pread(self._file.fileno(), len(MAGIC), 0) != MAGIC:
                 raise ProtocolError("wrong magic")
             frame = self._frame_at(len(MAGIC))
-            self.base = self.head = Head.from_bytes(frame)
+            self._start_at(Origin.from_bytes(frame))
         except ProtocolError:
             self.close()
             raise CheckpointError(
@@ -64,11 +74,11 @@ class CommitLog:
         try:
             while self._offsets[-1] < self._size():
                 frame = self._frame_at(self._offsets[-1])
-                signed = Signed.from_bytes(frame)
-                entry = Entry(founder.open(Commit, signed), signed)
+                entry = Entry.open(Signed.from_bytes(frame))
                 entry.require_child_of(self.head)
                 self._offsets.append(self._offsets[-1] + _LENGTH.size + len(frame))
                 self.head = entry.head
+                self.ledger.add(entry.commit)
         except ProtocolError:
             logger.warning("%s is damaged after step %d", self._path, self.head.step)
             self.cut(self.head.step)
@@ -96,12 +106,16 @@ class CommitLog:
             entry.require_child_of(self.head)
             self._offsets.append(self._write(self._offsets[-1], entry.signed.to_bytes()))
             self.head = entry.head
+            self.ledger.add(entry.commit)
 
-    def entry_at(self, step: int) -> Entry:
+    def signed_at(self, step: int) -> Signed:
         with self._lock:
             if not self.base.step < step <= self.head.step:
                 raise CheckpointError(f"the commit log has steps {self.base.step + 1} to {self.head.step}, not {step}")
-            signed = Signed.from_bytes(self._frame_at(self._offsets[step - self.base.step - 1]))
+            return Signed.from_bytes(self._frame_at(self._offsets[step - self.base.step - 1]))
+
+    def entry_at(self, step: int) -> Entry:
+        signed = self.signed_at(step)
         return Entry(Commit.from_bytes(signed.body), signed)
 
     def entries_after(self, step: int) -> Iterator[Entry]:
@@ -110,32 +124,65 @@ class CommitLog:
     def loss_at(self, step: int) -> float | None:
         return self.entry_at(step).commit.loss if self.base.step < step <= self.head.step else None
 
+    def rollbacks_at(self, step: int) -> int:
+        return self.entry_at(step).commit.term.rollbacks if self.base.step < step <= self.head.step else 0
+
+    def head_at(self, step: int) -> Head:
+        return self.base if step == self.base.step else Head(step=step, hash=self.signed_at(step).hash)
+
+    def accounts_at(self, step: int) -> Accounts:
+        with self._lock:
+            ledger = Ledger(self.ledger.accounts)
+            for entry in self.entries_after(step):
+                ledger.remove(entry.commit)
+        return ledger.accounts
+
+    def landmarks(self, also: int) -> tuple[Head, ...]:
+        """Places in the log, ever further apart from its head back, by which a peer can find where two logs part."""
+        with self._lock:
+            length = self.head.step - self.base.step
+            steps = {also, self.base.step, *(self.head.step + 1 - 2**n for n in range(length.bit_length()))}
+            return tuple(self.head_at(s) for s in sorted(steps, reverse=True) if self.base.step <= s <= self.head.step)
+
     def __contains__(self, head: Head) -> bool:
         with self._lock:
             if head in (self.base, self.head):
                 return True
-            return self.base.step < head.step < self.head.step and self.entry_at(head.step).head == head
+            return self.base.step < head.step < self.head.step and self.head_at(head.step) == head
 
-    def cut(self, step: int) -> None:
-        """Forget what follows `step`. A log with a path keeps those bytes in a file beside it."""
+    def cut(self, step: int, set_aside: bool = True) -> None:
+        """Forget what follows `step`. A log with a path can keep those bytes in a file beside it."""
         with self._lock:
-            self.head = self.entry_at(step).head if step > self.base.step else self.base
+            for entry in self.entries_after(step):
+                self.ledger.remove(entry.commit)
+            self.head = self.head_at(step)
             del self._offsets[step - self.base.step + 1 :]
-            self._set_aside(self._offsets[-1])
+            self._truncate(self._offsets[-1], set_aside)
 
-    def restart(self, base: Head) -> None:
+    def restart(self, base: Head, accounts: Accounts) -> None:
         with self._lock:
-            self._set_aside(0)
-            self.base = self.head = base
-            self._offsets = array("Q", [self._write(0, base.to_bytes(), MAGIC)])
+            self._truncate(0, set_aside=self.head != self.base)
+            self._start_at(origin := Origin(head=base, accounts=accounts))
+            self._offsets = array("Q", [self._write(0, origin.to_bytes(), MAGIC)])
 
-    def _set_aside(self, offset: int) -> None:
-        if self._path is not None and offset < self._size():
-            descriptor, _ = tempfile.mkstemp(dir=self._path.parent, prefix=f"{self._path.name}.", suffix=".dropped")
-            with open(descriptor, "wb") as aside:
-                self._file.seek(offset)
-                aside.write(self._file.read())
-        self._file.truncate(offset)
+    def go_to(self, head: Head, accounts: Accounts, set_aside: bool = True) -> None:
+        """End at `head`, keeping what leads up to it if that is here."""
+        with self._lock:
+            if head in self:
+                self.cut(head.step, set_aside)
+            else:
+                self.restart(head, accounts)
+
+    def _truncate(self, offset: int, set_aside: bool) -> None:
+        try:
+            if set_aside and self._path is not None and offset < self._size():
+                descriptor, _ = tempfile.mkstemp(dir=self._path.parent, prefix=f"{self._path.name}.", suffix=".dropped")
+                with open(descriptor, "wb") as aside:
+                    self._file.seek(offset)
+                    shutil.copyfileobj(self._file, aside)
+            self._file.truncate(offset)
+        except OSError as error:
+            raise CheckpointError(f"cannot cut the commit log ({error}); free some space and restart") from None
 
     def close(self) -> None:
         with self._lock:

@@ -1,21 +1,16 @@
-"""What the pieces of one peer's part in a run have in common."""
+"""What the pieces of one replica's part in a run have in common."""
 
-import dataclasses
 import functools
 from collections.abc import Callable
 
-from hivetrain.compression import get_codec
-from hivetrain.errors import MismatchError
-from hivetrain.protocol.commit import Update
-from hivetrain.protocol.manifest import Manifest
-from hivetrain.protocol.partition import Partition
-from hivetrain.protocol.signing import Signed
+from hivetrain.protocol.commit import Entry, Term, Update
 from hivetrain.swarm.commit_log import CommitLog
 from hivetrain.swarm.discovery import Run
+from hivetrain.swarm.folder import StateFolder
 from hivetrain.swarm.inbox import Inbox
 from hivetrain.swarm.peer import Peer
 from hivetrain.swarm.replica import Replica
-from hivetrain.swarm.runtime import Tasks
+from hivetrain.swarm.session import Session
 
 _SMALLEST_BACKLOG_BYTES = 512 << 20
 # Twice an Adam snapshot: a joiner that has buffered this much is not catching up.
@@ -24,29 +19,27 @@ _MEMBER_HISTORY_BYTES = 4 << 20
 _LEADER_HISTORY_BYTES = 32 << 20
 
 
-class RunContext:
-    def __init__(self, peer: Peer, run: Run, replica: Replica, log: CommitLog) -> None:
-        self.peer = peer
-        self.node = peer.node
-        self.runtime = peer.runtime
-        self.run = run
+class RunContext(Session):
+    def __init__(
+        self, peer: Peer, run: Run, term: Term, replica: Replica, log: CommitLog, folder: StateFolder | None
+    ) -> None:
         self.replica = replica
         self.log = log
-        self.leads = run.leader.peer == peer.peer_id
-        self.codec = get_codec(run.manifest.settings.compression)
-        values = run.manifest.blueprint.trained_values
-        self.update_bytes = self.codec.encoded_size(values)
-        self.partition = Partition(values, self.codec.part_values, self.update_bytes)
+        # Only a coordinator has one.
+        self.folder = folder
         self.inbox = Inbox(
-            backlog_budget=max(_SMALLEST_BACKLOG_BYTES, _BACKLOG_BYTES_PER_VALUE * values),
-            history_budget=max(_LEADER_HISTORY_BYTES, 3 * self.update_bytes) if self.leads else _MEMBER_HISTORY_BYTES,
+            backlog_budget=max(
+                _SMALLEST_BACKLOG_BYTES, _BACKLOG_BYTES_PER_VALUE * run.manifest.blueprint.trained_values
+            ),
+            history_budget=_MEMBER_HISTORY_BYTES,
         )
-        self.tasks = Tasks(self.inbox.fail)
         self._bytes_reported = 0
+        super().__init__(peer, run, term, self.inbox.fail)
 
-    @property
-    def manifest(self) -> Manifest:
-        return self.run.manifest
+    def keep_history_for(self, leading: bool) -> None:
+        self.inbox.history_budget = (
+            max(_LEADER_HISTORY_BYTES, 3 * self.update_bytes) if leading else _MEMBER_HISTORY_BYTES
+        )
 
     def prepare_to_apply(self, update: Update) -> Callable[[], None]:
         """Call it in the thread that runs backward, and what it returns through `runtime.change_state`."""
@@ -54,18 +47,17 @@ class RunContext:
         gradients = self.replica.make_room_for_average()
         return functools.partial(self.replica.apply, update, gradients, self.codec, parts, self.leads)
 
-    def is_last(self, step: int) -> bool:
-        max_steps = self.manifest.settings.max_steps
-        return max_steps is not None and step >= max_steps
+    def deliver(self, update: Update) -> None:
+        self.inbox.deliver(update)
+        if self.folder is not None:
+            self.runtime.disk.submit(self.folder.keep_update, update)
+
+    def stored_update(self, entry: Entry) -> Update | None:
+        """Reads the disk, so keep it off the event loop."""
+        sizes = [self.codec.encoded_size(len(part)) for part in self.partition.parts(entry.commit.part_values)]
+        return self.folder.read_update(entry, sizes) if self.folder is not None else None
 
     def take_bytes_sent(self) -> int:
         """The bytes that this peer has sent since the last call."""
         before, self._bytes_reported = self._bytes_reported, self.node.traffic.sent
         return self._bytes_reported - before
-
-    def adopt(self, signed: Signed) -> None:
-        """A restarted leader may have changed settings such as `max_steps`."""
-        manifest = self.run.founder.open(Manifest, signed)
-        if manifest.genesis != self.manifest.genesis:
-            raise MismatchError("the leader has founded a new run; start this peer again to join it")
-        self.peer.run = self.run = dataclasses.replace(self.run, manifest=manifest, signed=signed)

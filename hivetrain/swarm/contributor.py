@@ -67,6 +67,7 @@ class Contributor:
         self.position = 0
         self.tally = Tally()
         self.sealed_round = 0
+        self.failed_batches = 0
         self._peer = peer
         self._replica = replica
         self._inbox = inbox
@@ -76,13 +77,15 @@ class Contributor:
         self._offered = self._too_late = 0
         self._warned: dict[str, float] = {}
 
-    def add(self, batch: MicroBatch, staleness_limit: int, seconds: float) -> None:
-        """Add the parameters' gradients, which took `seconds`, unless they are non-finite or too late to count."""
-        position = self.position
-        self.position += batch.samples
+    def add(self, batch: MicroBatch, staleness_limit: int, seconds: float) -> bool:
+        """Add the parameters' gradients, which took `seconds`, unless they are late. Tells if they are finite."""
+        with self._inbox.changed:
+            position = self.position
+            self.position += batch.samples
         if batch.weight == 0:
-            return
+            return True
         gradients = self._accumulator.take_gradients()
+        self.failed_batches = self.failed_batches + 1 if gradients is None else 0
         if gradients is None:
             self._warn("Dropped a micro-batch whose gradients are not finite; check the data and the learning rate")
         elif all(gradient is None for gradient in gradients):
@@ -101,6 +104,7 @@ class Contributor:
                         # An interrupt has left the mean half moved.
                         self.tally = Tally()
                     self._inbox.changed.notify_all()
+        return gradients is not None
 
     def _claim(self, staleness_limit: int, seconds: float) -> Tally | None:
         inbox, step = self._inbox, self._replica.step
@@ -139,7 +143,15 @@ class Contributor:
 
     def discard(self) -> None:
         with self._inbox.changed:
-            self.tally = Tally()
+            self.tally, self.failed_batches = Tally(), 0
+
+    def skip_to(self, position: int) -> None:
+        """The run has this peer's samples up to there, perhaps from an earlier process."""
+        with self._inbox.changed:
+            if self.tally.positions and self.tally.positions[0][0] < position:
+                self.tally = Tally()
+            self.position = max(self.position, position)
+            self._inbox.changed.notify_all()
 
     def expect_seal(self) -> None:
         """From now until `seal` returns, a finished micro-batch waits, and then counts toward the next round."""

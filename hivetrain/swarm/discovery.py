@@ -1,7 +1,9 @@
 """Finds a run through the initial peers."""
 
 import asyncio
+import contextlib
 import logging
+import time
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
@@ -21,6 +23,8 @@ T = TypeVar("T")
 
 _FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 0.25, 2.0
 _MAX_FOUNDERS_TRIED = 8
+# A metrics record lives for 30 s by its writer's clock.
+_CLOCK_SECONDS = 20.0
 
 
 @dataclass(frozen=True)
@@ -29,20 +33,32 @@ class Run:
 
     manifest: Manifest
     signed: Signed
-    founder: PublicKey
-    leader: Contact
+    # The leader first, as far as is known, and then other peers that may lead.
+    leaders: tuple[Contact, ...]
+
+    @classmethod
+    def open(cls, signed: Signed, leaders: Sequence[Contact]) -> "Run":
+        manifest = signed.signer.open(Manifest, signed)
+        if manifest.founder != signed.signer.peer_id:
+            raise ProtocolError("the run's manifest is not its founder's")
+        allowed = tuple(contact for contact in leaders if manifest.may_lead(contact.peer))
+        return cls(manifest, signed, allowed or (Contact(peer=manifest.founder, addresses=()),))
+
+    @property
+    def founder(self) -> PublicKey:
+        return self.signed.signer
 
     def description(self) -> Description:
-        return Description(
-            version=PROTOCOL_VERSION,
-            founder_key=self.founder.der,
-            manifest=self.signed,
-            leader_addresses=self.leader.addresses,
-        )
+        return Description(version=PROTOCOL_VERSION, manifest=self.signed, leaders=self.leaders, wall_time=time.time())
 
 
-async def first_to_answer(contacts: Sequence[Contact], attempt: Callable[[Contact], Awaitable[T]], seconds: float) -> T:
-    """Try all the contacts at once, each again and again, until one succeeds."""
+async def first_to_answer(
+    contacts: Sequence[Contact],
+    attempt: Callable[[Contact], Awaitable[T]],
+    seconds: float,
+    spares: Sequence[Contact] = (),
+) -> T:
+    """Try all the contacts at once, each again and again, until one succeeds. `spares` start later, and quietly."""
     failures: dict[str, HivetrainError] = {}
 
     async def keep_trying(contact: Contact) -> T:
@@ -63,7 +79,13 @@ async def first_to_answer(contacts: Sequence[Contact], attempt: Callable[[Contac
             await asyncio.sleep(delay)
             delay = min(2 * delay, _LONGEST_RETRY_SECONDS)
 
-    tasks = [asyncio.create_task(keep_trying(contact)) for contact in contacts]
+    async def try_spare(contact: Contact) -> T:
+        while True:
+            await asyncio.sleep(_LONGEST_RETRY_SECONDS)
+            with contextlib.suppress(HivetrainError):
+                return await attempt(contact)
+
+    tasks = [asyncio.create_task(trial) for trial in (*map(keep_trying, contacts), *map(try_spare, spares))]
     try:
         for finished in asyncio.as_completed(tasks, timeout=seconds):
             try:
@@ -94,17 +116,19 @@ async def describe(node: Node, contact: Contact, run_id: str | None) -> Run:
         )
     if description.manifest is None:
         raise NetworkError("that peer is not in a run yet")
-    founder = PublicKey(description.founder_key)
-    manifest = founder.open(Manifest, description.manifest)
-    if manifest.founder != founder.peer_id:
-        raise ProtocolError("the run's manifest is not its founder's")
-    if run_id is not None and run_id != manifest.settings.run_id:
-        found = printable(manifest.settings.run_id)
+    # The address that has just worked goes first: that peer may not know what it is called from outside.
+    leaders = [contact.merged(leader) if leader.peer == contact.peer else leader for leader in description.leaders]
+    run = Run.open(description.manifest, leaders)
+    if run_id is not None and run_id != run.manifest.settings.run_id:
+        found = printable(run.manifest.settings.run_id)
         raise MismatchError(f"the run at that address is {found!r}, not {run_id!r}; change run_id or the address")
-    # The address that has just worked goes first: the founder may not know what it is called from outside.
-    dialled = contact.addresses if contact.peer == founder.peer_id else ()
-    addresses = tuple(dict.fromkeys((*dialled, *description.leader_addresses)))[:32]
-    return Run(manifest, description.manifest, founder, Contact(peer=founder.peer_id, addresses=addresses))
+    if description.wall_time is not None and abs(offset := time.time() - description.wall_time) > _CLOCK_SECONDS:
+        logger.warning(
+            "This machine's clock is %.0f s %s that of %s. Training does not mind, but the DHT may drop this peer's "
+            "metrics; turn on time synchronisation (NTP)",
+            *(abs(offset), "ahead of" if offset > 0 else "behind", contact.peer),
+        )
+    return run
 
 
 async def describe_through_dht(node: Node, records: RunRecords, contact: Contact, run_id: str) -> Run:

@@ -1,33 +1,34 @@
-"""What a leader keeps on disk, beside the commit log, to resume its run."""
+"""What a coordinator keeps on disk, beside the commit log, to resume its run."""
 
 import json
 import logging
-import os
 import shutil
 from collections import deque
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from hivetrain.errors import CheckpointError
-from hivetrain.protocol.commit import Entry, Update
-from hivetrain.protocol.manifest import Manifest
-from hivetrain.protocol.messages import Contact
+from hivetrain.durable import replace_text
+from hivetrain.errors import CheckpointError, ProtocolError
+from hivetrain.protocol.commit import Entry, Term, Update
+from hivetrain.protocol.signing import Signed
 from hivetrain.protocol.wire import digest
+from hivetrain.swarm.discovery import Run
 
 logger = logging.getLogger(__name__)
 
 FOLDER_VERSION = 1
-UPDATE_BUDGET_BYTES = 1 << 30
+UPDATE_BUDGET_BYTES = 10**9
 _MAX_KEPT_UPDATES = 10_000
 _FREE_BYTES_TO_LEAVE = 1 << 30
 
 
 class StateFolder:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, update_budget: int = UPDATE_BUDGET_BYTES) -> None:
         self.path = path
+        self.book_path = path / "members.json"
+        self._update_budget = update_budget
         self.log_path = path / "commits.log"
         self._updates = path / "updates"
         try:
@@ -36,9 +37,25 @@ class StateFolder:
             raise CheckpointError(f"cannot make {path} ({error.strerror}); choose another folder") from None
         kept = [file for file in self._updates.glob("*.bin") if file.stem.isdigit()]
         self._kept = deque(sorted(kept, key=lambda file: int(file.stem)))
+        self._stored = self._read()
 
-    def read_run(self) -> tuple[Manifest, int] | None:
-        """The stored manifest, and the term in which it was last led."""
+    def read_run(self) -> Run | None:
+        """The stored run, without anyone's address."""
+        return self._stored[0] if self._stored else None
+
+    def read_term(self) -> Term:
+        """The last that this peer led."""
+        return self._stored[1] if self._stored else Term()
+
+    def write_manifest(self, signed: Signed) -> None:
+        if self._stored is None or self._stored[0].signed != signed:
+            self._write(Run.open(signed, ()), self.read_term())
+
+    def write_term(self, term: Term) -> None:
+        assert self._stored is not None
+        self._write(self._stored[0], term)
+
+    def _read(self) -> tuple[Run, Term] | None:
         path = self.path / "run.json"
         if not path.exists():
             return None
@@ -46,43 +63,36 @@ class StateFolder:
             stored = json.loads(path.read_bytes())
             if stored["version"] > FOLDER_VERSION:
                 raise CheckpointError(f"{path} has format {stored['version']}, which is too new; upgrade hivetrain")
-            return Manifest.model_validate(stored["manifest"]), int(stored["term"])
-        except (OSError, ValueError, LookupError, TypeError):
+            signature, key = bytes.fromhex(stored["signature"]), bytes.fromhex(stored["founder_key"])
+            signed = Signed(body=stored["manifest"].encode(), signature=signature, key=key)
+            return Run.open(signed, ()), Term.model_validate(stored["term"])
+        except (OSError, ValueError, LookupError, TypeError, AttributeError, ProtocolError):
             raise CheckpointError(f"{path} is damaged; restore it, or move it away") from None
 
-    def write_run(self, manifest: Manifest, term: int) -> None:
+    def _write(self, run: Run, term: Term) -> None:
+        signed = run.signed
+        fields = {"version": FOLDER_VERSION, "term": term.model_dump(), "manifest": signed.body.decode()}
+        fields |= {"signature": signed.signature.hex(), "founder_key": signed.key.hex()}
         try:
-            self._write_json("run.json", term=term, manifest=manifest.model_dump())
+            replace_text(self.path / "run.json", json.dumps(fields))
         except OSError as error:
             raise CheckpointError(f"cannot write in {self.path} ({error.strerror}); free some space") from None
+        self._stored = run, term
 
-    def read_members(self) -> list[Contact]:
-        try:
-            members = json.loads((self.path / "members.json").read_bytes())["members"]
-            return [Contact.model_validate(member) for member in members]
-        except (OSError, ValueError, LookupError, TypeError):
-            # Only a shortcut: members also come back by themselves.
-            return []
+    def has_update(self, step: int) -> bool:
+        return self._update_path(step).exists()
 
-    def write_members(self, members: Sequence[Contact]) -> None:
-        try:
-            self._write_json("members.json", members=[member.model_dump() for member in members])
-        except OSError as error:
-            logger.warning("Cannot note the run's members in %s: %s", self.path, error.strerror)
-
-    def _write_json(self, name: str, **fields: Any) -> None:
-        draft = self.path / f".{name}.draft"
-        with draft.open("w") as file:
-            json.dump({"version": FOLDER_VERSION, **fields}, file)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(self.path / name)
+    def _update_path(self, step: int) -> Path:
+        return self._updates / f"{step}.bin"
 
     def keep_update(self, update: Update) -> None:
         """Store the parts end to end. A torn file does no harm, since it is read back against the commit's hashes."""
-        while self._kept and len(self._kept) >= min(_MAX_KEPT_UPDATES, max(1, UPDATE_BUDGET_BYTES // update.size)):
+        while self._kept and int(self._kept[-1].stem) >= update.entry.commit.step:
+            # Of a history that the run has left.
+            self._kept.pop().unlink(missing_ok=True)
+        while self._kept and len(self._kept) >= min(_MAX_KEPT_UPDATES, max(1, self._update_budget // update.size)):
             self._kept.popleft().unlink(missing_ok=True)
-        path = self._updates / f"{update.entry.commit.step}.bin"
+        path = self._update_path(update.entry.commit.step)
         try:
             # The checkpoints and the log need the space more.
             if shutil.disk_usage(self._updates).free > _FREE_BYTES_TO_LEAVE + update.size:
@@ -94,7 +104,7 @@ class StateFolder:
 
     def read_update(self, entry: Entry, sizes: Sequence[int]) -> Update | None:
         try:
-            with (self._updates / f"{entry.commit.step}.bin").open("rb") as file:
+            with self._update_path(entry.commit.step).open("rb") as file:
                 payloads = tuple(np.fromfile(file, np.uint8, size).data for size in sizes)
         except OSError:
             return None

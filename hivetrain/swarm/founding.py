@@ -14,7 +14,7 @@ _FIXED_SETTINGS = ("run_id", "compression", "strategy")
 
 
 def draft_manifest(
-    founder: str, replica: Replica, settings: RunSettings, job: dict[str, Any], files: dict[str, FileRef]
+    founder: str, replica: Replica, settings: RunSettings, job: dict[str, Any], files: dict[str, FileRef], durable: bool
 ) -> Manifest:
     manifest = Manifest(
         genesis=secrets.token_hex(32),
@@ -23,6 +23,7 @@ def draft_manifest(
         blueprint=replica.blueprint(),
         job=job,
         files=files,
+        durable=durable,
     )
     # As the members will read it.
     return Manifest.from_bytes(manifest.to_bytes())
@@ -31,7 +32,7 @@ def draft_manifest(
 def resume_manifest(draft: Manifest, stored: Manifest, where: str) -> Manifest:
     if (difference := next(_differences(draft, stored), None)) is not None:
         raise MismatchError(f"cannot resume the run in {where}: {difference}; change it back, or use a new folder")
-    return draft.model_copy(update={"genesis": stored.genesis})
+    return draft.model_copy(update={"genesis": stored.genesis, "revision": stored.revision + 1})
 
 
 def _differences(draft: Manifest, stored: Manifest) -> Iterator[str]:

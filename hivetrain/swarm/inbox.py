@@ -3,11 +3,15 @@
 import enum
 import threading
 from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 
+from hivetrain.errors import HivetrainError, SyncError
 from hivetrain.protocol.commit import Fingerprint, Update
 from hivetrain.swarm.replica import disagreement
 
+NOT_FINITE = "its weights are not finite"
 _FINGERPRINTS_KEPT = 64
 
 
@@ -38,6 +42,10 @@ class Inbox:
     next_parent: int = 0
     # With `overlap`: the step to wait for, because the round after it is full.
     held_for: int = 0
+    # A coordinator's weights are not finite. It stays in the run, since it is the one that can roll back.
+    diverged: bool = False
+    # Work on the replica that the background thread needs, and that only the caller's thread may do.
+    chores: deque[tuple[Callable[[], None], Future[None]]] = field(default_factory=deque)
     # Raised in the caller once it has applied what is pending.
     error: BaseException | None = None
     _fingerprints: dict[tuple[int, bool], Fingerprint] = field(default_factory=dict)
@@ -82,6 +90,7 @@ class Inbox:
                 self.pending.clear()
                 self.history.clear()
                 self._fingerprints.clear()
+                self.diverged = False
             self.changed.notify_all()
 
     def compare(self, fingerprint: Fingerprint, leaders: bool) -> None:
@@ -94,6 +103,27 @@ class Inbox:
                     del self._fingerprints[min(self._fingerprints)]
             elif self.sync is Sync.IN_SYNC and (what := disagreement(fingerprint, other)):
                 self.set_sync(Sync.STALE, f"its {what} did not match the leader's at step {fingerprint.step}")
+
+    def ask_caller(self, chore: Callable[[], None]) -> Future[None]:
+        with self.changed:
+            self.chores.append((chore, done := Future[None]()))
+            self.changed.notify_all()
+        return done
+
+    def do_chores(self) -> None:
+        """Call it without holding `changed`."""
+        while self.chores:
+            chore, done = self.chores.popleft()
+            if done.set_running_or_notify_cancel():
+                try:
+                    chore()
+                except HivetrainError as error:
+                    done.set_exception(error)
+                except BaseException:
+                    done.set_exception(SyncError("it was interrupted"))
+                    raise
+                else:
+                    done.set_result(None)
 
     def fail(self, error: BaseException) -> None:
         with self.changed:

@@ -1,5 +1,6 @@
 """Gets the run's state into a replica: download, replay, and pass a fingerprint made afterwards."""
 
+import asyncio
 import logging
 import time
 from collections.abc import Callable
@@ -14,11 +15,14 @@ from hivetrain.swarm.inbox import Sync
 from hivetrain.swarm.membership import Membership
 from hivetrain.swarm.replica import disagreement, snapshot_head
 from hivetrain.swarm.rounds import TOO_FAR_BEHIND
+from hivetrain.swarm.runtime import TICK_SECONDS
+from hivetrain.swarm.snapshots import SnapshotDownload
 
 logger = logging.getLogger(__name__)
 
 _MEMBERS_TRIED = 4
 _TRIES_WITH_THE_LEADER = 3
+_FAILURES = (NetworkError, ProtocolError, SyncError)
 
 
 class Joining:
@@ -36,22 +40,46 @@ class Joining:
         self._apply_until = apply_until
         self._progress = progress or (lambda done, total: None)
 
+    def from_own_state(self) -> bool:
+        """Replay the steps since the checkpoint that the replica holds, if the run still has them."""
+        context, step = self._context, self._context.replica.step
+        welcome = context.runtime.run(self._membership.join_afresh(context.replica.head))
+        try:
+            if welcome.donors:
+                raise SyncError(
+                    "it is not of this run" if welcome.forked else "the run no longer has the steps after it"
+                )
+            self._verify(context.runtime.run(self._leaders_fingerprint(step)))
+        except _FAILURES as error:
+            logger.warning("Cannot go on from the checkpoint of step %d (%s); downloading the state", step, error)
+            return False
+        logger.info("Caught up from the checkpoint of step %d to step %d", step, context.replica.step)
+        return True
+
     def run(self) -> None:
         context, inbox = self._context, self._context.inbox
         tried: list[str] = []
+        term, failure = None, ""
         while True:
-            if inbox.error is not None:
-                raise inbox.error
             welcome = context.runtime.run(self._membership.join_afresh())
-            untried = [donor for donor in welcome.donors if donor.peer not in tried]
-            donor = untried[0] if untried and len(tried) < _MEMBERS_TRIED else context.run.leader
+            if welcome.term != term:
+                # A failure under a leader that has since gone says nothing about this peer.
+                term, tried = welcome.term, []
+            leader = context.leader
+            if tried.count(leader.peer) >= _TRIES_WITH_THE_LEADER:
+                inbox.set_sync(Sync.STALE, failure)
+                raise SyncError(f"cannot get the run's state: {failure}")
+            untried = [donor for donor in welcome.donors if donor.peer not in (*tried, leader.peer)]
+            donor = untried[0] if untried and len(tried) < _MEMBERS_TRIED else leader
             tried.append(donor.peer)
             started, received = time.monotonic(), context.node.traffic.received
             try:
                 return self._take_state(donor, welcome)
-            except (NetworkError, ProtocolError, SyncError) as error:
+            except _FAILURES as error:
                 failure = str(error)
-            if inbox.why_stale == TOO_FAR_BEHIND and inbox.error is None:
+            if inbox.error is not None:
+                raise inbox.error
+            if inbox.why_stale == TOO_FAR_BEHIND:
                 seconds = time.monotonic() - started
                 has = (context.node.traffic.received - received) / seconds
                 needs = (context.log.head.step - welcome.run_step) * context.update_bytes / seconds
@@ -59,38 +87,50 @@ class Joining:
                     f"this peer received {has * 8e-6:.1f} Mbit/s, and needs more than the {needs * 8e-6:.1f} Mbit/s "
                     "that the run's updates alone take; join from a faster link"
                 )
-            if tried.count(context.run.leader.peer) >= _TRIES_WITH_THE_LEADER:
-                raise SyncError(f"cannot get the run's state: {failure}")
-            logger.warning("Cannot take the run's state from %s (%s); trying again", donor.peer, failure)
+            logger.warning("Cannot take the run's state from %s (%s)", donor.peer, failure)
 
     def _take_state(self, donor: Contact, welcome: Welcome) -> None:
         context = self._context
-        runtime, replica, inbox = context.runtime, context.replica, context.inbox
-        snapshot = runtime.run(
-            requests.download_snapshot(context.node, donor, context.manifest, welcome.head.step, self._progress)
-        )
+        runtime, replica = context.runtime, context.replica
+        snapshot = runtime.run(SnapshotDownload(context, donor, welcome.head.step, self._note_progress).run())
         head = snapshot_head(snapshot)
         leaders = runtime.run(self._leaders_fingerprint(head.step))
         if not welcome.head.step <= head.step <= leaders.step:
             raise SyncError(f"its state is of step {head.step}, and the leader's of step {leaders.step}")
-        runtime.change_state(lambda: replica.load_snapshot(snapshot))
+        runtime.change_state(lambda: replica.load_snapshot(snapshot, context.log.loss_at))
         snapshot.clear()
+        self._verify(leaders)
+        logger.info("Loaded the run's state at step %d from %s", replica.step, donor.peer)
+
+    def _note_progress(self, done: int, total: int) -> None:
+        self._require_syncing()
+        self._progress(done, total)
+
+    def _require_syncing(self) -> None:
+        inbox = self._context.inbox
+        if inbox.sync is not Sync.SYNCING or inbox.error is not None:
+            raise SyncError(inbox.why_stale)
+
+    def _verify(self, leaders: Fingerprint) -> None:
+        context, replica, inbox = self._context, self._context.replica, self._context.inbox
         try:
             self._apply_until(leaders.step)
-            what = disagreement(runtime.change_state(lambda: replica.fingerprint(leaders.seed)), leaders)
+            what = disagreement(context.runtime.change_state(lambda: replica.fingerprint(leaders.seed)), leaders)
         except (RuntimeError, TypeError, LookupError, ArithmeticError) as error:
             raise SyncError(f"the optimizer cannot step from it: {' '.join(str(error).split())}") from error
         with inbox.changed:
-            if inbox.sync is not Sync.SYNCING:
-                raise SyncError(inbox.why_stale)
+            self._require_syncing()
             if what is not None:
                 raise SyncError(f"its {what} did not match the leader's")
             inbox.set_sync(Sync.IN_SYNC)
-        logger.info("Loaded the run's state at step %d from %s", replica.step, donor.peer)
 
     async def _leaders_fingerprint(self, min_step: int) -> Fingerprint:
-        context = self._context
-        async with requests.ask(context.node, context.run.leader, GetFingerprint(min_step=min_step)) as stream:
-            seconds = timing.GRACE_SECONDS + requests.copy_seconds(context.manifest.blueprint)
+        """A change of leader is waited out, so that it does not cost the download."""
+        context, following = self._context, self._membership.following
+        seconds = timing.GRACE_SECONDS + requests.copy_seconds(context.manifest.blueprint)
+        while following.stream is None:
+            self._require_syncing()
+            await asyncio.sleep(TICK_SECONDS / 5)
+        async with requests.ask(context.node, context.leader, GetFingerprint(min_step=min_step)) as stream:
             answer, _ = await stream.expect(Fingerprinted, seconds=seconds)
-        return context.run.founder.open(Fingerprint, answer.fingerprint)
+        return answer.fingerprint.signer.open(Fingerprint, answer.fingerprint)

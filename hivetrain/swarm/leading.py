@@ -3,67 +3,90 @@
 import asyncio
 import contextlib
 import logging
-import random
 from collections.abc import Iterable
 
 from hivetrain.errors import NetworkError, ProtocolError
 from hivetrain.network.balance import split_by_bandwidth
 from hivetrain.network.stream import FRAME_SECONDS, MAX_LARGE_MESSAGE, Stream
 from hivetrain.protocol import messages, timing
-from hivetrain.protocol.commit import Entry, Fingerprint, PartRecord, Statement, Update
+from hivetrain.protocol.commit import Entry, Fingerprint, PartRecord, Statement, Term
 from hivetrain.protocol.leader import Action, Decide, Expel, Leader, Tell
-from hivetrain.protocol.messages import Committed, Contact, Hello, Reduced, Refusal, Welcome
-from hivetrain.protocol.roster import MAX_MEMBERS
+from hivetrain.protocol.limits import CONTROL_MESSAGE_RATE, Allowance
+from hivetrain.protocol.messages import Committed, Contact, Farewell, Hello, Reduced
 from hivetrain.protocol.signing import PublicKey
 from hivetrain.protocol.wire import Message, Payload, encode_message
 from hivetrain.swarm.context import RunContext
-from hivetrain.swarm.folder import StateFolder
+from hivetrain.swarm.inbox import Sync
 from hivetrain.swarm.membership import Membership
 from hivetrain.swarm.notary import Notary
 from hivetrain.swarm.requests import CONTROL_PROTOCOL
-from hivetrain.swarm.runtime import TICK_SECONDS
+from hivetrain.swarm.runtime import TICK_SECONDS, Tasks
+from hivetrain.swarm.welcoming import Welcoming
 
 logger = logging.getLogger(__name__)
 
-_DONORS_OFFERED = 4
 _LINGER_SECONDS, _LONGEST_LINGER_SECONDS = 15.0, 120.0
+_FOUNDERS_LAG = 2
+_FAILED_BATCHES = 3
 _MAX_QUEUED_BYTES = 4 * MAX_LARGE_MESSAGE
 
 
 class Leading:
-    """Runs on the event loop, beside the leader's own membership."""
+    """One term. Runs on the event loop, beside the leader's own membership."""
 
-    def __init__(self, context: RunContext, own: Membership, term: int, folder: StateFolder | None) -> None:
+    def __init__(self, context: RunContext, own: Membership, term: Term) -> None:
         self._context = context
         self._own = own
-        self._folder = folder
         self._me = context.peer.peer_id
-        self._notary = Notary(context)
+        self._notary = Notary(context, term)
         settings = context.manifest.settings
         self._leader = Leader(self._me, settings, context.log.head, term, context.partition, split_by_bandwidth)
+        self._seats = self._leader.roster.seats
+        self._welcoming = Welcoming(context, self._leader.roster)
+        self._tasks = Tasks(context.inbox.fail)
         self._streams: dict[str, Stream] = {}
         self._unheard: list[Entry] = []
-        self._closing = False
+        self.founder_is_back = False
+        self._settling = self._stopped = self._members_changed = False
         # For the leader's own membership and from it: a queue, so that neither is entered from inside the other.
         self._local: asyncio.Queue[tuple[bool, Message]] = asyncio.Queue()
 
     @property
     def members(self) -> list[str]:
-        return [peer for peer, seat in list(self._leader.roster.seats.items()) if seat.in_sync and peer != self._me]
+        return [peer for peer, seat in list(self._seats.items()) if seat.in_sync and peer != self._me]
+
+    @property
+    def nobody_has_gradients(self) -> bool:
+        """Whether every trainer says that its latest gradients were not finite."""
+        statuses = [seat.status for seat in list(self._seats.values()) if seat.hello.trains and seat.in_sync]
+        return bool(statuses) and all(status and status.failed_batches >= _FAILED_BATCHES for status in statuses)
 
     @property
     def alone(self) -> bool:
         return not self._streams
 
+    @property
+    def has_standby(self) -> bool:
+        return bool(self._leader.roll.standbys)
+
+    def is_seated(self, peer: str) -> bool:
+        return peer in self._streams
+
+    def relays(self) -> tuple[Contact, ...]:
+        return tuple(seat.contact for seat in self._seats.values() if seat.hello.auxiliary and seat.contact.is_direct)
+
     def start(self) -> None:
         context, own = self._context, self._own
+        context.keep_history_for(leading=True)
         own.local_leader = lambda message: self._local.put_nowait((True, message))
-        own.rounds.on_part, own.rounds.on_update = self._part_held, self._update_held
-        self._leader.joined(self._me, own.hello(context.log.head), context.runtime.now())
+        own.rounds.on_part, own.rounds.on_update = self._part_held, self._pause_if_behind
+        self._leader.joined(self._me, own.hello(), context.runtime.now())
+        context.succession.called_roll(self._leader.roll)
         own.report()
         context.peer.handlers[CONTROL_PROTOCOL] = self._serve
-        context.tasks.spawn(self._keep_time())
-        context.tasks.spawn(self._talk_to_self())
+        context.peer.relays = self.relays
+        self._tasks.spawn(self._keep_time())
+        self._tasks.spawn(self._talk_to_self())
 
     async def _talk_to_self(self) -> None:
         while True:
@@ -73,7 +96,7 @@ class Leading:
             elif isinstance(message, Committed):
                 self._own.committed(self._unheard.pop(0))
             else:
-                self._own.handle(message)
+                self._own.following.handle(message)
 
     async def _keep_time(self) -> None:
         context, last_heartbeat = self._context, 0.0
@@ -85,24 +108,41 @@ class Leading:
             if now - last_heartbeat >= timing.HEARTBEAT_SECONDS:
                 last_heartbeat = now
                 self._tell_others(messages.Heartbeat())
+            if self._members_changed:
+                self._members_changed = False
+                context.share_contacts(self._seats[peer].contact for peer in self.members)
+
+    @property
+    def _is_fit(self) -> bool:
+        inbox = self._context.inbox
+        return inbox.sync is Sync.IN_SYNC and not inbox.diverged and not self._stopped
 
     def _pause_if_behind(self) -> None:
         behind = self._context.inbox.backlog_full
         if behind and not self._leader.paused:
             logger.warning("The run is paused until the leader's own replica applies the steps that wait for it")
-        self._leader.paused = behind or self._closing or self._context.inbox.error is not None
+        self._leader.paused = behind or self._settling or not self._is_fit or self._context.inbox.error is not None
 
     async def _serve(self, stream: Stream) -> None:
         hello, _ = await asyncio.wait_for(stream.receive(), FRAME_SECONDS)
         if not isinstance(hello, Hello) or (key := PublicKey(hello.public_key)).peer_id != stream.peer:
             raise ProtocolError("a control stream must begin with its own peer's hello")
-        if (reason := self._objection(stream.peer, hello)) is not None:
-            stream.send(Refusal(reason=reason))
+        if hello.logged and self._is_fit and not self._welcoming.objection(stream.peer, hello):
+            await self._welcoming.send_history(stream, hello.logged)
+        if (refusal := self._welcoming.objection(stream.peer, hello)) is not None:
+            stream.send(refusal)
             return await stream.finish()
+        if not self._is_fit:
+            return
         self._admit(stream, hello)
+        allowance = Allowance(CONTROL_MESSAGE_RATE)
         try:
-            while True:
-                self._receive(stream.peer, key, (await stream.receive())[0])
+            while self._streams.get(stream.peer) is stream:
+                message, _ = await stream.receive()
+                if not allowance.take(self._context.runtime.now()):
+                    raise ProtocolError(f"it sent more than {CONTROL_MESSAGE_RATE:.0f} messages a second")
+                if self._streams.get(stream.peer) is stream:
+                    self._receive(stream.peer, key, message)
         except ProtocolError as error:
             logger.warning("Dropped %s: %s", stream.peer, error)
         except NetworkError:
@@ -112,66 +152,48 @@ class Leading:
             self._context.inbox.fail(error)
         finally:
             if self._streams.get(stream.peer) is stream:
-                logger.log(logging.DEBUG if self._leader.finished else logging.INFO, "%s left", stream.peer)
+                quiet = self._leader.finished or self._stopped
+                logger.log(logging.DEBUG if quiet else logging.INFO, "%s left", stream.peer)
                 self._unseat(stream.peer)
-
-    def _objection(self, peer: str, hello: Hello) -> str | None:
-        seat = self._leader.roster.seats.get(peer)
-        if seat is not None and seat.hello.instance != hello.instance:
-            return "another peer is in the run with a copy of its identity file; give each peer its own"
-        if seat is None and len(self._streams) >= MAX_MEMBERS:
-            return f"the run is full, with {MAX_MEMBERS} members; try again later"
-        return None
+                self._call_roll()
 
     def _unseat(self, peer: str) -> None:
         self._streams.pop(peer).close()
         self._do(self._leader.left(peer, self._context.runtime.now()))
 
     def _admit(self, stream: Stream, hello: Hello) -> None:
-        context, peer = self._context, stream.peer
+        peer = stream.peer
+        # First, since the unseating may end a round, and a log that was just brought level would miss that commit.
+        self._welcoming.welcome(stream, hello)
+        welcomed_at = self._context.log.head.step
         if peer in self._streams:
             self._unseat(peer)
         else:
             logger.info("%s joined", peer)
-        head = hello.head
-        donors: tuple[Contact, ...] = ()
-        if head is None or head not in context.log or not self._can_replay_from(head.step):
-            head = context.replica.head
-            donors = self._donors(peer)
-        welcome = Welcome(
-            manifest=context.run.signed,
-            head=head,
-            donors=donors,
-            run_step=context.log.head.step,
-            next_position=self._notary.next_position[peer],
-            committed_samples=self._notary.committed_samples[peer],
-        )
-        stream.send(welcome)
-        for entry in context.log.entries_after(head.step):
+        for entry in self._context.log.entries_after(welcomed_at):
             stream.send(Committed(commit=entry.signed))
         self._streams[peer] = stream
-        self._leader.joined(peer, hello, context.runtime.now())
+        self._leader.joined(peer, hello, self._context.runtime.now())
+        self._call_roll(newcomer=peer)
 
-    def _can_replay_from(self, step: int) -> bool:
-        return step >= self._context.replica.step or self._context.inbox.find(step + 1) is not None
-
-    def _donors(self, joiner: str) -> tuple[Contact, ...]:
-        """Some members, then the leader. A member that is ahead of the leader's replica could not be checked."""
-        context = self._context
-        seats = self._leader.roster.seats
-        able = [seats[peer].contact for peer in self.members if peer != joiner and seats[peer].contact.addresses]
-        if context.log.head.step - context.replica.step > 1:
-            able = []
-        return (*random.SystemRandom().sample(able, min(len(able), _DONORS_OFFERED)), context.node.contact)
+    def _call_roll(self, newcomer: str | None = None) -> None:
+        self._members_changed = True
+        self._do(self._leader.call_roll(self._context.may_lead, newcomer))
+        if not self._stopped:
+            self._context.succession.called_roll(self._leader.roll)
 
     def _receive(self, peer: str, key: PublicKey, message: Message) -> None:
         leader, now = self._leader, self._context.runtime.now()
         match message:
             case messages.Status():
-                was_in_sync = leader.roster.seats[peer].in_sync
+                seat = self._seats[peer]
+                before = seat.in_sync, seat.can_lead
                 self._do(leader.reported(peer, message, now))
-                if message.in_sync and not was_in_sync:
-                    self._remember_members()
+                if (seat.in_sync, seat.can_lead) != before:
+                    self._call_roll()
+                if peer == self._context.manifest.founder != self._me:
+                    caught_up = message.applied_step >= leader.head.step - _FOUNDERS_LAG
+                    self.founder_is_back = seat.can_lead and caught_up and not leader.finished
             case messages.Attestation(statement=signed):
                 statement = Statement.from_bytes(signed.body) if peer == self._me else key.open(Statement, signed)
                 self._do(leader.attested(peer, statement, now))
@@ -184,11 +206,6 @@ class Leading:
                 self._do(leader.reducer_failed(message.reducer, message.round, why, now))
             case _:
                 raise ProtocolError(f"it sent {type(message).__name__}, which a leader does not expect")
-
-    def _remember_members(self) -> None:
-        if self._folder is not None and self.members:
-            contacts = [self._leader.roster.seats[peer].contact for peer in self.members]
-            self._context.runtime.disk.submit(self._folder.write_members, contacts)
 
     def _part_held(self, reducer: str, reduced: Reduced, count: int, part_hash: bytes, payload: Payload) -> None:
         context, now = self._context, self._context.runtime.now()
@@ -204,17 +221,12 @@ class Leading:
             record = PartRecord(hash=part_hash, absent=reduced.absent)
             self._do(self._leader.part_held(reducer, reduced.round, reduced.part, record, now))
 
-    def _update_held(self, update: Update) -> None:
-        if self._folder is not None:
-            self._context.runtime.disk.submit(self._folder.keep_update, update)
-        self._pause_if_behind()
-
     def publish(self, fingerprint: Fingerprint) -> None:
-        if self._streams:
+        if self._streams and not self._stopped:
             self._tell_others(messages.Fingerprinted(fingerprint=self._context.node.identity.sign(fingerprint)))
 
     def _do(self, actions: Iterable[Action]) -> None:
-        for action in actions:
+        for action in () if self._stopped else actions:
             match action:
                 case Tell(None, message):
                     self._tell_others(message)
@@ -226,6 +238,7 @@ class Leading:
                 case Expel(peer, reason) if not self._streams[peer].closed:
                     logger.warning("Dropped %s: %s", peer, reason)
                     self._streams[peer].close()
+                    self._tasks.spawn(self._context.node.hang_up(peer))
                 case Decide():
                     entry = self._notary.commit(action, len(self._leader.roster.trainers()), self.alone)
                     self._unheard.append(entry)
@@ -239,17 +252,35 @@ class Leading:
             if stream.queued > _MAX_QUEUED_BYTES:
                 stream.close()
 
-    async def close(self) -> None:
-        """Wait a bounded time for members that still need bytes from here, then tell them all."""
+    async def settle(self) -> None:
+        """Open no more rounds, and wait a bounded time for the open one and for members that need bytes from here."""
         context = self._context
-        self._closing = self._leader.paused = True
+        self._settling = self._leader.paused = True
         linger = min(_LONGEST_LINGER_SECONDS, _LINGER_SECONDS + context.update_bytes / timing.MIN_RATE)
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(linger):
-                while self._has_laggards() and not context.node.death.done():
+                while not (self._is_settled() or self._stopped or context.node.death.done()):
                     await asyncio.sleep(TICK_SECONDS / 5)
-        context.peer.handlers.pop(CONTROL_PROTOCOL, None)
-        self._tell_others(messages.Farewell(resumable=self._folder is not None))
+
+    def _is_settled(self) -> bool:
+        # At the run's end a joiner's last chance is here too.
+        joining = self._leader.finished and len(self.members) < len(self._streams)
+        return self._leader.is_settled and not joining
+
+    async def stop(self, farewell: Farewell) -> None:
+        """End the term. It may be called again if it is cancelled."""
+        context, own = self._context, self._own
+        if not self._stopped:
+            self._stopped = True
+            context.peer.handlers.pop(CONTROL_PROTOCOL, None)
+            context.peer.relays = tuple
+            while self._unheard:
+                own.committed(self._unheard.pop(0))
+            own.local_leader = own.rounds.on_part = own.rounds.on_update = None
+            own.lost_leader()
+            context.keep_history_for(leading=False)
+            self._tell_others(farewell)
+        await self._tasks.cancel()
         with contextlib.suppress(TimeoutError):
             # A member hangs up when it has read that. Stopping the daemon sooner could lose it on the way.
             async with asyncio.timeout(timing.STALL_SECONDS):
@@ -257,11 +288,3 @@ class Leading:
                     await asyncio.sleep(TICK_SECONDS / 25)
         for stream in self._streams.values():
             stream.close()
-
-    def _has_laggards(self) -> bool:
-        step = self._leader.head.step
-        return any(
-            seat.status.held_step < step if seat.status is not None and seat.in_sync else self._leader.finished
-            for peer, seat in self._leader.roster.seats.items()
-            if peer != self._me
-        )

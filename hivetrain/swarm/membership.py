@@ -1,71 +1,129 @@
-"""A member's control stream: joining the leader, following it, and finding it again when it is lost."""
+"""What a replica tells its leader, and what it does with the leader's word."""
 
 import asyncio
-import contextlib
-import logging
 import secrets
 from collections.abc import Callable
 
-from hivetrain.errors import NetworkError, ProtocolError
-from hivetrain.network.stream import MAX_LARGE_MESSAGE, RefusedError, Stream
+from hivetrain.errors import NetworkError, ProtocolError, SyncError
 from hivetrain.protocol import messages, timing
-from hivetrain.protocol.commit import Commit, Entry, Fingerprint, Head
+from hivetrain.protocol.commit import Entry, Fingerprint, Head
+from hivetrain.protocol.limits import CONTROL_MESSAGE_RATE, Allowance
+from hivetrain.protocol.manifest import Options
 from hivetrain.protocol.messages import Hello, Status, Welcome
-from hivetrain.protocol.wire import Message, printable
+from hivetrain.protocol.wire import Message
+from hivetrain.swarm.canvassing import Canvassing
 from hivetrain.swarm.context import RunContext
 from hivetrain.swarm.contributor import Contributor, Tally
-from hivetrain.swarm.inbox import Sync
-from hivetrain.swarm.requests import CONTROL_PROTOCOL, DATA_PROTOCOL
+from hivetrain.swarm.following import Following
+from hivetrain.swarm.inbox import NOT_FINITE, Sync
+from hivetrain.swarm.requests import DATA_PROTOCOL
 from hivetrain.swarm.rounds import Rounds
 from hivetrain.swarm.runtime import TICK_SECONDS
 
-logger = logging.getLogger(__name__)
+ROLLED_BACK = "the run was rolled back"
+OUTWEIGHED = "its last steps are not in the history that the run kept, which has more samples or is all that was left"
+DIVERGED = (
+    "the run's weights are not finite, and with no coordinator there is no checkpoint to go back to; "
+    "start again with a lower learning rate, or with max_grad_norm"
+)
 
-_RETRY_SECONDS = 0.5
+
+# By then any peer that could take over has.
+_STRANDED_SECONDS = timing.CUT_OFF_SECONDS + timing.CANVASS_SECONDS + timing.GATHER_SECONDS
+_NOWHERE = Head(step=0, hash=bytes(32))
+
+
+class StrandedError(SyncError):
+    """A coordinator can still lead the run, if it starts again from its folder."""
 
 
 class Membership:
-    """Runs on the event loop. The leader has one too, which it feeds directly through `handle`."""
+    """Runs on the event loop. The leader has one too, which it feeds directly."""
 
     def __init__(self, context: RunContext, contributor: Contributor | None) -> None:
         self.rounds = Rounds(context, contributor, self.tell_leader)
-        self.committed_samples = 0
+        self.canvassing = Canvassing(context, self._progress)
+        self.following = Following(context, self.canvassing, self)
         self.local_leader: Callable[[Message], None] | None = None
+        self.closing = False
+        # The run's latest optimizer options.
+        self.groups: tuple[Options, ...] = ()
         self._context = context
         self._contributor = contributor
         self._instance = secrets.token_bytes(32)
-        self._stream: Stream | None = None
-        self._follower: asyncio.Task[None] | None = None
-        self._last_heard = 0.0
-        self._welcomed = False
-        self._last_notice = ""
-        # The step up to which the leader has counted `committed_samples`.
-        self._counted_until = 0
+        self._reports = Allowance(CONTROL_MESSAGE_RATE / 4)
+        self._report_is_due = False
+        # A call of `join_afresh` that waits, with its head; and the call that the last hello was made for.
+        self._wanted: tuple[asyncio.Future[Welcome], Head | None] | None = None
+        self._asked_for: asyncio.Future[Welcome] | None = None
+        self._has_all_accounts = context.may_lead(context.peer.peer_id)
+        self._keeps_whole_log = self._log_is_the_runs = context.folder is not None
+
+    @property
+    def trains(self) -> bool:
+        return self._contributor is not None
+
+    @property
+    def step(self) -> int:
+        return self.rounds.member.head.step
+
+    @property
+    def can_lead(self) -> bool:
+        context, inbox = self._context, self._context.inbox
+        return (
+            inbox.sync is Sync.IN_SYNC
+            and not (self.closing or inbox.error or (self.trains and inbox.backlog_full))
+            and bool(context.node.contact.addresses)
+            and context.may_lead(context.peer.peer_id)
+            and self._has_all_accounts
+        )
+
+    def _progress(self) -> tuple[int | None, int, int]:
+        context = self._context
+        if context.inbox.sync is not Sync.IN_SYNC and not context.leads:
+            return None, 0, 0
+        turn = context.manifest.turn_of(context.peer.peer_id, context.succession.place_in_roll())
+        return turn if self.can_lead else None, self.rounds.member.held_step, context.log.ledger.samples
 
     def start(self) -> None:
         self._context.peer.handlers[DATA_PROTOCOL] = self.rounds.reducing.serve
         self._context.tasks.spawn(self._keep_time())
+        self.canvassing.start()
 
-    def hello(self, head: Head | None) -> Hello:
-        node = self._context.node
+    def hello(self) -> Hello:
+        context, node = self._context, self._context.node
+        head = self.rounds.member.head if context.inbox.sync is not Sync.STALE else None
+        self._asked_for, head = self._wanted or (None, head)
         return Hello(
             public_key=node.identity.public.der,
             instance=self._instance,
             head=head,
-            trains=self._contributor is not None,
+            trains=self.trains,
             addresses=node.contact.addresses,
             bandwidth=node.settings.bandwidth,
+            logged=self._landmarks(),
         )
 
+    def _landmarks(self) -> tuple[Head, ...]:
+        """A trainer that may stand in for a coordinator keeps the whole log too, to give it back without a gap."""
+        context = self._context
+        if context.folder is None and not (context.manifest.durable and self._has_all_accounts):
+            self._keeps_whole_log = False
+            return ()
+        self._keeps_whole_log = True
+        return context.log.landmarks(self.step) if self._log_is_the_runs else (_NOWHERE,)
+
     def tell_leader(self, message: Message) -> None:
-        if self.local_leader is not None:
-            self.local_leader(message)
-        elif self._stream is not None:
-            self._stream.send(message)
+        (self.local_leader or self.following.send)(message)
 
     def report(self) -> None:
         context, contributor = self._context, self._contributor
         self.rounds.deposit_if_invited()
+        if self.local_leader is None and not self._reports.take(now := context.runtime.now()):
+            if not self._report_is_due:
+                self._report_is_due = True
+                context.runtime.loop.call_later(self._reports.wait(now), self._report_late)
+            return
         with context.inbox.changed:
             tally = contributor.tally if contributor else Tally()
             status = Status(
@@ -75,8 +133,14 @@ class Membership:
                 samples=contributor.waiting_samples(context.manifest.settings.staleness_limit) if contributor else 0,
                 base_step=tally.base_step,
                 sealed_round=contributor.sealed_round if contributor else 0,
+                can_lead=self.can_lead,
+                failed_batches=contributor.failed_batches if contributor else 0,
             )
         self.tell_leader(status)
+
+    def _report_late(self) -> None:
+        self._report_is_due = False
+        self.report()
 
     async def _keep_time(self) -> None:
         context, last_report = self._context, 0.0
@@ -84,127 +148,103 @@ class Membership:
             await asyncio.wait([context.node.death], timeout=TICK_SECONDS)
             now = context.runtime.now()
             self.rounds.tick(now)
-            if now - last_report >= timing.HEARTBEAT_SECONDS or context.is_last(self.rounds.member.head.step):
+            self.following.tick(now)
+            if now - last_report >= timing.HEARTBEAT_SECONDS or context.is_last(self.step):
                 last_report = now
                 self.report()
-            if self._stream is not None and now - self._last_heard > timing.SILENCE_SECONDS:
-                self._stream.close()
         raise NetworkError(context.node.death.result())
 
-    async def join_afresh(self) -> Welcome:
-        """Ask for the state again. Commits after the welcome's head are kept for the replica that will come."""
-        if self._follower is not None:
-            self._follower.cancel()
+    async def join_afresh(self, head: Head | None = None) -> Welcome:
+        """Ask for the state again, or for the steps after `head`. They are kept for the replica that will come."""
+        inbox = self._context.inbox
         # If the caller is interrupted from here on, its next `step()` starts the download again.
-        self._context.inbox.set_sync(Sync.STALE)
-        settings = self._context.peer.settings
-        welcome = await self._greet(None, settings.leader_timeout if self._welcomed else settings.join_timeout)
-        self._context.inbox.set_sync(Sync.SYNCING)
-        self._follower = self._context.tasks.spawn(self._follow())
-        return welcome
+        inbox.set_sync(Sync.STALE, inbox.why_stale)
+        welcomed = self._context.runtime.loop.create_future()
+        self._wanted = welcomed, head
+        self.following.greet_again()
+        try:
+            while not welcomed.done():
+                if inbox.error is not None:
+                    raise inbox.error
+                await asyncio.wait([welcomed], timeout=TICK_SECONDS)
+        finally:
+            self._wanted = None
+        return welcomed.result()
 
-    async def _greet(self, head: Head | None, patience: float) -> Welcome:
+    def check_patience(self, waited: float) -> None:
         context = self._context
-        started = context.runtime.now()
-        while True:
-            try:
-                with contextlib.ExitStack() as on_failure:
-                    stream = await context.node.open(context.run.leader, CONTROL_PROTOCOL)
-                    on_failure.callback(stream.close)
-                    stream.send(self.hello(head))
-                    welcome, _ = await stream.expect(Welcome)
-                    context.adopt(welcome.manifest)
-                    on_failure.pop_all()
-                break
-            except NetworkError as error:
-                waited = context.runtime.now() - started
-                if context.node.death.done():
-                    raise NetworkError(context.node.death.result()) from None
-                # A refusal lasts until the leader notices that this peer's earlier process has gone.
-                if isinstance(error, RefusedError) and waited > timing.SILENCE_SECONDS + 1:
-                    raise NetworkError(f"the leader refused this peer: {error}") from None
-                if waited > patience:
-                    raise NetworkError(
-                        f"the run's leader has not answered for {waited:.0f} s; start this peer again when it is back"
-                    ) from None
-            await asyncio.sleep(_RETRY_SECONDS)
-        self.leave()
-        self._stream, self._last_heard, self._welcomed = stream, context.runtime.now(), True
-        self._accept(welcome)
-        return welcome
+        if context.inbox.why_stale == NOT_FINITE and not context.manifest.durable and waited > timing.CUT_OFF_SECONDS:
+            raise SyncError(DIVERGED)
+        stale = context.inbox.sync is not Sync.IN_SYNC and context.succession.role == "seeking"
+        if stale and context.folder is not None and self._has_all_accounts and waited > _STRANDED_SECONDS:
+            raise StrandedError("the leader has gone before this coordinator could get the run's state")
 
-    def _accept(self, welcome: Welcome) -> None:
-        if welcome.donors:
-            self._context.inbox.set_sync(Sync.STALE, "the run has moved on, or was rolled back, while it was away")
-            self._context.log.restart(welcome.head)
-            self.rounds.restart(welcome.head)
-        self.committed_samples = welcome.committed_samples
-        self._counted_until = welcome.run_step
-        if self._contributor is not None and welcome.next_position > self._contributor.position:
-            self._contributor.position = welcome.next_position
+    def catch_up(self, message: Message) -> None:
+        """A peer that keeps the whole log first gets the commits that it missed."""
+        log = self._context.log
+        if isinstance(message, messages.Rewind) and not self._log_is_the_runs:
+            log.restart(message.head, message.accounts)
+            self._log_is_the_runs = True
+        elif isinstance(message, messages.Rewind):
+            had_head = self.rounds.member.head in log
+            log.go_to(message.head, message.accounts)
+            if had_head and self.rounds.member.head not in log:
+                self._context.inbox.set_sync(Sync.STALE, OUTWEIGHED)
+        elif isinstance(message, messages.Committed):
+            log.append(Entry.open(message.commit))
+        else:
+            raise ProtocolError(f"the leader sent {type(message).__name__} in place of a welcome")
+
+    def accept(self, welcome: Welcome) -> None:
+        context, inbox, me = self._context, self._context.inbox, self._context.peer.peer_id
+        wanted = self._wanted[0] if self._wanted is not None and self._wanted[0] is self._asked_for else None
+        if wanted is not None:
+            self._wanted = None
+            # Kept for `check_patience`, since the leader may turn out to have the same weights.
+            inbox.set_sync(Sync.SYNCING, NOT_FINITE if inbox.why_stale == NOT_FINITE else "")
+            wanted.set_result(welcome)
+        elif welcome.donors and welcome.term.rollbacks > context.succession.term.rollbacks:
+            inbox.set_sync(Sync.STALE, ROLLED_BACK)
+        elif welcome.donors and (inbox.sync is not Sync.STALE or inbox.why_stale == OUTWEIGHED):
+            inbox.set_sync(Sync.STALE, OUTWEIGHED if welcome.forked else "the run has moved on while it was away")
+        accounts_differ = context.folder is None and self._has_all_accounts != context.may_lead(me)
+        if accounts_differ or (not self._keeps_whole_log and (wanted or welcome.donors)):
+            context.log.restart(welcome.head, welcome.accounts)
+        else:
+            context.log.go_to(welcome.head, welcome.accounts, set_aside=False)
+        self._has_all_accounts, self.groups = context.may_lead(me), welcome.groups
+        if context.folder is not None:
+            context.folder.write_manifest(context.run.signed)
+        self.rounds.restart(welcome.head)
+        self.skip_to(welcome.accounts.get(me, (0, 0))[1])
         self.report()
 
-    async def _follow(self) -> None:
-        context = self._context
-        while True:
-            assert self._stream is not None
-            try:
-                while True:
-                    message, _ = await self._stream.receive(MAX_LARGE_MESSAGE)
-                    self._last_heard = context.runtime.now()
-                    if isinstance(message, messages.Farewell):
-                        resumable = message.resumable
-                        break
-                    self.handle(message)
-            except NetworkError:
-                resumable = True
-            self.leave()
-            self.rounds.lost_leader()
-            step = self.rounds.member.head.step
-            if context.is_last(step) and self.rounds.member.held_step < step:
-                raise NetworkError(f"the run ended at step {step} before its last bytes came; use its checkpoint")
-            if not resumable or context.is_last(step):
-                raise NetworkError(f"the leader closed the run at step {step}; save the model to keep it")
-            patience = context.peer.settings.leader_timeout
-            logger.warning("Lost the leader at step %d; waiting up to %.0f s for it", step, patience)
-            await self._greet(self.rounds.member.head, patience)
-            logger.info("The leader is back")
+    def skip_to(self, position: int) -> None:
+        if self._contributor is not None:
+            self._contributor.skip_to(position)
 
     def handle(self, message: Message) -> None:
-        founder = self._context.run.founder
+        context = self._context
         match message:
             case messages.Plan():
                 self.rounds.planned(message)
             case messages.Committed(commit=signed):
-                entry = Entry(founder.open(Commit, signed), signed)
-                self._context.log.append(entry)
+                entry = Entry.open(signed)
+                context.log.append(entry)
                 self.committed(entry)
             case messages.Enough(step=step):
-                with self._context.inbox.changed:
-                    self._context.inbox.held_for = step
+                with context.inbox.changed:
+                    context.inbox.held_for = step
             case messages.Abandoned():
                 self.rounds.abandoned()
             case messages.Fingerprinted(fingerprint=signed):
-                self._context.inbox.compare(founder.open(Fingerprint, signed), leaders=True)
-            case messages.Notice(text=text):
-                logger.log(
-                    logging.DEBUG if text == self._last_notice else logging.WARNING,
-                    "The leader says: %s",
-                    printable(text),
-                )
-                self._last_notice = text
-            case messages.Heartbeat():
-                pass
-            case _:
-                raise ProtocolError(f"the leader sent {type(message).__name__}, which a member does not expect")
+                context.inbox.compare(signed.signer.open(Fingerprint, signed), leaders=True)
 
     def committed(self, entry: Entry) -> None:
-        if entry.commit.step > self._counted_until:
-            me = self._context.peer.peer_id
-            self.committed_samples += sum(share.samples for share in entry.commit.shares if share.peer == me)
+        self.groups = entry.commit.groups
         self.rounds.committed(entry)
 
-    def leave(self) -> None:
-        if self._stream is not None:
-            self._stream.close()
-            self._stream = None
+    def lost_leader(self) -> None:
+        self.rounds.lost_leader()
+        if self._context.inbox.sync is not Sync.STALE:
+            self._context.log.cut(self.step, set_aside=False)

@@ -1,11 +1,10 @@
-"""Turns the leader's decisions into signed commits, and keeps each peer's totals."""
+"""Turns the leader's decisions into signed commits."""
 
 import functools
 import operator
 import secrets
-from collections import Counter
 
-from hivetrain.protocol.commit import Commit, Entry
+from hivetrain.protocol.commit import Commit, Entry, Term
 from hivetrain.protocol.leader import Decide
 from hivetrain.protocol.wire import digest
 from hivetrain.swarm.context import RunContext
@@ -15,19 +14,10 @@ _FINGERPRINT_TIME_SHARE = 0.005
 
 
 class Notary:
-    def __init__(self, context: RunContext) -> None:
-        self.next_position: Counter[str] = Counter()
-        self.committed_samples: Counter[str] = Counter()
+    def __init__(self, context: RunContext, term: Term) -> None:
         self._context = context
+        self._term = term
         self._last_seeded = context.runtime.now()
-        for entry in context.log.entries_after(context.log.base.step):
-            self._count(entry.commit)
-
-    def _count(self, commit: Commit) -> None:
-        for share in commit.shares:
-            self.committed_samples[share.peer] += share.samples
-            for _, stop in share.positions:
-                self.next_position[share.peer] = max(self.next_position[share.peer], stop)
 
     def commit(self, decision: Decide, alive_peers: int, alone: bool) -> Entry:
         """Sign the next commit. It is in the log before anyone hears of it."""
@@ -39,6 +29,7 @@ class Notary:
         commit = Commit(
             parent=parent.hash,
             step=parent.step + 1,
+            term=self._term,
             round=decision.round,
             contributors=decision.contributors,
             part_values=decision.part_values,
@@ -54,7 +45,6 @@ class Notary:
         )
         entry = Entry(commit, context.node.identity.sign(commit))
         context.log.append(entry)
-        self._count(commit)
         return entry
 
     def _seed_if_due(self, step: int) -> bytes | None:

@@ -2,31 +2,25 @@
 
 import contextlib
 import logging
+import math
 import time
 from collections import deque
-from pathlib import Path
-from typing import Any
+from collections.abc import Callable
 
 import torch
 
-from hivetrain.config.run import RunSettings
-from hivetrain.errors import ConfigError, MismatchError, SyncError
+from hivetrain.errors import ConfigError, SyncError
 from hivetrain.protocol.commit import Commit, Head, Update
-from hivetrain.protocol.manifest import FileRef
-from hivetrain.swarm.commit_log import CommitLog
+from hivetrain.protocol.ledger import Accounts
 from hivetrain.swarm.context import RunContext
 from hivetrain.swarm.contributor import Contributor, MicroBatch
-from hivetrain.swarm.discovery import Run
-from hivetrain.swarm.folder import StateFolder
-from hivetrain.swarm.founding import draft_manifest, resume_manifest
-from hivetrain.swarm.inbox import Sync
+from hivetrain.swarm.inbox import NOT_FINITE, Sync
 from hivetrain.swarm.joining import Joining
-from hivetrain.swarm.leading import Leading
-from hivetrain.swarm.membership import Membership
-from hivetrain.swarm.peer import Peer
-from hivetrain.swarm.recovery import Recovery
-from hivetrain.swarm.replica import Replica
+from hivetrain.swarm.membership import OUTWEIGHED, ROLLED_BACK, Membership
+from hivetrain.swarm.replica import FROZEN
 from hivetrain.swarm.requests import Progress
+from hivetrain.swarm.roles import Roles
+from hivetrain.swarm.runtime import TICK_SECONDS
 from hivetrain.swarm.serving import Serving
 
 logger = logging.getLogger(__name__)
@@ -35,30 +29,55 @@ MAX_RESYNCS, RESYNC_WINDOW_STEPS = 5, 500
 
 
 class Participant:
-    def __init__(self, context: RunContext, trains: bool, on_download: Progress | None = None) -> None:
+    """Call one of `found`, `resume` and `join` first."""
+
+    def __init__(self, context: RunContext, trains: bool, accounts: Accounts, on_download: Progress | None) -> None:
         self.context = context
         self.contributor = Contributor(context.peer.peer_id, context.replica, context.inbox) if trains else None
         self.membership = Membership(context, self.contributor)
         self.last_commit: Commit | None = None
         self.resyncs = 0
-        self._leading: Leading | None = None
+        self._roles = Roles(context, self.membership, accounts)
         self._joining = Joining(context, self.membership, self._apply_until, on_download)
         self._resynced_at: deque[int] = deque(maxlen=MAX_RESYNCS)
         self._last_returned = time.monotonic()
+        self._checked_at: Head | None = None
         self._closed = False
 
-    async def _start(self) -> None:
-        self.context.peer.answer_request = Serving(self.context).answer
-        self.membership.start()
+    def found(self) -> None:
+        self.context.inbox.set_sync(Sync.IN_SYNC)
+        self.context.runtime.run(self._start(lambda: self._roles.lead(rollbacks=0)))
 
-    async def _lead(self, term: int, folder: StateFolder | None) -> None:
+    def resume(self) -> None:
+        """Go on from this peer's own checkpoint and stored steps, and return when it leads or follows."""
         context = self.context
         context.inbox.set_sync(Sync.IN_SYNC)
-        self.membership.rounds.restart(context.log.head)
-        await self._start()
-        self._leading = Leading(context, self.membership, term, folder)
-        self._leading.start()
-        context.peer.run = context.run
+        for entry in context.log.entries_after(context.replica.step) if context.replica.head in context.log else ():
+            if (update := context.stored_update(entry)) is None:
+                break
+            self._apply(update)
+        context.runtime.run(self._start(self._roles.seek))
+        while not context.leads and self.membership.following.stream is None:
+            self.apply_next(TICK_SECONDS / 5)
+        self._catch_up(0)
+
+    def join(self) -> None:
+        self.context.runtime.run(self._start(self._roles.seek))
+        if not (self.context.replica.step and self._joining.from_own_state()):
+            self._joining.run()
+        self._report()
+        self._catch_up(0)
+
+    async def _start(self, take_role: Callable[[], None]) -> None:
+        self.membership.rounds.restart(self.context.replica.head)
+        Serving(self.context).start()
+        self.context.peer.run = self.context.run
+        take_role()
+        self.membership.start()
+
+    @property
+    def committed_samples(self) -> int:
+        return self.context.log.ledger.account(self.context.peer.peer_id)[0]
 
     @property
     def finished(self) -> bool:
@@ -67,7 +86,7 @@ class Participant:
     @property
     def members(self) -> list[str]:
         """The other peers that are in sync. Only the leader knows them."""
-        return self._leading.members if self._leading is not None else []
+        return leading.members if (leading := self._roles.leading) is not None else []
 
     def commit_at(self, step: int) -> Commit:
         return self.context.log.entry_at(step).commit
@@ -80,13 +99,14 @@ class Participant:
         context, inbox, contributor = self.context, self.context.inbox, self.contributor
         assert contributor is not None
         settings = context.manifest.settings
-        contributor.add(batch, settings.staleness_limit, time.monotonic() - self._last_returned)
+        if not contributor.add(batch, settings.staleness_limit, time.monotonic() - self._last_returned):
+            context.runtime.change_state(self._check_weights)
 
         def has_filled_a_round() -> bool:
             return contributor.waiting_samples(settings.staleness_limit) >= settings.round_samples
 
         # Waking the loop costs this thread too, and a peer that is alone has nobody else's count to add to.
-        if self._leading is None or not self._leading.alone or has_filled_a_round():
+        if (leading := self._roles.leading) is None or not leading.alone or has_filled_a_round():
             self._report()
         with inbox.changed:
             inbox.changed.wait_for(
@@ -95,6 +115,7 @@ class Participant:
                     or inbox.awaited_step > context.replica.step
                     or inbox.sync is not Sync.IN_SYNC
                     or inbox.error is not None
+                    or inbox.chores
                 )
             )
             # Only the round that is open now: a slow peer that also waited for the next would never compute.
@@ -108,14 +129,13 @@ class Participant:
         inbox = self.context.inbox
         while inbox.sync is Sync.IN_SYNC and (update := self._next_update(awaited)) is not None:
             self._apply(update)
-        if inbox.sync is not Sync.IN_SYNC and not self.finished:
-            self._recover()
+        self.resync_if_stale()
 
     def apply_next(self, timeout: float) -> Commit | None:
         """Apply one commit, for a peer that does not train. Returns None if none comes in time."""
         inbox = self.context.inbox
         with inbox.changed:
-            inbox.changed.wait_for(lambda: inbox.pending or inbox.error is not None, timeout)
+            inbox.changed.wait_for(lambda: inbox.pending or inbox.chores or inbox.error is not None, timeout)
         if (update := self._next_update(0)) is None:
             return None
         self._apply(update)
@@ -124,18 +144,20 @@ class Participant:
     def _next_update(self, awaited: int, promised: bool = False) -> Update | None:
         """A whole update, waiting for one while the replica is short of `awaited` and that step may still come."""
         inbox, replica = self.context.inbox, self.context.replica
-        with inbox.changed:
-            while inbox.sync is not Sync.STALE:
+        while True:
+            inbox.do_chores()
+            with inbox.changed:
                 while inbox.pending and inbox.pending[0].entry.commit.step <= replica.step:
                     inbox.retire(inbox.pending[0])
                 if inbox.pending:
                     return inbox.pending[0]
                 if inbox.error is not None and not self.finished:
                     raise inbox.error
-                if replica.step >= (awaited if promised else min(awaited, inbox.awaited_step)):
-                    break
-                inbox.changed.wait()
-        return None
+                target = awaited if promised else min(awaited, inbox.awaited_step)
+                if inbox.sync is Sync.STALE or replica.step >= target:
+                    return None
+                if not inbox.chores:
+                    inbox.changed.wait()
 
     def _apply_until(self, step: int) -> None:
         while self.context.replica.step < step and (update := self._next_update(step, promised=True)) is not None:
@@ -154,41 +176,85 @@ class Participant:
                 except Exception as error:
                     # The step may be half taken, so it must not be taken again.
                     context.inbox.set_sync(Sync.STALE, f"step {commit.step} raised {type(error).__name__}")
-                    if context.leads:
-                        context.inbox.fail(SyncError(f"the leader's step {commit.step} failed; restart the run"))
                     raise
                 context.inbox.retire(update)
                 self.last_commit = commit
+                # A peer that trains finds out from its next gradients, for free.
+                if self.contributor is None:
+                    self._check_weights()
                 if commit.fingerprint_seed is None:
                     return
                 fingerprint = context.replica.fingerprint(commit.fingerprint_seed)
-            if self._leading is not None:
-                context.runtime.loop.call_soon_threadsafe(self._leading.publish, fingerprint)
+            trained = (sketch for kind, sketch in fingerprint.sketches.items() if kind != FROZEN)
+            if not all(math.isfinite(sketch[0]) for sketch in trained):
+                self._note_divergence()
+            elif (leading := self._roles.leading) is not None:
+                context.runtime.loop.call_soon_threadsafe(leading.publish, fingerprint)
             else:
                 context.inbox.compare(fingerprint, leaders=False)
 
         context.runtime.change_state(apply)
 
+    def _check_weights(self) -> None:
+        if not self.context.replica.has_finite_weights():
+            self._note_divergence()
+
+    def _note_divergence(self) -> None:
+        inbox = self.context.inbox
+        with inbox.changed:
+            if inbox.sync is Sync.IN_SYNC and self.context.folder is not None:
+                inbox.diverged = True
+            elif inbox.sync is Sync.IN_SYNC:
+                inbox.set_sync(Sync.STALE, NOT_FINITE)
+
     def _report(self) -> None:
         self.context.runtime.loop.call_soon_threadsafe(self.membership.report)
 
-    def _recover(self) -> None:
-        if self.context.inbox.error is not None:
-            raise self.context.inbox.error
-        step, why = self.context.replica.step, self.context.inbox.why_stale or "its last download was interrupted"
+    @property
+    def in_sync(self) -> bool:
+        return self.context.inbox.sync is Sync.IN_SYNC
+
+    @property
+    def diverged(self) -> bool:
+        """Whether a coordinator's weights are not finite. Any other peer's would count as out of sync."""
+        return self.context.inbox.diverged
+
+    def check_gradients(self, are_usable: Callable[[], bool]) -> None:
+        """Weights may be finite and yet give nobody a gradient. No trainer is taken at its word for that."""
+        leading, head = self._roles.leading, self.context.replica.head
+        if leading is not None and leading.nobody_has_gradients and head == self.context.log.head != self._checked_at:
+            self._checked_at = head
+            if self.context.runtime.change_state(are_usable):
+                logger.warning("The trainers' gradients are not finite, though this coordinator's are; waiting")
+            else:
+                self._note_divergence()
+
+    def distrust_state(self) -> None:
+        self.context.inbox.set_sync(Sync.STALE, NOT_FINITE)
+
+    def resync_if_stale(self, even_if_finished: bool = False) -> None:
+        inbox = self.context.inbox
+        if self.in_sync or (self.finished and not even_if_finished):
+            return
+        if inbox.error is not None:
+            raise inbox.error
+        step, why = self.context.replica.step, inbox.why_stale or "its last download was interrupted"
         if len(self._resynced_at) == MAX_RESYNCS and step - self._resynced_at[0] < RESYNC_WINDOW_STEPS:
             raise SyncError(
                 f"this peer lost the run's state {MAX_RESYNCS + 1} times within {RESYNC_WINDOW_STEPS} steps, lastly "
                 f"because {why}; check its hardware and link, and that nothing but step() changes its weights"
             )
         logger.warning("This peer is downloading the run's state again, because %s", why)
-        self._resynced_at.append(step)
         self.resyncs += 1
+        term = self.context.succession.term
         self.load_state()
+        # Losing a partition or being rolled back is not this peer's fault.
+        if why not in (OUTWEIGHED, ROLLED_BACK) and term.rollbacks == self.context.succession.term.rollbacks:
+            self._resynced_at.append(step)
 
     def load_state(self) -> None:
         """Replace the replica with the run's state. The leader's is that by definition, so it only catches up."""
-        if not self.context.leads:
+        if not (self.context.leads and self.in_sync):
             if self.contributor is not None:
                 self.contributor.discard()
             self._joining.run()
@@ -197,8 +263,27 @@ class Participant:
             self._apply(update)
         self._last_returned = time.monotonic()
 
+    def roll_back(self, restore: Callable[[], Accounts]) -> None:
+        """Lead on from an earlier state, under a term that outranks every other. `restore` loads that state."""
+        context = self.context
+        context.runtime.run(self._roles.suspend())
+        self._checked_at = None
+        context.inbox.set_sync(Sync.SYNCING)
+        try:
+            accounts = context.runtime.change_state(restore)
+            context.log.go_to(context.replica.head, accounts)
+        except BaseException as error:
+            context.inbox.fail(SyncError(f"the rollback failed ({error}); start the coordinator again"))
+            raise
+        context.inbox.set_sync(Sync.IN_SYNC)
+        context.runtime.run(self._lead_after_rollback())
+
+    async def _lead_after_rollback(self) -> None:
+        self.membership.rounds.restart(self.context.replica.head)
+        self._roles.lead(self.context.succession.term.rollbacks + 1)
+
     def close(self) -> None:
-        """Leave the run. A leader first serves, for a bounded time, members that lack its last commits."""
+        """Leave the run. A leader first serves members that lack its last commits, and hands over."""
         if not self._closed:
             self._closed = True
             self.context.runtime.run(self._close())
@@ -208,60 +293,10 @@ class Participant:
     async def _close(self) -> None:
         context = self.context
         try:
-            if self._leading is not None:
-                await self._leading.close()
+            await self._roles.close()
         finally:
-            context.peer.handlers.clear()
-            context.peer.answer_request = context.peer.run = None
+            context.peer.leave_run()
             context.inbox.fail(ConfigError("this peer has left the run; make a new optimizer to join again"))
             await context.tasks.cancel()
-            self.membership.leave()
+            self.membership.rounds.lost_leader()
             context.log.close()
-
-
-def found_run(
-    peer: Peer,
-    replica: Replica,
-    settings: RunSettings,
-    *,
-    job: dict[str, Any] | None = None,
-    files: dict[str, FileRef] | None = None,
-    state_dir: Path | None = None,
-    trains: bool = True,
-) -> Participant:
-    """Lead a new run from the replica's state or, if `state_dir` holds one, catch up with that run and lead it."""
-    if peer.settings.client_mode:
-        raise ConfigError("a peer in client mode cannot found a run, since nobody could reach it; drop client_mode")
-    identity = peer.node.identity
-    manifest, term = draft_manifest(peer.peer_id, replica, settings, job or {}, files or {}), 1
-    folder = StateFolder(state_dir) if state_dir is not None else None
-    if folder is not None:
-        if (stored := folder.read_run()) is not None:
-            manifest, term = resume_manifest(manifest, stored[0], str(folder.path)), stored[1] + 1
-        folder.write_run(manifest, term)
-    if replica.step == 0:
-        replica.head = Head(step=0, hash=bytes.fromhex(manifest.genesis))
-    log = CommitLog.open(folder.log_path, replica.head, identity.public) if folder else CommitLog(replica.head)
-    context = RunContext(peer, Run(manifest, identity.sign(manifest), identity.public, peer.node.contact), replica, log)
-    participant = Participant(context, trains)
-    with contextlib.ExitStack() as on_failure:
-        on_failure.callback(participant.close)
-        if folder is not None:
-            Recovery(context, folder).run()
-        peer.runtime.run(participant._lead(term, folder))
-        on_failure.pop_all()
-    return participant
-
-
-def join_run(peer: Peer, replica: Replica, on_download: Progress | None = None) -> Participant:
-    """Train in the run that `peer.find_run()` found. Returns with the run's state loaded."""
-    assert peer.run is not None
-    if (difference := replica.blueprint().first_difference(peer.run.manifest.blueprint)) is not None:
-        raise MismatchError(f"cannot join the run: {difference}; build the model and optimizer as its founder does")
-    participant = Participant(RunContext(peer, peer.run, replica, CommitLog(replica.head)), True, on_download)
-    with contextlib.ExitStack() as on_failure:
-        on_failure.callback(participant.close)
-        peer.runtime.run(participant._start())
-        participant.load_state()
-        on_failure.pop_all()
-    return participant

@@ -4,44 +4,62 @@ import asyncio
 import contextlib
 import functools
 import logging
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from blake3 import blake3
 
 from hivetrain.config.peer import PeerSettings
+from hivetrain.config.run import RunSettings
 from hivetrain.errors import ConfigError, NetworkError, ProtocolError
 from hivetrain.network.dht import RunRecords
+from hivetrain.network.dial_back import Prober
 from hivetrain.network.node import Handler, Node, NotServedError, contacts_of
+from hivetrain.network.relay import relays_freely
 from hivetrain.network.stream import FRAME_SECONDS, Stream
 from hivetrain.protocol.manifest import FileRef, Manifest
-from hivetrain.protocol.messages import Contact, Describe, Description, GetFile, Refusal
+from hivetrain.protocol.messages import Contact, Describe, Description, DialBack, GetFile, Refusal
 from hivetrain.protocol.wire import PROTOCOL_VERSION, Message
 from hivetrain.swarm import requests
+from hivetrain.swarm.address_book import AddressBook
 from hivetrain.swarm.discovery import Run, describe, describe_through_dht, first_to_answer
 from hivetrain.swarm.metrics import MetricsBoard
+from hivetrain.swarm.reachability import answer_dial_back, ask_for_dial_back
 from hivetrain.swarm.runtime import Runtime, Tasks
 
 logger = logging.getLogger(__name__)
+
+NOT_HERE = Refusal(reason="that peer does not have it")
+_SPARES_TRIED = 24
+_RELAY_STARTS = 10
+_UNREACHABLE = "No peer can dial this one at %s, as behind NAT or a firewall, so it %s and does not reduce"
 
 
 class Peer:
     """Owns the daemon and the background thread. Its methods block, and an interrupt stops them."""
 
-    def __init__(self, settings: PeerSettings) -> None:
+    def __init__(self, settings: PeerSettings, offers_relay: bool = False) -> None:
         self.settings = settings
         self.run: Run | None = None
         # Set while this peer takes part in a run: handlers by protocol, and for the requests about the run's state.
         self.handlers: dict[str, Handler] = {}
-        self.answer_request: Callable[[Stream, Message], Awaitable[None]] | None = None
+        self.requests: dict[type[Message], Callable[[Stream, Any], Awaitable[None]]] = {}
+        self.relays: Callable[[], Sequence[Contact]] = tuple
+        # The peers that the address book held when it was opened.
+        self.remembered: list[Contact] = []
         self.runtime = Runtime()
         self._initial = contacts_of(settings.initial_peers or [])
         self._files: dict[str, Path] = {}
         self._records: RunRecords | None = None
         self._board: MetricsBoard | None = None
         self._tasks = Tasks(lambda error: logger.error("Metrics are no longer published", exc_info=error))
-        self.node = Node(settings, self.runtime.loop)
+        self._book: AddressBook | None = None
+        self._noted: list[Contact] = []
+        self._prober = Prober()
+        # The peer through which the run was found.
+        self._guide: Contact | None = None
+        self.node = Node(settings, self.runtime.loop, offers_relay=offers_relay)
         with contextlib.ExitStack() as on_failure:
             on_failure.callback(self.close)
             self.runtime.run(self._start())
@@ -49,6 +67,13 @@ class Peer:
 
     async def _start(self) -> None:
         await self.node.start()
+        starts = 1
+        while self.node.offers_relay and not await relays_freely(self.node):
+            if (starts := starts + 1) > _RELAY_STARTS:
+                raise NetworkError("the libp2p daemon will not relay; install the hivemind that constraints.txt names")
+            await self.node.close()
+            self.node = Node(self.settings, self.runtime.loop, offers_relay=True)
+            await self.node.start()
         await self.node.serve(requests.REQUEST_PROTOCOL, self._answer)
         for protocol in (requests.CONTROL_PROTOCOL, requests.DATA_PROTOCOL):
             await self.node.serve(protocol, functools.partial(self._dispatch, protocol))
@@ -66,20 +91,84 @@ class Peer:
     def listen_maddrs(self) -> list[str]:
         return self.node.listen_maddrs
 
-    def find_run(self, run_id: str | None = None) -> Manifest:
+    def run_settings(self) -> RunSettings:
+        """Those of the run that this peer is in, which a restarted founder can change."""
+        assert self.run is not None
+        return self.run.manifest.settings
+
+    def use_address_book(self, path: Path) -> None:
+        if self._book is None:
+            self._book = AddressBook(path)
+            self.remembered = self._book.contacts
+
+    def remember(self, contacts: Sequence[Contact]) -> None:
+        """The most useful come last."""
+        latest = {c.peer: c for c in reversed(contacts) if c.addresses and c.peer != self.peer_id}
+        noted = list(latest.values())[::-1]
+        if self._book is not None and self.run is not None and noted and noted != self._noted:
+            self._noted, entered_through = noted, [contact.peer for contact in self._initial]
+            self.runtime.disk.submit(self._book.write, self.run.manifest.genesis, entered_through, noted)
+
+    def find_run(self, run_id: str | None = None, seconds: float | None = None) -> Manifest:
+        """Through the initial peers or, if they are gone, the peers that an earlier start met through them."""
         if not self._initial:
             raise ConfigError("there is no address to join through; give initial_peers")
+        if self._book is None or not any(contact.peer in self._book.entered_through for contact in self._initial):
+            self.remembered = []
+        spares = [contact for contact in self.remembered[-_SPARES_TRIED:] if contact not in self._initial]
         attempt = functools.partial(self._describe, run_id)
-        self.run = self.runtime.run(first_to_answer(self._initial, attempt, self.settings.join_timeout))
+        seconds = seconds or self.settings.join_timeout
+        self.run = self.runtime.run(first_to_answer(self._initial, attempt, seconds, spares))
+        self.remembered = []
         return self.run.manifest
+
+    def assume_run(self, run: Run) -> None:
+        """In place of `find_run`, for a run that was stored and whose peers do not answer."""
+        leaders = tuple(contact for contact in self._initial if run.manifest.may_lead(contact.peer))
+        self.run = Run.open(run.signed, leaders)
 
     async def _describe(self, run_id: str | None, contact: Contact) -> Run:
         try:
-            return await describe(self.node, contact, run_id)
+            run = await describe(self.node, contact, run_id)
         except NotServedError:
-            if run_id is None:
+            if run_id is None or contact not in self._initial:
                 raise
             return await describe_through_dht(self.node, await self._open_records(run_id), contact, run_id)
+        if contact not in self._initial:
+            if self._book is None or run.manifest.genesis != self._book.genesis:
+                raise NetworkError("that peer is in another run now")
+            logger.info("Found the run through %s, a peer that was in it before", contact.peer)
+        self._guide = contact
+        return run
+
+    def find_reach(self) -> None:
+        """Ask for a dial-back. If it fails, become reachable through a relay, or else go to client mode."""
+        self.runtime.run(self._find_reach())
+
+    async def _find_reach(self) -> None:
+        assert self.run is not None
+        answer = await ask_for_dial_back(self.node, [self.run.leaders[0], *self._known_peers()])
+        if answer is None:
+            return
+        if answer.address is not None:
+            return self.node.confirm_address(answer.address)
+        tried = self.node.contact.addresses[0] if self.node.contact.addresses else "any address"
+        if answer.relays and not self.node.offers_relay:
+            # The daemon takes its relays only as it starts.
+            await self.node.close()
+            self.node, self._records = Node(self.settings, self.runtime.loop, relays=answer.relays), None
+            await self._start()
+            if await self.node.wait_for_relay():
+                return logger.info(_UNREACHABLE, tried, "is reached through a relay")
+        self.node.contact = Contact(peer=self.peer_id, addresses=())
+        logger.info(_UNREACHABLE, tried, "is in client mode")
+
+    def require_reach(self, role: str) -> None:
+        if not self.node.contact.is_direct:
+            raise ConfigError(
+                f"{role} must be reachable, and no peer can dial this one; "
+                "open or forward a port, and give it in --host_maddrs /ip4/0.0.0.0/tcp/PORT"
+            )
 
     def share_file(self, path: Path) -> FileRef:
         ref = FileRef(hash=blake3().update_mmap(path).hexdigest(), size=path.stat().st_size)
@@ -97,16 +186,33 @@ class Peer:
         self._files[ref.hash] = path
 
     async def _fetch_file(self, ref: FileRef, path: Path, progress: Callable[[int], None]) -> None:
-        failure = None
-        for source in self._known_peers():
-            try:
-                return await requests.download_file(self.node, source, ref, path, progress)
-            except (NetworkError, ProtocolError) as error:
-                failure = error
-        raise NetworkError(f"no peer could send the run's file {path.name} ({failure}); try again")
+        """What has come stays in a draft, from which any peer's bytes go on, also after a restart."""
+        draft, failure = path.with_name(f".{path.name}.partial"), None
+        draft.touch()
+        deadline = self.runtime.now() + (self.settings.join_timeout if draft.stat().st_size else 0)
+        while True:
+            for source in self._known_peers():
+                had = draft.stat().st_size
+                try:
+                    await requests.download_file(self.node, source, ref, draft, progress)
+                except (NetworkError, ProtocolError) as error:
+                    failure = error
+                    if draft.stat().st_size > had:
+                        deadline = self.runtime.now() + self.settings.join_timeout
+                    continue
+                if blake3().update_mmap(draft).hexdigest() == ref.hash:
+                    draft.replace(path)
+                    return
+                draft.write_bytes(b"")
+                failure = ProtocolError(f"{source.peer} sent other bytes than the run names")
+            if self.runtime.now() >= deadline:
+                if not draft.stat().st_size:
+                    draft.unlink()
+                raise NetworkError(f"no peer could send the run's file {path.name} ({failure}); try again")
+            await asyncio.sleep(0.5)
 
     def _known_peers(self) -> list[Contact]:
-        contacts = [*self._initial, *([self.run.leader] if self.run else [])]
+        contacts = [*filter(None, [self._guide]), *self._initial, *(self.run.leaders[:3] if self.run else ())]
         return [contact for peer, contact in {c.peer: c for c in contacts}.items() if peer != self.peer_id]
 
     def open_metrics(self, run_id: str) -> MetricsBoard:
@@ -117,14 +223,14 @@ class Peer:
 
     async def _open_metrics(self, run_id: str) -> MetricsBoard:
         records = await self._open_records(run_id)
-        if self._initial and (self.run is None or self._as_founder() is not None):
+        if self._initial and (self.run is None or self.run.manifest.founder == self.peer_id):
             await first_to_answer(self._initial, records.meet, self.settings.join_timeout)
         board = MetricsBoard(self.runtime, records)
         self._tasks.spawn(board.keep_fresh(self._known_peers, self._as_founder))
         return board
 
     def _as_founder(self) -> Contact | None:
-        return self.node.contact if self.run is not None and self.run.leader.peer == self.peer_id else None
+        return self.node.contact if self.run is not None and self.run.leaders[0].peer == self.peer_id else None
 
     async def _open_records(self, run_id: str) -> RunRecords:
         if self._records is None:
@@ -142,17 +248,30 @@ class Peer:
             stream.send(self.run.description() if self.run else Description(version=PROTOCOL_VERSION))
         elif isinstance(request, GetFile) and request.hash in self._files:
             with contextlib.suppress(OSError):
-                await requests.send_file(stream, self._files[request.hash])
-        elif self.answer_request is not None:
-            await self.answer_request(stream, request)
+                await requests.send_file(stream, self._files[request.hash], request.offset)
+        elif isinstance(request, DialBack):
+            await answer_dial_back(stream, request, self._prober, self.relays())
+        elif (answer := self.requests.get(type(request))) is not None:
+            await answer(stream, request)
         else:
-            stream.send(Refusal(reason="that peer does not have it"))
+            stream.send(NOT_HERE)
         await stream.finish()
+
+    def leave_run(self) -> None:
+        self.handlers.clear()
+        self.requests.clear()
+        self.run = None
+
+    async def _stop(self) -> None:
+        try:
+            await self.node.close()
+        finally:
+            await self._prober.close()
 
     def close(self) -> None:
         if not self.runtime.loop.is_closed():
             try:
-                self.runtime.run(self.node.close())
+                self.runtime.run(self._stop())
             finally:
                 self.runtime.close()
 

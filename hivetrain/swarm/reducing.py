@@ -11,7 +11,7 @@ from hivetrain.protocol.deposits import Depot
 from hivetrain.protocol.messages import Contribution, Plan, Reduced, Stocked, Subscribe
 from hivetrain.protocol.reducer import Reduce, Reducer
 from hivetrain.protocol.wire import Message, Payload, encode_message
-from hivetrain.swarm.context import RunContext
+from hivetrain.swarm.session import Session
 
 logger = logging.getLogger(__name__)
 
@@ -28,7 +28,7 @@ class _Results:
 class Reducing:
     def __init__(
         self,
-        context: RunContext,
+        context: Session,
         on_reduced: Callable[[str, Reduced, Payload], None],
         tell_leader: Callable[[Message], None],
     ) -> None:
@@ -61,6 +61,10 @@ class Reducing:
 
     def round_over(self) -> None:
         self._reducer = None
+
+    def lost_leader(self) -> None:
+        """The next leader's rounds may have lower numbers."""
+        self._reducer, self._depot, self._latest, self._results = None, Depot(self._me), (0, 0), {}
 
     def tick(self, now: float) -> None:
         if self._reducer is not None:

@@ -1,5 +1,6 @@
 """One peer's copy of the run's state: weights, optimizer and schedule, at a place in the history."""
 
+import math
 import time
 from collections import defaultdict
 from collections.abc import Sequence
@@ -21,6 +22,7 @@ from hivetrain.swarm.tree import flatten, unflatten
 from hivetrain.swarm.weights import describe, persistent_buffers, share_parameters
 
 STATE_VERSION = 1
+FROZEN = "frozen weights"
 
 
 class Replica:
@@ -102,12 +104,18 @@ class Replica:
             if parameter.working is not parameter.master:
                 parameter.working.detach().copy_(parameter.master)
 
+    @torch.no_grad()
+    def has_finite_weights(self) -> bool:
+        """Weights so large that their norm overflows count as not finite, since no forward pass survives them."""
+        norms = torch._foreach_norm([parameter.master for parameter in self.trained])
+        return all(math.isfinite(norm) for norm in norms)
+
     def fingerprint(self, seed: bytes) -> Fingerprint:
         started = time.perf_counter()
         kinds: dict[str, list[torch.Tensor]] = defaultdict(list)
         structure = []
         for index, parameter in enumerate(self.parameters):
-            kinds["weights" if parameter.spec.trained else "frozen weights"].append(parameter.master.detach())
+            kinds["weights" if parameter.spec.trained else FROZEN].append(parameter.master.detach())
             for key, value in sorted(self.optimizer.state.get(parameter.master, {}).items()):
                 shape = tuple(getattr(value, "shape", ()))
                 structure.append((index, key, shape))
@@ -164,6 +172,13 @@ class Replica:
         self._refresh_model()
         self.schedule.seek(head.step, loss_at)
         self.head = head
+
+    def load_checkpoint(self, state: dict[str, Any]) -> None:
+        """Take another peer's `training_state` as a snapshot would be taken. Load the model's weights first."""
+        weights = [parameter.working.detach() for parameter in self.parameters]
+        head = {"step": state["step"], "commit_hash": bytes.fromhex(state["commit_hash"])}
+        shared = {"state": state["optimizer"]["state"], "group_state": state["group_state"]}
+        self.load_snapshot({**head, **shared, "weights": weights, "buffers": []})
 
     def _load_optimizer_state(self, state: dict[int, Any]) -> None:
         # This peer's own groups, since the donor's may name a kernel that is not here.

@@ -5,6 +5,7 @@ import logging
 from collections.abc import Callable, Iterable
 
 from hivetrain.errors import NetworkError, ProtocolError
+from hivetrain.protocol import timing
 from hivetrain.protocol.commit import Entry, Head, Update
 from hivetrain.protocol.member import Action, Fetch, Member, Seal, ToReducer
 from hivetrain.protocol.messages import Abstention, Attestation, Contribution, Plan, Reduced, Unreachable
@@ -15,6 +16,7 @@ from hivetrain.swarm.contributor import Contributor
 from hivetrain.swarm.inbox import Sync
 from hivetrain.swarm.reducing import Reducing
 from hivetrain.swarm.requests import download_parts
+from hivetrain.swarm.runtime import Tasks
 from hivetrain.swarm.uplinks import Uplinks
 
 logger = logging.getLogger(__name__)
@@ -28,15 +30,16 @@ class Rounds:
     def __init__(self, context: RunContext, contributor: Contributor | None, tell_leader: Callable[[Message], None]):
         self.member = Member(context.peer.peer_id, context.replica.head, context.partition)
         self.reducing = Reducing(context, self._reduced, tell_leader)
-        # The leader's own member passes on each reduced part that it gets, and each whole update.
+        # The leader's own member passes on each reduced part that it gets, and tells of each whole update.
         self.on_part: Callable[[str, Reduced, int, bytes, Payload], None] | None = None
-        self.on_update: Callable[[Update], None] | None = None
+        self.on_update: Callable[[], None] | None = None
         self._context = context
         self._contributor = contributor
         self._tell_leader = tell_leader
         self._me = context.peer.peer_id
         self._uplinks = Uplinks(context, self._reduced, self._link_lost)
         self._fetching = asyncio.Lock()
+        self._fetches = Tasks(context.inbox.fail)
 
     def restart(self, head: Head) -> None:
         self.member = Member(self._me, head, self._context.partition)
@@ -67,6 +70,9 @@ class Rounds:
         self._context.inbox.set_awaited(member.head.step + (member.plan is not None), member.has_deposited)
 
     def committed(self, entry: Entry) -> None:
+        if self._context.inbox.sync is Sync.STALE:
+            # Nothing is fetched for it, so the steps after one that lacks a part would pile up.
+            return self.restart(entry.head)
         actions = self.member.committed(entry, self._context.runtime.now())
         self.reducing.round_over()
         self._publish_awaited()
@@ -79,7 +85,12 @@ class Rounds:
 
     def lost_leader(self) -> None:
         self.member.lost_leader()
-        self.abandoned()
+        self.reducing.lost_leader()
+        self._uplinks.close_all()
+        self._fetches.abandon()
+        if self._contributor is not None:
+            self._contributor.sealed_round = 0
+        self._publish_awaited()
 
     def tick(self, now: float) -> None:
         self.reducing.tick(now)
@@ -96,7 +107,7 @@ class Rounds:
                 case Seal():
                     self._start_sealing(action)
                 case Fetch():
-                    self._context.tasks.spawn(self._fetch(self.member, action))
+                    self._fetches.spawn(self._fetch(self.member, action))
                 case Update():
                     self._deliver(action)
 
@@ -145,25 +156,30 @@ class Rounds:
     async def _fetch(self, member: Member, fetch: Fetch) -> None:
         context, commit = self._context, fetch.entry.commit
         async with self._fetching:
-            for source in (context.run.leader, *fetch.others):
-                if member is not self.member or member.held_step >= commit.step or context.inbox.sync is Sync.STALE:
+            for source in (context.leader, *fetch.others):
+                if not self._lacks(member, fetch.entry) or context.inbox.sync is Sync.STALE:
                     return
                 try:
                     payloads = await download_parts(context.node, source, fetch.entry, fetch.parts)
                 except (NetworkError, ProtocolError) as error:
                     logger.debug("Cannot fetch step %d from %s: %s", commit.step, source.peer, error)
                     continue
-                if member is self.member:
+                if self._lacks(member, fetch.entry):
                     for part, payload in zip(fetch.parts, payloads, strict=True):
                         self._do(member.fetched(commit.step, part, commit.parts[part].hash, payload))
                 return
-            if member is self.member and member.held_step < commit.step:
+            # The leader may have just died, in which case its loss will show and the step will be dropped.
+            await asyncio.sleep(timing.STALL_SECONDS)
+            if self._lacks(member, fetch.entry):
                 context.inbox.set_sync(Sync.STALE, TOO_FAR_BEHIND)
+
+    def _lacks(self, member: Member, entry: Entry) -> bool:
+        return member is self.member and member.held_step < entry.commit.step <= member.head.step
 
     def _deliver(self, update: Update) -> None:
         inbox = self._context.inbox
-        inbox.deliver(update)
+        self._context.deliver(update)
         if self.on_update is not None:
-            self.on_update(update)
+            self.on_update()
         if inbox.backlog_full and not self._context.leads:
             inbox.set_sync(Sync.STALE, TOO_FAR_BEHIND)

@@ -133,7 +133,10 @@ class Tasks:
         if not task.cancelled() and (error := task.exception()) is not None:
             self._on_error(error)
 
-    async def cancel(self) -> None:
+    def abandon(self) -> None:
         for task in self._running:
             task.cancel()
+
+    async def cancel(self) -> None:
+        self.abandon()
         await asyncio.gather(*self._running, return_exceptions=True)

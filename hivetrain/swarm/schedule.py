@@ -1,6 +1,7 @@
 """The optimizer's options over time: the leader decides them, and each commit carries them."""
 
 import copy
+import math
 import numbers
 import threading
 import warnings
@@ -43,6 +44,11 @@ def _scalar(value: Any) -> Any:
     return value.item() if hasattr(value, "item") else value
 
 
+def _same_rate(one: Options, other: Options) -> bool:
+    own, run = one.get("lr"), other.get("lr")
+    return not (isinstance(own, float) and isinstance(run, float)) or math.isclose(own, run, rel_tol=1e-6)
+
+
 def _advance(scheduler: LRScheduler, loss: float | None) -> None:
     if not isinstance(scheduler, ReduceLROnPlateau):
         scheduler.step()
@@ -65,6 +71,8 @@ class Schedule:
         self._displaced: tuple[Options, ...] | None = None
         self._before_step = self.options()
         self._ahead: tuple[int, LRScheduler] | None = None
+        # Whether this peer would have chosen the last commit's rates itself.
+        self.is_the_runs = True
 
     def options(self) -> tuple[Options, ...]:
         return tuple(map(plain_options, self._optimizer.param_groups))
@@ -85,11 +93,20 @@ class Schedule:
                 else:
                     group[key] = options[key]
 
+    def take_options(self, groups: tuple[Options, ...]) -> None:
+        """For a peer that starts to lead, and has no scheduler to say what comes next."""
+        with self._lock:
+            if self._displaced is None:
+                self.set_options(groups)
+            else:
+                self._displaced = groups
+
     def begin(self, commit: Commit) -> None:
         with self._lock:
             self._displaced = self.options()
             self.set_options(commit.groups)
             self._before_step = self.options()
+            self.is_the_runs = all(map(_same_rate, self._displaced, self._before_step))
 
     def finish(self, commit: Commit, leads: bool) -> None:
         with self._lock:
@@ -107,7 +124,7 @@ class Schedule:
         """Take up this peer's own saved schedule."""
         scheduler = self.scheduler
         with self._lock:
-            self.step = step
+            self.step, self._ahead = step, None
             if scheduler is not None and state is not None:
                 scheduler.load_state_dict(state)
             if isinstance(scheduler, LambdaLR):

@@ -6,75 +6,100 @@ import secrets
 
 from hivetrain.errors import CheckpointError
 from hivetrain.network.stream import Stream
-from hivetrain.protocol import messages, timing
-from hivetrain.protocol.wire import Message
+from hivetrain.protocol import timing
+from hivetrain.protocol.commit import Update
+from hivetrain.protocol.messages import (
+    Chunk,
+    Committed,
+    End,
+    Fingerprinted,
+    GetCommits,
+    GetFingerprint,
+    GetParts,
+    GetSnapshot,
+    Refusal,
+)
 from hivetrain.swarm.context import RunContext
 from hivetrain.swarm.inbox import Sync
-from hivetrain.swarm.requests import send_snapshot
+from hivetrain.swarm.peer import NOT_HERE
+from hivetrain.swarm.snapshots import SnapshotServer
 
-# Each is a copy of the whole state in memory.
-_SNAPSHOTS_AT_ONCE = 2
 _POLL_SECONDS = 0.02
-
-
-async def _send_heartbeats(stream: Stream) -> None:
-    while True:
-        await asyncio.sleep(timing.HEARTBEAT_SECONDS)
-        stream.send(messages.Heartbeat())
 
 
 class Serving:
     def __init__(self, context: RunContext) -> None:
         self._context = context
-        self._snapshots = asyncio.Semaphore(_SNAPSHOTS_AT_ONCE)
+        self._snapshots = SnapshotServer(context)
         self._fingerprints = asyncio.Lock()
+        # Each holds a whole update in memory.
+        self._disk_readers = asyncio.Semaphore(2)
 
-    async def answer(self, stream: Stream, request: Message) -> None:
-        context = self._context
-        match request:
-            case messages.GetParts(step=step, parts=parts) if update := context.inbox.find(step):
-                for part in dict.fromkeys(part for part in parts if part < len(update.payloads)):
-                    stream.send(messages.Chunk(), update.payloads[part])
-                    await stream.flush()
-            case messages.GetCommits(after=after):
-                with contextlib.suppress(CheckpointError):
-                    for entry in context.log.entries_after(after.step) if after in context.log else ():
-                        stream.send(messages.Committed(commit=entry.signed))
-                        await stream.flush()
-                stream.send(messages.End())
-            case messages.GetSnapshot() if self._snapshots.locked() and not context.leads:
-                stream.send(messages.Refusal(reason="it is busy with other joiners"))
-            case messages.GetSnapshot(min_step=step) if await self._reaches(step):
-                await self._send_snapshot(stream)
-            case messages.GetFingerprint(min_step=step) if context.leads:
-                await self._reaches(step)
-                # The seed is drawn only now, so no donor can have made a state to fit it.
-                async with self._fingerprints:
-                    fingerprint = await context.runtime.loop.run_in_executor(
-                        context.runtime.state, context.replica.fingerprint, secrets.token_bytes(32)
-                    )
-                stream.send(messages.Fingerprinted(fingerprint=context.node.identity.sign(fingerprint)))
-            case _:
-                stream.send(messages.Refusal(reason="that peer does not have it"))
+    def start(self) -> None:
+        self._context.peer.requests.update(
+            {
+                GetParts: self._parts,
+                GetCommits: self._commits,
+                GetSnapshot: self._snapshot,
+                GetFingerprint: self._fingerprint,
+            }
+        )
 
-    async def _send_snapshot(self, stream: Stream) -> None:
-        """The leader is every joiner's last resort, so it queues them, and tells them that they are still queued."""
+    async def _parts(self, stream: Stream, request: GetParts) -> None:
         context = self._context
-        reassuring = context.tasks.spawn(_send_heartbeats(stream))
-        try:
-            async with self._snapshots:
-                snapshot = await context.runtime.loop.run_in_executor(context.runtime.state, context.replica.snapshot)
-                reassuring.cancel()
-                await send_snapshot(stream, snapshot)
-        finally:
-            reassuring.cancel()
+        update = context.inbox.find(request.step)
+        if update is not None or context.folder is None:
+            return await _send_parts(stream, update, request)
+        async with self._disk_readers:
+            with contextlib.suppress(CheckpointError):
+                entry = context.log.entry_at(request.step)
+                update = await context.runtime.loop.run_in_executor(context.runtime.disk, context.stored_update, entry)
+            await _send_parts(stream, update, request)
+
+    async def _commits(self, stream: Stream, request: GetCommits) -> None:
+        log = self._context.log
+        with contextlib.suppress(CheckpointError):
+            for step in range(request.after.step, log.head.step) if request.after in log else ():
+                stream.send(Committed(commit=log.signed_at(step + 1)))
+                await stream.flush()
+        stream.send(End())
+
+    async def _snapshot(self, stream: Stream, request: GetSnapshot) -> None:
+        if self._snapshots.can_resume(request):
+            await self._snapshots.send(stream, request)
+        elif self._snapshots.busy and not self._context.leads:
+            stream.send(Refusal(reason="it is busy with other joiners"))
+        elif request.resume is None and await self._reaches(request.min_step):
+            await self._snapshots.send(stream, request)
+        else:
+            stream.send(NOT_HERE)
+
+    async def _fingerprint(self, stream: Stream, request: GetFingerprint) -> None:
+        context = self._context
+        if not context.leads:
+            return stream.send(NOT_HERE)
+        await self._reaches(request.min_step)
+        # The seed is drawn only now, so no donor can have made a state to fit it.
+        async with self._fingerprints:
+            fingerprint = await context.runtime.loop.run_in_executor(
+                context.runtime.state, context.replica.fingerprint, secrets.token_bytes(32)
+            )
+        stream.send(Fingerprinted(fingerprint=context.node.identity.sign(fingerprint)))
 
     async def _reaches(self, step: int) -> bool:
         """Give the caller's `step()` a moment to bring the replica there."""
-        context = self._context
+        context, inbox = self._context, self._context.inbox
         deadline = context.runtime.now() + timing.GRACE_SECONDS
-        while context.inbox.sync is Sync.IN_SYNC and context.runtime.now() < deadline:
+        while inbox.sync is Sync.IN_SYNC and not inbox.diverged and context.runtime.now() < deadline:
             if context.replica.step >= step:
                 return True
             await asyncio.sleep(_POLL_SECONDS)
         return False
+
+
+async def _send_parts(stream: Stream, update: Update | None, request: GetParts) -> None:
+    if update is None:
+        return stream.send(NOT_HERE)
+    for part in dict.fromkeys(part for part in request.parts if part < len(update.payloads)):
+        stream.send(Chunk(), update.payloads[part])
+        await stream.flush()

@@ -62,9 +62,16 @@ def _pack(node: Any, path: tuple[Any, ...], tensors: dict[str, torch.Tensor]) ->
         for key, value in node.items():
             if not isinstance(key, _KEY_TYPES):
                 raise _unstorable(path, f"has a key of type {type(key).__name__}")
+            if not _is_safe_key(key):
+                raise _unstorable(path, "has a key that is NaN or beyond 64 bits")
             pairs.append([_pack(key, path, tensors), _pack(value, (*path, key), tensors)])
         return {"counter" if kind is Counter else "dict": pairs}
     raise _unstorable(path, f"is of type {kind.__name__}")
+
+
+def _is_safe_key(key: Any) -> bool:
+    # NaN is never found again. Huge integers can all share one hash, which makes building a dict quadratic.
+    return key.bit_length() <= 64 if isinstance(key, int) else bool(key == key)
 
 
 def _dotted(path: tuple[Any, ...]) -> str:
@@ -127,8 +134,8 @@ def _unpack_pairs(pairs: list[Any], depth: int, unused: dict[str, torch.Tensor])
         if type(pair) is not list or len(pair) != 2:
             raise _malformed("a dict's entry is not a pair")
         key, value = _unpack(pair, depth, unused)
-        if not isinstance(key, _KEY_TYPES) or key in mapping:
-            raise _malformed("a dict's key is repeated, or is neither a number nor a string")
+        if not isinstance(key, _KEY_TYPES) or not _is_safe_key(key) or key in mapping:
+            raise _malformed("a dict's key is repeated, or is neither a usable number nor a string")
         mapping[key] = value
     return mapping
 

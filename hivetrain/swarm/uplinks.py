@@ -1,5 +1,6 @@
 """This peer's data streams to the reducers: contributions go up them, and reduced parts come down."""
 
+import asyncio
 import contextlib
 import logging
 from collections.abc import Callable
@@ -30,6 +31,7 @@ class _Link:
     # What waits for the stream to open.
     backlog: list[ToReducer] = field(default_factory=list)
     received_by_last_tick: int = 0
+    task: asyncio.Task[None] | None = None
 
 
 class Uplinks:
@@ -48,7 +50,7 @@ class Uplinks:
         peer = action.reducer.peer
         if peer not in self._links:
             self._links[peer] = _Link(action.message.round)
-            self._context.tasks.spawn(self._listen(action.reducer, self._links[peer]))
+            self._links[peer].task = self._context.tasks.spawn(self._listen(action.reducer, self._links[peer]))
         link = self._links[peer]
         link.round = max(link.round, action.message.round)
         if link.stream is None:
@@ -73,7 +75,14 @@ class Uplinks:
             logger.debug("No data stream to %s: %s", reducer.peer, error)
             self._on_lost(reducer.peer, link.round, link.stream is not None)
         finally:
-            del self._links[reducer.peer]
+            if self._links.get(reducer.peer) is link:
+                del self._links[reducer.peer]
+
+    def close_all(self) -> None:
+        """A reducer may be waiting on one of them for a plan that it will never get."""
+        while self._links:
+            if (task := self._links.popitem()[1].task) is not None:
+                task.cancel()
 
     def close_unused(self, round_number: int) -> None:
         for link in self._links.values():

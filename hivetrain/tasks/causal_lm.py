@@ -53,7 +53,7 @@ class Task:
         """Call it once the model is on its device."""
         return optimizers.build_optimizer(model, self.job)
 
-    def build_scheduler(self, optimizer: torch.optim.Optimizer, max_steps: int | None) -> LRScheduler:
+    def build_scheduler(self, optimizer: torch.optim.Optimizer, max_steps: optimizers.MaxSteps) -> LRScheduler:
         """`max_steps` is a run setting and not part of the job, so that a restart can raise it."""
         return optimizers.build_scheduler(optimizer, self.job, max_steps)
 

@@ -1,6 +1,7 @@
 """A recipe's optimizer and learning-rate schedule."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,6 +11,9 @@ from torch_optimizer import Lamb
 from hivetrain.config.job import Recipe
 
 _FUSED_DEVICES = {"cpu", "cuda", "mps"}
+
+# A function is asked at each step, since a restarted coordinator can change the answer.
+MaxSteps = int | None | Callable[[], int | None]
 
 
 def build_optimizer(model: torch.nn.Module, recipe: Recipe) -> torch.optim.Optimizer:
@@ -28,16 +32,16 @@ def build_optimizer(model: torch.nn.Module, recipe: Recipe) -> torch.optim.Optim
     return torch.optim.AdamW(groups, fused=fused, **options)
 
 
-def build_scheduler(optimizer: torch.optim.Optimizer, recipe: Recipe, max_steps: int | None) -> LambdaLR:
+def build_scheduler(optimizer: torch.optim.Optimizer, recipe: Recipe, max_steps: MaxSteps) -> LambdaLR:
     """Linear warm-up, then cosine decay until `max_steps`, if there is one."""
 
     # A function stays out of the scheduler's state, so a checkpoint does not bring back an older max_steps.
     def factor(steps_done: int) -> float:
         if steps_done < recipe.warmup_steps:
             return (steps_done + 1) / recipe.warmup_steps
-        if max_steps is None:
+        if (last := max_steps() if callable(max_steps) else max_steps) is None:
             return 1.0
-        progress = min(1.0, (steps_done - recipe.warmup_steps) / max(1, max_steps - recipe.warmup_steps))
+        progress = min(1.0, (steps_done - recipe.warmup_steps) / max(1, last - recipe.warmup_steps))
         return recipe.min_lr_ratio + (1 - recipe.min_lr_ratio) * (1 + math.cos(math.pi * progress)) / 2
 
     return LambdaLR(optimizer, factor)

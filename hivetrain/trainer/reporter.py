@@ -5,9 +5,9 @@ import time
 
 import torch
 
+from hivetrain.display import StepDisplay
 from hivetrain.optimizer import CollaborativeOptimizer
 from hivetrain.swarm.metrics import MetricsBoard, PeerMetrics
-from hivetrain.trainer.display import StepDisplay
 
 # The speed is an average over about this long.
 _SPEED_SECONDS = 10.0

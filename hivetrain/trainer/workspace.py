@@ -1,40 +1,66 @@
-"""Where a trainer keeps its identity and the run's files."""
+"""Where a trainer keeps its identity, the peers that it has seen, and the run's files."""
 
 import fcntl
+import itertools
+import logging
+import os
 import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from hivetrain.config.arguments import TrainerArguments
 from hivetrain.config.base import quote
 from hivetrain.errors import ConfigError
+
+logger = logging.getLogger(__name__)
 
 
 class Workspace(NamedTuple):
     files: Path
-    identity: Path | None  # None: a new identity, which is not kept
+    identity: Path
+    address_book: Path
+    checkpoints: Path
 
 
 @contextmanager
-def open_workspace(output_dir: Path | None) -> Iterator[Workspace]:
-    """`output_dir`, for this trainer alone; or without one, a temporary folder."""
+def open_workspace(arguments: TrainerArguments) -> Iterator[Workspace]:
+    """A folder for this trainer alone: `output_dir`, or else the one that the same command had before."""
     with ExitStack() as stack:
-        if output_dir is None:
-            yield Workspace(Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="hivetrain-"))), None)
+        if (folder := arguments.output_dir) is None:
+            assert arguments.initial_peers is not None
+            yield _default_workspace(arguments.initial_peers[0].rpartition("/")[2], stack)
             return
-        # The names differ from the coordinator's, so that an organiser can train from the run's own folder.
-        files = output_dir / "downloads"
         try:
-            files.mkdir(parents=True, exist_ok=True)
-            lock = stack.enter_context((output_dir / "trainer.lock").open("a"))
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            workspace = _claim(folder, stack)
         except BlockingIOError:
             raise ConfigError(
-                f"another trainer is using {quote(output_dir)} and the identity in it; give each its own --output_dir"
+                f"another trainer is using {quote(folder)} and the identity in it; give each its own --output_dir"
             ) from None
         except OSError as error:
-            raise ConfigError(
-                f"cannot use {quote(output_dir)}: {error.strerror}; choose another --output_dir"
-            ) from None
-        yield Workspace(files, output_dir / "trainer.key")
+            raise ConfigError(f"cannot use {quote(folder)}: {error.strerror}; choose another --output_dir") from None
+        yield workspace
+
+
+def _default_workspace(first_peer: str, stack: ExitStack) -> Workspace:
+    """Trainers that are started with the same command take the first free folder each."""
+    try:
+        home = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state")
+        for number in itertools.count(1):
+            with suppress(BlockingIOError):
+                workspace = _claim(folder := home / "hivetrain" / f"{first_peer[-12:]}-{number}", stack)
+                logger.info("This trainer keeps its identity and the run's files in %s", folder)
+                return workspace
+    except (OSError, RuntimeError) as error:
+        logger.warning("This trainer cannot keep its identity (%s); to have it kept, pass --output_dir", error)
+    return _claim(Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="hivetrain-"))), stack)
+
+
+def _claim(folder: Path, stack: ExitStack) -> Workspace:
+    # The names differ from the coordinator's, so that an organiser can train from the run's own folder.
+    workspace = Workspace(folder / "downloads", folder / "trainer.key", folder / "peers.json", folder / "final")
+    workspace.files.mkdir(parents=True, exist_ok=True)
+    lock = stack.enter_context((folder / "trainer.lock").open("a"))
+    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    return workspace

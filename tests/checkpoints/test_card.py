@@ -13,7 +13,7 @@ def card_of(**fields):
 
 def test_states_step_loss_and_contributors_by_rank():
     card = card_of(contributors={"QmSmall": 1000, "QmLarge": 3000})
-    assert card.data["hivetrain"] == {"step": 40, "commit_hash": "1234"}
+    assert card.data["hivetrain"] == {"lineage": "", "step": 40, "rollbacks": 0, "commit_hash": "1234"}
     assert "| 40 | 2.5000 | 4,000 | 2 |" in card.text
     assert "| QmLarge | 3,000 | 75.0% |\n| QmSmall | 1,000 | 25.0% |" in card.text
 

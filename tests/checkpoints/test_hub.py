@@ -11,17 +11,7 @@ from hivetrain.checkpoints.store import CheckpointStore
 from hivetrain.checkpoints.uploader import Uploader
 from hivetrain.errors import ConfigError
 from tests.support.checkpoints import Training, names_in
-from tests.support.fake_hub import REPO, TOKEN, FakeHub, LostReply, Reply
-
-
-@pytest.fixture
-def hub(monkeypatch, tmp_path):
-    monkeypatch.setenv("HF_TOKEN", TOKEN)
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
-    monkeypatch.setattr("huggingface_hub.constants.HF_TOKEN_PATH", str(tmp_path / "no-token"))
-    with FakeHub() as hub:
-        monkeypatch.setattr("huggingface_hub.constants.ENDPOINT", hub.url)
-        yield hub
+from tests.support.fake_hub import REPO, TOKEN, LostReply, Reply
 
 
 @pytest.fixture
@@ -213,3 +203,25 @@ def test_a_lasting_failure_is_given_up_at_the_exit_and_logs_no_token(hub, save, 
     assert not uploader.close(timeout=3600)
     assert "cannot parse Bearer [token]" in caplog.text
     assert TOKEN not in caplog.text
+
+
+def test_a_later_step_of_the_same_run_is_replaced_only_after_a_rollback(hub, save, caplog):
+    repo, early = HubRepo(REPO), save(2, lineage="ours")
+    repo.push(save(6, lineage="ours"))
+    assert not repo.push(early)
+    assert "the Hub has step 6 of this run" in caplog.text
+    repo.rollbacks = 1
+    assert repo.push(early)
+    assert repo.push(save(1, lineage="another"))
+    assert hub.titles == ["Step 6", "Step 2", "Step 1"]
+
+
+@pytest.mark.parametrize("leader_pushes", [True, False])
+def test_a_standby_pushes_the_last_checkpoint_only_if_the_leader_does_not(hub, save, monkeypatch, leader_pushes):
+    monkeypatch.setattr("hivetrain.checkpoints.uploader._BASE_EXIT_SECONDS", 0.1)
+    last, standby = save(3), start_uploader()
+    if leader_pushes:
+        HubRepo(REPO).push(last)
+    standby.submit_if_nobody_does(last)
+    assert standby.close(30)
+    assert hub.titles == ["Step 3"]

@@ -7,6 +7,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from hivetrain.checkpoints import contents
 from hivetrain.checkpoints.contents import load_contents
+from hivetrain.checkpoints.header import open_checkpoint
 from hivetrain.checkpoints.store import CheckpointStore
 from hivetrain.errors import CheckpointError, MismatchError
 from tests.support.checkpoints import TOKENS, Training, full_disk, names_in
@@ -164,3 +165,66 @@ def test_a_kill_in_mid_write_leaves_the_last_checkpoint(store, tmp_path, monkeyp
     assert killed.newest().progress.step == 1
     training.save(killed, 2)
     assert names_in(killed.folder) == ["step-1", "step-2"]
+
+
+def steps_in(store):
+    return [checkpoint.progress.step for checkpoint in store.whole()]
+
+
+@pytest.fixture
+def elsewhere(tmp_path):
+    return Training(seed=1).save(CheckpointStore(tmp_path / "elsewhere", keep=1), 2, commit_hash="other")
+
+
+def test_an_adopted_checkpoint_is_a_copy_of_the_listed_files_made_once(store, elsewhere):
+    (elsewhere.folder / "notes.txt").write_text("not the checkpoint's")
+    adopted = store.adopt(elsewhere)
+    assert store.adopt(elsewhere) == reopened(store).adopt(adopted) == adopted
+    shutil.rmtree(elsewhere.folder)
+
+    assert names_in(store.folder) == ["step-2"]
+    assert names_in(adopted.folder) == sorted(elsewhere.file_names)
+    assert reopened(store).newest() == store.newest() == adopted
+    assert adopted.header == elsewhere.header
+
+
+def test_adopting_keeps_another_checkpoint_of_that_step_aside(store, elsewhere):
+    own = Training().save(store, 2)
+    store.adopt(elsewhere)
+    assert store.newest().header == elsewhere.header
+    assert open_checkpoint(store.folder / "replaced-step-2").header == own.header
+
+
+@pytest.mark.parametrize("change", [flip_a_bit, shutil.rmtree])
+def test_a_source_that_has_changed_is_not_adopted(store, elsewhere, change):
+    own = Training().save(store, 2)
+    change(elsewhere.folder)
+    with pytest.raises(CheckpointError, match="changed while it was copied"):
+        store.adopt(elsewhere)
+    assert (names_in(store.folder), reopened(store).newest()) == (["step-2"], own)
+
+
+def test_adopting_onto_a_full_disk_leaves_no_litter(store, elsewhere):
+    with pytest.raises(CheckpointError, match=r"cannot write .*step-2"), full_disk(20_000):
+        store.adopt(elsewhere)
+    assert names_in(store.folder) == []
+
+
+def test_an_abandoned_history_is_not_loaded_pruned_or_counted_as_the_best(store):
+    training = Training()
+    *_, abandoned = [training.save(store, step, loss) for step, loss in [(1, 2.0), (2, 3.0), (10, 0.1)]]
+    assert steps_in(store) == [10, 2, 1]
+    store.set_aside(abandoned)
+    assert steps_in(store) == steps_in(reopened(store)) == [2, 1]
+
+    training.save(store, 3, 4.0)
+    again = training.save(store, 10, 5.0, commit_hash="again")
+    store.set_aside(abandoned)
+    store.prune()
+    assert store.newest() == again
+    assert names_in(store.folder) == ["replaced-step-10", "step-1", "step-10", "step-3"]
+
+    store.set_aside(again)
+    assert open_checkpoint(store.folder / "replaced-step-10").header == abandoned.header
+    assert open_checkpoint(store.folder / "replaced-step-10.2").header == again.header
+    assert store.newest().progress.step == 3

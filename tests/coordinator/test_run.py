@@ -1,10 +1,8 @@
 """The coordinator and its trainers, as the processes that users start."""
 
-import json
 import re
 import shutil
 import signal
-from contextlib import ExitStack
 
 import pytest
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -14,53 +12,15 @@ from hivetrain.config.arguments import CoordinatorArguments
 from hivetrain.config.sources import parse_arguments
 from hivetrain.coordinator.run import run_coordinator
 from tests.support.checkpoints import names_in
-from tests.support.commands import LOOPBACK, SMALL_RUN, Command
+from tests.support.commands import SMALL_RUN, Command
 from tests.support.fake_hub import REPO, TOKEN, FakeHub, LostReply
 from tests.support.wandb_files import offline_runs
 
 pytestmark = pytest.mark.timeout(300)
 
 
-class Organiser:
-    def __init__(self, folder, stack):
-        self.folder = folder
-        self._stack = stack
-
-    def coordinator(self, *flags):
-        return self._stack.enter_context(Command("coordinator", *SMALL_RUN, f"--output_dir={self.folder}", *flags))
-
-    def trainer(self, address, name):
-        flags = [f"--initial_peers={address}", f"--output_dir={self.folder.with_name(name)}", LOOPBACK]
-        return self._stack.enter_context(Command("trainer", *flags))
-
-    def metrics(self):
-        """The whole lines, having checked that each step has exactly one."""
-        *whole, _ = (self.folder / "metrics.jsonl").read_text().split("\n")
-        lines = [json.loads(line) for line in whole]
-        assert [line["step"] for line in lines] == list(range(1, len(lines) + 1))
-        return lines
-
-    def progress(self, step):
-        return open_checkpoint(self.folder / "checkpoints" / f"step-{step}").progress
-
-
-@pytest.fixture
-def organiser(tmp_path):
-    with ExitStack() as stack:
-        yield Organiser(tmp_path / "run", stack)
-
-
-def address_of(coordinator):
-    return coordinator.expect(r"python trainer\.py --initial_peers (\S+)\n")[1]
-
-
 def resumed_step(coordinator):
     return int(coordinator.expect(r"Resuming at step (\d+)\n")[1])
-
-
-def kill(command):
-    command.process.kill()
-    command.process.wait()
 
 
 def samples_in(lines):
@@ -75,12 +35,15 @@ def test_a_run_is_recorded_saved_and_published(organiser, tmp_path, monkeypatch)
         monkeypatch.setenv("HF_TOKEN", TOKEN)
         monkeypatch.setenv("HF_HUB_OFFLINE", "0")
         hub.faults["commit"].append(LostReply())
-        coordinator = organiser.coordinator(
+        run = ["coordinator", *SMALL_RUN, f"--output_dir={organiser.folder}"]
+        flags = [
             *("--max_steps=35", "--save_checkpoint_step_interval=10", "--keep_checkpoints=2"),
             *(f"--hub_repo={REPO}", f"--repo_path={tmp_path / 'newest'}", "--wandb_project=test", "--log_level=debug"),
-        )
-        trainer = organiser.trainer(address_of(coordinator), "trainer")
-        rival = organiser.coordinator()
+        ]
+        # Started cold, since the Hub's and W&B's clients read their variables on import.
+        coordinator = organiser.enter_context(Command(*run, *flags))
+        organiser.address = coordinator.expect(r"python trainer\.py --initial_peers (\S+)\n")[1]
+        trainer, rival = organiser.trainer("trainer"), organiser.command(*run)
         assert (rival.wait(), rival.output.count("\n")) == (2, 1)
         assert "another coordinator" in rival.output
         assert (coordinator.wait(), trainer.wait()) == (0, 0)
@@ -98,9 +61,12 @@ def test_a_run_is_recorded_saved_and_published(organiser, tmp_path, monkeypatch)
     assert [(row["step"], row["loss"]) for row in wandb_run.rows] == [(line["step"], line["loss"]) for line in lines]
 
     progress = organiser.progress(35)
-    assert names_in(organiser.folder / "checkpoints") == ["step-30", "step-35"]
-    assert progress.loss == pytest.approx(sum(x["loss"] * x["samples"] for x in lines[30:]) / samples_in(lines[30:]))
-    assert progress.contributors == {trainer.expect(r"Joined at step 0 as (\S+)")[1]: samples_in(lines)}
+    spans = {10: lines[:10], 20: lines[10:20], 30: lines[20:30], 35: lines[30:]}
+    losses = {step: sum(x["loss"] * x["samples"] for x in span) / samples_in(span) for step, span in spans.items()}
+    kept = sorted({min(losses, key=losses.get), 30, 35})
+    assert names_in(organiser.folder / "checkpoints") == [f"step-{step}" for step in kept]
+    assert progress.loss == pytest.approx(losses[35])
+    assert progress.contributors == {trainer.peer_id: samples_in(lines)}
     assert open_checkpoint(tmp_path / "newest").progress == progress
 
     assert hub.titles[-1] == "Step 35"
@@ -114,12 +80,12 @@ def test_a_run_is_recorded_saved_and_published(organiser, tmp_path, monkeypatch)
 def test_a_killed_coordinator_goes_on_from_the_step_that_the_run_had_reached(organiser):
     flags = ["--min_peers=2", "--refresh_period=0.2"]
     coordinator = organiser.coordinator(*flags, "--save_checkpoint_step_interval=10")
-    address = address_of(coordinator)
-    trainers = [organiser.trainer(address, name) for name in ("first", "second")]
+    address = organiser.address
+    trainers = [organiser.trainer(name) for name in ("first", "second")]
     coordinator.expect("step 13,")
 
     for updates_are_lost in (False, True):
-        kill(coordinator)
+        coordinator.kill()
         before = organiser.metrics()
         with (organiser.folder / "metrics.jsonl").open("a") as file:
             file.write('{"step": 1')
@@ -128,7 +94,7 @@ def test_a_killed_coordinator_goes_on_from_the_step_that_the_run_had_reached(org
 
         # No more checkpoints, so that every later step has to be replayed.
         coordinator = organiser.coordinator(*flags, "--save_checkpoint_step_interval=1000000")
-        assert address_of(coordinator) == address
+        assert organiser.address == address
         step = resumed_step(coordinator)
         assert step >= len(before)
         coordinator.expect(f"step {step + 20},")
@@ -153,13 +119,13 @@ def test_a_killed_coordinator_goes_on_from_the_step_that_the_run_had_reached(org
 
 def test_everything_stops_and_starts_again(organiser, capsys):
     coordinator = organiser.coordinator("--save_checkpoint_step_interval=5", "--keep_checkpoints=1000")
-    address = address_of(coordinator)
-    trainer = organiser.trainer(address, "trainer")
+    trainer = organiser.trainer("trainer")
     coordinator.expect("step 7,")
     for command in (trainer, coordinator):
+        children = command.process.children(recursive=True)
         command.process.send_signal(signal.SIGINT)
         assert command.wait() == 128 + signal.SIGINT
-        assert not command.survivors()
+        assert not any(child.is_running() for child in children)
     before = organiser.metrics()
     stopped = organiser.progress(len(before))
 
@@ -171,7 +137,7 @@ def test_everything_stops_and_starts_again(organiser, capsys):
     last = stopped.step + 10
 
     coordinator = organiser.coordinator(f"--max_steps={last}")
-    trainer = organiser.trainer(address, "trainer")
+    trainer = organiser.trainer("trainer")
     assert (coordinator.wait(), trainer.wait()) == (0, 0)
     assert re.search(f"step-{stopped.step} is damaged", coordinator.output)
     assert resumed_step(coordinator) == earlier
@@ -182,7 +148,12 @@ def test_everything_stops_and_starts_again(organiser, capsys):
     assert organiser.progress(last).contributors == dict.fromkeys(stopped.contributors, samples_in(lines))
 
     # A run that has ended invites nobody.
-    flags = [*SMALL_RUN, f"--output_dir={organiser.folder}", f"--max_steps={last}"]
+    flags = [
+        *SMALL_RUN,
+        f"--output_dir={organiser.folder}",
+        f"--data={organiser.root / 'text.txt'}",
+        f"--max_steps={last}",
+    ]
     run_coordinator(parse_arguments(CoordinatorArguments, flags))
     assert capsys.readouterr().out == ""
     assert organiser.metrics() == lines

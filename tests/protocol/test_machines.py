@@ -5,7 +5,7 @@ import pytest
 from hivetrain.config.run import RunSettings
 from hivetrain.errors import ProtocolError
 from hivetrain.protocol import timing
-from hivetrain.protocol.commit import Commit, Entry, Head, PartRecord, Share, Statement, Update
+from hivetrain.protocol.commit import Commit, Entry, Head, PartRecord, Share, Statement, Term, Update
 from hivetrain.protocol.deposits import find_slow
 from hivetrain.protocol.leader import Decide, Expel, Leader, Tell
 from hivetrain.protocol.member import Fetch, Member, Seal, ToReducer
@@ -18,7 +18,8 @@ from hivetrain.protocol.wire import digest
 HEAD = Head(step=5, hash=bytes(32))
 PARTS = 3
 PARTITION = Partition(values=PARTS * 4096, largest=4096, update_bytes=3000)
-ROUND = (1 << 32) + 1
+TERM = Term(number=1)
+ROUND = TERM.first_round("L") + 1
 BYTES = memoryview(b"part")
 WHOLE = PartRecord(hash=digest(BYTES), absent=())
 
@@ -35,7 +36,7 @@ def status(samples=0, base_step=5, sealed_round=0):
 
 
 def leader_of(peers="abc", **settings):
-    leader = Leader("L", RunSettings(run_id="x", target_batch_size=30, **settings), HEAD, 1, PARTITION, evenly)
+    leader = Leader("L", RunSettings(run_id="x", target_batch_size=30, **settings), HEAD, TERM, PARTITION, evenly)
     for peer in "L" + peers:
         hello = Hello(
             public_key=b"", instance=bytes(32), head=None, trains=peer != "L", addresses=("/x",), bandwidth=None
@@ -266,7 +267,7 @@ def finish_round(leader, plan, now):
 
 
 def next_plan(leader, samples=30):
-    return leader.reported("a", status(samples, leader.head.step, 2**40), 1)[0].message
+    return leader.reported("a", status(samples, leader.head.step, 2**60), 1)[0].message
 
 
 def leader_with_a_deposit_on_its_way():

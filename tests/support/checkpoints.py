@@ -27,8 +27,9 @@ class Training:
         self.optimizer.zero_grad()
         self.scheduler.step()
 
-    def save(self, store, step, loss=1.0, commit_hash=None):
+    def save(self, store, step, loss=1.0, commit_hash=None, **history):
         progress = Progress(
+            **history,
             run_id="test",
             step=step,
             commit_hash=commit_hash or f"{step:064x}",

@@ -15,6 +15,7 @@ import yaml
 
 TOKEN = "hf_onlyTheFakeHubKnowsThisToken"
 REPO = "owner/model"
+SIGNATURE = "letsAnyoneReadAPrivateFile"
 
 
 @dataclass
@@ -27,8 +28,9 @@ class HubCommit:
 @dataclass
 class Reply:
     status: int = 200
-    body: dict = field(default_factory=dict)
+    body: dict | bytes = field(default_factory=dict)
     headers: dict = field(default_factory=dict)
+    cut: "Cut | None" = None
 
 
 @dataclass
@@ -39,26 +41,46 @@ class Stall:
     release: threading.Event = field(default_factory=threading.Event)
 
 
+@dataclass
+class Cut:
+    """Sends the first `after` bytes of the answer's body, and hangs up: at once, or when `stall` is released."""
+
+    after: int
+    stall: Stall | None = None
+
+
 class LostReply:
     """Handles a request, and hangs up without answering."""
 
 
+def client_constants(url):
+    """What huggingface_hub would have made of HF_ENDPOINT, which it reads only when it is imported."""
+    template = url + "/{repo_id}/resolve/{revision}/{filename}"
+    return {"ENDPOINT": url, "HUGGINGFACE_CO_URL_TEMPLATE": template, "HF_HUB_OFFLINE": False}
+
+
 class FakeHub:
-    """`faults[route]` is a queue of Reply, Stall or LostReply, each used for one request to that route."""
+    """`faults[route]` is a queue of Reply, Stall, Cut or LostReply, each used for one request to that route."""
 
     def __init__(self):
         self.exists = False
         self.may_write = True
+        self.public = False
+        self.serves_ranges = True
         self.history = [HubCommit("initial commit", {".gitattributes": b""}, "0" * 40)]
         self.tags = {}
         self.lfs_objects = {}
         self.faults = defaultdict(deque)
         self.requests = []  # (route, status, monotonic time), once handled
+        self.downloads = []  # (revision, file name)
+        self.lfs_reads = []  # (first byte, Authorization header)
         self._stalls = []
         self._changed = threading.Condition()
         self._server = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
         self._server.hub = self
         self.url = f"http://127.0.0.1:{self._server.server_port}"
+        # As on the real Hub, large files come from another origin.
+        self._cdn_url = f"http://localhost:{self._server.server_port}"
 
     def __enter__(self):
         threading.Thread(target=self._server.serve_forever, args=(0.02,), daemon=True).start()
@@ -84,17 +106,28 @@ class FakeHub:
             (folder / name).write_bytes(content)
         return folder
 
-    def stall(self, route):
+    def upload(self, folder, tag=None):
+        """Make a commit of exactly the folder's files."""
+        files = {path.name: path.read_bytes() for path in folder.iterdir()}
+        self.exists = True
+        self.history.append(HubCommit(folder.name, files, f"{len(self.history):040x}"))
+        if tag is not None:
+            self.tags[tag] = self.history[-1].sha
+        return self.history[-1]
+
+    def stall(self, route, after=None):
+        """Hold the next request, or its answer once `after` bytes of it are sent."""
         stall = Stall()
         self._stalls.append(stall)
-        self.faults[route].append(stall)
+        self.faults[route].append(stall if after is None else Cut(after, stall))
         return stall
 
     def wait_until(self, condition, timeout=30):
         with self._changed:
             assert self._changed.wait_for(condition, timeout), self.requests
 
-    def answer(self, method, path, authorization, body):
+    def answer(self, method, path, headers, body):
+        authorization = headers["Authorization"]
         matches = {route: re.fullmatch(pattern, f"{method} {path}") for route, pattern in _ROUTES.items()}
         route = next(filter(matches.get, matches), None)
         if route is None:
@@ -106,17 +139,49 @@ class FakeHub:
         with self._changed:
             if isinstance(fault, Reply):
                 reply = fault
-            elif route != "lfs_put" and authorization != f"Bearer {TOKEN}":
+            elif route == "lfs_get":
+                reply = self._lfs_get(headers, *matches[route].groups())
+            elif self._needs_token(route) and authorization != f"Bearer {TOKEN}":
                 reply = Reply(401, {"error": f"Invalid credentials: {authorization}"})
-            elif not self.may_write and route != "info":
+            elif not self.may_write and route not in _READS:
                 reply = Reply(403, {"error": "Forbidden"})
             elif not self.exists and route != "create":
                 reply = Reply(404, headers={"X-Error-Code": "RepoNotFound"})
             else:
                 reply = getattr(self, f"_{route}")(body, *matches[route].groups())
+            if route == "resolve" and reply.status == 200:
+                reply = self._range_of(reply.body, headers)
+            if isinstance(fault, Cut):
+                reply.cut = fault
             self.requests.append((route, reply.status, time.monotonic()))
             self._changed.notify_all()
         return None if isinstance(fault, LostReply) else reply
+
+    def _needs_token(self, route):
+        return route != "lfs_put" and not (self.public and route in _READS)
+
+    def _resolve(self, body, revision, name):
+        self.downloads.append((revision, name))
+        content = self.at(revision).files.get(name)
+        if content is None:
+            return Reply(404, headers={"X-Error-Code": "EntryNotFound"})
+        if not name.endswith(".safetensors"):
+            return Reply(body=content)
+        oid = hashlib.sha256(content).hexdigest()
+        self.lfs_objects[oid] = content
+        return Reply(302, headers={"Location": f"{self._cdn_url}/lfs/{oid}?Signature={SIGNATURE}"})
+
+    def _lfs_get(self, headers, oid):
+        self.lfs_reads.append((_first_byte(headers), headers["Authorization"]))
+        return self._range_of(self.lfs_objects[oid], headers)
+
+    def _range_of(self, content, headers):
+        first = _first_byte(headers)
+        if not (first and self.serves_ranges):
+            return Reply(body=content)
+        if first >= len(content):
+            return Reply(416)
+        return Reply(206, content[first:], {"Content-Range": f"bytes {first}-{len(content) - 1}/{len(content)}"})
 
     def _create(self, body):
         status, self.exists = 409 if self.exists else 200, True
@@ -194,7 +259,14 @@ _ROUTES = {
     "commit": f"POST /api/models/{REPO}/commit/main",
     "tag": f"POST /api/models/{REPO}/tag/(.+)",
     "delete_tag": f"DELETE /api/models/{REPO}/tag/(.+)",
+    "resolve": f"GET /{REPO}/resolve/([^/]+)/(.+)",
+    "lfs_get": "GET /lfs/(.+)",
 }
+_READS = ("info", "resolve")
+
+
+def _first_byte(headers):
+    return int(re.fullmatch(r"bytes=(\d+)-", headers.get("Range", "bytes=0-"))[1])
 
 
 def _card_data(card):
@@ -204,16 +276,19 @@ def _card_data(card):
 class _Handler(BaseHTTPRequestHandler):
     def _handle(self):
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-        reply = self.server.hub.answer(self.command, self.path.split("?")[0], self.headers["Authorization"], body)
+        reply = self.server.hub.answer(self.command, self.path.split("?")[0], self.headers, body)
         if reply is None:
             return
-        content = json.dumps(reply.body).encode()
+        content = reply.body if isinstance(reply.body, bytes) else json.dumps(reply.body).encode()
         with contextlib.suppress(ConnectionError):  # the client may have given up on a stalled request
             self.send_response(reply.status)
             for name, value in {"Content-Length": len(content), **reply.headers}.items():
                 self.send_header(name, str(value))
             self.end_headers()
-            self.wfile.write(content)
+            self.wfile.write(content[: reply.cut.after] if reply.cut else content)
+            if reply.cut and reply.cut.stall:
+                reply.cut.stall.reached.set()
+                reply.cut.stall.release.wait()
 
     do_GET = do_POST = do_PUT = do_DELETE = _handle
 

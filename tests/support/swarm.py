@@ -7,9 +7,11 @@ import subprocess
 import sys
 import time
 import zlib
+from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import psutil
 import torch
 from torch import nn
 
@@ -82,6 +84,23 @@ class Trainer:
         while not (self.opt.finished or (until is not None and until(self))):
             self.micro_batch()
 
+    def crash(self):
+        """To the others, a dead daemon is a dead peer."""
+        socket = f"-listen={self.participant.context.node.p2p._daemon_listen_maddr}"
+        for process in psutil.Process().children(recursive=True):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                if process.name() == "p2pd" and socket in process.cmdline():
+                    return process.kill()
+        raise AssertionError("it has no daemon")
+
+    @property
+    def leads(self):
+        return self.participant.context.leads
+
+    @property
+    def standbys(self):
+        return [contact.peer for contact in self.participant.context.succession.roll.standbys]
+
     def catch_up(self, step):
         """Apply commits without contributing."""
         while self.opt.global_step < step:
@@ -100,6 +119,11 @@ class Swarm(contextlib.ExitStack):
         super().__init__()
         self.trainers = []
         self._threads = self.enter_context(concurrent.futures.ThreadPoolExecutor(16))
+
+    def add_on(self, host, *arguments, **settings):
+        """A peer on a host of the `internet` fixture, which listens as a volunteer's does."""
+        with host.entered():
+            return self.add(*arguments, **{"host_maddrs": ["/ip4/0.0.0.0/tcp/0"], **settings})
 
     def add(self, model=None, optimizer=adamw, scheduler=None, batch_size=8, loss=loss_of, **settings):
         model = build_model(seed=len(self.trainers)) if model is None else model
@@ -144,6 +168,24 @@ def assert_identical(trainers):
         assert state_hash(other.model, other.opt) == state_hash(first.model, first.opt)
         for step in first.states.keys() & other.states.keys():
             assert other.states[step] == first.states[step], f"the replicas differ at step {step}"
+
+
+def one_round(contributors, everyone=()):
+    """One micro-batch from each, which together fill a round."""
+    step = contributors[0].opt.global_step + 1
+    for trainer in contributors:
+        trainer.micro_batch()
+    for trainer in (*contributors, *everyone):
+        trainer.catch_up(step)
+    return contributors[0].opt.last_commit
+
+
+def deals_seen_by(participant):
+    """Gives a function that counts each reducer's parts in the latest plan."""
+    plans, rounds = [], participant.membership.rounds
+    planned = rounds.planned
+    rounds.planned = lambda plan: (plans.append(plan), planned(plan))
+    return lambda: Counter(plans[-1].reducer_of(part) for part in range(len(plans[-1].deal)))
 
 
 def wait_until(condition, seconds=30):

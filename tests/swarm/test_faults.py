@@ -10,7 +10,7 @@ import torch
 
 from hivetrain.errors import NetworkError
 from hivetrain.protocol.messages import Contribution
-from tests.support.swarm import assert_identical, build_model, loss_of, state_hash, wait_until
+from tests.support.swarm import assert_identical, build_model, loss_of, one_round, state_hash, wait_until
 
 
 def assert_healthy(trainers, steps):
@@ -18,16 +18,6 @@ def assert_healthy(trainers, steps):
     assert trainers[0].opt.global_step == steps
     assert all(parameter.isfinite().all() for parameter in trainers[0].model.parameters())
     assert [trainer.participant.resyncs for trainer in trainers] == [0] * len(trainers)
-
-
-def one_round(contributors, everyone=()):
-    """One micro-batch from each, which together fill a round."""
-    step = contributors[0].opt.global_step + 1
-    for trainer in contributors:
-        trainer.micro_batch()
-    for trainer in (*contributors, *everyone):
-        trainer.catch_up(step)
-    return contributors[0].opt.last_commit
 
 
 @pytest.mark.parametrize("fault", ["kill_contributor", "kill_reducer"])
@@ -176,11 +166,11 @@ def test_a_round_that_nobody_delivers_to_is_no_step(swarm):
 def test_a_member_whose_control_stream_breaks_carries_on_without_a_download(swarm):
     founder, member = swarm.add(target_batch_size=16), swarm.add()
     one_round(swarm.trainers)
-    membership = member.participant.membership
-    broken = membership._stream
+    following = member.participant.membership.following
+    broken = following.stream
     member.participant.context.runtime.loop.call_soon_threadsafe(broken.close)
     one_round([founder, founder], [member])
-    wait_until(lambda: membership._stream not in (None, broken) and founder.participant.members)
+    wait_until(lambda: following.stream not in (None, broken) and founder.participant.members)
     assert len(one_round(swarm.trainers).shares) == 2
     assert_healthy(swarm.trainers, 3)
 

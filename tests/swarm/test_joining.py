@@ -1,7 +1,6 @@
 """Joining, the split of the work, and the end of a run."""
 
 import shutil
-from collections import Counter
 
 import pytest
 import torch
@@ -12,13 +11,21 @@ from hivetrain.config.peer import PeerSettings
 from hivetrain.config.run import RunSettings
 from hivetrain.errors import ConfigError, MismatchError, NetworkError
 from hivetrain.protocol.messages import Description
-from hivetrain.swarm import serving
 from hivetrain.swarm.discovery import Run
+from hivetrain.swarm.entering import found_run
 from hivetrain.swarm.metrics import PeerMetrics
-from hivetrain.swarm.participant import found_run
 from hivetrain.swarm.peer import Peer
 from hivetrain.swarm.replica import Replica
-from tests.support.swarm import LOOPBACK, WIDTH, adamw, assert_identical, build_model, state_hash, wait_until
+from tests.support.swarm import (
+    LOOPBACK,
+    WIDTH,
+    adamw,
+    assert_identical,
+    build_model,
+    deals_seen_by,
+    state_hash,
+    wait_until,
+)
 
 
 def open_peer(swarm, **settings):
@@ -48,48 +55,6 @@ def test_buffers_travel_with_the_state(swarm):
     founder.micro_batch()
     assert torch.equal(swarm.add(build()).model[0].running_mean, founder.model[0].running_mean)
     assert founder.model[0].running_mean.any()
-
-
-@pytest.mark.parametrize("fault", ["forges a weight", "sends the wrong shape", "drops a moment", "dies halfway"])
-def test_a_bad_donor_is_passed_over(swarm, monkeypatch, caplog, fault):
-    founder, donor = swarm.add(target_batch_size=8), swarm.add()
-    founder.micro_batch()
-    donor.catch_up(1)
-    send, served = serving.send_snapshot, []
-
-    async def send_badly_once(stream, snapshot):
-        served.append(stream.peer)
-        if len(served) == 1 and fault == "forges a weight":
-            snapshot["weights"][0][0, 0] += 0.01
-        elif len(served) == 1 and fault == "sends the wrong shape":
-            snapshot["weights"][0] = torch.zeros(3)
-        elif len(served) == 1 and fault == "drops a moment":
-            del snapshot["state"][0]["exp_avg"]
-        elif len(served) == 1:
-            stream.flush = lambda flush=stream.flush: (stream.close(), flush())[1]
-        await send(stream, snapshot)
-
-    monkeypatch.setattr(serving, "send_snapshot", send_badly_once)
-    swarm.add()
-    assert f"Cannot take the run's state from {donor.opt.peer_id}" in caplog.text
-    assert_identical(swarm.trainers)
-
-
-def test_joiners_queue_at_a_busy_leader(swarm, monkeypatch):
-    founder = swarm.add()
-    queue = founder.participant.context.peer.answer_request.__self__._snapshots
-    runtime, traffic = founder.participant.context.runtime, founder.participant.context.node.traffic
-    for _ in range(2):
-        runtime.run(queue.acquire())
-    monkeypatch.setattr("hivetrain.swarm.requests.copy_seconds", lambda blueprint: 0)
-    joining = swarm.start(swarm.add)
-    wait_until(lambda: queue._waiters)
-    asked, heartbeat_bytes = traffic.sent, 20
-    wait_until(lambda: traffic.sent >= asked + 4 * heartbeat_bytes)
-    assert len(queue._waiters) == 1
-    runtime.loop.call_soon_threadsafe(queue.release)
-    joining.result()
-    assert_identical(swarm.trainers)
 
 
 def frozen_bias(model):
@@ -163,13 +128,6 @@ def test_a_copied_key_is_refused(swarm, tmp_path):
         swarm.add(identity_path=shutil.copy(tmp_path / "key", tmp_path / "copy"))
 
 
-def deals_seen_by(participant):
-    plans, rounds = [], participant.membership.rounds
-    planned = rounds.planned
-    rounds.planned = lambda plan: (plans.append(plan), planned(plan))
-    return lambda: Counter(plans[-1].reducer_of(part) for part in range(len(plans[-1].deal)))
-
-
 def test_reduce_work_follows_bandwidth_and_skips_clients(swarm):
     trainers = [swarm.add(bandwidth=100, target_batch_size=8), swarm.add(bandwidth=250), swarm.add(bandwidth=90)]
     client = swarm.add(client_mode=True, bandwidth=1000)
@@ -201,7 +159,7 @@ def test_a_leader_that_does_not_train_reduces_only_if_nobody_else_can(swarm, cli
 def test_no_step_commits_before_min_peers_have_joined_once(swarm):
     founder = swarm.add(min_peers=2, target_batch_size=8, max_steps=3)
     training = swarm.start(founder.train)
-    wait_until(lambda: founder.participant._leading._leader.roster.waiting_samples(0, 0))
+    wait_until(lambda: founder.participant._roles.leading._leader.roster.waiting_samples(0, 0))
     assert founder.participant.context.inbox.awaited_step == 0
     second = swarm.add()
     wait_until(lambda: founder.opt.global_step)
@@ -221,7 +179,7 @@ def test_a_member_finishes_after_the_leader_has_closed(swarm):
 
 
 def test_members_hear_when_the_founder_closes_early(swarm):
-    founder, member = swarm.add(target_batch_size=8), swarm.add()
+    founder, member = swarm.add(target_batch_size=8, standbys="none"), swarm.add()
     founder.micro_batch()
     founder.opt.close()
     with pytest.raises(NetworkError, match="the leader closed the run at step 1"):

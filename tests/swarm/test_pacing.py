@@ -68,7 +68,7 @@ def test_a_peer_on_a_slow_link_is_found_and_its_deposits_are_committed(swarm, ca
     fast = [founder, swarm.add(optimizer=sgd), swarm.add(optimizer=sgd)]
     slow = swarm.add(optimizer=sgd)
     uplinks, loop = slow.participant.membership.rounds._uplinks, slow.participant.context.runtime.loop
-    send, leader = uplinks.send, founder.participant._leading._leader
+    send, leader = uplinks.send, founder.participant._roles.leading._leader
     uplinks.send = lambda action: loop.call_later(1.0 if isinstance(action.message, Contribution) else 0, send, action)
 
     def one_round(working):

@@ -4,47 +4,11 @@ import copy
 import shutil
 
 import pytest
-import torch
 
-from hivetrain.config.peer import PeerSettings
-from hivetrain.config.run import RunSettings
 from hivetrain.errors import CheckpointError, MismatchError, NetworkError
-from hivetrain.swarm import recovery
-from hivetrain.swarm.participant import found_run
-from hivetrain.swarm.peer import Peer
-from hivetrain.swarm.replica import Replica
-from tests.support.swarm import LOOPBACK, adamw, build_model, state_hash
-
-
-class Leader:
-    """A leader that does not train, with a checkpoint in memory."""
-
-    def __init__(self, swarm, folder):
-        self.swarm, self.folder, self.maddrs, self.saved = swarm, folder, LOOPBACK, None
-
-    def start(self, **settings):
-        peer_settings = PeerSettings(host_maddrs=self.maddrs, identity_path=self.folder / "key")
-        self.peer = self.swarm.enter_context(Peer(peer_settings))
-        self.maddrs, self.model = self.peer.listen_maddrs, build_model(99)
-        optimizer = adamw(self.model)
-        self.replica = Replica(optimizer, self.model, torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5))
-        if self.saved:
-            self.model.load_state_dict(self.saved[0])
-            self.replica.load_training_state(copy.deepcopy(self.saved[1]))
-        run = RunSettings(**{"run_id": "test", "target_batch_size": 8, **settings})
-        self.run = found_run(self.peer, self.replica, run, state_dir=self.folder, trains=False)
-        self.swarm.callback(self.run.close)
-
-    def train_to(self, step, trainer):
-        trainer.train(until=lambda trainer: trainer.opt.global_step == step)
-        while self.replica.step < step:
-            self.run.apply_next(1)
-        assert state_hash(self.model, self.replica.optimizer) == state_hash(trainer.model, trainer.opt)
-        assert self.run.commit_at(step).learning_rate == pytest.approx(1e-3 * 0.5 ** (step - 1))
-
-    def stop(self):
-        self.run.close()
-        self.peer.close()
+from hivetrain.protocol.messages import GetParts, GetSnapshot
+from hivetrain.swarm import takeover
+from tests.support.durable_leader import Leader
 
 
 @pytest.fixture
@@ -96,8 +60,9 @@ def test_it_takes_a_snapshot_when_the_members_have_dropped_the_updates(stopped_a
 def test_with_nobody_left_it_goes_back_to_its_checkpoint_and_a_returning_member_follows(stopped_at_5, monkeypatch):
     leader, trainer = stopped_at_5
     shutil.rmtree(leader.folder / "updates")
-    monkeypatch.setattr(recovery, "MEMBER_WAIT_SECONDS", 0)
-    trainer.participant.context.peer.answer_request = None
+    monkeypatch.setattr(takeover, "MEMBER_WAIT_SECONDS", 0)
+    for request in (GetParts, GetSnapshot):
+        del trainer.participant.context.peer.requests[request]
     leader.start()
     assert leader.replica.step == 2
     assert len(list(leader.folder.glob("commits.log.*.dropped"))) == 1

@@ -63,7 +63,9 @@ def test_a_tampered_peer_is_caught_and_recovers(swarm, tamper, caplog):
     before = victim.opt.committed_samples
     swarm.train(until=lambda _: victim.opt.committed_samples > before + 48)
     settle(swarm)
-    assert "did not match the leader's" in caplog.text
+    # Weights that are not finite show in the next gradients, unless a fingerprint comes first.
+    reasons = ["did not match the leader's", *(["weights are not finite"] if tamper is poison_the_weights else [])]
+    assert any(reason in caplog.text for reason in reasons)
     assert [trainer.participant.resyncs for trainer in (founder, honest, victim)] == [0, 0, 1]
     assert_identical(swarm.trainers)
 
@@ -71,8 +73,8 @@ def test_a_tampered_peer_is_caught_and_recovers(swarm, tamper, caplog):
 def settle(swarm):
     """Stop the rounds, and bring everyone to the last commit."""
     founder = swarm.trainers[0]
-    leading, context = founder.participant._leading, founder.participant.context
-    leading._closing = leading._leader.paused = True
+    leading, context = founder.participant._roles.leading, founder.participant.context
+    leading._settling = leading._leader.paused = True
     wait_until(lambda: leading._leader._round is None and context.log.head == leading._leader.head)
     for trainer in swarm.trainers:
         trainer.catch_up(context.log.head.step)

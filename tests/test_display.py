@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from hivetrain.trainer.display import StepDisplay
+from hivetrain.display import StepDisplay
 
 
 class Terminal(io.StringIO):

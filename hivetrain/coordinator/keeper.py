@@ -1,0 +1,166 @@
+"""Keeps a run's records and checkpoints, step by step, whether this coordinator leads it or stands by."""
+
+import logging
+import time
+
+from hivetrain.coordinator.checkpointer import Checkpointer
+from hivetrain.coordinator.divergence import Divergences
+from hivetrain.coordinator.publisher import Publisher
+from hivetrain.coordinator.reporter import Reporter
+from hivetrain.coordinator.saved_model import SavedModel
+from hivetrain.coordinator.signals import DeferredStop
+from hivetrain.coordinator.step_metrics import StepMetrics
+from hivetrain.coordinator.throughput import Throughput
+from hivetrain.errors import CheckpointError, ConfigError
+from hivetrain.protocol.commit import Commit
+from hivetrain.swarm.orders import take_orders
+from hivetrain.swarm.participant import Participant
+
+logger = logging.getLogger(__name__)
+
+_STOP_CHECK_SECONDS = 0.25
+_FIRST_STALL_SECONDS = 60.0
+_STALLED = (
+    "No step for %.0f s, with %d trainers. Either a step takes that long, or min_peers is not met, "
+    "or their gradients are not finite; look at a trainer's log"
+)
+# A leader whose weights are not finite commits no further than this, so past it the fault is this replica's alone.
+_STEPS_PAST_DIVERGENCE = 10
+
+
+class Keeper:
+    def __init__(
+        self,
+        participant: Participant,
+        saved: SavedModel,
+        checkpointer: Checkpointer,
+        publisher: Publisher,
+        reporter: Reporter,
+        throughput: Throughput,
+    ) -> None:
+        self._participant = participant
+        self._context = participant.context
+        self._saved = saved
+        self._checkpointer = checkpointer
+        self._publisher = publisher
+        self._reporter = reporter
+        self._throughput = throughput
+        self._divergences = Divergences(checkpointer.interval)
+        # Where the records have got to, and the last step at which the replica was finite.
+        self._head = self._context.replica.head
+        self._sound_step = self._head.step
+        self._quiet_since, self._patience = time.monotonic(), _FIRST_STALL_SECONDS
+
+    def start(self, downloaded: bool) -> None:
+        with DeferredStop():
+            self._realign(downloaded)
+        take_orders(self._context, self._obey)
+
+    def run(self) -> None:
+        """Return at the last step. A stop signal reaches its handler after the replica has been saved."""
+        participant = self._participant
+        while True:
+            with DeferredStop() as stop:
+                while participant.in_sync and not (stop.requested or self._is_over()):
+                    self._take_turn()
+                if stop.requested or participant.in_sync:
+                    return self._finish()
+            # Outside the block, since a download may be long and leaves nothing to save.
+            participant.resync_if_stale(even_if_finished=True)
+            with DeferredStop():
+                self._realign(downloaded=True)
+
+    def _is_over(self) -> bool:
+        return self._participant.finished and not self._participant.diverged
+
+    def _take_turn(self) -> None:
+        participant, context = self._participant, self._context
+        self._mind_duty()
+        participant.check_gradients(self._saved.has_usable_gradients)
+        if participant.diverged and context.leads:
+            return self._roll_back_divergence()
+        if participant.diverged and context.replica.step > self._sound_step + _STEPS_PAST_DIVERGENCE:
+            return participant.distrust_state()
+        commit = participant.apply_next(timeout=_STOP_CHECK_SECONDS)
+        if not participant.in_sync:
+            return
+        if commit is not None and commit.parent == self._head.hash:
+            self._record(commit)
+        elif context.replica.head != self._head:
+            # A takeover has loaded a member's snapshot.
+            self._realign(downloaded=True)
+        elif (quiet := time.monotonic() - self._quiet_since) > self._patience and context.leads:
+            self._patience = 2 * quiet
+            logger.warning(_STALLED, quiet, len(participant.members))
+
+    def _record(self, commit: Commit) -> None:
+        # A contributor may have left by now, as they all do at the last step.
+        members = {*self._participant.members, *(share.peer for share in commit.shares)}
+        self._reporter.report(StepMetrics.of(commit, self._throughput.samples_per_second(members)))
+        self._head, self._quiet_since = self._context.replica.head, time.monotonic()
+        if not self._participant.diverged:
+            self._sound_step = commit.step
+            self._checkpointer.save_if_due()
+
+    def _realign(self, downloaded: bool) -> None:
+        """Bring the records to where the replica is."""
+        checkpointer, participant = self._checkpointer, self._participant
+        self._head, self._quiet_since = self._context.replica.head, time.monotonic()
+        self._sound_step = self._head.step
+        checkpointer.realign()
+        self._reporter.resume_at(
+            self._head.step, checkpointer.saved_step, lambda step: StepMetrics.of(participant.commit_at(step))
+        )
+        if participant.diverged or not participant.in_sync:
+            return
+        # The stored updates do not lead to a state that was downloaded, so a restart needs a checkpoint of it.
+        (checkpointer.try_to_save if downloaded else checkpointer.save_if_due)()
+
+    def _mind_duty(self) -> None:
+        if self._context.leads and not self._publisher.on_duty and not self._participant.diverged:
+            # Behind the last leader's steps, this one might publish an older checkpoint than that one did.
+            if self._context.replica.step >= self._context.log.head.step or self._signed(self._head.step):
+                self._take_duty()
+        elif self._publisher.on_duty and not self._context.leads:
+            self._publisher.leave_duty()
+
+    def _signed(self, step: int) -> bool:
+        try:
+            return self._context.log.signed_at(step).signer.peer_id == self._context.peer.peer_id
+        except CheckpointError:
+            return False
+
+    def _take_duty(self) -> None:
+        if not self._signed(self._head.step):
+            self._checkpointer.try_to_save()
+        self._publisher.take_duty(self._context.succession.term.rollbacks)
+
+    def _finish(self) -> None:
+        participant, context = self._participant, self._context
+        if participant.in_sync and not participant.diverged:
+            self._checkpointer.save()
+            if participant.finished and context.log.head.step > context.replica.step and not context.leads:
+                raise ConfigError(
+                    f"a standby has led the run to step {context.log.head.step}, which is past max_steps; "
+                    "start again with a --max_steps that is well beyond it"
+                )
+            is_founder = context.manifest.founder == context.peer.peer_id
+            if not self._publisher.on_duty and (context.leads or (is_founder and participant.finished)):
+                self._publisher.take_duty(context.succession.term.rollbacks)
+        logger.info("The run is finished at step %d" if self._is_over() else "Stopping at step %d", self._head.step)
+
+    def _roll_back_divergence(self) -> None:
+        diverged_at = self._context.replica.step
+        steps = self._checkpointer.steps_to_go_back_to() if self._checkpointer.enabled else []
+        target = self._divergences.target(diverged_at, steps)
+        logger.warning("The run has diverged at step %d; rolling back to step %d", diverged_at, target)
+        self._roll_back(target)
+
+    def _obey(self, step: int) -> None:
+        self._checkpointer.require_step(step)
+        logger.warning("Rolling back from step %d to step %d, on the organiser's order", self._head.step, step)
+        self._roll_back(step)
+
+    def _roll_back(self, step: int) -> None:
+        self._participant.roll_back(lambda: self._checkpointer.restore(step))
+        self._realign(downloaded=False)

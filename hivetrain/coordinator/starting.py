@@ -1,0 +1,151 @@
+"""Brings a coordinator into its run, as the founder or as a standby, from the newest checkpoint that it has."""
+
+import logging
+import shutil
+from contextlib import ExitStack
+from typing import NamedTuple
+
+from transformers.utils.logging import disable_progress_bar
+
+from hivetrain.checkpoints.header import Checkpoint
+from hivetrain.checkpoints.progress import lineage_of
+from hivetrain.checkpoints.source import fetch_checkpoint
+from hivetrain.checkpoints.store import CheckpointStore
+from hivetrain.config.arguments import CoordinatorArguments
+from hivetrain.config.base import quote
+from hivetrain.coordinator.folder import RunFolder
+from hivetrain.coordinator.saved_model import SavedModel
+from hivetrain.display import DownloadDisplay
+from hivetrain.errors import ConfigError, MismatchError, NetworkError
+from hivetrain.protocol.ledger import Accounts
+from hivetrain.protocol.manifest import Manifest
+from hivetrain.swarm.entering import found_run, join_run
+from hivetrain.swarm.folder import StateFolder
+from hivetrain.swarm.participant import Participant
+from hivetrain.swarm.peer import Peer
+from hivetrain.tasks import Task, load_task, prepare_job
+from hivetrain.tasks.fetch import fetch_task
+from hivetrain.tasks.optimizers import MaxSteps
+
+logger = logging.getLogger(__name__)
+
+# A standby that has the run on disk looks this long for its peers, before it goes on without them.
+_STORED_RUN_SECONDS = 8.0
+
+
+class Started(NamedTuple):
+    participant: Participant
+    saved: SavedModel
+    # Whether the replica's state came from a peer.
+    downloaded: bool
+
+
+class Starting:
+    """The peer that it opens stays on `stack`."""
+
+    def __init__(
+        self, arguments: CoordinatorArguments, folder: RunFolder, store: CheckpointStore, stack: ExitStack
+    ) -> None:
+        self._arguments = arguments
+        self._folder = folder
+        self._store = store
+        self._stack = stack
+        self._state = StateFolder(folder.state_dir, round(arguments.keep_updates_gb * 1e9))
+        self._stored = self._state.read_run()
+
+    def found(self) -> Started:
+        arguments = self._arguments
+        job, paths = prepare_job(arguments.job_settings(), self._folder.files_dir)
+        manifest = self._stored.manifest if self._stored else None
+        saved, accounts = self._restore(load_task(job, paths), arguments.max_steps, manifest, founds=True)
+        peer = self._open_peer()
+        if manifest is not None and manifest.founder != peer.peer_id:
+            raise MismatchError(
+                f"{self._folder.path} holds a run that {manifest.founder} founded, and this peer is {peer.peer_id}; "
+                "pass --standby if the folder is a standby's, or else the founder's key as --identity_path"
+            )
+        files = {label: peer.share_file(path) for label, path in paths.items()}
+        settings = arguments.run_settings()
+        participant = found_run(
+            peer, saved.replica, settings, job=job, files=files, folder=self._state, accounts=accounts, trains=False
+        )
+        return Started(participant, saved, participant.resyncs > 0)
+
+    def stand_by(self) -> Started:
+        peer = self._open_peer()
+        manifest = self._find_run(peer)
+        self._folder.remember(peer.listen_maddrs, manifest.settings.run_id)
+        if not manifest.may_lead(peer.peer_id):
+            named = [each for each in manifest.settings.standbys or () if each != "none"]
+            logger.warning(
+                "The run does not name this standby, so it will keep checkpoints but cannot take over. "
+                "Restart the first coordinator with --standbys %s",
+                ",".join([*named, peer.peer_id]),
+            )
+        task = fetch_task(peer, self._folder.files_dir)
+        saved, accounts = self._restore(task, lambda: peer.run_settings().max_steps, manifest, founds=False)
+        is_new = saved.replica.step == 0
+        with DownloadDisplay("the model") as download:
+            participant = join_run(
+                peer, saved.replica, download.show, folder=self._state, accounts=accounts, trains=False
+            )
+        return Started(participant, saved, is_new or participant.resyncs > 0)
+
+    def _open_peer(self) -> Peer:
+        return self._stack.enter_context(Peer(self._folder.at_same_address(self._arguments.peer_settings())))
+
+    def _find_run(self, peer: Peer) -> Manifest:
+        stored = self._stored
+        if stored is not None and stored.manifest.founder == peer.peer_id:
+            raise ConfigError(f"{self._folder.path} is the founder's folder; give the standby its own --output_dir")
+        can_go_alone = stored is not None and stored.manifest.may_lead(peer.peer_id) and self._store.newest()
+        peer.use_address_book(self._state.book_path)
+        try:
+            manifest = peer.find_run(self._arguments.run_id or None, _STORED_RUN_SECONDS if can_go_alone else None)
+        except NetworkError:
+            if stored is None or not can_go_alone:
+                raise
+            logger.warning("No peer of the run answers; going on from what %s holds", self._folder.path)
+            peer.assume_run(stored)
+            return stored.manifest
+        if stored is not None and stored.manifest.genesis != manifest.genesis:
+            raise MismatchError(
+                f"{self._folder.path} holds another run than the one at that address; pass a new --output_dir"
+            )
+        if not manifest.job:
+            raise MismatchError("this run trains its founder's own model, and its members are its standbys")
+        peer.find_reach()
+        peer.require_reach("a standby")
+        return manifest
+
+    def _restore(
+        self, task: Task, max_steps: MaxSteps, manifest: Manifest | None, founds: bool
+    ) -> tuple[SavedModel, Accounts]:
+        own = self._store.newest()
+        checkpoint = own or self._fetch(manifest)
+        if own is not None and self._arguments.resume_from is not None:
+            logger.info(
+                "%s has a checkpoint of its own, so --resume_from is not used; to go back, use `hivetrain rollback`",
+                self._folder.path,
+            )
+        saved = SavedModel(task, max_steps, initial_weights=founds and checkpoint is None)
+        if checkpoint is not None:
+            saved.load(checkpoint)
+            logger.info("Loaded the checkpoint of step %d", saved.replica.step)
+            # Only now, so that one of the wrong model is not left in the folder.
+            self._store.adopt(checkpoint)
+            shutil.rmtree(self._folder.download_dir, ignore_errors=True)
+        # From here on they would be drawn over the log at every checkpoint.
+        disable_progress_bar()
+        return saved, checkpoint.progress.accounts if checkpoint else {}
+
+    def _fetch(self, manifest: Manifest | None) -> Checkpoint | None:
+        if (source := self._arguments.resume_from) is None:
+            return None
+        checkpoint = fetch_checkpoint(source, self._folder.download_dir)
+        if manifest is not None and checkpoint.progress.lineage != lineage_of(manifest):
+            raise MismatchError(
+                f"--resume_from {quote(source)} is not a checkpoint of this run; "
+                "drop the flag or, to found a new run from it, pass a new --output_dir"
+            )
+        return checkpoint

@@ -1,0 +1,47 @@
+"""How much a peer may ask of another. docs/guarantees.md lists these for users."""
+
+from dataclasses import dataclass
+
+MAX_MEMBERS = 1024
+MAX_STANDBYS = 8
+MAX_STREAMS_PER_PEER = 32
+MAX_STREAMS = 4 * MAX_MEMBERS
+# A second. A peer keeps itself to half of each, so that a network that bunches them up does it no harm.
+STREAM_RATE = 200.0
+CONTROL_MESSAGE_RATE = 2000.0
+# Seconds' worth of a rate that may come at once.
+BURST_SECONDS = 5.0
+
+
+@dataclass
+class Allowance:
+    """A token bucket."""
+
+    rate: float
+    # When it will be full again.
+    full_at: float = 0.0
+
+    def wait(self, now: float) -> float:
+        """Seconds until `take` would succeed."""
+        return max(0.0, self.full_at - now - BURST_SECONDS)
+
+    def take(self, now: float) -> bool:
+        if self.wait(now):
+            return False
+        self.full_at = max(self.full_at, now) + 1 / self.rate
+        return True
+
+
+class Allowances:
+    """A bucket for each peer. Full ones are forgotten."""
+
+    def __init__(self, rate: float) -> None:
+        self._rate = rate
+        self._buckets: dict[str, Allowance] = {}
+        self._sweep_at = MAX_MEMBERS
+
+    def of(self, peer: str, now: float) -> Allowance:
+        if len(self._buckets) > self._sweep_at:
+            self._buckets = {owner: bucket for owner, bucket in self._buckets.items() if bucket.full_at > now}
+            self._sweep_at = MAX_MEMBERS + 2 * len(self._buckets)
+        return self._buckets.setdefault(peer, Allowance(self._rate))

@@ -1,0 +1,101 @@
+"""The ways into a run: founding one, resuming one from disk, and joining one."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+from hivetrain.config.run import RunSettings
+from hivetrain.errors import ConfigError, MismatchError
+from hivetrain.protocol.commit import Head, Term
+from hivetrain.protocol.ledger import Accounts
+from hivetrain.protocol.manifest import FileRef
+from hivetrain.swarm.commit_log import CommitLog
+from hivetrain.swarm.context import RunContext
+from hivetrain.swarm.discovery import Run
+from hivetrain.swarm.folder import StateFolder
+from hivetrain.swarm.founding import draft_manifest, resume_manifest
+from hivetrain.swarm.participant import Participant
+from hivetrain.swarm.peer import Peer
+from hivetrain.swarm.replica import Replica
+from hivetrain.swarm.requests import Progress
+
+
+def found_run(
+    peer: Peer,
+    replica: Replica,
+    settings: RunSettings,
+    *,
+    job: dict[str, Any] | None = None,
+    files: dict[str, FileRef] | None = None,
+    folder: StateFolder | None = None,
+    accounts: Accounts | None = None,
+    trains: bool = True,
+) -> Participant:
+    """Lead a new run from the replica's state or, if `folder` holds one, go on with that run.
+
+    `accounts` are those of the replica's step, for a log that has to start there.
+    """
+    if peer.settings.client_mode:
+        raise ConfigError("a peer in client mode cannot found a run, since nobody could reach it; drop client_mode")
+    stored = folder.read_run() if folder is not None else None
+    if settings.standbys is None:
+        standbys = stored.manifest.settings.standbys if stored else ["all" if trains else "none"]
+        settings = settings.model_copy(update={"standbys": standbys})
+    manifest = draft_manifest(peer.peer_id, replica, settings, job or {}, files or {}, durable=folder is not None)
+    if folder is not None and stored is not None:
+        manifest = resume_manifest(manifest, stored.manifest, str(folder.path))
+    run = Run(manifest, peer.node.identity.sign(manifest), (peer.node.contact,))
+    if replica.step == 0:
+        replica.head = Head(step=0, hash=bytes.fromhex(manifest.genesis))
+    participant = _participant(peer, run, replica, folder, accounts or {}, trains)
+    participant.context.former = stored.manifest if stored else None
+    is_new = stored is None and participant.context.log.head == replica.head
+    return _started(participant, participant.found if is_new else participant.resume)
+
+
+def join_run(
+    peer: Peer,
+    replica: Replica,
+    on_download: Progress | None = None,
+    *,
+    folder: StateFolder | None = None,
+    accounts: Accounts | None = None,
+    trains: bool = True,
+) -> Participant:
+    """Take part in `peer.run`. Returns with the run's state loaded.
+
+    A replica past step 0 holds a checkpoint. It is this peer's own if there is a `folder`, and is checked otherwise.
+    """
+    assert peer.run is not None
+    if (difference := replica.blueprint().first_difference(peer.run.manifest.blueprint)) is not None:
+        raise MismatchError(f"cannot join the run: {difference}; build the model and optimizer as its founder does")
+    participant = _participant(peer, peer.run, replica, folder, accounts or {}, trains, on_download)
+    return _started(participant, participant.resume if folder is not None and replica.step else participant.join)
+
+
+def _participant(
+    peer: Peer,
+    run: Run,
+    replica: Replica,
+    folder: StateFolder | None,
+    accounts: Accounts,
+    trains: bool,
+    on_download: Progress | None = None,
+) -> Participant:
+    term = Term()
+    if folder is not None:
+        folder.write_manifest(run.signed)
+        peer.use_address_book(folder.book_path)
+        term = folder.read_term()
+    log = CommitLog(replica.head, accounts, folder.log_path if folder else None)
+    if replica.head in log:
+        term = Term(number=term.number, rollbacks=max(term.rollbacks, log.rollbacks_at(replica.step)))
+    return Participant(RunContext(peer, run, term, replica, log, folder), trains, accounts, on_download)
+
+
+def _started(participant: Participant, start: Callable[[], None]) -> Participant:
+    with contextlib.ExitStack() as on_failure:
+        on_failure.callback(participant.close)
+        start()
+        on_failure.pop_all()
+    return participant

@@ -1,0 +1,67 @@
+"""Both ends of the organiser's order to roll a run back, which only the founder's key can sign."""
+
+import asyncio
+import functools
+from collections.abc import Callable
+
+from hivetrain.errors import ConfigError, HivetrainError, NetworkError, ProtocolError
+from hivetrain.network.stream import RefusedError, Stream
+from hivetrain.protocol.commit import Term
+from hivetrain.protocol.messages import Contact, End, Heartbeat, Refusal, RollBack, RollbackOrder, Standing
+from hivetrain.protocol.signing import Identity
+from hivetrain.swarm.context import RunContext
+from hivetrain.swarm.peer import NOT_HERE, Peer
+from hivetrain.swarm.requests import ask, send_heartbeats
+
+
+def take_orders(context: RunContext, roll_back: Callable[[int], None]) -> None:
+    """`roll_back(step)` will be called in the caller's thread, between two steps."""
+
+    def obey(order: RollbackOrder) -> None:
+        if not context.leads or (order.genesis, order.term) != (context.manifest.genesis, context.succession.term):
+            raise ConfigError("the run's leader has just changed; try again")
+        roll_back(order.step)
+
+    async def answer(stream: Stream, request: RollBack) -> None:
+        reassuring = context.tasks.spawn(send_heartbeats(stream))
+        try:
+            order = context.run.founder.open(RollbackOrder, request.order)
+            await asyncio.wrap_future(context.inbox.ask_caller(functools.partial(obey, order)))
+            stream.send(End())
+        except HivetrainError as error:
+            stream.send(Refusal(reason=str(error)[:2000]))
+        finally:
+            reassuring.cancel()
+
+    context.peer.requests[RollBack] = answer
+
+
+def order_rollback(peer: Peer, founder: Identity, step: int) -> None:
+    """Return when the leader of `peer.run` has rolled it back."""
+    assert peer.run is not None
+    if founder.peer_id != peer.run.manifest.founder:
+        raise ConfigError(
+            f"that key is {founder.peer_id}'s, and the run was founded by {peer.run.manifest.founder}; "
+            "give the first coordinator's --output_dir, or its key as --identity_path"
+        )
+    peer.runtime.run(_order_rollback(peer, peer.run.leaders[0], peer.run.manifest.genesis, founder, step))
+
+
+async def _order_rollback(peer: Peer, leader: Contact, genesis: str, founder: Identity, step: int) -> None:
+    # Of no run, so that the leader does not count this peer among its members.
+    question = Standing(genesis="", role="following", turn=None, term=Term(), step=0, samples=0, addresses=())
+    async with ask(peer.node, leader, question) as stream:
+        standing, _ = await stream.expect(Standing)
+    if standing.role != "leading":
+        raise NetworkError("the run is between two leaders; try again")
+    order = founder.sign(RollbackOrder(genesis=genesis, step=step, term=standing.term))
+    async with ask(peer.node, leader, RollBack(order=order)) as stream:
+        try:
+            while isinstance(answer := (await stream.answer())[0], Heartbeat):
+                pass
+        except RefusedError as error:
+            if str(error) == NOT_HERE.reason:
+                raise ConfigError("a trainer leads, and has no checkpoints; start the coordinator first") from None
+            raise ConfigError(f"the leader will not roll back: {error}") from None
+    if not isinstance(answer, End):
+        raise ProtocolError(f"the leader answered with {type(answer).__name__}")

@@ -1,0 +1,73 @@
+"""What every peer in a run has, whether or not it keeps a replica."""
+
+import dataclasses
+from collections.abc import Callable, Iterable
+
+from hivetrain.compression import get_codec
+from hivetrain.errors import MismatchError
+from hivetrain.protocol.commit import Term
+from hivetrain.protocol.limits import MAX_STANDBYS
+from hivetrain.protocol.manifest import Manifest
+from hivetrain.protocol.messages import Contact
+from hivetrain.protocol.partition import Partition
+from hivetrain.protocol.signing import Signed
+from hivetrain.protocol.succession import Succession
+from hivetrain.swarm.discovery import Run
+from hivetrain.swarm.peer import Peer
+from hivetrain.swarm.runtime import Tasks
+
+NEW_RUN = "the leader has founded a new run; start this peer again to join it"
+
+
+class Session:
+    def __init__(self, peer: Peer, run: Run, term: Term, on_error: Callable[[BaseException], None]) -> None:
+        self.peer = peer
+        self.node = peer.node
+        self.runtime = peer.runtime
+        self.run = run
+        # A restarted founder follows the standbys that it had named, until it leads and can tell the run of a change.
+        self.former: Manifest | None = None
+        self.codec = get_codec(run.manifest.settings.compression)
+        values = run.manifest.blueprint.trained_values
+        self.update_bytes = self.codec.encoded_size(values)
+        self.partition = Partition(values, self.codec.part_values, self.update_bytes)
+        self.tasks = Tasks(on_error)
+        founder = Contact(peer=run.manifest.founder, addresses=())
+        self.succession = Succession(peer.peer_id, founder, self.may_lead, term)
+        self.succession.remember(reversed(run.leaders))
+
+    @property
+    def manifest(self) -> Manifest:
+        return self.run.manifest
+
+    @property
+    def leads(self) -> bool:
+        return self.succession.role == "leading"
+
+    @property
+    def leader(self) -> Contact:
+        """The last one that this peer knew."""
+        return self.succession.leader or self.run.leaders[0]
+
+    def may_lead(self, peer: str) -> bool:
+        return self.manifest.may_lead(peer) or (self.former is not None and self.former.may_lead(peer))
+
+    def is_last(self, step: int) -> bool:
+        max_steps = self.manifest.settings.max_steps
+        return max_steps is not None and step >= max_steps
+
+    def adopt(self, signed: Signed) -> None:
+        """A restarted founder may have changed settings such as `max_steps`."""
+        manifest = self.run.founder.open(Manifest, signed)
+        if manifest.genesis != self.manifest.genesis:
+            raise MismatchError(NEW_RUN)
+        if manifest.revision > self.manifest.revision:
+            self.run = dataclasses.replace(self.run, manifest=manifest, signed=signed)
+
+    def share_contacts(self, members: Iterable[Contact] = ()) -> None:
+        """Pass on whom this peer knows: to joiners, and to its own next start."""
+        succession, leader = self.succession, self.leader
+        founder = [contact for contact in succession.contacts if contact.peer == self.manifest.founder]
+        leaders = {c.peer: c for c in (leader, *founder, *succession.roll.standbys)} | {leader.peer: leader}
+        self.peer.run = self.run = dataclasses.replace(self.run, leaders=tuple(leaders.values())[: 2 * MAX_STANDBYS])
+        self.peer.remember([*members, *succession.roll.others, *succession.contacts, *reversed(self.run.leaders)])

@@ -1,0 +1,84 @@
+"""How the leader answers a hello: whether the peer may come in, and what it needs in order to follow."""
+
+import random
+
+from hivetrain.network.stream import MAX_PAYLOAD, Stream
+from hivetrain.protocol.commit import Head
+from hivetrain.protocol.limits import MAX_MEMBERS
+from hivetrain.protocol.messages import Committed, Contact, Hello, Refusal, Rewind, Welcome
+from hivetrain.protocol.roster import Roster
+from hivetrain.swarm.context import RunContext
+
+_DONORS_OFFERED = 4
+
+
+class Welcoming:
+    def __init__(self, context: RunContext, roster: Roster) -> None:
+        self._context = context
+        self._roster = roster
+
+    def objection(self, peer: str, hello: Hello) -> Refusal | None:
+        seat = self._roster.seats.get(peer)
+        if seat is not None and seat.hello.instance != hello.instance:
+            return Refusal(reason="another peer is in the run with a copy of its identity file; give each peer its own")
+        if seat is None and len(self._roster.seats) > MAX_MEMBERS:
+            return Refusal(reason=f"the run is full, with {MAX_MEMBERS} members; try again later", final=True)
+        return None
+
+    async def send_history(self, stream: Stream, logged: tuple[Head, ...]) -> None:
+        """Bring the peer's log level with this one. It is level only until the loop's next turn."""
+        log = self._context.log
+        shared = next((head for head in logged if head in log), None)
+        stream.send(Rewind(head=shared or log.base, accounts={} if shared else log.base_accounts))
+        step = (shared or log.base).step
+        while step < log.head.step:
+            step += 1
+            stream.send(Committed(commit=log.signed_at(step)))
+            if stream.queued > MAX_PAYLOAD or step % 256 == 0:
+                await stream.flush()
+
+    def welcome(self, stream: Stream, hello: Hello) -> None:
+        context, log, peer = self._context, self._context.log, stream.peer
+        head = log.head if hello.auxiliary else hello.head
+        forked = head is not None and head.step >= log.base.step and head not in log
+        donors: tuple[Contact, ...] = ()
+        if head is None or head not in log or not self._can_replay_from(head.step):
+            head, donors = context.replica.head, self._donors(peer)
+        accounts = log.accounts_at(head.step)
+        samples, position = accounts.get(peer, (0, 0))
+        if (signed_for := self._roster.position_of(peer)) > position:
+            accounts[peer] = samples, signed_for
+        stream.send(
+            Welcome(
+                manifest=context.run.signed,
+                term=context.succession.term,
+                head=head,
+                donors=donors,
+                forked=forked,
+                run_step=log.head.step,
+                accounts=accounts if context.may_lead(peer) else {peer: accounts.get(peer, (0, 0))},
+                groups=context.replica.schedule.options_after(log.head.step, log.loss_at),
+            )
+        )
+        for step in range(head.step + 1, log.head.step + 1):
+            stream.send(Committed(commit=log.signed_at(step)))
+
+    def _can_replay_from(self, step: int) -> bool:
+        context = self._context
+        on_disk = context.folder is not None and context.folder.has_update(step + 1)
+        return step >= context.replica.step or context.inbox.find(step + 1) is not None or on_disk
+
+    def _donors(self, joiner: str) -> tuple[Contact, ...]:
+        """Some members, then the leader. A member that is ahead of the leader's replica could not be checked."""
+        context = self._context
+        able = [
+            seat.contact
+            for peer, seat in self._roster.seats.items()
+            if seat.in_sync and seat.contact.addresses and not seat.hello.auxiliary
+            if peer not in (joiner, context.peer.peer_id)
+        ]
+        if context.log.head.step - context.replica.step > 1:
+            able = []
+        random.SystemRandom().shuffle(able)
+        able.sort(key=lambda contact: not contact.is_direct)
+        return (*able[:_DONORS_OFFERED], context.node.contact)

@@ -1,0 +1,20 @@
+"""`--auxiliary`: lends a run this machine's bandwidth, and none of its compute."""
+
+import logging
+
+from hivetrain.config.arguments import TrainerArguments
+from hivetrain.config.base import quote
+from hivetrain.swarm.auxiliary import Auxiliary
+from hivetrain.trainer.arrival import arrive
+from hivetrain.trainer.workspace import open_workspace
+
+logger = logging.getLogger(__name__)
+
+
+def run_auxiliary(arguments: TrainerArguments) -> None:
+    with open_workspace(arguments) as workspace, arrive(arguments, workspace) as peer:
+        peer.require_reach("an auxiliary peer")
+        logger.info("Serving %s as the auxiliary peer %s", quote(peer.run_settings().run_id), peer.addresses[0])
+        auxiliary = Auxiliary(peer)
+        auxiliary.run()
+        logger.info("The run ended at step %d, with %d parts reduced here", auxiliary.step, auxiliary.parts_reduced)

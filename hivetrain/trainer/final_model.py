@@ -1,0 +1,20 @@
+"""Saves the model of a run that has ended under a trainer, since no coordinator may have it."""
+
+import logging
+from pathlib import Path
+
+from transformers import PreTrainedModel
+
+from hivetrain.checkpoints.progress import progress_at
+from hivetrain.checkpoints.store import CheckpointStore
+from hivetrain.swarm.context import RunContext
+from hivetrain.tasks import Task
+
+logger = logging.getLogger(__name__)
+
+
+def keep_final_model(context: RunContext, model: PreTrainedModel, task: Task, folder: Path) -> None:
+    replica = context.replica
+    progress = progress_at(replica.step, replica.step - 1, context.log, context.manifest)
+    saved = CheckpointStore(folder, keep=1).save(model, task.tokenizer, replica.training_state(), progress)
+    logger.warning("The run ended while its coordinator was away; send the organiser the model in %s", saved.folder)

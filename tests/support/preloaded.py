@@ -1,0 +1,45 @@
+"""What the fork server of warm.py runs first: the commands' imports, behind a wall clock that a child can shift."""
+
+import asyncio
+import importlib
+import os
+import sys
+import time
+
+from tests.support.fake_hub import TOKEN, client_constants
+
+_true_time = time.time
+_clock_offset = 0.0
+# Before hivemind is imported, since it keeps the function.
+time.time = lambda: _true_time() + _clock_offset
+
+os.environ.setdefault("HIVEMIND_LOGLEVEL", "WARNING")
+for name in ("hivetrain.cli", "hivetrain.coordinator.lead", "hivetrain.trainer.run"):
+    importlib.import_module(name)
+importlib.import_module("transformers.models.llama.modeling_llama")
+
+
+def _once_the_leader_is_lost(run):
+    async def stalled(download):
+        while download._context.succession.role == "following":
+            await asyncio.sleep(0.05)
+        return await run(download)
+
+    return stalled
+
+
+def run_command(words, log_path, clock_offset=0, host=None, hub_url=None, stall_downloads=False):
+    global _clock_offset
+    _clock_offset = clock_offset
+    if host is not None:
+        host.enter()
+    if hub_url is not None:
+        vars(importlib.import_module("huggingface_hub.constants")).update(client_constants(hub_url))
+        os.environ["HF_TOKEN"] = TOKEN
+    if stall_downloads:
+        download = sys.modules["hivetrain.swarm.snapshots"].SnapshotDownload
+        download.run = _once_the_leader_is_lost(download.run)
+    with open(log_path, "a") as log:
+        for stream in (sys.stdout, sys.stderr):
+            os.dup2(log.fileno(), stream.fileno())
+    sys.exit(sys.modules["hivetrain.cli"].main(words))

@@ -1,0 +1,163 @@
+"""A joiner's download: bad donors, broken transfers, and the donor's own rounds."""
+
+import asyncio
+import threading
+
+import pytest
+import torch
+
+from hivetrain.errors import NetworkError, SyncError
+from hivetrain.network.stream import Stream
+from hivetrain.protocol.messages import Chunk, GetSnapshot
+from hivetrain.swarm import snapshots
+from hivetrain.swarm.inbox import Sync
+from hivetrain.swarm.replica import Replica
+from tests.support.swarm import assert_identical, build_model, one_round, wait_until
+
+
+def server_of(trainer):
+    return trainer.participant.context.peer.requests[GetSnapshot].__self__._snapshots
+
+
+@pytest.fixture
+def on_chunk(monkeypatch):
+    """Calls a hook with the stream and the count of chunks, before each that a donor sends."""
+
+    def install(hook):
+        send, sent = Stream.send, []
+
+        def watched(stream, message, payload=None):
+            if isinstance(message, Chunk) and payload is not None and not stream.closed:
+                hook(stream, len(sent))
+                sent.append(payload.nbytes)
+            send(stream, message, payload)
+
+        monkeypatch.setattr(Stream, "send", watched)
+        return sent
+
+    return install
+
+
+FORGERIES = {
+    "a weight": lambda snapshot: snapshot["weights"][0][0, :1].add_(0.01),
+    "a shape": lambda snapshot: snapshot["weights"].__setitem__(0, torch.zeros(3)),
+    "a moment": lambda snapshot: snapshot["state"][0].pop("exp_avg"),
+}
+
+
+def test_three_donors_that_forge_are_passed_over_and_a_fourth_works(swarm, monkeypatch, caplog):
+    founder, *donors = swarm.add(target_batch_size=8), *(swarm.add() for _ in range(4))
+    one_round([founder], donors)
+    honest, forgeries = Replica.snapshot, list(FORGERIES.values())
+
+    def forged(replica):
+        snapshot = honest(replica)
+        if forgeries:
+            forgeries.pop()(snapshot)
+        return snapshot
+
+    monkeypatch.setattr(Replica, "snapshot", forged)
+    swarm.add()
+    assert sum(f"Cannot take the run's state from {donor.opt.peer_id}" in caplog.text for donor in donors) == 3
+    assert_identical(swarm.trainers)
+
+
+def test_a_donor_that_dies_halfway_is_passed_over(swarm, on_chunk, caplog):
+    founder, donor = swarm.add(target_batch_size=8), swarm.add()
+    one_round([founder], [donor])
+    on_chunk(lambda stream, count: count == 6 and (donor.crash(), stream.close()))
+    joiner = swarm.add()
+    assert f"Cannot take the run's state from {donor.opt.peer_id}" in caplog.text
+    assert_identical([founder, joiner])
+
+
+def test_a_broken_transfer_goes_on_from_where_it_stopped(swarm, on_chunk, monkeypatch, caplog):
+    founder = swarm.add(target_batch_size=8)
+    founder.micro_batch()
+    monkeypatch.setattr(snapshots, "_WINDOW", 0)
+    whole = on_chunk(lambda stream, count: None)
+    swarm.add().opt.close()
+    chunks = len(whole)
+    broken = on_chunk(lambda stream, count: count in (4, 9) and stream.close())
+    joiner = swarm.add()
+    assert len(broken) == chunks + 2
+    assert "Cannot take" not in caplog.text
+    assert_identical([founder, joiner])
+
+
+def test_a_download_goes_on_past_every_timeout_while_the_donor_trains(swarm, monkeypatch):
+    founder = swarm.add(target_batch_size=8)
+    founder.micro_batch()
+    monkeypatch.setattr(snapshots, "_WINDOW", 0)
+    send, steps_at_chunks = Stream.send, []
+
+    def acknowledge_late(stream, message, payload=None):
+        if isinstance(message, Chunk) and payload is None:
+            steps_at_chunks.append(founder.opt.global_step)
+            asyncio.get_running_loop().call_later(0.2, send, stream, message)
+        else:
+            send(stream, message, payload)
+
+    monkeypatch.setattr(Stream, "send", acknowledge_late)
+    joining = swarm.start(lambda: swarm.add(join_timeout=1, leader_timeout=1))
+    founder.train(until=lambda _: joining.done())
+    joining.result().catch_up(founder.opt.global_step)
+    assert len(set(steps_at_chunks)) > 2
+    assert_identical(swarm.trainers)
+
+
+def test_a_fresh_joiner_that_is_left_alone_does_not_lead(swarm, on_chunk):
+    founder = swarm.add(target_batch_size=8)
+    founder.micro_batch()
+    on_chunk(lambda stream, count: count == 1 and (founder.crash(), stream.close()))
+    model = build_model(5)
+    with pytest.raises(NetworkError, match="no standby has taken over"):
+        swarm.add(model, leader_timeout=2)
+    assert all(map(torch.equal, model.parameters(), build_model(5).parameters()))
+
+
+def test_a_joiner_whose_leader_dies_gets_the_state_from_the_next(swarm, on_chunk):
+    founder, standby = swarm.add(target_batch_size=8), swarm.add()
+    one_round([founder], [standby])
+    wait_until(lambda: standby.standbys)
+    struck = threading.Event()
+    on_chunk(lambda stream, count: count == 1 and (founder.crash(), struck.set()))
+    joiner = swarm.add()
+    assert struck.is_set()
+    assert one_round([joiner], [standby]).step == 2
+    assert_identical([standby, joiner])
+
+
+def test_joiners_queue_at_a_busy_leader(swarm, monkeypatch):
+    founder = swarm.add()
+    queue = server_of(founder)._slots
+    runtime, traffic = founder.participant.context.runtime, founder.participant.context.node.traffic
+    for _ in range(2):
+        runtime.run(queue.acquire())
+    monkeypatch.setattr(snapshots, "copy_seconds", lambda blueprint: 0)
+    joining = swarm.start(swarm.add)
+    wait_until(lambda: queue._waiters)
+    asked, heartbeat_bytes = traffic.sent, 20
+    wait_until(lambda: traffic.sent >= asked + 4 * heartbeat_bytes)
+    assert len(queue._waiters) == 1
+    runtime.loop.call_soon_threadsafe(queue.release)
+    joining.result()
+    assert_identical(swarm.trainers)
+
+
+def test_a_joiner_that_cannot_keep_up_states_the_bandwidth_that_it_has_and_needs(swarm, monkeypatch):
+    founder = swarm.add(target_batch_size=8)
+    monkeypatch.setattr("hivetrain.swarm.context._SMALLEST_BACKLOG_BYTES", 0)
+    monkeypatch.setattr("hivetrain.swarm.context._BACKLOG_BYTES_PER_VALUE", 2)
+    receive = snapshots.SnapshotDownload._receive
+
+    async def receive_too_late(download):
+        while download._context.inbox.sync is Sync.SYNCING:
+            await asyncio.sleep(0.01)
+        await receive(download)
+
+    monkeypatch.setattr(snapshots.SnapshotDownload, "_receive", receive_too_late)
+    joining = swarm.start(swarm.add)
+    founder.train(until=lambda _: joining.done())
+    with pytest.raises(SyncError, match=r"received [\d.]+ Mbit/s, and needs more than the [\d.]+ Mbit/s"):
+        joining.result()

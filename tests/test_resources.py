@@ -1,0 +1,99 @@
+"""What goes on for weeks must not pile anything up."""
+
+import contextlib
+import gc
+import sys
+import tempfile
+import time
+from typing import NamedTuple
+
+import psutil
+import pytest
+from hivemind.utils.timed_storage import HeapEntry
+
+from hivetrain.config.peer import PeerSettings
+from hivetrain.network.stream import Stream
+from hivetrain.protocol.messages import Contribution
+from hivetrain.swarm.metrics import PeerMetrics
+from hivetrain.swarm.peer import Peer
+from tests.support.swarm import LOOPBACK, wait_until
+
+
+class Usage(NamedTuple):
+    megabytes: float
+    objects: int
+    descriptors: int
+    temporary_files: int
+
+
+def is_about_to_expire(thing):
+    """hivemind notes each reading of a record until that record's life is over, and sweeps at the next reading."""
+    return type(thing) is HeapEntry and thing.expiration_time > time.time() - 5
+
+
+@pytest.fixture
+def usage(tmp_path_factory, monkeypatch):
+    """Measures this process and its daemons."""
+    temporary = tmp_path_factory.mktemp("t")
+    monkeypatch.setattr(tempfile, "tempdir", str(temporary))
+
+    def measure():
+        gc.collect()
+        family = [psutil.Process(), *psutil.Process().children(recursive=True)]
+        return Usage(
+            megabytes=sum(each.memory_info().rss for each in family) / 1e6,
+            objects=sum(not is_about_to_expire(each) for each in gc.get_objects()),
+            descriptors=sum(each.num_fds() for each in family),
+            temporary_files=len(list(temporary.rglob("*"))),
+        )
+
+    return measure
+
+
+def assert_flat(before, after, allowance):
+    growth = Usage(*(late - early for early, late in zip(before, after, strict=True)))
+    assert all(grown <= allowed for grown, allowed in zip(growth, allowance, strict=True)), growth
+
+
+def test_a_hundred_rounds_that_time_out(usage, swarm, monkeypatch):
+    """Each seals 1.6 MB, which never arrives. Clocks tick faster here, so that a round is soon over."""
+    for name, module in list(sys.modules.items()):
+        if name.startswith("hivetrain.") and hasattr(module, "TICK_SECONDS"):
+            monkeypatch.setattr(module, "TICK_SECONDS", 0.01)
+    lost_rounds, send = set(), Stream.send
+
+    def lose_contributions(stream, message, payload=None):
+        if isinstance(message, Contribution):
+            lost_rounds.add(message.round)
+        else:
+            send(stream, message, payload)
+
+    swarm.add(target_batch_size=8, averaging_timeout=0.02, compression="none")
+    member = swarm.add(client_mode=True)
+    with monkeypatch.context() as fault:
+        fault.setattr(Stream, "send", lose_contributions)
+        member.train(until=lambda _: len(lost_rounds) >= 10)
+        before = usage()
+        member.train(until=lambda _: len(lost_rounds) >= 110)
+        assert_flat(before, usage(), Usage(megabytes=30, objects=1000, descriptors=6, temporary_files=0))
+    assert member.opt.global_step == 0
+    member.train(until=lambda trainer: trainer.opt.global_step >= 1)
+
+
+def test_ten_thousand_metric_polls(usage):
+    with contextlib.ExitStack() as stack:
+        reader = stack.enter_context(Peer(PeerSettings.parse({"host_maddrs": LOOPBACK})))
+        board = reader.open_metrics("test")
+        writer = stack.enter_context(
+            Peer(PeerSettings.parse({"host_maddrs": LOOPBACK, "initial_peers": reader.addresses}))
+        )
+        metrics = PeerMetrics(step=3, samples_per_second=10, samples_accumulated=16, loss=4.5, mini_steps=2)
+        writer.open_metrics("test").publish(metrics)
+        wait_until(board.read)
+
+        def poll(times):
+            assert all(board.read() == {writer.peer_id: metrics} for _ in range(times))
+            return usage()
+
+        # The first ones bring the daemons' heaps to their working size.
+        assert_flat(poll(3000), poll(7000), Usage(megabytes=15, objects=1000, descriptors=6, temporary_files=0))
