@@ -1,0 +1,1 @@
+"""Drives the state machines of `hivetrain.protocol` through seeded schedules of faults: `python -m simulator`."""
