@@ -8,9 +8,11 @@ import sys
 from importlib.metadata import version
 from pathlib import Path
 
-from benchmarks import links
-from benchmarks.rows import ROWS, SHAPED_ROWS, Bench
+from benchmarks import fault_rows, links, rows
+from benchmarks.rows import Bench
 
+ROWS = rows.ROWS | fault_rows.ROWS
+SHAPED_ROWS = rows.SHAPED_ROWS | fault_rows.SHAPED_ROWS
 _BASELINE_REQUIREMENTS = Path(__file__).with_name("baseline-requirements.txt")
 
 

@@ -21,7 +21,7 @@ import psutil
 from benchmarks.links import Host, shaped_network
 
 ROOT = Path(__file__).parents[1]
-_TRIAL_SECONDS = 900
+_TRIAL_SECONDS = 2400
 
 Report = dict[str, Any]
 
@@ -76,7 +76,7 @@ def _end_group(group: int) -> None:
                 process.kill()
 
 
-def _enter_namespace(name: str) -> None:
+def enter_namespace(name: str) -> None:
     with open(f"/run/netns/{name}") as namespace:
         if ctypes.CDLL(None, use_errno=True).setns(namespace.fileno(), 0):
             raise OSError(ctypes.get_errno(), f"cannot enter the network namespace {name}")
@@ -91,7 +91,7 @@ def _main(function: str, hosts: list[list[Any]], arguments: dict[str, Any], resu
     def peer(rank: int, host: Host) -> None:
         try:
             if host.namespace:
-                _enter_namespace(host.namespace)
+                enter_namespace(host.namespace)
             seat = Seat(rank, len(hosts), [f"/ip4/{host.ip}/tcp/0"], barrier, letters)
             reports.put((rank, work(seat, **arguments)))
         except Exception:  # noqa: BLE001

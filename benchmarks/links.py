@@ -9,14 +9,16 @@ import contextlib
 import fcntl
 import os
 import select
-import shutil
 import struct
 import subprocess
 import sys
 import time
 from collections import deque
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import NamedTuple
+
+from benchmarks.namespaces import Namespace, why_no_namespaces
 
 ROUND_TRIP_SECONDS = 0.040
 
@@ -28,49 +30,40 @@ _CHECKSUM_AND_TSO4 = 0x01 | 0x02
 class Host(NamedTuple):
     namespace: str | None
     ip: str
+    router: str | None = None
+
+    def set_dropped(self, dropped: bool) -> None:
+        """Have the router discard every packet to and from this host, without a word, or stop that."""
+        for way in ("from", "to"):
+            rule = ["add" if dropped else "delete", way, self.ip, "priority", "1", "blackhole"]
+            subprocess.run(["ip", "-netns", str(self.router), "rule", *rule], check=True)
 
 
 def why_unavailable() -> str | None:
-    if sys.platform != "linux" or os.geteuid() != 0:
-        return "shaped links need root on Linux"
-    if not (shutil.which("ip") and shutil.which("tc") and os.path.exists("/dev/net/tun")):
-        return "shaped links need iproute2 and /dev/net/tun"
-    if subprocess.run(["unshare", "--net", "--mount", "true"], capture_output=True).returncode:
-        return "this machine does not allow network namespaces"
-    return None
-
-
-def _run(command: str) -> None:
-    subprocess.run(command.split(), check=True, stdout=subprocess.DEVNULL)
+    return why_no_namespaces() or (None if os.path.exists("/dev/net/tun") else "shaped links need /dev/net/tun")
 
 
 @contextlib.contextmanager
 def shaped_network(mbits: Sequence[float]) -> Iterator[list[Host]]:
     """One host for each rate, which holds in both directions. No packet can leave the namespaces."""
-    router = f"hivetrain-{os.getpid()}"
-    hosts = [Host(f"{router}-{index}", f"10.77.{index}.2") for index in range(len(mbits))]
     with contextlib.ExitStack() as stack:
-        for namespace in (router, *(host.namespace for host in hosts)):
-            _run(f"ip netns add {namespace}")
-            stack.callback(_run, f"ip netns delete {namespace}")
-            _run(f"ip -n {namespace} link set lo up")
-        settings = "ip_forward=1", "conf.all.rp_filter=0", "conf.default.rp_filter=0"
-        _run(f"ip netns exec {router} sysctl " + " ".join(f"net.ipv4.{setting}" for setting in settings))
-        delay = subprocess.Popen(["ip", "netns", "exec", router, sys.executable, __file__], stdout=subprocess.PIPE)
-        stack.enter_context(delay)
+        router = Namespace(stack)
+        for setting, value in (("ip_forward", 1), ("conf/all/rp_filter", 0), ("conf/default/rp_filter", 0)):
+            router.set_ipv4(setting, value)
+        command = [*router.prefix, sys.executable, "-m", __name__]
+        delay = stack.enter_context(subprocess.Popen(command, cwd=Path(__file__).parents[1], stdout=subprocess.PIPE))
         stack.callback(delay.kill)
         assert delay.stdout is not None
         delay.stdout.readline()
-        _run(f"ip -n {router} link set delay up txqueuelen 10000")
-        _run(f"ip -n {router} route add default dev delay table 100")
-        for index, (host, rate) in enumerate(zip(hosts, mbits, strict=True)):
-            _run(f"ip -n {router} link add port{index} type veth peer name eth0 netns {host.namespace}")
-            for namespace, device, last in ((router, f"port{index}", 1), (host.namespace, "eth0", 2)):
-                _run(f"ip -n {namespace} address add 10.77.{index}.{last}/24 dev {device}")
-                _run(f"ip -n {namespace} link set {device} up")
-                _run(f"tc -n {namespace} qdisc add dev {device} root tbf rate {rate}mbit burst 32kb latency 50ms")
-            _run(f"ip -n {host.namespace} route add 10.77.0.0/16 via 10.77.{index}.1")
-            _run(f"ip -n {router} rule add iif port{index} table 100")
+        router.run("ip link set delay up txqueuelen 10000")
+        router.run("ip route add default dev delay table 100")
+        hosts = []
+        for index, rate in enumerate(mbits):
+            host = Namespace(stack)
+            router.cable(f"port{index}", host, f"10.77.{index}", rate)
+            host.run(f"ip route add 10.77.0.0/16 via 10.77.{index}.1")
+            router.run(f"ip rule add iif port{index} table 100")
+            hosts.append(Host(host.name, f"10.77.{index}.2", router.name))
         yield hosts
 
 

@@ -95,10 +95,9 @@ def alone(seat: Seat, data: str, turns: int) -> Report:
         for _ in range(turns + 1):
             for name, step in (("plain", plain_step), ("ours", shared_step)):
                 started = time.monotonic()
-                for _ in range(5):
-                    step()
-                times[name].append((time.monotonic() - started) / 5)
-        assert opt.global_step == 5 * (turns + 1)
+                step()
+                times[name].append(time.monotonic() - started)
+        assert opt.global_step == turns + 1
     return {name: seconds[1:] for name, seconds in times.items()}
 
 

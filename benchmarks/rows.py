@@ -58,7 +58,7 @@ class Bench:
     baseline_pins: Path
 
     def trial(self, function: str, peers: int, **arguments: Any) -> list[Report]:
-        path = self.baseline_pins if function.startswith("stock") else None
+        path = self.baseline_pins if function.startswith("stock") or arguments.get("stock") else None
         return run_trial(f"benchmarks.{function}", peers, path=path, **arguments)
 
     def train(self, side: str, peers: int, steps: int, size: str = "reference", **arguments: Any) -> Training:
@@ -71,7 +71,7 @@ class Bench:
         return max(tried, key=lambda trial: trial[1].samples_per_second)
 
 
-def _round_seconds(reports: Sequence[Report], end: str = "end") -> float:
+def round_seconds(reports: Sequence[Report], end: str = "end") -> float:
     """From the first peer's start to the last one's end. The first round, which opens connections, is left out."""
     rounds = range(1, len(reports[0]["start"]))
     return median(max(r[end][i] for r in reports) - min(r["start"][i] for r in reports) for i in rounds)
@@ -86,11 +86,11 @@ def exchange(bench: Bench) -> Iterator[Line]:
             reports = bench.trial("ours:exchange", peers, rounds=6, **work)
             large = bench.trial("stock:exchange", peers, rounds=4, part_size_bytes=LARGE_PART_BYTES, **work)
             default = bench.trial("stock:exchange", peers, rounds=4, **work)
-            turns.append([_round_seconds(reports, "applied"), *map(_round_seconds, (reports, large, default))])
+            turns.append([round_seconds(reports, "applied"), *map(round_seconds, (reports, large, default))])
         applied, ours, tuned, defaults = map(median, zip(*turns, strict=True))
         with tempfile.TemporaryDirectory() as folder:
             streams = bench.trial("ours:raw_streams", peers, size=reports[0]["bytes"], rounds=10, folder=folder)
-        raw = _round_seconds(streams)
+        raw = round_seconds(streams)
         name, best = f"Exchange of 25M values, {peers} peers, {codec}", min(tuned, defaults)
         yield (
             name,
@@ -124,7 +124,7 @@ def computing(bench: Bench) -> Iterator[Line]:
 
 
 def alone(bench: Bench) -> Iterator[Line]:
-    (times,) = bench.trial("ours:alone", 1, data=bench.data, turns=15)
+    (times,) = bench.trial("ours:alone", 1, data=bench.data, turns=150)
     ratio = median(ours / plain for ours, plain in zip(times["ours"], times["plain"], strict=True))
     ours, plain = (f"{median(times[name]) * 1000:.1f} ms a step" for name in ("ours", "plain"))
     yield "One peer alone, batch 64", ours, f"a plain loop {plain}", f"{ratio - 1:+.1%}"
@@ -132,7 +132,7 @@ def alone(bench: Bench) -> Iterator[Line]:
 
 def links(bench: Bench) -> Iterator[Line]:
     reports = bench.trial("ours:exchange", 4, links=LINKS, values=5_000_000, rounds=12, compression="int8")
-    seconds, wire = _round_seconds(reports), reports[0]["bytes"] * 8e-6 / LINKS[0]
+    seconds, wire = round_seconds(reports), reports[0]["bytes"] * 8e-6 / LINKS[0]
     ratio = f"{(seconds - 4 * ROUND_TRIP_SECONDS) / wire:.2f}x, plus four round trips"
     yield "Links: exchange of 5M values, 4 peers", f"{seconds:.2f} s", f"bytes / bandwidth {wire:.2f} s", ratio
     work: dict[str, Any] = {"peers": 4, "size": "5M", "links": LINKS, "target_batch_size": 48}

@@ -58,7 +58,7 @@ def exchange(seat: Seat, values: int, rounds: int, compression: str, **options: 
     return report
 
 
-def _tuned(peers: int, matchmaking_time: float, refresh: float) -> dict[str, Any]:
+def tuned(peers: int, matchmaking_time: float, refresh: float) -> dict[str, Any]:
     return {
         "matchmaking_time": matchmaking_time,
         # It also averages the weights at every step by default, which doubles its traffic.
@@ -93,7 +93,7 @@ def train(
         batch_size_per_step=work.batch_size,
         grad_compression=_CODECS[compression](),
         state_averaging_compression=_CODECS[compression](),
-        **(_tuned(seat.peers, *tuning) if tuning else {}),
+        **(tuned(seat.peers, *tuning) if tuning else {}),
     )
     seat.barrier.wait()
     epochs: list[int] = []

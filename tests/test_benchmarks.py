@@ -26,6 +26,11 @@ def test_peers_train_across_shaped_links():
     assert [(report["steps"], report["samples"]) for report in reports] == [(3, 6), (3, 6)]
 
 
+def test_a_fault_trial_kills_a_leader_and_watches_the_survivors():
+    (report,) = run_trial("benchmarks.faults:strike", 1, fault="kill", leader=True, times=1)
+    assert [(record["identical"], record["resyncs"]) for record in report["records"]] == [(True, 0)]
+
+
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 def test_the_gpu_benchmark_runs(device):
     command = [sys.executable, "-m", "benchmarks.cuda", "--millions=1", f"--device={device}"]
