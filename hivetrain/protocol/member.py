@@ -44,6 +44,7 @@ Action = Seal | ToReducer | Fetch | Update
 @dataclass
 class _Round:
     plan: Plan | None
+    opened_at: float = 0.0
     reduced: dict[int, tuple[bytes, Payload]] = field(default_factory=dict)
     # A reducer is heard once about a part, or it could swap the bytes that the leader is about to commit.
     heard: set[tuple[str, int]] = field(default_factory=set)
@@ -92,7 +93,7 @@ class Member:
             raise ProtocolError("the leader's plan does not fit this peer's history")
         earlier = self.plan if self.plan is not None and self.plan.round == plan.round else None
         if earlier is None or self._open is None:
-            self._open, self._own = _Round(plan), {}
+            self._open, self._own = _Round(plan, now), {}
         self._open.plan = plan
         moved = [p for p in range(parts) if earlier is None or earlier.reducer_of(p) != plan.reducer_of(p)]
         reducers = [plan.reducers[index] for index in sorted({plan.deal[part] for part in moved})]
@@ -189,14 +190,15 @@ class Member:
         actions: list[Action] = []
         for view in self._incomplete:
             if (plan := view.plan) is not None:
-                stalled = {
-                    contact.peer
-                    for contact in plan.reducers
-                    if contact.peer not in connected
-                    or now - max(view.committed_at, self._last_heard.get(contact.peer, 0.0)) > timing.STALL_SECONDS
-                }
+                peers = (contact.peer for contact in plan.reducers)
+                stalled = {peer for peer in peers if peer not in connected or self._has_stalled(peer, view, now)}
                 actions += self._fetch(view, sorted(part for peer in stalled for part in plan.parts_of(peer)))
         return actions
+
+    def _has_stalled(self, reducer: str, view: _Round, now: float) -> bool:
+        # A round that has already waited out a silent reducer should not wait for it again after the commit.
+        since = view.opened_at if view.committed_at - view.opened_at > timing.GRACE_SECONDS else view.committed_at
+        return now - max(since, self._last_heard.get(reducer, 0.0)) > timing.STALL_SECONDS
 
     def _awaiting(self, sender: str, reduced: Reduced) -> _Round | None:
         for view in (self._open, *self._incomplete):

@@ -225,6 +225,16 @@ def test_a_member_applies_only_committed_bytes_and_in_order():
     assert hand(member, "b", 2) == [Update(first, (BYTES,) * PARTS), Update(second, (BYTES,) * PARTS)]
 
 
+@pytest.mark.parametrize(("committed_at", "fetched"), [(3, []), (timing.SILENCE_SECONDS, [(2,)])])
+def test_a_reducer_that_a_round_has_waited_out_is_not_waited_for_again(committed_at, fetched):
+    member = Member("c", HEAD, PARTITION)
+    member.planned(plan_of(), 0)
+    hand(member, "a", 0)
+    hand(member, "a", 1)
+    member.committed(entry_after(HEAD), committed_at)
+    assert [action.parts for action in member.tick(committed_at + 0.1, (), "ab")] == fetched
+
+
 def test_a_member_refuses_a_commit_from_another_history():
     with pytest.raises(ProtocolError, match="does not follow"):
         Member("c", HEAD, PARTITION).committed(entry_after(Head(step=5, hash=b"x" * 32)), 0)

@@ -174,3 +174,12 @@ def test_a_member_whose_packets_are_dropped_is_passed_over_and_comes_back(intern
     lost.catch_up(3)
     assert one_round([lost], swarm.trainers).alive_peers == 3
     assert_identical(swarm.trainers)
+
+
+def test_a_leader_that_stops_calling_step_hands_over(swarm):
+    idle, member = swarm.add(target_batch_size=8, max_steps=8), swarm.add()
+    wait_for_roll(swarm.trainers, 1)
+    idle.participant.context.inbox.backlog_budget = 2 * idle.participant.context.update_bytes
+    member.train()
+    assert member.leads
+    assert [commit.step for commit in member.commits()] == list(range(1, 9))
