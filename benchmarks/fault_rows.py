@@ -44,7 +44,7 @@ def kills(bench: Bench) -> Iterator[Line]:
 
 def stalls(bench: Bench) -> Iterator[Line]:
     for fault, name in (("suspend", "A member suspended"), ("drop", "A member's packets dropped")):
-        ours, stock = _strike(bench, fault, 3), _strike(bench, fault, 1, stock=True)
+        ours, stock = _strike(bench, fault, 6), _strike(bench, fault, 1, stock=True)
         yield name, _longest_step(ours), f"stock: {_longest_step(stock)}", ""
 
 
