@@ -80,6 +80,7 @@ def test_a_hundred_rounds_that_time_out(usage, swarm, monkeypatch):
     member.train(until=lambda trainer: trainer.opt.global_step >= 1)
 
 
+@pytest.mark.timeout(400)
 def test_ten_thousand_metric_polls(usage):
     with contextlib.ExitStack() as stack:
         reader = stack.enter_context(Peer(PeerSettings.parse({"host_maddrs": LOOPBACK})))
