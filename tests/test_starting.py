@@ -3,6 +3,7 @@
 import importlib.util
 import logging
 import signal
+import socket
 import sys
 import threading
 import time
@@ -12,6 +13,7 @@ import psutil
 import pytest
 
 from hivetrain.errors import HivetrainError, NetworkError
+from hivetrain.network import daemon
 from tests.support.swarm import Swarm, assert_identical, build_model, wait_until
 
 STRANGER = "QmYyQSo1c1Ym7orWxLYvCrM2EmxFTANf8wXmmE7DWjhx5N"
@@ -65,6 +67,17 @@ def test_a_daemon_that_cannot_run_is_one_line(swarm, replace_daemon, new_process
         swarm.add()
     assert str(caught.value).isprintable()
     assert not new_processes()
+
+
+def test_a_port_that_is_taken_just_before_the_daemon_binds_it_is_chosen_again(swarm, monkeypatch):
+    choose = daemon._with_ports
+    with socket.create_server(("127.0.0.1", 0)) as thief:
+        taken = [[f"/ip4/127.0.0.1/tcp/{thief.getsockname()[1]}"]]
+        monkeypatch.setattr(daemon, "_with_ports", lambda maddrs: taken.pop() if taken else choose(maddrs))
+        swarm.add()
+    swarm.add()
+    assert not taken
+    assert_identical(swarm.trainers)
 
 
 def test_a_trainer_waits_for_a_founder_whose_daemon_needs_20_s_beside_a_dead_address(

@@ -30,6 +30,10 @@ kill -9 $!; wait; rm -rf "$folder"
 """
 
 
+class PortTakenError(NetworkError):
+    """Something took a port between its being found free and the daemon's binding it."""
+
+
 def is_loopback(maddr: str) -> bool:
     kind, host, *_ = *maddr.split("/")[1:3], ""
     try:
@@ -88,7 +92,8 @@ class Daemon:
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(self._ready.wait(), _STARTUP_SECONDS)
         if self._reader.done() or not self._ready.is_set():
-            raise NetworkError(
+            kind = PortTakenError if "address already in use" in self._last_line else NetworkError
+            raise kind(
                 f"the libp2p daemon did not start ({self._last_line}); check host_maddrs, "
                 "and that hivemind was installed for this platform"
             )

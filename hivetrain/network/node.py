@@ -20,7 +20,7 @@ from hivemind.utils.multiaddr import Multiaddr
 
 from hivetrain.config.peer import PeerSettings
 from hivetrain.errors import NetworkError, ProtocolError
-from hivetrain.network.daemon import Daemon, is_loopback
+from hivetrain.network.daemon import Daemon, PortTakenError, is_loopback
 from hivetrain.network.identity import KeyFile
 from hivetrain.network.stream import Stream, Traffic
 from hivetrain.protocol import limits
@@ -35,6 +35,7 @@ Handler = Callable[[Stream], Awaitable[None]]
 DIAL_SECONDS = 10.0
 _RELAY_SECONDS = 5.0
 _MAX_ADDRESSES = 32
+_PORT_RETRIES = 3
 # Past this many of a peer's streams, one is closed without waiting for it to read why.
 _REFUSALS_AWAITED = 2 * limits.MAX_STREAMS_PER_PEER
 # A Unix socket's path has about a hundred bytes.
@@ -89,6 +90,14 @@ class Node:
         self._handlers: set[asyncio.Task[None]] = set()
 
     async def start(self) -> None:
+        for _ in range(_PORT_RETRIES):
+            try:
+                return await self._start()
+            except PortTakenError:
+                await self.close()
+        await self._start()
+
+    async def _start(self) -> None:
         temp_dir = tempfile.gettempdir()
         folder = Path(
             tempfile.mkdtemp(prefix="hivetrain-", dir=temp_dir if len(temp_dir) < _LONGEST_TEMP_DIR else "/tmp")
