@@ -16,6 +16,10 @@ _BASE_EXIT_SECONDS = 60.0
 _SLOWEST_BYTES_PER_SECOND = 1e6
 
 
+def _seconds_to_push(checkpoints: list[Checkpoint]) -> float:
+    return _BASE_EXIT_SECONDS + sum(each.size for each in checkpoints) / _SLOWEST_BYTES_PER_SECOND
+
+
 class Uploader:
     """At most one checkpoint is in upload and one waits: a newer one takes the waiting one's place."""
 
@@ -40,7 +44,7 @@ class Uploader:
 
     def submit_if_nobody_does(self, checkpoint: Checkpoint) -> None:
         """Blocks while another coordinator may still be pushing it."""
-        seconds = _BASE_EXIT_SECONDS + checkpoint.size / _SLOWEST_BYTES_PER_SECOND
+        seconds = _seconds_to_push([checkpoint])
         logger.info("Waiting up to %.0f s for the leader to push step %d", seconds, checkpoint.progress.step)
         deadline, pause = time.monotonic() + seconds, self._first_backoff
         while not self._repo.holds(checkpoint):
@@ -66,7 +70,7 @@ class Uploader:
         with self._changed:
             left = self._unpushed()
             if timeout is None:
-                timeout = _BASE_EXIT_SECONDS + sum(each.size for each in left) / _SLOWEST_BYTES_PER_SECOND
+                timeout = _seconds_to_push(left)
             if left:
                 logger.info("Waiting up to %.0f s for step %d to reach the Hub", timeout, left[-1].progress.step)
             self._exit_deadline = time.monotonic() + timeout
