@@ -1,4 +1,4 @@
-"""The int8 codec's speed and error, part by part as a round uses it."""
+"""The int8 and sparse codecs' speed and error, part by part as a round uses it."""
 
 import statistics
 import time
@@ -7,7 +7,7 @@ from collections.abc import Callable
 import torch
 
 from benchmarks.crew import Report, Seat
-from hivetrain.compression import get_codec
+from hivetrain.compression import Codec, SparseCodec, get_codec
 
 
 def median_seconds(work: Callable[[], object], device: torch.device, repeats: int = 15) -> float:
@@ -21,12 +21,15 @@ def median_seconds(work: Callable[[], object], device: torch.device, repeats: in
     return statistics.median(times[1:])
 
 
-def measure(seat: Seat | None, device: str, count: int = 2**24) -> Report:
-    """Rates in GB/s of fp32, on normal values of which each run of 4,096 is scaled by u**4, u uniform on 0 to 1."""
+def _block_scaled(count: int, device: str) -> torch.Tensor:
+    """Normal values, of which each run of 4,096 is scaled by u**4, u uniform on 0 to 1."""
     torch.manual_seed(0)
     runs = count // 4096
-    values = (torch.randn(runs, 4096, device=device) * torch.rand(runs, 1, device=device) ** 4).view(-1)
-    decoded, codec = torch.empty_like(values), get_codec("int8")
+    return (torch.randn(runs, 4096, device=device) * torch.rand(runs, 1, device=device) ** 4).view(-1)
+
+
+def _rates(codec: Codec, values: torch.Tensor) -> tuple[Report, list[memoryview], torch.Tensor]:
+    decoded = torch.empty_like(values)
     payloads = [codec.encode(part) for part in values.split(codec.part_values)]
 
     def decode() -> None:
@@ -39,4 +42,18 @@ def measure(seat: Seat | None, device: str, count: int = 2**24) -> Report:
         "decode": decode,
     }
     report = {name: values.nbytes / median_seconds(work, values.device) / 1e9 for name, work in works.items()}
+    return report, payloads, decoded
+
+
+def measure(seat: Seat | None, device: str, count: int = 2**24) -> Report:
+    """int8's rates, in GB/s of fp32."""
+    report, _, decoded = _rates(get_codec("int8"), values := _block_scaled(count, device))
     return {**report, "error": ((decoded - values).norm() / values.norm()).item()}
+
+
+def measure_sparse(seat: Seat | None, device: str, count: int = 2**24) -> Report:
+    """The same for k 128, beside `torch.topk` alone, and the bits that a kept value takes with its share of the rest."""
+    values, codec = _block_scaled(count, device), SparseCodec(top_k=128, mean_top_k=1024)
+    report, payloads, _ = _rates(codec, values)
+    seconds = median_seconds(lambda: values.view(-1, 4096).abs().topk(128, sorted=False), values.device, repeats=3)
+    return {**report, "topk": values.nbytes / seconds / 1e9, "bits": 8 * sum(map(len, payloads)) / (count / 32)}

@@ -18,7 +18,7 @@ from typing import Any
 
 import psutil
 
-from benchmarks.links import Host, shaped_network
+from benchmarks.links import ROUND_TRIP_SECONDS, Host, own_loopback, shaped_network
 
 ROOT = Path(__file__).parents[1]
 _TRIAL_SECONDS = 2400
@@ -46,16 +46,24 @@ class Seat:
 
 
 def run_trial(
-    function: str, peers: int, links: Sequence[float] | None = None, path: Path | None = None, **arguments: Any
+    function: str,
+    peers: int,
+    links: Sequence[float] | None = None,
+    path: Path | None = None,
+    round_trip: float = ROUND_TRIP_SECONDS,
+    own_network: bool = False,
+    **arguments: Any,
 ) -> list[Report]:
     """Call `module:name(seat, **arguments)` in each of `peers` processes, and return what each returned.
 
-    `links` gives each peer's Mbit/s, on a network with 40 ms round trips. `path` goes first on the module path.
+    `links` gives each peer's Mbit/s, on a network with that `round_trip`. Without, peers share a loopback, which is
+    a new one if they need their `own_network`. `path` goes first on the module path.
     """
     environment = {**os.environ, "OMP_NUM_THREADS": "1", "HIVEMIND_LOGLEVEL": "ERROR", "PYTHONWARNINGS": "ignore"}
     environment["PYTHONPATH"] = os.pathsep.join(str(folder) for folder in (path, ROOT) if folder)
     with contextlib.ExitStack() as stack:
-        hosts = stack.enter_context(shaped_network(links)) if links else [Host(None, "127.0.0.1")] * peers
+        shared = stack.enter_context(own_loopback()) if own_network else Host(None, "127.0.0.1")
+        hosts = stack.enter_context(shaped_network(links, round_trip)) if links else [shared] * peers
         result = Path(stack.enter_context(tempfile.TemporaryDirectory())) / "result.json"
         order = json.dumps([function, hosts, arguments, str(result)])
         trial = subprocess.Popen([sys.executable, "-m", __name__, order], env=environment, start_new_session=True)

@@ -23,27 +23,31 @@ MODELS = {
 
 @dataclass
 class Job:
-    """Sequences of 64 bytes, AdamW (0.9, 0.95, decay 0.1) at 2e-3, 60 warm-up steps and cosine decay to a tenth."""
+    """Sequences of 64 bytes, AdamW (0.9, 0.95, decay 0.1) with a warm-up and cosine decay to a tenth."""
 
     data: str
+    # 0 holds the rate after the warm-up.
     steps: int
     rank: int = 0
     size: str = "reference"
     batch_size: int = 16
     seed: int = 0
+    rate: float = 2e-3
+    warmup_steps: int = 60
     # Sleep after each micro-batch, to act as a machine this many times slower.
     slowdown: float = 1
     # The seconds that each micro-batch took, in order.
     durations: list[float] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        recipe: dict[str, Any] = {"learning_rate": 2e-3, "adam_beta2": 0.95, "weight_decay": 0.1, "warmup_steps": 60}
+        recipe: dict[str, Any] = {"adam_beta2": 0.95, "weight_decay": 0.1}
+        recipe |= {"learning_rate": self.rate, "warmup_steps": self.warmup_steps}
         settings = JobSettings.parse({"model": MODELS[self.size], "data": self.data, "seed": self.seed, **recipe})
         with tempfile.TemporaryDirectory() as folder:
             self.task = load_task(*prepare_job(settings, Path(folder)))
         self.model = self.task.build_model(initial_weights=True)
         self.optimizer = self.task.build_optimizer(self.model)
-        self.scheduler = self.task.build_scheduler(self.optimizer, self.steps)
+        self.scheduler = self.task.build_scheduler(self.optimizer, self.steps or None)
 
     def backward(self) -> torch.Tensor:
         started = time.monotonic()

@@ -44,13 +44,13 @@ def why_unavailable() -> str | None:
 
 
 @contextlib.contextmanager
-def shaped_network(mbits: Sequence[float]) -> Iterator[list[Host]]:
+def shaped_network(mbits: Sequence[float], round_trip: float = ROUND_TRIP_SECONDS) -> Iterator[list[Host]]:
     """One host for each rate, which holds in both directions. No packet can leave the namespaces."""
     with contextlib.ExitStack() as stack:
         router = Namespace(stack)
         for setting, value in (("ip_forward", 1), ("conf/all/rp_filter", 0), ("conf/default/rp_filter", 0)):
             router.set_ipv4(setting, value)
-        command = [*router.prefix, sys.executable, "-m", __name__]
+        command = [*router.prefix, sys.executable, "-m", __name__, str(round_trip)]
         delay = stack.enter_context(subprocess.Popen(command, cwd=Path(__file__).parents[1], stdout=subprocess.PIPE))
         stack.callback(delay.kill)
         assert delay.stdout is not None
@@ -67,7 +67,16 @@ def shaped_network(mbits: Sequence[float]) -> Iterator[list[Host]]:
         yield hosts
 
 
-def _delay_packets() -> None:
+@contextlib.contextmanager
+def own_loopback() -> Iterator[Host]:
+    """A host whose loopback carries nothing else, in packets as small as Ethernet's, so that its counters are true."""
+    with contextlib.ExitStack() as stack:
+        host = Namespace(stack)
+        host.run("ip link set lo mtu 1500 gso_max_segs 1")
+        yield Host(host.name, "127.0.0.1")
+
+
+def _delay_packets(round_trip: float) -> None:
     tun = os.open("/dev/net/tun", os.O_RDWR | os.O_NONBLOCK)
     fcntl.ioctl(tun, _TUNSETIFF, struct.pack("16sH22x", b"delay", _TUN_WITH_OFFLOAD_HEADER))
     fcntl.ioctl(tun, _TUNSETOFFLOAD, _CHECKSUM_AND_TSO4)
@@ -84,10 +93,10 @@ def _delay_packets() -> None:
         with contextlib.suppress(BlockingIOError):
             while True:
                 # A packet waits half a turn of this loop to be read, and half a turn to be written.
-                held.append((now + ROUND_TRIP_SECONDS / 2 - 0.001, os.read(tun, 70000)))
+                held.append((now + round_trip / 2 - 0.001, os.read(tun, 70000)))
         while held and held[0][0] <= now:
             os.write(tun, held.popleft()[1])
 
 
 if __name__ == "__main__":
-    _delay_packets()
+    _delay_packets(float(sys.argv[1]))

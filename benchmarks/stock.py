@@ -1,5 +1,6 @@
 """Stock hivemind's side of the trials. Each function runs in one peer's process."""
 
+import functools
 import time
 from typing import Any
 
@@ -7,9 +8,12 @@ import hivemind
 import torch
 from hivemind.averaging.control import AveragingStage
 from hivemind.compression import Float16Compression, NoCompression, Uniform8BitQuantization
+from hivemind.optim.power_sgd_averager import PowerSGDGradientAverager
+from torch.nn.utils import clip_grad_norm_
 
 from benchmarks.crew import Report, Seat
-from benchmarks.job import Job
+from benchmarks.curves import Curve, parameters_of
+from benchmarks.job import MAX_GRAD_NORM, Job
 
 _CODECS = {"none": NoCompression, "fp16": Float16Compression, "int8": Uniform8BitQuantization}
 
@@ -116,3 +120,43 @@ def train(
         "samples": len(counted) * work.batch_size,
         "computing": sum(counted),
     }
+
+
+def race(
+    seat: Seat, job: dict[str, Any], marks: list[float], target_batch_size: int, mode: str = "fp16", rank: int = 16
+) -> Report:
+    """As `curves.race`, in fp16: on gradients, with "local" updates, or on "power" SGD's factors of that `rank`."""
+    work, curve = Job(**job, rank=seat.rank), Curve(marks, seat.rank, seat.peers)
+    options = tuned(seat.peers, 1.0, 0.1)
+    if mode == "local":
+        options |= {"use_local_updates": True, "average_state_every": 1}
+    elif mode == "power":
+        options["grad_averager_factory"] = functools.partial(PowerSGDGradientAverager, averager_rank=rank)
+
+    def clip(*_: object) -> None:
+        clip_grad_norm_(work.model.parameters(), MAX_GRAD_NORM)
+
+    work.optimizer.register_step_pre_hook(clip)
+    opt = hivemind.Optimizer(
+        dht=_dht(seat),
+        run_id="benchmark",
+        optimizer=work.optimizer,
+        scheduler=work.scheduler,
+        target_batch_size=target_batch_size,
+        batch_size_per_step=work.batch_size,
+        grad_compression=Float16Compression(),
+        state_averaging_compression=Float16Compression(),
+        load_state_compression=Float16Compression(),
+        **options,
+    )
+    seat.barrier.wait()
+    started = time.monotonic()
+    while time.monotonic() - started < max(marks):
+        work.backward()
+        opt.step()
+        opt.zero_grad()
+        if curve.is_due(at := time.monotonic() - started):
+            curve.keep(at, parameters_of(work), seconds=at)
+    seat.barrier.wait()
+    # In a copy, since an averaging round in the background may still write to the model.
+    return {"steps": opt.local_epoch, "curve": curve.points(Job(**job))}

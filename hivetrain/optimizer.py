@@ -18,7 +18,7 @@ from hivetrain.config.peer import PeerSettings
 from hivetrain.config.run import RunSettings
 from hivetrain.errors import ConfigError, ProtocolError
 from hivetrain.protocol.commit import Commit
-from hivetrain.swarm.contributor import MicroBatch
+from hivetrain.strategies.base import MicroBatch
 from hivetrain.swarm.entering import found_run, join_run
 from hivetrain.swarm.participant import Participant
 from hivetrain.swarm.peer import Peer
@@ -32,15 +32,14 @@ _MAX_WEIGHT = 1e12
 
 
 class CollaborativeOptimizer(torch.optim.Optimizer):
-    """Steps a torch optimizer together with other peers, on the mean of everyone's gradients.
+    """Steps a torch optimizer together with other peers, on the mean of everyone's gradients or local steps.
 
     With `initial_peers=None` it founds a run; with addresses it joins one, and returns with the run's weights loaded.
     Call `step()` after each micro-batch's `backward()`, and `close()` at the end, or use it as a context manager.
 
-    Run settings (`target_batch_size`, `compression`, `strategy`, `max_grad_norm`, `max_staleness`, `overlap`,
-    `min_peers`, `max_steps`, `batch_size_lead`, `averaging_timeout`, `standbys`) are the founder's, and a joiner may
-    leave them out. Peer settings (`host_maddrs`, `identity_path`, `client_mode`, `announce_maddrs`, `address`,
-    `bandwidth`, `port_mapping`, `join_timeout`, `leader_timeout`) are each peer's own. docs/library.md describes them.
+    Run settings, such as `target_batch_size`, `window_seconds`, `strategy`, `compression` and `max_steps`, are the
+    founder's, and a joiner may leave them out. Peer settings, such as `host_maddrs`, `identity_path`, `client_mode` and
+    `bucket`, are each peer's own. docs/library.md describes them all.
     """
 
     def __init__(
@@ -63,9 +62,11 @@ class CollaborativeOptimizer(torch.optim.Optimizer):
         given = {name: value for name, value in settings.items() if value is not None}
         peer_settings = PeerSettings.parse({name: given.pop(name) for name in PeerSettings.model_fields & given.keys()})
         joins = peer_settings.initial_peers is not None
-        if not joins and target_batch_size is None:
-            raise ConfigError("a founder needs target_batch_size; to join a run instead, give initial_peers")
-        run_settings = RunSettings.parse({"target_batch_size": _MAX_BATCH_SIZE, **given})
+        if not joins and not given.keys() & {"target_batch_size", "window_seconds"}:
+            raise ConfigError(
+                "a founder needs target_batch_size, or window_seconds; to join a run instead, give initial_peers"
+            )
+        run_settings = RunSettings.parse(given)
         self._prepare(optimizer, model, scheduler, batch_size_per_step)
         with contextlib.ExitStack() as resources:
             peer = resources.enter_context(Peer(peer_settings))
@@ -191,8 +192,8 @@ class CollaborativeOptimizer(torch.optim.Optimizer):
         """Contribute the gradients of one micro-batch, and apply the run's new commits.
 
         The gradients are those of a mean loss; `weight` is its denominator, by default `batch_size`. They are used up:
-        each `grad` is None afterwards. While a round is open this blocks until the commit. An interrupt stops the wait
-        and leaves the peer in the run.
+        each `grad` is None afterwards. Under any strategy but `gradients` they make a local step. While a round is open
+        this blocks until the commit. An interrupt stops the wait and leaves the peer in the run.
         """
         self._require_open()
         result = None

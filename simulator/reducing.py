@@ -40,7 +40,7 @@ class Reducing:
     def planned(self, plan: Plan) -> None:
         peer, scenario, deposited = self._peer, self._peer.world.scenario, []
         if self._reducer is None or self._reducer.plan.round != plan.round:
-            part_bytes = scenario.partition.part_bytes(plan.part_values)
+            part_bytes = scenario.partition.part_bytes(plan)
             self._reducer = Reducer(peer.name, plan, part_bytes, scenario.settings.averaging_timeout)
             deposited = self._depot.opened(plan)
             self._results[plan.round] = _Results()

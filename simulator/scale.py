@@ -117,7 +117,7 @@ class Crowd:
         return self.cost
 
     def _upload(self, plan: Plan) -> list[Reduce]:
-        part_bytes = _PARTITION.part_bytes(plan.part_values)
+        part_bytes = _PARTITION.part_bytes(plan)
         reducers = {contact.peer: Reducer(contact.peer, plan, part_bytes, 120.0) for contact in plan.reducers}
         jobs = [job for reducer in reducers.values() for job in reducer.planned(plan, 0.0)]
         payloads = [_BYTES[: len(part)] for part in _PARTITION.parts(plan.part_values)]

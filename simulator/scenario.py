@@ -93,6 +93,7 @@ def draw_scenario(chance: random.Random) -> Scenario:
         target_batch_size=chance.randint((samples + 1) // 2, samples),
         max_staleness=chance.choice((0, 1, 1, 2, 3)),
         overlap=chance.random() < 0.4,
+        window_seconds=chance.choice((None, None, None, 0.5, 2.0)),
     )
     values = _SMALLEST_PART * chance.choice((1, 2, 2, 3, 4))
     return Scenario(

@@ -50,7 +50,6 @@ def state_home(tmp_path_factory):
 
 @pytest.fixture
 def internet():
-    """Name it before `swarm` among a test's arguments, so that the peers close while their network is still there."""
     from tests.support.internet import Internet, why_unavailable
 
     if reason := why_unavailable():
@@ -76,11 +75,29 @@ def organiser(warm, tmp_path):
 
 
 @pytest.fixture
-def swarm():
+def swarm(request):
     from tests.support.swarm import Swarm
 
+    if "internet" in request.fixturenames:
+        # First, so that the peers close while their network is still there.
+        request.getfixturevalue("internet")
     with Swarm() as peers:
         yield peers
+
+
+@pytest.fixture(params=["gradients", "diloco", "sparse", "slices"])
+def every_strategy(request, swarm):
+    from tests.support.swarm import STRATEGIES
+
+    swarm.run_settings = STRATEGIES[request.param]
+    return request.param
+
+
+@pytest.fixture
+def backlog_of_two(monkeypatch):
+    """Lets only two updates wait for a trainer's `step()`, whatever their size."""
+    monkeypatch.setattr("hivetrain.protocol.commit.Update.size", 1)
+    return lambda trainer: setattr(trainer.participant.context.inbox, "backlog_budget", 2)
 
 
 @pytest.fixture

@@ -10,15 +10,14 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 
-from hivetrain.compression.codec import MAX_MAGNITUDE, Codec, all_within
+from hivetrain.compression.codec import MAX_MAGNITUDE, MIN_SCALE, all_within
+from hivetrain.compression.dense import DenseCodec
 from hivetrain.compression.memory import MAX_PART_BYTES, scratch_like, slice_length
 
 _SCALE_BYTES = 4
-# Times the smallest fp16 code, this is still a normal fp32 number. Some devices flush anything smaller to zero.
-_MIN_SCALE = 2.0**-102
 
 
-class BlockwiseCodec(Codec):
+class BlockwiseCodec(DenseCodec):
     def __init__(self, dtype: torch.dtype, block_values: int, largest_code: float, lowest_code: float) -> None:
         self._dtype = dtype
         self._block_values = block_values
@@ -38,10 +37,13 @@ class BlockwiseCodec(Codec):
             self._fit_scales(blocks, scales)
             self._quantize(blocks, scales, codes)
 
+    def has_sound_scales(self, encoded: torch.Tensor, count: int) -> bool:
+        return all_within(encoded[: self._scale_bytes(count)].view(torch.float32), MIN_SCALE, self._max_scale)
+
     def _is_in_range(self, encoded: torch.Tensor, count: int) -> bool:
-        scales, codes = self._sections(encoded, count)
-        if not all_within(scales, _MIN_SCALE, self._max_scale):
+        if not self.has_sound_scales(encoded, count):
             return False
+        _, codes = self._sections(encoded, count)
         return not codes.is_floating_point() or all_within(codes, -self._largest_code, self._largest_code)
 
     def _decode(self, encoded: torch.Tensor, out: torch.Tensor) -> None:
@@ -61,7 +63,7 @@ class BlockwiseCodec(Codec):
 
     def _fit_scales(self, values: torch.Tensor, scales: torch.Tensor) -> None:
         torch.amax(torch.abs(values, out=scratch_like(values)), dim=1, keepdim=True, out=scales)
-        scales.div_(self._largest_code).clamp_(min=_MIN_SCALE)
+        scales.div_(self._largest_code).clamp_(min=MIN_SCALE)
 
     def _scale_bytes(self, count: int) -> int:
         return -(-count // self._block_values) * _SCALE_BYTES
@@ -89,9 +91,9 @@ class BlockwiseCodec(Codec):
 
 
 class Int8Codec(BlockwiseCodec):
-    def __init__(self) -> None:
-        # Short blocks, so that a parameter with large gradients coarsens few of its neighbour's values.
-        super().__init__(torch.int8, block_values=128, largest_code=127, lowest_code=-128)
+    # Short blocks, so that a parameter with large gradients coarsens few of its neighbour's values.
+    def __init__(self, block_values: int = 128, largest_code: int = 127) -> None:
+        super().__init__(torch.int8, block_values, largest_code, lowest_code=-largest_code - 1)
         self._rounder = torch.full((self._block_values,), 1.5 * 2**23, dtype=torch.float32, device="cpu")
 
     def _quantize(self, values: torch.Tensor, scales: torch.Tensor, codes: torch.Tensor) -> None:

@@ -2,14 +2,15 @@
 
 import torch
 
-from hivetrain.compression.codec import MAX_MAGNITUDE, Codec, all_within
+from hivetrain.compression.codec import MAX_MAGNITUDE, all_within
+from hivetrain.compression.dense import DenseCodec
 from hivetrain.compression.memory import MAX_PART_BYTES, SLICE_VALUES, scratch_like
 
 # The nearest fp32 number to MAX_MAGNITUDE is above it.
 _CLAMP = MAX_MAGNITUDE * (1 - 2**-24)
 
 
-class CastCodec(Codec):
+class CastCodec(DenseCodec):
     """For a dtype that has fp32's range, and so needs no scale."""
 
     def __init__(self, dtype: torch.dtype) -> None:

@@ -140,11 +140,8 @@ class TrainerArguments(Arguments, DeviceSettings, PeerSettings):
 class CoordinatorArguments(Arguments, OutputSettings, PeerSettings, JobSettings, RunSettings):
     """Found a run, or resume one, and track, checkpoint and publish it."""
 
-    # A standby needs neither and a monitor no batch size, so they are required below instead.
+    # A standby needs none, so it is required below instead.
     run_id: str = Field(default="", min_length=1, max_length=200, description="The run's name.")
-    target_batch_size: int | None = Field(  # type: ignore[assignment]
-        default=None, gt=0, description=RunSettings.model_fields["target_batch_size"].description
-    )
 
     @model_validator(mode="after")
     def _check_role(self) -> Self:
@@ -160,8 +157,11 @@ class CoordinatorArguments(Arguments, OutputSettings, PeerSettings, JobSettings,
             return self
         if self.standby and self.initial_peers is None:
             raise ValueError("--standby has no run to follow; pass --initial_peers with the coordinator's address")
-        if self.target_batch_size is None and not self.standby:
-            raise ValueError("target_batch_size is missing; pass --target_batch_size with the samples in one step")
+        if self.target_batch_size is None and self.window_seconds is None and not self.standby:
+            raise ValueError(
+                "target_batch_size is missing; pass --target_batch_size with the samples in one step, "
+                "or --window_seconds with its length"
+            )
         if self.model is None and self.model_config_path is None and not self.standby:
             raise ValueError("there is no model; pass --model_config_path, --model, or a --config that has one")
         if self.client_mode:
@@ -173,7 +173,10 @@ class CoordinatorArguments(Arguments, OutputSettings, PeerSettings, JobSettings,
         return self
 
     def run_settings(self) -> RunSettings:
-        return self._select(RunSettings)
+        settings = self._select(RunSettings)
+        if self.strategy == "slices" and self.dense_interval is None and self.store_checkpoints:
+            return settings.model_copy(update={"dense_interval": self.save_checkpoint_step_interval})
+        return settings
 
     def peer_settings(self) -> PeerSettings:
         return self._select(PeerSettings)

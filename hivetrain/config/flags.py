@@ -11,10 +11,12 @@ from hivetrain.config.job import JobSettings
 from hivetrain.config.peer import PeerSettings
 from hivetrain.config.run import RunSettings
 from hivetrain.config.spellings import RENAMED
+from hivetrain.config.strategy import StrategySettings
 from hivetrain.config.yaml_file import Entry
 from hivetrain.errors import ConfigError
 
 _SECTIONS: dict[str, type[Settings]] = {
+    "the strategy": StrategySettings,
     "the run": RunSettings,
     "model, data and optimizer": JobSettings,
     "metrics and checkpoints": OutputSettings,

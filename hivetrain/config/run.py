@@ -1,23 +1,27 @@
 """The settings that the founder signs and every member follows."""
 
-from typing import Any, Literal, Self
+import math
+from typing import Any, Self
 
 from pydantic import Field, field_validator, model_validator
 
 from hivetrain.config.addresses import read_standbys
-from hivetrain.config.base import Settings, quote
-
-# hivemind's names for its codecs.
-_CODEC_ALIASES = {"float16": "fp16", "meanstd_16bit": "fp16", "bfloat16": "bf16", "blockwise_8bit": "int8"}
+from hivetrain.config.base import quote
+from hivetrain.config.strategy import StrategySettings
 
 
-class RunSettings(Settings):
+class RunSettings(StrategySettings):
     run_id: str = Field(min_length=1, max_length=200, description="The run's name.")
-    target_batch_size: int = Field(gt=0, description="Samples, over all peers, that make one step.")
+    target_batch_size: int | None = Field(
+        default=None, gt=0, description="Samples, over all peers, that make one step."
+    )
+    window_seconds: float | None = Field(
+        default=None, ge=0.01, le=86400, description="End a round after this long, even if it is short of its samples."
+    )
     batch_size_lead: int = Field(default=0, ge=0, description="Close a round this many samples before the target.")
-    compression: Literal["none", "fp16", "bf16", "int8"] = Field(default="int8", description="How gradients travel.")
-    strategy: Literal["gradients"] = Field(default="gradients", description="What peers contribute to a round.")
-    max_grad_norm: float | None = Field(default=None, gt=0, description="Clip the averaged gradient to this norm.")
+    max_grad_norm: float | None = Field(
+        default=None, gt=0, description="Clip the averaged gradient, or that of each local step, to this norm."
+    )
     max_staleness: int = Field(default=1, ge=0, description="Steps by which a micro-batch may be late.")
     overlap: bool = Field(default=False, description="Go on computing during the exchange; updates come a step late.")
     min_peers: int = Field(default=1, ge=1, description="Training peers that must join before the first step.")
@@ -33,14 +37,28 @@ class RunSettings(Settings):
         return self.standbys is not None and (peer in self.standbys or self.standbys == ["all"])
 
     @property
-    def staleness_limit(self) -> int:
-        """With `overlap` every micro-batch may be a step late, and one in flight is late on top of that."""
-        return self.max_staleness + self.overlap
+    def overlaps(self) -> bool:
+        return self.overlap or self.streams
 
     @property
-    def round_samples(self) -> int:
+    def staleness_limit(self) -> int:
+        """With overlap every micro-batch may be a step late, and one in flight is late on top of that."""
+        return self.max_staleness + self.overlaps
+
+    @property
+    def takes_deposits(self) -> bool:
+        """Whether work that was sent ahead can join a later round, which it cannot if that covers other values."""
+        return self.staleness_limit > 0 and not self.takes_turns
+
+    @property
+    def round_samples(self) -> float:
         """The samples at which a round opens."""
-        return self.target_batch_size - self.batch_size_lead
+        return math.inf if self.target_batch_size is None else self.target_batch_size - self.batch_size_lead
+
+    def is_dense(self, step: int) -> bool:
+        """Whether a run that takes turns covers every value in this step."""
+        at_interval = self.strategy == "slices" and self.dense_interval is not None and step % self.dense_interval == 0
+        return self.takes_turns and (at_interval or step == self.max_steps)
 
     @field_validator("run_id")
     @classmethod
@@ -48,11 +66,6 @@ class RunSettings(Settings):
         if not value.isprintable():
             raise ValueError(f"{quote(value)} has a line break or a control character; use plain text")
         return value
-
-    @field_validator("compression", mode="before")
-    @classmethod
-    def _read_codec(cls, value: Any) -> Any:
-        return _CODEC_ALIASES.get(value.lower(), value.lower()) if isinstance(value, str) else value
 
     @field_validator("standbys", mode="before")
     @classmethod

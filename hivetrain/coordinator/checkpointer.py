@@ -41,8 +41,15 @@ class Checkpointer:
         self.saved_step = self._tried_step = newest.progress.step if newest else 0
 
     def save_if_due(self) -> None:
-        if self._saved.replica.step // self.interval > self._tried_step // self.interval:
+        step = self._saved.replica.step
+        if step // self.interval > self._tried_step // self.interval and not self._awaits_a_dense_round(step):
             self.try_to_save()
+
+    def _awaits_a_dense_round(self, step: int) -> bool:
+        """Between those, most of `slices`' shared weights are many rounds old."""
+        settings = self._manifest.settings
+        has_them = settings.strategy == "slices" and settings.dense_interval is not None
+        return has_them and step > self._log.base.step and not self._log.entry_at(step).commit.dense
 
     def try_to_save(self) -> None:
         self._tried_step = self._saved.replica.step

@@ -44,6 +44,16 @@ class PartRecord(Record):
     hash: Digest
     # Indices of the round's contributors that are not in this part's mean.
     absent: tuple[Count, ...]
+    # In bytes. If it is not given, the codec's size is fixed.
+    size: Count | None = None
+
+
+class OuterStep(Record):
+    """How a strategy with local steps applies the mean, and how peers step from there."""
+
+    learning_rate: float
+    momentum: float
+    next_groups: tuple[Options, ...]
 
 
 class Term(Record):
@@ -66,6 +76,7 @@ class Commit(Record):
     contributors: tuple[PeerId, ...]
     # Each part but the last has this many values.
     part_values: PartValues
+    dense: bool = False
     parts: tuple[PartRecord, ...]
     shares: tuple[Share, ...]
     statement_hashes: tuple[Digest, ...]
@@ -74,6 +85,7 @@ class Commit(Record):
     # Each optimizer group's options for this step, the learning rate among them.
     groups: tuple[Options, ...]
     max_grad_norm: float | None
+    outer: OuterStep | None = None
     # If set, every replica takes a fingerprint with this seed after the step.
     fingerprint_seed: Digest | None = None
     leader_bytes_sent: Count = 0
@@ -86,6 +98,10 @@ class Commit(Record):
     def loss(self) -> float | None:
         losses = [(share.loss, share.weight) for share in self.shares if share.loss is not None]
         return sum(loss * weight for loss, weight in losses) / sum(weight for _, weight in losses) if losses else None
+
+    @property
+    def latest_groups(self) -> tuple[Options, ...]:
+        return self.groups if self.outer is None else self.outer.next_groups
 
     @property
     def learning_rate(self) -> float | None:

@@ -100,8 +100,7 @@ class Deposits:
 
 @dataclass
 class _Shelf:
-    round: int
-    part_values: int
+    plan: Plan
     lacking: set[int]
     parts: list[tuple[Contribution, Payload]] = field(default_factory=list)
 
@@ -121,18 +120,20 @@ class Depot:
             if peer in self._shelves
             for held, payload in self._shelves[peer].parts
         ]
-        self._shelves = {peer: shelf for peer, shelf in self._shelves.items() if (peer, shelf.round) in plan.invited}
+        self._shelves = {
+            peer: shelf for peer, shelf in self._shelves.items() if (peer, shelf.plan.round) in plan.invited
+        }
         for peer, round_number in plan.invited:
             if round_number == plan.round:
-                self._shelves[peer] = _Shelf(round_number, plan.part_values, set(plan.parts_of(self._me)))
+                self._shelves[peer] = _Shelf(plan, set(plan.parts_of(self._me)))
         return taken
 
     def wants(self, peer: str, contribution: Contribution) -> bool:
         shelf = self._shelves.get(peer)
-        return shelf is not None and shelf.round == contribution.round and contribution.part in shelf.lacking
+        return shelf is not None and shelf.plan.round == contribution.round and contribution.part in shelf.lacking
 
-    def part_values(self, peer: str) -> int:
-        return self._shelves[peer].part_values
+    def invitation(self, peer: str) -> Plan:
+        return self._shelves[peer].plan
 
     def received(self, peer: str, contribution: Contribution, payload: Payload) -> bool:
         """Call with a payload that is wanted and checked. Returns whether this reducer now has all its parts."""

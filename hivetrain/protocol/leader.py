@@ -11,6 +11,7 @@ from hivetrain.protocol.deposits import Deposits, find_slow
 from hivetrain.protocol.messages import Abandoned, Contact, Enough, Hello, Notice, Plan, Roll, Status
 from hivetrain.protocol.partition import Partition
 from hivetrain.protocol.roster import Balance, Roster
+from hivetrain.protocol.window import Windows
 from hivetrain.protocol.wire import Message
 
 _SLOW_ROUNDS_TO_BENCH = 3
@@ -39,6 +40,7 @@ class Decide:
     part_values: int
     parts: tuple[PartRecord, ...]
     statements: tuple[Statement, ...]
+    dense: bool = False
 
 
 Action = Tell | Expel | Decide
@@ -54,6 +56,7 @@ class _Round:
     progress: dict[str, float]
     statements: dict[str, Statement]
     deposited: tuple[str, ...]
+    dense: bool
     revision: int = 0
     told_enough: bool = False
     timings: dict[str, tuple[int, ...]] = field(default_factory=dict)
@@ -82,6 +85,7 @@ class Leader:
         self._last_round = term.first_round(me)
         self._round: _Round | None = None
         self._deposits = Deposits()
+        self.windows = Windows(settings.window_seconds)
         self._started = term.number > 1 and head.step > 0
 
     @property
@@ -102,8 +106,9 @@ class Leader:
         told = [contact.peer for contact in self.roll.standbys if before.members != self.roll.members]
         return [Tell(peer, self.roll) for peer in (*told, *([newcomer] if newcomer else []))]
 
-    def joined(self, peer: str, hello: Hello, now: float) -> None:
+    def joined(self, peer: str, hello: Hello, now: float) -> list[Action]:
         self.roster.seat(peer, hello, now)
+        return [Tell(peer, window)] if (window := self.windows.rest(now)) else []
 
     def left(self, peer: str, now: float) -> list[Action]:
         seat, current = self.roster.unseat(peer), self._round
@@ -165,7 +170,7 @@ class Leader:
             return []
         if record.absent:
             named = set(record.absent) & set(range(len(current.contributors)))
-            record = PartRecord(hash=record.hash, absent=tuple(sorted(named)))
+            record = record.model_copy(update={"absent": tuple(sorted(named))})
         if len(record.absent) == len(current.contributors):
             if reducer == self._me:
                 return self._abandon(current, now) + self._advance(now)
@@ -186,7 +191,7 @@ class Leader:
         ]
         if (current := self._round) is not None:
             # A reducer may itself be waiting for a contributor, and then has to send the part here.
-            part_bytes = self._partition.part_bytes(current.part_values)
+            part_bytes = self._partition.part_bytes(current)
             patience = 2 * timing.part_patience(part_bytes, len(current.progress), self._settings.averaging_timeout)
             for reducer in list(current.progress):
                 if now - current.progress[reducer] > patience + 1:
@@ -202,7 +207,7 @@ class Leader:
 
     def _advance(self, now: float) -> list[Action]:
         if (current := self._round) is None:
-            return self._open_if_due(now)
+            return self._open_if_due(now) + self._start_window(now)
         return self._close_if_whole(current, now) or self._hold_if_next_is_full(current, now)
 
     def _is_full(self, oldest_step: int, now: float) -> bool:
@@ -211,8 +216,21 @@ class Leader:
             return False
         return sum((counts | self.roster.waiting_samples(oldest_step, now)).values()) >= self._settings.round_samples
 
+    def _is_due(self, now: float) -> bool:
+        oldest = self._oldest_step()
+        if self.windows.is_over(now):
+            return bool(self.roster.waiting_samples(oldest, now) or self._deposits.usable(oldest))
+        return self._is_full(oldest, now)
+
+    def _start_window(self, now: float) -> list[Action]:
+        """When members can begin the next round's work. A window that ends with none is followed by another."""
+        if self.windows.is_over(now):
+            self.windows.stop()
+        can_work = self._started and not self.finished and (self._round is None or self._settings.overlaps)
+        return [Tell(None, window)] if can_work and (window := self.windows.start(now)) else []
+
     def _hold_if_next_is_full(self, current: _Round, now: float) -> list[Action]:
-        if not self._settings.overlap or current.told_enough or not self._is_full(self._oldest_step() + 1, now):
+        if not self._settings.overlaps or current.told_enough or not self._is_full(self._oldest_step() + 1, now):
             return []
         current.told_enough = True
         return [Tell(None, Enough(step=self.head.step + 1))]
@@ -220,25 +238,26 @@ class Leader:
     def _open_if_due(self, now: float) -> list[Action]:
         self._started = self._started or len(self.roster.trainers()) >= self._settings.min_peers
         oldest, deposits = self._oldest_step(), self._deposits
-        if self.paused or self.finished or not self._started or not self._is_full(oldest, now):
+        if self.paused or self.finished or not self._started or not self._is_due(now):
             return []
-        part_values = self._partition.part_values(self.roster.count_reducers(now), alone=len(self.roster.seats) == 1)
-        deal = self.roster.deal(len(self._partition.parts(part_values)), now)
+        partition = self._partition.for_round(dense := self._settings.is_dense(self.head.step + 1))
+        part_values = partition.part_values(self.roster.count_reducers(now), alone=len(self.roster.seats) == 1)
+        deal = self.roster.deal(len(partition.parts(part_values)), now)
         reducers = tuple(contact.peer for contact in deal)
         deposits.cancel_misplaced(part_values, reducers, invited_before=now - timing.DEPOSIT_SECONDS)
-        if not self._is_full(oldest, now):
+        if not self._is_due(now):
             return []
+        self.windows.stop()
         self._last_round += 1
         sealing = self.roster.waiting_samples(oldest, now)
         self.roster.name(sealing, self._last_round)
         taken = {peer: statement for peer, statement in deposits.usable(oldest).items() if peer not in sealing}
         late = deposits.too_late(oldest)
         deposits.cancel({*sealing, *taken, *late})
-        if self._settings.staleness_limit:
+        if self._settings.takes_deposits:
             deposits.invite(self.roster.benched(now), self._last_round, part_values, reducers, now)
-        self._round = _Round(
-            self._last_round, (*sealing, *taken), part_values, deal, dict.fromkeys(reducers, now), taken, tuple(taken)
-        )
+        progress = dict.fromkeys(reducers, now)
+        self._round = _Round(self._last_round, (*sealing, *taken), part_values, deal, progress, taken, (*taken,), dense)
         text = "this peer's upload outlasted a round and was dropped; ask the organiser to raise max_staleness"
         return [self._announce(self._round), *(Tell(peer, Notice(text=text)) for peer in late)]
 
@@ -253,6 +272,7 @@ class Leader:
             dropped=tuple(sorted(current.dropped)),
             reducers=tuple(reducers.values()),
             part_values=current.part_values,
+            dense=current.dense,
             deal=tuple(index[contact.peer] for contact in current.deal),
             deposited=current.deposited,
             invited=self._deposits.invitations,
@@ -300,14 +320,15 @@ class Leader:
                 actions.append(self._bench(peer, now))
         actions += self._bench_the_slow(current, now)
         self._round = None
-        return [*actions, Decide(current.number, current.contributors, current.part_values, parts, statements)]
+        decision = Decide(current.number, current.contributors, current.part_values, parts, statements, current.dense)
+        return [*actions, decision]
 
     def _bench(self, peer: str, now: float) -> Action:
         bench = self.roster.seats[peer].as_contributor
         text = (
-            f"this peer's gradients did not reach every reducer in time, so no round waits for it for "
+            f"this peer's work did not reach every reducer in time, so no round waits for it for "
             f"{bench.strike(now):.0f} s; "
-            f"each step it must upload {self._partition.update_bytes / 1e6:.1f} MB about as fast as the others"
+            f"each step it must upload up to {self._partition.update_bytes / 1e6:.1f} MB about as fast as the others"
         )
         return Tell(peer, Notice(text=text))
 
@@ -315,7 +336,7 @@ class Leader:
         """Only where they can deposit instead, which makes their work a step late."""
         actions: list[Action] = []
         for peer, slow in find_slow(current.contributors, current.timings.values()).items():
-            if (seat := self.roster.seats.get(peer)) is None or not self._settings.staleness_limit:
+            if (seat := self.roster.seats.get(peer)) is None or not self._settings.takes_deposits:
                 continue
             seat.slow_rounds = seat.slow_rounds + 1 if slow else 0
             if seat.slow_rounds >= _SLOW_ROUNDS_TO_BENCH and seat.as_contributor.until <= now:

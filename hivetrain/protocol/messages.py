@@ -140,6 +140,8 @@ class Plan(Message):
     dropped: tuple[PeerId, ...]
     reducers: tuple[Contact, ...]
     part_values: PartValues
+    # Whether a run whose rounds take turns over the values covers them all in this one.
+    dense: bool = False
     # For each part, an index into `reducers`.
     deal: tuple[Count, ...]
     # Contributors whose parts already lie with the reducers.
@@ -158,6 +160,12 @@ class Enough(Message):
     """The next round is full, so members that overlap should wait for `step` rather than compute more."""
 
     step: Count
+
+
+class Window(Message):
+    """The next round opens in this many seconds, unless its samples come sooner."""
+
+    seconds: Annotated[float, Field(ge=0, le=1e6)]
 
 
 class Committed(Message):

@@ -14,6 +14,7 @@ class Reduce:
     round: int
     part: int
     part_values: int
+    dense: bool
     payloads: tuple[Payload, ...]
     weights: tuple[float, ...]
     absent: tuple[int, ...]
@@ -95,6 +96,7 @@ class Reducer:
             round=self.plan.round,
             part=part,
             part_values=self.plan.part_values,
+            dense=self.plan.dense,
             payloads=tuple(payload for payload, _ in present),
             weights=tuple(weight for _, weight in present),
             absent=tuple(index for index, peer in enumerate(contributors) if peer not in inputs),

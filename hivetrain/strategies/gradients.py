@@ -9,10 +9,64 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from hivetrain.compression import MAX_MAGNITUDE, Codec
+from hivetrain.compression import MAX_MAGNITUDE, Codec, get_codec
+from hivetrain.config.run import RunSettings
+from hivetrain.protocol.commit import Share, Update, unpack_bits
+from hivetrain.protocol.member import Seal
+from hivetrain.strategies.base import Gradients, Learner, MicroBatch, Strategy, Work
 
 MAX_GRADIENT_NORM = MAX_MAGNITUDE / 4
 _NORM_ROW = 1024
+
+
+@torch.no_grad()
+def take_gradients(parameters: Sequence[torch.Tensor]) -> Gradients | None:
+    """The parameters' gradients, or None if any is non-finite or too large to travel."""
+    gradients = [parameter.grad for parameter in parameters]
+    gradients = [grad.to_dense() if grad is not None and grad.is_sparse else grad for grad in gradients]
+    present = [gradient for gradient in gradients if gradient is not None]
+    return gradients if not present or largest_norm(present) < MAX_GRADIENT_NORM else None
+
+
+def largest_norm(tensors: list[torch.Tensor]) -> float:
+    """NaN if any value is."""
+    dtypes = {tensor.dtype for tensor in tensors}
+    # The sum of squares of fp16 values overflows fp16.
+    dtype = functools.reduce(torch.promote_types, dtypes, torch.float32) if torch.float16 in dtypes else None
+    norms = torch._foreach_norm(tensors, 2, dtype=dtype)
+    if len({norm.device for norm in norms}) > 1:
+        norms = tuple(norm.to(norms[0].device) for norm in norms)
+    return torch.stack(norms).max().item()
+
+
+class MeanGradient(Strategy):
+    def __init__(self, settings: RunSettings, learner: Learner, trains: bool) -> None:
+        self._learner = learner
+        self._codec = get_codec(settings.compression)
+        self.work = _GradientWork(learner, self._codec) if trains else None
+        self.shared = [master.detach() for master in learner.masters]
+
+    def make_room(self, parts: Sequence[range]) -> list[torch.Tensor]:
+        return [torch.empty(master.shape, dtype=torch.float32, device=master.device) for master in self.shared]
+
+    def apply(self, update: Update, parts: Sequence[range], room: list[torch.Tensor], final: bool) -> None:
+        commit = update.entry.commit
+        decode_gradients(room, self._codec, parts, update.payloads, commit.max_grad_norm)
+        touched = unpack_bits(commit.touched, len(room))
+        self._learner.descend([gradient if had else None for gradient, had in zip(room, touched, strict=True)])
+
+
+class _GradientWork(Work):
+    def __init__(self, learner: Learner, codec: Codec) -> None:
+        self._accumulator = Accumulator(learner.workings)
+        self._codec = codec
+        self.touched = self._accumulator.touched
+
+    def add(self, gradients: Gradients, batch: MicroBatch, held_weight: float, settings: RunSettings) -> None:
+        self._accumulator.add(gradients, batch.weight / (held_weight + batch.weight), first=not held_weight)
+
+    def encode(self, order: Seal, parts: Sequence[range], share: Share, settings: RunSettings) -> Iterator[memoryview]:
+        return self._accumulator.encode(self._codec, parts)
 
 
 class Accumulator:
@@ -23,31 +77,17 @@ class Accumulator:
         sizes = [parameter.numel() for parameter in parameters]
         self._flat = torch.zeros(sum(sizes), dtype=torch.float32, device=parameters[0].device)
         self._views = [view.view(p.shape) for view, p in zip(self._flat.split(sizes), parameters, strict=True)]
-        # The sum of squares of fp16 values overflows fp16.
-        dtypes = {parameter.dtype for parameter in parameters}
-        self._norm_dtype = (
-            functools.reduce(torch.promote_types, dtypes, torch.float32) if torch.float16 in dtypes else None
-        )
-        self._spans_devices = any(parameter.device != self._flat.device for parameter in parameters)
         self.touched = [False] * len(parameters)
         # On CUDA, encoding has a stream of its own, so that it does not queue behind the micro-batch in flight.
         self._stream = torch.cuda.Stream(self._flat.device) if self._flat.is_cuda else None
         self._added: torch.cuda.Event | None = None
 
-    @torch.no_grad()
-    def take_gradients(self) -> list[torch.Tensor | None] | None:
-        """The parameters' gradients, or None if any is non-finite or too large to travel."""
-        gradients = [parameter.grad for parameter in self._parameters]
-        gradients = [grad.to_dense() if grad is not None and grad.is_sparse else grad for grad in gradients]
-        if not (present := [gradient for gradient in gradients if gradient is not None]):
-            return gradients
-        norms = torch._foreach_norm(present, 2, dtype=self._norm_dtype)
-        if self._spans_devices:
-            norms = tuple(norm.to(self._flat.device) for norm in norms)
-        return gradients if torch.stack(norms).max().item() < MAX_GRADIENT_NORM else None
+    def means(self) -> Gradients:
+        means = zip(self._views, self._parameters, self.touched, strict=True)
+        return [view.to(parameter.device) if touched else None for view, parameter, touched in means]
 
     @torch.no_grad()
-    def add(self, gradients: Sequence[torch.Tensor | None], fraction: float, first: bool) -> None:
+    def add(self, gradients: Gradients, fraction: float, first: bool) -> None:
         """Move the mean `fraction` of the way to `gradients`; the `first` of a round replaces it."""
         views, values = [], []
         for index, (view, gradient) in enumerate(zip(self._views, gradients, strict=True)):

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable
 
-from hivetrain.protocol.commit import Entry, Term, Update
+from hivetrain.protocol.commit import Commit, Entry, Term, Update
 from hivetrain.swarm.commit_log import CommitLog
 from hivetrain.swarm.discovery import Run
 from hivetrain.swarm.folder import StateFolder
@@ -38,14 +38,16 @@ class RunContext(Session):
 
     def keep_history_for(self, leading: bool) -> None:
         self.inbox.history_budget = (
-            max(_LEADER_HISTORY_BYTES, 3 * self.update_bytes) if leading else _MEMBER_HISTORY_BYTES
+            max(_LEADER_HISTORY_BYTES, 3 * self.largest_update_bytes) if leading else _MEMBER_HISTORY_BYTES
         )
 
     def prepare_to_apply(self, update: Update) -> Callable[[], None]:
         """Call it in the thread that runs backward, and what it returns through `runtime.change_state`."""
-        parts = self.partition.parts(update.entry.commit.part_values)
-        gradients = self.replica.make_room_for_average()
-        return functools.partial(self.replica.apply, update, gradients, self.codec, parts, self.leads)
+        commit = update.entry.commit
+        parts = self.partition.parts_of(commit)
+        self.replica.drop_gradients()
+        room = self.replica.strategy.make_room(parts)
+        return functools.partial(self.replica.apply, update, parts, room, self.leads, self.is_last(commit.step))
 
     def deliver(self, update: Update) -> None:
         self.inbox.deliver(update)
@@ -54,8 +56,11 @@ class RunContext(Session):
 
     def stored_update(self, entry: Entry) -> Update | None:
         """Reads the disk, so keep it off the event loop."""
-        sizes = [self.codec.encoded_size(len(part)) for part in self.partition.parts(entry.commit.part_values)]
-        return self.folder.read_update(entry, sizes) if self.folder is not None else None
+        return self.folder.read_update(entry, self.part_sizes(entry.commit)) if self.folder is not None else None
+
+    def part_sizes(self, commit: Commit) -> list[int]:
+        parts = zip(commit.parts, self.partition.parts_of(commit), strict=True)
+        return [record.size or self.codec.encoded_size(len(part)) for record, part in parts]
 
     def take_bytes_sent(self) -> int:
         """The bytes that this peer has sent since the last call."""

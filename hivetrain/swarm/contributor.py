@@ -6,12 +6,12 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from hivetrain.compression import get_codec
 from hivetrain.config.run import RunSettings
 from hivetrain.protocol.commit import MAX_LOSS, MAX_POSITION_RANGES, Share, Statement, pack_bits
 from hivetrain.protocol.member import Seal
 from hivetrain.protocol.wire import Payload, digest
-from hivetrain.strategies.gradients import Accumulator
+from hivetrain.strategies.base import MicroBatch, UnsendableError
+from hivetrain.strategies.gradients import take_gradients
 from hivetrain.swarm.inbox import Inbox, Sync
 from hivetrain.swarm.replica import Replica
 
@@ -20,16 +20,9 @@ logger = logging.getLogger(__name__)
 _SECONDS_BETWEEN_WARNINGS = 60.0
 
 
-@dataclass(frozen=True)
-class MicroBatch:
-    samples: int
-    weight: float
-    loss: float | None
-
-
 @dataclass
 class Tally:
-    """What the accumulator holds."""
+    """The micro-batches that wait for a seal."""
 
     base_step: int = 0
     samples: int = 0
@@ -71,29 +64,30 @@ class Contributor:
         self._peer = peer
         self._replica = replica
         self._inbox = inbox
-        self._accumulator = Accumulator([parameter.working for parameter in replica.trained])
+        assert replica.strategy.work is not None
+        self._work = replica.strategy.work
         self._adding = False
         self._seals = 0
         self._offered = self._too_late = 0
         self._warned: dict[str, float] = {}
 
-    def add(self, batch: MicroBatch, staleness_limit: int, seconds: float) -> bool:
+    def add(self, batch: MicroBatch, settings: RunSettings, seconds: float) -> bool:
         """Add the parameters' gradients, which took `seconds`, unless they are late. Tells if they are finite."""
         with self._inbox.changed:
             position = self.position
             self.position += batch.samples
         if batch.weight == 0:
             return True
-        gradients = self._accumulator.take_gradients()
+        gradients = take_gradients(self._replica.workings)
         self.failed_batches = self.failed_batches + 1 if gradients is None else 0
         if gradients is None:
             self._warn("Dropped a micro-batch whose gradients are not finite; check the data and the learning rate")
         elif all(gradient is None for gradient in gradients):
             self._warn("step() found no gradients; call backward() before it")
-        elif (tally := self._claim(staleness_limit, seconds)) is not None:
+        elif (tally := self._claim(settings.staleness_limit, seconds)) is not None:
             added = False
             try:
-                self._accumulator.add(gradients, batch.weight / (tally.weight + batch.weight), not tally.samples)
+                self._work.add(gradients, batch, tally.weight, settings)
                 added = True
             finally:
                 with self._inbox.changed:
@@ -101,7 +95,7 @@ class Contributor:
                     if added:
                         tally.count(batch, position)
                     else:
-                        # An interrupt has left the mean half moved.
+                        # An interrupt has left the work half done.
                         self.tally = Tally()
                     self._inbox.changed.notify_all()
         return gradients is not None
@@ -166,7 +160,7 @@ class Contributor:
         bytes_sent: int,
         emit: Callable[[int, Payload, float], None],
     ) -> Statement | None:
-        """Encode the accumulator part by part. Returns None if it holds nothing that the round may take."""
+        """Encode the work part by part. Returns None if there is none that the round may take."""
         inbox, plan = self._inbox, order.plan
         try:
             with inbox.changed:
@@ -175,18 +169,20 @@ class Contributor:
                 fresh = 0 <= order.parent_step - tally.base_step <= settings.staleness_limit
                 if not (tally.samples and fresh and inbox.sync is Sync.IN_SYNC):
                     return None
-            hashes = []
-            payloads = self._accumulator.encode(get_codec(settings.compression), parts)
-            for part, payload in enumerate(payloads):
+            hashes, share = [], tally.share(self._peer, bytes_sent)
+            for part, payload in enumerate(self._work.encode(order, parts, share, settings)):
                 emit(part, payload, tally.weight)
                 hashes.append(digest(payload))
             return Statement(
                 parent=plan.parent.hash,
                 round=plan.round,
-                share=tally.share(self._peer, bytes_sent),
-                touched=pack_bits(self._accumulator.touched),
+                share=share,
+                touched=pack_bits(self._work.touched),
                 part_hashes=tuple(hashes),
             )
+        except UnsendableError:
+            self._warn("Left out this peer's local steps, whose weights are not finite; check the learning rate")
+            return None
         finally:
             with inbox.changed:
                 self._seals -= 1

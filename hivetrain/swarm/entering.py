@@ -1,6 +1,7 @@
 """The ways into a run: founding one, resuming one from disk, and joining one."""
 
 import contextlib
+import logging
 from collections.abc import Callable
 from typing import Any
 
@@ -18,6 +19,8 @@ from hivetrain.swarm.participant import Participant
 from hivetrain.swarm.peer import Peer
 from hivetrain.swarm.replica import Replica
 from hivetrain.swarm.requests import Progress
+
+logger = logging.getLogger(__name__)
 
 
 def found_run(
@@ -41,6 +44,8 @@ def found_run(
     if settings.standbys is None:
         standbys = stored.manifest.settings.standbys if stored else ["all" if trains else "none"]
         settings = settings.model_copy(update={"standbys": standbys})
+    if unread := settings.unread():
+        logger.warning("The %s strategy has no use for %s", settings.strategy, ", ".join(unread))
     manifest = draft_manifest(peer.peer_id, replica, settings, job or {}, files or {}, durable=folder is not None)
     if folder is not None and stored is not None:
         manifest = resume_manifest(manifest, stored.manifest, str(folder.path))
@@ -82,6 +87,7 @@ def _participant(
     trains: bool,
     on_download: Progress | None = None,
 ) -> Participant:
+    replica.follow(run.manifest.settings, trains)
     term = Term()
     if folder is not None:
         folder.write_manifest(run.signed)

@@ -10,7 +10,7 @@ from hivetrain.protocol.manifest import FileRef, Manifest
 from hivetrain.swarm.replica import Replica
 
 # Members that wait for a restarted leader follow a change to any other setting.
-_FIXED_SETTINGS = ("run_id", "compression", "strategy")
+_FIXED_SETTINGS = ("run_id", "strategy", "compression", "fragments", "top_k", "slice_fraction")
 
 
 def draft_manifest(

@@ -2,6 +2,7 @@
 
 import enum
 import threading
+import time
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -42,18 +43,22 @@ class Inbox:
     next_parent: int = 0
     # With `overlap`: the step to wait for, because the round after it is full.
     held_for: int = 0
+    # When the next round is due, on this peer's monotonic clock.
+    window_ends: float | None = None
     # A coordinator's weights are not finite. It stays in the run, since it is the one that can roll back.
     diverged: bool = False
     # Work on the replica that the background thread needs, and that only the caller's thread may do.
     chores: deque[tuple[Callable[[], None], Future[None]]] = field(default_factory=deque)
     # Raised in the caller once it has applied what is pending.
     error: BaseException | None = None
+    _pending_bytes: int = 0
+    _history_bytes: int = 0
     _fingerprints: dict[tuple[int, bool], Fingerprint] = field(default_factory=dict)
 
     @property
     def backlog_full(self) -> bool:
         with self.changed:
-            return bool(self.pending) and len(self.pending) * self.pending[0].size > self.backlog_budget
+            return bool(self.pending) and self._pending_bytes > self.backlog_budget
 
     def set_awaited(self, step: int, has_deposited: bool) -> None:
         with self.changed:
@@ -61,10 +66,16 @@ class Inbox:
             self.held_for = min(self.held_for, step)
             self.changed.notify_all()
 
+    def set_window(self, seconds: float | None) -> None:
+        with self.changed:
+            self.window_ends = None if seconds is None else time.monotonic() + seconds
+            self.changed.notify_all()
+
     def deliver(self, update: Update) -> None:
         with self.changed:
             if self.sync is not Sync.STALE:
                 self.pending.append(update)
+                self._pending_bytes += update.size
                 self.changed.notify_all()
 
     def retire(self, update: Update) -> None:
@@ -72,12 +83,14 @@ class Inbox:
         with self.changed:
             if self.pending and self.pending[0] is update:
                 self.history.append(self.pending.popleft())
+                self._pending_bytes -= update.size
+                self._history_bytes += update.size
             self.trim_history(keep=1)
 
     def trim_history(self, keep: int) -> None:
         with self.changed:
-            while len(self.history) > keep and len(self.history) * self.history[0].size > self.history_budget:
-                self.history.popleft()
+            while len(self.history) > keep and self._history_bytes > self.history_budget:
+                self._history_bytes -= self.history.popleft().size
 
     def find(self, step: int) -> Update | None:
         with self.changed:
@@ -89,6 +102,7 @@ class Inbox:
             if sync is not Sync.IN_SYNC:
                 self.pending.clear()
                 self.history.clear()
+                self._pending_bytes = self._history_bytes = 0
                 self._fingerprints.clear()
                 self.diverged = False
             self.changed.notify_all()

@@ -122,6 +122,8 @@ class Joining:
             self._require_syncing()
             if what is not None:
                 raise SyncError(f"its {what} did not match the leader's")
+            if context.manifest.settings.steps_locally:
+                replica.schedule.set_options(self._membership.groups)
             inbox.set_sync(Sync.IN_SYNC)
 
     async def _leaders_fingerprint(self, min_step: int) -> Fingerprint:

@@ -112,6 +112,14 @@ class Leading:
                 self._members_changed = False
                 context.share_contacts(self._seats[peer].contact for peer in self.members)
 
+    async def _end_window(self) -> None:
+        """On time, since members that have done their share are idle until then."""
+        windows, now = self._leader.windows, self._context.runtime.now
+        ends_at = windows.ends_at
+        while ends_at is not None and windows.ends_at == ends_at and now() < ends_at:
+            await asyncio.sleep(min(ends_at - now(), TICK_SECONDS))
+        self._do(self._leader.tick(now()))
+
     @property
     def _is_fit(self) -> bool:
         inbox = self._context.inbox
@@ -173,7 +181,7 @@ class Leading:
         for entry in self._context.log.entries_after(welcomed_at):
             stream.send(Committed(commit=entry.signed))
         self._streams[peer] = stream
-        self._leader.joined(peer, hello, self._context.runtime.now())
+        self._do(self._leader.joined(peer, hello, self._context.runtime.now()))
         self._call_roll(newcomer=peer)
 
     def _call_roll(self, newcomer: str | None = None) -> None:
@@ -211,14 +219,14 @@ class Leading:
         context, now = self._context, self._context.runtime.now()
         try:
             if reducer != self._me:
-                context.codec.check(payload, count)
+                context.codec.check_mean(payload, count)
         except ProtocolError as error:
             why = str(error) if payload.nbytes else "no contributor's part reached it"
             self._do(self._leader.reducer_failed(reducer, reduced.round, why, now))
         else:
             if reduced.timings:
                 self._leader.timed(reducer, reduced.round, reduced.timings)
-            record = PartRecord(hash=part_hash, absent=reduced.absent)
+            record = PartRecord(hash=part_hash, absent=reduced.absent, size=payload.nbytes)
             self._do(self._leader.part_held(reducer, reduced.round, reduced.part, record, now))
 
     def publish(self, fingerprint: Fingerprint) -> None:
@@ -231,6 +239,8 @@ class Leading:
                 case Tell(None, message):
                     self._tell_others(message)
                     self._local.put_nowait((False, message))
+                    if isinstance(message, messages.Window):
+                        self._tasks.spawn(self._end_window())
                 case Tell(peer, message) if peer == self._me:
                     self._local.put_nowait((False, message))
                 case Tell(str(peer), message):
@@ -256,7 +266,7 @@ class Leading:
         """Open no more rounds, and wait a bounded time for the open one and for members that need bytes from here."""
         context = self._context
         self._settling = self._leader.paused = True
-        linger = min(_LONGEST_LINGER_SECONDS, _LINGER_SECONDS + context.update_bytes / timing.MIN_RATE)
+        linger = min(_LONGEST_LINGER_SECONDS, _LINGER_SECONDS + context.largest_update_bytes / timing.MIN_RATE)
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(linger):
                 while not (self._is_settled() or self._stopped or context.node.death.done()):

@@ -228,6 +228,9 @@ class Membership:
         match message:
             case messages.Plan():
                 self.rounds.planned(message)
+                context.inbox.set_window(None)
+            case messages.Window(seconds=seconds):
+                context.inbox.set_window(seconds)
             case messages.Committed(commit=signed):
                 entry = Entry.open(signed)
                 context.log.append(entry)
@@ -241,10 +244,11 @@ class Membership:
                 context.inbox.compare(signed.signer.open(Fingerprint, signed), leaders=True)
 
     def committed(self, entry: Entry) -> None:
-        self.groups = entry.commit.groups
+        self.groups = entry.commit.latest_groups
         self.rounds.committed(entry)
 
     def lost_leader(self) -> None:
         self.rounds.lost_leader()
+        self._context.inbox.set_window(None)
         if self._context.inbox.sync is not Sync.STALE:
             self._context.log.cut(self.step, set_aside=False)

@@ -4,7 +4,7 @@ import functools
 import operator
 import secrets
 
-from hivetrain.protocol.commit import Commit, Entry, Term
+from hivetrain.protocol.commit import Commit, Entry, OuterStep, Term
 from hivetrain.protocol.leader import Decide
 from hivetrain.protocol.wire import digest
 from hivetrain.swarm.context import RunContext
@@ -33,6 +33,7 @@ class Notary:
             round=decision.round,
             contributors=decision.contributors,
             part_values=decision.part_values,
+            dense=decision.dense,
             parts=decision.parts,
             shares=shares,
             statement_hashes=tuple(digest(statement.to_bytes()) for statement in decision.statements),
@@ -43,9 +44,21 @@ class Notary:
             fingerprint_seed=None if alone else self._seed_if_due(parent.step + 1),
             leader_bytes_sent=context.take_bytes_sent(),
         )
+        if context.manifest.settings.steps_locally:
+            commit = commit.model_copy(update={"outer": self._outer_step(commit)})
         entry = Entry(commit, context.node.identity.sign(commit))
         context.log.append(entry)
         return entry
+
+    def _outer_step(self, commit: Commit) -> OuterStep:
+        context, settings = self._context, self._context.manifest.settings
+
+        def loss_at(step: int) -> float | None:
+            return commit.loss if step == commit.step else context.log.loss_at(step)
+
+        learning_rate, momentum = settings.outer_step(settings.max_steps)
+        next_groups = context.replica.schedule.options_after(commit.step, loss_at)
+        return OuterStep(learning_rate=learning_rate, momentum=momentum, next_groups=next_groups)
 
     def _seed_if_due(self, step: int) -> bytes | None:
         context = self._context

@@ -3,7 +3,6 @@
 import contextlib
 import logging
 import math
-import time
 from collections import deque
 from collections.abc import Callable
 
@@ -12,11 +11,13 @@ import torch
 from hivetrain.errors import ConfigError, SyncError
 from hivetrain.protocol.commit import Commit, Head, Update
 from hivetrain.protocol.ledger import Accounts
+from hivetrain.strategies.base import MicroBatch
 from hivetrain.swarm.context import RunContext
-from hivetrain.swarm.contributor import Contributor, MicroBatch
+from hivetrain.swarm.contributor import Contributor
 from hivetrain.swarm.inbox import NOT_FINITE, Sync
 from hivetrain.swarm.joining import Joining
 from hivetrain.swarm.membership import OUTWEIGHED, ROLLED_BACK, Membership
+from hivetrain.swarm.pacing import Pacer
 from hivetrain.swarm.replica import FROZEN
 from hivetrain.swarm.requests import Progress
 from hivetrain.swarm.roles import Roles
@@ -40,7 +41,7 @@ class Participant:
         self._roles = Roles(context, self.membership, accounts)
         self._joining = Joining(context, self.membership, self._apply_until, on_download)
         self._resynced_at: deque[int] = deque(maxlen=MAX_RESYNCS)
-        self._last_returned = time.monotonic()
+        self._pacer = Pacer(context.inbox)
         self._checked_at: Head | None = None
         self._closed = False
 
@@ -94,36 +95,40 @@ class Participant:
     def step(self, batch: MicroBatch) -> None:
         """Add the micro-batch; then, if a round is open or this peer alone has filled one, wait and apply it.
 
-        With `overlap`, an open round is waited for only once the round after it is full.
+        So too if the window has no time for another. With overlap, an open round is waited for only once the round
+        after it is full.
         """
         context, inbox, contributor = self.context, self.context.inbox, self.contributor
         assert contributor is not None
         settings = context.manifest.settings
-        if not contributor.add(batch, settings.staleness_limit, time.monotonic() - self._last_returned):
+        if not contributor.add(batch, settings, self._pacer.batch_seconds):
             context.runtime.change_state(self._check_weights)
+        self._pacer.finish_batch()
 
         def has_filled_a_round() -> bool:
             return contributor.waiting_samples(settings.staleness_limit) >= settings.round_samples
 
         # Waking the loop costs this thread too, and a peer that is alone has nobody else's count to add to.
-        if (leading := self._roles.leading) is None or not leading.alone or has_filled_a_round():
+        leading = self._roles.leading
+        if leading is None or not leading.alone or settings.window_seconds or has_filled_a_round():
             self._report()
         with inbox.changed:
-            inbox.changed.wait_for(
-                lambda: (
-                    not has_filled_a_round()
-                    or inbox.awaited_step > context.replica.step
-                    or inbox.sync is not Sync.IN_SYNC
-                    or inbox.error is not None
-                    or inbox.chores
+            if not settings.overlaps and contributor.waiting_samples(settings.staleness_limit):
+                window = inbox.window_ends
+                inbox.changed.wait_for(
+                    lambda: inbox.window_ends != window or self._has_news(), self._pacer.seconds_to_sit_out()
                 )
-            )
+            inbox.changed.wait_for(lambda: not has_filled_a_round() or self._has_news())
             # Only the round that is open now: a slow peer that also waited for the next would never compute.
             awaited = inbox.awaited_step
-            if settings.overlap and not has_filled_a_round() and not context.is_last(awaited):
+            if settings.overlaps and not has_filled_a_round() and not context.is_last(awaited):
                 awaited = max(awaited - 1, inbox.held_for)
         self._catch_up(awaited)
-        self._last_returned = time.monotonic()
+        self._pacer.start_batch()
+
+    def _has_news(self) -> bool:
+        inbox = self.context.inbox
+        return inbox.awaited_step > self.context.replica.step or not self.in_sync or bool(inbox.error or inbox.chores)
 
     def _catch_up(self, awaited: int) -> None:
         inbox = self.context.inbox
@@ -261,7 +266,7 @@ class Participant:
             self._report()
         while (update := self._next_update(0)) is not None:
             self._apply(update)
-        self._last_returned = time.monotonic()
+        self._pacer.start_batch()
 
     def roll_back(self, restore: Callable[[], Accounts]) -> None:
         """Lead on from an earlier state, under a term that outranks every other. `restore` loads that state."""

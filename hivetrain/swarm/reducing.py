@@ -46,7 +46,7 @@ class Reducing:
         context, deposited = self._context, []
         if self._reducer is None or self._reducer.plan.round != plan.round:
             timeout = context.manifest.settings.averaging_timeout
-            self._reducer = Reducer(self._me, plan, context.partition.part_bytes(plan.part_values), timeout)
+            self._reducer = Reducer(self._me, plan, context.partition.part_bytes(plan), timeout)
             deposited = self._depot.opened(plan)
             self._results[plan.round] = _Results()
             if len(self._results) > _ROUNDS_KEPT:
@@ -97,20 +97,20 @@ class Reducing:
         if contribution.deposit:
             if (
                 self._depot.wants(peer, contribution)
-                and self._is_sound(peer, self._depot.part_values(peer), contribution.part, payload)
+                and self._is_sound(peer, self._depot.invitation(peer), contribution.part, payload)
                 and self._depot.received(peer, contribution, payload)
             ):
                 self._tell_leader(Stocked(round=contribution.round, peer=peer))
         elif reducer is not None and reducer.wants(peer, contribution):
-            if self._is_sound(peer, reducer.plan.part_values, contribution.part, payload):
+            if self._is_sound(peer, reducer.plan, contribution.part, payload):
                 self._start(reducer.received(peer, contribution, payload, self._context.runtime.now()))
             else:
                 self._start(reducer.gave_up_on(peer))
 
-    def _is_sound(self, peer: str, part_values: int, part: int, payload: Payload) -> bool:
+    def _is_sound(self, peer: str, plan: Plan, part: int, payload: Payload) -> bool:
         try:
             if peer != self._me:
-                self._context.codec.check(payload, len(self._context.partition.parts(part_values)[part]))
+                self._context.codec.check(payload, len(self._context.partition.parts_of(plan)[part]))
         except ProtocolError as error:
             logger.warning("Left out a part from %s: %s", peer, error)
             return False
@@ -123,7 +123,7 @@ class Reducing:
     async def _reduce(self, job: Reduce) -> None:
         context = self._context
         if len(job.payloads) > 1:
-            count = len(context.partition.parts(job.part_values)[job.part])
+            count = len(context.partition.parts_of(job)[job.part])
             payload = await context.runtime.loop.run_in_executor(
                 context.runtime.reducer, context.codec.mean, job.payloads, job.weights, count
             )
@@ -137,7 +137,7 @@ class Reducing:
         self._on_reduced(self._me, reduced, payload)
 
     def _send(self, stream: Stream, message: bytes, payload: Payload) -> None:
-        if stream.queued > _ROUNDS_KEPT * self._context.update_bytes + MAX_PAYLOAD:
+        if stream.queued > _ROUNDS_KEPT * self._context.largest_update_bytes + MAX_PAYLOAD:
             # It has stopped reading. It can still fetch what it lacks from the leader.
             stream.close()
         stream.send(message, payload)

@@ -10,12 +10,13 @@ import torch
 from torch import nn
 from torch.optim.lr_scheduler import LRScheduler
 
-from hivetrain.compression import Codec
+from hivetrain.config.run import RunSettings
 from hivetrain.errors import CheckpointError, ConfigError, ProtocolError
-from hivetrain.protocol.commit import Fingerprint, Head, Update, unpack_bits
+from hivetrain.protocol.commit import Fingerprint, Head, Update
 from hivetrain.protocol.manifest import Blueprint
 from hivetrain.protocol.wire import digest
-from hivetrain.strategies.gradients import decode_gradients
+from hivetrain.strategies import Strategy, make_strategy
+from hivetrain.strategies.base import Gradients
 from hivetrain.swarm.fingerprint import agree, sketch
 from hivetrain.swarm.schedule import LossAt, Schedule, plain_options
 from hivetrain.swarm.tree import flatten, unflatten
@@ -28,6 +29,9 @@ FROZEN = "frozen weights"
 class Replica:
     """Not thread-safe, but for `head` and `schedule`: one thread at a time works on the tensors."""
 
+    # Set by `follow`.
+    strategy: Strategy
+
     def __init__(
         self, optimizer: torch.optim.Optimizer, model: nn.Module | None = None, scheduler: LRScheduler | None = None
     ) -> None:
@@ -38,10 +42,39 @@ class Replica:
         self.optimizer = optimizer
         self.parameters = share_parameters(optimizer, model)
         self.trained = [parameter for parameter in self.parameters if parameter.spec.trained]
+        self.masters = [parameter.master for parameter in self.trained]
+        self.workings = [parameter.working for parameter in self.trained]
+        self.outer_state: dict[str, list[torch.Tensor]] = {}
         self.schedule = Schedule(optimizer, scheduler)
         self.head = Head(step=0, hash=bytes(32))
         self.fingerprint_seconds = 0.0
         self._model = model
+        self._settings: RunSettings | None = None
+        # Shared weights that were loaded before the strategy was known.
+        self._shared_to_load: list[torch.Tensor] | None = None
+
+    def follow(self, settings: RunSettings, trains: bool) -> None:
+        """Take up a run's strategy, from the state that the replica holds."""
+        if self._settings is None:
+            self.strategy, self._settings = make_strategy(settings, self, trains), settings
+            self._start_strategy(self._shared_to_load)
+
+    @property
+    def _steps_locally(self) -> bool:
+        return self._settings is not None and self._settings.steps_locally
+
+    def _start_strategy(self, shared: list[torch.Tensor] | None, local: list[torch.Tensor] | None = None) -> None:
+        self._shared_to_load = shared if self._settings is None else None
+        if self._settings is not None:
+            self.strategy.load(shared, local)
+            if not self._steps_locally:
+                self.outer_state = {}
+        self.refresh_model()
+
+    def _shared_weights(self) -> list[torch.Tensor]:
+        """For every parameter, frozen ones too."""
+        trained = iter(self.masters if self._settings is None else self.strategy.shared)
+        return [(next(trained) if each.spec.trained else each.master).detach() for each in self.parameters]
 
     @property
     def step(self) -> int:
@@ -61,45 +94,36 @@ class Replica:
             groups=self.schedule.options(),
         )
 
-    def make_room_for_average(self) -> list[torch.Tensor]:
-        """Swap the parameters' gradients for empty ones. Allocators keep a pool a thread, so this reuses the memory."""
-        self.drop_gradients()
-        return [torch.empty(p.spec.shape, dtype=torch.float32, device=p.master.device) for p in self.trained]
-
     @torch.no_grad()
-    def apply(
-        self, update: Update, gradients: list[torch.Tensor], codec: Codec, parts: Sequence[range], leads: bool
-    ) -> None:
-        """Take the committed step, with `gradients` from `make_room_for_average`."""
+    def apply(self, update: Update, parts: Sequence[range], room: list[torch.Tensor], leads: bool, final: bool) -> None:
+        """Take the committed step, with `room` from the strategy's `make_room`."""
         update.entry.require_child_of(self.head)
-        commit = update.entry.commit
-        masters = [parameter.master for parameter in self.trained]
-        decode_gradients(gradients, codec, parts, update.payloads, commit.max_grad_norm)
-        for master, gradient, touched in zip(
-            masters, gradients, unpack_bits(commit.touched, len(masters)), strict=True
-        ):
-            if touched:
-                master.grad = self._as_optimizer_wants(master, gradient)
-        self.schedule.begin(commit)
-        self.optimizer.step()
-        self.schedule.finish(commit, leads)
-        self.drop_gradients()
-        gradients.clear()
-        self._refresh_model()
+        self.schedule.begin(update.entry.commit)
+        self.strategy.apply(update, parts, room, final)
+        self.schedule.finish(update.entry.commit, leads)
+        room.clear()
         self.head = update.entry.head
+
+    def descend(self, gradients: Gradients) -> None:
+        for master, gradient in zip(self.masters, gradients, strict=True):
+            master.grad = None if gradient is None else self._as_optimizer_wants(master, gradient)
+        self.schedule.step_optimizer()
+        self.drop_gradients()
+        self.refresh_model()
 
     def _as_optimizer_wants(self, master: torch.Tensor, gradient: torch.Tensor) -> torch.Tensor:
         if isinstance(self.optimizer, torch.optim.SparseAdam):
             return gradient.to_sparse(1)
         # Fused kernels walk a parameter and its gradient in memory order.
-        return gradient if master.is_contiguous() else torch.empty_like(master).copy_(gradient)
+        return gradient if master.stride() == gradient.stride() else torch.empty_like(master).copy_(gradient)
 
     def drop_gradients(self) -> None:
         for parameter in self.parameters:
             if parameter.spec.group is not None:
                 parameter.working.grad = parameter.master.grad = None
 
-    def _refresh_model(self) -> None:
+    @torch.no_grad()
+    def refresh_model(self) -> None:
         for parameter in self.trained:
             if parameter.working is not parameter.master:
                 parameter.working.detach().copy_(parameter.master)
@@ -107,16 +131,19 @@ class Replica:
     @torch.no_grad()
     def has_finite_weights(self) -> bool:
         """Weights so large that their norm overflows count as not finite, since no forward pass survives them."""
-        norms = torch._foreach_norm([parameter.master for parameter in self.trained])
+        norms = torch._foreach_norm(self.masters)
         return all(math.isfinite(norm) for norm in norms)
 
     def fingerprint(self, seed: bytes) -> Fingerprint:
         started = time.perf_counter()
         kinds: dict[str, list[torch.Tensor]] = defaultdict(list)
-        structure = []
-        for index, parameter in enumerate(self.parameters):
-            kinds["weights" if parameter.spec.trained else FROZEN].append(parameter.master.detach())
-            for key, value in sorted(self.optimizer.state.get(parameter.master, {}).items()):
+        structure: list[object] = [*sorted(self.outer_state)]
+        for kind, tensors in sorted(self.outer_state.items()):
+            kinds[f"outer {kind}"] = tensors
+        shared_state = {} if self._steps_locally else self.optimizer.state
+        for index, (parameter, weights) in enumerate(zip(self.parameters, self._shared_weights(), strict=True)):
+            kinds["weights" if parameter.spec.trained else FROZEN].append(weights)
+            for key, value in sorted(shared_state.get(parameter.master, {}).items()):
                 shape = tuple(getattr(value, "shape", ()))
                 structure.append((index, key, shape))
                 # Other single numbers are diagnostics, such as LAMB's norms, which differ more between kernels.
@@ -138,9 +165,11 @@ class Replica:
             {
                 "step": self.step,
                 "commit_hash": self.head.hash,
-                "weights": [parameter.master for parameter in self.parameters],
+                "weights": self._shared_weights(),
+                "local_weights": self.strategy.local_weights() if self._steps_locally else None,
                 "buffers": list(persistent_buffers(self._model).values()),
-                "state": self.optimizer.state_dict()["state"],
+                "state": {} if self._steps_locally else self.optimizer.state_dict()["state"],
+                "outer_state": self.outer_state,
                 "group_state": self.schedule.group_state(),
             }
         )
@@ -163,22 +192,43 @@ class Replica:
                 raise ValueError("a tensor has the wrong shape, or holds NaN")
             if not all(tensor.isfinite().all() for tensor in flatten(snapshot["state"])[1].values()):
                 raise ValueError("the optimizer's state is not finite")
-            self._load_optimizer_state(snapshot["state"])
-            self.schedule.load_group_state(snapshot["group_state"])
+            local = snapshot.get("local_weights") and self._like_masters(snapshot["local_weights"])
+            outer_state = self._read_outer_state(snapshot.get("outer_state", {}))
+            if self._steps_locally:
+                self._mend_optimizer_state()
+            else:
+                self._load_optimizer_state(snapshot["state"])
+                self.schedule.load_group_state(snapshot["group_state"])
         except (ValueError, TypeError, LookupError, AttributeError, RuntimeError) as error:
             raise ProtocolError(f"the snapshot cannot be used: {error}") from None
         for own, given in pairs:
             own.copy_(given)
-        self._refresh_model()
+        self.outer_state = outer_state
+        self._start_strategy(None, local)
         self.schedule.seek(head.step, loss_at)
         self.head = head
+
+    def _like_masters(self, tensors: Any) -> list[torch.Tensor]:
+        pairs = list(zip(self.masters, tensors, strict=True))
+        if any(own.shape != given.shape or not given.isfinite().all() for own, given in pairs):
+            raise ValueError("a tensor has the wrong shape, or is not finite")
+        return [given.to(own.device, torch.float32) for own, given in pairs]
+
+    def _read_outer_state(self, state: Any) -> dict[str, list[torch.Tensor]]:
+        return {str(kind): self._like_masters(tensors) for kind, tensors in state.items()}
+
+    def _mend_optimizer_state(self) -> None:
+        """With local steps it is this peer's own, and stays. What ruined the weights may have ruined it too."""
+        for tensor in flatten(self.optimizer.state_dict()["state"])[1].values():
+            tensor.nan_to_num_(0, 0, 0)
 
     def load_checkpoint(self, state: dict[str, Any]) -> None:
         """Take another peer's `training_state` as a snapshot would be taken. Load the model's weights first."""
         weights = [parameter.working.detach() for parameter in self.parameters]
         head = {"step": state["step"], "commit_hash": bytes.fromhex(state["commit_hash"])}
         shared = {"state": state["optimizer"]["state"], "group_state": state["group_state"]}
-        self.load_snapshot({**head, **shared, "weights": weights, "buffers": []})
+        outer_state = state.get("outer_state", {})
+        self.load_snapshot({**head, **shared, "weights": weights, "buffers": [], "outer_state": outer_state})
 
     def _load_optimizer_state(self, state: dict[int, Any]) -> None:
         # This peer's own groups, since the donor's may name a kernel that is not here.
@@ -196,6 +246,7 @@ class Replica:
     def training_state(self) -> dict[str, Any]:
         """All but the model's own weights and buffers. The tensors are the live ones."""
         scheduler = self.schedule.scheduler
+        has_local = self._steps_locally and not all(map(torch.equal, self.strategy.shared, self.masters))
         return {
             "version": STATE_VERSION,
             "step": self.step,
@@ -204,6 +255,8 @@ class Replica:
             "scheduler": scheduler.state_dict() if scheduler is not None else None,
             "group_state": self.schedule.group_state(),
             "masters": {i: p.master.detach() for i, p in enumerate(self.parameters) if p.master is not p.working},
+            "shared_weights": self.strategy.shared if has_local else None,
+            "outer_state": self.outer_state,
         }
 
     @torch.no_grad()
@@ -215,7 +268,8 @@ class Replica:
         for index, parameter in enumerate(self.parameters):
             if parameter.master is not parameter.working or index in state["masters"]:
                 parameter.master.copy_(state["masters"].get(index, parameter.working))
-        self._refresh_model()
+        self.outer_state = self._read_outer_state(state.get("outer_state", {}))
+        self._start_strategy(state.get("shared_weights"))
         self.schedule.restore(state["step"], state["scheduler"])
         self.head = Head(step=state["step"], hash=bytes.fromhex(state["commit_hash"]))
 

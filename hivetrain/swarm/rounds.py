@@ -122,7 +122,7 @@ class Rounds:
             context.runtime.loop.call_soon_threadsafe(self._encoded, order, part, payload, weight)
 
         def seal() -> Message:
-            parts = context.partition.parts(plan.part_values)
+            parts = context.partition.parts_of(plan)
             statement = contributor.seal(order, parts, context.manifest.settings, bytes_sent, emit)
             if statement is None:
                 return Abstention(round=plan.round)

@@ -69,7 +69,6 @@ class Schedule:
         self._start = self.options(), copy.deepcopy(scheduler.state_dict()) if scheduler else {}
         # The options that the caller had set, while a commit's stand in for them.
         self._displaced: tuple[Options, ...] | None = None
-        self._before_step = self.options()
         self._ahead: tuple[int, LRScheduler] | None = None
         # Whether this peer would have chosen the last commit's rates itself.
         self.is_the_runs = True
@@ -105,19 +104,28 @@ class Schedule:
         with self._lock:
             self._displaced = self.options()
             self.set_options(commit.groups)
-            self._before_step = self.options()
-            self.is_the_runs = all(map(_same_rate, self._displaced, self._before_step))
+            if commit.outer is None:
+                self.is_the_runs = all(map(_same_rate, self._displaced, commit.groups))
+
+    def step_optimizer(self) -> None:
+        earlier = self.options()
+        self._optimizer.step()
+        for before, after in zip(earlier, self.options(), strict=True):
+            self.state_keys.update(key for key, _ in after.items() - before.items())
 
     def finish(self, commit: Commit, leads: bool) -> None:
         with self._lock:
-            for before, after in zip(self._before_step, self.options(), strict=True):
-                self.state_keys.update(key for key, _ in after.items() - before.items())
             if leads and self._displaced is not None:
                 # The leader's caller may have set a new rate since this commit was signed.
                 self.set_options(self._displaced)
             self._displaced = None
             if self.scheduler is not None:
+                # torch warns if the optimizer has never stepped, which with local steps a coordinator's never does.
+                self._optimizer._opt_called = True  # type: ignore[attr-defined]
                 _advance(self.scheduler, commit.loss)
+            if commit.outer is not None and not leads:
+                self.is_the_runs = all(map(_same_rate, self.options(), commit.outer.next_groups))
+                self.set_options(commit.outer.next_groups)
             self.step = commit.step
 
     def restore(self, step: int, state: dict[str, Any] | None) -> None:

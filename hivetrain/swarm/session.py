@@ -3,15 +3,14 @@
 import dataclasses
 from collections.abc import Callable, Iterable
 
-from hivetrain.compression import get_codec
 from hivetrain.errors import MismatchError
 from hivetrain.protocol.commit import Term
 from hivetrain.protocol.limits import MAX_STANDBYS
 from hivetrain.protocol.manifest import Manifest
 from hivetrain.protocol.messages import Contact
-from hivetrain.protocol.partition import Partition
 from hivetrain.protocol.signing import Signed
 from hivetrain.protocol.succession import Succession
+from hivetrain.strategies import codec_for, partition_for
 from hivetrain.swarm.discovery import Run
 from hivetrain.swarm.peer import Peer
 from hivetrain.swarm.runtime import Tasks
@@ -27,10 +26,12 @@ class Session:
         self.run = run
         # A restarted founder follows the standbys that it had named, until it leads and can tell the run of a change.
         self.former: Manifest | None = None
-        self.codec = get_codec(run.manifest.settings.compression)
-        values = run.manifest.blueprint.trained_values
-        self.update_bytes = self.codec.encoded_size(values)
-        self.partition = Partition(values, self.codec.part_values, self.update_bytes)
+        self.codec = codec_for(run.manifest.settings)
+        shapes = [spec.shape for spec in run.manifest.blueprint.parameters if spec.trained]
+        self.partition = partition_for(run.manifest.settings, shapes)
+        # The most in a usual round, and in a dense one.
+        self.update_bytes = self.partition.update_bytes
+        self.largest_update_bytes = self.partition.for_round(dense=True).update_bytes
         self.tasks = Tasks(on_error)
         founder = Contact(peer=run.manifest.founder, addresses=())
         self.succession = Succession(peer.peer_id, founder, self.may_lead, term)

@@ -55,7 +55,7 @@ class Uplinks:
         link.round = max(link.round, action.message.round)
         if link.stream is None:
             link.backlog.append(action)
-        elif link.stream.queued > 2 * self._context.update_bytes + MAX_PAYLOAD:
+        elif link.stream.queued > 2 * self._context.largest_update_bytes + MAX_PAYLOAD:
             link.stream.close()
         else:
             link.stream.send(action.message, action.payload)

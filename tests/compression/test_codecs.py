@@ -12,7 +12,7 @@ import torch
 from hivetrain.compression import MAX_MAGNITUDE, get_codec
 from hivetrain.errors import ConfigError, ProtocolError
 
-ERRORS = {"none": 0.0, "fp16": 3e-4, "bf16": 3e-3, "int8": 1e-2}
+ERRORS = {"none": 0.0, "fp16": 3e-4, "bf16": 3e-3, "int8": 1e-2, "int4": 0.13}
 every_codec = pytest.mark.parametrize("name", ERRORS)
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -109,6 +109,10 @@ def test_zeros_stay_zero_and_denormals_stay_finite(name):
     assert result[4096:8192].abs().max() < 1e-38
 
 
+def test_int4_packs_two_codes_to_a_byte():
+    assert get_codec("int4").encode(torch.tensor([14.0, -2.9, 4.2])) == packed("f2B", 2.0, 0xF7, 0x02)
+
+
 def test_int8_rounds_to_the_nearest_code():
     values = torch.tensor([127, -127, 0.49, 0.51, -0.49, -0.51, 126.6, -1.5])
     assert round_trip(get_codec("int8"), values).tolist() == [127, -127, 0, 1, 0, -1, 127, -2]
@@ -129,7 +133,7 @@ def test_the_wire_format(name, values, expected):
 
 
 @every_codec
-@pytest.mark.parametrize("count", [0, 299, 301])
+@pytest.mark.parametrize("count", [0, 298, 301])
 def test_a_payload_of_the_wrong_size_is_refused(name, count):
     with pytest.raises(ProtocolError, match="bytes"):
         get_codec(name).check(get_codec(name).encode(normal(300)), count)

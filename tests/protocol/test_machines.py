@@ -9,7 +9,7 @@ from hivetrain.protocol.commit import Commit, Entry, Head, PartRecord, Share, St
 from hivetrain.protocol.deposits import find_slow
 from hivetrain.protocol.leader import Decide, Expel, Leader, Tell
 from hivetrain.protocol.member import Fetch, Member, Seal, ToReducer
-from hivetrain.protocol.messages import Abandoned, Contact, Contribution, Enough, Hello, Plan, Reduced, Status
+from hivetrain.protocol.messages import Abandoned, Contact, Contribution, Enough, Hello, Plan, Reduced, Status, Window
 from hivetrain.protocol.partition import Partition
 from hivetrain.protocol.reducer import Reducer
 from hivetrain.protocol.signing import Signed
@@ -354,3 +354,28 @@ def test_a_member_deposits_once_an_invitation_and_forgets_it_with_its_leader():
     assert (member.deposit_with("a"), member.deposit_with("z")) == (ROUND, None)
     member.lost_leader()
     assert (member.has_deposited, member.has_work(6)) == (False, [])
+
+
+def told(actions):
+    return [action.message for action in actions]
+
+
+def test_a_window_opens_a_round_that_is_short_of_samples_and_an_empty_one_is_followed_by_another():
+    leader = leader_of(window_seconds=3)
+    assert told(leader.tick(3)) == [Window(seconds=3)]
+    assert leader.reported("a", status(1), 4) == leader.tick(5.9) == []
+    hello = leader.roster.seats["a"].hello
+    assert leader.joined("d", hello, 5) == [Tell("d", Window(seconds=1))]
+    (plan,) = told(leader.tick(6))
+    assert plan.contributors == ("a",)
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+def test_the_next_window_starts_when_members_can_work_again(overlap):
+    leader = leader_of("a", window_seconds=3, overlap=overlap)
+    plan, *at_plan = told(leader.reported("a", status(30), 1))
+    leader.attested("a", statement("a"), 1)
+    for part in range(PARTS):
+        leader.part_held("a", plan.round, part, WHOLE, 2)
+    at_commit = told(leader.committed(Head(step=6, hash=bytes(32)), 2))
+    assert (at_plan, at_commit) == (([Window(seconds=3)], []) if overlap else ([], [Window(seconds=3)]))

@@ -29,7 +29,7 @@ class Leader:
         if self.saved:
             self.model.load_state_dict(self.saved[0])
             self.replica.load_training_state(copy.deepcopy(self.saved[1]))
-        run = RunSettings(**{"run_id": "test", "target_batch_size": 8, **settings})
+        run = RunSettings(**{"run_id": "test", "target_batch_size": 8, **self.swarm.run_settings, **settings})
         self.run = found_run(self.peer, self.replica, run, folder=StateFolder(self.folder), trains=False)
         self.swarm.callback(self.run.close)
 
@@ -37,7 +37,7 @@ class Leader:
         trainer.train(until=lambda trainer: trainer.opt.global_step == step)
         while self.replica.step < step:
             self.run.apply_next(1)
-        assert state_hash(self.model, self.replica.optimizer) == state_hash(trainer.model, trainer.opt)
+        assert state_hash(self.model, self.replica) == state_hash(trainer.model, trainer.opt)
         assert self.run.commit_at(step).learning_rate == pytest.approx(1e-3 * 0.5 ** (step - 1))
 
     def stop(self):

@@ -21,6 +21,13 @@ from hivetrain.swarm.tree import flatten
 LOOPBACK = ["/ip4/127.0.0.1/tcp/0"]
 WIDTH = 256
 ROOT = Path(__file__).parents[2]
+# Slices are large enough here to make several parts.
+STRATEGIES = {
+    "gradients": {},
+    "diloco": {"strategy": "diloco", "outer_momentum": 0.5},
+    "sparse": {"strategy": "sparse"},
+    "slices": {"strategy": "slices", "slice_fraction": 0.25},
+}
 
 
 def build_model(seed, hidden=768):
@@ -43,8 +50,12 @@ def loss_of(model, inputs):
 
 
 def state_hash(model, optimizer):
-    """Equal only if every bit of the weights and the optimizer's state is."""
-    _, tensors = flatten([dict(model.state_dict()), optimizer.state_dict()["state"]])
+    """Equal only if every bit of the shared weights and the shared optimizer's state is. It may be a `Replica`."""
+    replica = getattr(optimizer, "_replica", optimizer)
+    if getattr(replica, "_steps_locally", False):
+        _, tensors = flatten([replica.strategy.shared, replica.outer_state])
+    else:
+        _, tensors = flatten([dict(model.state_dict()), getattr(replica, "optimizer", replica).state_dict()["state"]])
     hasher = hashlib.sha256()
     for name in sorted(tensors):
         hasher.update(tensors[name].cpu().contiguous().view(-1).view(torch.uint8).numpy())
@@ -118,6 +129,8 @@ class Swarm(contextlib.ExitStack):
     def __init__(self):
         super().__init__()
         self.trainers = []
+        # Run settings that a founder gets unless it is given others.
+        self.run_settings = {}
         self._threads = self.enter_context(concurrent.futures.ThreadPoolExecutor(16))
 
     def add_on(self, host, *arguments, **settings):
@@ -131,7 +144,7 @@ class Swarm(contextlib.ExitStack):
         if self.trainers:
             settings.setdefault("initial_peers", self.trainers[0].opt.addresses)
         else:
-            settings.setdefault("target_batch_size", 48)
+            settings = {"target_batch_size": 48, **self.run_settings, **settings}
         opt = hivetrain.CollaborativeOptimizer(
             inner,
             model=model,
@@ -166,6 +179,8 @@ def assert_identical(trainers):
     for other in others:
         assert other.opt.global_step == first.opt.global_step
         assert state_hash(other.model, other.opt) == state_hash(first.model, first.opt)
+        if first.opt.finished:
+            assert all(map(torch.equal, other.model.parameters(), first.model.parameters()))
         for step in first.states.keys() & other.states.keys():
             assert other.states[step] == first.states[step], f"the replicas differ at step {step}"
 

@@ -11,6 +11,8 @@ from hivetrain.protocol.messages import Committed
 from tests.support.durable_leader import Leader
 from tests.support.swarm import assert_identical, one_round, state_hash, wait_until
 
+pytestmark = pytest.mark.usefixtures("every_strategy")
+
 
 def at_step(step):
     return lambda trainer: trainer.opt.global_step >= step
@@ -176,10 +178,10 @@ def test_a_member_whose_packets_are_dropped_is_passed_over_and_comes_back(intern
     assert_identical(swarm.trainers)
 
 
-def test_a_leader_that_stops_calling_step_hands_over(swarm):
+def test_a_leader_that_stops_calling_step_hands_over(swarm, backlog_of_two):
     idle, member = swarm.add(target_batch_size=8, max_steps=8), swarm.add()
     wait_for_roll(swarm.trainers, 1)
-    idle.participant.context.inbox.backlog_budget = 2 * idle.participant.context.update_bytes
+    backlog_of_two(idle)
     member.train()
     assert member.leads
     assert [commit.step for commit in member.commits()] == list(range(1, 9))

@@ -12,6 +12,8 @@ from hivetrain.errors import NetworkError
 from hivetrain.protocol.messages import Contribution
 from tests.support.swarm import assert_identical, build_model, loss_of, one_round, state_hash, wait_until
 
+pytestmark = pytest.mark.usefixtures("every_strategy")
+
 
 def assert_healthy(trainers, steps):
     assert_identical(trainers)
@@ -21,7 +23,9 @@ def assert_healthy(trainers, steps):
 
 
 @pytest.mark.parametrize("fault", ["kill_contributor", "kill_reducer"])
-def test_a_peer_killed_in_round_3_after_its_first_part(swarm, fault):
+def test_a_peer_killed_in_round_3_after_its_first_part(swarm, fault, monkeypatch):
+    # So that even a small update has several parts for each reducer.
+    monkeypatch.setattr("hivetrain.protocol.partition._WORTH_SPLITTING", 8192)
     founder, _ = swarm.add(min_peers=3, target_batch_size=256, max_steps=10), swarm.add()
     remote = swarm.spawn(fault, "3")
     its_processes = psutil.Process(remote.pid).children(recursive=True)
@@ -175,10 +179,10 @@ def test_a_member_whose_control_stream_breaks_carries_on_without_a_download(swar
     assert_healthy(swarm.trainers, 3)
 
 
-def test_a_member_that_stops_stepping_resyncs_rather_than_hoards(swarm):
+def test_a_member_that_stops_stepping_resyncs_rather_than_hoards(swarm, backlog_of_two):
     founder, idle = swarm.add(target_batch_size=8, max_steps=12), swarm.add()
     inbox = idle.participant.context.inbox
-    inbox.backlog_budget = 2 * idle.participant.context.update_bytes
+    backlog_of_two(idle)
     founder.train(until=lambda trainer: trainer.opt.global_step == 8)
     wait_until(lambda: inbox.why_stale)
     assert not inbox.pending

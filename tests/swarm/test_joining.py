@@ -32,6 +32,7 @@ def open_peer(swarm, **settings):
     return swarm.enter_context(Peer(PeerSettings.parse({"host_maddrs": LOOPBACK, **settings})))
 
 
+@pytest.mark.usefixtures("every_strategy")
 def test_a_late_joiner_catches_up_while_the_run_goes_on(swarm):
     founder, member = swarm.add(max_steps=10_000), swarm.add()
     joined = []
@@ -168,6 +169,7 @@ def test_no_step_commits_before_min_peers_have_joined_once(swarm):
     assert founder.opt.finished
 
 
+@pytest.mark.usefixtures("every_strategy")
 def test_a_member_finishes_after_the_leader_has_closed(swarm):
     founder, laggard = swarm.add(target_batch_size=8, max_steps=4), swarm.add()
     founder.train()

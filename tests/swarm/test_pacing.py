@@ -3,6 +3,7 @@
 import copy
 import threading
 
+import pytest
 import torch
 
 from hivetrain.protocol.messages import Contribution
@@ -62,8 +63,9 @@ def test_a_free_run_with_overlap_keeps_replicas_identical_and_staleness_bounded(
     assert 1 <= max(lateness) <= 2
 
 
-def test_a_peer_on_a_slow_link_is_found_and_its_deposits_are_committed(swarm, caplog):
-    founder = swarm.add(optimizer=sgd, compression="none", target_batch_size=32)
+@pytest.mark.parametrize("strategy", ["gradients", "diloco", "sparse"])
+def test_a_peer_on_a_slow_link_is_found_and_its_deposits_are_committed(swarm, caplog, strategy):
+    founder = swarm.add(optimizer=sgd, compression="none", target_batch_size=32, strategy=strategy)
     reference = copy.deepcopy(founder.model)
     fast = [founder, swarm.add(optimizer=sgd), swarm.add(optimizer=sgd)]
     slow = swarm.add(optimizer=sgd)
@@ -91,4 +93,7 @@ def test_a_peer_on_a_slow_link_is_found_and_its_deposits_are_committed(swarm, ca
     assert not any(part.absent for part in commit.parts)
     assert "it sends its work ahead" in caplog.text
     assert_identical(swarm.trainers)
-    assert_steps_follow_from_the_commits(reference, founder)
+    if strategy == "sparse":
+        assert not slow.opt._replica.strategy.work._unsettled
+    elif strategy == "gradients":
+        assert_steps_follow_from_the_commits(reference, founder)

@@ -10,6 +10,8 @@ from hivetrain.protocol.messages import GetParts, GetSnapshot
 from hivetrain.swarm import takeover
 from tests.support.durable_leader import Leader
 
+pytestmark = pytest.mark.usefixtures("every_strategy")
+
 
 @pytest.fixture
 def stopped_at_5(swarm, tmp_path):

@@ -106,6 +106,7 @@ def test_a_download_goes_on_past_every_timeout_while_the_donor_trains(swarm, mon
     assert_identical(swarm.trainers)
 
 
+@pytest.mark.usefixtures("every_strategy")
 def test_a_fresh_joiner_that_is_left_alone_does_not_lead(swarm, on_chunk):
     founder = swarm.add(target_batch_size=8)
     founder.micro_batch()
@@ -116,6 +117,7 @@ def test_a_fresh_joiner_that_is_left_alone_does_not_lead(swarm, on_chunk):
     assert all(map(torch.equal, model.parameters(), build_model(5).parameters()))
 
 
+@pytest.mark.usefixtures("every_strategy")
 def test_a_joiner_whose_leader_dies_gets_the_state_from_the_next(swarm, on_chunk):
     founder, standby = swarm.add(target_batch_size=8), swarm.add()
     one_round([founder], [standby])

@@ -1,0 +1,122 @@
+"""Trials that follow the held-out loss along a run. Each function runs in one peer's process."""
+
+import time
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from benchmarks.crew import Report, Seat
+from benchmarks.job import MAX_GRAD_NORM, Job
+from benchmarks.ours import join
+from hivetrain.optimizer import CollaborativeOptimizer
+
+# Along the way, fewer samples than the whole held-out text.
+_SAMPLES_ON_THE_WAY = 256
+
+
+class Curve:
+    """Keeps copies of the weights and judges them when the run is over. The peers take turns at that."""
+
+    def __init__(self, marks: Iterable[float], rank: int = 0, peers: int = 1) -> None:
+        self._marks = sorted(marks)[rank::peers]
+        self._kept: list[tuple[Report, list[torch.Tensor]]] = []
+
+    def is_due(self, at: float) -> bool:
+        return bool(self._marks) and at >= self._marks[0]
+
+    def keep(self, at: float, weights: Sequence[torch.Tensor], **point: float) -> None:
+        self._marks = [mark for mark in self._marks if mark > at]
+        self._kept.append((point, [tensor.detach().clone() for tensor in weights]))
+
+    @torch.no_grad()
+    def points(self, work: Job) -> list[Report]:
+        for point, weights in self._kept:
+            torch._foreach_copy_(parameters_of(work), weights)
+            point["loss"] = work.task.held_out_loss(work.model, _SAMPLES_ON_THE_WAY)
+        return [point for point, _ in self._kept]
+
+
+def parameters_of(work: Job) -> list[torch.Tensor]:
+    return [parameter for group in work.optimizer.param_groups for parameter in group["params"]]
+
+
+def _judged_weights(opt: CollaborativeOptimizer) -> list[torch.Tensor]:
+    """The shared ones, but for `slices`, whose shared weights lag until a dense round."""
+    strategy = opt._replica.strategy
+    return strategy.local_weights() or strategy.shared
+
+
+def _loopback_bytes() -> int:
+    """Each packet once, with its Ethernet, IP and TCP headers."""
+    return int(Path("/proc/self/net/dev").read_text().partition(" lo:")[2].split()[0])
+
+
+def one_machine(seat: Seat, job: dict[str, Any], marks: list[int]) -> Report:
+    """The seat's rank is its seed."""
+    work, curve = Job(**job, seed=seat.rank), Curve(marks)
+    for step in range(1, work.steps + 1):
+        work.backward()
+        nn.utils.clip_grad_norm_(work.model.parameters(), MAX_GRAD_NORM)
+        work.optimizer.step()
+        work.scheduler.step()
+        work.optimizer.zero_grad()
+        if curve.is_due(step):
+            curve.keep(step, parameters_of(work), samples=step * work.batch_size)
+    return {"loss": work.task.held_out_loss(work.model), "curve": curve.points(work)}
+
+
+def in_lockstep(seat: Seat, job: dict[str, Any], local_steps: int, marks: list[int], **settings: Any) -> Report:
+    """Each peer takes exactly `local_steps` in each of the job's rounds. Run it on a network of its own."""
+    work, curve = Job(**job, rank=seat.rank), Curve(marks, seat.rank, seat.peers)
+    samples = local_steps * work.batch_size * seat.peers
+    settings.update(max_grad_norm=MAX_GRAD_NORM, max_steps=work.steps, batch_size_per_step=work.batch_size)
+    with join(seat, work.optimizer, scheduler=work.scheduler, target_batch_size=samples, **settings) as opt:
+        seat.barrier.wait()
+        for step in range(1, work.steps + 1):
+            for _ in range(local_steps):
+                opt.step(loss=work.backward())
+            while opt.global_step < step:
+                opt._participant.apply_next(1)
+            if curve.is_due(step * local_steps):
+                curve.keep(step * local_steps, _judged_weights(opt), samples=step * samples, bytes=_loopback_bytes())
+        assert opt.committed_samples == work.steps * local_steps * work.batch_size, "some work was not committed"
+        seat.barrier.wait()
+    wire = _loopback_bytes()
+    loss = work.task.held_out_loss(work.model) if seat.rank == 0 else None
+    return {"loss": loss, "bytes": wire, "curve": curve.points(work)}
+
+
+def race(seat: Seat, job: dict[str, Any], marks: list[float], **settings: Any) -> Report:
+    """Train freely until the last mark, in seconds. Computing is the time in micro-batches and in local steps."""
+    work, curve = Job(**job, rank=seat.rank), Curve(marks, seat.rank, seat.peers)
+    settings.update(max_grad_norm=MAX_GRAD_NORM, batch_size_per_step=work.batch_size)
+    local_step_seconds: list[float] = []
+    with join(seat, work.optimizer, scheduler=work.scheduler, **settings) as opt:
+        if opt._participant.context.manifest.settings.steps_locally:
+            _time_calls(opt._replica, "descend", local_step_seconds)
+        seat.barrier.wait()
+        started = time.monotonic()
+        while (seconds := time.monotonic() - started) < max(marks):
+            opt.step(loss=work.backward())
+            if curve.is_due(at := time.monotonic() - started):
+                curve.keep(at, _judged_weights(opt), seconds=at)
+        # Work that was dropped does not count. That of the last rounds still waits for its commit.
+        done = opt._participant.context.log.ledger.account(opt.peer_id)[1]
+        used = (opt.committed_samples + opt.position - done) / opt.position
+        seat.barrier.wait()
+    computing = used * (sum(work.durations) + sum(local_step_seconds)) / seconds
+    return {"computing": computing, "steps": opt.global_step, "curve": curve.points(work)}
+
+
+def _time_calls(owner: object, name: str, seconds: list[float]) -> None:
+    method = getattr(owner, name)
+
+    def timed(*arguments: Any) -> None:
+        started = time.monotonic()
+        method(*arguments)
+        seconds.append(time.monotonic() - started)
+
+    setattr(owner, name, timed)

@@ -1,0 +1,145 @@
+"""The codec of the `sparse` strategy: the largest few values of each chunk, and their positions.
+
+A payload is a header (the number of entries, the Rice shift, the bits in a code), a table with a row for each chunk,
+the entries' codes as planes, and their positions. A zero is never an entry.
+
+| | Entries a chunk | Code | A row of the table | A value |
+| A contribution | `top_k` | 2 bits | four bf16 levels | its level |
+| A mean | `mean_top_k` | 6 bits | an fp32 scale | (code - 31.5) times the scale |
+"""
+
+import struct
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from hivetrain.compression import rice
+from hivetrain.compression.bits import pack_planes, plane_bytes, unpack_planes
+from hivetrain.compression.codec import MAX_MAGNITUDE, MIN_SCALE, Codec, all_within, out_of_range
+from hivetrain.compression.memory import MAX_PART_BYTES, to_device, to_host
+from hivetrain.compression.selection import CHUNK_VALUES, as_chunks, largest_columns
+from hivetrain.errors import ProtocolError
+
+_HEADER = struct.Struct("<IHH")
+_COARSE, _FINE = 2, 6
+_ROW_BYTES = {_COARSE: 8, _FINE: 4}
+_MIDDLE_CODE = (2**_FINE - 1) / 2
+_MAX_SCALE = float(np.float32(MAX_MAGNITUDE / _MIDDLE_CODE * (1 - 2**-22)))
+# Keeps a weight from rounding to zero, by which a position that only its peer sent would be divided.
+_MIN_FRACTION = 1e-9
+_MOST_CHUNKS = 1024
+
+
+class SparseCodec(Codec):
+    def __init__(self, top_k: int, mean_top_k: int) -> None:
+        self._most_entries = {_COARSE: top_k, _FINE: mean_top_k}
+        chunks = min(_MOST_CHUNKS, MAX_PART_BYTES // self.encoded_size(CHUNK_VALUES))
+        self.part_values = chunks * CHUNK_VALUES
+
+    def encoded_size(self, count: int) -> int:
+        return max(self._most_bytes(count, bits) for bits in _ROW_BYTES)
+
+    def _most_bytes(self, count: int, bits: int) -> int:
+        entries = min(count, _chunks(count) * self._most_entries[bits])
+        return _positions_start(count, entries, bits) + rice.most_bytes(entries, count)
+
+    @torch.inference_mode()
+    def encode(self, values: torch.Tensor) -> memoryview:
+        columns, kept = _largest(values, self._most_entries[_COARSE])
+        # A small and a large level of each sign, each the mean of its members.
+        sizes = kept.abs()
+        present = sizes.sign()
+        large = (sizes - sizes.sum(1, keepdim=True) / present.sum(1, keepdim=True).clamp_(min=1)).sign_().relu_()
+        positive = kept.sign().relu_()
+        negative = present - positive
+        members = (negative - negative * large, negative * large, positive - positive * large, positive * large)
+        levels = torch.stack([(kept * member).sum(1) / member.sum(1).clamp_(min=1) for member in members], dim=1)
+        return _pack(columns, kept, large.add_(positive, alpha=2), _COARSE, levels.bfloat16(), values.numel())
+
+    def _blend(self, payloads: Sequence[memoryview], fractions: list[float], count: int) -> memoryview:
+        """Each position's mean is over the peers that sent it. The positions with the largest sums are kept."""
+        sums, senders = torch.zeros(2, _chunks(count) * CHUNK_VALUES, dtype=torch.float32, device="cpu")
+        for payload, fraction in zip(payloads, fractions, strict=True):
+            positions, values = self.entries(payload, count, sums.device)
+            share = max(fraction, _MIN_FRACTION)
+            sums.index_add_(0, positions, values * share)
+            senders.index_add_(0, positions, torch.full_like(values, share))
+        columns, kept = _largest(sums, min(self._most_entries[_FINE], len(payloads) * self._most_entries[_COARSE]))
+        kept /= senders.view(-1, CHUNK_VALUES).gather(1, columns.long()).clamp_(min=_MIN_FRACTION)
+        scales = (kept.abs().amax(1, keepdim=True) / _MIDDLE_CODE).clamp_(MIN_SCALE, _MAX_SCALE)
+        codes = (kept / scales).add_(_MIDDLE_CODE).round_().clamp_(0, 2**_FINE - 1)
+        return _pack(columns, kept, codes, _FINE, scales, count)
+
+    def check(self, payload: memoryview, count: int) -> None:
+        self._check(payload, count, (_COARSE,))
+
+    def check_mean(self, payload: memoryview, count: int) -> None:
+        self._check(payload, count, (_COARSE, _FINE))
+
+    @torch.inference_mode()
+    def _check(self, payload: memoryview, count: int, allowed_bits: tuple[int, ...]) -> None:
+        entries, shift, bits = _HEADER.unpack_from(payload) if payload.nbytes >= _HEADER.size else (0, 0, 0)
+        if (
+            bits not in allowed_bits
+            or entries > _chunks(count) * self._most_entries[bits]
+            or not _positions_start(count, entries, bits) <= payload.nbytes <= self._most_bytes(count, bits)
+        ):
+            raise ProtocolError(f"A sparse part of {count} values has a wrong header or size ({payload.nbytes} bytes).")
+        encoded = to_device(payload, "cpu")
+        limits = (-MAX_MAGNITUDE, MAX_MAGNITUDE) if bits == _COARSE else (MIN_SCALE, _MAX_SCALE)
+        if count and not all_within(_table(encoded, count, bits), *limits):
+            raise out_of_range()
+        positions = rice.unpack_positions(encoded[_positions_start(count, entries, bits) :], shift, entries)
+        if entries and positions[-1] >= count:
+            raise ProtocolError(f"A sparse part of {count} values has an entry past its end.")
+
+    @torch.inference_mode()
+    def decode(self, payload: memoryview, out: torch.Tensor) -> None:
+        out.zero_().index_copy_(0, *self.entries(payload, out.numel(), out.device))
+
+    @torch.inference_mode()
+    def entries(self, payload: memoryview, count: int, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
+        """A checked payload's positions and values."""
+        entries, shift, bits = _HEADER.unpack_from(payload)
+        encoded, boundary = to_device(payload, device), _positions_start(count, entries, bits)
+        positions = rice.unpack_positions(encoded[boundary:], shift, entries)
+        codes = unpack_planes(encoded[_positions_start(count, 0, bits) : boundary], bits, entries)
+        table, chunks = _table(encoded, count, bits), positions // CHUNK_VALUES
+        if bits == _COARSE:
+            return positions, table.index_select(0, chunks.mul_(2**_COARSE).add_(codes))
+        return positions, (codes.float() - _MIDDLE_CODE) * table.index_select(0, chunks)
+
+
+def _chunks(count: int) -> int:
+    return -(-count // CHUNK_VALUES)
+
+
+def _positions_start(count: int, entries: int, bits: int) -> int:
+    return _HEADER.size + _chunks(count) * _ROW_BYTES[bits] + bits * plane_bytes(entries)
+
+
+def _table(encoded: torch.Tensor, count: int, bits: int) -> torch.Tensor:
+    table = encoded[_HEADER.size : _positions_start(count, 0, bits)]
+    return table.view(torch.bfloat16 if bits == _COARSE else torch.float32).float()
+
+
+def _largest(values: torch.Tensor, k: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """The columns and the values, with a row for each chunk."""
+    matrices = as_chunks(values)
+    columns = [largest_columns(rows, k) for rows in matrices]
+    kept = [rows.gather(1, chosen.long()) for rows, chosen in zip(matrices, columns, strict=True)]
+    return torch.cat(columns), torch.cat(kept)
+
+
+def _pack(
+    columns: torch.Tensor, kept: torch.Tensor, codes: torch.Tensor, bits: int, table: torch.Tensor, count: int
+) -> memoryview:
+    starts = torch.arange(len(columns), dtype=torch.int32, device=columns.device)[:, None] * CHUNK_VALUES
+    positions, codes = (columns + starts).view(-1), codes.int().view(-1)
+    if kept.count_nonzero() < kept.numel():
+        present = kept.view(-1).nonzero().view(-1)
+        positions, codes = positions.index_select(0, present), codes.index_select(0, present)
+    shift, packed = rice.pack_positions(positions, count)
+    header = torch.tensor(list(_HEADER.pack(len(positions), shift, bits)), dtype=torch.uint8, device=packed.device)
+    return to_host(torch.cat([header, table.view(-1).view(torch.uint8), pack_planes(codes, bits), packed]))

@@ -1,0 +1,83 @@
+"""What every strategy offers a replica and its contributor, and what it needs of them."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+
+from hivetrain.config.run import RunSettings
+from hivetrain.protocol.commit import Share, Update
+from hivetrain.protocol.member import Seal
+
+Gradients = Sequence[torch.Tensor | None]
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    samples: int
+    weight: float
+    loss: float | None
+
+
+class Learner(Protocol):
+    """A model's trained parameters, and the optimizer that the caller gave."""
+
+    # What the optimizer steps, in fp32, and what the model computes with.
+    masters: list[torch.Tensor]
+    workings: list[torch.Tensor]
+    # The outer optimizer's state, by kind, with a tensor for each parameter. Every replica has the same.
+    outer_state: dict[str, list[torch.Tensor]]
+
+    def descend(self, gradients: Gradients) -> None:
+        """One step of the optimizer, on fp32 gradients."""
+
+    def refresh_model(self) -> None:
+        """Call it after writing to the masters."""
+
+
+class UnsendableError(Exception):
+    """The work is not finite, or too large to travel."""
+
+
+class Work(ABC):
+    """A training peer's contribution in the making. `add` and `encode` never run at once."""
+
+    # For each parameter, whether it has had a gradient since the last seal.
+    touched: list[bool]
+
+    @abstractmethod
+    def add(self, gradients: Gradients, batch: MicroBatch, held_weight: float, settings: RunSettings) -> None:
+        """Take finite gradients. A `held_weight` of 0 means that what came before them is sealed or void."""
+
+    @abstractmethod
+    def encode(self, order: Seal, parts: Sequence[range], share: Share, settings: RunSettings) -> Iterator[memoryview]:
+        """Seal the work, part by part. May raise UnsendableError before the first."""
+
+
+class Strategy(ABC):
+    """One replica's side of a strategy."""
+
+    # None on a peer that does not train.
+    work: Work | None
+    # The trained weights that every replica agrees on.
+    shared: list[torch.Tensor]
+
+    @abstractmethod
+    def make_room(self, parts: Sequence[range]) -> list[torch.Tensor]:
+        """The memory that `apply` needs. Allocators keep a pool a thread, so call it where gradients were freed."""
+
+    @abstractmethod
+    def apply(self, update: Update, parts: Sequence[range], room: list[torch.Tensor], final: bool) -> None:
+        """Take the committed step. After the `final` one, the model has the shared weights."""
+
+    def load(self, shared: Sequence[torch.Tensor] | None, local: Sequence[torch.Tensor] | None) -> None:  # noqa: B027
+        """Start afresh, after the masters were overwritten. They are the shared weights unless those are given.
+
+        `local` is what another peer's `local_weights` gave.
+        """
+
+    def local_weights(self) -> list[torch.Tensor] | None:
+        """Given if a joiner had better start from them than from the shared ones."""
+        return None

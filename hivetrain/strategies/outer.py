@@ -1,0 +1,86 @@
+"""The shared side of `diloco`, `sparse` and `slices`: an outer step on the mean of the peers' local progress."""
+
+import threading
+from collections.abc import Sequence
+
+import torch
+
+from hivetrain.config.run import RunSettings
+from hivetrain.errors import ProtocolError
+from hivetrain.protocol.commit import Head, OuterStep, Update
+from hivetrain.strategies.base import Learner, Strategy
+from hivetrain.strategies.layout import Layout, Piece, codec_for
+from hivetrain.strategies.local import LocalWork
+from hivetrain.strategies.sparse import SparseWork
+
+
+class LocalSteps(Strategy):
+    work: LocalWork | None
+
+    def __init__(self, settings: RunSettings, learner: Learner, trains: bool) -> None:
+        self._learner = learner
+        self._codec = codec_for(settings)
+        self._layout = Layout(settings, [tuple(master.shape) for master in learner.masters])
+        self._shares_local_weights = trains and settings.strategy == "slices"
+        # A seal may begin, in the background, while an earlier round is being applied.
+        self._lock = threading.Lock()
+        kind = SparseWork if settings.strategy == "sparse" else LocalWork
+        self.work = kind(settings, learner, self._layout, self._lock) if trains else None
+        self.shared = [_copy(master) if trains else master.detach() for master in learner.masters]
+
+    def make_room(self, parts: Sequence[range]) -> list[torch.Tensor]:
+        return [torch.empty(parts[-1].stop, dtype=torch.float32, device=self.shared[0].device)]
+
+    @torch.no_grad()
+    def apply(self, update: Update, parts: Sequence[range], room: list[torch.Tensor], final: bool) -> None:
+        commit, (mean,) = update.entry.commit, room
+        if commit.outer is None:
+            raise ProtocolError(f"the leader's commit {commit.step} has no outer step")
+        for part, payload in zip(parts, update.payloads, strict=True):
+            self._codec.decode(payload, mean[part.start : part.stop])
+        with self._lock:
+            if self.work is not None:
+                self.work.settle(commit, mean)
+            for piece in self._layout.pieces(Head(step=commit.step - 1, hash=commit.parent), commit.dense):
+                shared = self._step(piece, mean[piece.span], commit.outer)
+                if self.work is not None:
+                    self.work.rebase(piece, shared, commit)
+            if final and self.work is not None:
+                torch._foreach_copy_(self._learner.masters, self.shared)
+                self.work.restart(self.shared)
+            self._learner.refresh_model()
+
+    def _step(self, piece: Piece, mean: torch.Tensor, outer: OuterStep) -> torch.Tensor:
+        """Nesterov's: m = momentum * m + mean, then weights -= learning_rate * (mean + momentum * m)."""
+        weights, state = self.shared[piece.parameter], self._learner.outer_state
+        direction = mean.to(weights.device)
+        if outer.momentum:
+            if "momentum" not in state:
+                state["momentum"] = [tensor.new_zeros(tensor.shape) for tensor in self.shared]
+            buffer = state["momentum"][piece.parameter]
+            velocity = piece.read(buffer) * outer.momentum + direction
+            piece.write(buffer, velocity)
+            direction = velocity.mul_(outer.momentum).add_(direction)
+        stepped = piece.read(weights) - direction * outer.learning_rate
+        piece.write(weights, stepped)
+        return stepped
+
+    @torch.no_grad()
+    def load(self, shared: Sequence[torch.Tensor] | None, local: Sequence[torch.Tensor] | None) -> None:
+        masters = self._learner.masters
+        with self._lock:
+            for own, given in zip(self.shared, shared or masters, strict=True):
+                own.copy_(given)
+            if local and self._shares_local_weights:
+                for own, given in zip(masters, local, strict=True):
+                    own.copy_(given)
+            if self.work is not None:
+                self.work.restart(self.shared)
+
+    def local_weights(self) -> list[torch.Tensor] | None:
+        """Most of `slices`' shared weights are many rounds old, and a joiner with those would pull the others back."""
+        return [master.detach() for master in self._learner.masters] if self._shares_local_weights else None
+
+
+def _copy(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().clone(memory_format=torch.contiguous_format)

@@ -1,0 +1,81 @@
+"""The `sparse` strategy's error feedback: progress that was not sent waits for a later round."""
+
+import threading
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+import torch
+
+from hivetrain.compression import SparseCodec
+from hivetrain.config.run import RunSettings
+from hivetrain.protocol.commit import Commit, Share
+from hivetrain.protocol.member import Seal
+from hivetrain.strategies.base import Learner
+from hivetrain.strategies.layout import Layout, Piece
+from hivetrain.strategies.local import LocalWork
+
+
+@dataclass
+class _Sent:
+    """Entries that have left the error buffer, and whose fate no commit has told yet."""
+
+    order: Seal
+    share: Share
+    parts: Sequence[range]
+    # The last step that could take them.
+    last_step: int
+    payloads: list[memoryview] = field(default_factory=list)
+
+    def parts_in(self, commit: Commit) -> list[bool] | None:
+        """Whether each part lists this peer, if they went into this commit at all."""
+        taken = self.share in commit.shares if self.order.deposit else commit.round == self.order.plan.round
+        if not taken or self.share.peer not in commit.contributors:
+            return None
+        index = commit.contributors.index(self.share.peer)
+        return [index not in part.absent for part in commit.parts]
+
+
+class SparseWork(LocalWork):
+    _codec: SparseCodec
+
+    def __init__(self, settings: RunSettings, learner: Learner, layout: Layout, lock: threading.Lock) -> None:
+        super().__init__(settings, learner, layout, lock)
+        self.error = torch.zeros(layout.total, dtype=torch.float32, device=learner.masters[0].device)
+        self._unsettled: list[_Sent] = []
+
+    def _seal(self, order: Seal, parts: Sequence[range], share: Share, settings: RunSettings) -> Iterator[memoryview]:
+        """What is sent leaves the buffer at once, since the next seal may come before this one's commit is applied."""
+        self._settings = settings
+        self._take_progress(order, into=self.error.mul_(settings.error_decay))
+        last_parent = share.base_step + settings.staleness_limit if order.deposit else order.parent_step
+        self._unsettled.append(sent := _Sent(order, share, parts, last_parent + 1))
+        for part in parts:
+            error = self.error[part.start : part.stop]
+            sent.payloads.append(payload := self._codec.encode(error))
+            error.index_add_(0, *self._codec.entries(payload, len(part), error.device), alpha=-1)
+            yield payload
+
+    def settle(self, commit: Commit, mean: torch.Tensor) -> None:
+        """Take back the parts that do not list this peer, and the entries that a reducer's own top-k left out."""
+        waiting = []
+        for sent in self._unsettled:
+            listed = sent.parts_in(commit)
+            if listed is None and commit.step < sent.last_step:
+                waiting.append(sent)
+                continue
+            for index, (part, payload) in enumerate(zip(sent.parts, sent.payloads, strict=False)):
+                positions, values = self._codec.entries(payload, len(part), self.error.device)
+                if listed is not None and listed[index]:
+                    values = values * (mean[part.start : part.stop][positions] == 0)
+                self.error[part.start : part.stop].index_add_(0, positions, values)
+        self._unsettled = waiting
+
+    def rebase(self, piece: Piece, shared: torch.Tensor, commit: Commit) -> None:
+        """A peer that started each round without its unsent progress would make much of it again, and overshoot."""
+        unsent = self.error[piece.span].to(shared.device)
+        super().rebase(piece, shared.sub(unsent, alpha=self._settings.error_lookahead), commit)
+
+    def restart(self, shared: Sequence[torch.Tensor]) -> None:
+        super().restart(shared)
+        self.error.zero_()
+        self._unsettled.clear()

@@ -1,0 +1,131 @@
+"""Under local steps the shared weights and the outer optimizer agree, are checked, and are saved."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+from hivetrain.config.run import RunSettings
+from tests.support.swarm import STRATEGIES, WIDTH, adamw, assert_identical, build_model, one_round, state_hash
+
+LOCAL = {
+    "diloco": {"strategy": "diloco", "compression": "int4", "outer_momentum": 0.5},
+    "streaming": {"strategy": "diloco", "fragments": 3, "outer_momentum": 0.5},
+    "sparse": STRATEGIES["sparse"],
+    "slices": STRATEGIES["slices"],
+}
+every_local = pytest.mark.parametrize("settings", LOCAL.values(), ids=LOCAL)
+
+
+class Awkward(nn.Module):
+    """Tied, frozen, unused, empty, scalar and channels-last parameters."""
+
+    def __init__(self):
+        super().__init__()
+        self.frozen = nn.Linear(WIDTH, WIDTH).requires_grad_(False)
+        self.first, self.second, self.unused = (nn.Linear(WIDTH, WIDTH) for _ in range(3))
+        self.second.weight = self.first.weight
+        self.conv = nn.Conv2d(4, 4, 3, padding=1).to(memory_format=torch.channels_last)
+        self.empty, self.gain = nn.Parameter(torch.zeros(0, 64)), nn.Parameter(torch.tensor(1.0))
+
+    def forward(self, inputs):
+        mixed = self.conv(self.frozen(inputs).view(-1, 4, 8, 8)).flatten(1)
+        return self.second(self.first(mixed).tanh()) * self.gain
+
+
+@every_local
+@pytest.mark.usefixtures("fingerprint_every_step")
+@pytest.mark.parametrize(
+    ("device", "dtype"),
+    [("cpu", torch.float32), ("cpu", torch.bfloat16), pytest.param("cuda", torch.bfloat16, marks=pytest.mark.cuda)],
+)
+def test_free_running_peers_and_a_late_joiner_learn_and_end_with_one_model(swarm, settings, device, dtype):
+    def build():
+        return Awkward().to(device, dtype)
+
+    founder = swarm.add(build(), max_steps=16, max_grad_norm=1, **settings)
+    unused = founder.model.unused.weight.clone()
+    founder.train(until=lambda trainer: trainer.opt.global_step >= 2)
+    swarm.add(build())
+    swarm.add(build(), client_mode=True)
+    swarm.train()
+    assert_identical(swarm.trainers)
+    assert [trainer.participant.resyncs for trainer in swarm.trainers] == [0, 0, 0]
+    assert torch.equal(founder.model.unused.weight, unused)
+    assert founder.commits()[-1].loss < founder.commits()[0].loss
+
+
+@pytest.mark.usefixtures("fingerprint_every_step")
+@pytest.mark.parametrize("what", ["weights", "outer momentum"])
+def test_a_peer_whose_shared_state_drifts_is_caught(swarm, what, caplog):
+    founder, victim = swarm.add(target_batch_size=8, **LOCAL["diloco"]), swarm.add()
+    one_round([founder], [victim])
+    replica = victim.opt._replica
+    (replica.strategy.shared if what == "weights" else replica.outer_state["momentum"])[0][3, 5] += 0.01
+    victim.train(until=lambda trainer: founder.catch_up(trainer.opt.global_step) or trainer.participant.resyncs)
+    victim.states.clear()
+    one_round([founder], [victim])
+    assert "did not match the leader's" in caplog.text
+    assert_identical(swarm.trainers)
+
+
+@every_local
+def test_local_steps_that_blow_up_never_reach_the_run(swarm, settings, caplog):
+    founder, member = swarm.add(target_batch_size=16, **settings), swarm.add()
+    founder.micro_batch()
+    founder.model[0].weight.data[0, 0] = float("nan")
+    founder.opt.state[founder.model[0].weight]["exp_avg"].fill_(float("nan"))
+    commit = one_round([member], [founder])
+    assert [share.peer for share in commit.shares] == [member.opt.peer_id]
+    assert "Left out this peer's local steps" in caplog.text
+    swarm.train(until=lambda trainer: founder.opt.committed_samples > 16)
+    assert all(parameter.isfinite().all() for trainer in swarm.trainers for parameter in trainer.model.parameters())
+
+
+def test_a_joiner_with_no_scheduler_takes_its_local_steps_at_the_runs_rate(swarm):
+    def halving(optimizer):
+        return torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+
+    founder = swarm.add(scheduler=halving, target_batch_size=8, strategy="sparse")
+    one_round([founder])
+    joiner = swarm.add(optimizer=lambda model: torch.optim.AdamW(model.parameters(), lr=7))
+    for step in (2, 3):
+        rate = joiner.opt.param_groups[0]["lr"]
+        assert rate == one_round([joiner], [founder]).learning_rate == pytest.approx(1e-3 * 0.5 ** (step - 1))
+
+
+def test_a_joiner_under_slices_starts_from_its_donors_own_weights(swarm):
+    founder = swarm.add(target_batch_size=8, **LOCAL["slices"])
+    one_round([founder])
+    joiner = swarm.add()
+    assert torch.equal(joiner.model[0].weight, founder.model[0].weight)
+    assert not torch.equal(joiner.model[0].weight, joiner.opt._replica.strategy.shared[0])
+
+
+@every_local
+def test_a_saved_state_founds_the_run_again(swarm, settings):
+    first = swarm.add(target_batch_size=16, **settings)
+    for _ in range(2):
+        one_round([first, first])
+    first.micro_batch()
+    weights, state = copy.deepcopy((first.model.state_dict(), first.opt.state_dict()))
+    again = swarm.add(build_model(7), adamw, initial_peers=None, target_batch_size=16, **settings)
+    again.model.load_state_dict(weights)
+    again.opt.load_state_dict(state)
+    assert state_hash(again.model, again.opt) == state_hash(first.model, first.opt)
+    assert one_round([again, again]).step == 3
+
+
+def test_dilocos_defaults_grow_to_the_published_ones_with_the_runs_length():
+    def outer_step(max_steps, **settings):
+        return RunSettings(run_id="test", strategy="diloco", **settings).outer_step(max_steps)
+
+    assert [outer_step(steps) for steps in (10, 120, 10**5)] == [(1, 0), (1, 0.3), (0.7, 0.9)]
+    assert outer_step(480, fragments=4) == outer_step(120) == outer_step(None)
+    assert outer_step(10**5, outer_momentum=0) == (0.7, 0)
+
+
+def test_a_setting_that_the_strategy_does_not_read_is_named(swarm, caplog):
+    swarm.add(strategy="sparse", fragments=4, top_k=64)
+    assert "The sparse strategy has no use for fragments\n" in caplog.text
