@@ -52,7 +52,7 @@ def measure(seat: Seat | None, device: str, count: int = 2**24) -> Report:
 
 
 def measure_sparse(seat: Seat | None, device: str, count: int = 2**24) -> Report:
-    """The same for k 128, beside `torch.topk` alone, and the bits that a kept value takes with its share of the rest."""
+    """The same for k 128, beside `torch.topk` alone, and a payload's bits for each kept value."""
     values, codec = _block_scaled(count, device), SparseCodec(top_k=128, mean_top_k=1024)
     report, payloads, _ = _rates(codec, values)
     seconds = median_seconds(lambda: values.view(-1, 4096).abs().topk(128, sorted=False), values.device, repeats=3)

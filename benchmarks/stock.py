@@ -127,7 +127,8 @@ def race(
 ) -> Report:
     """As `curves.race`, in fp16: on gradients, with "local" updates, or on "power" SGD's factors of that `rank`."""
     work, curve = Job(**job, rank=seat.rank), Curve(marks, seat.rank, seat.peers)
-    options = tuned(seat.peers, 1.0, 0.1)
+    # By default it gives up on a chunk after the matchmaking time, which on these links fails every round.
+    options = tuned(seat.peers, 1.0, 0.1) | {"next_chunk_timeout": 30, "averaging_timeout": 120}
     if mode == "local":
         options |= {"use_local_updates": True, "average_state_every": 1}
     elif mode == "power":

@@ -15,13 +15,13 @@ CURVES = Path(__file__).with_name("curves.json")
 
 PEERS, BATCH, STEPS, WARMUP_STEPS, SEQUENCE_LENGTH, VALUES = 4, 8, 1800, 60, 64, 492_160
 MARKS = [30, 60, 120, 180, 300, 450, 600, 900, 1200, 1500, 1650, STEPS]
-RATES = (1e-3, 1.4e-3, 2e-3, 3e-3)
+RATES = (1.4e-3, 2e-3, 3e-3)
 # (local steps in a round, seeds, settings)
 LOCKSTEP: dict[str, tuple[int, int, dict[str, Any]]] = {
     "sparse": (15, 2, {}),
     "diloco": (15, 2, {"compression": "int4"}),
-    "slices": (1, 2, {}),
-    "gradients": (1, 2, {}),
+    "slices": (1, 1, {}),
+    "gradients": (1, 1, {}),
 }
 
 HOME_LINKS: dict[str, Any] = {"links": [10.0] * PEERS, "round_trip": 0.08}
@@ -101,9 +101,9 @@ def _outcome(points: Sequence[Report]) -> str:
 
 
 def race(bench: Bench, trial: str, batches: int, marks: Sequence[float], **arguments: Any) -> list[Report]:
-    """Everyone warms up over the same samples, but over five rounds at least, and then holds the rate."""
-    warmup = max(5, WARMUP_STEPS * PEERS // batches)
-    job = {"data": bench.data, "steps": 0, "size": "5M", "batch_size": BATCH, "warmup_steps": warmup}
+    """Everyone warms up over the same samples, but over three rounds at least, and then holds the rate."""
+    warmup = max(3, 20 * PEERS // batches)
+    job = {"data": bench.data, "steps": 0, "size": "5M", "batch_size": BATCH, "rate": 1e-3, "warmup_steps": warmup}
     job |= arguments.pop("job", {})
     return bench.trial(trial, PEERS, job=job, marks=marks, target_batch_size=batches * BATCH, **HOME_LINKS, **arguments)
 

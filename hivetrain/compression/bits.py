@@ -34,7 +34,8 @@ def unpack_planes(packed: torch.Tensor, width: int, count: int) -> torch.Tensor:
     numbers = torch.zeros(count, dtype=torch.uint8 if width <= 8 else torch.int32, device=packed.device)
     for first in range(0, width if count else 0, 8):
         planes = packed.view(width, -1)[first : first + 8]
-        words = _spread(packed.device)[planes.int()] << torch.arange(len(planes), device=packed.device)[:, None]
+        words = _spread(packed.device).index_select(0, planes.reshape(-1).int()).view(planes.shape)
+        words <<= torch.arange(len(planes), device=packed.device)[:, None]
         numbers |= words.sum(dim=0).view(torch.uint8)[:count].to(numbers.dtype) << first
     return numbers
 

@@ -5,7 +5,7 @@ import torch
 
 CHUNK_VALUES = 4096
 # Their keys stay in the cache between the passes over them.
-_CPU_ROWS = 32
+_CPU_ROWS = 48
 _MAGNITUDE_BITS = 0x7FFFFFFF & -CHUNK_VALUES
 
 

@@ -47,15 +47,8 @@ class SparseCodec(Codec):
     @torch.inference_mode()
     def encode(self, values: torch.Tensor) -> memoryview:
         columns, kept = _largest(values, self._most_entries[_COARSE])
-        # A small and a large level of each sign, each the mean of its members.
-        sizes = kept.abs()
-        present = sizes.sign()
-        large = (sizes - sizes.sum(1, keepdim=True) / present.sum(1, keepdim=True).clamp_(min=1)).sign_().relu_()
-        positive = kept.sign().relu_()
-        negative = present - positive
-        members = (negative - negative * large, negative * large, positive - positive * large, positive * large)
-        levels = torch.stack([(kept * member).sum(1) / member.sum(1).clamp_(min=1) for member in members], dim=1)
-        return _pack(columns, kept, large.add_(positive, alpha=2), _COARSE, levels.bfloat16(), values.numel())
+        codes, levels = _four_levels(kept)
+        return _pack(columns, kept, codes, _COARSE, levels.bfloat16(), values.numel())
 
     def _blend(self, payloads: Sequence[memoryview], fractions: list[float], count: int) -> memoryview:
         """Each position's mean is over the peers that sent it. The positions with the largest sums are kept."""
@@ -129,7 +122,22 @@ def _largest(values: torch.Tensor, k: int) -> tuple[torch.Tensor, torch.Tensor]:
     matrices = as_chunks(values)
     columns = [largest_columns(rows, k) for rows in matrices]
     kept = [rows.gather(1, chosen.long()) for rows, chosen in zip(matrices, columns, strict=True)]
-    return torch.cat(columns), torch.cat(kept)
+    return (columns[0], kept[0]) if len(kept) == 1 else (torch.cat(columns), torch.cat(kept))
+
+
+def _four_levels(kept: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """The codes, and each row's levels: a small and a large one of each sign, each the mean of its members."""
+    signs, sizes = kept.sign(), kept.abs()
+    mean_sizes = sizes.sum(1, keepdim=True) / signs.abs().sum(1, keepdim=True).clamp_(min=1)
+    large = sizes.sub_(mean_sizes).sign_().relu_()
+    positive = signs.relu()
+    codes, levels = large.add(positive, alpha=2), []
+    for of_one_sign in (signs.neg_().relu_(), positive):
+        large_members = of_one_sign * large
+        for members in (of_one_sign.sub_(large_members), large_members):
+            count = members.sum(1).clamp_(min=1)
+            levels.append(members.mul_(kept).sum(1) / count)
+    return codes, torch.stack(levels, dim=1)
 
 
 def _pack(

@@ -24,7 +24,8 @@ class _Sent:
     parts: Sequence[range]
     # The last step that could take them.
     last_step: int
-    payloads: list[memoryview] = field(default_factory=list)
+    # Each part's positions and values.
+    entries: list[tuple[torch.Tensor, torch.Tensor]] = field(default_factory=list)
 
     def parts_in(self, commit: Commit) -> list[bool] | None:
         """Whether each part lists this peer, if they went into this commit at all."""
@@ -51,8 +52,9 @@ class SparseWork(LocalWork):
         self._unsettled.append(sent := _Sent(order, share, parts, last_parent + 1))
         for part in parts:
             error = self.error[part.start : part.stop]
-            sent.payloads.append(payload := self._codec.encode(error))
-            error.index_add_(0, *self._codec.entries(payload, len(part), error.device), alpha=-1)
+            payload = self._codec.encode(error)
+            sent.entries.append(self._codec.entries(payload, len(part), error.device))
+            error.index_add_(0, *sent.entries[-1], alpha=-1)
             yield payload
 
     def settle(self, commit: Commit, mean: torch.Tensor) -> None:
@@ -63,10 +65,9 @@ class SparseWork(LocalWork):
             if listed is None and commit.step < sent.last_step:
                 waiting.append(sent)
                 continue
-            for index, (part, payload) in enumerate(zip(sent.parts, sent.payloads, strict=False)):
-                positions, values = self._codec.entries(payload, len(part), self.error.device)
+            for index, (part, (positions, values)) in enumerate(zip(sent.parts, sent.entries, strict=False)):
                 if listed is not None and listed[index]:
-                    values = values * (mean[part.start : part.stop][positions] == 0)
+                    values = values * (mean[part.start : part.stop].index_select(0, positions) == 0)
                 self.error[part.start : part.stop].index_add_(0, positions, values)
         self._unsettled = waiting
 
