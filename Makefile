@@ -13,7 +13,7 @@ demo: .venv/installed
 	$(BIN)/hivetrain demo $(ARGS)
 
 # More workers than two cores would suggest, since many tests mostly wait for a deadline.
-test: lint
+test: lint .venv/seaweedfs-tried
 	$(BIN)/pytest --numprocesses 3 --dist worksteal $(ARGS)
 
 bench: .venv/installed-dev
@@ -32,6 +32,13 @@ lint: .venv/installed-dev
 .venv/installed-dev: $(DEPENDENCY_FILES) | $(BIN)/pip
 	$(INSTALL) ".[dev]"
 	@touch $@ .venv/installed
+
+# The tests' S3 server. Without micromamba, or a `weed` on the PATH, they use moto's.
+.venv/seaweedfs-tried: | $(BIN)/pip
+	@command -v weed >/dev/null || \
+		{ command -v micromamba >/dev/null && micromamba create --yes --quiet --prefix "$(CURDIR)/.venv/seaweedfs" --channel conda-forge seaweedfs=4.18; } || \
+		echo "SeaweedFS is not installed; the bucket tests will use moto's server." >&2
+	@touch $@
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \

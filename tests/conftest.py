@@ -1,16 +1,23 @@
 """Keeps every test, and every process that it starts, off the network and on one thread."""
 
+import contextlib
 import os
+import secrets
 import signal
 import socket
 
 import pytest
 
-# Held and never listened on, so that a request that misses the fake Hub is refused here.
+# Held and never listened on, so that a request that misses the fake Hub or the S3 server is refused here.
 _no_hub = socket.socket()
 _no_hub.bind(("127.0.0.1", 0))
 
+for name in [name for name in os.environ if name.startswith("AWS_")]:
+    del os.environ[name]
 os.environ.update(
+    AWS_CONFIG_FILE=os.devnull,
+    AWS_SHARED_CREDENTIALS_FILE=os.devnull,
+    AWS_ENDPOINT_URL=f"http://127.0.0.1:{_no_hub.getsockname()[1]}",
     AWS_EC2_METADATA_DISABLED="true",
     HF_ENDPOINT=f"http://127.0.0.1:{_no_hub.getsockname()[1]}",
     HF_HUB_DISABLE_TELEMETRY="1",
@@ -72,6 +79,23 @@ def organiser(warm, tmp_path):
 
     with Organiser(warm, tmp_path) as commands:
         yield commands
+
+
+@pytest.fixture(scope="session")
+def s3_admin(tmp_path_factory):
+    from tests.support.s3 import s3_server
+
+    with s3_server(tmp_path_factory.mktemp("s3")) as admin:
+        yield admin
+
+
+@pytest.fixture
+def store(s3_admin, monkeypatch):
+    """Name it before `swarm`, so that the peers close while it is still there."""
+    from tests.support.s3 import Store
+
+    with contextlib.closing(Store(s3_admin, secrets.token_hex(4), monkeypatch)) as store:
+        yield store
 
 
 @pytest.fixture

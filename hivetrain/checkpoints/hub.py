@@ -32,6 +32,8 @@ class HubError(CheckpointError):
 
 
 class HubRepo:
+    place = "the Hub"
+
     def __init__(self, repo_id: str, silence_timeout: float = 60.0) -> None:
         try:
             validate_repo_id(repo_id)
@@ -44,6 +46,10 @@ class HubRepo:
         self._exists = False
         self._tagged: dict[str, Any] | None = None
         _limit_silence(silence_timeout)
+
+    @property
+    def name(self) -> str:
+        return self.repo_id
 
     def check_access(self) -> None:
         """Create the repository if it is missing. A refusal is a ConfigError; an outage is only a warning."""

@@ -1,4 +1,4 @@
-"""`--resume_from`: finds the checkpoint that a folder or a Hub repository's name stands for."""
+"""`--resume_from`: finds the checkpoint that a folder, a bucket or a Hub repository's name stands for."""
 
 import os
 import re
@@ -8,6 +8,7 @@ from urllib.parse import unquote
 from hivetrain.checkpoints.header import HEADER_FILE, Checkpoint, DamagedCheckpointError, open_checkpoint
 from hivetrain.checkpoints.store import CheckpointStore
 from hivetrain.config.base import quote
+from hivetrain.config.bucket import is_web, read_location
 from hivetrain.errors import CheckpointError, ConfigError
 
 _REPO = r"(?!datasets/|spaces/)(?P<repo>\w[\w.-]*/\w[\w.-]*)"
@@ -16,13 +17,16 @@ _PAGE = re.compile(
     rf"(?:https?://)?(?:www\.)?(?:huggingface|hf)\.co/{_REPO}(?:/(?:tree|commit)/(?P<tag>[\w.%+-]+))?/?(?:[?#].*)?",
     re.ASCII,
 )
-_FORMS = "give a checkpoint's or a run's folder, or a Hub repository as hf://OWNER/NAME or hf://OWNER/NAME@TAG"
+_FORMS = (
+    "give a checkpoint's or a run's folder, a bucket, or a Hub repository as hf://OWNER/NAME or hf://OWNER/NAME@TAG"
+)
+_SHELF_INDEXES = ("checkpoints/*/index.json", "index.json")
 
 
 def fetch_checkpoint(source: str, scratch: Path) -> Checkpoint:
     """The checkpoint that `source` names, or its newest whole one. Raises ConfigError or CheckpointError.
 
-    A local one stays where it is. One on the Hub is downloaded into a folder in `scratch`, and a later call with the
+    A local one stays where it is. Any other is downloaded into a folder in `scratch`, and a later call with the
     same `scratch` goes on from the bytes that are there.
     """
     source = source.strip().strip("'\"")
@@ -31,15 +35,30 @@ def fetch_checkpoint(source: str, scratch: Path) -> Checkpoint:
     path = Path(os.path.expanduser(source))
     if os.path.exists(path):
         try:
+            if any(any(path.glob(pattern)) for pattern in _SHELF_INDEXES):
+                return _from_bucket(source, scratch)
             return _open_local(path)
         except OSError as error:
             raise ConfigError(
                 f"cannot read --resume_from {quote(path)} ({error.strerror}); check its permissions"
             ) from None
+    if "://" in source and not (is_web(source.lower()) or source.lower().startswith("hf://")):
+        return _from_bucket(source, scratch)
     # Imported late: a folder needs no Hub client.
     from hivetrain.checkpoints.download import HubDownload
 
     return HubDownload(*_repo_and_tag(source)).into(scratch)
+
+
+def _from_bucket(source: str, scratch: Path) -> Checkpoint:
+    # Imported late, like the Hub's client.
+    from hivetrain.checkpoints.shelf import download_checkpoint
+
+    try:
+        location = read_location(source)
+    except ValueError as error:
+        raise ConfigError(f"--resume_from: {error}") from None
+    return download_checkpoint(location, scratch)
 
 
 def _repo_and_tag(source: str) -> tuple[str, str | None]:

@@ -1,12 +1,13 @@
-"""Pushes checkpoints to the Hub from a background thread, so that training never waits for it."""
+"""Pushes checkpoints to the Hub or a bucket from a background thread, so that training never waits for it."""
 
 import logging
 import threading
 import time
 from pathlib import Path
+from typing import Protocol
 
 from hivetrain.checkpoints.header import Checkpoint
-from hivetrain.checkpoints.hub import HubError, HubRepo
+from hivetrain.errors import CheckpointError
 
 logger = logging.getLogger(__name__)
 
@@ -20,11 +21,24 @@ def _seconds_to_push(checkpoints: list[Checkpoint]) -> float:
     return _BASE_EXIT_SECONDS + sum(each.size for each in checkpoints) / _SLOWEST_BYTES_PER_SECOND
 
 
+class Destination(Protocol):
+    place: str
+    rollbacks: int
+
+    @property
+    def name(self) -> str: ...
+
+    def holds(self, checkpoint: Checkpoint) -> bool: ...
+
+    def push(self, checkpoint: Checkpoint) -> bool:
+        """False if it has a later one. Raises CheckpointError, which may say how long to wait in `retry_after`."""
+
+
 class Uploader:
     """At most one checkpoint is in upload and one waits: a newer one takes the waiting one's place."""
 
-    def __init__(self, repo: HubRepo, interval: float = 0.0, first_backoff: float = 1.0) -> None:
-        self._repo = repo
+    def __init__(self, destination: Destination, interval: float = 0.0, first_backoff: float = 1.0) -> None:
+        self.destination = destination
         self._interval = interval
         self._first_backoff = first_backoff
         self._changed = threading.Condition()
@@ -32,9 +46,9 @@ class Uploader:
         self._uploading: Checkpoint | None = None
         self._withdrawn: Checkpoint | None = None
         self._failures = 0
-        self._interval_ends = self._backoff_ends = self._hub_delay_ends = 0.0
+        self._interval_ends = self._backoff_ends = self._requested_delay_ends = 0.0
         self._exit_deadline: float | None = None
-        self._thread = threading.Thread(target=self._run, name="hivetrain-hub", daemon=True)
+        self._thread = threading.Thread(target=self._run, name="hivetrain-upload", daemon=True)
         self._thread.start()
 
     def submit(self, checkpoint: Checkpoint) -> None:
@@ -47,7 +61,7 @@ class Uploader:
         seconds = _seconds_to_push([checkpoint])
         logger.info("Waiting up to %.0f s for the leader to push step %d", seconds, checkpoint.progress.step)
         deadline, pause = time.monotonic() + seconds, self._first_backoff
-        while not self._repo.holds(checkpoint):
+        while not self.destination.holds(checkpoint):
             if (left := deadline - time.monotonic()) <= 0:
                 return self.submit(checkpoint)
             time.sleep(min(left, pause := 1.5 * pause))
@@ -72,7 +86,8 @@ class Uploader:
             if timeout is None:
                 timeout = _seconds_to_push(left)
             if left:
-                logger.info("Waiting up to %.0f s for step %d to reach the Hub", timeout, left[-1].progress.step)
+                step = left[-1].progress.step
+                logger.info("Waiting up to %.0f s for step %d to reach %s", timeout, step, self.destination.place)
             self._exit_deadline = time.monotonic() + timeout
             self._interval_ends = self._backoff_ends = 0.0
             self._failures = 0
@@ -81,18 +96,23 @@ class Uploader:
         with self._changed:
             left = self._unpushed()
         if left:
-            logger.warning("%s is not on the Hub: run the same command again to push it", left[-1].folder)
+            logger.warning(
+                "%s is not on %s: run the same command again to push it", left[-1].folder, self.destination.place
+            )
         return not left
 
     def _unpushed(self) -> list[Checkpoint]:
         return [checkpoint for checkpoint in (self._uploading, self._waiting) if checkpoint is not None]
 
     def _run(self) -> None:
+        destination = self.destination
         while checkpoint := self._take():
             try:
-                if self._repo.push(checkpoint):
-                    logger.info("Pushed step %d to %s on the Hub", checkpoint.progress.step, self._repo.repo_id)
-            except HubError as error:
+                if destination.push(checkpoint):
+                    logger.info(
+                        "Pushed step %d to %s on %s", checkpoint.progress.step, destination.name, destination.place
+                    )
+            except CheckpointError as error:
                 self._failed(checkpoint, error)
             else:
                 self._done()
@@ -102,7 +122,7 @@ class Uploader:
         with self._changed:
             while True:
                 now = time.monotonic()
-                due = max(now, self._interval_ends, self._backoff_ends, self._hub_delay_ends)
+                due = max(now, self._interval_ends, self._backoff_ends, self._requested_delay_ends)
                 if self._exit_deadline is not None and (
                     self._waiting is None or due >= self._exit_deadline or self._failures >= _TRIES_AT_EXIT
                 ):
@@ -118,7 +138,8 @@ class Uploader:
             if self._exit_deadline is None:
                 self._interval_ends = time.monotonic() + self._interval
 
-    def _failed(self, checkpoint: Checkpoint, error: HubError) -> None:
+    def _failed(self, checkpoint: Checkpoint, error: CheckpointError) -> None:
+        retry_after = getattr(error, "retry_after", 0.0)
         with self._changed:
             self._uploading = None
             if checkpoint is self._withdrawn:
@@ -128,11 +149,11 @@ class Uploader:
             backoff = min(self._first_backoff * 2 ** min(self._failures, 20), _LONGEST_BACKOFF)
             self._failures += 1
             self._backoff_ends = time.monotonic() + backoff
-            self._hub_delay_ends = time.monotonic() + error.retry_after
+            self._requested_delay_ends = time.monotonic() + retry_after
         logger.warning(
             "Cannot push step %d to %s (%s); it is safe on disk, and the next try is at least %.0f s away",
             checkpoint.progress.step,
-            self._repo.repo_id,
+            self.destination.name,
             error,
-            max(backoff, error.retry_after),
+            max(backoff, retry_after),
         )

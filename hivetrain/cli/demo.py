@@ -9,6 +9,7 @@ from pathlib import Path
 from hivetrain.cli.processes import Exit, Line, Processes
 from hivetrain.cli.terminal import printable
 from hivetrain.config.arguments import LOOPBACK, CoordinatorArguments, DemoArguments
+from hivetrain.config.bucket import BucketSettings
 from hivetrain.errors import ConfigError, HivetrainError
 
 _COORDINATOR = "coordinator"
@@ -62,7 +63,9 @@ def _supervise(processes: Processes, arguments: DemoArguments, output_dir: Path)
 
 def _start_trainers(processes: Processes, arguments: DemoArguments, output_dir: Path, address: str) -> list[str]:
     names = [f"trainer-{number}" for number in range(1, arguments.peers + 1)]
-    shared = arguments.model_dump(include={"device", "log_level", "join_timeout", "leader_timeout"})
+    shared = arguments.model_dump(
+        include={"device", "log_level", "join_timeout", "leader_timeout", *BucketSettings.model_fields}
+    )
     shared |= {"initial_peers": address, "host_maddrs": LOOPBACK, "port_mapping": False}
     for name in names:
         processes.start(name, "trainer", shared | {"output_dir": output_dir / name})

@@ -64,7 +64,7 @@ class OutputSettings(Settings):
         default=False, description="Follow the run at --initial_peers, and take over if its coordinator is lost."
     )
     resume_from: str | None = Field(
-        default=None, description="Start from this checkpoint: a folder, or hf://OWNER/NAME@TAG on the Hub."
+        default=None, description="Start from this checkpoint: a folder, a bucket, or hf://OWNER/NAME@TAG on the Hub."
     )
     address_from: str | None = Field(
         default=None, description="Ask this URL for this machine's public IP, in place of --address."
@@ -79,6 +79,7 @@ class OutputSettings(Settings):
     )
     repo_path: Path | None = Field(default=None, description="A folder that always holds the newest checkpoint.")
     hub_repo: str | None = Field(default=None, description="Push checkpoints to this Hub repository: owner/name.")
+    bucket_checkpoints: bool = Field(default=True, description="Copy checkpoints to --bucket, if there is one.")
     upload_interval: float = Field(default=300.0, ge=0, description="Least seconds between uploads to the Hub.")
 
     @field_validator("output_dir", "repo_path")
@@ -114,7 +115,7 @@ class TrainerArguments(Arguments, DeviceSettings, PeerSettings):
         default=None, gt=0, le=2**20, description="Samples in a micro-batch; by default, as many as the run suggests."
     )
     resume_from: str | None = Field(
-        default=None, description="Take the model from a recent checkpoint: a folder, or hf://OWNER/NAME@TAG."
+        default=None, description="Take the model from a recent checkpoint: a folder, a bucket or hf://OWNER/NAME@TAG."
     )
     auxiliary: bool = Field(default=False, description="Train nothing: only reduce, and relay for peers behind NAT.")
 

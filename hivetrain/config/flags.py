@@ -7,6 +7,7 @@ from typing import Literal, NoReturn, get_args
 
 from hivetrain.config.arguments import Arguments, OutputSettings
 from hivetrain.config.base import Settings, did_you_mean, quote
+from hivetrain.config.bucket import BucketSettings
 from hivetrain.config.job import JobSettings
 from hivetrain.config.peer import PeerSettings
 from hivetrain.config.run import RunSettings
@@ -20,6 +21,7 @@ _SECTIONS: dict[str, type[Settings]] = {
     "the run": RunSettings,
     "model, data and optimizer": JobSettings,
     "metrics and checkpoints": OutputSettings,
+    "buckets": BucketSettings,
     "connection": PeerSettings,
 }
 _METAVARS = {int: "N", float: "X", Path: "PATH", list: "ADDRESS", bool: "True|False"}

@@ -6,10 +6,10 @@ from typing import Any
 from pydantic import Field, field_validator
 
 from hivetrain.config.addresses import read_announce_maddrs, read_host, read_host_maddrs, read_initial_peers
-from hivetrain.config.base import Settings
+from hivetrain.config.bucket import BucketSettings
 
 
-class PeerSettings(Settings):
+class PeerSettings(BucketSettings):
     initial_peers: list[str] | None = Field(default=None, description="Addresses of peers that are in the run.")
     host_maddrs: list[str] = Field(default=["/ip4/0.0.0.0/tcp/0"], description="Addresses to listen on.")
     announce_maddrs: list[str] | None = Field(default=None, description="Addresses that others should dial.")

@@ -3,6 +3,7 @@
 import logging
 from contextlib import ExitStack, closing
 
+from hivetrain.checkpoints.progress import lineage_of
 from hivetrain.config.arguments import CoordinatorArguments
 from hivetrain.coordinator.checkpointer import Checkpointer
 from hivetrain.coordinator.folder import RunFolder
@@ -38,6 +39,8 @@ def _take_part(arguments: CoordinatorArguments, folder: RunFolder, publisher: Pu
         context = stack.enter_context(closing(participant)).context
         peer, run_id = context.peer, context.manifest.settings.run_id
         folder.remember(peer.listen_maddrs)
+        if arguments.bucket is not None:
+            publisher.copy_to_bucket(arguments.bucket, lineage_of(context.manifest))
 
         throughput = stack.enter_context(Throughput(peer.open_metrics(run_id), arguments.refresh_period))
         reporter = stack.enter_context(Reporter(folder, run_id, peer.peer_id, arguments.wandb_project))

@@ -1,4 +1,4 @@
-"""Takes each checkpoint to where the organiser wants it: the run's folder, `--repo_path` and the Hub."""
+"""Takes each checkpoint to where the organiser wants it: the run's folder, `--repo_path`, the Hub and a bucket."""
 
 import logging
 from pathlib import Path
@@ -9,6 +9,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from hivetrain.checkpoints.header import Checkpoint, Progress
 from hivetrain.checkpoints.hub import HubRepo
 from hivetrain.checkpoints.mirror import Mirror
+from hivetrain.checkpoints.shelf import Shelf
 from hivetrain.checkpoints.store import CheckpointStore
 from hivetrain.checkpoints.uploader import Uploader
 from hivetrain.config.arguments import OutputSettings
@@ -25,26 +26,34 @@ class Publisher:
 
     def __init__(self, settings: OutputSettings, checkpoints_dir: Path) -> None:
         self.store = CheckpointStore(checkpoints_dir, settings.keep_checkpoints)
+        self._settings = settings
         self._mirror: Mirror | None = None
-        self._uploader: Uploader | None = None
+        self._uploaders: list[Uploader] = []
         self._has_pruned = False
-        self._repo: HubRepo | None = None
         self.on_duty = False
         if settings.repo_path:
             if settings.repo_path.resolve().is_relative_to(checkpoints_dir.resolve()):
                 raise ConfigError(f"--repo_path is inside {checkpoints_dir}, which gets pruned: name another folder")
             self._mirror = Mirror(settings.repo_path)
         if settings.hub_repo:
-            self._repo = HubRepo(settings.hub_repo)
-            self._repo.check_access()
-            self._uploader = Uploader(self._repo, settings.upload_interval)
+            repo = HubRepo(settings.hub_repo)
+            repo.check_access()
+            self._uploaders.append(Uploader(repo, settings.upload_interval))
+
+    def copy_to_bucket(self, location: str, lineage: str) -> None:
+        """Call it once the run is known, by when the peer has checked the bucket."""
+        if self._settings.bucket_checkpoints and not any(
+            isinstance(each.destination, Shelf) for each in self._uploaders
+        ):
+            self._uploaders.append(Uploader(Shelf(location, self._settings.keep_checkpoints, lineage)))
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         # A checkpoint that was spared for its upload can go now.
-        if self._uploader and self._uploader.close() and self._has_pruned:
+        pushed = [uploader.close() for uploader in self._uploaders]
+        if pushed and all(pushed) and self._has_pruned:
             self.store.prune()
 
     def save(
@@ -55,30 +64,31 @@ class Publisher:
         logger.info("Saved %s", checkpoint.folder)
         if self.on_duty:
             self._publish(checkpoint)
-        self.store.prune(spare=self._uploader.folders_in_use() if self._uploader else ())
+        self.store.prune(spare={folder for uploader in self._uploaders for folder in uploader.folders_in_use()})
         self._has_pruned = True
 
     def take_duty(self, rollbacks: int) -> None:
         """Starts with the newest checkpoint, whose publishing a kill may have cut short."""
         self.on_duty = True
-        if self._repo:
-            self._repo.rollbacks = rollbacks
+        for uploader in self._uploaders:
+            uploader.destination.rollbacks = rollbacks
         if (newest := self.store.newest()) is not None:
             self._publish(newest)
 
     def see_to_the_last_push(self) -> None:
         """For a standby at the run's end, since the leader may die before its upload is done."""
-        if self._uploader and not self.on_duty and (newest := self.store.newest()) is not None:
-            self._uploader.submit_if_nobody_does(newest)
+        if self._uploaders and not self.on_duty and (newest := self.store.newest()) is not None:
+            for uploader in self._uploaders:
+                uploader.submit_if_nobody_does(newest)
 
     def leave_duty(self) -> None:
         self.on_duty = False
-        if self._uploader:
-            self._uploader.withdraw()
+        for uploader in self._uploaders:
+            uploader.withdraw()
 
     def _publish(self, checkpoint: Checkpoint) -> None:
-        if self._uploader:
-            self._uploader.submit(checkpoint)
+        for uploader in self._uploaders:
+            uploader.submit(checkpoint)
         if self._mirror:
             try:
                 self._mirror.update(checkpoint)

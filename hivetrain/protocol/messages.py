@@ -26,6 +26,8 @@ class Contact(Record):
 
 
 Contacts = Annotated[tuple[Contact, ...], Field(max_length=2 * MAX_STANDBYS)]
+ObjectName = Annotated[str, Field(pattern=r"^(parts|history|state)/[0-9a-f-]{1,64}$")]
+MAX_SPAN = 4 << 20
 Role = Literal["following", "seeking", "claiming", "leading"]
 
 
@@ -117,6 +119,8 @@ class Welcome(Message):
     accounts: Accounts
     # The optimizer's options, for a standby that takes over before it has applied a commit.
     groups: tuple[Options, ...]
+    # Whether the leader would put the state in its bucket, beside the steps after it.
+    archives: bool = False
 
 
 class Roll(Message):
@@ -224,6 +228,33 @@ class Reduced(Message):
     timings: Annotated[tuple[Count, ...], Field(max_length=4096)] = ()
 
 
+class ObjectRef(Record):
+    """Some bytes of an object below its sender's own prefix."""
+
+    # Empty for a folder.
+    bucket: Annotated[str, Field(max_length=1024)]
+    name: ObjectName
+    # Presigned or public.
+    link: Annotated[str, Field(pattern=r"^[!-~]+$", max_length=8192)] | None
+    offset: Count
+    size: Annotated[int, Field(gt=0, le=MAX_SPAN)]
+    hash: Digest
+
+
+class Stored(Message):
+    """Stands for `message`, or in answer to a request for a `Chunk`, whose payload is in a bucket."""
+
+    ref: ObjectRef
+    message: bytes = b""
+
+
+class Collected(Message):
+    """Answers `Stored` on a data stream. If the read failed, the message is to be sent again, with its payload."""
+
+    name: ObjectName
+    failed: bool
+
+
 # Request streams: one request, then its answers.
 
 
@@ -294,6 +325,12 @@ class GetCommits(Message):
 class GetParts(Message):
     step: Count
     parts: tuple[Count, ...]
+    # Whether the answers may be `Stored`.
+    as_objects: bool = False
+
+
+class GetArchivedState(Message):
+    """Answered with a `SnapshotHeader`, and then `Stored` until its tensors are full."""
 
 
 class GetSnapshot(Message):

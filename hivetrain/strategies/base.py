@@ -1,5 +1,6 @@
 """What every strategy offers a replica and its contributor, and what it needs of them."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -61,8 +62,10 @@ class Strategy(ABC):
 
     # None on a peer that does not train.
     work: Work | None
-    # The trained weights that every replica agrees on.
+    # The trained weights that every replica agrees on. They may be the masters, whose `data` a caller may replace.
     shared: list[torch.Tensor]
+    # Shared weights with a larger norm are of no more use than infinite ones.
+    largest_norm = math.inf
 
     @abstractmethod
     def make_room(self, parts: Sequence[range]) -> list[torch.Tensor]:

@@ -44,7 +44,7 @@ class MeanGradient(Strategy):
         self._learner = learner
         self._codec = get_codec(settings.compression)
         self.work = _GradientWork(learner, self._codec) if trains else None
-        self.shared = [master.detach() for master in learner.masters]
+        self.shared = learner.masters
 
     def make_room(self, parts: Sequence[range]) -> list[torch.Tensor]:
         return [torch.empty(master.shape, dtype=torch.float32, device=master.device) for master in self.shared]

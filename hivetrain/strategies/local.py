@@ -20,7 +20,7 @@ from hivetrain.strategies.gradients import Accumulator, largest_norm
 from hivetrain.strategies.layout import Layout, Piece, codec_for
 
 # Leaves room for the progress of many rounds to add up in an error buffer.
-_MAX_WEIGHT_NORM = MAX_MAGNITUDE / 1e4
+MAX_WEIGHT_NORM = MAX_MAGNITUDE / 1e4
 _SEALS_REMEMBERED = 64
 
 
@@ -34,9 +34,11 @@ class LocalWork(Work):
         self._layout = layout
         self._lock = lock
         self._codec = codec_for(settings)
-        self._masters = [master.detach() for master in learner.masters]
-        self._anchor = [master.clone(memory_format=torch.contiguous_format) for master in self._masters]
+        self._masters = learner.masters
+        self._anchor = [master.detach().clone(memory_format=torch.contiguous_format) for master in self._masters]
         self._sealed_rounds: deque[int] = deque(maxlen=_SEALS_REMEMBERED)
+        # Where rounds take turns: the last seal and its progress, until a commit shows whether its round was dropped.
+        self._in_doubt: tuple[Seal, torch.Tensor] | None = None
         # For a local step of several micro-batches.
         self._accumulator: Accumulator | None = None
         self._samples, self._weight = 0, 0.0
@@ -67,20 +69,30 @@ class LocalWork(Work):
         self._samples, self._weight = 0, 0.0
         return self._accumulator.means()
 
+    @torch.no_grad()
     def encode(self, order: Seal, parts: Sequence[range], share: Share, settings: RunSettings) -> Iterator[memoryview]:
         # On the stream of the local steps, so that it reads the weights after the last and before the next.
         stream = torch.cuda.stream(self._stream) if self._stream is not None else contextlib.nullcontext()
         with self._lock, stream:
-            if not largest_norm(self._masters) < _MAX_WEIGHT_NORM:
+            if not largest_norm(self._masters) < MAX_WEIGHT_NORM:
                 raise UnsendableError
             self._sealed_rounds.append(order.plan.round)
             yield from self._seal(order, parts, share, settings)
 
     def _seal(self, order: Seal, parts: Sequence[range], share: Share, settings: RunSettings) -> Iterator[memoryview]:
         progress = torch.zeros(parts[-1].stop, dtype=torch.float32, device=self._masters[0].device)
+        self._take_back_if_dropped(order)
         self._take_progress(order, into=progress)
+        self._in_doubt = (order, progress) if settings.takes_turns else None
         for part in parts:
             yield self._codec.encode(progress[part.start : part.stop])
+
+    def _take_back_if_dropped(self, order: Seal) -> None:
+        """A turn's progress is that of many rounds, which is too much to lose with one."""
+        if self._in_doubt is not None and (plan := self._in_doubt[0].plan).parent == order.plan.parent:
+            for piece in self._layout.pieces(plan.parent, plan.dense):
+                anchor = self._anchor[piece.parameter]
+                piece.write(anchor, piece.read(anchor) + self._in_doubt[1][piece.span].to(anchor.device))
 
     def _take_progress(self, order: Seal, into: torch.Tensor) -> None:
         for piece in self._layout.pieces(order.plan.parent, order.plan.dense):
@@ -90,6 +102,8 @@ class LocalWork(Work):
 
     def settle(self, commit: Commit, mean: torch.Tensor) -> None:
         """Learn what became of the sealed work, before the commit's pieces are rebased."""
+        if self._in_doubt is not None and self._in_doubt[0].plan.parent.step < commit.step:
+            self._in_doubt = None
 
     def rebase(self, piece: Piece, shared: torch.Tensor, commit: Commit) -> None:
         master, anchor = self._masters[piece.parameter], self._anchor[piece.parameter]
@@ -101,6 +115,7 @@ class LocalWork(Work):
     def restart(self, shared: Sequence[torch.Tensor]) -> None:
         torch._foreach_copy_(self._anchor, list(shared))
         self._sealed_rounds.clear()
+        self._in_doubt = None
         self._samples, self._weight = 0, 0.0
 
 

@@ -10,12 +10,13 @@ from hivetrain.errors import ProtocolError
 from hivetrain.protocol.commit import Head, OuterStep, Update
 from hivetrain.strategies.base import Learner, Strategy
 from hivetrain.strategies.layout import Layout, Piece, codec_for
-from hivetrain.strategies.local import LocalWork
+from hivetrain.strategies.local import MAX_WEIGHT_NORM, LocalWork
 from hivetrain.strategies.sparse import SparseWork
 
 
 class LocalSteps(Strategy):
     work: LocalWork | None
+    largest_norm = MAX_WEIGHT_NORM
 
     def __init__(self, settings: RunSettings, learner: Learner, trains: bool) -> None:
         self._learner = learner
@@ -26,7 +27,7 @@ class LocalSteps(Strategy):
         self._lock = threading.Lock()
         kind = SparseWork if settings.strategy == "sparse" else LocalWork
         self.work = kind(settings, learner, self._layout, self._lock) if trains else None
-        self.shared = [_copy(master) if trains else master.detach() for master in learner.masters]
+        self.shared = [_copy(master) for master in learner.masters] if trains else learner.masters
 
     def make_room(self, parts: Sequence[range]) -> list[torch.Tensor]:
         return [torch.empty(parts[-1].stop, dtype=torch.float32, device=self.shared[0].device)]

@@ -58,6 +58,7 @@ class Auxiliary:
             raise self._error
         finally:
             session.peer.leave_run()
+            await session.courier.close()
             await session.tasks.cancel()
 
     def _fail(self, error: BaseException) -> None:

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable
 
 from hivetrain.protocol.commit import Commit, Entry, Term, Update
+from hivetrain.swarm.archive import Archive
 from hivetrain.swarm.commit_log import CommitLog
 from hivetrain.swarm.discovery import Run
 from hivetrain.swarm.folder import StateFolder
@@ -35,6 +36,7 @@ class RunContext(Session):
         )
         self._bytes_reported = 0
         super().__init__(peer, run, term, self.inbox.fail)
+        self.archive = Archive(self)
 
     def keep_history_for(self, leading: bool) -> None:
         self.inbox.history_budget = (
@@ -51,8 +53,16 @@ class RunContext(Session):
 
     def deliver(self, update: Update) -> None:
         self.inbox.deliver(update)
+        self.archive.add(update)
         if self.folder is not None:
             self.runtime.disk.submit(self.folder.keep_update, update)
+
+    def can_replay_from(self, step: int) -> bool:
+        """Whether this peer can give the bytes of every step after that one, which is in its log."""
+        while step < min(self.replica.step, self.log.head.step) and self.archive.holds(self.log.head_at(step + 1)):
+            step += 1
+        on_disk = self.folder is not None and self.folder.has_update(step + 1)
+        return step >= self.replica.step or self.inbox.find(step + 1) is not None or on_disk
 
     def stored_update(self, entry: Entry) -> Update | None:
         """Reads the disk, so keep it off the event loop."""

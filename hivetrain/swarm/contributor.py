@@ -61,6 +61,8 @@ class Contributor:
         self.tally = Tally()
         self.sealed_round = 0
         self.failed_batches = 0
+        # Whether a seal has found this peer's local weights to be ruined.
+        self.was_unsendable = False
         self._peer = peer
         self._replica = replica
         self._inbox = inbox
@@ -137,7 +139,7 @@ class Contributor:
 
     def discard(self) -> None:
         with self._inbox.changed:
-            self.tally, self.failed_batches = Tally(), 0
+            self.tally, self.failed_batches, self.was_unsendable = Tally(), 0, False
 
     def skip_to(self, position: int) -> None:
         """The run has this peer's samples up to there, perhaps from an earlier process."""
@@ -181,6 +183,7 @@ class Contributor:
                 part_hashes=tuple(hashes),
             )
         except UnsendableError:
+            self.was_unsendable = True
             self._warn("Left out this peer's local steps, whose weights are not finite; check the learning rate")
             return None
         finally:

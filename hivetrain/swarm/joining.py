@@ -10,6 +10,7 @@ from hivetrain.protocol import timing
 from hivetrain.protocol.commit import Fingerprint
 from hivetrain.protocol.messages import Contact, Fingerprinted, GetFingerprint, Welcome
 from hivetrain.swarm import requests
+from hivetrain.swarm.archived_state import ArchivedStateDownload
 from hivetrain.swarm.context import RunContext
 from hivetrain.swarm.inbox import Sync
 from hivetrain.swarm.membership import Membership
@@ -59,9 +60,14 @@ class Joining:
     def run(self) -> None:
         context, inbox = self._context, self._context.inbox
         tried: list[str] = []
-        term, failure = None, ""
+        term, failure, may_use_archive = None, "", True
         while True:
             welcome = context.runtime.run(self._membership.join_afresh())
+            if welcome.archives and may_use_archive:
+                if self._from_archive():
+                    return
+                may_use_archive = False
+                continue
             if welcome.term != term:
                 # A failure under a leader that has since gone says nothing about this peer.
                 term, tried = welcome.term, []
@@ -88,6 +94,20 @@ class Joining:
                     "that the run's updates alone take; join from a faster link"
                 )
             logger.warning("Cannot take the run's state from %s (%s)", donor.peer, failure)
+
+    def _from_archive(self) -> bool:
+        """Load the state from the leader's bucket, and replay the history there."""
+        context, inbox = self._context, self._context.inbox
+        # The bucket keeps the steps that are made meanwhile, so this peer need not.
+        inbox.set_sync(Sync.STALE, inbox.why_stale)
+        try:
+            snapshot = context.runtime.run(ArchivedStateDownload(context, context.leader, 0, self._progress).run())
+            context.runtime.change_state(lambda: context.replica.load_snapshot(snapshot, context.log.loss_at))
+        except _FAILURES as error:
+            logger.warning("Cannot take the run's state from the leader's bucket (%s); asking its members", error)
+            return False
+        snapshot.clear()
+        return self.from_own_state()
 
     def _take_state(self, donor: Contact, welcome: Welcome) -> None:
         context = self._context

@@ -47,6 +47,7 @@ class Leading:
         self._streams: dict[str, Stream] = {}
         self._unheard: list[Entry] = []
         self.founder_is_back = False
+        self._joiner_may_return_until = 0.0
         self._settling = self._stopped = self._members_changed = False
         # For the leader's own membership and from it: a queue, so that neither is entered from inside the other.
         self._local: asyncio.Queue[tuple[bool, Message]] = asyncio.Queue()
@@ -162,6 +163,9 @@ class Leading:
             if self._streams.get(stream.peer) is stream:
                 quiet = self._leader.finished or self._stopped
                 logger.log(logging.DEBUG if quiet else logging.INFO, "%s left", stream.peer)
+                if not self._seats[stream.peer].in_sync:
+                    # It hangs up in order to ask for the steps after a state that it has loaded, or for another donor.
+                    self._joiner_may_return_until = self._context.runtime.now() + timing.STALL_SECONDS
                 self._unseat(stream.peer)
                 self._call_roll()
 
@@ -274,8 +278,8 @@ class Leading:
 
     def _is_settled(self) -> bool:
         # At the run's end a joiner's last chance is here too.
-        joining = self._leader.finished and len(self.members) < len(self._streams)
-        return self._leader.is_settled and not joining
+        joining = len(self.members) < len(self._streams) or self._context.runtime.now() < self._joiner_may_return_until
+        return self._leader.is_settled and not (joining and self._leader.finished)
 
     async def stop(self, farewell: Farewell) -> None:
         """End the term. It may be called again if it is cancelled."""

@@ -34,4 +34,6 @@ class Pacer:
         if (ends_at := self._inbox.window_ends) is None:
             return 0.0
         left = ends_at - time.monotonic()
-        return 0.0 if left > _MARGIN * max(self._durations) else max(0.0, left + timing.STALL_SECONDS)
+        # Not the longest, which may be a pause in which the caller evaluated or saved.
+        usual = sorted(self._durations)[-2:][0]
+        return 0.0 if left > _MARGIN * usual else max(0.0, left + timing.STALL_SECONDS)

@@ -1,5 +1,6 @@
 """A peer's part in a run, as the caller's thread sees it. The replica changes only inside these calls."""
 
+import asyncio
 import contextlib
 import logging
 import math
@@ -71,6 +72,7 @@ class Participant:
 
     async def _start(self, take_role: Callable[[], None]) -> None:
         self.membership.rounds.restart(self.context.replica.head)
+        await self.context.archive.start()
         Serving(self.context).start()
         self.context.peer.run = self.context.run
         take_role()
@@ -101,7 +103,8 @@ class Participant:
         context, inbox, contributor = self.context, self.context.inbox, self.contributor
         assert contributor is not None
         settings = context.manifest.settings
-        if not contributor.add(batch, settings, self._pacer.batch_seconds):
+        if not contributor.add(batch, settings, self._pacer.batch_seconds) or contributor.was_unsendable:
+            contributor.was_unsendable = False
             context.runtime.change_state(self._check_weights)
         self._pacer.finish_batch()
 
@@ -203,6 +206,8 @@ class Participant:
     def _check_weights(self) -> None:
         if not self.context.replica.has_finite_weights():
             self._note_divergence()
+        elif self.contributor is not None and self.context.replica.mend_local_weights():
+            self.contributor.discard()
 
     def _note_divergence(self) -> None:
         inbox = self.context.inbox
@@ -299,6 +304,7 @@ class Participant:
         context = self.context
         try:
             await self._roles.close()
+            await asyncio.gather(context.courier.close(), context.archive.settle())
         finally:
             context.peer.leave_run()
             context.inbox.fail(ConfigError("this peer has left the run; make a new optimizer to join again"))

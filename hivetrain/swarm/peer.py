@@ -16,6 +16,7 @@ from hivetrain.errors import ConfigError, NetworkError, ProtocolError
 from hivetrain.network.dht import RunRecords
 from hivetrain.network.dial_back import Prober
 from hivetrain.network.node import Handler, Node, NotServedError, contacts_of
+from hivetrain.network.objects import ObjectAccess
 from hivetrain.network.relay import relays_freely
 from hivetrain.network.stream import FRAME_SECONDS, Stream
 from hivetrain.protocol.manifest import FileRef, Manifest
@@ -48,6 +49,7 @@ class Peer:
         self.relays: Callable[[], Sequence[Contact]] = tuple
         # The peers that the address book held when it was opened.
         self.remembered: list[Contact] = []
+        self.objects = ObjectAccess(settings)
         self.runtime = Runtime()
         self._initial = contacts_of(settings.initial_peers or [])
         self._files: dict[str, Path] = {}
@@ -274,6 +276,7 @@ class Peer:
                 self.runtime.run(self._stop())
             finally:
                 self.runtime.close()
+                self.objects.close()
 
     def __enter__(self) -> Self:
         return self

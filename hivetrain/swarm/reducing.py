@@ -1,28 +1,31 @@
 """Reduces the parts that were dealt to this peer, and hands the results to whoever asks."""
 
 import asyncio
+import contextlib
+import functools
 import logging
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from hivetrain.errors import ProtocolError
-from hivetrain.network.stream import FRAME_SECONDS, MAX_PAYLOAD, Stream
+from hivetrain.network.stream import FRAME_SECONDS, Stream
 from hivetrain.protocol.deposits import Depot
 from hivetrain.protocol.messages import Contribution, Plan, Reduced, Stocked, Subscribe
 from hivetrain.protocol.reducer import Reduce, Reducer
 from hivetrain.protocol.wire import Message, Payload, encode_message
+from hivetrain.swarm.channel import Channel
+from hivetrain.swarm.courier import Parcel
 from hivetrain.swarm.session import Session
 
 logger = logging.getLogger(__name__)
 
-_MAX_DATA_MESSAGE = 1024
 _ROUNDS_KEPT = 2
 
 
 @dataclass
 class _Results:
-    frames: list[tuple[bytes, Payload]] = field(default_factory=list)
-    subscribers: dict[str, Stream] = field(default_factory=dict)
+    frames: list[tuple[bytes, Parcel]] = field(default_factory=list)
+    subscribers: dict[str, Channel[Contribution]] = field(default_factory=dict)
 
 
 class Reducing:
@@ -44,6 +47,7 @@ class Reducing:
 
     def planned(self, plan: Plan) -> None:
         context, deposited = self._context, []
+        context.courier.planned(plan)
         if self._reducer is None or self._reducer.plan.round != plan.round:
             timeout = context.manifest.settings.averaging_timeout
             self._reducer = Reducer(self._me, plan, context.partition.part_bytes(plan), timeout)
@@ -72,25 +76,26 @@ class Reducing:
 
     async def serve(self, stream: Stream) -> None:
         """A member's data stream."""
-        while True:
-            message, payload = await stream.receive(_MAX_DATA_MESSAGE, MAX_PAYLOAD)
-            if isinstance(message, Contribution):
-                self.contribute(stream.peer, message, payload)
-            elif isinstance(message, Subscribe):
-                await self._subscribe(stream, message)
-            else:
-                raise ProtocolError(f"{type(message).__name__} does not belong on a data stream")
+        wants, take = functools.partial(self._wants, stream.peer), functools.partial(self.contribute, stream.peer)
+        with contextlib.closing(Channel(self._context, stream, Contribution, wants, take)) as channel:
+            while isinstance(message := await channel.receive(), Subscribe):
+                await self._subscribe(channel, message)
+        raise ProtocolError(f"{type(message).__name__} does not belong on a data stream")
 
-    async def _subscribe(self, stream: Stream, request: Subscribe) -> None:
+    async def _subscribe(self, channel: Channel[Contribution], request: Subscribe) -> None:
         # The member may have the plan before this peer does. Not reading on until then bounds what it can send.
         async with asyncio.timeout(FRAME_SECONDS):
             while self._latest < (request.round, request.revision):
                 await self._planned.wait()
         results = self._results.get(request.round)
-        if results is not None and results.subscribers.get(stream.peer) is not stream:
-            results.subscribers[stream.peer] = stream
+        if results is not None and results.subscribers.get(channel.stream.peer) is not channel:
+            results.subscribers[channel.stream.peer] = channel
             for frame in results.frames:
-                self._send(stream, *frame)
+                channel.send(*frame)
+
+    def _wants(self, peer: str, contribution: Contribution) -> bool:
+        taker = self._depot if contribution.deposit else self._reducer
+        return taker is not None and taker.wants(peer, contribution)
 
     def contribute(self, peer: str, contribution: Contribution, payload: Payload) -> None:
         reducer = self._reducer
@@ -131,13 +136,7 @@ class Reducing:
             payload = job.payloads[0] if job.payloads else memoryview(b"")
         reduced = Reduced(round=job.round, part=job.part, absent=job.absent, timings=job.timings)
         if (results := self._results.get(job.round)) is not None:
-            results.frames.append((encode_message(reduced), payload))
-            for stream in results.subscribers.values():
-                self._send(stream, *results.frames[-1])
+            results.frames.append((encode_message(reduced), Parcel(payload, is_mean=True)))
+            for channel in results.subscribers.values():
+                channel.send(*results.frames[-1])
         self._on_reduced(self._me, reduced, payload)
-
-    def _send(self, stream: Stream, message: bytes, payload: Payload) -> None:
-        if stream.queued > _ROUNDS_KEPT * self._context.largest_update_bytes + MAX_PAYLOAD:
-            # It has stopped reading. It can still fetch what it lacks from the leader.
-            stream.close()
-        stream.send(message, payload)

@@ -1,6 +1,5 @@
 """One peer's copy of the run's state: weights, optimizer and schedule, at a place in the history."""
 
-import math
 import time
 from collections import defaultdict
 from collections.abc import Sequence
@@ -131,8 +130,20 @@ class Replica:
     @torch.no_grad()
     def has_finite_weights(self) -> bool:
         """Weights so large that their norm overflows count as not finite, since no forward pass survives them."""
-        norms = torch._foreach_norm(self.masters)
-        return all(math.isfinite(norm) for norm in norms)
+        return self._are_usable(self.strategy.shared)
+
+    def _are_usable(self, weights: list[torch.Tensor]) -> bool:
+        return all(float(norm) < self.strategy.largest_norm for norm in torch._foreach_norm(weights))
+
+    @torch.no_grad()
+    def mend_local_weights(self) -> bool:
+        """Go back to the shared weights, if local steps have ruined this peer's own. Tells whether they had."""
+        if not self._steps_locally or self._are_usable(self.masters):
+            return False
+        torch._foreach_copy_(self.masters, self.strategy.shared)
+        self._reset_optimizer_state()
+        self._start_strategy(None)
+        return True
 
     def fingerprint(self, seed: bytes) -> Fingerprint:
         started = time.perf_counter()
@@ -195,7 +206,7 @@ class Replica:
             local = snapshot.get("local_weights") and self._like_masters(snapshot["local_weights"])
             outer_state = self._read_outer_state(snapshot.get("outer_state", {}))
             if self._steps_locally:
-                self._mend_optimizer_state()
+                self._reset_optimizer_state()
             else:
                 self._load_optimizer_state(snapshot["state"])
                 self.schedule.load_group_state(snapshot["group_state"])
@@ -217,10 +228,10 @@ class Replica:
     def _read_outer_state(self, state: Any) -> dict[str, list[torch.Tensor]]:
         return {str(kind): self._like_masters(tensors) for kind, tensors in state.items()}
 
-    def _mend_optimizer_state(self) -> None:
-        """With local steps it is this peer's own, and stays. What ruined the weights may have ruined it too."""
+    def _reset_optimizer_state(self) -> None:
+        """What ruined the weights may have ruined it too. Zeroed, since some optimizers make theirs only once."""
         for tensor in flatten(self.optimizer.state_dict()["state"])[1].values():
-            tensor.nan_to_num_(0, 0, 0)
+            tensor.zero_()
 
     def load_checkpoint(self, state: dict[str, Any]) -> None:
         """Take another peer's `training_state` as a snapshot would be taken. Load the model's weights first."""

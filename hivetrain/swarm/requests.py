@@ -2,10 +2,11 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from pathlib import Path
 
 from hivetrain.errors import ProtocolError
+from hivetrain.network.bucket import BucketError
 from hivetrain.network.node import DIAL_SECONDS, Node
 from hivetrain.network.stream import FRAME_SECONDS, MAX_PAYLOAD, Stream
 from hivetrain.protocol import timing
@@ -19,6 +20,8 @@ from hivetrain.protocol.messages import (
     GetFile,
     GetParts,
     Heartbeat,
+    ObjectRef,
+    Stored,
 )
 from hivetrain.protocol.wire import PROTOCOL_VERSION, Message, Payload, digest
 
@@ -28,6 +31,8 @@ CONTROL_PROTOCOL = f"/hivetrain/{PROTOCOL_VERSION}/control"
 DATA_PROTOCOL = f"/hivetrain/{PROTOCOL_VERSION}/data"
 
 Progress = Callable[[int, int], None]
+# Takes the objects' owner, and gives bytes that match each hash.
+ReadObjects = Callable[[str, Sequence[ObjectRef]], Awaitable[list[Payload]]]
 
 _SLOWEST_COPY_RATE = 50e6
 
@@ -93,15 +98,30 @@ async def download_commits(
     return entries
 
 
-async def download_parts(node: Node, source: Contact, entry: Entry, parts: Sequence[int]) -> list[Payload]:
-    payloads = []
-    async with ask(node, source, GetParts(step=entry.commit.step, parts=tuple(parts))) as stream:
+async def download_parts(
+    node: Node, source: Contact, entry: Entry, parts: Sequence[int], read_objects: ReadObjects | None = None
+) -> list[Payload]:
+    """From the source's bucket if it has them there and they can be read, and otherwise from the source itself."""
+    payloads: list[Payload] = []
+    refs = []
+    request = GetParts(step=entry.commit.step, parts=tuple(parts), as_objects=read_objects is not None)
+    async with ask(node, source, request) as stream:
         for part in parts:
-            _, payload = await stream.expect(Chunk, MAX_PAYLOAD)
-            if digest(payload) != entry.commit.parts[part].hash:
+            message, payload = await stream.answer(MAX_PAYLOAD)
+            if isinstance(message, Stored) and read_objects is not None and not payloads:
+                refs.append(message.ref)
+                found = message.ref.hash
+            elif isinstance(message, Chunk) and not refs:
+                payloads.append(payload)
+                found = digest(payload)
+            else:
+                raise ProtocolError(f"{source.peer} sent {type(message).__name__} in place of a part")
+            if found != entry.commit.parts[part].hash:
                 raise ProtocolError(f"{source.peer} sent a part that is not the committed one")
-            payloads.append(payload)
-    return payloads
+    try:
+        return await read_objects(source.peer, refs) if refs and read_objects else payloads
+    except BucketError:
+        return await download_parts(node, source, entry, parts)
 
 
 def copy_seconds(blueprint: Blueprint) -> float:

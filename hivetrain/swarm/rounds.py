@@ -37,7 +37,7 @@ class Rounds:
         self._contributor = contributor
         self._tell_leader = tell_leader
         self._me = context.peer.peer_id
-        self._uplinks = Uplinks(context, self._reduced, self._link_lost)
+        self._uplinks = Uplinks(context, self._expects, self._reduced, self._link_lost)
         self._fetching = asyncio.Lock()
         self._fetches = Tasks(context.inbox.fail)
 
@@ -139,6 +139,9 @@ class Rounds:
     def _encoded(self, order: Seal, part: int, payload: Payload, weight: float) -> None:
         self._do(self.member.encoded(order, part, payload, weight))
 
+    def _expects(self, sender: str, reduced: Reduced) -> bool:
+        return self.member.expects(sender, reduced) is not None
+
     def _reduced(self, sender: str, reduced: Reduced, payload: Payload) -> None:
         if (positions := self.member.expects(sender, reduced)) is not None:
             part_hash = digest(payload)
@@ -160,7 +163,9 @@ class Rounds:
                 if not self._lacks(member, fetch.entry) or context.inbox.sync is Sync.STALE:
                     return
                 try:
-                    payloads = await download_parts(context.node, source, fetch.entry, fetch.parts)
+                    payloads = await download_parts(
+                        context.node, source, fetch.entry, fetch.parts, context.courier.read_all
+                    )
                 except (NetworkError, ProtocolError) as error:
                     logger.debug("Cannot fetch step %d from %s: %s", commit.step, source.peer, error)
                     continue

@@ -2,6 +2,7 @@
 
 import asyncio
 import concurrent.futures
+import contextlib
 import functools
 import queue
 import threading
@@ -47,6 +48,24 @@ class Worker(concurrent.futures.Executor):
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         self._jobs.put(None)
         self._thread.join()
+
+
+async def in_thread(function: Callable[..., T], *arguments: Any) -> T:
+    """For a call that may hang on a server. Its thread holds up no other call, and not the process's exit."""
+    future: concurrent.futures.Future[T] = concurrent.futures.Future()
+
+    def work() -> None:
+        # The caller may have stopped waiting.
+        with contextlib.suppress(concurrent.futures.InvalidStateError):
+            try:
+                result = function(*arguments)
+            except Exception as error:  # noqa: BLE001
+                future.set_exception(error)
+            else:
+                future.set_result(result)
+
+    threading.Thread(target=work, name="hivetrain-bucket", daemon=True).start()
+    return await asyncio.wrap_future(future)
 
 
 def _report_unless_cancelled(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:

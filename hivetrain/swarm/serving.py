@@ -3,22 +3,28 @@
 import asyncio
 import contextlib
 import secrets
+from collections.abc import Iterable
 
 from hivetrain.errors import CheckpointError
+from hivetrain.network.bucket import BucketError
 from hivetrain.network.stream import Stream
 from hivetrain.protocol import timing
-from hivetrain.protocol.commit import Update
+from hivetrain.protocol.commit import Entry, Update
 from hivetrain.protocol.messages import (
     Chunk,
     Committed,
     End,
     Fingerprinted,
+    GetArchivedState,
     GetCommits,
     GetFingerprint,
     GetParts,
     GetSnapshot,
+    ObjectRef,
     Refusal,
+    Stored,
 )
+from hivetrain.swarm.archived_state import ArchivedStateServer
 from hivetrain.swarm.context import RunContext
 from hivetrain.swarm.inbox import Sync
 from hivetrain.swarm.peer import NOT_HERE
@@ -31,6 +37,7 @@ class Serving:
     def __init__(self, context: RunContext) -> None:
         self._context = context
         self._snapshots = SnapshotServer(context)
+        self._archived_states = ArchivedStateServer(context)
         self._fingerprints = asyncio.Lock()
         # Each holds a whole update in memory.
         self._disk_readers = asyncio.Semaphore(2)
@@ -41,20 +48,48 @@ class Serving:
                 GetParts: self._parts,
                 GetCommits: self._commits,
                 GetSnapshot: self._snapshot,
+                GetArchivedState: self._archived_state,
                 GetFingerprint: self._fingerprint,
             }
         )
 
     async def _parts(self, stream: Stream, request: GetParts) -> None:
-        context = self._context
-        update = context.inbox.find(request.step)
-        if update is not None or context.folder is None:
-            return await _send_parts(stream, update, request)
-        async with self._disk_readers:
-            with contextlib.suppress(CheckpointError):
-                entry = context.log.entry_at(request.step)
-                update = await context.runtime.loop.run_in_executor(context.runtime.disk, context.stored_update, entry)
+        context, entry = self._context, None
+        with contextlib.suppress(CheckpointError):
+            entry = context.log.entry_at(request.step)
+        if entry is not None and request.as_objects and (refs := await self._archived(entry, request.parts)):
+            for ref in refs:
+                stream.send(Stored(ref=ref))
+        elif (update := context.inbox.find(request.step)) is not None or entry is None:
             await _send_parts(stream, update, request)
+        else:
+            async with self._disk_readers:
+                await _send_parts(stream, await self._read_back(entry), request)
+
+    async def _archived(self, entry: Entry, parts: Iterable[int]) -> list[ObjectRef]:
+        context = self._context
+        with contextlib.suppress(BucketError):
+            if context.archive.holds(entry.head):
+                wanted = _each_once(parts, len(entry.commit.parts))
+                return await context.archive.refs(entry, context.part_sizes(entry.commit), wanted)
+        return []
+
+    async def _read_back(self, entry: Entry) -> Update | None:
+        """From the disk or, for a peer that cannot read the bucket itself, from there."""
+        context, update = self._context, None
+        if context.folder is not None:
+            update = await context.runtime.loop.run_in_executor(context.runtime.disk, context.stored_update, entry)
+        if update is None and (refs := await self._archived(entry, range(len(entry.commit.parts)))):
+            with contextlib.suppress(BucketError):
+                update = Update(entry, tuple(await context.courier.read_all(context.peer.peer_id, refs)))
+        return update
+
+    async def _archived_state(self, stream: Stream, request: GetArchivedState) -> None:
+        context = self._context
+        if context.leads and context.archive.max_history and await self._reaches(0):
+            await self._archived_states.send(stream)
+        else:
+            stream.send(NOT_HERE)
 
     async def _commits(self, stream: Stream, request: GetCommits) -> None:
         log = self._context.log
@@ -97,9 +132,13 @@ class Serving:
         return False
 
 
+def _each_once(parts: Iterable[int], count: int) -> list[int]:
+    return list(dict.fromkeys(part for part in parts if part < count))
+
+
 async def _send_parts(stream: Stream, update: Update | None, request: GetParts) -> None:
     if update is None:
         return stream.send(NOT_HERE)
-    for part in dict.fromkeys(part for part in request.parts if part < len(update.payloads)):
+    for part in _each_once(request.parts, len(update.payloads)):
         stream.send(Chunk(), update.payloads[part])
         await stream.flush()

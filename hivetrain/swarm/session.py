@@ -11,6 +11,7 @@ from hivetrain.protocol.messages import Contact
 from hivetrain.protocol.signing import Signed
 from hivetrain.protocol.succession import Succession
 from hivetrain.strategies import codec_for, partition_for
+from hivetrain.swarm.courier import Courier
 from hivetrain.swarm.discovery import Run
 from hivetrain.swarm.peer import Peer
 from hivetrain.swarm.runtime import Tasks
@@ -33,6 +34,7 @@ class Session:
         self.update_bytes = self.partition.update_bytes
         self.largest_update_bytes = self.partition.for_round(dense=True).update_bytes
         self.tasks = Tasks(on_error)
+        self.courier = Courier(peer, run.manifest, self.tasks)
         founder = Contact(peer=run.manifest.founder, addresses=())
         self.succession = Succession(peer.peer_id, founder, self.may_lead, term)
         self.succession.remember(reversed(run.leaders))

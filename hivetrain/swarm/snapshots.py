@@ -19,7 +19,7 @@ from hivetrain.network.stream import MAX_PAYLOAD, RefusedError, Stream
 from hivetrain.protocol.commit import Head
 from hivetrain.protocol.messages import Chunk, Contact, GetSnapshot, SnapshotHeader
 from hivetrain.swarm.context import RunContext
-from hivetrain.swarm.replica import snapshot_head
+from hivetrain.swarm.replica import Replica, snapshot_head
 from hivetrain.swarm.requests import Progress, ask, copy_seconds, send_heartbeats
 from hivetrain.swarm.tree import flatten, unflatten
 
@@ -40,12 +40,21 @@ def _chunks_of(tensors: Iterable[torch.Tensor]) -> list[memoryview]:
 
 
 @dataclass(eq=False)
-class _Offer:
+class Offer:
     head: Head
     header: SnapshotHeader
     chunks: list[memoryview]
     readers: int = 0
     expiry: asyncio.TimerHandle | None = None
+
+
+def copy_state(replica: Replica) -> Offer:
+    """Call it in the `state` thread."""
+    snapshot = replica.snapshot()
+    skeleton, tensors = flatten(snapshot)
+    listing = tuple((name, str(t.dtype).removeprefix("torch."), tuple(t.shape)) for name, t in tensors.items())
+    header = SnapshotHeader(id=secrets.token_bytes(32), skeleton=json.dumps(skeleton), tensors=listing)
+    return Offer(snapshot_head(snapshot), header, _chunks_of(tensors.values()))
 
 
 class SnapshotServer:
@@ -54,7 +63,7 @@ class SnapshotServer:
     def __init__(self, context: RunContext) -> None:
         self._context = context
         self._slots = asyncio.Semaphore(_SNAPSHOTS_AT_ONCE)
-        self._offers: list[_Offer] = []
+        self._offers: list[Offer] = []
 
     @property
     def busy(self) -> bool:
@@ -78,7 +87,7 @@ class SnapshotServer:
     def _is_sole_resumer(self, request: GetSnapshot) -> bool:
         return any(offer.header.id == request.resume and offer.readers == 1 for offer in self._offers)
 
-    async def _offer_for(self, request: GetSnapshot) -> _Offer:
+    async def _offer_for(self, request: GetSnapshot) -> Offer:
         context = self._context
         for offer in self._offers:
             if offer.header.id == request.resume:
@@ -86,18 +95,11 @@ class SnapshotServer:
         idle = [offer for offer in self._offers if not offer.readers]
         while idle and len(self._offers) >= _SNAPSHOTS_AT_ONCE:
             self._drop(idle.pop(0))
-        offer = await context.runtime.loop.run_in_executor(context.runtime.state, self._copy_state)
+        offer = await context.runtime.loop.run_in_executor(context.runtime.state, copy_state, context.replica)
         self._offers.append(offer)
         return offer
 
-    def _copy_state(self) -> _Offer:
-        snapshot = self._context.replica.snapshot()
-        skeleton, tensors = flatten(snapshot)
-        listing = tuple((name, str(t.dtype).removeprefix("torch."), tuple(t.shape)) for name, t in tensors.items())
-        header = SnapshotHeader(id=secrets.token_bytes(32), skeleton=json.dumps(skeleton), tensors=listing)
-        return _Offer(snapshot_head(snapshot), header, _chunks_of(tensors.values()))
-
-    async def _send(self, stream: Stream, offer: _Offer, first_chunk: int) -> None:
+    async def _send(self, stream: Stream, offer: Offer, first_chunk: int) -> None:
         offer.readers += 1
         if offer.expiry is not None:
             offer.expiry.cancel()
@@ -110,13 +112,13 @@ class SnapshotServer:
             if not offer.readers and offer in self._offers:
                 offer.expiry = self._context.runtime.loop.call_later(KEEP_SECONDS, self._drop, offer)
 
-    def _drop(self, offer: _Offer) -> None:
+    def _drop(self, offer: Offer) -> None:
         if offer.expiry is not None:
             offer.expiry.cancel()
         if offer in self._offers:
             self._offers.remove(offer)
 
-    async def _send_chunks(self, stream: Stream, offer: _Offer, first_chunk: int) -> None:
+    async def _send_chunks(self, stream: Stream, offer: Offer, first_chunk: int) -> None:
         """While a round is open it sends a megabyte at a time, and then leaves the link alone for as long."""
         now, on_the_way = self._context.runtime.now, deque[int]()
 
@@ -142,7 +144,7 @@ class SnapshotServer:
             burst, burst_started = 0, now()
         await drain(0)
 
-    def _should_make_way(self, offer: _Offer) -> bool:
+    def _should_make_way(self, offer: Offer) -> bool:
         """Not for ever: the joiner has to keep every update that is made meanwhile."""
         context = self._context
         buffered = (context.log.head.step - offer.head.step) * context.update_bytes

@@ -2,17 +2,19 @@
 
 import asyncio
 import contextlib
+import functools
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from hivetrain.errors import NetworkError, ProtocolError
-from hivetrain.network.stream import MAX_PAYLOAD, Stream
 from hivetrain.protocol import timing
 from hivetrain.protocol.member import ToReducer
 from hivetrain.protocol.messages import Contact, Reduced
-from hivetrain.protocol.wire import Payload
+from hivetrain.protocol.wire import Payload, encode_message
+from hivetrain.swarm.channel import Channel
 from hivetrain.swarm.context import RunContext
+from hivetrain.swarm.courier import Parcel
 from hivetrain.swarm.requests import DATA_PROTOCOL
 from hivetrain.swarm.runtime import TICK_SECONDS
 
@@ -27,7 +29,7 @@ _SLOWEST_TICK_BYTES = timing.MIN_RATE * TICK_SECONDS / 32
 @dataclass
 class _Link:
     round: int
-    stream: Stream | None = None
+    channel: Channel[Reduced] | None = None
     # What waits for the stream to open.
     backlog: list[ToReducer] = field(default_factory=list)
     received_by_last_tick: int = 0
@@ -38,10 +40,12 @@ class Uplinks:
     def __init__(
         self,
         context: RunContext,
+        wants: Callable[[str, Reduced], bool],
         on_reduced: Callable[[str, Reduced, Payload], None],
         on_lost: Callable[[str, int, bool], None],
     ) -> None:
         self._context = context
+        self._wants = wants
         self._on_reduced = on_reduced
         self._on_lost = on_lost
         self._links: dict[str, _Link] = {}
@@ -53,27 +57,24 @@ class Uplinks:
             self._links[peer].task = self._context.tasks.spawn(self._listen(action.reducer, self._links[peer]))
         link = self._links[peer]
         link.round = max(link.round, action.message.round)
-        if link.stream is None:
+        if link.channel is None:
             link.backlog.append(action)
-        elif link.stream.queued > 2 * self._context.largest_update_bytes + MAX_PAYLOAD:
-            link.stream.close()
         else:
-            link.stream.send(action.message, action.payload)
+            link.channel.send(
+                encode_message(action.message), None if action.payload is None else Parcel(action.payload)
+            )
 
     async def _listen(self, reducer: Contact, link: _Link) -> None:
+        wants, take = functools.partial(self._wants, reducer.peer), functools.partial(self._on_reduced, reducer.peer)
         try:
-            with contextlib.closing(await self._context.node.open(reducer, DATA_PROTOCOL, _DIAL_SECONDS)) as stream:
-                link.stream = stream
+            stream = await self._context.node.open(reducer, DATA_PROTOCOL, _DIAL_SECONDS)
+            with contextlib.closing(Channel(self._context, stream, Reduced, wants, take)) as link.channel:
                 while link.backlog:
                     self.send(link.backlog.pop(0))
-                while True:
-                    message, payload = await stream.receive(max_payload=MAX_PAYLOAD)
-                    if not isinstance(message, Reduced):
-                        raise ProtocolError(f"a reducer sent {type(message).__name__}")
-                    self._on_reduced(reducer.peer, message, payload)
+                raise ProtocolError(f"a reducer sent {type(await link.channel.receive()).__name__}")
         except (NetworkError, ProtocolError) as error:
             logger.debug("No data stream to %s: %s", reducer.peer, error)
-            self._on_lost(reducer.peer, link.round, link.stream is not None)
+            self._on_lost(reducer.peer, link.round, link.channel is not None)
         finally:
             if self._links.get(reducer.peer) is link:
                 del self._links[reducer.peer]
@@ -86,19 +87,19 @@ class Uplinks:
 
     def close_unused(self, round_number: int) -> None:
         for link in self._links.values():
-            if link.stream is not None and round_number - link.round > _ROUNDS_UNUSED:
-                link.stream.close()
+            if link.channel is not None and round_number - link.round > _ROUNDS_UNUSED:
+                link.channel.stream.close()
 
     @property
     def connected(self) -> set[str]:
         return set(self._links)
 
     def take_sending(self) -> set[str]:
-        """The reducers whose bytes have come since the last call."""
+        """The reducers whose bytes have come since the last call, or are being read from a bucket."""
         sending = set()
         for peer, link in self._links.items():
-            if link.stream is not None:
-                if link.stream.received - link.received_by_last_tick > _SLOWEST_TICK_BYTES:
+            if (channel := link.channel) is not None:
+                if channel.is_collecting or channel.stream.received - link.received_by_last_tick > _SLOWEST_TICK_BYTES:
                     sending.add(peer)
-                link.received_by_last_tick = link.stream.received
+                link.received_by_last_tick = channel.stream.received
         return sending

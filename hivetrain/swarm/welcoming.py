@@ -42,7 +42,7 @@ class Welcoming:
         head = log.head if hello.auxiliary else hello.head
         forked = head is not None and head.step >= log.base.step and head not in log
         donors: tuple[Contact, ...] = ()
-        if head is None or head not in log or not self._can_replay_from(head.step):
+        if head is None or head not in log or not context.can_replay_from(head.step):
             head, donors = context.replica.head, self._donors(peer)
         accounts = log.accounts_at(head.step)
         samples, position = accounts.get(peer, (0, 0))
@@ -58,15 +58,12 @@ class Welcoming:
                 run_step=log.head.step,
                 accounts=accounts if context.may_lead(peer) else {peer: accounts.get(peer, (0, 0))},
                 groups=context.replica.schedule.options_after(log.head.step, log.loss_at),
+                # A joiner under `slices` needs a member's own weights, and as they are now.
+                archives=context.archive.max_history > 0 and context.manifest.settings.strategy != "slices",
             )
         )
         for step in range(head.step + 1, log.head.step + 1):
             stream.send(Committed(commit=log.signed_at(step)))
-
-    def _can_replay_from(self, step: int) -> bool:
-        context = self._context
-        on_disk = context.folder is not None and context.folder.has_update(step + 1)
-        return step >= context.replica.step or context.inbox.find(step + 1) is not None or on_disk
 
     def _donors(self, joiner: str) -> tuple[Contact, ...]:
         """Some members, then the leader. A member that is ahead of the leader's replica could not be checked."""

@@ -7,6 +7,8 @@ import torch
 from torch import nn
 
 from hivetrain.config.run import RunSettings
+from hivetrain.protocol.member import Seal
+from hivetrain.protocol.messages import Plan
 from tests.support.swarm import STRATEGIES, WIDTH, adamw, assert_identical, build_model, one_round, state_hash
 
 LOCAL = {
@@ -81,6 +83,60 @@ def test_local_steps_that_blow_up_never_reach_the_run(swarm, settings, caplog):
     assert "Left out this peer's local steps" in caplog.text
     swarm.train(until=lambda trainer: founder.opt.committed_samples > 16)
     assert all(parameter.isfinite().all() for trainer in swarm.trainers for parameter in trainer.model.parameters())
+
+
+@every_local
+@pytest.mark.parametrize("ruin", [float("nan"), 1e14])
+def test_a_lone_founder_whose_local_steps_blow_up_goes_back_to_the_shared_weights(swarm, settings, ruin):
+    founder = swarm.add(target_batch_size=16, max_steps=3, **settings)
+    founder.micro_batch()
+    founder.model[0].bias.data[0] = ruin
+    founder.opt.state[founder.model[0].bias]["exp_avg"].fill_(1e30)
+    founder.train()
+    assert founder.participant.resyncs == 0 and founder.model[0].bias.abs().max() < 1
+
+
+def test_shared_weights_too_large_for_any_peer_to_send_from_count_as_diverged(swarm):
+    replica = swarm.add(strategy="diloco").opt._replica
+    assert replica.has_finite_weights()
+    replica.strategy.shared[0][0, 0] = 1e14
+    assert not replica.has_finite_weights()
+
+
+class Rebinding(torch.optim.SGD):
+    def step(self, closure=None):
+        for parameter in self.param_groups[0]["params"]:
+            parameter.data = parameter.data - 0.1 * parameter.grad
+
+
+def test_an_optimizer_may_replace_its_parameters_data(swarm, every_strategy):
+    def optimizer(model):
+        return Rebinding(model.parameters())
+
+    founder = swarm.add(optimizer=optimizer, target_batch_size=8, max_steps=2)
+    one_round([founder])
+    joiner = swarm.add(optimizer=optimizer)
+    one_round([joiner], [founder])
+    assert_identical(swarm.trainers)
+    assert not torch.equal(founder.model[0].weight, build_model(0)[0].weight)
+
+
+def test_a_dense_round_that_is_dropped_and_held_again_loses_no_progress(swarm):
+    trainer = swarm.add(target_batch_size=10**6, **LOCAL["slices"])
+    trainer.micro_batch()
+    context, work = trainer.participant.context, trainer.opt._replica.strategy.work
+    cut = {"parent": context.replica.head, "part_values": 2**20, "dense": True}
+
+    def seal(number):
+        plan = Plan(round=number, revision=0, contributors=(), dropped=(), reducers=(), deal=(), **cut)
+        parts, mean = context.partition.parts_of(plan), torch.empty(context.partition.whole.values)
+        (payload,) = work.encode(Seal(plan, 0), parts, None, context.manifest.settings)
+        context.codec.decode(payload, mean)
+        return mean
+
+    first = seal(1)
+    assert first.abs().max() > 5e-4
+    torch.testing.assert_close(seal(2), first, atol=2e-5, rtol=0)
 
 
 def test_a_joiner_with_no_scheduler_takes_its_local_steps_at_the_runs_rate(swarm):

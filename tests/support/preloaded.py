@@ -28,9 +28,10 @@ def _once_the_leader_is_lost(run):
     return stalled
 
 
-def run_command(words, log_path, clock_offset=0, host=None, hub_url=None, stall_downloads=False):
+def run_command(words, log_path, clock_offset=0, host=None, hub_url=None, stall_downloads=False, environment=()):
     global _clock_offset
     _clock_offset = clock_offset
+    os.environ.update(environment)
     if host is not None:
         host.enter()
     if hub_url is not None:

@@ -13,7 +13,7 @@ import time
 import torch
 
 from hivetrain.protocol.messages import Contribution
-from hivetrain.swarm.reducing import Reducing
+from hivetrain.swarm.channel import Channel
 from hivetrain.swarm.uplinks import Uplinks
 from tests.support.swarm import Swarm, state_hash
 
@@ -25,21 +25,22 @@ def inject(fault, step, trainer):
             # With the loop held here nothing more is sent, while the daemon passes on what it has.
             time.sleep(0.2)
             print(json.dumps({"step": plan.parent.step + 1}), flush=True)
-            Uplinks.send, Reducing._send = send_up, send_down
+            Uplinks.send, Channel.send = send_up, send_down
             os.kill(os.getpid(), signal.SIGSTOP if fault == "suspend" else signal.SIGKILL)
 
     def send_up_then_strike(self, action):
         send_up(self, action)
-        if isinstance(action.message, Contribution) and self._links[action.reducer.peer].stream is not None:
+        if isinstance(action.message, Contribution) and self._links[action.reducer.peer].channel is not None:
             strike()
 
-    def send_down_then_strike(self, *frame):
-        send_down(self, *frame)
-        strike()
+    def send_down_then_strike(self, message, parcel=None):
+        send_down(self, message, parcel)
+        if parcel is not None and parcel.is_mean:
+            strike()
 
-    send_up, send_down = Uplinks.send, Reducing._send
+    send_up, send_down = Uplinks.send, Channel.send
     if fault == "kill_reducer":
-        Reducing._send = send_down_then_strike
+        Channel.send = send_down_then_strike
     else:
         Uplinks.send = send_up_then_strike
 

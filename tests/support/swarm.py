@@ -58,7 +58,7 @@ def state_hash(model, optimizer):
         _, tensors = flatten([dict(model.state_dict()), getattr(replica, "optimizer", replica).state_dict()["state"]])
     hasher = hashlib.sha256()
     for name in sorted(tensors):
-        hasher.update(tensors[name].cpu().contiguous().view(-1).view(torch.uint8).numpy())
+        hasher.update(tensors[name].detach().cpu().contiguous().view(-1).view(torch.uint8).numpy())
     return hasher.hexdigest()
 
 

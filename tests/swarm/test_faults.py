@@ -10,6 +10,8 @@ import torch
 
 from hivetrain.errors import NetworkError
 from hivetrain.protocol.messages import Contribution
+from hivetrain.swarm.channel import Channel
+from hivetrain.swarm.courier import Parcel
 from tests.support.swarm import assert_identical, build_model, loss_of, one_round, state_hash, wait_until
 
 pytestmark = pytest.mark.usefixtures("every_strategy")
@@ -97,29 +99,37 @@ def test_nan_bytes_from_a_contributor_are_left_out(swarm, compression):
     assert_healthy(swarm.trainers, 1)
 
 
-def test_nan_bytes_from_a_reducer_have_its_parts_dealt_again(swarm):
+def tamper_with_means(monkeypatch, reducer, change):
+    """`change(receiver, payload)` gives what is sent instead, or None for nothing."""
+    honest = Channel.send
+
+    def send(channel, message, parcel=None):
+        if channel._session is not reducer.participant.context or parcel is None or not parcel.is_mean:
+            honest(channel, message, parcel)
+        elif (payload := change(channel.stream.peer, parcel.payload)) is not None:
+            honest(channel, message, Parcel(payload))
+
+    monkeypatch.setattr(Channel, "send", send)
+
+
+def test_nan_bytes_from_a_reducer_have_its_parts_dealt_again(swarm, monkeypatch):
     swarm.add(target_batch_size=24)
     swarm.add()
-    reducing = swarm.add().participant.membership.rounds.reducing
-    honest = reducing._send
-    reducing._send = lambda stream, message, payload: honest(stream, message, garbage(payload))
+    tamper_with_means(monkeypatch, swarm.add(), lambda receiver, payload: garbage(payload))
     assert one_round(swarm.trainers).samples == 24
     assert_healthy(swarm.trainers, 1)
 
 
 @pytest.mark.parametrize("treatment", ["other bytes", "nothing"])
-def test_a_member_that_a_reducer_cheats_fetches_the_committed_bytes(swarm, treatment):
+def test_a_member_that_a_reducer_cheats_fetches_the_committed_bytes(swarm, monkeypatch, treatment):
     _, victim = swarm.add(target_batch_size=24), swarm.add()
-    reducing = swarm.add().participant.membership.rounds.reducing
-    honest = reducing._send
 
-    def send(stream, message, payload):
-        if stream.peer != victim.opt.peer_id:
-            honest(stream, message, payload)
-        elif treatment == "other bytes":
-            honest(stream, message, garbage(payload))
+    def cheat(receiver, payload):
+        if receiver != victim.opt.peer_id:
+            return payload
+        return garbage(payload) if treatment == "other bytes" else None
 
-    reducing._send = send
+    tamper_with_means(monkeypatch, swarm.add(), cheat)
     one_round(swarm.trainers)
     assert_healthy(swarm.trainers, 1)
 

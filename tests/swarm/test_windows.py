@@ -4,6 +4,8 @@ import time
 
 import pytest
 
+from hivetrain.swarm.inbox import Inbox
+from hivetrain.swarm.pacing import Pacer
 from tests.support.swarm import assert_identical, build_model, loss_of
 
 
@@ -28,6 +30,15 @@ def test_a_slow_peer_contributes_less_and_is_not_late(swarm, strategy):
         shares = {share.peer: share for share in commit.shares}
         assert shares[slow.opt.peer_id].base_step == commit.step - 1
         assert shares[slow.opt.peer_id].samples < shares[fast.opt.peer_id].samples
+
+
+def test_one_long_pause_does_not_make_a_peer_sit_out_whole_windows(monkeypatch):
+    pacer = Pacer(inbox := Inbox(0, 0))
+    inbox.set_window(30)
+    for seconds, sits_out in ((0.2, False), (40, False), (40, True)):
+        monkeypatch.setattr(Pacer, "batch_seconds", seconds)
+        pacer.finish_batch()
+        assert (pacer.seconds_to_sit_out() > 0) == sits_out
 
 
 def test_samples_end_a_round_before_its_window_does(swarm):
