@@ -12,8 +12,9 @@ import pytest
 from hivemind.utils.timed_storage import HeapEntry
 
 from hivetrain.config.peer import PeerSettings
-from hivetrain.network.stream import Stream
 from hivetrain.protocol.messages import Contribution
+from hivetrain.protocol.wire import decode_message
+from hivetrain.swarm.channel import Channel
 from hivetrain.swarm.metrics import PeerMetrics
 from hivetrain.swarm.peer import Peer
 from tests.support.swarm import LOOPBACK, wait_until
@@ -60,18 +61,18 @@ def test_a_hundred_rounds_that_time_out(usage, swarm, monkeypatch):
     for name, module in list(sys.modules.items()):
         if name.startswith("hivetrain.") and hasattr(module, "TICK_SECONDS"):
             monkeypatch.setattr(module, "TICK_SECONDS", 0.01)
-    lost_rounds, send = set(), Stream.send
+    lost_rounds, send = set(), Channel.send
 
-    def lose_contributions(stream, message, payload=None):
-        if isinstance(message, Contribution):
-            lost_rounds.add(message.round)
+    def lose_contributions(channel, message, parcel=None):
+        if isinstance(decoded := decode_message(message), Contribution):
+            lost_rounds.add(decoded.round)
         else:
-            send(stream, message, payload)
+            send(channel, message, parcel)
 
     swarm.add(target_batch_size=8, averaging_timeout=0.02, compression="none")
     member = swarm.add(client_mode=True)
     with monkeypatch.context() as fault:
-        fault.setattr(Stream, "send", lose_contributions)
+        fault.setattr(Channel, "send", lose_contributions)
         member.train(until=lambda _: len(lost_rounds) >= 10)
         before = usage()
         member.train(until=lambda _: len(lost_rounds) >= 110)

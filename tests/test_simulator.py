@@ -42,7 +42,7 @@ def test_a_seed_replays_exactly(capsys):
         assert main(["--replay", "7"]) == 0
         traces.append(capsys.readouterr().out)
     assert traces[0] == traces[1]
-    assert traces[0].count(" COMMIT ") == run_schedule(7).events["commit"] > 0
+    assert traces[0].count(" COMMIT Commit(") == run_schedule(7).events["commit"] > 0
 
 
 def test_a_member_fetches_a_part_once_its_reducer_has_gone_on_to_a_later_round():

@@ -6,6 +6,7 @@ The server is SeaweedFS if `weed` is installed, and otherwise moto's, which chec
 import contextlib
 import http.client
 import json
+import os
 import shutil
 import socket
 import subprocess
@@ -78,7 +79,9 @@ def s3_server(folder):
         with contextlib.suppress(BotoCoreError, ClientError):
             return admin.put_object(Bucket=owner, Key="ready", Body=b"yes")
 
-    with (folder / "log").open("w") as log, subprocess.Popen(command, cwd=folder, stdout=log, stderr=log) as process:
+    # A new server waits 15 seconds before it makes a bucket's second volume, so ask for one.
+    options = {"cwd": folder, "env": {**os.environ, "WEED_MASTER_VOLUME_GROWTH_COPY_1": "1"}}
+    with (folder / "log").open("w") as log, subprocess.Popen(command, stdout=log, stderr=log, **options) as process:
         try:
             for owner in OWNERS:
                 wait_until(lambda owner=owner: is_ready(owner), seconds=90)
@@ -89,8 +92,8 @@ def s3_server(folder):
             yield admin
         finally:
             process.kill()
-            for part, number in (("s3", port), ("filer", others[5])):
-                for leftover in Path("/tmp").glob(f"seaweedfs-{part}*-{number}.sock"):
+            for number in (port, *others):
+                for leftover in Path("/tmp").glob(f"seaweedfs-*-{number}.sock"):
                     leftover.unlink()
 
 
