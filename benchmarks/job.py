@@ -33,6 +33,7 @@ class Job:
     batch_size: int = 16
     seed: int = 0
     rate: float = 2e-3
+    beta1: float = 0.9
     warmup_steps: int = 60
     # Sleep after each micro-batch, to act as a machine this many times slower.
     slowdown: float = 1
@@ -40,7 +41,7 @@ class Job:
     durations: list[float] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        recipe: dict[str, Any] = {"adam_beta2": 0.95, "weight_decay": 0.1}
+        recipe: dict[str, Any] = {"adam_beta1": self.beta1, "adam_beta2": 0.95, "weight_decay": 0.1}
         recipe |= {"learning_rate": self.rate, "warmup_steps": self.warmup_steps}
         settings = JobSettings.parse({"model": MODELS[self.size], "data": self.data, "seed": self.seed, **recipe})
         with tempfile.TemporaryDirectory() as folder:

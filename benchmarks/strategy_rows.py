@@ -15,13 +15,14 @@ CURVES = Path(__file__).with_name("curves.json")
 
 PEERS, BATCH, STEPS, WARMUP_STEPS, SEQUENCE_LENGTH, VALUES = 4, 8, 1800, 60, 64, 492_160
 MARKS = [30, 60, 120, 180, 300, 450, 600, 900, 1200, 1500, 1650, STEPS]
-RATES = (1.4e-3, 2e-3, 3e-3)
-# (local steps in a round, seeds, settings)
-LOCKSTEP: dict[str, tuple[int, int, dict[str, Any]]] = {
-    "sparse": (15, 2, {}),
-    "diloco": (15, 2, {"compression": "int4"}),
-    "slices": (1, 1, {}),
-    "gradients": (1, 1, {}),
+# What the one machine tries: (learning rate, Adam's first beta)
+RECIPES = ((1e-3, 0.9), (1.4e-3, 0.9), (2e-3, 0.9), (1.4e-3, 0.6))
+# (local steps in a round, seeds, changes to the job, settings)
+LOCKSTEP: dict[str, tuple[int, int, dict[str, Any], dict[str, Any]]] = {
+    "sparse": (10, 2, {"rate": 3.5e-3, "beta1": 0.6}, {"top_k": 88}),
+    "diloco": (15, 2, {}, {"compression": "int4"}),
+    "slices": (1, 1, {}, {}),
+    "gradients": (1, 1, {}, {}),
 }
 
 HOME_LINKS: dict[str, Any] = {"links": [10.0] * PEERS, "round_trip": 0.08}
@@ -58,19 +59,20 @@ def _losses(losses: Sequence[float]) -> str:
 
 def strategy_loss(bench: Bench) -> Iterator[Line]:
     job = {"data": bench.data, "steps": STEPS, "batch_size": PEERS * BATCH}
-    alone = {rate: bench.trial("curves:one_machine", 2, job={**job, "rate": rate}, marks=MARKS) for rate in RATES}
-    for rate, reports in alone.items():
-        yield f"One machine, learning rate {rate:g}", "", _losses([report["loss"] for report in reports]), ""
-    best = min(alone.values(), key=lambda reports: mean(report["loss"] for report in reports))
+    alone = []
+    for rate, beta1 in RECIPES:
+        alone.append(bench.trial("curves:one_machine", 2, job={**job, "rate": rate, "beta1": beta1}, marks=MARKS))
+        yield f"One machine, rate {rate:g}, beta {beta1}", "", _losses([report["loss"] for report in alone[-1]]), ""
+    best = min(alone, key=lambda reports: mean(report["loss"] for report in reports))
     _save("lockstep", "one machine", best[0]["curve"])
     baseline = mean(report["loss"] for report in best)
     # Up to the reducers and back, in fp16, with nothing for headers or for joining.
     dense_bytes = STEPS * 2 * (PEERS - 1) * 2 * VALUES
-    for name, (local_steps, seeds, settings) in LOCKSTEP.items():
+    for name, (local_steps, seeds, recipe, settings) in LOCKSTEP.items():
         job = {"data": bench.data, "steps": STEPS // local_steps, "warmup_steps": WARMUP_STEPS // local_steps}
         work = {"local_steps": local_steps, "marks": MARKS, "strategy": name, "own_network": True, **settings}
         trials = [
-            bench.trial("curves:in_lockstep", PEERS, job={**job, "batch_size": BATCH, "seed": seed}, **work)
+            bench.trial("curves:in_lockstep", PEERS, job={**job, **recipe, "batch_size": BATCH, "seed": seed}, **work)
             for seed in range(seeds)
         ]
         _save("lockstep", name, _merged(trials[0], "samples"))
