@@ -123,12 +123,18 @@ def train(
 
 
 def race(
-    seat: Seat, job: dict[str, Any], marks: list[float], target_batch_size: int, mode: str = "fp16", rank: int = 16
+    seat: Seat,
+    job: dict[str, Any],
+    marks: list[float],
+    target_batch_size: int,
+    mode: str = "fp16",
+    rank: int = 16,
+    tuning: tuple[float, float] = (3.0, 0.5),
 ) -> Report:
     """As `curves.race`, in fp16: on gradients, with "local" updates, or on "power" SGD's factors of that `rank`."""
     work, curve = Job(**job, rank=seat.rank), Curve(marks, seat.rank, seat.peers)
     # By default it gives up on a chunk after the matchmaking time, which on these links fails every round.
-    options = tuned(seat.peers, 1.0, 0.1) | {"next_chunk_timeout": 30, "averaging_timeout": 120}
+    options = tuned(seat.peers, *tuning) | {"next_chunk_timeout": 30, "averaging_timeout": 120}
     if mode == "local":
         options |= {"use_local_updates": True, "average_state_every": 1}
     elif mode == "power":

@@ -27,19 +27,19 @@ LOCKSTEP: dict[str, tuple[int, int, dict[str, Any], dict[str, Any]]] = {
 
 HOME_LINKS: dict[str, Any] = {"links": [10.0] * PEERS, "round_trip": 0.08}
 GOAL = 2.2
-RACE_MARKS = [10.0, 20, 30, 40, 50, 60, 70, 80, 90, 100, 110, 120]
+RACE_MARKS = [11.0 * turn for turn in range(1, 13)]
 # (micro-batches in a round, settings)
 RACERS: dict[str, tuple[int, dict[str, Any]]] = {
-    "sparse": (20, {"overlap": True}),
+    "sparse": (68, {"overlap": True}),
     "diloco": (12, {"compression": "int4", "fragments": 4}),
     "slices": (8, {"overlap": True, "slice_fraction": 0.05}),
     "gradients": (32, {}),
 }
 # (micro-batches in a round, how many times as long it may train as our best took, options)
 STOCK: dict[str, tuple[int, float, dict[str, Any]]] = {
-    "fp16": (32, 5.5, {}),
-    "local updates": (32, 2.5, {"mode": "local"}),
-    "PowerSGD": (8, 2.5, {"mode": "power"}),
+    "fp16": (16, 5.3, {}),
+    "local updates": (128, 2.5, {"mode": "local"}),
+    "PowerSGD": (16, 1.5, {"mode": "power"}),
 }
 
 
