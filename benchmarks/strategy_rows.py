@@ -27,7 +27,7 @@ LOCKSTEP: dict[str, tuple[int, int, dict[str, Any], dict[str, Any]]] = {
 
 HOME_LINKS: dict[str, Any] = {"links": [10.0] * PEERS, "round_trip": 0.08}
 GOAL = 2.2
-RACE_MARKS = [11.0 * turn for turn in range(1, 13)]
+RACE_MARKS = [13.0 * turn for turn in range(1, 13)]
 # (micro-batches in a round, settings)
 RACERS: dict[str, tuple[int, dict[str, Any]]] = {
     "sparse": (68, {"overlap": True}),
