@@ -36,7 +36,7 @@ def plot(curves: dict[str, Curves], path: Path) -> None:
     reference = "0.5M parameters, 4 peers"
     _draw(tokens, curves["lockstep"], "samples", SEQUENCE_LENGTH / 1e6, reference, "Millions of tokens")
     _draw(wire, curves["lockstep"], "bytes", 1e-6, reference, "MB on the wire, all peers")
-    _draw(time, curves["race"], "seconds", 1, "5M parameters, 4 peers on 10 Mbit/s and 80 ms", "Seconds")
+    _draw(time, curves["race"], "seconds", 1, "5M parameters, 4 peers on home links", "Seconds")
     tokens.set(ylabel="Held-out loss", ylim=(1.6, 2.6))
     wire.set(xscale="log", ylim=(1.6, 2.6))
     time.axhline(GOAL, color="black", linewidth=0.5)
