@@ -6,7 +6,6 @@ The server is SeaweedFS if `weed` is installed, and otherwise moto's, which chec
 import contextlib
 import http.client
 import json
-import os
 import shutil
 import socket
 import subprocess
@@ -79,9 +78,7 @@ def s3_server(folder):
         with contextlib.suppress(BotoCoreError, ClientError):
             return admin.put_object(Bucket=owner, Key="ready", Body=b"yes")
 
-    # A new server waits 15 seconds before it makes a bucket's second volume, so ask for one.
-    options = {"cwd": folder, "env": {**os.environ, "WEED_MASTER_VOLUME_GROWTH_COPY_1": "1"}}
-    with (folder / "log").open("w") as log, subprocess.Popen(command, stdout=log, stderr=log, **options) as process:
+    with (folder / "log").open("w") as log, subprocess.Popen(command, stdout=log, stderr=log, cwd=folder) as process:
         try:
             for owner in OWNERS:
                 wait_until(lambda owner=owner: is_ready(owner), seconds=90)
