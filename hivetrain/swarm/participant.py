@@ -28,6 +28,7 @@ from hivetrain.swarm.serving import Serving
 logger = logging.getLogger(__name__)
 
 MAX_RESYNCS, RESYNC_WINDOW_STEPS = 5, 500
+MAX_RUINS_IN_A_STEP = 20
 
 
 class Participant:
@@ -42,6 +43,8 @@ class Participant:
         self._roles = Roles(context, self.membership, accounts)
         self._joining = Joining(context, self.membership, self._apply_until, on_download)
         self._resynced_at: deque[int] = deque(maxlen=MAX_RESYNCS)
+        # The states from which this peer's local steps last ruined its weights.
+        self._ruined_at: deque[Head] = deque(maxlen=MAX_RUINS_IN_A_STEP)
         self._pacer = Pacer(context.inbox)
         self._checked_at: Head | None = None
         self._closed = False
@@ -208,6 +211,12 @@ class Participant:
             self._note_divergence()
         elif self.contributor is not None and self.context.replica.mend_local_weights():
             self.contributor.discard()
+            self._ruined_at.append(head := self.context.replica.head)
+            if self._ruined_at.count(head) == MAX_RUINS_IN_A_STEP:
+                raise SyncError(
+                    f"local steps from step {head.step} gave weights that are not finite {MAX_RUINS_IN_A_STEP} times; "
+                    "the run needs a lower learning rate, or this peer other hardware"
+                )
 
     def _note_divergence(self) -> None:
         inbox = self.context.inbox

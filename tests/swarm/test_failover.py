@@ -117,13 +117,15 @@ def test_a_returning_founder_adopts_the_history_and_leads_again(swarm, tmp_path)
     assert trainer.participant.resyncs == 0
 
 
-def test_a_leader_whose_own_weights_break_steps_down_and_reloads(swarm):
+def test_a_leader_whose_own_weights_break_gets_the_runs_back(swarm, every_strategy):
+    """With local steps it has a copy of the shared weights, and so need not step down and download them."""
     founder, member = swarm.add(target_batch_size=8), swarm.add()
     wait_for_roll(swarm.trainers, 1)
     one_round([founder], [member])
     founder.model[0].weight.data.fill_(float("nan"))
     founder.micro_batch()
-    assert (founder.participant.resyncs, state_hash(founder.model, founder.opt)) == (1, member.states[1])
+    downloads = int(every_strategy == "gradients")
+    assert (founder.participant.resyncs, state_hash(founder.model, founder.opt)) == (downloads, member.states[1])
     assert one_round([founder], [member]).step == 2
     assert_identical(swarm.trainers)
 
