@@ -11,6 +11,7 @@ import transformers.models.llama.modeling_llama  # noqa: F401  (imported once, b
 
 from hivetrain.config.job import JobSettings
 from hivetrain.tasks import load_task, prepare_job
+from hivetrain.tasks.schedules import Ends
 
 MAX_GRAD_NORM = 1.0
 
@@ -44,11 +45,11 @@ class Job:
         recipe: dict[str, Any] = {"adam_beta1": self.beta1, "adam_beta2": 0.95, "weight_decay": 0.1}
         recipe |= {"learning_rate": self.rate, "warmup_steps": self.warmup_steps}
         settings = JobSettings.parse({"model": MODELS[self.size], "data": self.data, "seed": self.seed, **recipe})
-        with tempfile.TemporaryDirectory() as folder:
-            self.task = load_task(*prepare_job(settings, Path(folder)))
+        self._folder = tempfile.TemporaryDirectory()
+        self.task = load_task(*prepare_job(settings, Path(self._folder.name)))
         self.model = self.task.build_model(initial_weights=True)
         self.optimizer = self.task.build_optimizer(self.model)
-        self.scheduler = self.task.build_scheduler(self.optimizer, self.steps or None)
+        self.scheduler = self.task.build_scheduler(self.optimizer, lambda: Ends(self.steps or None))
 
     def backward(self) -> torch.Tensor:
         started = time.monotonic()

@@ -10,7 +10,7 @@ from typing import Any
 import benchmarks.job  # noqa: F401  (for its imports, which are not timed)
 from benchmarks.crew import ROOT, Report, Seat
 from hivetrain.config.arguments import TrainerArguments
-from hivetrain.tasks import Task
+from hivetrain.trainer.engine import Engine
 from hivetrain.trainer.run import run_trainer
 
 
@@ -25,13 +25,13 @@ def measure(seat: Seat, data: str) -> Report:
                 seat.from_first(re.findall(r"--initial_peers (\S+)", coordinator.stdout.readline()))
             return {}
         settings = {"initial_peers": seat.from_first(), "host_maddrs": seat.host_maddrs, "output_dir": folder}
-        batch, times = Task.batch, []
+        run, times = Engine.run, []
 
-        def timed_batch(*arguments: Any) -> Any:
+        def timed_run(*arguments: Any) -> Any:
             times.append(time.monotonic())
-            return batch(*arguments)
+            return run(*arguments)
 
-        Task.batch = timed_batch  # type: ignore[method-assign, assignment]
+        Engine.run = timed_run  # type: ignore[method-assign, assignment]
         started = time.monotonic()
         run_trainer(TrainerArguments.parse(settings))
         return {"seconds": times[0] - started}

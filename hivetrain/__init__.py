@@ -1,20 +1,36 @@
 """Train one model together over the internet."""
 
+import importlib
 from typing import TYPE_CHECKING, Any
 
 from hivetrain.errors import HivetrainError
 
 if TYPE_CHECKING:
+    from hivetrain.config.library import read_settings
+    from hivetrain.coordinator.library import Coordinator
+    from hivetrain.integrations.lightning import CollaborativeStrategy as CollaborativeStrategy
+    from hivetrain.integrations.transformers import CollaborativeTrainer as CollaborativeTrainer
     from hivetrain.optimizer import CollaborativeOptimizer
+    from hivetrain.tasks.images import ImageClassifier
+    from hivetrain.tasks.own import Task
 
 __version__ = "0.1.0"
-__all__ = ["CollaborativeOptimizer", "HivetrainError"]
+# Without the two that need an extra.
+__all__ = ["CollaborativeOptimizer", "Coordinator", "HivetrainError", "ImageClassifier", "Task", "read_settings"]
+
+# Loaded on first use, so that `--help` does not wait for torch.
+_MODULES = {
+    "CollaborativeOptimizer": "optimizer",
+    "CollaborativeStrategy": "integrations.lightning",
+    "CollaborativeTrainer": "integrations.transformers",
+    "Coordinator": "coordinator.library",
+    "ImageClassifier": "tasks.images",
+    "Task": "tasks.own",
+    "read_settings": "config.library",
+}
 
 
 def __getattr__(name: str) -> Any:
-    # Loaded on first use, so that `--help` does not wait for torch.
-    if name == "CollaborativeOptimizer":
-        from hivetrain.optimizer import CollaborativeOptimizer
-
-        return CollaborativeOptimizer
-    raise AttributeError(f"module 'hivetrain' has no attribute {name!r}")
+    if name not in _MODULES:
+        raise AttributeError(f"module 'hivetrain' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"hivetrain.{_MODULES[name]}"), name)

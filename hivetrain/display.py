@@ -65,20 +65,25 @@ class StepDisplay(_Display):
             bar.update(step - bar.n)
 
 
-class DownloadDisplay(_Display):
+class ByteDisplay(_Display):
     def __init__(self, what: str, total: int = 0) -> None:
         super().__init__()
         self._what, self._total = what, total
         self._started = time.monotonic()
-        self._next_line = self._started + _SECONDS_BETWEEN_LINES  # a quick download needs no line
+        self._next_line = self._started + _SECONDS_BETWEEN_LINES  # quick work needs no line
 
     def show(self, done: int, total: int | None = None) -> None:
         total = self._total if total is None else total
-        bar = self._open_bar(desc=f"Downloading {self._what}", total=total, unit="B", unit_scale=True, leave=False)
+        bar = self._open_bar(desc=self._what, total=total, unit="B", unit_scale=True, leave=False)
         if bar is not None:
             bar.update(done - bar.n)
         elif 0 < done < total:
             left = tqdm.format_interval((time.monotonic() - self._started) * (total - done) / done)
-            self._line(f"Downloading {self._what}: {done / 1e6:.1f} of {total / 1e6:.1f} MB, {left} left", False)
+            self._line(f"{self._what}: {done / 1e6:.1f} of {total / 1e6:.1f} MB, {left} left", False)
         if done >= total:
             self.close()
+
+
+class DownloadDisplay(ByteDisplay):
+    def __init__(self, what: str, total: int = 0) -> None:
+        super().__init__(f"Downloading {what}", total)

@@ -55,6 +55,7 @@ class CollaborativeOptimizer(torch.optim.Optimizer):
         host_maddrs: Sequence[str] | None = None,
         identity_path: str | os.PathLike[str] | None = None,
         client_mode: bool = False,
+        offload_optimizer: bool = False,
         **settings: Any,
     ) -> None:
         settings.update(run_id=run_id, initial_peers=initial_peers, target_batch_size=target_batch_size)
@@ -67,7 +68,8 @@ class CollaborativeOptimizer(torch.optim.Optimizer):
                 "a founder needs target_batch_size, or window_seconds; to join a run instead, give initial_peers"
             )
         run_settings = RunSettings.parse(given)
-        self._prepare(optimizer, model, scheduler, batch_size_per_step)
+        require_optimizer(optimizer)
+        self._prepare(Replica(optimizer, model, scheduler, offload_optimizer), batch_size_per_step)
         with contextlib.ExitStack() as resources:
             peer = resources.enter_context(Peer(peer_settings))
             if joins:
@@ -79,17 +81,14 @@ class CollaborativeOptimizer(torch.optim.Optimizer):
     def from_peer(
         cls,
         peer: Peer,
-        optimizer: torch.optim.Optimizer,
+        replica: Replica,
         *,
-        model: nn.Module | None,
-        scheduler: LRScheduler | None,
-        batch_size_per_step: int | None,
         on_download: Progress | None = None,
         checkpoint_state: dict[str, Any] | None = None,
     ) -> Self:
         """For hivetrain's own trainer, which needs the run's manifest to build its model. Not a public interface."""
         self = cls.__new__(cls)
-        self._prepare(optimizer, model, scheduler, batch_size_per_step)
+        self._prepare(replica, None)
         if checkpoint_state is not None:
             try:
                 self._replica.load_checkpoint(checkpoint_state)
@@ -98,21 +97,13 @@ class CollaborativeOptimizer(torch.optim.Optimizer):
         self._enter(self._join(peer, on_download), contextlib.ExitStack())
         return self
 
-    def _prepare(
-        self,
-        optimizer: torch.optim.Optimizer,
-        model: nn.Module | None,
-        scheduler: LRScheduler | None,
-        batch_size_per_step: int | None,
-    ) -> None:
-        if not isinstance(optimizer, torch.optim.Optimizer) or isinstance(optimizer, CollaborativeOptimizer):
-            raise ConfigError("the first argument must be a torch optimizer, such as torch.optim.AdamW(parameters)")
+    def _prepare(self, replica: Replica, batch_size_per_step: int | None) -> None:
         if batch_size_per_step is not None:
             _check_batch_size("batch_size_per_step", batch_size_per_step)
         self._batch_size = batch_size_per_step
-        self._replica = Replica(optimizer, model, scheduler)
+        self._replica = replica
         # torch's own way to set up an optimizer's hooks without adding parameters.
-        self.__setstate__({"defaults": optimizer.defaults})
+        self.__setstate__({"defaults": replica.optimizer.defaults})
 
     def _join(self, peer: Peer, on_download: Progress | None) -> Participant:
         assert peer.run is not None
@@ -162,7 +153,7 @@ class CollaborativeOptimizer(torch.optim.Optimizer):
 
     @property
     def finished(self) -> bool:
-        """Whether this peer has applied the commit that reaches `max_steps`."""
+        """Whether this peer has applied the commit that reaches `max_steps` or `max_tokens`."""
         return self._participant.finished
 
     @property
@@ -234,7 +225,9 @@ class CollaborativeOptimizer(torch.optim.Optimizer):
     def state_dict(self) -> dict[str, Any]:
         """The inner optimizer's `state_dict`, with the step, the schedule and any fp32 masters under "hivetrain"."""
         state = self._replica.training_state()
-        return {**state.pop("optimizer"), "hivetrain": {**state, "position": self.position}}
+        log = self._participant.context.log
+        accounts = log.accounts_at(self.global_step) if self._finalizer.alive else log.ledger.accounts
+        return {**state.pop("optimizer"), "hivetrain": {**state, "position": self.position, "accounts": dict(accounts)}}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Go on from a saved state. Only a founder may, before anyone joins; load the model's weights first."""
@@ -255,7 +248,8 @@ class CollaborativeOptimizer(torch.optim.Optimizer):
         try:
             self._replica.load_training_state(state)
         finally:
-            self._participants[0] = found_run(context.peer, self._replica, context.manifest.settings)
+            settings, accounts = context.manifest.settings, state.get("accounts")
+            self._participants[0] = found_run(context.peer, self._replica, settings, accounts=accounts)
         assert self._participant.contributor is not None
         self._participant.contributor.position = state.get("position", 0)
 
@@ -276,6 +270,11 @@ class CollaborativeOptimizer(torch.optim.Optimizer):
 
     def __getstate__(self) -> dict[str, Any]:
         raise ConfigError("a peer cannot be copied or pickled; save its state_dict()")
+
+
+def require_optimizer(optimizer: object) -> None:
+    if not isinstance(optimizer, torch.optim.Optimizer) or isinstance(optimizer, CollaborativeOptimizer):
+        raise ConfigError("the first argument must be a torch optimizer, such as torch.optim.AdamW(parameters)")
 
 
 def _close_abandoned(resources: contextlib.ExitStack) -> None:

@@ -22,6 +22,8 @@ os.environ.update(
     HF_ENDPOINT=f"http://127.0.0.1:{_no_hub.getsockname()[1]}",
     HF_HUB_DISABLE_TELEMETRY="1",
     HF_HUB_DISABLE_XET="1",
+    HF_UPDATE_DOWNLOAD_COUNTS="0",
+    GLOO_SOCKET_IFNAME="lo",
     HIVETRAIN_PORT_MAPPING="false",
     OMP_NUM_THREADS="1",
     TOKENIZERS_PARALLELISM="false",
@@ -96,6 +98,22 @@ def store(s3_admin, monkeypatch):
 
     with contextlib.closing(Store(s3_admin, secrets.token_hex(4), monkeypatch)) as store:
         yield store
+
+
+@pytest.fixture
+def dataset_hub(monkeypatch, tmp_path):
+    from tests.support.dataset_hub import DatasetHub, point_clients_at
+
+    with DatasetHub() as hub:
+        point_clients_at(hub.url, tmp_path / "hub-cache", monkeypatch.setattr)
+        yield hub
+
+
+@pytest.fixture
+def pretrained(tmp_path):
+    from tests.support.jobs import save_small_gpt2
+
+    return save_small_gpt2(tmp_path / "pretrained")
 
 
 @pytest.fixture

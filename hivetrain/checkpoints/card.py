@@ -1,6 +1,7 @@
 """The model card that goes to the Hub with each checkpoint."""
 
 import re
+from collections.abc import Collection
 
 import yaml
 
@@ -15,8 +16,10 @@ def card_stamp(progress: Progress) -> dict[str, int | str]:
     return progress.model_dump(include={"lineage", "step", "rollbacks", "commit_hash"})
 
 
-def model_card(progress: Progress) -> str:
-    metadata = {"library_name": "transformers", "tags": ["hivetrain"], METADATA_KEY: card_stamp(progress)}
+def model_card(progress: Progress, file_names: Collection[str]) -> str:
+    is_for_transformers = {"config.json", "tokenizer_config.json"} <= set(file_names)
+    library = "peft" if "adapter_config.json" in file_names else "transformers" if is_for_transformers else "pytorch"
+    metadata = {"library_name": library, "tags": ["hivetrain"], METADATA_KEY: card_stamp(progress)}
     total = sum(progress.contributors.values())
     ranked = sorted(progress.contributors.items(), key=lambda entry: (-entry[1], entry[0]))
     loss = "not reported" if progress.loss is None else f"{progress.loss:.4f}"

@@ -8,11 +8,12 @@ from typing import Any
 
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers import PreTrainedTokenizerBase
 
 from hivetrain.checkpoints.header import FORMAT_VERSION, HEADER_FILE, Checkpoint, Header, Progress, digest_file
+from hivetrain.checkpoints.weights import load_weights, save_weights, unshared
 from hivetrain.durable import sync
-from hivetrain.errors import CheckpointError, MismatchError
+from hivetrain.errors import CheckpointError
 from hivetrain.swarm.tree import flatten, unflatten
 
 STATE_TREE_FILE = "training_state.json"
@@ -21,21 +22,21 @@ STATE_TENSORS_FILE = "training_state.safetensors"
 
 def write_contents(
     folder: Path,
-    model: PreTrainedModel,
+    model: torch.nn.Module,
     tokenizer: PreTrainedTokenizerBase | None,
     training_state: dict[str, Any],
     progress: Progress,
 ) -> Header:
     """Fill the empty `folder` and flush it to the disk. Refuses non-finite values before writing anything."""
     skeleton, tensors = flatten(training_state)
-    _require_finite(model.state_dict(), "weight", progress.step)
+    _require_finite(dict(model.named_parameters()), "weight", progress.step)
     _require_finite(tensors, "optimizer value", progress.step)
 
-    model.save_pretrained(folder)
+    save_weights(model, folder)
     if tokenizer is not None:
         tokenizer.save_pretrained(folder)
     (folder / STATE_TREE_FILE).write_text(json.dumps(skeleton), encoding="utf-8")
-    save_file(_unshared(tensors), folder / STATE_TENSORS_FILE)
+    save_file(unshared(tensors), folder / STATE_TENSORS_FILE)
 
     # safetensors makes its files owner-only, whatever the umask.
     for path in folder.glob("*.safetensors"):
@@ -50,20 +51,10 @@ def write_contents(
     return header
 
 
-def load_contents(checkpoint: Checkpoint, model: PreTrainedModel) -> dict[str, Any]:
+def load_contents(checkpoint: Checkpoint, model: torch.nn.Module) -> dict[str, Any]:
     """Put the checkpoint's weights into `model` and return its training state."""
     folder = checkpoint.folder
-    saved_type = json.loads((folder / "config.json").read_bytes()).get("model_type")
-    if saved_type != model.config.model_type:
-        raise _other_model(folder, f"it is a {saved_type} model, not {model.config.model_type}")
-    # Only from_pretrained undoes what save_pretrained does to tied and renamed weights.
-    saved = type(model).from_pretrained(folder, use_safetensors=True, local_files_only=True).state_dict()
-    wanted = model.state_dict()
-    for name in sorted(saved.keys() | wanted.keys()):
-        there, here = (tuple(state[name].shape) if name in state else "absent" for state in (saved, wanted))
-        if there != here:
-            raise _other_model(folder, f"{name} is {there} there and {here} here")
-    model.load_state_dict(saved)
+    load_weights(model, folder)
 
     # Cloned, because the optimizer adopts these tensors and they would keep a pruned file mapped.
     tensors = {name: tensor.clone() for name, tensor in load_file(folder / STATE_TENSORS_FILE).items()}
@@ -76,20 +67,3 @@ def _require_finite(tensors: Mapping[str, torch.Tensor], kind: str, step: int) -
             raise CheckpointError(
                 f"step {step} has a non-finite {kind} ({name}) and was not saved: go back with `hivetrain rollback`"
             )
-
-
-def _unshared(tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    """safetensors refuses tensors that share memory or have gaps, so copy those and no others."""
-    seen: set[int] = set()
-    result = {}
-    for name, tensor in tensors.items():
-        address = tensor.untyped_storage().data_ptr()
-        result[name] = (tensor.detach().clone() if address in seen else tensor.detach()).contiguous()
-        seen.add(address)
-    return result
-
-
-def _other_model(folder: Path, difference: str) -> MismatchError:
-    return MismatchError(
-        f"{folder} holds another model ({difference}): use the config that the run began with, or a new --output_dir"
-    )

@@ -111,7 +111,7 @@ class HubRepo:
         # One by one: given several, the client starts a thread pool, which would hold up the process's exit.
         for file in files:
             self._api.preupload_lfs_files(self.repo_id, [file], free_memory=False)
-        card = CommitOperationAdd("README.md", model_card(checkpoint.progress).encode())
+        card = CommitOperationAdd("README.md", model_card(checkpoint.progress, checkpoint.file_names).encode())
         # With the parent named, a stalled try that lands late and this one cannot both succeed.
         return self._api.create_commit(
             self.repo_id, [*files, card], commit_message=f"Step {checkpoint.progress.step}", parent_commit=parent

@@ -15,7 +15,8 @@ from hivetrain.durable import set_aside, sync
 from hivetrain.errors import CheckpointError
 
 if TYPE_CHECKING:
-    from transformers import PreTrainedModel, PreTrainedTokenizerBase
+    from torch import nn
+    from transformers import PreTrainedTokenizerBase
 
 logger = logging.getLogger(__name__)
 
@@ -25,12 +26,14 @@ _SCRATCH = ".partial"
 
 
 class CheckpointStore:
-    """Keeps the last `keep` checkpoints and the one with the lowest loss. For one thread of one process."""
+    """Keeps the last `keep` checkpoints and the best one. For one thread of one process."""
 
     def __init__(self, folder: Path, keep: int) -> None:
         self.folder = folder
         self._keep = keep
         self._checked: dict[int, Checkpoint | None] = {}  # None: damaged
+        # By step. None stands for one that is being measured.
+        self.held_out_losses: dict[int, float | None] = {}
 
     def newest(self) -> Checkpoint | None:
         """The newest whole checkpoint. Damaged ones are passed over with a warning, and stay on the disk."""
@@ -42,7 +45,7 @@ class CheckpointStore:
 
     def save(
         self,
-        model: "PreTrainedModel",
+        model: "nn.Module",
         tokenizer: "PreTrainedTokenizerBase | None",
         training_state: dict[str, Any],
         progress: Progress,
@@ -101,13 +104,23 @@ class CheckpointStore:
         logger.warning("Moved the old %s to %s", path, set_aside(path, f"replaced-{path.name}"))
         self._checked.pop(step, None)
 
+    def best(self) -> Checkpoint | None:
+        """By held-out loss or, if none has one, by training loss."""
+        whole = self.whole()
+        for losses in (
+            [self.held_out_losses.get(each.progress.step) for each in whole],
+            [each.progress.loss for each in whole],
+        ):
+            if scored := [(loss, place) for place, loss in enumerate(losses) if loss is not None]:
+                return whole[min(scored)[1]]
+        return None
+
     def prune(self, spare: Collection[Path] = ()) -> None:
         """Delete the whole checkpoints that are not recent, not the best, and not in `spare`."""
-        whole = self.whole()
-        scored = [(each.progress.loss, each.folder) for each in whole if each.progress.loss is not None]
-        best = min(scored, key=lambda pair: pair[0])[1] if scored else None
-        for checkpoint in whole[self._keep :]:
-            if checkpoint.folder != best and checkpoint.folder not in spare:
+        best = self.best()
+        for checkpoint in self.whole()[self._keep :]:
+            is_being_measured = self.held_out_losses.get(checkpoint.progress.step, 0) is None
+            if checkpoint != best and checkpoint.folder not in spare and not is_being_measured:
                 self._delete(checkpoint)
 
     def _delete(self, checkpoint: Checkpoint) -> None:

@@ -12,8 +12,10 @@ from hivetrain.cli.signals import StopSignals
 from hivetrain.cli.terminal import configure_output, printable, set_log_level
 from hivetrain.config.arguments import (
     Arguments,
+    BaselineArguments,
     CoordinatorArguments,
     DemoArguments,
+    PrepareArguments,
     RollbackArguments,
     TrainerArguments,
 )
@@ -49,17 +51,47 @@ def _demo(arguments: DemoArguments) -> None:
     run_demo(arguments)
 
 
+def _baseline(arguments: BaselineArguments) -> None:
+    from hivetrain.baseline import run_baseline
+
+    run_baseline(arguments)
+
+
+def _demo_baseline(arguments: DemoArguments) -> None:
+    from hivetrain.cli.demo import new_folder
+
+    _baseline(arguments.model_copy(update={"output_dir": arguments.output_dir or new_folder()}))
+
+
+def _prepare(arguments: PrepareArguments) -> None:
+    from hivetrain.data.prepared import prepare_folder
+
+    index = prepare_folder(arguments, arguments.output_dir)
+    counts = f"{index.training_tokens:,} tokens in {index.pages:,} shard{'s' * (index.pages > 1)}"
+    print(
+        f"Prepared {counts}, and {index.held_out_tokens:,} held out. Train on them with --data {arguments.output_dir}"
+    )
+
+
 def _rollback(arguments: RollbackArguments) -> None:
     from hivetrain.coordinator.rollback_command import run_rollback
 
     run_rollback(arguments)
 
 
-_COMMANDS: dict[str, tuple[type[Arguments], Callable[[Any], None]]] = {
+_Command = tuple[type[Arguments], Callable[[Any], None]]
+
+_COMMANDS: dict[str, _Command] = {
     "demo": (DemoArguments, _demo),
     "coordinator": (CoordinatorArguments, _coordinator),
     "trainer": (TrainerArguments, _trainer),
+    "prepare": (PrepareArguments, _prepare),
     "rollback": (RollbackArguments, _rollback),
+}
+_WITH_BASELINE: dict[str, _Command] = {
+    "demo": (DemoArguments, _demo_baseline),
+    "coordinator": (BaselineArguments, _baseline),
+    "trainer": (BaselineArguments, _baseline),
 }
 
 
@@ -81,6 +113,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 def run_command(name: str, flags: Sequence[str], prog: str) -> int:
     """The status is 0 for a finished run, 2 for bad input, 1 for another failure, and 128 + N after signal N."""
     command, run = _COMMANDS[name]
+    if "--baseline" in flags and name in _WITH_BASELINE:
+        (command, run), flags = _WITH_BASELINE[name], [flag for flag in flags if flag != "--baseline"]
     configure_output()
     with StopSignals() as signals:
         try:

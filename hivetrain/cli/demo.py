@@ -8,8 +8,9 @@ from pathlib import Path
 
 from hivetrain.cli.processes import Exit, Line, Processes
 from hivetrain.cli.terminal import printable
-from hivetrain.config.arguments import LOOPBACK, CoordinatorArguments, DemoArguments
+from hivetrain.config.arguments import LOOPBACK, CacheSettings, CoordinatorArguments, DemoArguments
 from hivetrain.config.bucket import BucketSettings
+from hivetrain.config.hardware import HardwareSettings
 from hivetrain.errors import ConfigError, HivetrainError
 
 _COORDINATOR = "coordinator"
@@ -21,7 +22,7 @@ _SECONDS_FOR_TRAINERS_TO_FINISH = 30.0
 
 
 def run_demo(arguments: DemoArguments) -> None:
-    output_dir = arguments.output_dir or _new_folder()
+    output_dir = arguments.output_dir or new_folder()
     print(
         f"Starting a coordinator and {arguments.peers} trainer{'s' * (arguments.peers > 1)} in {output_dir}", flush=True
     )
@@ -35,7 +36,7 @@ def run_demo(arguments: DemoArguments) -> None:
         _show_result(arguments, output_dir)
 
 
-def _new_folder() -> Path:
+def new_folder() -> Path:
     # In a folder that was used before, the demo would resume a finished run and have nothing to show.
     Path("runs").mkdir(exist_ok=True)
     return Path("runs", Path(tempfile.mkdtemp(prefix=time.strftime("demo-%Y%m%d-%H%M%S-"), dir="runs")).name)
@@ -63,9 +64,8 @@ def _supervise(processes: Processes, arguments: DemoArguments, output_dir: Path)
 
 def _start_trainers(processes: Processes, arguments: DemoArguments, output_dir: Path, address: str) -> list[str]:
     names = [f"trainer-{number}" for number in range(1, arguments.peers + 1)]
-    shared = arguments.model_dump(
-        include={"device", "log_level", "join_timeout", "leader_timeout", *BucketSettings.model_fields}
-    )
+    groups = BucketSettings.model_fields | CacheSettings.model_fields | HardwareSettings.model_fields
+    shared = arguments.model_dump(include={"task", "log_level", "join_timeout", "leader_timeout", *groups})
     shared |= {"initial_peers": address, "host_maddrs": LOOPBACK, "port_mapping": False}
     for name in names:
         processes.start(name, "trainer", shared | {"output_dir": output_dir / name})
@@ -76,7 +76,7 @@ class _Output:
     """Shows the coordinator's lines, with its steps thinned to a readable rate, and the trainers' problems."""
 
     def __init__(self, arguments: DemoArguments) -> None:
-        self._last_step = arguments.max_steps
+        self._last_step = arguments.run_settings().expected_steps
         self._shows_all = arguments.log_level == "debug"
         self._next_step_line = 0.0
         self._errors: dict[str, str] = {}
@@ -107,17 +107,20 @@ class _Output:
 
 
 def _show_result(arguments: DemoArguments, output_dir: Path) -> None:
-    """Open the checkpoint as a user would, so that what is shown is what was saved."""
-    from transformers import AutoModelForCausalLM
-
+    """Open the checkpoint, so that what is shown is what was saved."""
     from hivetrain.checkpoints.store import CheckpointStore
+    from hivetrain.checkpoints.weights import load_weights
+    from hivetrain.coordinator.folder import RunFolder
     from hivetrain.tasks import load_task, prepare_job
+    from hivetrain.tasks.causal_lm import CausalLM
 
-    checkpoint = CheckpointStore(output_dir / "checkpoints", arguments.keep_checkpoints).newest()
-    if checkpoint is None:
+    folder = RunFolder(output_dir, arguments.run_id)
+    if (checkpoint := CheckpointStore(folder.checkpoints_dir, arguments.keep_checkpoints).newest()) is None:
         raise HivetrainError(f"the run left no checkpoint in {output_dir}; see the coordinator's lines above")
-    with tempfile.TemporaryDirectory(prefix="hivetrain-") as folder:
-        task = load_task(*prepare_job(arguments.job_settings(), Path(folder)))
-    model = AutoModelForCausalLM.from_pretrained(checkpoint.folder, use_safetensors=True, trust_remote_code=False)
-    print(f"\nHeld-out loss: {task.held_out_loss(model):.3f}\nCheckpoint: {checkpoint.folder}", flush=True)
-    print(f"Sample that the model wrote:\n\n{textwrap.indent(printable(task.sample(model)), '    ')}", flush=True)
+    task = load_task(*prepare_job(arguments.job_settings(), folder.files_dir), arguments.task)
+    load_weights(model := task.build_model(initial_weights=False), checkpoint.folder)
+    scores = task.evaluate(model, arguments.eval_samples)
+    lines = [f"Held-out {name.replace('_', ' ')}: {score:.3f}" for name, score in scores.items()]
+    print(printable("\n".join(["", *lines, f"Checkpoint: {checkpoint.folder}"])), flush=True)
+    if isinstance(task, CausalLM):
+        print(f"Sample that the model wrote:\n\n{textwrap.indent(printable(task.sample(model)), '    ')}", flush=True)

@@ -1,14 +1,16 @@
 """The arguments of each command: the one definition of its YAML keys, flags, variables and help."""
 
-import re
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Self, TypeVar
 
 from pydantic import Field, field_validator, model_validator
 
 from hivetrain.config.addresses import read_initial_peers
-from hivetrain.config.base import Settings, quote
-from hivetrain.config.job import JobSettings
+from hivetrain.config.base import Settings
+from hivetrain.config.data import DataSettings
+from hivetrain.config.hardware import HardwareSettings, RankSettings
+from hivetrain.config.job import TEXT_TASKS, JobSettings, check_task_name
+from hivetrain.config.output import OutputSettings, check_folder
 from hivetrain.config.peer import PeerSettings
 from hivetrain.config.run import RunSettings
 
@@ -42,67 +44,16 @@ class Arguments(Settings):
         )
 
 
-class DeviceSettings(Settings):
-    device: str = Field(default="auto", description="Where to train: auto, cpu, mps, cuda or cuda:N.")
+class CacheSettings(Settings):
+    """For a peer that fetches a run's data."""
 
-    @field_validator("device")
-    @classmethod
-    def _check_device(cls, value: str) -> str:
-        if not re.fullmatch(r"auto|cpu|mps|cuda(:(0|[1-9][0-9]?))?", value.lower()):
-            raise ValueError(f"{quote(value)} is not a device; use auto, cpu, mps, cuda or cuda:N")
-        return value.lower()
-
-
-class OutputSettings(Settings):
-    """What the coordinator records and publishes."""
-
-    output_dir: Path = Field(
-        default=Path("run"), description="Holds the identity, metrics and checkpoints; use it again to resume."
+    cache_gb: float = Field(default=10.0, gt=0, le=1e6, description="Gigabytes of the run's data to keep on the disk.")
+    use_hub_login: bool = Field(
+        default=False, description="Read the Hub data set or base model that the run names with your own login."
     )
-    monitor_only: bool = Field(default=False, description="Only report the metrics of a run that others lead.")
-    standby: bool = Field(
-        default=False, description="Follow the run at --initial_peers, and take over if its coordinator is lost."
-    )
-    resume_from: str | None = Field(
-        default=None, description="Start from this checkpoint: a folder, a bucket, or hf://OWNER/NAME@TAG on the Hub."
-    )
-    address_from: str | None = Field(
-        default=None, description="Ask this URL for this machine's public IP, in place of --address."
-    )
-    refresh_period: float = Field(default=3.0, gt=0, description="Seconds between readings of the DHT's metrics.")
-    wandb_project: str | None = Field(default=None, description="Also log to this Weights & Biases project.")
-    store_checkpoints: bool = Field(default=True, description="Write checkpoints.")
-    save_checkpoint_step_interval: int = Field(default=100, gt=0, description="Steps between checkpoints.")
-    keep_checkpoints: int = Field(default=3, gt=0, description="How many recent checkpoints stay, beside the best.")
-    keep_updates_gb: float = Field(
-        default=1.0, gt=0, le=1e6, description="Gigabytes of recent updates to keep, from which peers catch up."
-    )
-    repo_path: Path | None = Field(default=None, description="A folder that always holds the newest checkpoint.")
-    hub_repo: str | None = Field(default=None, description="Push checkpoints to this Hub repository: owner/name.")
-    bucket_checkpoints: bool = Field(default=True, description="Copy checkpoints to --bucket, if there is one.")
-    upload_interval: float = Field(default=300.0, ge=0, description="Least seconds between uploads to the Hub.")
-
-    @field_validator("output_dir", "repo_path")
-    @classmethod
-    def _check_folders(cls, value: Path | None) -> Path | None:
-        return _check_folder(value)
-
-    @field_validator("address_from")
-    @classmethod
-    def _check_address_from(cls, value: str | None) -> str | None:
-        if value is not None and not re.fullmatch(r"https?://[!-~]+", value):
-            raise ValueError(f"{quote(value)} is not a URL; name a page that holds just the caller's IP address")
-        return value
-
-    @field_validator("hub_repo")
-    @classmethod
-    def _check_hub_repo(cls, value: str | None) -> str | None:
-        if value is not None and not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]{0,95}", value, re.ASCII):
-            raise ValueError(f"{quote(value)} is not a Hub repository; write owner/name")
-        return value
 
 
-class TrainerArguments(Arguments, DeviceSettings, PeerSettings):
+class TrainerArguments(Arguments, CacheSettings, RankSettings, HardwareSettings, PeerSettings):
     """Lend this machine to a run. The model, the data and the schedule come from the run."""
 
     run_id: str | None = Field(
@@ -118,11 +69,17 @@ class TrainerArguments(Arguments, DeviceSettings, PeerSettings):
         default=None, description="Take the model from a recent checkpoint: a folder, a bucket or hf://OWNER/NAME@TAG."
     )
     auxiliary: bool = Field(default=False, description="Train nothing: only reduce, and relay for peers behind NAT.")
+    task: str | None = Field(default=None, description="Let a run train this task of its organiser's: module:Class.")
+
+    @field_validator("task")
+    @classmethod
+    def _check_task(cls, value: str | None) -> str | None:
+        return None if value is None else check_task_name(value)
 
     @field_validator("output_dir")
     @classmethod
     def _check_output_dir(cls, value: Path | None) -> Path | None:
-        return _check_folder(value)
+        return check_folder(value)
 
     @model_validator(mode="after")
     def _check_initial_peers(self) -> Self:
@@ -138,8 +95,8 @@ class TrainerArguments(Arguments, DeviceSettings, PeerSettings):
         return self._select(PeerSettings)
 
 
-class CoordinatorArguments(Arguments, OutputSettings, PeerSettings, JobSettings, RunSettings):
-    """Found a run, or resume one, and track, checkpoint and publish it."""
+class KeeperArguments(Arguments, OutputSettings, PeerSettings, RunSettings):
+    """A coordinator's, whatever it trains."""
 
     # A standby needs none, so it is required below instead.
     run_id: str = Field(default="", min_length=1, max_length=200, description="The run's name.")
@@ -163,14 +120,10 @@ class CoordinatorArguments(Arguments, OutputSettings, PeerSettings, JobSettings,
                 "target_batch_size is missing; pass --target_batch_size with the samples in one step, "
                 "or --window_seconds with its length"
             )
-        if self.model is None and self.model_config_path is None and not self.standby:
-            raise ValueError("there is no model; pass --model_config_path, --model, or a --config that has one")
         if self.client_mode:
             raise ValueError("trainers could not dial a coordinator in client_mode; use it only with --monitor_only")
         if not self.store_checkpoints and (self.hub_repo or self.repo_path):
             raise ValueError("hub_repo and repo_path publish checkpoints; turn store_checkpoints on, or leave them out")
-        if self.repo_path and isinstance(self.model, str) and self.repo_path.resolve() == Path(self.model).resolve():
-            raise ValueError("repo_path would replace the weights that the run starts from; name another folder")
         return self
 
     def run_settings(self) -> RunSettings:
@@ -182,12 +135,38 @@ class CoordinatorArguments(Arguments, OutputSettings, PeerSettings, JobSettings,
     def peer_settings(self) -> PeerSettings:
         return self._select(PeerSettings)
 
+
+class CoordinatorArguments(KeeperArguments, JobSettings):
+    """Found a run, or resume one, and track, checkpoint and publish it."""
+
+    @model_validator(mode="after")
+    def _check_job(self) -> Self:
+        if self.monitor_only or self.standby:
+            return self
+        self.require_model()
+        if self.repo_path and isinstance(self.model, str) and self.repo_path.resolve() == Path(self.model).resolve():
+            raise ValueError("repo_path would replace the weights that the run starts from; name another folder")
+        if self.warmup_tokens and self.run_settings().tokens_per_sample is None:
+            raise ValueError("warmup_tokens needs to know how many tokens a sample has; set tokens_per_sample")
+        self.run_settings().require_countable_tokens()
+        return self
+
+    def run_settings(self) -> RunSettings:
+        settings = super().run_settings()
+        if self.task in TEXT_TASKS and settings.tokens_per_sample is None:
+            return settings.model_copy(update={"tokens_per_sample": self.sequence_length})
+        return settings
+
     def job_settings(self) -> JobSettings:
         return self._select(JobSettings)
 
 
-class DemoArguments(DeviceSettings, CoordinatorArguments):
-    """Train a small language model with a coordinator and a few trainers, all on this machine."""
+class BaselineArguments(CacheSettings, HardwareSettings, CoordinatorArguments):
+    """Train a config alone, with no network, to compare a run with."""
+
+
+class DemoArguments(BaselineArguments):
+    """Train a small model with a coordinator and a few trainers, all on this machine."""
 
     # configs/tiny.yaml, which an installed package lacks. A test keeps the two equal.
     default_config: ClassVar[dict[str, Any]] = {
@@ -243,7 +222,12 @@ class RollbackArguments(Arguments):
         return None if value is None else read_initial_peers(value)
 
 
-def _check_folder(path: Path | None) -> Path | None:
-    if path is not None and path.is_file():
-        raise ValueError(f"{quote(path)} is a file; name a folder")
-    return path
+class PrepareArguments(Arguments, DataSettings):
+    """Tokenise a corpus once, into shards that a coordinator serves and trainers fetch."""
+
+    output_dir: Path = Field(description="The folder for the shards. Give it to the coordinator as --data.")
+
+    @field_validator("output_dir")
+    @classmethod
+    def _check_output_dir(cls, value: Path) -> Path | None:
+        return check_folder(value)

@@ -5,12 +5,16 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Literal, NoReturn, get_args
 
-from hivetrain.config.arguments import Arguments, OutputSettings
+from hivetrain.config.arguments import Arguments, CoordinatorArguments, TrainerArguments
 from hivetrain.config.base import Settings, did_you_mean, quote
 from hivetrain.config.bucket import BucketSettings
+from hivetrain.config.data import DataSettings
+from hivetrain.config.hardware import HardwareSettings, RankSettings
 from hivetrain.config.job import JobSettings
+from hivetrain.config.output import OutputSettings
 from hivetrain.config.peer import PeerSettings
 from hivetrain.config.run import RunSettings
+from hivetrain.config.schedule import ScheduleSettings
 from hivetrain.config.spellings import RENAMED
 from hivetrain.config.strategy import StrategySettings
 from hivetrain.config.yaml_file import Entry
@@ -19,7 +23,11 @@ from hivetrain.errors import ConfigError
 _SECTIONS: dict[str, type[Settings]] = {
     "the strategy": StrategySettings,
     "the run": RunSettings,
-    "model, data and optimizer": JobSettings,
+    "data": DataSettings,
+    "the schedule": ScheduleSettings,
+    "model and optimizer": JobSettings,
+    "hardware": HardwareSettings,
+    "under torchrun": RankSettings,
     "metrics and checkpoints": OutputSettings,
     "buckets": BucketSettings,
     "connection": PeerSettings,
@@ -60,6 +68,8 @@ def _build_parser(command: type[Arguments], ignored: Iterable[str], prog: str | 
         argument_default=argparse.SUPPRESS,
     )
     parser.add_argument("--config", metavar="FILE", help="A YAML file of settings.")
+    if issubclass(command, CoordinatorArguments | TrainerArguments):
+        parser.add_argument("--baseline", action="store_true", help="Train the --config alone, with no network.")
     groups = {part: parser.add_argument_group(title) for title, part in _SECTIONS.items() if issubclass(command, part)}
     for name in command.model_fields:
         group = next((group for part, group in groups.items() if name in part.model_fields), parser)
@@ -80,7 +90,7 @@ def _shape(command: type[Arguments], name: str) -> dict:
     if bool in types:
         return {"metavar": metavar, "nargs": "?", "const": True}
     if list in types:
-        return {"metavar": metavar, "nargs": "*", "action": "extend"}
+        return {"metavar": "NAME" if name == "lora_targets" else metavar, "nargs": "*", "action": "extend"}
     return {"metavar": metavar}
 
 

@@ -1,30 +1,37 @@
 """What a run trains, on what, and how."""
 
 import json
-from pathlib import Path
+import re
 from typing import Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from hivetrain.config.base import Settings, quote
-from hivetrain.config.text_files import check_file
+from hivetrain.config.base import quote
+from hivetrain.config.data import DataSettings, check_source
+from hivetrain.config.schedule import ScheduleSettings
 
-BYTE_TOKENIZER = "bytes"
+TEXT_TASKS = ("causal_lm", "masked_lm", "albert")
+BUILT_IN_TASKS = (*TEXT_TASKS, "image_classification")
 
 
-class Recipe(Settings):
+def check_task_name(value: str) -> str:
+    if len(value) > 200 or not re.fullmatch(r"[\w.-]+(:\w+)?", value, re.ASCII):
+        raise ValueError(f"{quote(value)} is not a task; name one of {', '.join(BUILT_IN_TASKS)}, or module:Class")
+    return value.lower().replace("-", "_") if value.lower().replace("-", "_") in BUILT_IN_TASKS else value
+
+
+class Recipe(ScheduleSettings):
     """The part of a job that means the same on every machine, and so travels as it is."""
 
-    task: Literal["causal_lm"] = Field(default="causal_lm", description="What the model learns.")
+    task: str = Field(
+        default="causal_lm", description=f"{', '.join(BUILT_IN_TASKS)}, an installed task's name, or module:Class."
+    )
+    task_options: dict[str, Any] = Field(default={}, description="Passed to a task of your own.")
     seed: int = Field(default=0, ge=0, lt=2**63, description="Decides the initial weights and everyone's samples.")
     sequence_length: int = Field(default=64, gt=0, lt=2**31, description="Tokens in one sample.")
     batch_size_per_step: int = Field(default=16, gt=0, le=2**20, description="Samples in a trainer's micro-batch.")
     optimizer: Literal["adamw", "lamb", "sgd"] = Field(default="adamw", description="The optimizer.")
     learning_rate: float = Field(default=1e-3, gt=0, description="The learning rate at the end of the warm-up.")
-    warmup_steps: int = Field(default=0, ge=0, description="Steps over which the learning rate rises.")
-    min_lr_ratio: float = Field(
-        default=0.1, ge=0, le=1, description="The share of the learning rate that cosine decay leaves at max_steps."
-    )
     weight_decay: float = Field(default=0.01, ge=0, description="Weight decay; biases and norms get none.")
     adam_beta1: float = Field(default=0.9, ge=0, lt=1, description="AdamW and LAMB: decay of the first moment.")
     adam_beta2: float = Field(default=0.999, ge=0, lt=1, description="AdamW and LAMB: decay of the second moment.")
@@ -32,15 +39,42 @@ class Recipe(Settings):
     momentum: float = Field(default=0.9, ge=0, lt=1, description="SGD: momentum.")
     clamp_value: float = Field(default=10.0, gt=0, description="LAMB: the cap on a weight's norm in the trust ratio.")
     debias: bool = Field(default=False, description="LAMB: correct the learning rate for the moments' bias.")
+    packing: bool = Field(default=True, description="Fill each sample with text; if not, it is one document, padded.")
+    mask_probability: float = Field(default=0.15, gt=0, lt=1, description="masked_lm and albert: the share to predict.")
+    initialization: Literal["default", "gpt_neox"] = Field(
+        default="default", description="How a new language model's weights are drawn."
+    )
+    lora_rank: int | None = Field(default=None, gt=0, le=4096, description="Train only a LoRA adapter of this rank.")
+    lora_alpha: float | None = Field(default=None, gt=0, description="LoRA: its scale; by default, twice the rank.")
+    lora_dropout: float = Field(default=0.0, ge=0, lt=1, description="LoRA: dropout on the adapter's input.")
+    lora_targets: list[str] | None = Field(
+        default=None, description="LoRA: the names of the layers to adapt; by default, all linear ones but the head."
+    )
 
     @field_validator("optimizer", mode="before")
     @classmethod
     def _ignore_case(cls, value: Any) -> Any:
         return value.lower() if isinstance(value, str) else value
 
+    @field_validator("task")
+    @classmethod
+    def _check_task(cls, value: str) -> str:
+        return check_task_name(value)
 
-class JobSettings(Recipe):
-    """A recipe, and where the organiser's model, tokenizer and text are."""
+    @field_validator("task_options", mode="before")
+    @classmethod
+    def _read_options(cls, value: Any) -> Any:
+        return _from_json(value)
+
+    @field_validator("lora_targets", mode="before")
+    @classmethod
+    def _read_targets(cls, value: Any) -> Any:
+        words = [value] if isinstance(value, str) else value
+        return " ".join(map(str, words)).replace(",", " ").split() or None if isinstance(words, list) else value
+
+
+class JobSettings(DataSettings, Recipe):
+    """A recipe, and where the organiser's model, tokenizer and data are."""
 
     model: dict[str, Any] | str | None = Field(
         default=None,
@@ -50,47 +84,46 @@ class JobSettings(Recipe):
         default=None, description="A transformers config for a new model: a JSON file, a folder or a Hub name."
     )
     model_revision: str | None = Field(default=None, description="The branch, tag or commit of a model on the Hub.")
-    tokenizer: str | None = Field(
-        default=None,
-        description="`bytes`, a Hub name or a folder. By default a pretrained model's own, and otherwise `bytes`.",
+    tie_embeddings: bool | None = Field(
+        default=None, description="Whether a new model's head shares its embeddings; by default, as its config says."
     )
-    data: Path | None = Field(default=None, description="The text file to train on; by default, Python's own manual.")
 
     @field_validator("model", mode="before")
     @classmethod
     def _read_model(cls, value: Any) -> Any:
-        if isinstance(value, str) and value.lstrip().startswith("{"):
-            try:
-                return json.loads(value)
-            except ValueError as error:
-                raise ValueError(f"not valid JSON ({error}); mend it, or put the model in a config file") from None
-        if value is not None and not isinstance(value, str | dict):
+        if (value := _from_json(value)) is not None and not isinstance(value, str | dict):
             raise ValueError(f"{quote(value)} will not do; give a name, or `name: value` lines that include model_type")
         return value
 
-    @field_validator("model", "model_config_path", "tokenizer")
+    @field_validator("model", "model_config_path")
     @classmethod
     def _check_source(cls, value: Any) -> Any:
-        """Catch a mistyped path now, rather than after the imports and a question to the Hub."""
-        if not isinstance(value, str):
-            return value
-        if "://" in value:
-            raise ValueError(f"{quote(value)} is a URL; download it and give its path, or give a Hub name (owner/name)")
-        path = Path(value).expanduser()
-        is_path = value.startswith(("/", ".", "~")) or value.endswith((".json", "/")) or value.count("/") > 1
-        if is_path and not path.is_dir():
-            check_file(path)
-        return str(path) if is_path else value
-
-    @field_validator("data")
-    @classmethod
-    def _check_data(cls, value: Path | None) -> Path | None:
-        if value is not None:
-            check_file(value)
-        return value
+        return check_source(value)
 
     @model_validator(mode="after")
     def _check_one_model(self) -> Self:
-        if isinstance(self.model, str) and self.model_config_path:
+        is_pretrained = isinstance(self.model, str)
+        if is_pretrained and self.model_config_path:
             raise ValueError("model names pretrained weights and model_config_path asks for new ones; keep one")
+        if is_pretrained and (self.tie_embeddings is not None or self.initialization != "default"):
+            raise ValueError(
+                "tie_embeddings and initialization are for a new model; leave them out with pretrained weights"
+            )
+        if self.lora_rank is not None and not (is_pretrained and self.task in TEXT_TASKS):
+            raise ValueError("lora_rank adapts a pretrained language model; name one as model, or leave it out")
+        if self.task_options and self.task in BUILT_IN_TASKS:
+            raise ValueError(f"task_options are for a task of your own, and {self.task} reads none; leave them out")
         return self
+
+    def require_model(self) -> None:
+        if self.task in TEXT_TASKS and self.model is None and self.model_config_path is None:
+            raise ValueError("there is no model; pass --model_config_path, --model, or a --config that has one")
+
+
+def _from_json(value: Any) -> Any:
+    if isinstance(value, str) and value.lstrip().startswith("{"):
+        try:
+            return json.loads(value)
+        except ValueError as error:
+            raise ValueError(f"not valid JSON ({error}); mend it, or put it in a config file") from None
+    return value

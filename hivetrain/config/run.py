@@ -8,6 +8,7 @@ from pydantic import Field, field_validator, model_validator
 from hivetrain.config.addresses import read_standbys
 from hivetrain.config.base import quote
 from hivetrain.config.strategy import StrategySettings
+from hivetrain.errors import ConfigError
 
 
 class RunSettings(StrategySettings):
@@ -26,6 +27,12 @@ class RunSettings(StrategySettings):
     overlap: bool = Field(default=False, description="Go on computing during the exchange; updates come a step late.")
     min_peers: int = Field(default=1, ge=1, description="Training peers that must join before the first step.")
     max_steps: int | None = Field(default=None, gt=0, description="The step that ends the run.")
+    max_tokens: int | None = Field(default=None, gt=0, lt=2**60, description="End the run after this many tokens.")
+    tokens_per_sample: int | None = Field(
+        default=None,
+        gt=0,
+        description="The tokens that a sample counts for; by default, a text task's sequence_length.",
+    )
     averaging_timeout: float = Field(
         default=120.0, gt=0, description="Most seconds that a round waits for a peer's next part."
     )
@@ -55,10 +62,27 @@ class RunSettings(StrategySettings):
         """The samples at which a round opens."""
         return math.inf if self.target_batch_size is None else self.target_batch_size - self.batch_size_lead
 
-    def is_dense(self, step: int) -> bool:
+    def is_dense(self, step: int, last_step: int | None) -> bool:
         """Whether a run that takes turns covers every value in this step."""
         at_interval = self.strategy == "slices" and self.dense_interval is not None and step % self.dense_interval == 0
-        return self.takes_turns and (at_interval or step == self.max_steps)
+        return self.takes_turns and (at_interval or step == last_step)
+
+    def tokens_in(self, samples: int) -> int | None:
+        return None if self.tokens_per_sample is None else samples * self.tokens_per_sample
+
+    def has_spent_tokens(self, samples: int) -> bool:
+        return self.max_tokens is not None and (self.tokens_in(samples) or 0) >= self.max_tokens
+
+    @property
+    def expected_steps(self) -> int | None:
+        """About how long the run is, if its settings tell."""
+        step_tokens = self.tokens_in(self.target_batch_size or 0)
+        by_tokens = -(-self.max_tokens // step_tokens) if self.max_tokens and step_tokens else None
+        return min(filter(None, (self.max_steps, by_tokens)), default=None)
+
+    def require_countable_tokens(self) -> None:
+        if self.max_tokens is not None and self.tokens_per_sample is None:
+            raise ConfigError("max_tokens needs to know how many tokens a sample has; set tokens_per_sample")
 
     @field_validator("run_id")
     @classmethod

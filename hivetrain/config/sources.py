@@ -12,10 +12,12 @@ from hivetrain.config.arguments import (
     Arguments,
     CoordinatorArguments,
     DemoArguments,
+    PrepareArguments,
     RollbackArguments,
     TrainerArguments,
 )
 from hivetrain.config.base import did_you_mean
+from hivetrain.config.data import DataSettings
 from hivetrain.config.flags import read_flags
 from hivetrain.config.spellings import MEANINGLESS, RENAMED
 from hivetrain.config.yaml_file import Entry, read_config
@@ -39,6 +41,10 @@ def parse_arguments(command: type[A], argv: Sequence[str] | None = None, *, prog
         base = _by_name(read_config(Path(config.value).expanduser()))
     else:
         base = {name: Entry(name, value, name) for name, value in command.default_config.items()}
+    if issubclass(command, PrepareArguments):
+        base = _for_preparing(base)
+    if "data" in given:
+        base = {name: entry for name, entry in base.items() if name not in ("data_revision", "data_config")}
     if "model" in given:
         base.pop("model_config_path", None)
     if "model_config_path" in given:
@@ -55,6 +61,14 @@ def parse_arguments(command: type[A], argv: Sequence[str] | None = None, *, prog
     if ignored:
         logger.warning("ignoring %s", "; ".join(ignored))
     return arguments
+
+
+def _for_preparing(config: dict[str, Entry]) -> dict[str, Entry]:
+    """What a run's config says about its data. Its output_dir is the coordinator's."""
+    model = config.get("model")
+    implied = {"tokenizer": model._replace(name="tokenizer")} if model and isinstance(model.value, str) else {}
+    foreign = DemoArguments.model_fields.keys() - DataSettings.model_fields.keys()
+    return implied | {name: entry for name, entry in config.items() if name not in foreign}
 
 
 def _organisers_settings(command: type[Arguments]) -> set[str]:

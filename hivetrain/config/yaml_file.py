@@ -48,6 +48,10 @@ def read_config(path: Path) -> list[Entry]:
     # Text copied from a web page is indented with no-break spaces.
     text = read_text(path).replace("\xa0", " ")
     text = re.sub(r"[ \t]+$", "", text, flags=re.MULTILINE)
+    text = re.sub(r"^([ \t]*[\w-]+:)[ \t]*\t", r"\1 ", text, flags=re.MULTILINE).replace("\t#", " #")
+    # Where tabs and spaces both indent, only their author knows what is under what.
+    if not re.search(r"^\t* +[^\s#]", text, flags=re.MULTILINE):
+        text = re.sub(r"^\t+", lambda tabs: "  " * len(tabs[0]), text, flags=re.MULTILINE)
     try:
         entries = list(_entries(_Loader(text), path))
     except yaml.MarkedYAMLError as error:

@@ -5,7 +5,7 @@ import logging
 from hivetrain.checkpoints.header import Checkpoint
 from hivetrain.checkpoints.progress import progress_at
 from hivetrain.checkpoints.store import CheckpointStore
-from hivetrain.config.arguments import OutputSettings
+from hivetrain.config.output import OutputSettings
 from hivetrain.coordinator.publisher import Publisher
 from hivetrain.coordinator.saved_model import SavedModel
 from hivetrain.errors import CheckpointError, ConfigError
@@ -40,12 +40,16 @@ class Checkpointer:
         newest = store.newest()
         self.saved_step = self._tried_step = newest.progress.step if newest else 0
 
-    def save_if_due(self) -> None:
+    def is_due(self) -> bool:
         step = self._saved.replica.step
-        if step // self.interval > self._tried_step // self.interval and not self._awaits_a_dense_round(step):
+        has_passed_one = step // self.interval > self._tried_step // self.interval
+        return self.enabled and has_passed_one and not self.awaits_a_dense_round(step)
+
+    def save_if_due(self) -> None:
+        if self.is_due():
             self.try_to_save()
 
-    def _awaits_a_dense_round(self, step: int) -> bool:
+    def awaits_a_dense_round(self, step: int) -> bool:
         """Between those, most of `slices`' shared weights are many rounds old."""
         settings = self._manifest.settings
         has_them = settings.strategy == "slices" and settings.dense_interval is not None
@@ -63,7 +67,7 @@ class Checkpointer:
         saved, step = self._saved, self._saved.replica.step
         if self.enabled and step > self.saved_step:
             progress = progress_at(step, self.saved_step or step - self.interval, self._log, self._manifest)
-            self._publisher.save(saved.model, saved.task.tokenizer, saved.replica.training_state(), progress)
+            self._publisher.save(saved.model, saved.tokenizer, saved.replica.training_state(), progress)
             self.saved_step = step
 
     def steps_to_go_back_to(self) -> list[int]:

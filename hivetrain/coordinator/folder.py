@@ -41,6 +41,7 @@ class RunFolder:
         self.checkpoints_dir = path / "checkpoints"
         self.state_dir = path / "state"
         self.files_dir = path / "files"
+        self.initial_path = self.files_dir / "initial.safetensors"
         self.identity_path = path / "identity.key"
         self.download_dir = path / ".resume_from"
         self._record_path = path / "coordinator.json"

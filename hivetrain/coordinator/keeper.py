@@ -1,13 +1,16 @@
 """Keeps a run's records and checkpoints, step by step, whether this coordinator leads it or stands by."""
 
 import logging
+import threading
 import time
+from collections.abc import Callable
 
 from hivetrain.coordinator.checkpointer import Checkpointer
 from hivetrain.coordinator.divergence import Divergences
 from hivetrain.coordinator.publisher import Publisher
 from hivetrain.coordinator.reporter import Reporter
 from hivetrain.coordinator.saved_model import SavedModel
+from hivetrain.coordinator.scoring import Scoring
 from hivetrain.coordinator.signals import DeferredStop
 from hivetrain.coordinator.step_metrics import StepMetrics
 from hivetrain.coordinator.throughput import Throughput
@@ -34,6 +37,7 @@ class Keeper:
         participant: Participant,
         saved: SavedModel,
         checkpointer: Checkpointer,
+        scoring: Scoring,
         publisher: Publisher,
         reporter: Reporter,
         throughput: Throughput,
@@ -42,6 +46,7 @@ class Keeper:
         self._context = participant.context
         self._saved = saved
         self._checkpointer = checkpointer
+        self._scoring = scoring
         self._publisher = publisher
         self._reporter = reporter
         self._throughput = throughput
@@ -56,15 +61,19 @@ class Keeper:
             self._realign(downloaded)
         take_orders(self._context, self._obey)
 
-    def run(self) -> None:
+    def run(self, asked_to_stop: threading.Event) -> None:
         """Return at the last step. A stop signal reaches its handler after the replica has been saved."""
         participant = self._participant
         while True:
             with DeferredStop() as stop:
-                while participant.in_sync and not (stop.requested or self._is_over()):
+
+                def must_stop() -> bool:
+                    return stop.requested or asked_to_stop.is_set()
+
+                while participant.in_sync and not (must_stop() or self._is_over()):
                     self._take_turn()
-                if stop.requested or participant.in_sync:
-                    return self._finish()
+                if must_stop() or participant.in_sync:
+                    return self._finish(must_stop)
             # Outside the block, since a download may be long and leaves nothing to save.
             participant.resync_if_stale(even_if_finished=True)
             with DeferredStop():
@@ -76,6 +85,7 @@ class Keeper:
     def _take_turn(self) -> None:
         participant, context = self._participant, self._context
         self._mind_duty()
+        self._scoring.poll()
         participant.check_gradients(self._saved.has_usable_gradients)
         if participant.diverged and context.leads:
             return self._roll_back_divergence()
@@ -96,7 +106,10 @@ class Keeper:
     def _record(self, commit: Commit) -> None:
         # A contributor may have left by now, as they all do at the last step.
         members = {*self._participant.members, *(share.peer for share in commit.shares)}
-        self._reporter.report(StepMetrics.of(commit, self._throughput.samples_per_second(members)))
+        metrics = StepMetrics.of(commit, self._context.manifest.settings, self._throughput.samples_per_second(members))
+        checkpointer, scoring = self._checkpointer, self._scoring
+        is_due = checkpointer.is_due() or (scoring.is_due() and not checkpointer.awaits_a_dense_round(commit.step))
+        self._reporter.report(metrics, awaits_scores=is_due and not self._participant.diverged and scoring.start())
         self._head, self._quiet_since = self._context.replica.head, time.monotonic()
         if not self._participant.diverged:
             self._sound_step = commit.step
@@ -107,14 +120,20 @@ class Keeper:
         checkpointer, participant = self._checkpointer, self._participant
         self._head, self._quiet_since = self._context.replica.head, time.monotonic()
         self._sound_step = self._head.step
+        settings = self._context.manifest.settings
+        self._scoring.abandon()
         checkpointer.realign()
         self._reporter.resume_at(
-            self._head.step, checkpointer.saved_step, lambda step: StepMetrics.of(participant.commit_at(step))
+            self._head.step, checkpointer.saved_step, lambda step: StepMetrics.of(participant.commit_at(step), settings)
         )
+        self._scoring.realign()
         if participant.diverged or not participant.in_sync:
             return
         # The stored updates do not lead to a state that was downloaded, so a restart needs a checkpoint of it.
         (checkpointer.try_to_save if downloaded else checkpointer.save_if_due)()
+        if self._head.step == checkpointer.saved_step:
+            self._scoring.start()
+            self._publisher.tidy()
 
     def _mind_duty(self) -> None:
         if self._context.leads and not self._publisher.on_duty and not self._participant.diverged:
@@ -135,7 +154,7 @@ class Keeper:
             self._checkpointer.try_to_save()
         self._publisher.take_duty(self._context.succession.term.rollbacks)
 
-    def _finish(self) -> None:
+    def _finish(self, must_stop: Callable[[], bool]) -> None:
         participant, context = self._participant, self._context
         if participant.in_sync and not participant.diverged:
             self._checkpointer.save()
@@ -147,6 +166,8 @@ class Keeper:
             is_founder = context.manifest.founder == context.peer.peer_id
             if not self._publisher.on_duty and (context.leads or (is_founder and participant.finished)):
                 self._publisher.take_duty(context.succession.term.rollbacks)
+            while not must_stop() and (self._scoring.poll(_STOP_CHECK_SECONDS) or self._scoring.start()):
+                pass
         logger.info("The run is finished at step %d" if self._is_over() else "Stopping at step %d", self._head.step)
 
     def _roll_back_divergence(self) -> None:

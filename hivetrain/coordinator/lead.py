@@ -1,30 +1,42 @@
 """Founds a run, resumes it or stands by for it, and follows it to its last step."""
 
 import logging
+import threading
+from collections.abc import Callable
 from contextlib import ExitStack, closing
 
 from hivetrain.checkpoints.progress import lineage_of
-from hivetrain.config.arguments import CoordinatorArguments
+from hivetrain.config.arguments import KeeperArguments
 from hivetrain.coordinator.checkpointer import Checkpointer
 from hivetrain.coordinator.folder import RunFolder
 from hivetrain.coordinator.join_line import join_line
 from hivetrain.coordinator.keeper import Keeper
 from hivetrain.coordinator.publisher import Publisher
 from hivetrain.coordinator.reporter import Reporter
+from hivetrain.coordinator.scoring import Scoring
 from hivetrain.coordinator.starting import Starting
+from hivetrain.coordinator.subject import Subject
 from hivetrain.coordinator.throughput import Throughput
+from hivetrain.devices import pick_device
 from hivetrain.swarm.membership import StrandedError
 from hivetrain.swarm.participant import Participant
 
 logger = logging.getLogger(__name__)
 
 
-def lead_run(arguments: CoordinatorArguments, folder: RunFolder) -> None:
+Announce = Callable[[Participant], None]
+
+
+def lead_run(
+    arguments: KeeperArguments, subject: Subject, folder: RunFolder, announce: Announce, stop: threading.Event
+) -> None:
+    """`announce` is called when others can join. Setting `stop` does what a stop signal does."""
+    pick_device(arguments.eval_device, "--eval_device")
     # It outlasts the peer, so that the final upload keeps nobody waiting.
     with Publisher(arguments, folder.checkpoints_dir) as publisher:
         while True:
             try:
-                _take_part(arguments, folder, publisher)
+                _take_part(arguments, subject, folder, publisher, announce, stop)
                 break
             except StrandedError as error:
                 logger.warning("Going on from what %s holds, because %s", folder.path, error)
@@ -32,9 +44,16 @@ def lead_run(arguments: CoordinatorArguments, folder: RunFolder) -> None:
         publisher.see_to_the_last_push()
 
 
-def _take_part(arguments: CoordinatorArguments, folder: RunFolder, publisher: Publisher) -> None:
+def _take_part(
+    arguments: KeeperArguments,
+    subject: Subject,
+    folder: RunFolder,
+    publisher: Publisher,
+    announce: Announce,
+    stop: threading.Event,
+) -> None:
     with ExitStack() as stack:
-        starting = Starting(arguments, folder, publisher.store, stack)
+        starting = Starting(arguments, subject, folder, publisher.store, stack)
         participant, saved, downloaded = starting.stand_by() if arguments.standby else starting.found()
         context = stack.enter_context(closing(participant)).context
         peer, run_id = context.peer, context.manifest.settings.run_id
@@ -45,16 +64,17 @@ def _take_part(arguments: CoordinatorArguments, folder: RunFolder, publisher: Pu
         throughput = stack.enter_context(Throughput(peer.open_metrics(run_id), arguments.refresh_period))
         reporter = stack.enter_context(Reporter(folder, run_id, peer.peer_id, arguments.wandb_project))
         checkpointer = Checkpointer(saved, publisher, arguments, context.log, context.manifest)
-        keeper = Keeper(participant, saved, checkpointer, publisher, reporter, throughput)
+        scoring = stack.enter_context(closing(Scoring(saved, arguments, reporter, publisher)))
+        keeper = Keeper(participant, saved, checkpointer, scoring, publisher, reporter, throughput)
         keeper.start(downloaded)
-        _announce(participant, arguments.standby)
-        keeper.run()
+        announce(participant)
+        keeper.run(stop)
 
 
-def _announce(participant: Participant, standby: bool) -> None:
+def print_join_line(participant: Participant, standby: bool) -> None:
     peer, step = participant.context.peer, participant.context.replica.step
     if participant.finished:
-        logger.info("This run has reached its end; raise --max_steps to train on")
+        logger.info("This run has reached its end; raise --max_steps or --max_tokens to train on")
         return
     if standby:
         logger.info("Standing by at step %d as %s", step, peer.peer_id)

@@ -13,6 +13,8 @@ from hivetrain.errors import CheckpointError
 
 logger = logging.getLogger(__name__)
 
+_SCORE_PREFIX = "eval_"
+
 
 class MetricsFile:
     """Call one of the two `resume` methods before `append`: a kill may have left half a line."""
@@ -20,6 +22,8 @@ class MetricsFile:
     def __init__(self, path: Path) -> None:
         self._path = path
         self._unwritten = bytearray()
+        # From one that waits for its scores.
+        self._held: list[dict[str, Any]] = []
 
     def resume(self) -> int | None:
         """Drop torn lines, and return the last step that has a line."""
@@ -32,6 +36,7 @@ class MetricsFile:
 
         Lines after `trusted_step` may come from a history that was rolled back, so they must agree with the log.
         """
+        self.release({})
         lines, added = self._read(), []
         for number in range(1, step + 1):
             if number in lines and number <= trusted_step:
@@ -40,18 +45,46 @@ class MetricsFile:
                 logged = from_log(number)
             except CheckpointError:
                 continue  # a log that was lost begins again at a checkpoint
-            line = lines.get(number, {})
-            # The log does not know the speed.
+            # The log knows neither the speed nor the scores.
+            line = {key: value for key, value in lines.get(number, {}).items() if not key.startswith(_SCORE_PREFIX)}
             if line != asdict(replace(logged, samples_per_second=line.get("samples_per_second"))):
                 lines[number] = asdict(logged)
                 added.append(logged)
         self._rewrite([lines[number] for number in range(1, step + 1) if number in lines])
         return added
 
-    def append(self, metrics: StepMetrics) -> None:
-        """Never raises for a full disk: the line waits in memory, and goes out with a later one."""
+    def held_out_losses(self) -> dict[int, float]:
+        losses = {step: line.get(f"{_SCORE_PREFIX}loss") for step, line in self._read().items()}
+        return {step: loss for step, loss in losses.items() if isinstance(loss, float)}
+
+    def append(self, metrics: StepMetrics, awaits_scores: bool = False) -> None:
+        """A line that awaits scores is held back, with those after it, until `release`."""
+        if awaits_scores or self._held:
+            self._held.append(asdict(metrics))
+        else:
+            self._write([asdict(metrics)])
+
+    def release(self, scores: dict[str, float]) -> None:
+        if self._held:
+            held, self._held = self._held, []
+            self._write([held[0] | _keyed(scores), *held[1:]])
+
+    def add_scores(self, step: int, scores: dict[str, float]) -> None:
+        """To the line that awaits them or, more slowly, to one that has been written."""
+        if self._held:
+            return self.release(scores)
+        try:
+            lines = self._read()
+            if step in lines:
+                lines[step] |= _keyed(scores)
+                self._rewrite([lines[number] for number in sorted(lines)])
+        except CheckpointError as error:
+            logger.warning("%s", error)
+
+    def _write(self, lines: list[dict[str, Any]]) -> None:
+        """Never raises for a full disk: the lines wait in memory, and go out with later ones."""
         failing = bool(self._unwritten)
-        self._unwritten += _encode(asdict(metrics)).encode()
+        self._unwritten += "".join(map(_encode, lines)).encode()
         try:
             self._flush()
         except OSError as error:
@@ -97,6 +130,10 @@ class MetricsFile:
                 raise CheckpointError(
                     f"cannot write {self._path} ({error.strerror}): check the disk's space and permissions"
                 ) from None
+
+
+def _keyed(scores: dict[str, float]) -> dict[str, float]:
+    return {f"{_SCORE_PREFIX}{name}": score for name, score in scores.items()}
 
 
 def _encode(line: dict[str, Any]) -> str:

@@ -1,10 +1,12 @@
 """Takes each checkpoint to where the organiser wants it: the run's folder, `--repo_path`, the Hub and a bucket."""
 
+import contextlib
 import logging
 from pathlib import Path
 from typing import Any, Self
 
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from torch import nn
+from transformers import PreTrainedTokenizerBase
 
 from hivetrain.checkpoints.header import Checkpoint, Progress
 from hivetrain.checkpoints.hub import HubRepo
@@ -12,7 +14,7 @@ from hivetrain.checkpoints.mirror import Mirror
 from hivetrain.checkpoints.shelf import Shelf
 from hivetrain.checkpoints.store import CheckpointStore
 from hivetrain.checkpoints.uploader import Uploader
-from hivetrain.config.arguments import OutputSettings
+from hivetrain.config.output import OutputSettings
 from hivetrain.errors import CheckpointError, ConfigError
 
 logger = logging.getLogger(__name__)
@@ -57,13 +59,24 @@ class Publisher:
             self.store.prune()
 
     def save(
-        self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, state: dict[str, Any], progress: Progress
+        self, model: nn.Module, tokenizer: PreTrainedTokenizerBase | None, state: dict[str, Any], progress: Progress
     ) -> None:
         """Raises CheckpointError only if the checkpoint did not reach the run's folder."""
         checkpoint = self.store.save(model, tokenizer, state, progress)
         logger.info("Saved %s", checkpoint.folder)
         if self.on_duty:
             self._publish(checkpoint)
+        self.tidy()
+
+    def tidy(self) -> None:
+        """Point `best` at the best checkpoint, and prune."""
+        link = self.store.folder.with_name("best")
+        if (best := self.store.best()) is not None and (link.is_symlink() or not link.exists()):
+            # Some file systems have no links.
+            with contextlib.suppress(OSError):
+                (draft := link.with_name(".best.partial")).unlink(missing_ok=True)
+                draft.symlink_to(best.folder.relative_to(link.parent), target_is_directory=True)
+                draft.replace(link)
         self.store.prune(spare={folder for uploader in self._uploaders for folder in uploader.folders_in_use()})
         self._has_pruned = True
 

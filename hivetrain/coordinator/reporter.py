@@ -12,6 +12,10 @@ from hivetrain.coordinator.wandb_logger import WandbLogger
 logger = logging.getLogger(__name__)
 
 
+def describe_scores(scores: dict[str, float]) -> str:
+    return ", ".join(f"{name.replace('_', ' ')} {score:.4f}" for name, score in scores.items())
+
+
 class Reporter:
     def __init__(self, folder: RunFolder, run_id: str, peer_id: str, wandb_project: str | None) -> None:
         self._file = MetricsFile(folder.metrics_path)
@@ -21,6 +25,7 @@ class Reporter:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self._file.release({})
         if self._wandb:
             self._wandb.close()
 
@@ -34,8 +39,18 @@ class Reporter:
             if self._wandb:
                 self._wandb.log(metrics)
 
-    def report(self, metrics: StepMetrics) -> None:
-        self._file.append(metrics)
+    def held_out_losses(self) -> dict[int, float]:
+        return self._file.held_out_losses()
+
+    def report_scores(self, step: int, scores: dict[str, float]) -> None:
+        self._file.add_scores(step, scores)
+        if scores:
+            logger.info("Held out, at step %d: %s", step, describe_scores(scores))
+            if self._wandb:
+                self._wandb.log_scores(step, scores)
+
+    def report(self, metrics: StepMetrics, awaits_scores: bool = False) -> None:
+        self._file.append(metrics, awaits_scores)
         logger.info("%s", metrics.describe())
         if self._wandb:
             self._wandb.log(metrics)

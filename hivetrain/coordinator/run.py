@@ -1,17 +1,29 @@
 """The coordinator's entry point."""
 
-from hivetrain.config.arguments import CoordinatorArguments
+import functools
+import threading
+from typing import TypeVar
+
+from hivetrain import extras
+from hivetrain.config.arguments import CoordinatorArguments, KeeperArguments
 from hivetrain.coordinator.folder import RunFolder
 from hivetrain.coordinator.public_address import ask_for_address
-from hivetrain.coordinator.wandb_logger import require_wandb
+
+K = TypeVar("K", bound=KeeperArguments)
+
+
+def made_ready(arguments: K) -> K:
+    """With the address filled in, having checked that the packages that they need are there."""
+    if arguments.wandb_project:
+        extras.require("wandb", "--wandb_project")
+    if arguments.address_from:
+        return arguments.model_copy(update={"address": ask_for_address(arguments.address_from)})
+    return arguments
 
 
 def run_coordinator(arguments: CoordinatorArguments) -> None:
-    """Return at `max_steps`. A stop signal reaches its handler after the replica has been saved."""
-    if arguments.wandb_project:
-        require_wandb()
-    if arguments.address_from:
-        arguments = arguments.model_copy(update={"address": ask_for_address(arguments.address_from)})
+    """Return at the run's end. A stop signal reaches its handler after the replica has been saved."""
+    arguments = made_ready(arguments)
     with RunFolder(arguments.output_dir, arguments.run_id, arguments.monitor_only) as folder:
         # Imported late: a wrong folder is refused at once, and a monitor never loads transformers.
         if arguments.monitor_only:
@@ -19,6 +31,8 @@ def run_coordinator(arguments: CoordinatorArguments) -> None:
 
             monitor_run(arguments, folder)
         else:
-            from hivetrain.coordinator.lead import lead_run
+            from hivetrain.coordinator.lead import lead_run, print_join_line
+            from hivetrain.coordinator.subject import TaskSubject
 
-            lead_run(arguments, folder)
+            announce = functools.partial(print_join_line, standby=arguments.standby)
+            lead_run(arguments, TaskSubject(arguments), folder, announce, threading.Event())

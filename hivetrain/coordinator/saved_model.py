@@ -1,34 +1,48 @@
 """The coordinator's model and replica, and how a checkpoint is put into them."""
 
 import copy
-from typing import Any
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Protocol
 
 import torch
+from safetensors.torch import load_file, save_file
+from torch import nn
+from transformers import PreTrainedTokenizerBase
 
 from hivetrain.checkpoints.contents import load_contents
 from hivetrain.checkpoints.header import Checkpoint
-from hivetrain.errors import MismatchError
+from hivetrain.checkpoints.weights import unshared
+from hivetrain.durable import sync, writing_to
+from hivetrain.errors import CheckpointError, MismatchError
 from hivetrain.protocol.commit import Head
 from hivetrain.strategies.gradients import MAX_GRADIENT_NORM
 from hivetrain.swarm.replica import Replica
-from hivetrain.tasks import Task
-from hivetrain.tasks.optimizers import MaxSteps
+from hivetrain.tasks.base import LoadedTask, Scores, to_device
+from hivetrain.tasks.schedules import Ends
+
+
+class Evaluate(Protocol):
+    def __call__(self, model: nn.Module, max_samples: int | None) -> Scores: ...
 
 
 class SavedModel:
-    def __init__(self, task: Task, max_steps: MaxSteps, initial_weights: bool) -> None:
-        self.task = task
-        self.model = task.build_model(initial_weights)
-        optimizer = task.build_optimizer(self.model)
-        self.replica = Replica(optimizer, self.model, task.build_scheduler(optimizer, max_steps))
-        self._untrained: dict[str, Any] = copy.deepcopy(self.replica.training_state())
-        self._options = self.replica.schedule.options()
+    """A caller's own model. Nothing could draw its initial weights again, so they are kept in a file."""
+
+    def __init__(
+        self, model: nn.Module, replica: Replica, tokenizer: PreTrainedTokenizerBase | None, evaluate: Evaluate | None
+    ) -> None:
+        self.model, self.replica, self.tokenizer, self.evaluate = model, replica, tokenizer, evaluate
+        self._untrained: dict[str, Any] = copy.deepcopy(replica.training_state())
+        self._options = replica.schedule.options()
+        self._initial_path: Path | None = None
 
     def load(self, checkpoint: Checkpoint) -> None:
         """The optimizer's options stay this run's, since the checkpoint may be of a run that had others."""
         replica, state = self.replica, load_contents(checkpoint, self.model)
         try:
-            state["scheduler"]["base_lrs"] = self._untrained["scheduler"]["base_lrs"]
+            if replica.schedule.scheduler is not None and replica.schedule.is_a_function:
+                state["scheduler"]["base_lrs"] = self._untrained["scheduler"]["base_lrs"]
             replica.load_training_state(state)
             pairs = zip(self._options, replica.optimizer.param_groups, strict=True)
             fits = all(own.keys() <= loaded.keys() for own, loaded in pairs)
@@ -40,15 +54,67 @@ class SavedModel:
                 f"{checkpoint.folder} is of another optimizer: "
                 "use the config that the run began with, or a new --output_dir"
             )
-        replica.schedule.set_options(self._options)
-        replica.schedule.restore(replica.step, None)
+        # Other schedulers work from the last rate.
+        if replica.schedule.is_a_function:
+            replica.schedule.set_options(self._options)
+            replica.schedule.restore(replica.step, None)
+
+    def has_usable_gradients(self) -> bool:
+        """With no data to try, it cannot say that they are not."""
+        return True
+
+    def keep_initial(self, path: Path, is_now: bool) -> None:
+        """Name the file of the initial weights, and write it if those are the ones that the model has now."""
+        self._initial_path = path
+        if is_now:
+            with writing_to(path.parent):
+                save_file(unshared(self.model.state_dict()), partial := path.with_suffix(".partial"))
+                sync(partial)
+                partial.replace(path)
+
+    def load_initial(self, head: Head) -> None:
+        self.model.load_state_dict(self._initial_weights())
+        self.forget_training(head)
+
+    def forget_training(self, head: Head) -> None:
+        state = copy.deepcopy(self._untrained) | {"commit_hash": head.hash.hex(), "masters": {}}
+        self.replica.load_training_state(state)
+
+    def _initial_weights(self) -> dict[str, torch.Tensor]:
+        if self._initial_path is None or not self._initial_path.exists():
+            raise CheckpointError(f"the initial weights, {self._initial_path}, are missing; go on from a checkpoint")
+        saved, wanted = load_file(self._initial_path), self.model.state_dict()
+        if {name: each.shape for name, each in saved.items()} != {name: each.shape for name, each in wanted.items()}:
+            raise MismatchError(f"{self._initial_path} is of another model; change it back, or use a new output_dir")
+        return saved
+
+
+class TaskModel(SavedModel):
+    def __init__(
+        self,
+        task: LoadedTask,
+        ends: Callable[[], Ends],
+        initial_weights: bool,
+        device: torch.device | None = None,
+        offload: bool = False,
+    ) -> None:
+        self.task = task
+        model = nn.Module.to(task.build_model(initial_weights), device or "cpu")
+        optimizer = task.build_optimizer(model)
+        replica = Replica(optimizer, task.shared_part(model), task.build_scheduler(optimizer, ends), offload)
+        super().__init__(model, replica, task.tokenizer, task.evaluate)
 
     def has_usable_gradients(self) -> bool:
         """Tried on one sample, which costs about the memory that a step does."""
-        loss, _ = self.task.loss(self.model, self.task.batch("coordinator", self.replica.step, 1))
-        gradients = torch.autograd.grad(loss, [each.working for each in self.replica.trained], allow_unused=True)
+        loss, _ = self.task.loss(self.model, to_device(self.task.any_batch(), self.replica.workings[0].device))
+        gradients = torch.autograd.grad(loss, self.replica.workings, allow_unused=True)
         return bool(torch.nn.utils.get_total_norm([g for g in gradients if g is not None]) < MAX_GRADIENT_NORM)
 
-    def load_initial(self, head: Head) -> None:
-        self.model.load_state_dict(self.task.build_model(initial_weights=True).state_dict())
-        self.replica.load_training_state(copy.deepcopy(self._untrained) | {"commit_hash": head.hash.hex()})
+    def keep_initial(self, path: Path, is_now: bool) -> None:
+        if not self.task.is_reproducible:
+            super().keep_initial(path, is_now)
+
+    def _initial_weights(self) -> dict[str, torch.Tensor]:
+        if not self.task.is_reproducible:
+            return super()._initial_weights()
+        return self.task.build_model(initial_weights=True).state_dict()

@@ -2,6 +2,7 @@
 
 import logging
 import shutil
+from collections.abc import Callable
 from contextlib import ExitStack
 from typing import NamedTuple
 
@@ -11,10 +12,11 @@ from hivetrain.checkpoints.header import Checkpoint
 from hivetrain.checkpoints.progress import lineage_of
 from hivetrain.checkpoints.source import fetch_checkpoint
 from hivetrain.checkpoints.store import CheckpointStore
-from hivetrain.config.arguments import CoordinatorArguments
+from hivetrain.config.arguments import KeeperArguments
 from hivetrain.config.base import quote
 from hivetrain.coordinator.folder import RunFolder
 from hivetrain.coordinator.saved_model import SavedModel
+from hivetrain.coordinator.subject import Subject
 from hivetrain.display import DownloadDisplay
 from hivetrain.errors import ConfigError, MismatchError, NetworkError
 from hivetrain.protocol.ledger import Accounts
@@ -23,9 +25,7 @@ from hivetrain.swarm.entering import found_run, join_run
 from hivetrain.swarm.folder import StateFolder
 from hivetrain.swarm.participant import Participant
 from hivetrain.swarm.peer import Peer
-from hivetrain.tasks import Task, load_task, prepare_job
-from hivetrain.tasks.fetch import fetch_task
-from hivetrain.tasks.optimizers import MaxSteps
+from hivetrain.tasks.schedules import Ends
 
 logger = logging.getLogger(__name__)
 
@@ -44,8 +44,9 @@ class Starting:
     """The peer that it opens stays on `stack`."""
 
     def __init__(
-        self, arguments: CoordinatorArguments, folder: RunFolder, store: CheckpointStore, stack: ExitStack
+        self, arguments: KeeperArguments, subject: Subject, folder: RunFolder, store: CheckpointStore, stack: ExitStack
     ) -> None:
+        self._subject = subject
         self._arguments = arguments
         self._folder = folder
         self._store = store
@@ -54,18 +55,20 @@ class Starting:
         self._stored = self._state.read_run()
 
     def found(self) -> Started:
-        arguments = self._arguments
-        job, paths = prepare_job(arguments.job_settings(), self._folder.files_dir)
+        job, settings = self._subject.prepare(self._folder.files_dir), self._arguments.run_settings()
         manifest = self._stored.manifest if self._stored else None
-        saved, accounts = self._restore(load_task(job, paths), arguments.max_steps, manifest, founds=True)
+        saved, accounts = self._restore(lambda: Ends.of(settings), manifest, founds=True)
+        is_untrained = saved.replica.step == 0
+        saved.keep_initial(self._folder.initial_path, is_now=is_untrained and manifest is None)
+        if is_untrained and manifest is not None:
+            saved.load_initial(saved.replica.head)
         peer = self._open_peer()
         if manifest is not None and manifest.founder != peer.peer_id:
             raise MismatchError(
                 f"{self._folder.path} holds a run that {manifest.founder} founded, and this peer is {peer.peer_id}; "
                 "pass --standby if the folder is a standby's, or else the founder's key as --identity_path"
             )
-        files = {label: peer.share_file(path) for label, path in paths.items()}
-        settings = arguments.run_settings()
+        files = self._subject.share(peer)
         participant = found_run(
             peer, saved.replica, settings, job=job, files=files, folder=self._state, accounts=accounts, trains=False
         )
@@ -82,13 +85,14 @@ class Starting:
                 "Restart the first coordinator with --standbys %s",
                 ",".join([*named, peer.peer_id]),
             )
-        task = fetch_task(peer, self._folder.files_dir)
-        saved, accounts = self._restore(task, lambda: peer.run_settings().max_steps, manifest, founds=False)
+        self._subject.fetch(peer, self._folder.files_dir, self._stack)
+        saved, accounts = self._restore(lambda: Ends.of(peer.run_settings()), manifest, founds=False)
         is_new = saved.replica.step == 0
         with DownloadDisplay("the model") as download:
             participant = join_run(
                 peer, saved.replica, download.show, folder=self._state, accounts=accounts, trains=False
             )
+        saved.keep_initial(self._folder.initial_path, is_now=saved.replica.step == 0)
         return Started(participant, saved, is_new or participant.resyncs > 0)
 
     def _open_peer(self) -> Peer:
@@ -112,14 +116,12 @@ class Starting:
             raise MismatchError(
                 f"{self._folder.path} holds another run than the one at that address; pass a new --output_dir"
             )
-        if not manifest.job:
-            raise MismatchError("this run trains its founder's own model, and its members are its standbys")
         peer.find_reach()
         peer.require_reach("a standby")
         return manifest
 
     def _restore(
-        self, task: Task, max_steps: MaxSteps, manifest: Manifest | None, founds: bool
+        self, ends: Callable[[], Ends], manifest: Manifest | None, founds: bool
     ) -> tuple[SavedModel, Accounts]:
         own = self._store.newest()
         checkpoint = own or self._fetch(manifest)
@@ -128,7 +130,7 @@ class Starting:
                 "%s has a checkpoint of its own, so --resume_from is not used; to go back, use `hivetrain rollback`",
                 self._folder.path,
             )
-        saved = SavedModel(task, max_steps, initial_weights=founds and checkpoint is None)
+        saved = self._subject.build(ends, initial_weights=founds and checkpoint is None)
         if checkpoint is not None:
             saved.load(checkpoint)
             logger.info("Loaded the checkpoint of step %d", saved.replica.step)

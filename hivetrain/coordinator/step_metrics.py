@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Self
 
+from hivetrain.config.run import RunSettings
 from hivetrain.protocol.commit import Commit
 
 
@@ -19,9 +20,11 @@ class StepMetrics:
     bytes_sent: int | None
     learning_rate: float | None
     samples_per_second: float | None
+    # In the whole run.
+    tokens: int | None = None
 
     @classmethod
-    def of(cls, commit: Commit, samples_per_second: float | None = None) -> Self:
+    def of(cls, commit: Commit, settings: RunSettings, samples_per_second: float | None = None) -> Self:
         return cls(
             step=commit.step,
             loss=finite(commit.loss),
@@ -30,6 +33,7 @@ class StepMetrics:
             bytes_sent=commit.bytes_sent,
             learning_rate=finite(commit.learning_rate),
             samples_per_second=samples_per_second,
+            tokens=settings.tokens_in(commit.total_samples),
         )
 
     def describe(self) -> str:

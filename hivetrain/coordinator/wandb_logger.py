@@ -1,6 +1,5 @@
 """Sends metrics to Weights & Biases from a background thread, so that its failures and delays stay its own."""
 
-import importlib.util
 import logging
 import queue
 import threading
@@ -10,17 +9,11 @@ from typing import Any
 from blake3 import blake3
 
 from hivetrain.coordinator.step_metrics import StepMetrics
-from hivetrain.errors import ConfigError
 
 logger = logging.getLogger(__name__)
 
 _MOST_WAITING = 100_000
 _EXIT_SECONDS = 30.0
-
-
-def require_wandb() -> None:
-    if importlib.util.find_spec("wandb") is None:
-        raise ConfigError("--wandb_project needs the wandb package: pip install wandb")
 
 
 class WandbLogger:
@@ -32,13 +25,19 @@ class WandbLogger:
             "id": blake3(f"{peer_id} {run_id}".encode()).hexdigest()[:16],
             "dir": folder,
         }
-        self._waiting: queue.SimpleQueue[StepMetrics | None] = queue.SimpleQueue()
+        self._waiting: queue.SimpleQueue[dict[str, float] | None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._run, name="hivetrain-wandb", daemon=True)
         self._thread.start()
 
     def log(self, metrics: StepMetrics) -> None:
+        self._send(_as_row(metrics))
+
+    def log_scores(self, step: int, scores: dict[str, float]) -> None:
+        self._send({"step": step} | {f"eval {name}": score for name, score in scores.items()})
+
+    def _send(self, row: dict[str, float]) -> None:
         if self._thread.is_alive() and self._waiting.qsize() < _MOST_WAITING:
-            self._waiting.put(metrics)
+            self._waiting.put(row)
 
     def close(self) -> None:
         self._waiting.put(None)
@@ -69,8 +68,8 @@ class WandbLogger:
         try:
             # Charts follow this key and not W&B's own counter, which cannot go back after a rollback.
             run.define_metric("*", step_metric="step")
-            while metrics := self._waiting.get():
-                run.log(_as_row(metrics))
+            while row := self._waiting.get():
+                run.log(row)
         finally:
             run.finish()
 
@@ -85,5 +84,6 @@ def _as_row(metrics: StepMetrics) -> dict[str, float]:
         "performance": metrics.samples_per_second,
         "bytes sent": metrics.bytes_sent,
         "learning rate": metrics.learning_rate,
+        "tokens": metrics.tokens,
     }
     return {name: value for name, value in row.items() if value is not None}

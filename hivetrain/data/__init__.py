@@ -1,1 +1,1 @@
-"""The text that a run trains on, its tokens, and who gets which of them."""
+"""What a run trains on: the organiser's files, their tokens or images, and who gets which of them."""

@@ -1,22 +1,37 @@
 """Tokenizers as plain data: a `tokenizer.json` and the names of its special tokens, which can name no code."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 
-import numpy as np
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoTokenizer, PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
 from hivetrain.config.base import quote
+from hivetrain.config.data import BYTE_TOKENIZER
 from hivetrain.errors import ConfigError
 
 SPECIAL_TOKENS = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
 
-# Part of the job's format: where the text is cut can change its tokens.
-_PIECE_LENGTH = 1 << 16
+
+@dataclass(frozen=True)
+class TokenizerSpec:
+    # The text of `tokenizer.json`. None stands for bytes.
+    description: str | None = None
+    # By role. One that the vocabulary lacks is added at its end.
+    special_tokens: Mapping[str, str] = field(default_factory=dict)
+
+    def open(self) -> PreTrainedTokenizerFast:
+        special = {role: self.special_tokens[role] for role in SPECIAL_TOKENS if role in self.special_tokens}
+        try:
+            backend = _byte_backend() if self.description is None else Tokenizer.from_str(self.description)
+            backend.add_special_tokens([token for token in special.values() if backend.token_to_id(token) is None])
+            return PreTrainedTokenizerFast(tokenizer_object=backend, clean_up_tokenization_spaces=False, **special)
+        except Exception as error:  # the tokenizers library raises plain Exception
+            raise ConfigError(f"the run's tokenizer does not load: {quote(str(error))}; upgrade hivetrain") from error
 
 
-def byte_tokenizer() -> PreTrainedTokenizerFast:
+def _byte_backend() -> Tokenizer:
     """256 tokens, each with the value of its UTF-8 byte as its id."""
     # The byte-level alphabet shows a printable byte as itself, and the others as the code points from 256 up.
     alphabet = set(pre_tokenizers.ByteLevel.alphabet())
@@ -25,11 +40,13 @@ def byte_tokenizer() -> PreTrainedTokenizerFast:
     backend = Tokenizer(models.BPE(vocabulary, merges=[]))
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     backend.decoder = decoders.ByteLevel()
-    return PreTrainedTokenizerFast(tokenizer_object=backend, clean_up_tokenization_spaces=False)
+    return backend
 
 
-def export_tokenizer(name: str, revision: str | None) -> tuple[str, dict[str, str]]:
-    """The `tokenizer.json` and the special tokens of a tokenizer on the Hub or on disk."""
+def find_tokenizer(name: str, revision: str | None = None) -> TokenizerSpec:
+    """`bytes`, or a tokenizer on the Hub or on disk."""
+    if name == BYTE_TOKENIZER:
+        return TokenizerSpec()
     tokenizer: PreTrainedTokenizerBase
     try:
         if Path(name).is_file():
@@ -48,33 +65,4 @@ def export_tokenizer(name: str, revision: str | None) -> tuple[str, dict[str, st
         raise ConfigError(f"{quote(name)} has no tokenizer; give --tokenizer one that has, or `bytes`")
     backend.no_truncation()
     backend.no_padding()
-    return backend.to_str(), special
-
-
-def open_tokenizer(path: Path, special_tokens: Mapping[str, str]) -> PreTrainedTokenizerFast:
-    """The tokenizer that `export_tokenizer` described."""
-    special = {role: token for role, token in special_tokens.items() if role in SPECIAL_TOKENS}
-    try:
-        backend = Tokenizer.from_file(str(path))
-        return PreTrainedTokenizerFast(tokenizer_object=backend, clean_up_tokenization_spaces=False, **special)
-    except Exception as error:  # the tokenizers library raises plain Exception
-        raise ConfigError(f"the run's tokenizer does not load: {quote(str(error))}; upgrade hivetrain") from error
-
-
-def tokenize(text: str, tokenizer: PreTrainedTokenizerFast) -> np.ndarray:
-    """The ids of a whole text. It goes piece by piece, because an encoding is a hundred times its text's size."""
-    backend = tokenizer.backend_tokenizer
-    try:
-        pieces = [np.array(backend.encode(piece, add_special_tokens=False).ids, np.uint32) for piece in _pieces(text)]
-    except Exception as error:  # the tokenizers library raises plain Exception
-        raise ConfigError(f"the tokenizer fails on the text: {quote(str(error))}; choose another") from error
-    return np.concatenate(pieces) if pieces else np.empty(0, np.uint32)
-
-
-def _pieces(text: str) -> Iterator[str]:
-    start = 0
-    while start < len(text):
-        limit = start + _PIECE_LENGTH
-        stop = limit if limit >= len(text) else text.rfind("\n", start, limit) + 1 or limit
-        yield text[start:stop]
-        start = stop
+    return TokenizerSpec(backend.to_str(), special)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 from pydantic import Field
 
@@ -68,6 +68,13 @@ class Term(Record):
         return self.number % 2**21 << 40 | int.from_bytes(digest(leader.encode())[:4]) << 7
 
 
+class Outcome(NamedTuple):
+    """What a schedule may want to know of a step."""
+
+    loss: float | None
+    total_samples: int
+
+
 class Commit(Record):
     parent: Digest
     step: Count
@@ -89,6 +96,8 @@ class Commit(Record):
     # If set, every replica takes a fingerprint with this seed after the step.
     fingerprint_seed: Digest | None = None
     leader_bytes_sent: Count = 0
+    # In the whole run, this step included.
+    total_samples: Count = 0
 
     @property
     def samples(self) -> int:
@@ -98,6 +107,10 @@ class Commit(Record):
     def loss(self) -> float | None:
         losses = [(share.loss, share.weight) for share in self.shares if share.loss is not None]
         return sum(loss * weight for loss, weight in losses) / sum(weight for _, weight in losses) if losses else None
+
+    @property
+    def outcome(self) -> Outcome:
+        return Outcome(self.loss, self.total_samples)
 
     @property
     def latest_groups(self) -> tuple[Options, ...]:

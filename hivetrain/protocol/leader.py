@@ -78,6 +78,8 @@ class Leader:
         self.roster = Roster(me, balance)
         # While set, no round opens.
         self.paused = False
+        # It comes nearer when the run has spent its tokens.
+        self.last_step = settings.max_steps
         self._me = me
         self._settings = settings
         self._partition = partition
@@ -90,7 +92,7 @@ class Leader:
 
     @property
     def finished(self) -> bool:
-        return self._settings.max_steps is not None and self.head.step >= self._settings.max_steps
+        return self.last_step is not None and self.head.step >= self.last_step
 
     @property
     def is_settled(self) -> bool:
@@ -240,7 +242,7 @@ class Leader:
         oldest, deposits = self._oldest_step(), self._deposits
         if self.paused or self.finished or not self._started or not self._is_due(now):
             return []
-        partition = self._partition.for_round(dense := self._settings.is_dense(self.head.step + 1))
+        partition = self._partition.for_round(dense := self._settings.is_dense(self.head.step + 1, self.last_step))
         part_values = partition.part_values(self.roster.count_reducers(now), alone=len(self.roster.seats) == 1)
         deal = self.roster.deal(len(partition.parts(part_values)), now)
         reducers = tuple(contact.peer for contact in deal)

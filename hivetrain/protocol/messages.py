@@ -121,6 +121,8 @@ class Welcome(Message):
     groups: tuple[Options, ...]
     # Whether the leader would put the state in its bucket, beside the steps after it.
     archives: bool = False
+    # The step at which `max_tokens` ends the run, if the leader knows it yet.
+    token_end: Count | None = None
 
 
 class Roll(Message):

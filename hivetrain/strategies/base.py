@@ -8,6 +8,7 @@ from typing import Protocol
 
 import torch
 
+from hivetrain.compression import Codec
 from hivetrain.config.run import RunSettings
 from hivetrain.protocol.commit import Share, Update
 from hivetrain.protocol.member import Seal
@@ -22,12 +23,32 @@ class MicroBatch:
     loss: float | None
 
 
+class Accumulating(Protocol):
+    """The weighted mean of some micro-batches' gradients."""
+
+    touched: list[bool]
+
+    def add(self, gradients: Gradients, fraction: float, first: bool) -> None:
+        """Move the mean `fraction` of the way to `gradients`; the `first` of a round replaces it."""
+
+    def encode(self, codec: Codec, parts: Sequence[range]) -> Iterator[memoryview]: ...
+
+
+class GradientSource(Protocol):
+    """Where a peer's gradients are: on its parameters, or spread over its ranks."""
+
+    def take(self) -> Gradients | None:
+        """The last micro-batch's, or None if any is non-finite or too large to travel."""
+
+    def accumulator(self) -> Accumulating: ...
+
+
 class Learner(Protocol):
     """A model's trained parameters, and the optimizer that the caller gave."""
 
-    # What the optimizer steps, in fp32, and what the model computes with.
+    # What the optimizer steps, in fp32.
     masters: list[torch.Tensor]
-    workings: list[torch.Tensor]
+    gradients: GradientSource
     # The outer optimizer's state, by kind, with a tensor for each parameter. Every replica has the same.
     outer_state: dict[str, list[torch.Tensor]]
 

@@ -19,6 +19,17 @@ MAX_GRADIENT_NORM = MAX_MAGNITUDE / 4
 _NORM_ROW = 1024
 
 
+class OwnGradients:
+    def __init__(self, parameters: Sequence[torch.Tensor]) -> None:
+        self._parameters = parameters
+
+    def take(self) -> Gradients | None:
+        return take_gradients(self._parameters)
+
+    def accumulator(self) -> "Accumulator":
+        return Accumulator(self._parameters)
+
+
 @torch.no_grad()
 def take_gradients(parameters: Sequence[torch.Tensor]) -> Gradients | None:
     """The parameters' gradients, or None if any is non-finite or too large to travel."""
@@ -58,7 +69,7 @@ class MeanGradient(Strategy):
 
 class _GradientWork(Work):
     def __init__(self, learner: Learner, codec: Codec) -> None:
-        self._accumulator = Accumulator(learner.workings)
+        self._accumulator = learner.gradients.accumulator()
         self._codec = codec
         self.touched = self._accumulator.touched
 
@@ -75,11 +86,11 @@ class Accumulator:
     def __init__(self, parameters: Sequence[torch.Tensor]) -> None:
         self._parameters = parameters
         sizes = [parameter.numel() for parameter in parameters]
-        self._flat = torch.zeros(sum(sizes), dtype=torch.float32, device=parameters[0].device)
-        self._views = [view.view(p.shape) for view, p in zip(self._flat.split(sizes), parameters, strict=True)]
+        self.flat = torch.zeros(sum(sizes), dtype=torch.float32, device=parameters[0].device)
+        self._views = [view.view(p.shape) for view, p in zip(self.flat.split(sizes), parameters, strict=True)]
         self.touched = [False] * len(parameters)
         # On CUDA, encoding has a stream of its own, so that it does not queue behind the micro-batch in flight.
-        self._stream = torch.cuda.Stream(self._flat.device) if self._flat.is_cuda else None
+        self._stream = torch.cuda.Stream(self.flat.device) if self.flat.is_cuda else None
         self._added: torch.cuda.Event | None = None
 
     def means(self) -> Gradients:
@@ -88,7 +99,6 @@ class Accumulator:
 
     @torch.no_grad()
     def add(self, gradients: Gradients, fraction: float, first: bool) -> None:
-        """Move the mean `fraction` of the way to `gradients`; the `first` of a round replaces it."""
         views, values = [], []
         for index, (view, gradient) in enumerate(zip(self._views, gradients, strict=True)):
             if gradient is None:
@@ -107,14 +117,14 @@ class Accumulator:
         if views:
             torch._foreach_lerp_(views, values, fraction)
         if self._stream is not None:
-            self._added = torch.cuda.current_stream(self._flat.device).record_event()
+            self._added = torch.cuda.current_stream(self.flat.device).record_event()
 
     def encode(self, codec: Codec, parts: Sequence[range]) -> Iterator[memoryview]:
         if self._stream is not None and self._added is not None:
             self._stream.wait_event(self._added)
         with torch.cuda.stream(self._stream) if self._stream is not None else contextlib.nullcontext():
             for part in parts:
-                yield codec.encode(self._flat[part.start : part.stop])
+                yield codec.encode(self.flat[part.start : part.stop])
 
 
 @torch.no_grad()

@@ -53,7 +53,7 @@ class LocalWork(Work):
                 torch._foreach_copy_(self._masters, self._anchor)
         self.touched = [was or gradient is not None for was, gradient in zip(self.touched, gradients, strict=True)]
         if (whole := self._whole_batch(gradients, batch, settings.local_batch_size or 1)) is not None:
-            self._learner.descend(_clipped(whole, settings.max_grad_norm))
+            self._learner.descend(clipped(whole, settings.max_grad_norm))
         if self._masters[0].is_cuda:
             self._stream = torch.cuda.current_stream(self._masters[0].device)
 
@@ -119,7 +119,7 @@ class LocalWork(Work):
         self._samples, self._weight = 0, 0.0
 
 
-def _clipped(gradients: Gradients, max_norm: float | None) -> Gradients:
+def clipped(gradients: Gradients, max_norm: float | None) -> Gradients:
     """In place, as `clip_grad_norm_` would, and without waiting for the device."""
     if max_norm is not None:
         present = [gradient for gradient in gradients if gradient is not None]

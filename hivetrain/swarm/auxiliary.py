@@ -97,7 +97,8 @@ class Auxiliary:
             case messages.Plan():
                 self._reducing.planned(message)
             case messages.Committed(commit=signed):
-                self.step = Entry.open(signed).commit.step
+                self._session.count_tokens(commit := Entry.open(signed).commit)
+                self.step = commit.step
                 self._reducing.round_over()
             case messages.Abandoned():
                 self._reducing.round_over()

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from hivetrain.errors import CheckpointError, ProtocolError
-from hivetrain.protocol.commit import Commit, Entry, Head
+from hivetrain.protocol.commit import Commit, Entry, Head, Outcome
 from hivetrain.protocol.ledger import Accounts, Ledger
 from hivetrain.protocol.signing import Signed
 from hivetrain.protocol.wire import Record
@@ -58,6 +58,7 @@ class CommitLog:
         self.base = self.head = origin.head
         self.base_accounts = origin.accounts
         self.ledger = Ledger(origin.accounts)
+        self._base_samples = self.ledger.samples
 
     def _scan(self) -> None:
         try:
@@ -121,8 +122,10 @@ class CommitLog:
     def entries_after(self, step: int) -> Iterator[Entry]:
         return map(self.entry_at, range(step + 1, self.head.step + 1))
 
-    def loss_at(self, step: int) -> float | None:
-        return self.entry_at(step).commit.loss if self.base.step < step <= self.head.step else None
+    def outcome_at(self, step: int) -> Outcome:
+        if self.base.step < step <= self.head.step:
+            return self.entry_at(step).commit.outcome
+        return Outcome(None, self._base_samples if step <= self.base.step else self.ledger.samples)
 
     def rollbacks_at(self, step: int) -> int:
         return self.entry_at(step).commit.term.rollbacks if self.base.step < step <= self.head.step else 0

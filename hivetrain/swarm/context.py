@@ -37,6 +37,15 @@ class RunContext(Session):
         self._bytes_reported = 0
         super().__init__(peer, run, term, self.inbox.fail)
         self.archive = Archive(self)
+        self.recount_tokens()
+
+    def recount_tokens(self) -> None:
+        """From the log, which a rollback may have cut."""
+        log, self.token_end = self.log, None
+        if log.head != log.base:
+            self.count_tokens(log.entry_at(log.head.step).commit)
+        elif self.manifest.settings.has_spent_tokens(log.ledger.samples):
+            self.token_end = log.head.step
 
     def keep_history_for(self, leading: bool) -> None:
         self.inbox.history_budget = (

@@ -11,7 +11,6 @@ from hivetrain.protocol.commit import MAX_LOSS, MAX_POSITION_RANGES, Share, Stat
 from hivetrain.protocol.member import Seal
 from hivetrain.protocol.wire import Payload, digest
 from hivetrain.strategies.base import MicroBatch, UnsendableError
-from hivetrain.strategies.gradients import take_gradients
 from hivetrain.swarm.inbox import Inbox, Sync
 from hivetrain.swarm.replica import Replica
 
@@ -80,7 +79,7 @@ class Contributor:
             self.position += batch.samples
         if batch.weight == 0:
             return True
-        gradients = take_gradients(self._replica.workings)
+        gradients = self._replica.gradients.take()
         self.failed_batches = self.failed_batches + 1 if gradients is None else 0
         if gradients is None:
             self._warn("Dropped a micro-batch whose gradients are not finite; check the data and the learning rate")

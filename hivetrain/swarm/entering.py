@@ -40,6 +40,7 @@ def found_run(
     """
     if peer.settings.client_mode:
         raise ConfigError("a peer in client mode cannot found a run, since nobody could reach it; drop client_mode")
+    settings.require_countable_tokens()
     stored = folder.read_run() if folder is not None else None
     if settings.standbys is None:
         standbys = stored.manifest.settings.standbys if stored else ["all" if trains else "none"]

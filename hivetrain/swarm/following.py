@@ -150,6 +150,7 @@ class Following:
                 stream.send(self._follower.hello())
                 welcome = await self._await_welcome(stream)
                 session.adopt(welcome.manifest)
+                session.token_end = welcome.token_end
                 on_failure.pop_all()
         except DeniedError as denial:
             self._refused_at = self._refused_at or session.runtime.now()

@@ -102,7 +102,7 @@ class Joining:
         inbox.set_sync(Sync.STALE, inbox.why_stale)
         try:
             snapshot = context.runtime.run(ArchivedStateDownload(context, context.leader, 0, self._progress).run())
-            context.runtime.change_state(lambda: context.replica.load_snapshot(snapshot, context.log.loss_at))
+            context.runtime.change_state(lambda: context.replica.load_snapshot(snapshot, context.log.outcome_at))
         except _FAILURES as error:
             logger.warning("Cannot take the run's state from the leader's bucket (%s); asking its members", error)
             return False
@@ -117,7 +117,7 @@ class Joining:
         leaders = runtime.run(self._leaders_fingerprint(head.step))
         if not welcome.head.step <= head.step <= leaders.step:
             raise SyncError(f"its state is of step {head.step}, and the leader's of step {leaders.step}")
-        runtime.change_state(lambda: replica.load_snapshot(snapshot, context.log.loss_at))
+        runtime.change_state(lambda: replica.load_snapshot(snapshot, context.log.outcome_at))
         snapshot.clear()
         self._verify(leaders)
         logger.info("Loaded the run's state at step %d from %s", replica.step, donor.peer)

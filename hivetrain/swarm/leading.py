@@ -41,6 +41,8 @@ class Leading:
         self._notary = Notary(context, term)
         settings = context.manifest.settings
         self._leader = Leader(self._me, settings, context.log.head, term, context.partition, split_by_bandwidth)
+        context.recount_tokens()
+        self._leader.last_step = context.last_step
         self._seats = self._leader.roster.seats
         self._welcoming = Welcoming(context, self._leader.roster)
         self._tasks = Tasks(context.inbox.fail)
@@ -256,6 +258,7 @@ class Leading:
                 case Decide():
                     entry = self._notary.commit(action, len(self._leader.roster.trainers()), self.alone)
                     self._unheard.append(entry)
+                    self._leader.last_step = self._context.last_step
                     self._do([Tell(None, Committed(commit=entry.signed))])
                     self._do(self._leader.committed(entry.head, self._context.runtime.now()))
 

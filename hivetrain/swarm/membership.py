@@ -245,6 +245,7 @@ class Membership:
 
     def committed(self, entry: Entry) -> None:
         self.groups = entry.commit.latest_groups
+        self._context.count_tokens(entry.commit)
         self.rounds.committed(entry)
 
     def lost_leader(self) -> None:

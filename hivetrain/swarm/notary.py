@@ -4,7 +4,7 @@ import functools
 import operator
 import secrets
 
-from hivetrain.protocol.commit import Commit, Entry, OuterStep, Term
+from hivetrain.protocol.commit import Commit, Entry, Outcome, OuterStep, Term
 from hivetrain.protocol.leader import Decide
 from hivetrain.protocol.wire import digest
 from hivetrain.swarm.context import RunContext
@@ -39,11 +39,14 @@ class Notary:
             statement_hashes=tuple(digest(statement.to_bytes()) for statement in decision.statements),
             touched=functools.reduce(operator.or_, masks).to_bytes(mask_bytes, "little"),
             alive_peers=alive_peers,
-            groups=context.replica.schedule.options_after(parent.step, context.log.loss_at),
+            groups=context.replica.schedule.options_after(parent.step, context.log.outcome_at),
             max_grad_norm=context.manifest.settings.max_grad_norm,
-            fingerprint_seed=None if alone else self._seed_if_due(parent.step + 1),
             leader_bytes_sent=context.take_bytes_sent(),
+            total_samples=context.log.ledger.samples + sum(share.samples for share in shares),
         )
+        context.count_tokens(commit)
+        if not alone:
+            commit = commit.model_copy(update={"fingerprint_seed": self._seed_if_due(commit.step)})
         if context.manifest.settings.steps_locally:
             commit = commit.model_copy(update={"outer": self._outer_step(commit)})
         entry = Entry(commit, context.node.identity.sign(commit))
@@ -53,11 +56,11 @@ class Notary:
     def _outer_step(self, commit: Commit) -> OuterStep:
         context, settings = self._context, self._context.manifest.settings
 
-        def loss_at(step: int) -> float | None:
-            return commit.loss if step == commit.step else context.log.loss_at(step)
+        def outcome_at(step: int) -> Outcome:
+            return commit.outcome if step == commit.step else context.log.outcome_at(step)
 
-        learning_rate, momentum = settings.outer_step(settings.max_steps)
-        next_groups = context.replica.schedule.options_after(commit.step, loss_at)
+        learning_rate, momentum = settings.outer_step(settings.expected_steps)
+        next_groups = context.replica.schedule.options_after(commit.step, outcome_at)
         return OuterStep(learning_rate=learning_rate, momentum=momentum, next_groups=next_groups)
 
     def _seed_if_due(self, step: int) -> bytes | None:

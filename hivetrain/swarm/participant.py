@@ -142,6 +142,10 @@ class Participant:
             self._apply(update)
         self.resync_if_stale()
 
+    def keep_up(self) -> None:
+        """Apply the commits that have come, for a trainer that has no micro-batch yet."""
+        self._catch_up(0)
+
     def apply_next(self, timeout: float) -> Commit | None:
         """Apply one commit, for a peer that does not train. Returns None if none comes in time."""
         inbox = self.context.inbox

@@ -8,23 +8,22 @@ from collections.abc import Awaitable, Callable, Sequence
 from pathlib import Path
 from typing import Any, Self
 
-from blake3 import blake3
-
 from hivetrain.config.peer import PeerSettings
 from hivetrain.config.run import RunSettings
-from hivetrain.errors import ConfigError, NetworkError, ProtocolError
+from hivetrain.errors import ConfigError, NetworkError
 from hivetrain.network.dht import RunRecords
 from hivetrain.network.dial_back import Prober
 from hivetrain.network.node import Handler, Node, NotServedError, contacts_of
 from hivetrain.network.objects import ObjectAccess
 from hivetrain.network.relay import relays_freely
 from hivetrain.network.stream import FRAME_SECONDS, Stream
-from hivetrain.protocol.manifest import FileRef, Manifest
+from hivetrain.protocol.manifest import Manifest
 from hivetrain.protocol.messages import Contact, Describe, Description, DialBack, GetFile, Refusal
 from hivetrain.protocol.wire import PROTOCOL_VERSION, Message
 from hivetrain.swarm import requests
 from hivetrain.swarm.address_book import AddressBook
 from hivetrain.swarm.discovery import Run, describe, describe_through_dht, first_to_answer
+from hivetrain.swarm.files import SharedFiles
 from hivetrain.swarm.metrics import MetricsBoard
 from hivetrain.swarm.reachability import answer_dial_back, ask_for_dial_back
 from hivetrain.swarm.runtime import Runtime, Tasks
@@ -52,7 +51,7 @@ class Peer:
         self.objects = ObjectAccess(settings)
         self.runtime = Runtime()
         self._initial = contacts_of(settings.initial_peers or [])
-        self._files: dict[str, Path] = {}
+        self.files = SharedFiles(self.runtime, lambda: self.node, self.known_peers)
         self._records: RunRecords | None = None
         self._board: MetricsBoard | None = None
         self._tasks = Tasks(lambda error: logger.error("Metrics are no longer published", exc_info=error))
@@ -149,7 +148,7 @@ class Peer:
 
     async def _find_reach(self) -> None:
         assert self.run is not None
-        answer = await ask_for_dial_back(self.node, [self.run.leaders[0], *self._known_peers()])
+        answer = await ask_for_dial_back(self.node, [self.run.leaders[0], *self.known_peers()])
         if answer is None:
             return
         if answer.address is not None:
@@ -172,48 +171,7 @@ class Peer:
                 "open or forward a port, and give it in --host_maddrs /ip4/0.0.0.0/tcp/PORT"
             )
 
-    def share_file(self, path: Path) -> FileRef:
-        ref = FileRef(hash=blake3().update_mmap(path).hexdigest(), size=path.stat().st_size)
-        self._files[ref.hash] = path
-        return ref
-
-    def fetch_file(self, ref: FileRef, path: Path, on_progress: Callable[[int], None] | None = None) -> None:
-        """Put the run's file at `path`, whole or not at all, and serve it from there."""
-        if not (path.is_file() and blake3().update_mmap(path).hexdigest() == ref.hash):
-            try:
-                path.parent.mkdir(parents=True, exist_ok=True)
-                self.runtime.run(self._fetch_file(ref, path, on_progress or (lambda done: None)))
-            except OSError as error:
-                raise ConfigError(f"cannot write {path} ({error.strerror}); free space or change the folder") from None
-        self._files[ref.hash] = path
-
-    async def _fetch_file(self, ref: FileRef, path: Path, progress: Callable[[int], None]) -> None:
-        """What has come stays in a draft, from which any peer's bytes go on, also after a restart."""
-        draft, failure = path.with_name(f".{path.name}.partial"), None
-        draft.touch()
-        deadline = self.runtime.now() + (self.settings.join_timeout if draft.stat().st_size else 0)
-        while True:
-            for source in self._known_peers():
-                had = draft.stat().st_size
-                try:
-                    await requests.download_file(self.node, source, ref, draft, progress)
-                except (NetworkError, ProtocolError) as error:
-                    failure = error
-                    if draft.stat().st_size > had:
-                        deadline = self.runtime.now() + self.settings.join_timeout
-                    continue
-                if blake3().update_mmap(draft).hexdigest() == ref.hash:
-                    draft.replace(path)
-                    return
-                draft.write_bytes(b"")
-                failure = ProtocolError(f"{source.peer} sent other bytes than the run names")
-            if self.runtime.now() >= deadline:
-                if not draft.stat().st_size:
-                    draft.unlink()
-                raise NetworkError(f"no peer could send the run's file {path.name} ({failure}); try again")
-            await asyncio.sleep(0.5)
-
-    def _known_peers(self) -> list[Contact]:
+    def known_peers(self) -> list[Contact]:
         contacts = [*filter(None, [self._guide]), *self._initial, *(self.run.leaders[:3] if self.run else ())]
         return [contact for peer, contact in {c.peer: c for c in contacts}.items() if peer != self.peer_id]
 
@@ -228,7 +186,7 @@ class Peer:
         if self._initial and (self.run is None or self.run.manifest.founder == self.peer_id):
             await first_to_answer(self._initial, records.meet, self.settings.join_timeout)
         board = MetricsBoard(self.runtime, records)
-        self._tasks.spawn(board.keep_fresh(self._known_peers, self._as_founder))
+        self._tasks.spawn(board.keep_fresh(self.known_peers, self._as_founder))
         return board
 
     def _as_founder(self) -> Contact | None:
@@ -248,9 +206,9 @@ class Peer:
         request, _ = await asyncio.wait_for(stream.receive(), FRAME_SECONDS)
         if isinstance(request, Describe):
             stream.send(self.run.description() if self.run else Description(version=PROTOCOL_VERSION))
-        elif isinstance(request, GetFile) and request.hash in self._files:
+        elif isinstance(request, GetFile) and (path := self.files.path_of(request.hash)) is not None:
             with contextlib.suppress(OSError):
-                await requests.send_file(stream, self._files[request.hash], request.offset)
+                await requests.send_file(stream, path, request.offset)
         elif isinstance(request, DialBack):
             await answer_dial_back(stream, request, self._prober, self.relays())
         elif (answer := self.requests.get(type(request))) is not None:

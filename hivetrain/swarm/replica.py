@@ -11,13 +11,14 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from hivetrain.config.run import RunSettings
 from hivetrain.errors import CheckpointError, ConfigError, ProtocolError
-from hivetrain.protocol.commit import Fingerprint, Head, Update
+from hivetrain.protocol.commit import Fingerprint, Head, Outcome, Update
 from hivetrain.protocol.manifest import Blueprint
 from hivetrain.protocol.wire import digest
 from hivetrain.strategies import Strategy, make_strategy
-from hivetrain.strategies.base import Gradients
+from hivetrain.strategies.base import Gradients, GradientSource
+from hivetrain.strategies.gradients import OwnGradients
 from hivetrain.swarm.fingerprint import agree, sketch
-from hivetrain.swarm.schedule import LossAt, Schedule, plain_options
+from hivetrain.swarm.schedule import OutcomeAt, Schedule, plain_options
 from hivetrain.swarm.tree import flatten, unflatten
 from hivetrain.swarm.weights import describe, persistent_buffers, share_parameters
 
@@ -32,17 +33,24 @@ class Replica:
     strategy: Strategy
 
     def __init__(
-        self, optimizer: torch.optim.Optimizer, model: nn.Module | None = None, scheduler: LRScheduler | None = None
+        self,
+        optimizer: torch.optim.Optimizer,
+        model: nn.Module | None = None,
+        scheduler: LRScheduler | None = None,
+        offload: bool = False,
     ) -> None:
         if isinstance(optimizer, torch.optim.LBFGS):
             raise ConfigError("LBFGS evaluates the loss again within a step, which a run cannot; use another optimizer")
         if scheduler is not None and getattr(scheduler, "optimizer", None) is not optimizer:
             raise ConfigError("scheduler must be a torch scheduler that was built on the optimizer that you pass")
         self.optimizer = optimizer
-        self.parameters = share_parameters(optimizer, model)
+        self.parameters = share_parameters(optimizer, model, offload)
         self.trained = [parameter for parameter in self.parameters if parameter.spec.trained]
         self.masters = [parameter.master for parameter in self.trained]
         self.workings = [parameter.working for parameter in self.trained]
+        self.gradients: GradientSource = OwnGradients(self.workings)
+        # Rises whenever the model's weights change.
+        self.version = 0
         self.outer_state: dict[str, list[torch.Tensor]] = {}
         self.schedule = Schedule(optimizer, scheduler)
         self.head = Head(step=0, hash=bytes(32))
@@ -111,6 +119,7 @@ class Replica:
         self.refresh_model()
 
     def _as_optimizer_wants(self, master: torch.Tensor, gradient: torch.Tensor) -> torch.Tensor:
+        gradient = gradient.to(master.device)
         if isinstance(self.optimizer, torch.optim.SparseAdam):
             return gradient.to_sparse(1)
         # Fused kernels walk a parameter and its gradient in memory order.
@@ -123,6 +132,7 @@ class Replica:
 
     @torch.no_grad()
     def refresh_model(self) -> None:
+        self.version += 1
         for parameter in self.trained:
             if parameter.working is not parameter.master:
                 parameter.working.detach().copy_(parameter.master)
@@ -191,7 +201,7 @@ class Replica:
         return dict(unflatten(skeleton, copies))
 
     @torch.no_grad()
-    def load_snapshot(self, snapshot: Any, loss_at: LossAt = lambda step: None) -> None:
+    def load_snapshot(self, snapshot: Any, outcome_at: OutcomeAt = lambda step: Outcome(None, 0)) -> None:
         """Load a peer's snapshot, or raise ProtocolError before changing any weight."""
         head = snapshot_head(snapshot)
         try:
@@ -216,7 +226,7 @@ class Replica:
             own.copy_(given)
         self.outer_state = outer_state
         self._start_strategy(None, local)
-        self.schedule.seek(head.step, loss_at)
+        self.schedule.seek(head.step, outcome_at)
         self.head = head
 
     def _like_masters(self, tensors: Any) -> list[torch.Tensor]:

@@ -47,7 +47,8 @@ class Worker(concurrent.futures.Executor):
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         self._jobs.put(None)
-        self._thread.join()
+        if wait:
+            self._thread.join()
 
 
 async def in_thread(function: Callable[..., T], *arguments: Any) -> T:

@@ -12,13 +12,27 @@ from typing import Any
 import torch
 from torch.optim.lr_scheduler import LambdaLR, LRScheduler, ReduceLROnPlateau
 
-from hivetrain.protocol.commit import Commit
+from hivetrain.protocol.commit import Commit, Outcome
 from hivetrain.protocol.manifest import Options
 
 # These choose a kernel or name things. They do not change the step, so each peer keeps its own.
 _LOCAL_OPTIONS = frozenset({"params", "param_names", "foreach", "fused", "capturable", "differentiable"})
 
-LossAt = Callable[[int], float | None]
+OutcomeAt = Callable[[int], Outcome]
+
+
+class SampleScheduler(LRScheduler):
+    """Scales each group's rate by `factor(steps, samples)`, of the steps and samples that the run has made."""
+
+    def __init__(self, optimizer: torch.optim.Optimizer, factor: Callable[[int, int], float]) -> None:
+        self.factor, self.samples = factor, 0
+        super().__init__(optimizer)
+
+    def get_lr(self) -> list[Any]:
+        return [base * self.factor(self.last_epoch, self.samples) for base in self.base_lrs]
+
+    def state_dict(self) -> dict[str, Any]:
+        return {key: value for key, value in super().state_dict().items() if key != "factor"}
 
 
 def plain_options(values: Mapping[str, Any]) -> Options:
@@ -49,11 +63,13 @@ def _same_rate(one: Options, other: Options) -> bool:
     return not (isinstance(own, float) and isinstance(run, float)) or math.isclose(own, run, rel_tol=1e-6)
 
 
-def _advance(scheduler: LRScheduler, loss: float | None) -> None:
+def _advance(scheduler: LRScheduler, outcome: Outcome) -> None:
+    if isinstance(scheduler, SampleScheduler):
+        scheduler.samples = outcome.total_samples
     if not isinstance(scheduler, ReduceLROnPlateau):
         scheduler.step()
-    elif loss is not None:
-        scheduler.step(loss)
+    elif outcome.loss is not None:
+        scheduler.step(outcome.loss)
 
 
 class Schedule:
@@ -119,14 +135,22 @@ class Schedule:
                 # The leader's caller may have set a new rate since this commit was signed.
                 self.set_options(self._displaced)
             self._displaced = None
-            if self.scheduler is not None:
-                # torch warns if the optimizer has never stepped, which with local steps a coordinator's never does.
-                self._optimizer._opt_called = True  # type: ignore[attr-defined]
-                _advance(self.scheduler, commit.loss)
+            self.advance(commit.outcome)
             if commit.outer is not None and not leads:
                 self.is_the_runs = all(map(_same_rate, self.options(), commit.outer.next_groups))
                 self.set_options(commit.outer.next_groups)
             self.step = commit.step
+
+    def advance(self, outcome: Outcome) -> None:
+        if self.scheduler is not None:
+            # torch warns if the optimizer has never stepped, which with local steps a coordinator's never does.
+            self._optimizer._opt_called = True  # type: ignore[attr-defined]
+            _advance(self.scheduler, outcome)
+
+    @property
+    def is_a_function(self) -> bool:
+        """Whether the rates follow from the run's progress alone, and not from the rates before them."""
+        return self.scheduler is None or isinstance(self.scheduler, LambdaLR | SampleScheduler)
 
     def restore(self, step: int, state: dict[str, Any] | None) -> None:
         """Take up this peer's own saved schedule."""
@@ -135,12 +159,12 @@ class Schedule:
             self.step, self._ahead = step, None
             if scheduler is not None and state is not None:
                 scheduler.load_state_dict(state)
-            if isinstance(scheduler, LambdaLR):
-                # Its function is not saved, and may have changed, as it does when `max_steps` is raised.
-                rates = zip(scheduler.base_lrs, scheduler.lr_lambdas, strict=True)
-                self.set_options([{"lr": float(base * factor(scheduler.last_epoch))} for base, factor in rates])
+            if scheduler is not None and self.is_a_function:
+                # The function is not saved, and may have changed, as it does when `max_steps` is raised.
+                with warnings.catch_warnings(action="ignore"):
+                    self.set_options([{"lr": float(rate)} for rate in scheduler.get_lr()])
 
-    def seek(self, step: int, loss_at: LossAt) -> None:
+    def seek(self, step: int, outcome_at: OutcomeAt) -> None:
         """Run the scheduler to `step`. Its state is never taken from a peer, because no fingerprint covers it."""
         with self._lock, warnings.catch_warnings():
             # torch warns when a scheduler steps before its optimizer has.
@@ -151,10 +175,10 @@ class Schedule:
                     self.scheduler.load_state_dict(copy.deepcopy(self._start[1]))
                     self.set_options(self._start[0])
                 for passed in range(self.step + 1, step + 1):
-                    _advance(self.scheduler, loss_at(passed))
+                    _advance(self.scheduler, outcome_at(passed))
             self.step, self._ahead = step, None
 
-    def options_after(self, step: int, loss_at: LossAt) -> tuple[Options, ...]:
+    def options_after(self, step: int, outcome_at: OutcomeAt) -> tuple[Options, ...]:
         """The options for the commit that follows `step`, which the replica may not have reached."""
         with self._lock:
             current = self._displaced or self.options()
@@ -163,7 +187,7 @@ class Schedule:
                 return current
             reached, scheduler = self._ahead or (self.step, self._detached_scheduler(current))
             for passed in range(reached + 1, step + 1):
-                _advance(scheduler, loss_at(passed))
+                _advance(scheduler, outcome_at(passed))
             self._ahead = step, scheduler
             return tuple(map(plain_options, scheduler.optimizer.param_groups))
 

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable, Iterable
 
 from hivetrain.errors import MismatchError
-from hivetrain.protocol.commit import Term
+from hivetrain.protocol.commit import Commit, Term
 from hivetrain.protocol.limits import MAX_STANDBYS
 from hivetrain.protocol.manifest import Manifest
 from hivetrain.protocol.messages import Contact
@@ -27,6 +27,8 @@ class Session:
         self.run = run
         # A restarted founder follows the standbys that it had named, until it leads and can tell the run of a change.
         self.former: Manifest | None = None
+        # The step at which `max_tokens` ends the run, once a commit has shown it.
+        self.token_end: int | None = None
         self.codec = codec_for(run.manifest.settings)
         shapes = [spec.shape for spec in run.manifest.blueprint.parameters if spec.trained]
         self.partition = partition_for(run.manifest.settings, shapes)
@@ -55,9 +57,18 @@ class Session:
     def may_lead(self, peer: str) -> bool:
         return self.manifest.may_lead(peer) or (self.former is not None and self.former.may_lead(peer))
 
+    @property
+    def last_step(self) -> int | None:
+        return min(filter(None, (self.manifest.settings.max_steps, self.token_end)), default=None)
+
     def is_last(self, step: int) -> bool:
-        max_steps = self.manifest.settings.max_steps
-        return max_steps is not None and step >= max_steps
+        return (last := self.last_step) is not None and step >= last
+
+    def count_tokens(self, commit: Commit) -> None:
+        """A run whose rounds take turns needs one more, which covers every value."""
+        settings = self.manifest.settings
+        if self.token_end is None and settings.has_spent_tokens(commit.total_samples):
+            self.token_end = commit.step + (settings.takes_turns and not commit.dense)
 
     def adopt(self, signed: Signed) -> None:
         """A restarted founder may have changed settings such as `max_steps`."""

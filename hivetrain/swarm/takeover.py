@@ -107,7 +107,7 @@ class Takeover:
                 raise ProtocolError("its state is not from this run's history")
 
             def load() -> None:
-                context.runtime.change_state(lambda: context.replica.load_snapshot(snapshot, context.log.loss_at))
+                context.runtime.change_state(lambda: context.replica.load_snapshot(snapshot, context.log.outcome_at))
 
             await asyncio.wrap_future(context.inbox.ask_caller(load))
         except (NetworkError, ProtocolError, SyncError) as error:

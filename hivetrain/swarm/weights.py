@@ -15,7 +15,7 @@ _MODEL_PARAMETER = "_hivetrain_model_parameter"
 @dataclass(frozen=True)
 class SharedParameter:
     spec: TensorSpec
-    # What the model computes with, and what the run shares and the optimizer steps. One tensor in an fp32 model.
+    # What the model computes with, and what the run shares and the optimizer steps. Usually one tensor.
     working: torch.Tensor
     master: torch.Tensor
 
@@ -25,8 +25,13 @@ def describe(name: str, tensor: torch.Tensor, group: int | None = None, trained:
     return TensorSpec(name=name, shape=tuple(tensor.shape), dtype=dtype, group=group, trained=trained)
 
 
-def share_parameters(optimizer: torch.optim.Optimizer, model: nn.Module | None) -> list[SharedParameter]:
-    """The optimizer's parameters in its order, then the model's others, which count as frozen."""
+def share_parameters(
+    optimizer: torch.optim.Optimizer, model: nn.Module | None, offload: bool = False
+) -> list[SharedParameter]:
+    """The optimizer's parameters in its order, then the model's others, which count as frozen.
+
+    With `offload` every trained one gets a master on the CPU, where the optimizer then keeps its state.
+    """
     names = {id(parameter): name for name, parameter in model.named_parameters()} if model is not None else {}
     shared: dict[int, SharedParameter] = {}
     for group_index, group in enumerate(optimizer.param_groups):
@@ -38,9 +43,9 @@ def share_parameters(optimizer: torch.optim.Optimizer, model: nn.Module | None) 
             if working.is_complex():
                 raise ConfigError(f"parameter {name} is complex; keep it as real pairs, with torch.view_as_real")
             master = held
-            if working.requires_grad and held.dtype != torch.float32:
-                master = group["params"][index] = _make_master(optimizer, working)
-            elif held is not working and not torch.equal(held.to(working.dtype), working):
+            if working.requires_grad and (held.dtype != torch.float32 or (offload and held is working)):
+                master = group["params"][index] = _make_master(optimizer, working, offload)
+            elif held is not working and not torch.equal(held.to(working), working):
                 held.data.copy_(working)
             spec = describe(name, master, group_index, working.requires_grad)
             shared[id(working)] = SharedParameter(spec, working, master)
@@ -51,15 +56,20 @@ def share_parameters(optimizer: torch.optim.Optimizer, model: nn.Module | None) 
     return list(shared.values())
 
 
-def _make_master(optimizer: torch.optim.Optimizer, working: torch.Tensor) -> torch.Tensor:
-    master = nn.Parameter(working.detach().float())
+def _make_master(optimizer: torch.optim.Optimizer, working: torch.Tensor, offload: bool) -> torch.Tensor:
+    master = nn.Parameter(working.detach().to("cpu" if offload else working.device, torch.float32, copy=True))
     setattr(master, _MODEL_PARAMETER, working)
     if working in optimizer.state:
         optimizer.state[master] = {
-            key: value.float() if isinstance(value, torch.Tensor) and value.is_floating_point() else value
+            key: _beside(master, value) if isinstance(value, torch.Tensor) and value.is_floating_point() else value
             for key, value in optimizer.state.pop(working).items()
         }
     return master
+
+
+def _beside(master: torch.Tensor, state: torch.Tensor) -> torch.Tensor:
+    # A step count may be on the CPU whatever the parameter's device, and must stay there.
+    return state.float().cpu() if master.is_cpu else state.float()
 
 
 def persistent_buffers(model: nn.Module | None) -> dict[str, torch.Tensor]:

@@ -55,9 +55,10 @@ class Welcoming:
                 head=head,
                 donors=donors,
                 forked=forked,
+                token_end=context.token_end,
                 run_step=log.head.step,
                 accounts=accounts if context.may_lead(peer) else {peer: accounts.get(peer, (0, 0))},
-                groups=context.replica.schedule.options_after(log.head.step, log.loss_at),
+                groups=context.replica.schedule.options_after(log.head.step, log.outcome_at),
                 # A joiner under `slices` needs a member's own weights, and as they are now.
                 archives=context.archive.max_history > 0 and context.manifest.settings.strategy != "slices",
             )

@@ -1,34 +1,64 @@
-"""Gets a run's task from its peers."""
+"""Gets a run's task from its peers, and each of its files when it is first needed."""
 
+import re
 import shutil
+from collections.abc import Collection
 from pathlib import Path
 
+from hivetrain.config.arguments import CacheSettings
 from hivetrain.config.base import quote
+from hivetrain.data.files import RunFiles
+from hivetrain.data.shards import SHARD_SUFFIX
 from hivetrain.display import DownloadDisplay
 from hivetrain.errors import ConfigError
 from hivetrain.protocol.manifest import FileRef
 from hivetrain.swarm.peer import Peer
-from hivetrain.tasks.causal_lm import Task, load_task
-from hivetrain.tasks.job import read_job
+from hivetrain.tasks.base import LoadedTask
+from hivetrain.tasks.loading import load_task
 
 
-def fetch_task(peer: Peer, folder: Path) -> Task:
-    """The task of the run that `peer` has found. Its files go into `folder`, from where the peer serves them."""
+def fetch_task(peer: Peer, files: "FetchedFiles", allowed: str | None = None) -> LoadedTask:
+    """The task of the run that `peer` has found."""
     assert peer.run is not None
-    manifest, files = peer.run.manifest, {}
-    folder.mkdir(parents=True, exist_ok=True)
-    for label in read_job(manifest.job, manifest.files).file_labels:
-        files[label] = _place_for(manifest.files[label], folder)
-        with DownloadDisplay(f"the {label}", manifest.files[label].size) as download:
-            peer.fetch_file(manifest.files[label], files[label], on_progress=download.show)
-    return load_task(manifest.job, files)
+    return load_task(peer.run.manifest.job, files, allowed)
 
 
-def _place_for(file: FileRef, folder: Path) -> Path:
-    path, free = folder / file.hash, shutil.disk_usage(folder).free
-    if file.size > free and not path.exists():
-        raise ConfigError(
-            f"the run has a file of {file.size / 1e9:.1f} GB and {quote(folder)} has {free / 1e9:.1f} GB free; "
-            "make room, or choose another --output_dir"
-        )
-    return path
+class FetchedFiles(RunFiles):
+    """They go into `folder`, from where the peer serves them to others."""
+
+    def __init__(self, peer: Peer, folder: Path, settings: CacheSettings) -> None:
+        assert peer.run is not None
+        super().__init__(folder, settings.cache_gb * 1e9, settings.use_hub_login, peer.settings.leader_timeout)
+        self._shared, self._folder, self._refs = peer.files, folder, peer.run.manifest.files
+        self._paths: dict[str, Path] = {}
+        self._shared.share_folder(folder, SHARD_SUFFIX)
+
+    @property
+    def labels(self) -> Collection[str]:
+        return self._refs.keys()
+
+    def path(self, label: str) -> Path:
+        if label not in self._paths:
+            ref = self._refs[label]
+            # A task may tell a file's format by its suffix.
+            path = self._folder / (ref.hash + "".join(re.findall(r"\.\w{1,12}", label, re.ASCII)[-2:]))
+            self._require_room(ref, path)
+            with DownloadDisplay(f"the run's {quote(label)} file", ref.size) as download:
+                self._shared.fetch(ref, path, download.show)
+            self._paths[label] = path
+        return self._paths[label]
+
+    def shard(self, ref: FileRef) -> Path:
+        def fill(path: Path) -> None:
+            self._require_room(ref, path)
+            self._shared.fetch(ref, path, patience=self.patience)
+
+        return self.cache.get(f"{ref.hash}{SHARD_SUFFIX}", fill)
+
+    def _require_room(self, ref: FileRef, path: Path) -> None:
+        self._folder.mkdir(parents=True, exist_ok=True)
+        if ref.size > (free := shutil.disk_usage(self._folder).free) and not path.exists():
+            raise ConfigError(
+                f"the run has a file of {ref.size / 1e9:.1f} GB and {quote(self._folder)} has {free / 1e9:.1f} GB "
+                "free; make room, lower --cache_gb, or choose another --output_dir"
+            )

@@ -1,38 +1,47 @@
 """The job as it travels in a run's manifest."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, Literal
 
+from pydantic import Field
+
 from hivetrain.config.base import Settings, quote
-from hivetrain.config.job import Recipe
+from hivetrain.config.job import TEXT_TASKS, Recipe
+from hivetrain.data.files import INDEX_FILE
 from hivetrain.errors import ConfigError, MismatchError
 
-JOB_VERSION = 1
-TEXT_FILE = "text"
+JOB_VERSION = 2
 TOKENIZER_FILE = "tokenizer"
+IMAGES_FILE = "images"
+# These two begin a label, which goes on with the file's own name or suffix.
+BASE_FILES = "base-"
+OWN_DATA_FILE = "data"
 
 
 class Pretrained(Settings):
-    """Where the coordinator finds the initial weights. A trainer never looks."""
+    """Where the initial weights are. A trainer looks only under LoRA, whose frozen weights do not travel."""
 
     name: str
     revision: str  # a commit on the Hub, or the hash of a folder's weights
+    is_folder: bool = False
 
 
 class Job(Recipe):
     version: int
-    model: dict[str, Any]
-    pretrained: Pretrained | None
-    tokenizer: Literal["bytes", "file"]
-    special_tokens: dict[str, str]
+    model: dict[str, Any] = Field(default={})
+    pretrained: Pretrained | None = None
+    tokenizer: Literal["bytes", "file"] = "bytes"
+    special_tokens: dict[str, str] = Field(default={})
 
     @property
     def file_labels(self) -> list[str]:
-        return [TEXT_FILE, TOKENIZER_FILE] if self.tokenizer == "file" else [TEXT_FILE]
+        if self.task in TEXT_TASKS:
+            return [INDEX_FILE, TOKENIZER_FILE] if self.tokenizer == "file" else [INDEX_FILE]
+        return [IMAGES_FILE] if self.task == "image_classification" else []
 
 
-def read_job(job: Mapping[str, Any], files: Mapping[str, object]) -> Job:
-    """Validate a stranger's job, and that the run has the files that it needs."""
+def read_job(job: Mapping[str, Any]) -> Job:
+    """Validate a stranger's job."""
     if not job:
         raise MismatchError("this run trains its founder's own model and names no task; join it with their script")
     if job.get("version") != JOB_VERSION:
@@ -41,10 +50,12 @@ def read_job(job: Mapping[str, Any], files: Mapping[str, object]) -> Job:
             "install the version of hivetrain that the organiser uses"
         )
     try:
-        parsed = Job.parse(job)
+        return Job.parse(job)
     except ConfigError as error:
         raise MismatchError(f"cannot read the run's job ({error}); install the organiser's hivetrain") from None
-    for label in parsed.file_labels:
-        if label not in files:
+
+
+def require_files(job: Job, labels: Collection[str]) -> None:
+    for label in job.file_labels:
+        if label not in labels:
             raise MismatchError(f"the run offers no {label} file; tell its organiser")
-    return parsed

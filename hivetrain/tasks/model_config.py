@@ -2,13 +2,20 @@
 
 import json
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from transformers import CONFIG_MAPPING, AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+from transformers import (
+    CONFIG_MAPPING,
+    AutoModelForCausalLM,
+    AutoModelForMaskedLM,
+    AutoModelForPreTraining,
+    PreTrainedConfig,
+    PreTrainedModel,
+)
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
 from hivetrain.config.base import did_you_mean, quote
 from hivetrain.errors import ConfigError, HivetrainError
@@ -17,13 +24,28 @@ _CODE_KEYS = {"auto_map", "custom_pipelines", "kernel_config", "quantization_con
 _LOCAL_KEYS = {"dtype", "torch_dtype", "name_or_path", "transformers_version", "transformers_weights"}
 
 
-def config_class(values: Mapping[str, Any]) -> type[PreTrainedConfig]:
+class Head(NamedTuple):
+    """What a task puts on top of a transformer."""
+
+    name: str
+    auto_class: Any
+    model_types: Collection[str]
+
+
+CAUSAL = Head("causal language model", AutoModelForCausalLM, MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
+MASKED = Head("masked language model", AutoModelForMaskedLM, MODEL_FOR_MASKED_LM_MAPPING_NAMES)
+ALBERT = Head("model of sentence order", AutoModelForPreTraining, ("albert",))
+
+
+def config_class(values: Mapping[str, Any], head: Head) -> type[PreTrainedConfig]:
     model_type = values.get("model_type")
     if model_type is None:
         raise ConfigError("the model's config has no model_type; add one, such as llama or gpt2")
-    if not isinstance(model_type, str) or model_type not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
-        advice = did_you_mean(str(model_type), MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, "choose one, or upgrade transformers")
-        raise ConfigError(f"transformers has no causal language model of type {quote(model_type)}; {advice}")
+    if not isinstance(model_type, str) or model_type not in head.model_types:
+        advice = did_you_mean(str(model_type), head.model_types, "choose one, or upgrade transformers")
+        if isinstance(model_type, str) and model_type in CONFIG_MAPPING:
+            advice = "choose another model_type, or another task"
+        raise ConfigError(f"transformers has no {head.name} of type {quote(model_type)}; {advice}")
     return CONFIG_MAPPING[model_type]
 
 
@@ -36,8 +58,8 @@ def portable(values: Any) -> Any:
     return values
 
 
-def build_config(values: Mapping[str, Any]) -> PreTrainedConfig:
-    kind = config_class(values)
+def build_config(values: Mapping[str, Any], head: Head) -> PreTrainedConfig:
+    kind = config_class(values, head)
     for key, value in _items(values):
         # A config sets each of its keys as an attribute. timm's models take their architecture from the Hub.
         shadows_method = callable(getattr(kind, key, None))
@@ -49,22 +71,22 @@ def build_config(values: Mapping[str, Any]) -> PreTrainedConfig:
         return kind.from_dict(json.loads(json.dumps(values), object_hook=_read_special_float))
 
 
-def count_parameters(config: PreTrainedConfig) -> int:
-    """Builds the model with no memory behind it, which also shows whether it can be built."""
-    with blaming_the_model("the model cannot be built"), torch.device("meta"):
-        return _instantiate(config).num_parameters()
+def new_model(config: PreTrainedConfig, head: Head) -> PreTrainedModel:
+    """An fp32 model with random weights, on torch's default device."""
+    with blaming_the_model("the model cannot be built"):
+        with torch.device("meta"):
+            parameters = _instantiate(config, head).num_parameters()
+        require_memory(parameters)
+        return _instantiate(config, head)
 
 
-def new_model(config: PreTrainedConfig) -> PreTrainedModel:
-    """An fp32 model with random weights, on the CPU."""
-    needed, memory = 4 * count_parameters(config), os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    if needed > memory:
+def require_memory(parameters: int) -> None:
+    needed, memory = 4 * parameters, os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    if needed > memory and torch.get_default_device().type != "meta":
         raise ConfigError(
             f"the model's weights alone take {needed / 1e9:.1f} GB and this machine has {memory / 1e9:.1f} GB; "
             "use a larger machine or a smaller model"
         )
-    with blaming_the_model("the model cannot be built"):
-        return _instantiate(config)
 
 
 @contextmanager
@@ -78,8 +100,8 @@ def blaming_the_model(what: str, advice: str = "check the model's settings") -> 
         raise ConfigError(f"{what}: {quote(' '.join(str(error).split()))}; {advice}") from error
 
 
-def _instantiate(config: PreTrainedConfig) -> PreTrainedModel:
-    return AutoModelForCausalLM.from_config(config, dtype=torch.float32, trust_remote_code=False)
+def _instantiate(config: PreTrainedConfig, head: Head) -> PreTrainedModel:
+    return head.auto_class.from_config(config, dtype=torch.float32, trust_remote_code=False)
 
 
 def _is_local_or_code(key: str) -> bool:

@@ -1,40 +1,62 @@
-"""Picks the device to train on, and a precision that suits it."""
+"""Picks the device to train on and a precision that suits it, and knows its memory."""
 
+import resource
+import sys
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
 import torch
 
+from hivetrain.config.hardware import HardwareSettings
+from hivetrain.devices import pick_device
 from hivetrain.errors import ConfigError
+
+_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+_FIRST_WITH_TENSOR_CORES = (7, 0)
+# The CPU's allocator and Apple's raise plain RuntimeErrors.
+_OUT_OF_MEMORY = ("can't allocate memory", "out of memory", "CUBLAS_STATUS_ALLOC_FAILED")
 
 
 @dataclass(frozen=True)
 class Hardware:
     device: torch.device
-    uses_bf16: bool
+    precision: str = "fp32"
 
     def autocast(self) -> AbstractContextManager:
         """For the forward pass. Weights and gradients stay fp32 either way."""
-        return torch.autocast(self.device.type, torch.bfloat16) if self.uses_bf16 else nullcontext()
+        return nullcontext() if self.precision == "fp32" else torch.autocast(self.device.type, _DTYPES[self.precision])
+
+    def peak_memory(self) -> str:
+        host = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+        card = torch.cuda.max_memory_allocated(self.device) if self.device.type == "cuda" else None
+        return f"{host / 1e9:.2f} GB of RAM" + ("" if card is None else f" and {card / 1e9:.2f} GB on {self.device}")
+
+    def release_memory(self) -> None:
+        if self.device.type != "cpu":
+            getattr(torch, self.device.type).empty_cache()
 
     def __str__(self) -> str:
         name = f" ({torch.cuda.get_device_name(self.device)})" if self.device.type == "cuda" else ""
-        return f"{self.device}{name} in {'bf16' if self.uses_bf16 else 'fp32'}"
+        return f"{self.device}{name} in {self.precision}"
 
 
-def pick_hardware(name: str) -> Hardware:
-    if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
-    device = torch.device(name)
-    if device.type == "mps" and not torch.backends.mps.is_available():
-        raise ConfigError("--device mps: torch finds no Apple GPU here; leave the flag out to use what there is")
+def pick_hardware(settings: HardwareSettings, local_rank: int | None = None) -> Hardware:
+    """Under torchrun, each rank takes the card of its own number."""
+    if local_rank is not None and ":" in settings.device:
+        raise ConfigError("under torchrun each rank takes its own card; drop --device, and set CUDA_VISIBLE_DEVICES")
+    device = pick_device(settings.device, "--device", local_rank or 0)
     if device.type != "cuda":
-        return Hardware(device, uses_bf16=False)
-    index, count = device.index or 0, torch.cuda.device_count()
-    if count == 0:
-        raise ConfigError(f"--device {name}: torch finds no CUDA device; install its CUDA build, or use --device cpu")
-    if index >= count:
-        raise ConfigError(f"--device {name}: the last CUDA device here is cuda:{count - 1}; choose one that exists")
-    torch.cuda.set_device(index)
+        return Hardware(device, "fp32" if settings.precision == "auto" else settings.precision)
+    torch.cuda.set_device(device)
+    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = settings.tf32
+    if settings.precision != "auto":
+        return Hardware(device, settings.precision)
     # Older cards only emulate bf16, more slowly than they run fp32.
-    return Hardware(torch.device("cuda", index), uses_bf16=torch.cuda.is_bf16_supported(including_emulation=False))
+    if torch.cuda.is_bf16_supported(including_emulation=False):
+        return Hardware(device, "bf16")
+    return Hardware(device, "fp16" if torch.cuda.get_device_capability(device) >= _FIRST_WITH_TENSOR_CORES else "fp32")
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    has_the_words = isinstance(error, RuntimeError) and any(words in str(error) for words in _OUT_OF_MEMORY)
+    return has_the_words or isinstance(error, torch.OutOfMemoryError | MemoryError)

@@ -3,17 +3,17 @@
 import logging
 from pathlib import Path
 
-from transformers import PreTrainedModel
+from torch import nn
 
 from hivetrain.checkpoints.progress import progress_at
 from hivetrain.checkpoints.store import CheckpointStore
 from hivetrain.swarm.context import RunContext
-from hivetrain.tasks import Task
+from hivetrain.tasks import LoadedTask
 
 logger = logging.getLogger(__name__)
 
 
-def keep_final_model(context: RunContext, model: PreTrainedModel, task: Task, folder: Path) -> None:
+def keep_final_model(context: RunContext, model: nn.Module, task: LoadedTask, folder: Path) -> None:
     replica = context.replica
     progress = progress_at(replica.step, replica.step - 1, context.log, context.manifest)
     saved = CheckpointStore(folder, keep=1).save(model, task.tokenizer, replica.training_state(), progress)

@@ -1,33 +1,39 @@
 """Tells the volunteer and the DHT how this trainer is doing."""
 
+import logging
 import math
 import time
-
-import torch
 
 from hivetrain.display import StepDisplay
 from hivetrain.optimizer import CollaborativeOptimizer
 from hivetrain.swarm.metrics import MetricsBoard, PeerMetrics
+from hivetrain.trainer.device import Hardware
+
+logger = logging.getLogger(__name__)
 
 # The speed is an average over about this long.
 _SPEED_SECONDS = 10.0
 
 
 class Reporter:
-    """It reports once a step, so a micro-batch costs it one addition and no wait for the device."""
+    """It reports once a step, so a micro-batch costs it only a few additions."""
 
-    _loss_sum: torch.Tensor | float
+    _loss_sum: float
     _samples: int
     _mini_steps: int
 
-    def __init__(self, optimizer: CollaborativeOptimizer, board: MetricsBoard, display: StepDisplay) -> None:
+    def __init__(
+        self, optimizer: CollaborativeOptimizer, board: MetricsBoard, display: StepDisplay, hardware: Hardware
+    ) -> None:
+        self._hardware = hardware
+        self._reports = 0
         self._optimizer, self._board, self._display = optimizer, board, display
         self._recent_samples = self._recent_seconds = 0.0
         self._start_step()
 
-    def add(self, loss: torch.Tensor, samples: int) -> None:
+    def add(self, loss: float, samples: int) -> None:
         """Count a micro-batch, after the optimizer's `step()`."""
-        self._loss_sum = self._loss_sum + loss.detach()
+        self._loss_sum += loss
         self._samples += samples
         self._mini_steps += 1
         if self._optimizer.global_step != self._step:
@@ -52,9 +58,13 @@ class Reporter:
                 step=step,
                 samples_per_second=speed,
                 samples_accumulated=self._samples,
-                loss=float(self._loss_sum),
+                loss=self._loss_sum,
                 mini_steps=self._mini_steps,
             )
         )
+        self._reports += 1
+        # By then the optimizer has made its state, and a micro-batch has run beside it.
+        if self._reports == 2:
+            logger.info("Peak memory so far: %s", self._hardware.peak_memory())
         if commit is not None:
             self._display.show(step, commit.loss, self._optimizer.committed_samples, commit.alive_peers, speed)

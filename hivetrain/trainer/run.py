@@ -1,9 +1,10 @@
 """A trainer, from joining a run to its last step."""
 
 import logging
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 
-import torch
-from transformers import PreTrainedModel
+from torch import nn
 
 from hivetrain.checkpoints.contents import load_contents
 from hivetrain.checkpoints.header import Checkpoint
@@ -14,85 +15,119 @@ from hivetrain.display import DownloadDisplay, StepDisplay
 from hivetrain.errors import ConfigError
 from hivetrain.optimizer import CollaborativeOptimizer
 from hivetrain.swarm.peer import Peer
-from hivetrain.tasks import Task
-from hivetrain.tasks.fetch import fetch_task
+from hivetrain.swarm.replica import Replica
+from hivetrain.tasks import LoadedTask
+from hivetrain.tasks.fetch import FetchedFiles, fetch_task
+from hivetrain.tasks.schedules import Ends
 from hivetrain.trainer.arrival import arrive
+from hivetrain.trainer.batch_size import BatchSize, explaining_lack_of_memory, should_search
 from hivetrain.trainer.device import Hardware, pick_hardware
+from hivetrain.trainer.engine import Computer, Engine
 from hivetrain.trainer.final_model import keep_final_model
+from hivetrain.trainer.prefetch import Prefetcher
+from hivetrain.trainer.ranks.captain import Captain
+from hivetrain.trainer.ranks.rank import follow_orders
+from hivetrain.trainer.ranks.team import Team, find_seat
 from hivetrain.trainer.reporter import Reporter
 from hivetrain.trainer.workspace import Workspace, open_workspace
 
 logger = logging.getLogger(__name__)
 
+_SECONDS_TO_WAIT_FOR_DATA = 0.25
+
 
 def train(
-    task: Task,
-    model: PreTrainedModel,
-    optimizer: CollaborativeOptimizer,
-    batch_size: int,
-    hardware: Hardware,
-    reporter: Reporter,
+    optimizer: CollaborativeOptimizer, computer: Computer, batches: Prefetcher, size: BatchSize, reporter: Reporter
 ) -> None:
     while not optimizer.finished:
-        batch = task.batch(optimizer.peer_id, optimizer.position, batch_size)
-        with hardware.autocast():
-            loss, weight = task.loss(model, batch)
-        loss.backward()
-        optimizer.step(weight=weight, loss=loss)
-        optimizer.zero_grad()
-        reporter.add(loss, batch_size)
+        if (pieces := batches.take(optimizer.position, size.samples, _SECONDS_TO_WAIT_FOR_DATA)) is None:
+            optimizer._participant.keep_up()
+        elif (result := size.backward(computer, pieces)) is not None:
+            samples = size.samples * computer.ranks
+            optimizer.step(batch_size=samples, weight=result.weight, loss=result.loss)
+            reporter.add(result.loss, samples)
 
 
 def run_trainer(arguments: TrainerArguments) -> None:
     """Join the run at `arguments.initial_peers`, and train until it ends."""
-    hardware = pick_hardware(arguments.device)
+    if (seat := find_seat()) is None and arguments.parallelism != "ddp":
+        raise ConfigError(f"--parallelism {arguments.parallelism} needs several ranks; start with torchrun")
+    hardware = pick_hardware(arguments, seat.local_rank if seat else None)
+    team = Team(seat, hardware.device) if seat else None
+    with explaining_lack_of_memory(hardware.device):
+        if team is not None and team.seat.rank:
+            follow_orders(team, hardware, arguments)
+        else:
+            _be_the_peer(arguments, hardware, team)
+    # Not after an error, when it would wait for ranks that are waiting for this one.
+    if team is not None:
+        team.close()
+
+
+def _be_the_peer(arguments: TrainerArguments, hardware: Hardware, team: Team | None) -> None:
     with open_workspace(arguments) as workspace:
         checkpoint = None
         if arguments.resume_from is not None:
             checkpoint = fetch_checkpoint(arguments.resume_from, workspace.files)
         with arrive(arguments, workspace) as peer:
-            task = fetch_task(peer, workspace.files)
-            batch_size = arguments.batch_size_per_step or task.job.batch_size_per_step
-            try:
-                _take_part(peer, task, checkpoint, batch_size, hardware, workspace)
-            except torch.OutOfMemoryError:
-                raise ConfigError(
-                    f"{hardware.device} ran out of memory; lower --batch_size_per_step, or choose another --device"
-                ) from None
+            files = FetchedFiles(peer, workspace.files, arguments)
+            with closing(files.cache):
+                task = fetch_task(peer, files, arguments.task)
+                _Trainer(arguments, peer, task, hardware).take_part(checkpoint, team, workspace)
 
 
-def _take_part(
-    peer: Peer, task: Task, checkpoint: Checkpoint | None, batch_size: int, hardware: Hardware, workspace: Workspace
-) -> None:
-    run = peer.run_settings()
-    model = task.build_model(initial_weights=False)
-    # In a list, so that it is freed once it has been loaded.
-    states = [load_contents(checkpoint, model) if checkpoint else None]
-    torch.nn.Module.to(model, hardware.device)
-    inner = task.build_optimizer(model)
-    board = peer.open_metrics(run.run_id)
-    logger.info("Joining %s: %s parameters, on %s", quote(run.run_id), f"{model.num_parameters():,}", hardware)
+class _Trainer:
+    def __init__(self, arguments: TrainerArguments, peer: Peer, task: LoadedTask, hardware: Hardware) -> None:
+        self._arguments, self._peer, self._task, self._hardware = arguments, peer, task, hardware
+        self._model = task.build_model(initial_weights=False)
+        self._size = BatchSize(arguments.batch_size_per_step or task.job.batch_size_per_step, hardware.device)
 
-    def max_steps() -> int | None:
-        return peer.run_settings().max_steps
-
-    with DownloadDisplay("the model") as download:
-        optimizer = CollaborativeOptimizer.from_peer(
-            peer,
-            inner,
-            model=model,
-            scheduler=task.build_scheduler(inner, max_steps),
-            batch_size_per_step=batch_size,
-            on_download=download.show,
-            checkpoint_state=states.pop(),
+    def take_part(self, checkpoint: Checkpoint | None, team: Team | None, workspace: Workspace) -> None:
+        peer, run = self._peer, self._peer.run_settings()
+        # In a list, so that it is freed once it has been loaded.
+        states = [load_contents(checkpoint, self._model) if checkpoint else None]
+        replica, board = self._build_replica(), peer.open_metrics(run.run_id)
+        trained = f"{replica.blueprint().trained_values:,}"
+        where = f"{team.seat.ranks} ranks under {self._arguments.parallelism}, the first " if team else ""
+        logger.info("Joining %s: %s parameters to train, on %s%s", quote(run.run_id), trained, where, self._hardware)
+        with self._computer(replica, team) as computer:
+            with DownloadDisplay("the model") as download:
+                optimizer = CollaborativeOptimizer.from_peer(
+                    peer, replica, on_download=download.show, checkpoint_state=states.pop()
+                )
+            with (
+                optimizer,
+                StepDisplay(lambda: peer.run_settings().expected_steps) as display,
+                closing(Prefetcher(self._task, optimizer.peer_id, computer.ranks)) as batches,
+            ):
+                logger.info("Joined at step %d as %s", optimizer.global_step, optimizer.peer_id)
+                if optimizer.global_step == 0 and run.min_peers > 1:
+                    logger.info("The first step waits until %d trainers have joined", run.min_peers)
+                train(optimizer, computer, batches, self._size, Reporter(optimizer, board, display, self._hardware))
+                if (context := optimizer._participant.context).leads:
+                    keep_final_model(context, self._model, self._task, workspace.checkpoints)
+        logger.info("Peak memory: %s", self._hardware.peak_memory())
+        logger.info(
+            "The run ended at step %d, with %d samples from here", optimizer.global_step, optimizer.committed_samples
         )
-    with optimizer, StepDisplay(max_steps) as display:
-        logger.info("Joined at step %d as %s", optimizer.global_step, optimizer.peer_id)
-        if optimizer.global_step == 0 and run.min_peers > 1:
-            logger.info("The first step waits until %d trainers have joined", run.min_peers)
-        train(task, model, optimizer, batch_size, hardware, Reporter(optimizer, board, display))
-        if (context := optimizer._participant.context).leads:
-            keep_final_model(context, model, task, workspace.checkpoints)
-    logger.info(
-        "The run ended at step %d, with %d samples from here", optimizer.global_step, optimizer.committed_samples
-    )
+
+    def _build_replica(self) -> Replica:
+        task, model, is_whole = self._task, self._model, self._arguments.parallelism == "ddp"
+        if is_whole:
+            nn.Module.to(model, self._hardware.device)
+        inner = task.build_optimizer(model)
+        scheduler = task.build_scheduler(inner, lambda: Ends.of(self._peer.run_settings()))
+        return Replica(inner, task.shared_part(model), scheduler, self._arguments.offload_optimizer and is_whole)
+
+    @contextmanager
+    def _computer(self, replica: Replica, team: Team | None) -> Iterator[Computer]:
+        arguments, task, hardware, run = self._arguments, self._task, self._hardware, self._peer.run_settings()
+        captain = team and Captain(team, task, self._model, replica, hardware, arguments, run.steps_locally)
+        engine = captain.engine if captain else Engine(task, self._model, hardware, arguments)
+        computer: Computer = captain or engine
+        searches = should_search(arguments.find_batch_size, arguments.batch_size_per_step, hardware.device)
+        if searches and arguments.parallelism == "ddp":
+            self._size.search(engine, task, run, computer.ranks, arguments.offload_optimizer)
+        yield computer
+        if captain:
+            captain.dismiss()

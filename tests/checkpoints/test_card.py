@@ -8,7 +8,7 @@ from hivetrain.checkpoints.header import Progress
 
 def card_of(**fields):
     defaults = {"run_id": "run", "step": 40, "commit_hash": "1234", "loss": 2.5, "contributors": {}}
-    return ModelCard(model_card(Progress(**defaults | fields)))
+    return ModelCard(model_card(Progress(**defaults | fields), ["config.json", "tokenizer_config.json"]))
 
 
 def test_states_step_loss_and_contributors_by_rank():

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from arguments import CoordinatorArguments, TrainerArguments, parse_arguments
-from hivetrain.config.arguments import DemoArguments
+from hivetrain.config.arguments import DemoArguments, PrepareArguments
 from hivetrain.errors import ConfigError
 
 ROOT = Path(__file__).parents[2]
@@ -119,6 +119,25 @@ def test_yaml_as_people_write_it(from_yaml, encoding):
     assert arguments.model == {"model_type": "llama", "rms_norm_eps": 1e-5, "hidden_size": 64}
 
 
+def test_numbers_and_tabs_as_people_write_them(from_yaml):
+    text = "run_id:\ttest\ntarget_batch_size: 10_000\nmax_tokens: 1e9\t# a billion\nmodel:\n\tmodel_type: llama\n"
+    arguments = from_yaml(text)
+    assert (arguments.target_batch_size, arguments.max_tokens) == (10_000, 10**9)
+    assert (arguments.run_id, arguments.model) == ("test", {"model_type": "llama"})
+
+
+@pytest.mark.parametrize("config", sorted(ROOT.glob("configs/*.yaml")), ids=lambda path: path.name)
+def test_every_config_is_valid_and_ends(config):
+    assert parse_arguments(CoordinatorArguments, ["--config", str(config)]).run_settings().expected_steps
+
+
+def test_albert_large_has_the_known_recipe():
+    recipe = {"optimizer": "lamb", "learning_rate": 0.00176, "weight_decay": 0.01, "clamp_value": 10000, "debias": True}
+    recipe |= {"warmup_steps": 5000, "target_batch_size": 4096, "sequence_length": 512, "task": "albert"}
+    arguments = parse_arguments(CoordinatorArguments, ["--config", str(ROOT / "configs/albert-large.yaml")])
+    assert arguments.model_dump(include=set(recipe)) == recipe
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [
@@ -149,4 +168,8 @@ def test_the_demos_default_is_the_tiny_config():
 
 def test_every_setting_is_documented():
     documented = set(re.findall(r"`(\w+)`", (ROOT / "docs/settings.md").read_text()))
-    assert {*DemoArguments.model_fields, *TrainerArguments.model_fields} - documented == set()
+    assert {
+        *DemoArguments.model_fields,
+        *TrainerArguments.model_fields,
+        *PrepareArguments.model_fields,
+    } - documented == set()

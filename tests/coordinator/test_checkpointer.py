@@ -6,12 +6,13 @@ import pytest
 from hivetrain.config.arguments import CoordinatorArguments
 from hivetrain.coordinator.checkpointer import Checkpointer
 from hivetrain.coordinator.publisher import Publisher
-from hivetrain.coordinator.saved_model import SavedModel
+from hivetrain.coordinator.saved_model import TaskModel
 from hivetrain.errors import CheckpointError, ConfigError, MismatchError
 from hivetrain.network.identity import KeyFile
 from hivetrain.protocol.commit import Commit, Entry, Share
 from hivetrain.swarm.commit_log import CommitLog
 from hivetrain.tasks import load_task, prepare_job
+from hivetrain.tasks.schedules import Ends
 from tests.support.checkpoints import full_disk, names_in
 from tests.support.jobs import SMALL_LLAMA
 
@@ -30,7 +31,7 @@ class Run(contextlib.ExitStack):
         arguments = CoordinatorArguments.parse(run | {"save_checkpoint_step_interval": 2} | settings)
         self.publisher = Publisher(arguments, self.folder)
         task = load_task(*prepare_job(arguments.job_settings(), self.root / "files"))
-        saved = SavedModel(task, None, initial_weights=True)
+        saved = TaskModel(task, Ends, initial_weights=True)
         if newest := self.publisher.store.newest():
             saved.load(newest)
         self.replica = saved.replica

@@ -5,12 +5,14 @@ import re
 
 import pytest
 
+from hivetrain.config.arguments import CacheSettings
 from hivetrain.config.peer import PeerSettings
 from hivetrain.coordinator.divergence import Divergences
 from hivetrain.errors import SyncError
 from hivetrain.optimizer import CollaborativeOptimizer
 from hivetrain.swarm.peer import Peer
-from hivetrain.tasks.fetch import fetch_task
+from hivetrain.swarm.replica import Replica
+from hivetrain.tasks.fetch import FetchedFiles, fetch_task
 from tests.support.checkpoints import names_in
 from tests.support.fake_hub import REPO, FakeHub
 from tests.support.organiser import next_step
@@ -86,14 +88,14 @@ def test_a_trainer_that_alone_yields_nan_cannot_cause_a_rollback(organiser, swar
     coordinator = organiser.coordinator(*SAVING)
     peer = swarm.enter_context(Peer(PeerSettings(initial_peers=[organiser.address], client_mode=True)))
     peer.find_run()
-    task = fetch_task(peer, organiser.root / "files")
+    task = fetch_task(peer, FetchedFiles(peer, organiser.root / "files", CacheSettings()))
     model = task.build_model(initial_weights=False)
     inner = task.build_optimizer(model)
-    with CollaborativeOptimizer.from_peer(peer, inner, model=model, scheduler=None, batch_size_per_step=16) as opt:
+    with CollaborativeOptimizer.from_peer(peer, Replica(inner, model)) as opt:
 
         def micro_batch(poison):
             (task.loss(model, task.batch("sick", opt.position, 16))[0] * poison).backward()
-            opt.step()
+            opt.step(batch_size=16)
 
         micro_batch(1)
         for _ in range(5):

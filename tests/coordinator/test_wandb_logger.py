@@ -1,10 +1,7 @@
-import sys
-
 import pytest
 
 from hivetrain.coordinator.step_metrics import StepMetrics
-from hivetrain.coordinator.wandb_logger import WandbLogger, require_wandb
-from hivetrain.errors import ConfigError
+from hivetrain.coordinator.wandb_logger import WandbLogger
 from tests.support.wandb_files import offline_runs
 
 FIRST = StepMetrics(1, 2.5, 64, 3, 1000, 0.001, None)
@@ -39,11 +36,5 @@ def test_a_failure_is_one_warning(tmp_path, caplog):
     logger = WandbLogger("a/name/that/wandb/refuses", "my-run", "QmCoordinator", tmp_path)
     logger.log(FIRST)
     logger.close()
-    logger.log(SECOND)
+    logger.log_scores(2, {})
     assert caplog.text.count("W&B logging stopped") == 1
-
-
-def test_a_missing_package_is_named_with_its_install_command(monkeypatch):
-    with monkeypatch.context() as patch, pytest.raises(ConfigError, match="pip install wandb"):
-        patch.setitem(sys.modules, "wandb", None)
-        require_wandb()

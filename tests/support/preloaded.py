@@ -14,7 +14,7 @@ _clock_offset = 0.0
 time.time = lambda: _true_time() + _clock_offset
 
 os.environ.setdefault("HIVEMIND_LOGLEVEL", "WARNING")
-for name in ("hivetrain.cli", "hivetrain.coordinator.lead", "hivetrain.trainer.run"):
+for name in ("hivetrain.cli", "hivetrain.coordinator.lead", "hivetrain.trainer.run", "hivetrain.baseline"):
     importlib.import_module(name)
 importlib.import_module("transformers.models.llama.modeling_llama")
 
@@ -28,7 +28,17 @@ def _once_the_leader_is_lost(run):
     return stalled
 
 
-def run_command(words, log_path, clock_offset=0, host=None, hub_url=None, stall_downloads=False, environment=()):
+def run_command(
+    words,
+    log_path,
+    clock_offset=0,
+    host=None,
+    hub_url=None,
+    stall_downloads=False,
+    environment=(),
+    dataset_hub=None,
+    cwd=None,
+):
     global _clock_offset
     _clock_offset = clock_offset
     os.environ.update(environment)
@@ -37,6 +47,12 @@ def run_command(words, log_path, clock_offset=0, host=None, hub_url=None, stall_
     if hub_url is not None:
         vars(importlib.import_module("huggingface_hub.constants")).update(client_constants(hub_url))
         os.environ["HF_TOKEN"] = TOKEN
+    if dataset_hub is not None:
+        from tests.support.dataset_hub import point_clients_at
+
+        point_clients_at(dataset_hub, log_path.with_suffix(".cache"), setattr)
+    if cwd is not None:
+        os.chdir(cwd)
     if stall_downloads:
         download = sys.modules["hivetrain.swarm.snapshots"].SnapshotDownload
         download.run = _once_the_leader_is_lost(download.run)

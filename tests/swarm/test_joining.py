@@ -192,13 +192,13 @@ def test_members_hear_when_the_founder_closes_early(swarm):
 def test_files_are_served_by_hash_and_checked(swarm, tmp_path):
     founder = swarm.add().participant.context.peer
     (source := tmp_path / "text").write_bytes(bytes(range(256)) * 10_000)
-    ref = founder.share_file(source)
+    ref = founder.files.share(source)
     joiner = open_peer(swarm, initial_peers=founder.addresses)
-    joiner.fetch_file(ref, tmp_path / "got" / "text")
+    joiner.files.fetch(ref, tmp_path / "got" / "text")
     assert (tmp_path / "got" / "text").read_bytes() == source.read_bytes()
     source.write_bytes(bytes(ref.size))
     with pytest.raises(NetworkError, match="other bytes than the run names"):
-        joiner.fetch_file(ref, tmp_path / "got" / "changed")
+        joiner.files.fetch(ref, tmp_path / "got" / "changed")
     assert [path.name for path in (tmp_path / "got").iterdir()] == ["text"]
 
 

@@ -1,8 +1,11 @@
+import math
+
 import pytest
 import torch
 
 from hivetrain.errors import ConfigError, MismatchError
 from hivetrain.tasks import load_task, prepare_job
+from hivetrain.tasks.schedules import Ends
 from tests.support.jobs import SMALL_LLAMA, small_settings, small_task
 
 MODELS = [
@@ -33,13 +36,33 @@ def test_the_loss_is_the_one_that_transformers_computes(tmp_path, config):
     assert weight == 3 * 16
 
 
+def test_padding_is_in_neither_the_loss_nor_the_weight(tmp_path):
+    (tmp_path / "lines.txt").write_text("".join("b" + "z" * (number % 30) + "\n" for number in range(300)))
+    task = small_task(tmp_path, data=tmp_path / "lines.txt", split_text="lines", packing=False)
+    model = task.build_model(True)
+    loss, weight = task.loss(model, task.batch("a", 0, 12))
+    alone = [task.batch("a", index, 1) for index in range(12)]
+    assert len({row.numel() for row in alone}) > 3
+    assert weight == sum(row.numel() - 1 for row in alone)
+    torch.testing.assert_close(loss * weight, sum(model(row, labels=row).loss * (row.numel() - 1) for row in alone))
+
+
+def test_perplexity_is_that_of_the_held_out_loss(tmp_path):
+    task = small_task(tmp_path)
+    scores = task.evaluate(task.build_model(True), 8)
+    assert scores == {
+        "loss": pytest.approx(math.log(256), rel=0.02),
+        "perplexity": pytest.approx(math.exp(scores["loss"])),
+    }
+
+
 @pytest.mark.parametrize(("optimizer", "rate"), [("adamw", 0.02), ("lamb", 0.1), ("sgd", 0.3)])
 def test_each_optimizer_learns_a_text_and_writes_it(tmp_path, optimizer, rate):
     (tmp_path / "text.txt").write_text("The bug flys. " * 200)
     task = small_task(tmp_path, data=tmp_path / "text.txt", optimizer=optimizer, learning_rate=rate, warmup_steps=5)
     model = task.build_model(True)
     inner = task.build_optimizer(model)
-    scheduler = task.build_scheduler(inner, 100)
+    scheduler = task.build_scheduler(inner, lambda: Ends(100))
     assert task.held_out_loss(model) > 5
     for step in range(100):
         task.loss(model, task.batch("a", 8 * step, 8))[0].backward()
@@ -74,7 +97,7 @@ def test_a_run_cannot_name_code(tmp_path, extra):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"version": 2}, "version 2"),
+        ({"version": 3}, "version 3"),
         ({"task": "theirs:Task"}, "task"),
         ({"optimizer": "theirs.Optimizer"}, "optimizer"),
         ({"sequence_length": -1}, "sequence_length"),
@@ -91,4 +114,4 @@ def test_a_job_that_cannot_be_followed_is_refused(tmp_path, changes, message):
 
 def test_a_library_run_has_no_task():
     with pytest.raises(MismatchError, match="their script"):
-        load_task({}, {})
+        load_task({}, None)

@@ -4,29 +4,13 @@ from pathlib import Path
 
 import pytest
 import torch
-from tokenizers import ByteLevelBPETokenizer
-from transformers import AutoTokenizer, GPT2Config, GPT2LMHeadModel, PreTrainedTokenizerFast
+from transformers import AutoTokenizer, GPT2Config, GPT2LMHeadModel
 
 from hivetrain.config.arguments import CoordinatorArguments
 from hivetrain.config.sources import parse_arguments
 from hivetrain.errors import ConfigError
 from hivetrain.tasks import load_task, prepare_job
-from tests.support.jobs import SMALL_LLAMA, small_settings, small_task
-
-TEXT = "Bees dance to tell the hive where the flowers are, and the caf\xe9 sells their honey.\n" * 40
-
-
-@pytest.fixture
-def pretrained(tmp_path):
-    """A folder with a small GPT-2 in bf16 and its own tokenizer."""
-    trained = ByteLevelBPETokenizer()
-    trained.train_from_iterator([TEXT], vocab_size=300, special_tokens=["<end>"], show_progress=False)
-    trained.save(str(tmp_path / "trained.json"))
-    folder = tmp_path / "pretrained"
-    PreTrainedTokenizerFast(tokenizer_file=str(tmp_path / "trained.json"), eos_token="<end>").save_pretrained(folder)
-    config = GPT2Config(vocab_size=300, n_embd=16, n_layer=1, n_head=2, n_positions=32, bos_token_id=0, eos_token_id=0)
-    GPT2LMHeadModel(config).bfloat16().save_pretrained(folder)
-    return folder
+from tests.support.jobs import SMALL_GPT2, SMALL_LLAMA, TEXT, small_settings, small_task
 
 
 @pytest.mark.parametrize("config", sorted(Path(__file__).parents[2].glob("configs/tiny*.yaml")), ids=lambda p: p.name)
@@ -35,28 +19,54 @@ def test_the_tiny_configs_have_the_reference_model(tmp_path, config):
     assert load_task(*prepare_job(settings, tmp_path)).build_model(True).num_parameters() == 492_160
 
 
-def test_a_restart_gives_the_same_job_and_files(tmp_path):
-    job, files = prepare_job(small_settings(), tmp_path)
-    content = files["text"].read_bytes()
-    files["text"].write_text("damaged")
-    assert prepare_job(small_settings(), tmp_path) == (json.loads(json.dumps(job, allow_nan=False)), files)
-    assert files["text"].read_bytes() == content
+def stored(files):
+    return {path.name: path.read_bytes() for path in files.folder.iterdir() if path.is_file()}
+
+
+def test_a_restart_gives_the_same_job_and_mends_its_files(tmp_path):
+    (tmp_path / "text.txt").write_text(TEXT)
+    settings = small_settings(data=tmp_path / "text.txt")
+    job, files = prepare_job(settings, tmp_path / "run")
+    before = stored(files)
+    for path in [files.path("index"), *files.folder.glob("*.shard")]:
+        path.write_text("damaged")
+    again, files = prepare_job(settings, tmp_path / "run")
+    assert (again, stored(files)) == (json.loads(json.dumps(job, allow_nan=False)), before)
+
+
+def test_a_restart_does_not_tokenise_again(tmp_path, monkeypatch):
+    (tmp_path / "text.txt").write_text(TEXT)
+    first = prepare_job(settings := small_settings(data=tmp_path / "text.txt"), tmp_path / "run")[1].paths
+    monkeypatch.delattr("hivetrain.data.sharding.shard_corpus")
+    assert prepare_job(settings, tmp_path / "run")[1].paths == first
 
 
 def test_another_text_leaves_the_earlier_copy(tmp_path):
     source = tmp_path / "text.txt"
     source.write_text(TEXT)
-    _, first = prepare_job(small_settings(data=source), tmp_path / "run")
+    first = stored(prepare_job(small_settings(data=source), tmp_path / "run")[1])
     source.write_text(TEXT.upper())
-    _, second = prepare_job(small_settings(data=source), tmp_path / "run")
-    assert (first["text"].read_text(), second["text"].read_text()) == (TEXT, TEXT.upper())
+    assert stored(prepare_job(small_settings(data=source), tmp_path / "run")[1]).items() > first.items()
 
 
-def test_a_windows_file_gives_the_same_copy(tmp_path):
-    (tmp_path / "unix.txt").write_bytes(TEXT.encode())
-    (tmp_path / "windows.txt").write_bytes(TEXT.replace("\n", "\r\n").encode("utf-16"))
-    unix, windows = (prepare_job(small_settings(data=path), tmp_path / "run") for path in tmp_path.glob("*.txt"))
-    assert unix == windows
+@pytest.mark.parametrize("tied", [True, False])
+def test_a_new_models_embeddings_are_tied_on_request(tmp_path, tied):
+    model = small_task(tmp_path, tie_embeddings=tied).build_model(True)
+    assert (model.lm_head.weight is model.get_input_embeddings().weight) == tied
+
+
+@pytest.mark.parametrize(
+    ("model", "inner", "outputs"),
+    [
+        (SMALL_LLAMA | {"hidden_size": 128, "num_hidden_layers": 4}, "q_proj", ["o_proj", "down_proj"]),
+        (SMALL_GPT2 | {"n_embd": 128, "n_layer": 4}, "c_attn", ["attn.c_proj", "mlp.c_proj"]),
+    ],
+)
+def test_gpt_neox_draws_small_weights_and_wangs_for_the_residual_stream(tmp_path, model, inner, outputs):
+    weights = small_task(tmp_path, model=model, initialization="gpt_neox").build_model(True).state_dict()
+    for ending, wanted in [(inner, (2 / 5 / 128) ** 0.5), *((each, 2 / 4 / 128**0.5) for each in outputs)]:
+        spreads = [weight.std().item() for name, weight in weights.items() if name.endswith(f"{ending}.weight")]
+        assert spreads == pytest.approx([wanted] * 4, rel=0.05)
 
 
 def test_a_pretrained_model_starts_from_its_weights_in_fp32(tmp_path, pretrained):

@@ -1,29 +1,31 @@
 import pytest
 import torch
 
+from hivetrain.config.hardware import HardwareSettings
 from hivetrain.errors import ConfigError
-from hivetrain.trainer.device import Hardware, pick_hardware
-from tests.support.jobs import small_task
+from hivetrain.trainer.device import pick_hardware
 
 
 def test_a_device_that_is_not_there_is_refused():
     with pytest.raises(ConfigError, match="--device cuda:99"):
-        pick_hardware("cuda:99")
+        pick_hardware(HardwareSettings(device="cuda:99"))
 
 
-def test_the_cpu_trains_in_fp32():
-    assert str(pick_hardware("cpu")) == "cpu in fp32"
+def test_the_cpu_trains_in_fp32_unless_told_otherwise():
+    assert str(pick_hardware(HardwareSettings(device="cpu"))) == "cpu in fp32"
+    assert str(pick_hardware(HardwareSettings(device="cpu", precision="bf16"))) == "cpu in bf16"
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
-def test_bf16_changes_the_loss_slightly_and_leaves_gradients_fp32(tmp_path, device):
-    hardware = Hardware(pick_hardware(device).device, uses_bf16=True)
-    task = small_task(tmp_path)
-    model, batch = task.build_model(True).to(hardware.device), task.batch("a", 0, 4)
-    exact, _ = task.loss(model, batch)
-    with hardware.autocast():
-        loss, _ = task.loss(model, batch)
-    loss.backward()
-    task.build_optimizer(model).step()
-    assert 0 < abs(loss.item() - exact.item()) < 0.05
-    assert {parameter.grad.dtype for parameter in model.parameters()} == {torch.float32}
+def test_ranks_cannot_all_be_sent_to_one_card():
+    with pytest.raises(ConfigError, match="CUDA_VISIBLE_DEVICES"):
+        pick_hardware(HardwareSettings(device="cuda:0"), local_rank=1)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("allowed", [True, False])
+def test_tf32_changes_a_product_only_if_it_is_allowed(allowed):
+    hardware = pick_hardware(HardwareSettings(tf32=allowed))
+    matrix = torch.randn(512, 512, device=hardware.device)
+    error = (matrix @ matrix - matrix.double() @ matrix.double()).abs().max()
+    assert (error > 1e-3) == (allowed and torch.cuda.get_device_capability() >= (8, 0))
+    assert "GB on cuda" in hardware.peak_memory()

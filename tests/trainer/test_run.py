@@ -40,3 +40,19 @@ def test_volunteers_need_only_the_address(tmp_path):
     own = [int(each.expect(r"ended at step 30, with (\d+) samples")[1]) for each in (restarted, other)]
     assert sum(own) == sum(step["samples"] for step in steps)
     assert own[0] % 4 == 0 and own[1] % 3 == 0
+
+
+def test_trainers_of_every_precision_stay_one_replica_and_say_what_memory_they_took(organiser):
+    coordinator = organiser.coordinator("--max_steps=30", "--min_peers=3", "--target_batch_size=48")
+    kinds = {"fp16": "--gradient_checkpointing", "bf16": "--offload_optimizer", "fp32": "--find_batch_size"}
+    trainers = [organiser.trainer(name, f"--precision={name}", flag, wait=False) for name, flag in kinds.items()]
+    assert {command.wait() for command in (*trainers, coordinator)} == {0}
+    assert len(organiser.progress(30).contributors) == 3
+    for trainer, name in zip(trainers, kinds, strict=True):
+        assert (
+            f"cpu in {name}" in trainer.output
+            and "state again" not in trainer.output
+            and "finite" not in trainer.output
+        )
+        assert 0.1 < float(trainer.expect(r"Peak memory: ([\d.]+) GB of RAM")[1]) < 10
+    assert organiser.metrics()[-1]["eval_loss"] < 2.5

@@ -1,0 +1,75 @@
+"""Decides which steps are evaluated, and takes their scores to the metrics and to the choice of the best checkpoint."""
+
+import functools
+import logging
+
+from hivetrain.config.output import OutputSettings
+from hivetrain.coordinator.evaluator import Evaluator
+from hivetrain.coordinator.publisher import Publisher
+from hivetrain.coordinator.reporter import Reporter
+from hivetrain.coordinator.saved_model import SavedModel
+from hivetrain.devices import pick_device
+
+logger = logging.getLogger(__name__)
+
+
+class Scoring:
+    """Call it between steps, and `realign` first."""
+
+    def __init__(self, saved: SavedModel, settings: OutputSettings, reporter: Reporter, publisher: Publisher) -> None:
+        self._replica, self._reporter, self._publisher = saved.replica, reporter, publisher
+        self._interval = settings.eval_interval or (
+            0 if settings.store_checkpoints else settings.save_checkpoint_step_interval
+        )
+        self._evaluator: Evaluator | None = None
+        if saved.evaluate is not None and settings.eval_interval != 0:
+            evaluate = functools.partial(saved.evaluate, max_samples=settings.eval_samples)
+            self._evaluator = Evaluator(saved.model, evaluate, pick_device(settings.eval_device, "--eval_device"))
+        self._started_step = 0
+        self._has_skipped = False
+
+    def realign(self) -> None:
+        """When the replica has moved other than by a step: `abandon`, bring the metrics there, and then call this."""
+        losses = self._publisher.store.held_out_losses = {**self._reporter.held_out_losses()}
+        self._started_step = max(losses, default=0)
+
+    def is_due(self) -> bool:
+        return bool(self._interval) and self._replica.step // self._interval > self._started_step // self._interval
+
+    def start(self) -> bool:
+        """Score the replica's step, unless that is done or an earlier one is being scored. Tells whether it began."""
+        step = self._replica.step
+        self.poll()
+        if self._evaluator is None or step == self._started_step:
+            return False
+        if not self._evaluator.is_busy:
+            self._started_step, self._publisher.store.held_out_losses[step] = step, None
+            self._evaluator.start(step)
+            return True
+        if not self._has_skipped:
+            self._has_skipped = True
+            logger.info("Evaluation is slower than the run, so it skips steps; see --eval_samples and --eval_device")
+        return False
+
+    def poll(self, timeout: float = 0.0) -> bool:
+        """Record the scores, if they have come. Tells whether some are still to come."""
+        if self._evaluator is not None and (evaluation := self._evaluator.take(timeout)) is not None:
+            self._reporter.report_scores(evaluation.step, evaluation.scores)
+            losses = self._publisher.store.held_out_losses
+            losses[evaluation.step] = evaluation.scores.get("loss")
+            self._forget_awaited()
+            self._publisher.tidy()
+        return self._evaluator is not None and self._evaluator.is_busy
+
+    def _forget_awaited(self) -> None:
+        store = self._publisher.store
+        store.held_out_losses = {step: loss for step, loss in store.held_out_losses.items() if loss is not None}
+
+    def abandon(self) -> None:
+        if self._evaluator is not None:
+            self._evaluator.abandon()
+            self._forget_awaited()
+
+    def close(self) -> None:
+        if self._evaluator is not None:
+            self._evaluator.close()

@@ -1,0 +1,25 @@
+"""The heavy packages that only some runs need."""
+
+import importlib.util
+
+from hivetrain.errors import ConfigError
+
+# By module: its package, and the extra of hivetrain that holds it.
+_PACKAGES = {
+    "accelerate": ("accelerate", "trainer"),
+    "datasets": ("datasets", "data"),
+    "lightning": ("lightning", "lightning"),
+    "peft": ("peft", "lora"),
+    "PIL": ("pillow", "data"),
+    "pyarrow": ("pyarrow", "data"),
+    "wandb": ("wandb", "wandb"),
+}
+
+
+def require(module: str, purpose: str) -> None:
+    """Raise a ConfigError with the command that installs `module`, if it is missing."""
+    if importlib.util.find_spec(module) is None:
+        package, extra = _PACKAGES[module]
+        raise ConfigError(
+            f'{purpose} needs the {package} package: pip install {package} (or, in a clone, pip install ".[{extra}]")'
+        )

@@ -1,0 +1,131 @@
+"""What trainers and coordinators need of any task."""
+
+import math
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim.lr_scheduler import LRScheduler
+from transformers import PreTrainedTokenizerFast
+
+from hivetrain.data.files import RunFiles
+from hivetrain.tasks import optimizers, schedules
+from hivetrain.tasks.job import Job
+
+# Tensors, alone or in tuples, lists and dicts.
+Batch = Any
+# A mean, and its denominator.
+Loss = tuple[torch.Tensor, torch.Tensor | float]
+Scores = dict[str, float]
+
+_LARGEST_EXPONENT = 700
+
+
+class LoadedTask(ABC):
+    """Only `open_data`, `build_model` and what gives samples read the run's files, which most ranks of a peer lack."""
+
+    # Whether `architecture` can run with no memory behind it.
+    builds_on_meta = True
+    # Whether the seed alone is known to decide the initial weights.
+    is_reproducible = True
+
+    def __init__(self, job: Job, files: RunFiles) -> None:
+        self.job, self.files = job, files
+
+    @property
+    def tokenizer(self) -> PreTrainedTokenizerFast | None:
+        return None
+
+    def open_data(self) -> None:  # noqa: B027
+        """Raise a ConfigError now, if the data cannot be used or does not fit the model."""
+
+    @abstractmethod
+    def architecture(self) -> nn.Module:
+        """The model with any weights, on torch's default device."""
+
+    def build_model(self, initial_weights: bool) -> nn.Module:
+        """On the CPU, in training mode.
+
+        With `initial_weights` it has the run's step 0, the same at every call. Without, it waits for the run's weights.
+        """
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(self.job.seed)
+            return self._build(initial_weights).train()
+
+    def _build(self, initial_weights: bool) -> nn.Module:
+        return self.architecture()
+
+    def shared_part(self, model: nn.Module) -> nn.Module | None:
+        """None if only the optimizer's parameters travel."""
+        return model
+
+    def build_optimizer(self, model: nn.Module) -> torch.optim.Optimizer:
+        """Call it once the model is on its device."""
+        return optimizers.build_optimizer(model, self.job)
+
+    def build_scheduler(self, optimizer: torch.optim.Optimizer, ends: Callable[[], schedules.Ends]) -> LRScheduler:
+        return schedules.build_scheduler(optimizer, self.job, ends)
+
+    @abstractmethod
+    def batch(self, peer_id: str, position: int, size: int) -> Batch:
+        """Samples `position` to `position + size` of a peer. Each depends on the seed, the peer and its index alone."""
+
+    def any_batch(self) -> Batch:
+        """A small one, that needs no download."""
+        return self.batch("coordinator", 0, 1)
+
+    @abstractmethod
+    def loss(self, model: nn.Module, batch: Batch) -> Loss:
+        """The batch is on the model's device."""
+
+    @abstractmethod
+    def evaluate(self, model: nn.Module, max_samples: int | None) -> Scores:
+        """On data that nobody trains on. Empty if the task has none."""
+
+    def held_out_loss(self, model: nn.Module, max_samples: int | None = 2048) -> float:
+        return self.evaluate(model, max_samples)["loss"]
+
+
+def mean_scores(
+    model: nn.Module, batches: Iterable[Batch], measure: Callable[[nn.Module, Batch], tuple[Mapping[str, Any], Any]]
+) -> Scores:
+    """`measure` gives a batch's means and their weight. A `log_perplexity` comes out as a `perplexity`."""
+    device = next(model.parameters()).device
+    sums: dict[str, float] = defaultdict(float)
+    total = 0.0
+    with evaluating(model):
+        for batch in batches:
+            means, weight = measure(model, to_device(batch, device))
+            total += float(weight)
+            for name, mean in means.items():
+                sums[name] += float(mean) * float(weight)
+    scores = {name: value / total for name, value in sums.items()} if total else {}
+    if "log_perplexity" in scores:
+        scores["perplexity"] = math.exp(min(scores.pop("log_perplexity"), _LARGEST_EXPONENT))
+    return scores
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    was_training = model.training
+    model.eval()
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        model.train(was_training)
+
+
+def to_device(batch: Batch, device: torch.device) -> Batch:
+    if isinstance(batch, torch.Tensor):
+        return batch.to(device, non_blocking=device.type == "cuda")
+    if isinstance(batch, Mapping):
+        return {key: to_device(value, device) for key, value in batch.items()}
+    if isinstance(batch, tuple | list):
+        moved = [to_device(item, device) for item in batch]
+        return getattr(batch, "_make", type(batch))(moved)
+    return batch

@@ -1,0 +1,105 @@
+"""Finds the organiser's language model, and writes its config so that it means the same on every machine."""
+
+import difflib
+import inspect
+import json
+from pathlib import Path
+from typing import Any
+
+from blake3 import blake3
+from huggingface_hub import hf_hub_download
+from transformers import PreTrainedTokenizerFast
+
+from hivetrain.config.base import did_you_mean, quote
+from hivetrain.config.job import JobSettings
+from hivetrain.config.text_files import read_text
+from hivetrain.errors import ConfigError
+from hivetrain.tasks.job import Pretrained
+from hivetrain.tasks.model_config import CAUSAL, Head, blaming_the_model, build_config, config_class, portable
+
+# Older spellings, which transformers converts but no config class declares.
+_LEGACY_KEYS = {"model_type", "rope_theta", "rope_scaling", "partial_rotary_factor", "tie_word_embeddings"}
+
+
+def find_model(settings: JobSettings, head: Head) -> tuple[dict[str, Any], Pretrained | None]:
+    if settings.model_config_path:
+        values = _read_json(_find_config(settings.model_config_path, settings.model_revision))
+        if Path(settings.model_config_path).exists():
+            _check_keys(values, head, only_misspelt=True)
+        return values, None
+    if isinstance(settings.model, dict):
+        _check_keys(settings.model, head)
+        return settings.model, None
+    if settings.model is None:
+        raise ConfigError("there is no model; set model or model_config_path")
+    if Path(settings.model).is_file():
+        raise ConfigError(f"model: {quote(settings.model)} is a file; name its folder, or use model_config_path")
+    path = _find_config(settings.model, settings.model_revision)
+    # The Hub's cache keeps each file in a folder named after its commit.
+    is_folder = Path(settings.model).is_dir()
+    revision = _hash_weights(path.parent) if is_folder else path.parent.name
+    return _read_json(path), Pretrained(name=settings.model, revision=revision, is_folder=is_folder)
+
+
+def _find_config(source: str, revision: str | None) -> Path:
+    path = Path(source)
+    if path.exists():
+        return path / "config.json" if path.is_dir() else path
+    with blaming_the_model(f"{quote(source)} is neither on disk nor on the Hub", "check the name and your access"):
+        return Path(hf_hub_download(source, "config.json", revision=revision))
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    try:
+        values = json.loads(read_text(path))
+    except json.JSONDecodeError as error:
+        raise ConfigError(f"{quote(path)}, line {error.lineno}: not valid JSON ({error.msg}); mend it") from None
+    if not isinstance(values, dict):
+        raise ConfigError(f"{quote(path)} is not a transformers config; name a model's config.json")
+    if values.get("quantization_config"):
+        raise ConfigError(f"{quote(path)} describes a quantized model, which cannot be trained; use the original")
+    return values
+
+
+def _check_keys(values: dict[str, Any], head: Head, only_misspelt: bool = False) -> None:
+    """transformers keeps a misspelt key and uses the default in its place, which for Llama makes a 7B model."""
+    kind = config_class(values, head)
+    known = {*inspect.signature(kind).parameters, *kind.__dataclass_fields__, *kind.attribute_map, *_LEGACY_KEYS}
+    for key in portable(values):
+        # Published configs have keys that transformers no longer reads, so in a file only a near miss is an error.
+        near_miss = difflib.get_close_matches(key, known - values.keys(), n=1, cutoff=0.9)
+        if key not in known and (near_miss or not only_misspelt):
+            advice = did_you_mean(key, known, f"see the arguments of transformers.{kind.__name__}")
+            raise ConfigError(f"model: {values['model_type']} has no setting {quote(key)}; {advice}")
+
+
+def fit_to_tokenizer(values: dict[str, Any], head: Head, tokenizer: PreTrainedTokenizerFast) -> dict[str, Any]:
+    """A new model takes its vocabulary's size, unless it has one, and its special tokens from the tokenizer."""
+    fields = config_class(values, head).__dataclass_fields__
+    fitted = {"vocab_size": len(tokenizer), **values} if "vocab_size" in fields else dict(values)
+    for key in ("bos_token_id", "eos_token_id", "pad_token_id"):
+        token_id = getattr(tokenizer, key)
+        # Some models count positions from the padding token, and cannot do without one.
+        if key in fields and (token_id is not None or key != "pad_token_id"):
+            fitted[key] = token_id
+    if "pad_index" in fields and tokenizer.pad_token_id is not None:
+        fitted["pad_index"] = tokenizer.pad_token_id
+    return fitted
+
+
+def resolve(values: dict[str, Any], head: Head) -> dict[str, Any]:
+    """Write out every default, so that peers with other releases of transformers build the same model."""
+    config = build_config(portable(values), head)
+    if head is CAUSAL and hasattr(config, "is_decoder"):
+        config.is_decoder = True  # or BERT and its kin would see the token that they are to predict
+    return portable(json.loads(config.to_json_string()))
+
+
+def _hash_weights(folder: Path) -> str:
+    weights = sorted(folder.glob("*.safetensors"))
+    if not weights:
+        raise ConfigError(f"{quote(folder)} has no .safetensors weights; convert them, or use model_config_path")
+    hasher = blake3()
+    for path in weights:
+        hasher.update_mmap(path)
+    return hasher.hexdigest()

@@ -1,0 +1,118 @@
+"""A user's own task: the interface, and how a peer comes by the code. A run can name it, but never supply it."""
+
+import importlib
+import os
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from importlib.metadata import entry_points
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from hivetrain.config.base import did_you_mean, quote
+from hivetrain.config.job import BUILT_IN_TASKS
+from hivetrain.data.files import RunFiles
+from hivetrain.data.order import draw
+from hivetrain.errors import ConfigError, MismatchError
+from hivetrain.tasks.base import LoadedTask, Loss, Scores, evaluating
+from hivetrain.tasks.job import OWN_DATA_FILE, Job
+
+ENTRY_POINTS = "hivetrain.tasks"
+
+
+class Task(ABC):
+    """Subclass it to train a model of your own with hivetrain's commands; docs/tasks.md says how.
+
+    `options` are the run's `task_options`, and `data` is a copy of the file that its organiser gave as `--data`.
+    """
+
+    def __init__(self, options: dict[str, Any], data: Path | None) -> None:
+        self.options, self.data = options, data
+
+    @abstractmethod
+    def build_model(self) -> nn.Module:
+        """A new model, on the CPU. torch's generator has been seeded."""
+
+    @abstractmethod
+    def batch(self, seeds: Sequence[int]) -> Any:
+        """A sample for each seed, decided by that seed alone: tensors, which may be in tuples, lists or dicts."""
+
+    @abstractmethod
+    def loss(self, model: nn.Module, batch: Any) -> torch.Tensor | tuple[torch.Tensor, float]:
+        """The mean loss; or that and its denominator, if it is not the number of samples."""
+
+    def evaluate(self, model: nn.Module) -> Mapping[str, float]:
+        """Scores on held-out data, by name. The lowest "loss" marks the best checkpoint."""
+        return {}
+
+
+def find_task(name: str, allowed: str | None) -> type[Task]:
+    """`name` is the run's. It is imported only if it is installed as a task, or the user has `allowed` one."""
+    name = allowed or name
+    installed = entry_points(group=ENTRY_POINTS)
+    if name not in installed.names and not (allowed and ":" in name):
+        if ":" in name:
+            raise MismatchError(
+                f"this run trains its organiser's own task; if you have that code and trust it, pass --task {name}"
+            )
+        advice = did_you_mean(
+            name, [*BUILT_IN_TASKS, *installed.names], "install its package, or pass --task module:Class"
+        )
+        raise ConfigError(f"no task {quote(name)} is installed; {advice}")
+    try:
+        found = installed[name].load() if name in installed.names else _import(name)
+    except (ImportError, AttributeError, SyntaxError) as error:
+        raise ConfigError(f"cannot load the task {quote(name)}: {error}; check the name and the folder") from error
+    if not (isinstance(found, type) and issubclass(found, Task)):
+        raise ConfigError(f"{quote(name)} is not a subclass of hivetrain.Task; make it one")
+    if missing := sorted(found.__abstractmethods__):
+        raise ConfigError(f"the task {quote(name)} has no {missing[0]} method; add it")
+    return found
+
+
+def _import(name: str) -> object:
+    module, _, attribute = name.partition(":")
+    # Last, so that a file there hides no installed module.
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
+    return getattr(importlib.import_module(module.removesuffix(".py")), attribute)
+
+
+class OwnTask(LoadedTask):
+    builds_on_meta = False
+    is_reproducible = False
+
+    def __init__(self, job: Job, files: RunFiles, kind: type[Task]) -> None:
+        super().__init__(job, files)
+        data = next((files.path(label) for label in files.labels if label.startswith(OWN_DATA_FILE)), None)
+        self._task = kind(dict(job.task_options), data)
+
+    def architecture(self) -> nn.Module:
+        if not isinstance(model := self._task.build_model(), nn.Module):
+            raise ConfigError(f"the task's build_model gave {quote(model)}; return a torch.nn.Module")
+        return model
+
+    def batch(self, peer_id: str, position: int, size: int) -> tuple[Any, int]:
+        seeds = [draw(f"{self.job.seed}/{peer_id}/{index}") >> 1 for index in range(position, position + size)]
+        return self._task.batch(seeds), size
+
+    def loss(self, model: nn.Module, batch: tuple[Any, int]) -> Loss:
+        samples, size = batch
+        result = self._task.loss(model, samples)
+        loss, weight = result if isinstance(result, tuple) else (result, size)
+        if not (isinstance(loss, torch.Tensor) and loss.numel() == 1):
+            raise ConfigError("the task's loss is not a tensor of one number; reduce it with .mean()")
+        return loss, weight
+
+    def evaluate(self, model: nn.Module, max_samples: int | None) -> Scores:
+        with evaluating(model):
+            return as_scores(self._task.evaluate(model))
+
+
+def as_scores(result: Any) -> Scores:
+    """What a user's function gave: numbers by name, or just the loss."""
+    named = result if isinstance(result, Mapping) else {} if result is None else {"loss": result}
+    return {str(name).removeprefix("eval_"): float(value) for name, value in named.items()}

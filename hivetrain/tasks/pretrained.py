@@ -1,0 +1,51 @@
+"""Loads a job's pretrained weights. Their name may be a stranger's choice, so nothing but safetensors is read."""
+
+import re
+import tempfile
+from pathlib import Path
+
+import torch
+from huggingface_hub import snapshot_download
+from transformers import PreTrainedConfig, PreTrainedModel
+
+from hivetrain.config.base import quote
+from hivetrain.data.files import RunFiles
+from hivetrain.errors import ConfigError
+from hivetrain.tasks.job import BASE_FILES, Pretrained
+from hivetrain.tasks.model_config import Head, blaming_the_model
+
+WEIGHT_FILES = ("model*.safetensors", "model.safetensors.index.json")
+_WEIGHT_FILE = re.compile(r"model[\w.-]*\.safetensors(\.index\.json)?", re.ASCII)
+
+
+def load_pretrained(
+    source: Pretrained, config: PreTrainedConfig, head: Head, files: RunFiles, is_base: bool
+) -> PreTrainedModel:
+    """A folder that `is_base` to an adapter is among the run's files, since every peer needs it."""
+    advice = "it needs safetensors weights" + ("" if files.use_hub_login else ", and --use_hub_login if it is gated")
+    with (
+        tempfile.TemporaryDirectory(prefix="hivetrain-") as scratch,
+        blaming_the_model(f"cannot load the weights of {quote(source.name)}", advice),
+    ):
+        if not source.is_folder:
+            folder = _download(source, files.use_hub_login)
+        else:
+            folder = _link_run_files(files, config, Path(scratch)) if is_base else Path(source.name)
+        return head.auto_class.from_pretrained(
+            folder, config=config, dtype=torch.float32, use_safetensors=True, trust_remote_code=False
+        )
+
+
+def _download(source: Pretrained, use_login: bool) -> Path:
+    if not re.fullmatch(r"[0-9a-f]{40}", source.revision):
+        raise ConfigError(f"the run does not pin {quote(source.name)} to a commit; tell its organiser")
+    token, names = None if use_login else False, [*WEIGHT_FILES, "config.json", "generation_config.json"]
+    return Path(snapshot_download(source.name, revision=source.revision, token=token, allow_patterns=names))
+
+
+def _link_run_files(files: RunFiles, config: PreTrainedConfig, folder: Path) -> Path:
+    config.to_json_file(folder / "config.json")
+    for label in files.labels:
+        if label.startswith(BASE_FILES) and _WEIGHT_FILE.fullmatch(name := label.removeprefix(BASE_FILES)):
+            (folder / name).symlink_to(files.path(label).resolve())
+    return folder

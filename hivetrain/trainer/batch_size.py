@@ -1,0 +1,101 @@
+"""The micro-batch's size: found by trying, and halved when memory runs out."""
+
+import logging
+import math
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from hivetrain.config.run import RunSettings
+from hivetrain.errors import ConfigError
+from hivetrain.tasks.base import LoadedTask
+from hivetrain.trainer.device import is_out_of_memory
+from hivetrain.trainer.engine import Computer, Engine, Piece, Result
+from hivetrain.trainer.prefetch import build_pieces
+
+logger = logging.getLogger(__name__)
+
+# A round ends by whole micro-batches, so one that is a larger part of it would overshoot or be late.
+_BATCHES_A_ROUND = 8
+_WORTHWHILE_GAIN = 1.05
+_LARGEST = 4096
+_TRIALS = 3
+
+
+class BatchSize:
+    def __init__(self, samples: int, device: torch.device) -> None:
+        # For each rank.
+        self.samples = samples
+        self._device = device
+
+    def backward(self, computer: Computer, pieces: list[Piece]) -> Result | None:
+        """None if memory ran out. The same samples are then to be tried in smaller micro-batches."""
+        if (result := computer.backward(pieces)) is None:
+            self._halve()
+            logger.warning("%s ran out of memory; going on with micro-batches of %d", self._device, self.samples)
+        return result
+
+    def _halve(self) -> None:
+        if self.samples == 1:
+            raise ConfigError(
+                f"{self._device} ran out of memory on a single sample; try --gradient_checkpointing, "
+                "--offload_optimizer, or several cards under torchrun with --parallelism fsdp"
+            )
+        self.samples //= 2
+
+    def search(self, engine: Engine, task: LoadedTask, run: RunSettings, ranks: int, offloads: bool) -> None:
+        """Doubles it while that fits, pays and suits the run."""
+        trained = sum(parameter.numel() for parameter in engine.model.parameters() if parameter.requires_grad)
+        # Stands in for what a run adds later: the sum of gradients, Adam's moments, and a local strategy's copies.
+        copies = 1 if offloads else 3 + 3 * run.steps_locally
+        ballast = torch.empty(copies * trained, device=engine.hardware.device)
+        while (seconds := _time(engine, task, self.samples)) is None:
+            self._halve()
+        most_seconds = (run.window_seconds or math.inf) / _BATCHES_A_ROUND
+        while 2 * self.samples * ranks <= _most_samples(run):
+            doubled = _time(engine, task, 2 * self.samples)
+            if doubled is None or doubled > min(most_seconds, 2 * seconds / _WORTHWHILE_GAIN):
+                break
+            self.samples, seconds = 2 * self.samples, doubled
+        del ballast
+        engine.model.zero_grad()
+        engine.hardware.release_memory()
+        logger.info("Found a micro-batch of %d, which takes %.3g s", self.samples, seconds)
+
+
+def _most_samples(run: RunSettings) -> int:
+    if run.steps_locally:
+        # There a micro-batch is a step, so a larger one would change the recipe.
+        return run.local_batch_size or 0
+    return min(_LARGEST, (run.target_batch_size or _LARGEST * _BATCHES_A_ROUND) // _BATCHES_A_ROUND)
+
+
+def _time(engine: Engine, task: LoadedTask, size: int) -> float | None:
+    """The quickest of a few, since the first also warms up."""
+    pieces, durations = build_pieces(task, "trial", 0, size), []
+    for _ in range(_TRIALS):
+        started = time.perf_counter()
+        if engine.backward(pieces) is None:
+            return None
+        durations.append(time.perf_counter() - started)
+    return min(durations)
+
+
+@contextmanager
+def explaining_lack_of_memory(device: torch.device) -> Iterator[None]:
+    """For what a smaller micro-batch cannot mend as it happens."""
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+        raise ConfigError(
+            f"{device} ran out of memory; try --offload_optimizer or, under fsdp, "
+            "a lower --batch_size_per_step, --gradient_checkpointing and --offload_shards"
+        ) from None
+
+
+def should_search(asked: bool | None, given_size: int | None, device: torch.device) -> bool:
+    return device.type == "cuda" and given_size is None if asked is None else asked
