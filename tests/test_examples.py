@@ -1,13 +1,18 @@
 import ast
 import contextlib
+import difflib
+import json
 import math
+import os
 import re
 import subprocess
 import sys
 
 import pytest
 
-from tests.support.swarm import ROOT
+from tests.support.swarm import LOOPBACK, ROOT
+
+EXAMPLES = ROOT / "examples"
 
 
 def test_the_quickstart_trains_one_model_in_two_processes():
@@ -25,6 +30,72 @@ def test_the_quickstart_trains_one_model_in_two_processes():
         assert (founder.wait(), joiner.wait()) == (0, 0)
     assert answers[0] == answers[1]
     assert float(answers[0]) == pytest.approx(math.sin(1), abs=0.15)
+
+
+def code_of(path):
+    if path.suffix == ".py":
+        return path.read_text().splitlines()
+    cells = json.loads(path.read_text())["cells"]
+    return [line.rstrip("\n") for cell in cells if cell["cell_type"] == "code" for line in cell["source"]]
+
+
+@pytest.mark.parametrize("name", ["plain_pytorch.py", "notebook.ipynb", "with_trainer.py", "with_lightning.py"])
+def test_joining_a_run_changes_at_most_five_lines(name):
+    before, after = (list(filter(None, code_of(folder / name))) for folder in (EXAMPLES / "alone", EXAMPLES))
+    edits = [edit for edit in difflib.SequenceMatcher(None, before, after).get_opcodes() if edit[0] != "equal"]
+    assert 0 < sum(max(old_end - old, new_end - new) for _, old, old_end, new, new_end in edits) <= 5
+    assert "hivetrain" not in "".join(before)
+
+
+@pytest.fixture
+def start(tmp_path):
+    with contextlib.ExitStack() as stack:
+
+        def start_example(name, **settings):
+            variables = {
+                f"HIVETRAIN_{key.upper()}": value for key, value in {"host_maddrs": LOOPBACK[0], **settings}.items()
+            }
+            (folder := tmp_path / str(len(list(tmp_path.iterdir())))).mkdir()
+            options = {"cwd": folder, "env": os.environ | variables, "stdout": subprocess.PIPE, "text": True}
+            process = stack.enter_context(subprocess.Popen([sys.executable, EXAMPLES / name], **options))
+            stack.callback(process.kill)
+            return process
+
+        yield start_example
+
+
+def address_from(process):
+    return next(line for line in process.stdout if "HIVETRAIN_INITIAL_PEERS=" in line).split("=")[-1].strip()
+
+
+def chance_from(process):
+    output = process.stdout.read()
+    assert process.wait() == 0
+    return float(output.split()[-1])
+
+
+@pytest.mark.timeout(300)
+@pytest.mark.parametrize("name", ["with_trainer.py", "with_lightning.py"])
+def test_two_copies_of_an_example_train_one_model(start, name):
+    founder = start(name, min_peers="2")
+    joiner = start(name, initial_peers=address_from(founder))
+    assert chance_from(founder) == chance_from(joiner) > 0.9
+
+
+@pytest.mark.timeout(300)
+def test_a_notebook_in_a_real_kernel_and_a_plain_loop_train_under_an_own_coordinator(start, tmp_path):
+    import nbclient
+    import nbformat
+
+    coordinator = start("own_coordinator.py", min_peers="2")
+    plain = start("plain_pytorch.py", initial_peers=(address := address_from(coordinator)))
+    notebook = nbformat.read(EXAMPLES / "notebook.ipynb", as_version=4)
+    variables = {"HIVETRAIN_INITIAL_PEERS": address, "HIVETRAIN_HOST_MADDRS": LOOPBACK[0], "IPYTHONDIR": str(tmp_path)}
+    nbclient.NotebookClient(notebook, timeout=200).execute(env=os.environ | variables)
+    in_the_notebook = float(notebook.cells[-1].outputs[0].text.split()[-1])
+    assert in_the_notebook == chance_from(plain) == chance_from(coordinator) > 0.9
+    last_line = (tmp_path / "0" / "runs" / "circle" / "metrics.jsonl").read_text().splitlines()[-1]
+    assert json.loads(last_line)["eval_accuracy"] > 0.9
 
 
 def test_every_message_on_the_troubleshooting_page_is_one_that_the_code_gives():

@@ -1,0 +1,1 @@
+"""Other libraries' training loops, as peers of a run."""
