@@ -18,7 +18,8 @@ target_batch_size: 64
 max_steps: 1000
 
 optimizer: lamb
-learning_rate: 0.01
+learning_rate: 0.02
+adam_beta2: 0.95
 clamp_value: 10000
 debias: true
 max_grad_norm: 1.0
