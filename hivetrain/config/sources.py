@@ -41,12 +41,17 @@ def parse_arguments(command: type[A], argv: Sequence[str] | None = None, *, prog
         base = _by_name(read_config(Path(config.value).expanduser()))
     else:
         base = {name: Entry(name, value, name) for name, value in command.default_config.items()}
+        if "task" in given and given["task"].value != "causal_lm":
+            base.pop("model", None)
     if issubclass(command, PrepareArguments):
         base = _for_preparing(base)
     if "data" in given:
         base = {name: entry for name, entry in base.items() if name not in ("data_revision", "data_config")}
     if "model" in given:
         base.pop("model_config_path", None)
+        # Pretrained weights come with their own tokenizer.
+        if not given["model"].value.lstrip().startswith("{"):
+            base.pop("tokenizer", None)
     if "model_config_path" in given:
         base.pop("model", None)
     entries = base | given

@@ -104,7 +104,8 @@ class _Decoder:
         return text
 
     def _as_western(self, raw: bytes) -> str:
-        if unicode := re.search(r"[^\0-\x7f]", readable := raw.decode("utf-8", "ignore")):
+        unicode = re.search(r"[^\0-\x7f]", readable := raw.decode("utf-8", "ignore"))
+        if unicode and _has_utf8(raw):
             raise self._refusal(readable[: unicode.start()].encode(), "UTF-8 after Windows-1252")
         try:
             return raw.decode("cp1252")
@@ -127,7 +128,14 @@ def _unmarked_encoding(raw: bytes) -> str:
 def _looks_western(raw: bytes) -> bool:
     """Mostly ASCII, unlike other alphabets' encodings, and with no UTF-8 in it, unlike damaged UTF-8."""
     ascii_part = raw.decode("ascii", "ignore")
-    return len(ascii_part) > 0.85 * len(raw) and raw.decode("utf-8", "ignore").isascii() and "\0" not in ascii_part
+    return len(ascii_part) > 0.85 * len(raw) and not _has_utf8(raw) and "\0" not in ascii_part
+
+
+def _has_utf8(raw: bytes) -> bool:
+    """More of it than chance gives, as where a German quotation ends in a sharp s."""
+    text = raw.decode("utf-8", "replace")
+    invalid = text.count("\ufffd")
+    return 3 * (len(text) - len(text.encode("ascii", "ignore")) - invalid) > invalid
 
 
 def unreadable(path: Path | str, error: OSError) -> ConfigError:

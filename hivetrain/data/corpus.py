@@ -18,6 +18,8 @@ from hivetrain.errors import ConfigError
 # Tokens in a row; the longest stretch of those that is in one document; or the start of a document.
 Cut = Literal["window", "passage", "document"]
 
+_MOST_DOCUMENT_LENGTHS = 100
+
 
 class Corpus:
     """A sample has at most `length` tokens. It may have fewer, or none."""
@@ -29,6 +31,11 @@ class Corpus:
             raise ConfigError(
                 f"the text has only {index.training_tokens + index.held_out_tokens} tokens, too few for samples of "
                 f"{length} with {HELD_OUT_PERCENT}% held out; give --data a longer text, or lower --sequence_length"
+            )
+        if cut == "document" and index.document_tokens > _MOST_DOCUMENT_LENGTHS * length:
+            raise ConfigError(
+                f"with packing off, a sample is the start of a document, and these have {index.document_tokens:,.0f} "
+                "tokens each; pass --split_text paragraphs or lines, or turn packing on"
             )
         self._index, self._files, self._seed, self._length, self._cut = index, files, seed, length, cut
         sample_tokens = index.document_tokens if cut == "document" else length

@@ -6,7 +6,7 @@ from pathlib import PurePath
 from typing import BinaryIO, NamedTuple
 
 from hivetrain.config.text_files import text_blocks, unix_lines
-from hivetrain.data import records
+from hivetrain.data import records, tables
 from hivetrain.data.unpacking import COMPRESSED_SUFFIXES, first_bytes, unpacked
 
 # Text, or None where a document ends.
@@ -41,7 +41,7 @@ def read_documents(file: BinaryIO, name: str, reading: Reading, row_group: int |
     with unpacked(file, name) as stream:
         blocks = text_blocks(stream, name)
         if kind in ("jsonl", "csv"):
-            read = records.from_json_lines if kind == "jsonl" else records.from_csv
+            read = records.from_json_lines if kind == "jsonl" else tables.from_csv
             yield from _of_records(read(blocks, name, reading.text_column))
         else:
             yield from _of_text(_cut(blocks), reading.split_text)

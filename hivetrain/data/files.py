@@ -1,10 +1,8 @@
 """A run's files as a task sees them: those that its manifest lists by label, and the data that those lead to."""
 
-import logging
 import math
 import os
 import shutil
-import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection
 from pathlib import Path
@@ -12,16 +10,13 @@ from pathlib import Path
 from blake3 import blake3
 
 from hivetrain.data.cache import Cache
+from hivetrain.data.patience import USUAL_PATIENCE, patiently
 from hivetrain.data.shards import SHARD_SUFFIX, shard_path
 from hivetrain.durable import replace_bytes, writing_to
-from hivetrain.errors import NetworkError
 from hivetrain.protocol.manifest import FileRef
-
-logger = logging.getLogger(__name__)
 
 INDEX_FILE = "index"
 _PAGE_SUFFIX = ".page"
-_LONGEST_PAUSE_SECONDS = 60.0
 
 
 class RunFiles(ABC):
@@ -46,31 +41,18 @@ class RunFiles(ABC):
 
         def fill(path: Path) -> None:
             if not path.exists():
-                content = self._with_retries(make)
+                content = patiently(make, self.patience, self.cache.closed)
                 with writing_to(path.parent):
                     replace_bytes(path, content)
 
         return self.cache.get(f"{self.path(INDEX_FILE).stem[-32:]}-{number}{_PAGE_SUFFIX}", fill)
-
-    def _with_retries(self, make: Callable[[], bytes]) -> bytes:
-        deadline, pause = time.monotonic() + self.patience, 1.0
-        while True:
-            try:
-                return make()
-            except NetworkError as error:
-                if time.monotonic() > deadline:
-                    raise
-                logger.warning("Waiting %.0f s, because %s", pause, str(error).rpartition(";")[0])
-                if self.cache.closed.wait(pause):
-                    raise
-                pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
 
 
 class OwnFiles(RunFiles):
     """The organiser's. Copies are named by their hashes, so none replaces another."""
 
     def __init__(self, folder: Path, cache_bytes: float = math.inf) -> None:
-        super().__init__(folder / "cache", cache_bytes, use_hub_login=True, patience=600.0)
+        super().__init__(folder / "cache", cache_bytes, use_hub_login=True, patience=USUAL_PATIENCE)
         self.folder = self.shard_folder = folder
         self.paths: dict[str, Path] = {}
 

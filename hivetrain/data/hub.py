@@ -1,6 +1,7 @@
 """Data sets on the Hugging Face Hub, at one commit, read a page at a time."""
 
 import functools
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,6 +14,7 @@ from hivetrain import extras
 from hivetrain.config.base import quote
 from hivetrain.config.data import DataSettings, hub_name
 from hivetrain.data.documents import Reading, format_of, read_documents
+from hivetrain.data.patience import PatientFile
 from hivetrain.data.records import open_parquet
 from hivetrain.data.sharding import HELD_OUT_PERCENT, most_held_out, reading_of
 from hivetrain.data.shards import HubPages, Index, write_shard
@@ -24,6 +26,7 @@ from hivetrain.errors import ConfigError, HivetrainError, NetworkError
 
 HELD_OUT_SPLITS = ("validation", "valid", "dev", "test")
 _FILES_MEASURED = 8
+_LARGEST_WHOLE_FILE = 64_000_000
 _STREAM_BLOCK_BYTES = 1 << 22
 
 
@@ -54,7 +57,8 @@ def read_page(pages: HubPages, number: int, encoder: Encoder, use_login: bool) -
     with asking_the_hub(pages.repository, advice), _open(pages.repository, pages.revision, path, use_login) as file:
         reading = Reading(pages.text_column, pages.split_text)
         tokens = Tokens.join(encoder.encode(read_documents(file, path, reading, group)))
-    return tokens.between(pages.held_out_tokens, len(tokens.ids)) if number == 0 else tokens
+    is_the_first = number < pages.pages_a_file and group % pages.first_file_pages == 0
+    return tokens.between(pages.held_out_tokens, len(tokens.ids)) if is_the_first else tokens
 
 
 class HubDataset:
@@ -98,14 +102,18 @@ class HubDataset:
         with self.asking():
             sizes = HfFileSystem().sizes([str(url) for url in self._splits[self._settings.data_split]])
         files = zip(self._files(self._settings.data_split), sizes, strict=True)
-        return [Source(path, size, functools.partial(self._open, path)) for path, size in files]
+        return [Source(path, size, functools.partial(self._open_patiently, path)) for path, size in files]
+
+    def _open_patiently(self, path: str) -> Any:
+        return PatientFile(functools.partial(self._open, path), self.asking)
 
     def index(self, tokenizer: TokenizerSpec, folder: Path) -> Index:
         """Reads the first page, to learn how large one is, and the tokens that are held out."""
         settings, encoder, files = self._settings, Encoder(tokenizer), self._files(self._settings.data_split)
         with self.asking():
             measured = files[:: -(-len(files) // _FILES_MEASURED)]
-            pages_a_file = max(1, *map(self._count_pages, measured))
+            counts = [max(1, self._count_pages(path)) for path in measured]
+        pages_a_file = max(counts)
         place = {"repository": self.name, "revision": self.revision, "pages_a_file": pages_a_file}
         pages = HubPages.model_validate({**place, "files": files, **reading_of(settings)._asdict()})
         first = read_page(pages, 0, encoder, use_login=True)
@@ -116,7 +124,7 @@ class HubDataset:
         else:
             share = size * len(files) * pages_a_file * HELD_OUT_PERCENT // 100
             held_out = first.between(0, min(share, size // 2, most_held_out(settings)))
-            pages = pages.model_copy(update={"held_out_tokens": len(held_out.ids)})
+            pages = pages.model_copy(update={"held_out_tokens": len(held_out.ids), "first_file_pages": counts[0]})
         with writing_to(folder):
             return Index(
                 page_tokens=size,
@@ -128,10 +136,15 @@ class HubDataset:
             )
 
     def _count_pages(self, path: str) -> int:
-        if format_of(path) != "parquet":
-            return 1
         with self._open(path) as file:
-            return int(open_parquet(file, path).num_row_groups)
+            if format_of(path) == "parquet":
+                return int(open_parquet(file, path).num_row_groups)
+            if (size := file.seek(0, os.SEEK_END)) > _LARGEST_WHOLE_FILE:
+                raise ConfigError(
+                    f"every trainer would have to hold all {size / 1e6:.0f} MB of {quote(path)} in {self.name}; "
+                    "pass --data_revision refs/convert/parquet, or use `hivetrain prepare`"
+                )
+        return 1
 
     def _read_start(self, path: str, encoder: Encoder) -> Tokens:
         parts, wanted = [], most_held_out(self._settings)

@@ -1,7 +1,5 @@
-"""Takes the text out of each record of a JSON Lines, CSV or Parquet file."""
+"""Takes the text out of each record of a JSON Lines or Parquet file."""
 
-import csv
-import itertools
 import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -11,11 +9,7 @@ from hivetrain import extras
 from hivetrain.config.base import quote
 from hivetrain.errors import ConfigError
 
-_LONGEST_RECORD = 1 << 26
-_LINES_BEFORE_A_HEADER = 50
-_DELIMITERS = ",;\t|"
-# For a file of one column, whose commas a spreadsheet that writes semicolons has not quoted.
-_NO_DELIMITER = "\x1f"
+LONGEST_RECORD = 1 << 26
 _PARQUET_ROWS = 256
 
 
@@ -26,88 +20,42 @@ def find_column(names: Sequence[str], wanted: str) -> int | None:
     return folded.index(key) if (key := wanted.strip().casefold()) in folded else None
 
 
-def _refusal(name: str, line: int, cause: str, advice: str) -> ConfigError:
+def refusal(name: str, line: int, cause: str, advice: str) -> ConfigError:
     return ConfigError(f"{quote(name)}, line {line}: {cause}; {advice}")
 
 
-def _lines(blocks: Iterable[str], name: str) -> Iterator[str]:
+def lines_of(blocks: Iterable[str], name: str) -> Iterator[str]:
     rest, count = "", 0
     for block in blocks:
         *whole, rest = (rest + block).split("\n")
         yield from (line + "\n" for line in whole)
         count += len(whole)
-        if len(rest) > _LONGEST_RECORD:
-            raise _refusal(name, count + 1, f"over {_LONGEST_RECORD:,} characters long", "put one record on each line")
+        if len(rest) > LONGEST_RECORD:
+            raise refusal(name, count + 1, f"over {LONGEST_RECORD:,} characters long", "put one record on each line")
     if rest:
         yield rest
 
 
 def from_json_lines(blocks: Iterable[str], name: str, column: str) -> Iterator[str]:
-    for number, line in enumerate(_lines(blocks, name), 1):
+    for number, line in enumerate(lines_of(blocks, name), 1):
         if not line.strip():
             continue
         try:
             record = json.loads(line, strict=False)
         except (ValueError, RecursionError) as error:
             cause = f"not valid JSON ({getattr(error, 'msg', 'it is too deep or too long')})"
-            raise _refusal(name, number, cause, "write one whole object on each line") from None
+            raise refusal(name, number, cause, "write one whole object on each line") from None
         if isinstance(record, list):
-            raise _refusal(name, number, "a JSON array", "write one object on each line, as `jq -c '.[]'` does")
+            raise refusal(name, number, "a JSON array", "write one object on each line, as `jq -c '.[]'` does")
         if isinstance(record, dict):
             if (index := find_column(keys := list(record), column)) is None:
-                raise _refusal(name, number, f"no key {quote(column)} among {quote(keys)}", "set --text_column")
+                raise refusal(name, number, f"no key {quote(column)} among {quote(keys)}", "set --text_column")
             record = record[keys[index]]
         if isinstance(record, str):
             # Scraped text has halves of surrogate pairs, which are not characters.
             yield re.sub("[\ud800-\udfff]", "\ufffd", record) if "\\ud" in line.lower() else record
         elif record is not None:
-            raise _refusal(name, number, f"{quote(record)} is not text", "mend it, or set --text_column")
-
-
-def from_csv(blocks: Iterable[str], name: str, column: str) -> Iterator[str]:
-    lines = _lines(blocks, name)
-    top = list(itertools.islice(lines, _LINES_BEFORE_A_HEADER))
-    if not "".join(top).strip():
-        return
-    header_line, delimiter, header, index = _find_header(top, name, column)
-    csv.field_size_limit(max(csv.field_size_limit(), _LONGEST_RECORD))
-    rows = csv.reader(
-        itertools.chain(top[header_line:], lines), delimiter=delimiter, skipinitialspace=True, strict=True
-    )
-    while True:
-        line = header_line + rows.line_num + 1
-        try:
-            if (row := next(rows, None)) is None:
-                return
-        except csv.Error as error:
-            raise _refusal(
-                name, line, f"a stray or unclosed quote ({error})", 'write a quote in a cell as ""'
-            ) from None
-        cells = [cell.strip() for cell in row]
-        # Joined exports repeat their header.
-        if cells == header or not "".join(cells).strip(_DELIMITERS):
-            continue
-        if any(cells[len(header) :]) or len(cells) <= index:
-            cause = f"{len(cells)} cells, where the header has {len(header)}"
-            raise _refusal(name, line, cause, f"quote a cell that holds {quote(delimiter)}, or remove the line")
-        yield cells[index]
-
-
-def _find_header(top: list[str], name: str, column: str) -> tuple[int, str, list[str], int]:
-    """Its line's number, its delimiter, its cells, and the place of `column` among them."""
-    for number, line in enumerate(top, 1):
-        splits = {
-            delimiter: [
-                cell.strip() for cell in next(csv.reader([line[:4096]], delimiter=delimiter, skipinitialspace=True), [])
-            ]
-            for delimiter in (_NO_DELIMITER, *_DELIMITERS)
-        }
-        for delimiter, cells in sorted(splits.items(), key=lambda split: -len(split[1])):
-            if (index := find_column(cells, column)) is not None:
-                return number, delimiter, cells, index
-    number, line = next((number, line) for number, line in enumerate(top, 1) if line.strip())
-    cause = f"no header with a column {quote(column)} in {quote(line.strip())} or the lines after it"
-    raise _refusal(name, number, cause, "set --text_column, or add a header")
+            raise refusal(name, number, f"{quote(record)} is not text", "mend it, or set --text_column")
 
 
 def open_parquet(file: BinaryIO, name: str) -> Any:

@@ -34,8 +34,9 @@ class HubPages(BaseModel):
     pages_a_file: int = Field(gt=0, lt=2**24)
     text_column: str
     split_text: str
-    # The tokens at the start of the first page that are held out.
+    # The tokens at the start of the first page that are held out, and after how many pages that one comes again.
     held_out_tokens: Size = 0
+    first_file_pages: int = Field(default=1, gt=0)
 
     @model_validator(mode="after")
     def _check_paths(self) -> Self:

@@ -30,8 +30,9 @@ def unpacked(file: BinaryIO, name: str) -> Iterator[BinaryIO]:
     try:
         yield stream
     except (EOFError, OSError, zlib.error, lzma.LZMAError) as error:
-        # An error of the disk has a number, and one of the format has none.
-        if stream is file or getattr(error, "errno", None) is not None:
+        # An error of the disk has a number, and one of the network a class of its own.
+        is_foreign = isinstance(error, OSError) and (error.errno or type(error) not in (OSError, gzip.BadGzipFile))
+        if stream is file or is_foreign:
             raise
         raise ConfigError(f"{quote(name)} is damaged or cut short ({error}); fetch it again") from None
 

@@ -91,6 +91,8 @@ class Albert(MaskedLM):
     def _collate(self, samples: Sequence[Sample]) -> Tensors:
         framed, segments, orders = [], [], []
         for tokens, key in samples:
+            # A document's end token is never masked, and would give the order away.
+            tokens = tokens[:-1] if len(tokens) and not self._is_ordinary[tokens[-1]] else tokens
             cut, is_swapped = divmod(draw(f"{self.job.seed}/{key}/order"), 2)
             first, second = np.split(tokens, [1 + cut % max(1, len(tokens) - 1)])[:: -1 if is_swapped else 1]
             framed.append((self._framed(first, second), key))

@@ -61,9 +61,10 @@ def portable(values: Any) -> Any:
 def build_config(values: Mapping[str, Any], head: Head) -> PreTrainedConfig:
     kind = config_class(values, head)
     for key, value in _items(values):
-        # A config sets each of its keys as an attribute. timm's models take their architecture from the Hub.
+        # A config sets each of its keys as an attribute. timm's models, and a named backbone, are looked up on the Hub.
         shadows_method = callable(getattr(kind, key, None))
-        if _is_local_or_code(key) or shadows_method or (key == "model_type" and str(value).startswith("timm")):
+        asks_the_hub = (key == "model_type" and str(value).startswith("timm")) or (key == "backbone" and bool(value))
+        if _is_local_or_code(key) or shadows_method or asks_the_hub:
             raise ConfigError(
                 f"the model's config sets {quote(key)}, which could load code; the organiser must drop it"
             )

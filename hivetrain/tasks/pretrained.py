@@ -1,5 +1,6 @@
 """Loads a job's pretrained weights. Their name may be a stranger's choice, so nothing but safetensors is read."""
 
+import json
 import re
 import tempfile
 from pathlib import Path
@@ -14,8 +15,9 @@ from hivetrain.errors import ConfigError
 from hivetrain.tasks.job import BASE_FILES, Pretrained
 from hivetrain.tasks.model_config import Head, blaming_the_model
 
-WEIGHT_FILES = ("model*.safetensors", "model.safetensors.index.json")
-_WEIGHT_FILE = re.compile(r"model[\w.-]*\.safetensors(\.index\.json)?", re.ASCII)
+_INDEX_FILE = "model.safetensors.index.json"
+WEIGHT_FILES = ("model*.safetensors", _INDEX_FILE)
+_WEIGHT_FILE = re.compile(r"[\w.-]+\.safetensors", re.ASCII)
 
 
 def load_pretrained(
@@ -31,9 +33,16 @@ def load_pretrained(
             folder = _download(source, files.use_hub_login)
         else:
             folder = _link_run_files(files, config, Path(scratch)) if is_base else Path(source.name)
+        _check_index(folder / _INDEX_FILE)
         return head.auto_class.from_pretrained(
             folder, config=config, dtype=torch.float32, use_safetensors=True, trust_remote_code=False
         )
+
+
+def _check_index(path: Path) -> None:
+    """transformers unpickles any file of another suffix that an index names."""
+    if path.exists() and not all(map(_WEIGHT_FILE.fullmatch, json.loads(path.read_bytes())["weight_map"].values())):
+        raise ValueError(f"{path.name} names other files")
 
 
 def _download(source: Pretrained, use_login: bool) -> Path:
@@ -46,6 +55,7 @@ def _download(source: Pretrained, use_login: bool) -> Path:
 def _link_run_files(files: RunFiles, config: PreTrainedConfig, folder: Path) -> Path:
     config.to_json_file(folder / "config.json")
     for label in files.labels:
-        if label.startswith(BASE_FILES) and _WEIGHT_FILE.fullmatch(name := label.removeprefix(BASE_FILES)):
+        name = label.removeprefix(BASE_FILES)
+        if name != label and (name == _INDEX_FILE or _WEIGHT_FILE.fullmatch(name)):
             (folder / name).symlink_to(files.path(label).resolve())
     return folder

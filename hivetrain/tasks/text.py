@@ -86,7 +86,9 @@ class TextTask(LoadedTask):
                 f"the tokenizer has {self._vocabulary_size} tokens and the model only {vocab_size}; "
                 "raise the model's vocab_size, or leave it out"
             )
-        positions = getattr(config, "max_position_embeddings", None)
+        self._check_positions(getattr(config, "max_position_embeddings", None))
+
+    def _check_positions(self, positions: object) -> None:
         if isinstance(positions, int) and 0 < positions < self.job.sequence_length:
             raise ConfigError(
                 f"sequence_length is {self.job.sequence_length} and the model has only {positions} positions; "
@@ -104,6 +106,10 @@ class TextTask(LoadedTask):
             model = new_model(self._config, self.head)
             if job.initialization == "gpt_neox" and initial_weights:
                 initialize_as_gpt_neox(model)
+        for name, layer in model.named_modules():
+            # RoBERTa and its kin count positions from the padding token's id.
+            if name.endswith("position_embeddings") and isinstance(layer, nn.Embedding) and layer.padding_idx:
+                self._check_positions(layer.num_embeddings - layer.padding_idx - 1)
         # Some configs build but cannot run.
         with blaming_the_model("the model cannot run"), evaluating(model):
             if not self._try_out(model).isfinite().all():

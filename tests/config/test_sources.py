@@ -73,6 +73,16 @@ def test_a_monitor_needs_only_a_name_and_an_address():
     )
 
 
+def test_a_pretrained_model_from_a_flag_brings_its_tokenizer():
+    bert = ["--config", str(ROOT / "configs/bert.yaml")]
+    assert parse_arguments(CoordinatorArguments, [*bert, "--model=owner/other"]).tokenizer is None
+    assert parse_arguments(CoordinatorArguments, [*bert, '--model={"model_type": "bert"}']).tokenizer
+
+
+def test_the_demos_llama_is_only_for_its_own_task():
+    assert parse_arguments(DemoArguments, ["--task=image_classification"]).model is None
+
+
 def test_a_model_from_a_flag_replaces_the_files(tmp_path):
     (tmp_path / "config.json").write_text("{}")
     assert coordinator("--model_config_path", str(tmp_path / "config.json")).model is None

@@ -78,6 +78,7 @@ LAYOUTS = {
     "one-column.csv": as_csv(header=("text",)),
     "capital.CSV": as_csv(header=("Id", " Text ")),
     "titled.csv": "My corpus, exported\n\n" + as_csv(),
+    "title-like-the-column.csv": "Text,\nText\n" + as_csv(),
     "hinted.csv": "sep=;\n" + as_csv(delimiter=";"),
     "blank-rows.csv": as_csv().replace("\n3,", "\n\n,\n3,") + ",\n\n",
     "capital.jsonl": as_jsonl("Text"),
@@ -96,6 +97,29 @@ def test_however_it_is_laid_out(read, name):
 def test_a_folder_or_a_glob_is_read_in_the_order_of_its_names(read, data):
     files = {"b/c.txt": "third", "b/a.txt": "second\n", "a.txt": "first", ".git/x.txt": "no", "photo.png": b"\0"}
     assert read(files, data) == "first\nsecond\nthird\n"
+
+
+def test_a_linked_folder_is_read_once(read, tmp_path):
+    (tmp_path / "in").mkdir()
+    (tmp_path / "elsewhere").mkdir()
+    (tmp_path / "elsewhere" / "b.txt").write_text("second")
+    (tmp_path / "elsewhere" / "loop").symlink_to(tmp_path / "in")
+    (tmp_path / "in" / "more").symlink_to(tmp_path / "elsewhere")
+    assert read({"a.txt": "first"}, "") == "first\nsecond\n"
+
+
+def test_quotes_in_a_plain_tsv_are_text(read):
+    texts = ['"Hello', 'a 5" disk', 'bye"', '"Hello," she said', '"last']
+    assert read({"a.tsv": "id\ttext\n" + "".join(f"1\t{text}\n" for text in texts)}).splitlines() == texts
+
+
+def test_a_quoted_cell_keeps_its_indentation(read):
+    assert read({"a.csv": 'id,text\n1,"  if x:\n    y"\n2, bare \n'}) == "  if x:\n    y\nbare\n"
+
+
+def test_windows_1252_that_is_utf8_here_and_there_by_chance(read):
+    text = "Die Bienen f\xfchren T\xe4nze auf, \xfcber die man sagt, sie seien \u201egro\xdf\u201c oder klein.\n"
+    assert read({"a.txt": text.encode("cp1252")}) == text
 
 
 def test_a_long_text_loses_nothing_between_blocks_pieces_and_shards(read):
@@ -119,6 +143,8 @@ def test_a_long_text_loses_nothing_between_blocks_pieces_and_shards(read):
         ("a.parquet", parquet({"body": TEXTS}), "no column 'text'"),
         ("a.csv", b"PK\x03\x04 a spreadsheet", "an office document"),
         ("a.csv", "id,text\n", "has no text"),
+        ("a.csv", "type,body\nimage,A bee\ntext,Hello\n", "line 1: no header with a column 'text'"),
+        ("a.csv", "text,id\nwhole,1\nThis is cut o", "line 3: 1 cells.*cut short"),
     ],
     ids=lambda value: value if isinstance(value, str) and len(value) < 40 else "",
 )

@@ -7,6 +7,8 @@ import pytest
 import torch
 from PIL import Image
 
+from hivetrain.config.data import DataSettings
+from hivetrain.data.prepared import prepare_folder
 from hivetrain.errors import ConfigError, NetworkError
 from hivetrain.tasks import load_task, prepare_job
 from tests.support.dataset_hub import DATASET, parquet
@@ -61,7 +63,9 @@ def test_a_validation_split_is_what_is_held_out(dataset_hub, tmp_path):
 
 
 def test_without_one_nobody_trains_on_what_is_held_out(dataset_hub, tmp_path):
-    dataset_hub.commit({"train.parquet": parquet({"text": documents("train", 40)}, row_group_size=20)})
+    """The first file has fewer pages than the second, so its first page is read again."""
+    tables = {"train-0.parquet": documents("a", 20), "train-1.parquet": documents("b", 30)}
+    dataset_hub.commit({name: parquet({"text": texts}, row_group_size=10) for name, texts in tables.items()})
     task = small_task(tmp_path, data=DATASET, packing=False)
     trained_on = set(text_of(task.batch("a", 0, 200)))
     assert text_of(task.any_batch())[0] not in trained_on and len(trained_on) > 35
@@ -75,6 +79,25 @@ def test_a_failing_hub_is_asked_again_until_patience_ends(dataset_hub, tmp_path)
     dataset_hub.failures_left, task.files.patience = 100, 0
     with pytest.raises(NetworkError, match=f"cannot read '{DATASET}'"):
         task.batch("b", 0, 4)
+
+
+@pytest.mark.parametrize("name", ["train.jsonl.gz", "train.parquet"])
+def test_preparing_goes_on_after_a_failure_in_mid_file(dataset_hub, tmp_path, monkeypatch, name):
+    texts = documents("train", 3000)
+    lines = "".join(json.dumps({"text": text}) + "\n" for text in texts).encode()
+    dataset_hub.commit({name: gzip.compress(lines) if "gz" in name else parquet({"text": texts}, row_group_size=500)})
+    monkeypatch.setattr("hivetrain.data.hub._STREAM_BLOCK_BYTES", 100_000)
+    dataset_hub.failures_left, dataset_hub.fails_after = 1, 1_000_000
+    index = prepare_folder(DataSettings(data=DATASET), tmp_path / "shards")
+    assert index.training_tokens + index.held_out_tokens == sum(len(text) + 1 for text in texts)
+    assert not dataset_hub.failures_left
+
+
+def test_a_file_that_is_too_large_for_a_page_is_refused(dataset_hub, tmp_path, monkeypatch):
+    dataset_hub.commit({"train.txt": b"bees " * 1000})
+    monkeypatch.setattr("hivetrain.data.hub._LARGEST_WHOLE_FILE", 4000)
+    with pytest.raises(ConfigError, match="refs/convert/parquet"):
+        small_task(tmp_path, data=DATASET)
 
 
 @pytest.mark.parametrize(

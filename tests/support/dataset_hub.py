@@ -37,7 +37,8 @@ class DatasetHub:
         self.commits = {}
         self.sent = Counter()
         self.authorizations = set()
-        self.failures_left = 0
+        # That many requests for a file fail, once this many bytes have been sent.
+        self.failures_left = self.fails_after = 0
         self._server = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
         self._server.hub = self
         self.url = f"http://127.0.0.1:{self._server.server_port}"
@@ -80,7 +81,7 @@ class DatasetHub:
         return 200, {}, json.dumps(result).encode()
 
     def _file(self, method, name, content, sha, headers):
-        if self.failures_left:
+        if self.failures_left and self.sent.total() >= self.fails_after:
             self.failures_left -= 1
             return 418, {}, b""
         fields = {"X-Repo-Commit": sha, "ETag": f'"{hashlib.sha1(content).hexdigest()}"'}

@@ -85,6 +85,7 @@ def test_each_optimizer_learns_a_text_and_writes_it(tmp_path, optimizer, rate):
         {"quantization_config": {"quant_method": "mxfp4"}},
         {"per_layer_config": {"0": {"attn_implementation": "someone/kernel"}}},
         {"vision_config": {"model_type": "timm_wrapper"}},
+        {"text_config": {"model_type": "dpt", "backbone": "owner/private"}},
         {"to_dict": 1},
     ],
 )

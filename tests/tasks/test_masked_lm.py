@@ -54,6 +54,13 @@ def test_albert_swaps_half_of_its_pairs_and_says_which(tmp_path):
     assert 70 < batch["order"].sum() < 130
 
 
+def test_a_documents_end_does_not_give_the_order_away(tmp_path, pretrained):
+    (tmp_path / "lines.txt").write_text("Bees dance\n" * 200)
+    data = {"data": tmp_path / "lines.txt", "split_text": "lines", "tokenizer": str(pretrained)}
+    task = small_task(tmp_path / "run", task="albert", model=SMALL_ALBERT, **data)
+    assert task.tokenizer.eos_token_id not in originals(task.batch("a", 0, 50))
+
+
 def test_alberts_loss_is_the_one_that_transformers_computes(tmp_path):
     task = small_task(tmp_path, task="albert", model=SMALL_ALBERT)
     model, batch = task.build_model(True).eval(), task.batch("a", 0, 3)
@@ -67,6 +74,11 @@ def test_alberts_loss_is_the_one_that_transformers_computes(tmp_path):
         ({"task": "masked_lm", "model": SMALL_LLAMA}, "no masked language model of type 'llama'; choose another"),
         ({"task": "albert", "model": SMALL_BERT}, "no model of sentence order of type 'bert'"),
         ({"task": "masked_lm", "model": SMALL_XLM | {"causal": True}}, "cannot see the tokens after"),
+        (
+            {"task": "masked_lm", "model": SMALL_LLAMA | {"model_type": "roberta"}, "sequence_length": 256},
+            "only 254 pos",
+        ),
+        ({"task": "masked_lm", "model": SMALL_BERT, "packing": False}, "pass --split_text"),
         ({"task": "albert", "model": SMALL_ALBERT, "sequence_length": 4}, "at least 5"),
     ],
 )

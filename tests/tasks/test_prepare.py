@@ -89,6 +89,14 @@ def test_a_trainer_needs_only_the_runs_files(tmp_path, pretrained):
     assert (saved(TEXT).input_ids, saved.eos_token) == (ids, "<end>")
 
 
+def test_a_base_whose_index_names_a_pickle_is_refused(tmp_path, pretrained):
+    job, files = prepare_job(small_settings(model=str(pretrained), lora_rank=1), tmp_path / "run")
+    del files.paths["base-model.safetensors"]
+    files.keep("base-model.safetensors.index.json", b'{"metadata": {}, "weight_map": {"a": "model.bin"}}', ".json")
+    with pytest.raises(ConfigError, match="names other files"):
+        load_task(job, files).build_model(initial_weights=False)
+
+
 def test_changed_pretrained_weights_change_the_job(tmp_path, pretrained):
     before, _ = prepare_job(small_settings(model=str(pretrained)), tmp_path / "run")
     GPT2LMHeadModel(GPT2Config.from_pretrained(pretrained)).bfloat16().save_pretrained(pretrained)
