@@ -80,12 +80,14 @@ class _Baseline:
         arguments, replica, scoring = self._arguments, self._replica, self._scoring
         self._reporter.resume_at(replica.step, replica.step, _no_log)
         scoring.realign()
+        if self._is_over():
+            logger.info("This baseline has reached its end; to train with other settings, pass a new --output_dir")
         with DeferredStop() as stop:
             while not (stop.requested or self._is_over()):
                 metrics = self._take_step()
                 saves = arguments.store_checkpoints and replica.step % arguments.save_checkpoint_step_interval == 0
                 scoring.poll()
-                self._reporter.report(metrics, awaits_scores=(saves or scoring.is_due()) and scoring.start())
+                self._reporter.report(metrics, awaits_scores=(saves or scoring.is_due()) and scoring.start(saves))
                 if saves:
                     self._save()
             self._save()

@@ -22,7 +22,7 @@ from hivetrain.strategies.base import MicroBatch
 from hivetrain.swarm.entering import found_run, join_run
 from hivetrain.swarm.participant import Participant
 from hivetrain.swarm.peer import Peer
-from hivetrain.swarm.replica import STATE_VERSION, Replica
+from hivetrain.swarm.replica import Replica, plain_state
 from hivetrain.swarm.requests import Progress
 
 logger = logging.getLogger(__name__)
@@ -232,9 +232,8 @@ class CollaborativeOptimizer(torch.optim.Optimizer):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Go on from a saved state. Only a founder may, before anyone joins; load the model's weights first."""
         self._require_open()
-        plain = {"version": STATE_VERSION, "step": 0, "commit_hash": "00" * 32, "scheduler": None, "masters": {}}
         inner = {key: value for key, value in state_dict.items() if key != "hivetrain"}
-        state = {**state_dict.get("hivetrain", plain), "optimizer": inner}
+        state = {**state_dict.get("hivetrain", plain_state()), "optimizer": inner}
         context = self._participant.context
         if state["commit_hash"] == self._replica.commit_hash:
             context.runtime.change_state(lambda: self._replica.load_training_state(state))

@@ -43,6 +43,30 @@ def test_the_trainer_trains_logs_saves_and_resumes_as_it_does_alone(tmp_path, le
     assert logged(peer, "loss") == pytest.approx(logged(alone, "loss"))
 
 
+def test_a_lone_trainers_checkpoint_goes_on_in_a_run_of_the_length_that_its_settings_give(tmp_path):
+    alone, peer = trainer_of(tmp_path / "alone"), trainer_of(tmp_path / "peer", RUN | {"max_steps": "6"}, max_steps=4)
+    alone.train()
+    peer.train(resume_from_checkpoint=str(tmp_path / "alone" / "checkpoint-3"))
+    torch.testing.assert_close(peer.model.state_dict(), alone.model.state_dict())
+    assert logged(peer, "learning_rate") == pytest.approx(logged(alone, "learning_rate"))
+
+
+def test_a_scaled_loss_is_unscaled_before_it_travels_also_with_offloaded_masters(tmp_path):
+    alone, peer = trainer_of(tmp_path / "alone"), trainer_of(tmp_path / "peer", RUN | {"offload_optimizer": True})
+    # Accelerate makes one only on a GPU.
+    peer.accelerator.scaler = torch.amp.GradScaler("cpu")
+    alone.train()
+    peer.train()
+    torch.testing.assert_close(peer.model.state_dict(), alone.model.state_dict())
+
+
+def test_a_schedule_that_follows_a_metric_is_refused(tmp_path):
+    trainer = trainer_of(tmp_path, RUN)
+    trainer.lr_scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(trainer.create_optimizer())
+    with pytest.raises(ConfigError, match="counts steps"):
+        trainer.train()
+
+
 def test_two_trainers_with_one_seed_take_different_batches(tmp_path):
     orders = []
     for _ in range(2):
@@ -65,6 +89,7 @@ def fit(folder, run=None, interval="step", checkpoint=None, steps=6):
             self.slope = torch.nn.Parameter(torch.zeros(2))
 
         def training_step(self, batch):
+            assert self.lr_schedulers().get_last_lr()[0] <= 0.1
             return (batch @ self.slope - 3).square().mean()
 
         def configure_optimizers(self):
@@ -86,9 +111,10 @@ def test_lightning_trains_saves_and_resumes_as_it_does_alone(tmp_path):
     run = RUN | {"target_batch_size": 4}
     wanted = fit(tmp_path / "alone")
     torch.testing.assert_close(fit(tmp_path / "peer", run), wanted)
-    fit(tmp_path / "stopped", run, steps=4)
-    (checkpoint,) = (tmp_path / "stopped").rglob("*.ckpt")
-    torch.testing.assert_close(fit(tmp_path / "stopped", run, checkpoint=checkpoint), wanted)
+    for folder, first_half in [(tmp_path / "in a run", run), (tmp_path / "by itself", None)]:
+        fit(folder, first_half, steps=4)
+        (checkpoint,) = folder.rglob("*.ckpt")
+        torch.testing.assert_close(fit(folder, run, checkpoint=checkpoint), wanted)
     with pytest.raises(ConfigError, match='"interval": "step"'):
         fit(tmp_path, run, interval="epoch")
 

@@ -13,6 +13,7 @@ from hivetrain.errors import MismatchError
 
 WEIGHTS_FILE = "model.safetensors"
 ADAPTER_FILE = "adapter_model.safetensors"
+BESIDE_ADAPTER_FILE = "unfrozen.safetensors"
 
 
 def _has_adapter(model: nn.Module) -> bool:
@@ -24,6 +25,8 @@ def save_weights(model: Any, folder: Path) -> None:
     if _has_adapter(model):
         # "auto" would ask the Hub about the base.
         model.save_pretrained(str(folder), save_embedding_layers=False)
+        if others := _trained_beside_the_adapter(model):
+            save_file(unshared(others), folder / BESIDE_ADAPTER_FILE)
     elif isinstance(model, PreTrainedModel | PyTorchModelHubMixin):
         model.save_pretrained(folder)
     else:
@@ -38,30 +41,51 @@ def load_weights(model: Any, folder: Path) -> None:
     if _has_adapter(model):
         import peft
 
-        saved = _read(folder, ADAPTER_FILE)
-        _compare(folder, saved, peft.get_peft_model_state_dict(model, save_embedding_layers=False))
+        saved, others = _read(folder, ADAPTER_FILE), _trained_beside_the_adapter(model)
+        _compare(folder, saved, _adapter_of(model))
+        saved_others = load_file(folder / BESIDE_ADAPTER_FILE) if (folder / BESIDE_ADAPTER_FILE).exists() else {}
+        _compare(folder, saved_others, others)
         peft.set_peft_model_state_dict(model, saved)
-    elif isinstance(model, PreTrainedModel):
-        config = folder / "config.json"
-        saved_type = json.loads(config.read_bytes()).get("model_type") if config.exists() else None
-        if saved_type != model.config.model_type:
-            raise _other_model(folder, f"it is a {saved_type or 'different'} model, not {model.config.model_type}")
-        # Only from_pretrained undoes what save_pretrained does to tied and renamed weights.
+        model.load_state_dict(saved_others, strict=False)
+        return
+    wanted = model.state_dict()
+    converted = _as_transformers_reads_it(model, folder) if isinstance(model, PreTrainedModel) else None
+    saved = converted or _read(folder, "model*.safetensors")
+    # A library may keep one name for tied weights.
+    covered = {wanted[name].data_ptr() for name in saved.keys() & wanted.keys()}
+    _compare(folder, saved, {k: v for k, v in wanted.items() if k in saved or v.data_ptr() not in covered})
+    model.load_state_dict(saved, strict=False)
+
+
+def _as_transformers_reads_it(model: PreTrainedModel, folder: Path) -> dict[str, Tensor] | None:
+    """Only from_pretrained undoes save_pretrained's renaming. None if the config alone does not build this model."""
+    config = folder / "config.json"
+    saved_type = json.loads(config.read_bytes()).get("model_type") if config.exists() else None
+    if saved_type != model.config.model_type:
+        raise _other_model(folder, f"it is a {saved_type or 'different'} model, not {model.config.model_type}")
+    try:
         saved = type(model).from_pretrained(folder, use_safetensors=True, local_files_only=True).state_dict()
-        _compare(folder, saved, model.state_dict())
-        model.load_state_dict(saved)
-    else:
-        saved, wanted = _read(folder, WEIGHTS_FILE), model.state_dict()
-        # The Hub's mixin keeps one name for tied weights.
-        covered = {wanted[name].data_ptr() for name in saved.keys() & wanted.keys()}
-        _compare(folder, saved, {k: v for k, v in wanted.items() if k in saved or v.data_ptr() not in covered})
-        model.load_state_dict(saved, strict=False)
+    except (TypeError, RuntimeError):
+        return None
+    return saved if saved.keys() == model.state_dict().keys() else None
 
 
-def _read(folder: Path, name: str) -> dict[str, Tensor]:
-    if not (folder / name).exists():
-        raise _other_model(folder, f"it has no {name}")
-    return load_file(folder / name)
+def _adapter_of(model: nn.Module) -> dict[str, Tensor]:
+    import peft
+
+    return peft.get_peft_model_state_dict(model, save_embedding_layers=False)
+
+
+def _trained_beside_the_adapter(model: nn.Module) -> dict[str, Tensor]:
+    """Those that were unfrozen by hand, of which peft saves none."""
+    known = {tensor.data_ptr() for tensor in _adapter_of(model).values()}
+    return {k: v.detach() for k, v in model.named_parameters() if v.requires_grad and v.data_ptr() not in known}
+
+
+def _read(folder: Path, pattern: str) -> dict[str, Tensor]:
+    if not (paths := list(folder.glob(pattern))):
+        raise _other_model(folder, f"it has no {pattern}")
+    return {name: tensor for path in paths for name, tensor in load_file(path).items()}
 
 
 def _compare(folder: Path, saved: dict[str, Tensor], wanted: dict[str, Tensor]) -> None:

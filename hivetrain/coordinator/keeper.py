@@ -108,8 +108,9 @@ class Keeper:
         members = {*self._participant.members, *(share.peer for share in commit.shares)}
         metrics = StepMetrics.of(commit, self._context.manifest.settings, self._throughput.samples_per_second(members))
         checkpointer, scoring = self._checkpointer, self._scoring
-        is_due = checkpointer.is_due() or (scoring.is_due() and not checkpointer.awaits_a_dense_round(commit.step))
-        self._reporter.report(metrics, awaits_scores=is_due and not self._participant.diverged and scoring.start())
+        saves = checkpointer.is_due()
+        is_due = saves or (scoring.is_due() and not checkpointer.awaits_a_dense_round(commit.step))
+        self._reporter.report(metrics, awaits_scores=is_due and not self._participant.diverged and scoring.start(saves))
         self._head, self._quiet_since = self._context.replica.head, time.monotonic()
         if not self._participant.diverged:
             self._sound_step = commit.step
@@ -132,7 +133,7 @@ class Keeper:
         # The stored updates do not lead to a state that was downloaded, so a restart needs a checkpoint of it.
         (checkpointer.try_to_save if downloaded else checkpointer.save_if_due)()
         if self._head.step == checkpointer.saved_step:
-            self._scoring.start()
+            self._scoring.start(of_a_checkpoint=True)
             self._publisher.tidy()
 
     def _mind_duty(self) -> None:

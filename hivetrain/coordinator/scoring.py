@@ -26,6 +26,7 @@ class Scoring:
             evaluate = functools.partial(saved.evaluate, max_samples=settings.eval_samples)
             self._evaluator = Evaluator(saved.model, evaluate, pick_device(settings.eval_device, "--eval_device"))
         self._started_step = 0
+        self._is_of_a_checkpoint = False
         self._has_skipped = False
 
     def realign(self) -> None:
@@ -36,13 +37,18 @@ class Scoring:
     def is_due(self) -> bool:
         return bool(self._interval) and self._replica.step // self._interval > self._started_step // self._interval
 
-    def start(self) -> bool:
+    def start(self, of_a_checkpoint: bool = False) -> bool:
         """Score the replica's step, unless that is done or an earlier one is being scored. Tells whether it began."""
         step = self._replica.step
         self.poll()
         if self._evaluator is None or step == self._started_step:
             return False
+        # Only a checkpoint can be the best, so its score matters more.
+        if self._evaluator.is_busy and of_a_checkpoint and not self._is_of_a_checkpoint:
+            self.abandon()
+            self._reporter.report_scores(self._started_step, {})
         if not self._evaluator.is_busy:
+            self._is_of_a_checkpoint = of_a_checkpoint
             self._started_step, self._publisher.store.held_out_losses[step] = step, None
             self._evaluator.start(step)
             return True

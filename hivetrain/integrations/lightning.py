@@ -6,15 +6,13 @@ from typing import Any
 import torch
 
 from hivetrain import extras
-from hivetrain.devices import pick_device
 from hivetrain.errors import ConfigError
-from hivetrain.integrations.entering import enter_run, founds, settings_of
+from hivetrain.integrations.entering import Stepped, enter_run, founds, resume, settings_of
 from hivetrain.optimizer import CollaborativeOptimizer
 
 extras.require("lightning", "CollaborativeStrategy")
 
 from lightning.pytorch import Trainer  # noqa: E402
-from lightning.pytorch.accelerators import CUDAAccelerator, MPSAccelerator  # noqa: E402
 from lightning.pytorch.strategies import SingleDeviceStrategy  # noqa: E402
 from lightning.pytorch.utilities.data import extract_batch_size  # noqa: E402
 
@@ -28,21 +26,20 @@ class CollaborativeStrategy(SingleDeviceStrategy):
 
     strategy_name = "hivetrain"
 
-    def __init__(self, *, device: str | torch.device | None = None, **settings: Any) -> None:
+    def __init__(self, **settings: Any) -> None:
+        if settings.get("offload_optimizer"):
+            raise ConfigError("Lightning moves the optimizer's state to its device; leave offload_optimizer out")
         super().__init__()
         self.peer: CollaborativeOptimizer | None = None
-        self._settings, self._device = settings, device
+        # The trainer fills it in, from its `accelerator` and `devices`.
+        self.parallel_devices: list[torch.device] = []
+        self._settings = settings
         self._samples, self._loss = 0, torch.zeros(())
         self._clip_value: float | None = None
 
     @property
     def root_device(self) -> torch.device:
-        if self._device is None:
-            kinds = {CUDAAccelerator: "cuda", MPSAccelerator: "mps"}
-            return pick_device(
-                next((name for kind, name in kinds.items() if isinstance(self.accelerator, kind)), "cpu"), "accelerator"
-            )
-        return torch.device(self._device)
+        return self.parallel_devices[0] if self.parallel_devices else torch.device("cpu")
 
     def setup_optimizers(self, trainer: Trainer) -> None:
         super().setup_optimizers(trainer)
@@ -57,14 +54,17 @@ class CollaborativeStrategy(SingleDeviceStrategy):
         own |= {"max_grad_norm": (clips_norm and self._clip_value) or None}  # type: ignore[dict-item]
         scheduler: Any = schedules[0].scheduler if schedules else None
         self.peer = enter_run(self.optimizers[0], module, scheduler, self._settings, own)
-        self.optimizers, self.lr_scheduler_configs = [self.peer], []
+        self.optimizers = [self.peer]
+        for each in schedules:
+            each.scheduler = Stepped(each.scheduler)  # type: ignore[assignment]
         self._loss = torch.zeros((), device=self.root_device)
         if clips_norm:
             trainer.gradient_clip_val = None
 
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
         if self.peer is not None and founds(self._settings):
-            self.peer.load_state_dict(checkpoint["optimizer_states"][0])
+            schedule = next(iter(checkpoint["lr_schedulers"]), None)
+            resume(self.peer, checkpoint["optimizer_states"][0], checkpoint["global_step"], schedule)
 
     def on_train_start(self) -> None:
         assert self.peer is not None

@@ -4,16 +4,18 @@ import itertools
 import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
-from transformers.trainer import OPTIMIZER_NAME
+from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
 from transformers.trainer_pt_utils import find_batch_size
 
 from hivetrain import extras
+from hivetrain.config.run import RunSettings
 from hivetrain.errors import ConfigError
-from hivetrain.integrations.entering import enter_run, founds, own_seed, settings_of
+from hivetrain.integrations.entering import Stepped, enter_run, founds, own_seed, resume, settings_of
 from hivetrain.optimizer import CollaborativeOptimizer
 
 _NO_END = 10**9
@@ -33,6 +35,8 @@ class CollaborativeTrainer(Trainer):
         super().__init__(*args, **kwargs)
         if self.args.world_size > 1 or self.args.n_gpu > 1 or self.is_deepspeed_enabled or self.is_fsdp_enabled:
             raise ConfigError("a CollaborativeTrainer uses one device; start one for each, with CUDA_VISIBLE_DEVICES")
+        if self.args.auto_find_batch_size:
+            raise ConfigError("auto_find_batch_size starts training again, which a peer cannot; set the batch size")
         self._collaboration = dict(collaboration)
         self._resumed_from: str | None = None
         self._batches: Iterator[Any] = iter(())
@@ -54,22 +58,31 @@ class CollaborativeTrainer(Trainer):
         schedule.optimizer = inner  # type: ignore[union-attr]
         self.peer = enter_run(inner, self.model, schedule, self._collaboration, own)  # type: ignore[arg-type]
         self._own = inner, schedule
-        self.optimizer, self.lr_scheduler = _Stepped(self.peer, self.peer), _Stepped(self.peer, schedule)  # type: ignore[assignment]
-        if self._resumed_from is not None and founds(self._collaboration):
-            self.peer.load_state_dict(torch.load(Path(self._resumed_from, OPTIMIZER_NAME), "cpu", weights_only=True))
+        self.optimizer, self.lr_scheduler = Stepped(self.peer), Stepped(schedule)  # type: ignore[assignment]
+        # The peer's own groups may hold masters, which have no gradients.
+        self._scaled = SimpleNamespace(
+            param_groups=[{"params": list(self.accelerator.unwrap_model(self.model).parameters())}]
+        )
+        if (folder := self._resumed_from) is not None and founds(self._collaboration):
+            saved = (
+                torch.load(Path(folder, name), "cpu", weights_only=True) for name in (OPTIMIZER_NAME, SCHEDULER_NAME)
+            )
+            resume(self.peer, next(saved), state.global_step, next(saved))
         self._batches = _endless(self.callback_handler.train_dataloader, own_seed(self.peer))
         state.max_steps = settings_of(self.peer).max_steps or _NO_END
         state.global_step = self._initial_global_step = self._globalstep_last_logged = self.peer.global_step
 
     def _leave(self) -> None:
-        if isinstance(self.optimizer, _Stepped):
+        if isinstance(self.optimizer, Stepped):
             self.peer.close()
             self.optimizer, self.lr_scheduler = self._own
             self._resumed_from = None
 
     def set_initial_training_values(self, args: TrainingArguments, dataloader: Any) -> Any:
-        """The run decides when to stop, and not a count of epochs."""
-        return sys.maxsize, *super().set_initial_training_values(args, dataloader)[1:]
+        """The run decides when to stop, and not a count of epochs. The schedule is built for the last value."""
+        _, *counts, own_steps = super().set_initial_training_values(args, dataloader)
+        asked = RunSettings.parse({"run_id": "any", "max_steps": self._collaboration.get("max_steps")}).max_steps
+        return sys.maxsize, *counts, asked or own_steps
 
     def get_batch_samples(self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device) -> Any:
         return super().get_batch_samples(self._batches, 1, device)
@@ -80,7 +93,7 @@ class CollaborativeTrainer(Trainer):
         while True:
             losses.append(super().training_step(model, inputs, num_items_in_batch))
             if (scaler := self.accelerator.scaler) is not None:
-                scaler.unscale_(peer)
+                scaler.unscale_(self._scaled)
                 scaler.update()
             peer.step(batch_size=find_batch_size(inputs), weight=num_items_in_batch, loss=losses[-1])
             if peer.global_step != began_at or peer.finished:
@@ -89,6 +102,11 @@ class CollaborativeTrainer(Trainer):
         # The loop adds one, and divides the sum of its losses by its count of steps.
         self.state.global_step = peer.global_step - 1
         return torch.stack(losses).mean() * max(1, peer.global_step - began_at)
+
+    def _get_learning_rate(self) -> float:
+        """That of the step just taken, as the loop logs by itself."""
+        commit = self.peer.last_commit if isinstance(self.optimizer, Stepped) else None
+        return super()._get_learning_rate() if commit is None else commit.learning_rate or 0.0
 
     def _clip_grad_norm(self, model: torch.nn.Module) -> None:
         """The run clips the mean."""
@@ -108,24 +126,6 @@ def _endless(loader: Any, seed: int) -> Iterator[Any]:
             raise ConfigError("the training set gives no batch; if it is a generator, it must start again each epoch")
         yield first
         yield from batches
-
-
-class _Stepped:
-    """Stands in for the optimizer and the scheduler, which the run has stepped by the time that the loop would."""
-
-    def __init__(self, peer: CollaborativeOptimizer, original: Any) -> None:
-        self._peer = peer
-        self.state_dict = original.state_dict
-
-    @property
-    def param_groups(self) -> list[dict[str, Any]]:
-        return self._peer.param_groups
-
-    def step(self, *_: object) -> None:
-        """Nothing is left to do."""
-
-    def get_last_lr(self) -> list[float]:
-        return [group["lr"] for group in self.param_groups]
 
 
 class _FollowTheRun(TrainerCallback):

@@ -295,6 +295,11 @@ class Replica:
         self.head = Head(step=state["step"], hash=bytes.fromhex(state["commit_hash"]))
 
 
+def plain_state(step: int = 0, scheduler: dict[str, Any] | None = None) -> dict[str, Any]:
+    """What `training_state` adds to an optimizer's own, for one that has trained outside any run."""
+    return {"version": STATE_VERSION, "step": step, "commit_hash": "00" * 32, "scheduler": scheduler, "masters": {}}
+
+
 def disagreement(mine: Fingerprint, leaders: Fingerprint) -> str | None:
     """What differs between two fingerprints of one step, if anything."""
     if mine.commit_hash != leaders.commit_hash:

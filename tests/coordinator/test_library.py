@@ -96,6 +96,25 @@ def test_no_step_waits_for_an_evaluation_and_no_step_changes_its_model(tmp_path)
     assert metrics(tmp_path)[-1]["eval_skill"] == 0.5
 
 
+def test_a_checkpoints_evaluation_displaces_another(tmp_path):
+    has_begun = threading.Event()
+
+    def evaluate(model):
+        is_the_first = not has_begun.is_set()
+        has_begun.set()
+        while is_the_first:
+            held_out_loss(model)
+        return held_out_loss(model)
+
+    settings = {"eval_interval": 3, "save_checkpoint_step_interval": 5}
+    with coordinate(tmp_path, evaluate=evaluate, **settings)[0] as coordinator:
+        take_part(coordinator, until=3)
+        assert has_begun.wait(60)
+        take_part(coordinator)
+        coordinator.wait()
+    assert [line["step"] for line in metrics(tmp_path) if "eval_loss" in line] == [5, 6]
+
+
 def test_an_evaluation_that_fails_does_not_stop_the_run(tmp_path, caplog):
     with coordinate(tmp_path, evaluate=lambda model: 1 / 0, eval_interval=2)[0] as coordinator:
         take_part(coordinator)

@@ -1,5 +1,6 @@
 """What every rank does on an order, and the loop in which all but the first wait for them."""
 
+import atexit
 import logging
 import math
 import os
@@ -134,6 +135,8 @@ def follow_orders(team: Team, hardware: Hardware, arguments: TrainerArguments) -
         rank = Rank(team, make_task(begin.job, files, arguments.task), None, hardware, arguments)
         summing = threading.Thread(target=_keep_sums, args=(team, rank), name="hivetrain-sums", daemon=True)
         summing.start()
+        # After an error or a signal it is still inside gloo, where the interpreter's exit would abort the process.
+        atexit.register(lambda: summing.is_alive() and os._exit(1))
         while (order := team.orders.hand_out()) is not None:
             if isinstance(order, Compute):
                 rank.compute(order)

@@ -30,7 +30,15 @@ class _ShardedEngine(Engine):
 
     def backward(self, pieces: list[Piece]) -> Result:
         """A rank whose memory runs out has left the others in the middle of an exchange, so there is no way back."""
-        return self.run(*pieces)
+        try:
+            return self.run(*pieces)
+        except RuntimeError as error:
+            if not any(words in str(error) for words in ("torch.Tensor and DTensor", "storage of size 0")):
+                raise
+            raise ConfigError(
+                "a layer was used while its weights were in shards; call the model only as model(...), "
+                "use no in-place operation on a layer's output, or pass --parallelism ddp"
+            ) from error
 
     def gradients(self) -> list[torch.Tensor | None]:
         return [gradient if gradient is None else _local(gradient) for gradient in super().gradients()]
