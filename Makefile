@@ -14,7 +14,7 @@ demo: .venv/installed
 
 # More workers than two cores would suggest, since many tests mostly wait for a deadline.
 test: lint .venv/seaweedfs-tried
-	$(BIN)/pytest --numprocesses 3 --dist worksteal $(ARGS)
+	$(BIN)/pytest --numprocesses 4 --dist worksteal $(ARGS)
 
 bench: .venv/installed-dev
 	$(BIN)/python -m benchmarks --data "$(DATA)" $(ARGS)

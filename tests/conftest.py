@@ -1,10 +1,13 @@
 """Keeps every test, and every process that it starts, off the network and on one thread."""
 
 import contextlib
+import functools
+import itertools
 import os
 import secrets
 import signal
 import socket
+import types
 
 import pytest
 
@@ -24,6 +27,9 @@ os.environ.update(
     HF_HUB_DISABLE_XET="1",
     HF_UPDATE_DOWNLOAD_COUNTS="0",
     GLOO_SOCKET_IFNAME="lo",
+    # A third of a short-lived daemon's time goes to collecting garbage.
+    GOGC="off",
+    GOMEMLIMIT="200MiB",
     HIVETRAIN_PORT_MAPPING="false",
     OMP_NUM_THREADS="1",
     TOKENIZERS_PARALLELISM="false",
@@ -57,6 +63,20 @@ def state_home(tmp_path_factory):
     os.environ["XDG_STATE_HOME"] = str(tmp_path_factory.mktemp("state"))
 
 
+@pytest.fixture(scope="session", autouse=True)
+def reused_keys():
+    """Making a key costs as much as a few rounds, so peers in this process take 64 in turn, which no test exceeds."""
+    from hivetrain.network import identity
+
+    generate = functools.partial(identity.rsa.generate_private_key, public_exponent=65537, key_size=2048)
+    key, turns = functools.cache(lambda _: generate()), itertools.count()
+    with pytest.MonkeyPatch.context() as patch:
+        stand_in = types.SimpleNamespace(**vars(identity.rsa))
+        stand_in.generate_private_key = lambda **_: key(next(turns) % 64)
+        patch.setattr(identity, "rsa", stand_in)
+        yield
+
+
 @pytest.fixture
 def internet():
     from tests.support.internet import Internet, why_unavailable
@@ -83,8 +103,9 @@ def organiser(warm, tmp_path):
         yield commands
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def s3_admin(tmp_path_factory):
+    """Not for the session, since SeaweedFS takes a quarter of a core even when it is idle."""
     from tests.support.s3 import s3_server
 
     with s3_server(tmp_path_factory.mktemp("s3")) as admin:

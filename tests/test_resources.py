@@ -37,6 +37,7 @@ def usage(tmp_path_factory, monkeypatch):
     """Measures this process and its daemons."""
     temporary = tmp_path_factory.mktemp("t")
     monkeypatch.setattr(tempfile, "tempdir", str(temporary))
+    monkeypatch.delenv("GOGC")
 
     def measure():
         gc.collect()

@@ -87,7 +87,9 @@ def does_nothing(method):
 )
 def test_a_broken_machine_is_caught(monkeypatch, machine, method, mutate, complaint):
     monkeypatch.setattr(machine, method, mutate(getattr(machine, method)))
-    assert any(complaint in (run_schedule(seed).failure or "") for seed in range(3000))
+    # Few schedules show that one, and the first of them is far in.
+    first = 744 if method == "survivors_past" else 0
+    assert any(complaint in (run_schedule(seed).failure or "") for seed in range(first, 3000))
 
 
 def test_a_failure_names_its_seed_and_fails_the_command(monkeypatch, capsys):

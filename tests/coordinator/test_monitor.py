@@ -58,6 +58,7 @@ def test_reports_each_step_of_a_stock_run(tmp_path):
             "samples": record["samples_accumulated"],
             "alive_peers": 1,
             "bytes_sent": None,
+            "tokens": None,
             "learning_rate": None,
             "samples_per_second": record["samples_per_second"],
         }

@@ -58,7 +58,9 @@ def test_a_run_is_recorded_saved_and_published(organiser, tmp_path, monkeypatch)
     assert all(line["samples"] >= 16 and line["alive_peers"] == 1 and line["bytes_sent"] > 0 for line in lines)
     assert lines[0]["learning_rate"] < max(line["learning_rate"] for line in lines) == pytest.approx(0.02)
     (wandb_run,) = offline_runs(organiser.folder)
-    assert [(row["step"], row["loss"]) for row in wandb_run.rows] == [(line["step"], line["loss"]) for line in lines]
+    for row_key, key in [("loss", "loss"), ("eval loss", "eval_loss"), ("tokens", "tokens")]:
+        sent = [(row["step"], row[row_key]) for row in wandb_run.rows if row_key in row]
+        assert sent and sent == [(line["step"], line[key]) for line in lines if key in line]
 
     progress = organiser.progress(35)
     spans = {10: lines[:10], 20: lines[10:20], 30: lines[20:30], 35: lines[30:]}
