@@ -141,17 +141,18 @@ class _SilenceLimit:
     """A request hook. A timeout on the client is not enough, since some calls pass `timeout=None`."""
 
     def __init__(self, seconds: float) -> None:
-        self._timeout = httpx.Timeout(seconds).as_dict()
+        self._seconds = seconds
 
     def __call__(self, request: httpx.Request) -> None:
-        request.extensions["timeout"] = self._timeout
+        asked = httpx.Timeout(None).as_dict() | request.extensions.get("timeout", {})
+        request.extensions["timeout"] = {kind: min(own or self._seconds, self._seconds) for kind, own in asked.items()}
 
 
 def _limit_silence(seconds: float) -> None:
     """Make a stalled request fail. A slow transfer that keeps moving is left alone."""
     hooks = [hook for hook in get_session().event_hooks["request"] if not isinstance(hook, _SilenceLimit)]
     hooks.append(_SilenceLimit(seconds))
-    set_client_factory(lambda: httpx.Client(event_hooks={"request": hooks}, follow_redirects=True))
+    set_client_factory(lambda: httpx.Client(event_hooks={"request": hooks}, follow_redirects=True, timeout=None))
 
 
 def _response_behind(error: BaseException | None) -> httpx.Response | None:
