@@ -1,9 +1,10 @@
-"""Progress as bars on a terminal, and as a plain line now and then anywhere else."""
+"""Progress as bars on a terminal, and as a plain line now and then anywhere else; and tables."""
 
 import logging
+import re
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from typing import Any, Self
 
@@ -87,3 +88,22 @@ class ByteDisplay(_Display):
 class DownloadDisplay(ByteDisplay):
     def __init__(self, what: str, total: int = 0) -> None:
         super().__init__(f"Downloading {what}", total)
+
+
+def table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    """Numbers are set to the right. A cell stays on its line, whoever wrote it."""
+    lines = [list(headings), *(["".join(c if c.isprintable() else "?" for c in cell) for cell in row] for row in rows)]
+    for column in range(len(headings)):
+        width = max(len(line[column]) for line in lines)
+        is_numeric = all(re.fullmatch(r"[0-9.,%]*", line[column]) for line in lines[1:])
+        for line in lines:
+            line[column] = line[column].rjust(width) if is_numeric else line[column].ljust(width)
+    return "\n".join("  ".join(line).rstrip() for line in lines)
+
+
+def as_cell(value: object) -> object:
+    """For a CSV file, so that no spreadsheet takes somebody's text for a formula."""
+    if not isinstance(value, str):
+        return value
+    text = "".join(character if character.isprintable() else " " for character in value)
+    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text

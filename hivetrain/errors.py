@@ -17,6 +17,10 @@ class ProtocolError(HivetrainError):
     """A peer sent bytes that are malformed, too large, non-finite or wrongly signed."""
 
 
+class AdmissionError(HivetrainError):
+    """The run does not admit this peer, or has banned it."""
+
+
 class MismatchError(HivetrainError):
     """This peer's model, optimizer or version is not the run's."""
 

@@ -227,7 +227,8 @@ class CollaborativeOptimizer(torch.optim.Optimizer):
         state = self._replica.training_state()
         log = self._participant.context.log
         accounts = log.accounts_at(self.global_step) if self._finalizer.alive else log.ledger.accounts
-        return {**state.pop("optimizer"), "hivetrain": {**state, "position": self.position, "accounts": dict(accounts)}}
+        totals = {peer: (account.samples, account.position) for peer, account in accounts.items()}
+        return {**state.pop("optimizer"), "hivetrain": {**state, "position": self.position, "accounts": totals}}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Go on from a saved state. Only a founder may, before anyone joins; load the model's weights first."""

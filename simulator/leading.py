@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from hivetrain.protocol import messages
 from hivetrain.protocol.commit import Commit, Entry, Head, PartRecord, Statement, Term
 from hivetrain.protocol.leader import Action, Decide, Expel, Leader, Tell
+from hivetrain.protocol.ledger import Account
 from hivetrain.protocol.messages import Contact, Farewell, Hello, Plan, Reduced, Refusal, Status, Welcome
 from hivetrain.protocol.signing import Signed
 from hivetrain.protocol.wire import Payload
@@ -52,7 +53,9 @@ def make_entry(parent: Head, term: Term, decision: Decide, alive_peers: int) -> 
 class Leading:
     def __init__(self, peer: "Peer", term: Term) -> None:
         scenario = peer.world.scenario
-        self.leader = Leader(peer.name, scenario.settings, peer.log.head, term, scenario.partition, evenly)
+        self.leader = Leader(
+            peer.name, scenario.settings, peer.log.head, term, scenario.partition, evenly, peer.log.ledger
+        )
         self.streams: dict[str, Stream] = {}
         # When the open round was last planned or got a part.
         self.progress_at: float | None = None
@@ -100,8 +103,8 @@ class Leading:
             head, donors = replica.head, peer.world.chance.sample(able, min(len(able), _DONORS_OFFERED))
             donors.append(peer.contact)
         accounts = log.accounts_at(head.step)
-        samples, position = accounts.get(name, (0, 0))
-        accounts[name] = samples, max(position, self.leader.roster.position_of(name))
+        own = accounts.get(name, Account())
+        accounts[name] = own._replace(position=max(own.position, self.leader.roster.position_of(name)))
         welcome = Welcome(
             manifest=_MANIFEST,
             term=self._term,

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import itertools
 import os
 import secrets
@@ -38,6 +39,27 @@ os.environ.update(
 )
 # A shell starts background jobs with SIGINT ignored, and the processes that tests interrupt would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+# Each full collection walks the millions of objects that torch and transformers bring.
+gc.set_threshold(50_000)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--all_combinations", action="store_true", help="run each case of a test under every strategy")
+
+
+def pytest_collection_modifyitems(config, items):
+    """A test with several cases meets every strategy and every case, but not every pair of them."""
+    grids = {}
+    for item in items:
+        if len(chosen := getattr(getattr(item, "callspec", None), "params", {})) > 1 and "every_strategy" in chosen:
+            grids.setdefault(item.function, {}).setdefault(chosen["every_strategy"], []).append(item)
+    spare = []
+    for rows in () if config.getoption("all_combinations") else (list(grid.values()) for grid in grids.values()):
+        turns = range(max(len(rows), *map(len, rows)))
+        kept = [(row := rows[turn % len(rows)])[turn % len(row)] for turn in turns]
+        spare += [item for row in rows for item in row if item not in kept]
+    config.hook.pytest_deselected(items=spare)
+    items[:] = [item for item in items if item not in spare]
 
 
 def pytest_configure(config):
@@ -103,9 +125,8 @@ def organiser(warm, tmp_path):
         yield commands
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def s3_admin(tmp_path_factory):
-    """Not for the session, since SeaweedFS takes a quarter of a core even when it is idle."""
     from tests.support.s3 import s3_server
 
     with s3_server(tmp_path_factory.mktemp("s3")) as admin:

@@ -21,7 +21,11 @@ def model_card(progress: Progress, file_names: Collection[str]) -> str:
     library = "peft" if "adapter_config.json" in file_names else "transformers" if is_for_transformers else "pytorch"
     metadata = {"library_name": library, "tags": ["hivetrain"], METADATA_KEY: card_stamp(progress)}
     total = sum(progress.contributors.values())
-    ranked = sorted(progress.contributors.items(), key=lambda entry: (-entry[1], entry[0]))
+    verified = {peer: record.verified for peer, record in progress.records.items()}
+    # A claim that no validator has vouched for earns no place.
+    credit = verified if progress.records else progress.contributors
+    contributors = (entry for entry in progress.contributors.items() if entry[1] or entry[0] not in verified)
+    ranked = sorted(contributors, key=lambda entry: (-credit.get(entry[0], 0), entry[0]))
     loss = "not reported" if progress.loss is None else f"{progress.loss:.4f}"
     lines = [
         f"---\n{yaml.safe_dump(metadata, sort_keys=False)}---",
@@ -38,11 +42,13 @@ def model_card(progress: Progress, file_names: Collection[str]) -> str:
         "",
         "## Contributors",
         "",
-        "| Peer | Samples | Share |",
-        "|---|---:|---:|",
+        "| Peer | Samples | Verified | Share of verified |" if verified else "| Peer | Samples | Share |",
+        "|---|---:|---:|" + "---:|" * bool(verified),
     ]
+    whole = max(sum(credit.values()), 1)
     for peer, samples in ranked[:_LISTED_CONTRIBUTORS]:
-        lines.append(f"| {_as_text(peer)} | {samples:,} | {samples / max(total, 1):.1%} |")
+        counts = f"{samples:,} | {verified.get(peer, 0):,}" if verified else f"{samples:,}"
+        lines.append(f"| {_as_text(peer)} | {counts} | {credit.get(peer, 0) / whole:.1%} |")
     if len(ranked) > _LISTED_CONTRIBUTORS:
         lines += ["", f"`checkpoint.json` lists the other {len(ranked) - _LISTED_CONTRIBUTORS:,}."]
     return "\n".join(lines) + "\n"

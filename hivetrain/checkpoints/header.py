@@ -10,7 +10,9 @@ from pydantic import BaseModel, ConfigDict, Field, StringConstraints
 
 from hivetrain.errors import CheckpointError
 from hivetrain.protocol.commit import Head
-from hivetrain.protocol.ledger import Accounts
+from hivetrain.protocol.ledger import Account, Accounts
+from hivetrain.protocol.verdicts import TrackRecord
+from hivetrain.protocol.wire import IfAny
 
 FORMAT_VERSION = 1
 HEADER_FILE = "checkpoint.json"
@@ -44,6 +46,7 @@ class Progress(BaseModel):
     loss: float | None  # the mean since the previous checkpoint
     contributors: dict[str, Annotated[int, Field(ge=0, lt=2**60)]]  # samples in the whole run, by peer id
     positions: dict[str, Annotated[int, Field(ge=0, lt=2**60)]] = {}  # the index of each peer's next sample
+    records: Annotated[dict[str, TrackRecord], IfAny] = {}  # in a validated run
 
     @property
     def head(self) -> Head:
@@ -51,7 +54,10 @@ class Progress(BaseModel):
 
     @property
     def accounts(self) -> Accounts:
-        return {peer: (samples, self.positions.get(peer, samples)) for peer, samples in self.contributors.items()}
+        return {
+            peer: Account(samples, self.positions.get(peer, samples), self.records.get(peer))
+            for peer, samples in self.contributors.items()
+        }
 
 
 class Header(BaseModel):

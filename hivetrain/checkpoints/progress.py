@@ -24,6 +24,7 @@ def progress_at(step: int, since: int, log: CommitLog, manifest: Manifest) -> Pr
         rollbacks=log.rollbacks_at(step),
         commit_hash=log.head_at(step).hash.hex(),
         loss=loss_sum / samples if samples else None,
-        contributors={peer: count for peer, (count, _) in accounts.items()},
-        positions={peer: position for peer, (_, position) in accounts.items()},
+        contributors={peer: account.samples for peer, account in accounts.items()},
+        positions={peer: account.position for peer, account in accounts.items()},
+        records={peer: account.record for peer, account in accounts.items() if account.record is not None},
     )

@@ -1,6 +1,8 @@
 """Picks a command, runs it, and turns the way that it ends into an exit status."""
 
 import contextlib
+import gc
+import importlib
 import logging
 import os
 import sys
@@ -12,14 +14,19 @@ from hivetrain.cli.signals import StopSignals
 from hivetrain.cli.terminal import configure_output, printable, set_log_level
 from hivetrain.config.arguments import (
     Arguments,
+    AuditArguments,
+    BanArguments,
     BaselineArguments,
     CoordinatorArguments,
     DemoArguments,
+    InviteArguments,
     PrepareArguments,
     RollbackArguments,
+    ScoresArguments,
     TrainerArguments,
+    ValidatorArguments,
 )
-from hivetrain.config.base import did_you_mean, quote
+from hivetrain.config.base import did_you_mean, quote, without_tokens
 from hivetrain.config.sources import parse_arguments
 from hivetrain.errors import ConfigError, HivetrainError, MismatchError
 
@@ -73,10 +80,9 @@ def _prepare(arguments: PrepareArguments) -> None:
     )
 
 
-def _rollback(arguments: RollbackArguments) -> None:
-    from hivetrain.coordinator.rollback_command import run_rollback
-
-    run_rollback(arguments)
+def _loaded_late(module: str, function: str) -> Callable[[Any], None]:
+    """So that `--help` and a mistake in the flags do not wait for torch."""
+    return lambda arguments: getattr(importlib.import_module(f"hivetrain.{module}"), function)(arguments)
 
 
 _Command = tuple[type[Arguments], Callable[[Any], None]]
@@ -86,7 +92,12 @@ _COMMANDS: dict[str, _Command] = {
     "coordinator": (CoordinatorArguments, _coordinator),
     "trainer": (TrainerArguments, _trainer),
     "prepare": (PrepareArguments, _prepare),
-    "rollback": (RollbackArguments, _rollback),
+    "validator": (ValidatorArguments, _loaded_late("validator.run", "run_validator")),
+    "invite": (InviteArguments, _loaded_late("coordinator.admission_commands", "run_invite")),
+    "ban": (BanArguments, _loaded_late("coordinator.admission_commands", "run_ban")),
+    "rollback": (RollbackArguments, _loaded_late("coordinator.rollback_command", "run_rollback")),
+    "scores": (ScoresArguments, _loaded_late("coordinator.scores_command", "run_scores")),
+    "audit": (AuditArguments, _loaded_late("audit.run", "run_audit")),
 }
 _WITH_BASELINE: dict[str, _Command] = {
     "demo": (DemoArguments, _demo_baseline),
@@ -124,6 +135,8 @@ def run_command(name: str, flags: Sequence[str], prog: str) -> int:
             set_log_level(arguments.log_level)
             # torch's threads spin while they wait, which is several times slower once anything else wants the cores.
             os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+            # A fifth of the time that torch and transformers take to load would go to collecting garbage.
+            gc.set_threshold(50_000)
             _allow_many_files()
             run(arguments)
         except (HivetrainError, OSError) as error:
@@ -147,7 +160,7 @@ def _allow_many_files() -> None:
 
 def _fail(error: Exception) -> int:
     logger.debug("The error came from here", exc_info=error)
-    print(f"error: {printable(' '.join(str(error).splitlines()))}", file=sys.stderr)
+    print(f"error: {printable(without_tokens(' '.join(str(error).splitlines())))}", file=sys.stderr)
     return 2 if isinstance(error, ConfigError | MismatchError) else 1
 
 

@@ -5,6 +5,8 @@ import logging
 import os
 import sys
 
+from hivetrain.config.base import without_tokens
+
 
 def printable(text: str) -> str:
     """`text` with every control character but the line break written as an escape."""
@@ -14,7 +16,7 @@ def printable(text: str) -> str:
 class _Formatter(logging.Formatter):
     def formatMessage(self, record: logging.LogRecord) -> str:
         level = "" if record.levelno == logging.INFO else f"{record.levelname.lower()}: "
-        return f"{self.formatTime(record, '%H:%M:%S')} {level}{printable(record.message)}"
+        return f"{self.formatTime(record, '%H:%M:%S')} {level}{printable(without_tokens(record.message))}"
 
 
 def configure_output() -> None:

@@ -4,6 +4,7 @@ A payload is one fp32 scale for each block, then one code for each value, little
 A value is its code times its block's scale: one exact conversion and one multiply, so every device gets the same bits.
 """
 
+import math
 from abc import abstractmethod
 from collections.abc import Iterator
 
@@ -49,6 +50,13 @@ class BlockwiseCodec(DenseCodec):
     def _decode(self, encoded: torch.Tensor, out: torch.Tensor) -> None:
         for blocks, (scales, codes) in zip(self._rows(out), self._slices(encoded, out.numel()), strict=True):
             blocks.copy_(codes).mul_(scales)
+
+    def _norm(self, encoded: torch.Tensor, count: int) -> float:
+        norms = (
+            torch.linalg.vector_norm(scratch_like(codes).copy_(codes), dim=1, keepdim=True).mul_(scales)
+            for scales, codes in self._slices(encoded, count)
+        )
+        return math.hypot(*(torch.linalg.vector_norm(blocks, dtype=torch.float64).item() for blocks in norms))
 
     def _mean(self, inputs: list[torch.Tensor], fractions: list[float], count: int, encoded: torch.Tensor) -> None:
         sliced = (self._slices(payload, count) for payload in (encoded, *inputs))

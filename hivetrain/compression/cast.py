@@ -1,5 +1,7 @@
 """The `none` and `bf16` codecs. A payload is the values themselves, little-endian."""
 
+import math
+
 import torch
 
 from hivetrain.compression.codec import MAX_MAGNITUDE, all_within
@@ -28,6 +30,10 @@ class CastCodec(DenseCodec):
 
     def _decode(self, encoded: torch.Tensor, out: torch.Tensor) -> None:
         out.copy_(encoded.view(self._dtype))
+
+    def _norm(self, encoded: torch.Tensor, count: int) -> float:
+        slices = encoded.view(self._dtype).split(SLICE_VALUES)
+        return math.hypot(*(torch.linalg.vector_norm(_widened(values)).item() for values in slices))
 
     def _mean(self, inputs: list[torch.Tensor], fractions: list[float], count: int, encoded: torch.Tensor) -> None:
         sliced = (payload.view(self._dtype).split(SLICE_VALUES) for payload in (encoded, *inputs))

@@ -43,18 +43,29 @@ class Codec(ABC):
     def decode(self, payload: memoryview, out: torch.Tensor) -> None:
         """Fill 1-D fp32 `out`, with the same bits on every device."""
 
+    @abstractmethod
+    def norm(self, payload: memoryview, count: int) -> float:
+        """The Euclidean norm of a checked payload's values."""
+
     @torch.inference_mode()
-    def mean(self, payloads: Sequence[memoryview], weights: Sequence[float], count: int) -> memoryview:
-        """Encode the weighted mean of checked payloads. The result passes `check_mean`, whatever they hold."""
+    def mean(
+        self, payloads: Sequence[memoryview], weights: Sequence[float], count: int, scales: Sequence[float] = ()
+    ) -> memoryview:
+        """Encode the weighted mean of checked payloads. The result passes `check_mean`, whatever they hold.
+
+        Among several, each one's values are first multiplied by its scale. The scales' own mean is at most 1.
+        """
         if len(payloads) == 1:
             return payloads[0]
         total = sum(weights)
         if len(weights) != len(payloads) or not 0 < total < math.inf or min(weights) < 0:
             raise ValueError(f"Each payload needs a finite weight of 0 or more, and one above 0; got {weights}.")
-        return self._blend(payloads, [weight / total for weight in weights], count)
+        return self._blend(payloads, [weight / total for weight in weights], scales or [1] * len(weights), count)
 
     @abstractmethod
-    def _blend(self, payloads: Sequence[memoryview], fractions: list[float], count: int) -> memoryview: ...
+    def _blend(
+        self, payloads: Sequence[memoryview], fractions: list[float], scales: Sequence[float], count: int
+    ) -> memoryview: ...
 
 
 def out_of_range() -> ProtocolError:

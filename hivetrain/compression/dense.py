@@ -29,7 +29,14 @@ class DenseCodec(Codec):
     def decode(self, payload: memoryview, out: torch.Tensor) -> None:
         self._decode(to_device(payload, out.device), out)
 
-    def _blend(self, payloads: Sequence[memoryview], fractions: list[float], count: int) -> memoryview:
+    @torch.inference_mode()
+    def norm(self, payload: memoryview, count: int) -> float:
+        return self._norm(to_device(payload, "cpu"), count)
+
+    def _blend(
+        self, payloads: Sequence[memoryview], fractions: list[float], scales: Sequence[float], count: int
+    ) -> memoryview:
+        fractions = [fraction * scale for fraction, scale in zip(fractions, scales, strict=True)]
         encoded = allocate(self.encoded_size(count), "cpu")
         self._mean([to_device(payload, "cpu") for payload in payloads], fractions, count, encoded)
         return to_host(encoded)
@@ -44,6 +51,9 @@ class DenseCodec(Codec):
 
     @abstractmethod
     def _decode(self, encoded: torch.Tensor, out: torch.Tensor) -> None: ...
+
+    @abstractmethod
+    def _norm(self, encoded: torch.Tensor, count: int) -> float: ...
 
     @abstractmethod
     def _mean(self, inputs: list[torch.Tensor], fractions: list[float], count: int, encoded: torch.Tensor) -> None: ...

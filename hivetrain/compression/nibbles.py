@@ -28,6 +28,9 @@ class Int4Codec(DenseCodec):
     def _decode(self, encoded: torch.Tensor, out: torch.Tensor) -> None:
         self._wide._decode(self._unpacked(encoded, out.numel()), out)
 
+    def _norm(self, encoded: torch.Tensor, count: int) -> float:
+        return self._wide._norm(self._unpacked(encoded, count), count)
+
     def _mean(self, inputs: list[torch.Tensor], fractions: list[float], count: int, encoded: torch.Tensor) -> None:
         wide = self._room(encoded, count)
         self._wide._mean([self._unpacked(payload, count) for payload in inputs], fractions, count, wide)

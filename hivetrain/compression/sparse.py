@@ -50,19 +50,24 @@ class SparseCodec(Codec):
         codes, levels = _four_levels(kept)
         return _pack(columns, kept, codes, _COARSE, levels.bfloat16(), values.numel())
 
-    def _blend(self, payloads: Sequence[memoryview], fractions: list[float], count: int) -> memoryview:
+    def norm(self, payload: memoryview, count: int) -> float:
+        return float(torch.linalg.vector_norm(self.entries(payload, count, torch.device("cpu"))[1].double()))
+
+    def _blend(
+        self, payloads: Sequence[memoryview], fractions: list[float], scales: Sequence[float], count: int
+    ) -> memoryview:
         """Each position's mean is over the peers that sent it. The positions with the largest sums are kept."""
         sums, senders = torch.zeros(2, _chunks(count) * CHUNK_VALUES, dtype=torch.float32, device="cpu")
-        for payload, fraction in zip(payloads, fractions, strict=True):
+        for payload, fraction, scale in zip(payloads, fractions, scales, strict=True):
             positions, values = self.entries(payload, count, sums.device)
             share = max(fraction, _MIN_FRACTION)
-            sums.index_add_(0, positions, values * share)
+            sums.index_add_(0, positions, values * (share * scale))
             senders.index_add_(0, positions, torch.full_like(values, share))
         columns, kept = _largest(sums, min(self._most_entries[_FINE], len(payloads) * self._most_entries[_COARSE]))
         kept /= senders.view(-1, CHUNK_VALUES).gather(1, columns.long()).clamp_(min=_MIN_FRACTION)
-        scales = (kept.abs().amax(1, keepdim=True) / _MIDDLE_CODE).clamp_(MIN_SCALE, _MAX_SCALE)
-        codes = (kept / scales).add_(_MIDDLE_CODE).round_().clamp_(0, 2**_FINE - 1)
-        return _pack(columns, kept, codes, _FINE, scales, count)
+        steps = (kept.abs().amax(1, keepdim=True) / _MIDDLE_CODE).clamp_(MIN_SCALE, _MAX_SCALE)
+        codes = (kept / steps).add_(_MIDDLE_CODE).round_().clamp_(0, 2**_FINE - 1)
+        return _pack(columns, kept, codes, _FINE, steps, count)
 
     def check(self, payload: memoryview, count: int) -> None:
         self._check(payload, count, (_COARSE,))

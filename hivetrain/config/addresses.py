@@ -5,12 +5,12 @@ These functions are pydantic validators, so they raise ValueError. hivemind's ow
 
 import ipaddress
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import base58
 
-from hivetrain.config.base import quote
+from hivetrain.config.base import TOKEN_PREFIX, quote
 
 _DIAL_FORM = "/ip4/HOST/tcp/PORT/p2p/PEER_ID"
 _LISTEN_FORM = "/ip4/HOST/tcp/PORT"
@@ -54,15 +54,39 @@ def read_announce_maddrs(value: Any) -> list[str]:
 
 def read_standbys(value: Any) -> list[str]:
     """Peer ids, which may be given as whole addresses; or the one word all, or none."""
+    names = read_peer_ids(value, words=("all",))
+    if "all" in names and len(names) > 1:
+        raise ValueError("'all' is not a peer id; give it alone, or the ids that the standbys print")
+    return names or ["none"]
+
+
+def read_peer_ids(value: Any, words: Collection[str] = ()) -> list[str]:
+    """Peer ids, which may be given as whole addresses, and any of `words`. The word none gives no peer."""
     if isinstance(value, list | tuple) and not value:
-        return ["none"]
-    names = [name.rpartition("/p2p/")[2] for name in _split(value, "give peer ids, all or none")]
-    if len(names) == 1 and names[0].lower() in ("all", "none"):
-        return [names[0].lower()]
+        return []
+    advice = f"give the ids that the peers print, or {', or '.join([*words, 'none'])}"
+    names = [name.rpartition("/p2p/")[2] for name in _split(value, advice)]
+    if len(names) == 1 and names[0].lower() == "none":
+        return []
     for name in names:
-        if not _is_peer_id(name):
-            raise ValueError(f"{quote(name)} is not a peer id; give the ids that the standbys print, or all, or none")
-    return list(dict.fromkeys(names))
+        if not (name.lower() in words or _is_peer_id(name)):
+            raise ValueError(f"{quote(name)} is not a peer id; {advice}")
+    return list(dict.fromkeys(name.lower() if name.lower() in words else name for name in names))
+
+
+def read_peer_id(value: str) -> str:
+    name = value.strip().strip(_WRAPPING).rpartition("/p2p/")[2]
+    if not _is_peer_id(name):
+        raise ValueError(f"{quote(value)} is not a peer id; copy the whole id, which begins with Qm")
+    return name
+
+
+def read_token(value: Any) -> str:
+    """Its errors never repeat the value."""
+    token = str(value).strip().strip(_WRAPPING)
+    if not re.fullmatch(rf"{TOKEN_PREFIX}\w+", token, re.ASCII):
+        raise ValueError(f"that is not an invitation's token; copy the whole word that begins with {TOKEN_PREFIX}")
+    return token
 
 
 def read_host(value: str) -> str:

@@ -2,6 +2,7 @@
 
 import difflib
 import os
+import re
 import reprlib
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
@@ -14,13 +15,29 @@ from pydantic_core import ErrorDetails
 
 from hivetrain.errors import ConfigError
 
+TOKEN_PREFIX = "hivetrain1_"
+
 _QUOTER = reprlib.Repr()
 _QUOTER.maxstring = _QUOTER.maxother = 200
 
 
+def without_tokens(text: str) -> str:
+    """An invitation's token may have been pasted where something else belongs."""
+    return re.sub(rf"{TOKEN_PREFIX}\w+", "<token>", text)
+
+
 def quote(value: object) -> str:
     """Someone else's value, escaped and short enough for one line of a message."""
-    return _QUOTER.repr(os.fspath(value) if isinstance(value, Path) else value)
+    value = os.fspath(value) if isinstance(value, Path) else value
+    return without_tokens(_QUOTER.repr(without_tokens(value) if isinstance(value, str) else value))
+
+
+def check_line(text: str) -> str:
+    if not text.isprintable():
+        raise ValueError(f"{quote(text)} has a line break or a control character; use plain text")
+    if TOKEN_PREFIX in text:
+        raise ValueError("it holds an invitation's token, which must stay secret; use other words")
+    return text
 
 
 def did_you_mean(word: str, known: Iterable[str], otherwise: str, prefix: str = "") -> str:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Literal, NoReturn, get_args
 
 from hivetrain.config.arguments import Arguments, CoordinatorArguments, TrainerArguments
-from hivetrain.config.base import Settings, did_you_mean, quote
+from hivetrain.config.base import Settings, did_you_mean, quote, without_tokens
 from hivetrain.config.bucket import BucketSettings
 from hivetrain.config.data import DataSettings
 from hivetrain.config.hardware import HardwareSettings, RankSettings
@@ -17,11 +17,13 @@ from hivetrain.config.run import RunSettings
 from hivetrain.config.schedule import ScheduleSettings
 from hivetrain.config.spellings import RENAMED
 from hivetrain.config.strategy import StrategySettings
+from hivetrain.config.trust import TrustSettings
 from hivetrain.config.yaml_file import Entry
 from hivetrain.errors import ConfigError
 
 _SECTIONS: dict[str, type[Settings]] = {
     "the strategy": StrategySettings,
+    "strangers": TrustSettings,
     "the run": RunSettings,
     "data": DataSettings,
     "the schedule": ScheduleSettings,
@@ -33,6 +35,8 @@ _SECTIONS: dict[str, type[Settings]] = {
     "connection": PeerSettings,
 }
 _METAVARS = {int: "N", float: "X", Path: "PATH", list: "ADDRESS", bool: "True|False"}
+_OWN_METAVARS = {"lora_targets": "NAME", "invite": "TOKEN", "reason": "TEXT", "expires_in": "TIME"}
+_OWN_METAVARS |= dict.fromkeys(("peer", "founder", "allowed_peers", "trusted_peers", "validators"), "PEER_ID")
 _EPILOG = (
     "Each flag is also a key in the --config file and a variable, such as HIVETRAIN_LOG_LEVEL. "
     "Flags win over variables, and variables over the file. Hyphens can stand for underscores."
@@ -41,7 +45,7 @@ _EPILOG = (
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        raise ConfigError(f"{message.removeprefix('argument ')}; see --help")
+        raise ConfigError(f"{without_tokens(message).removeprefix('argument ')}; see --help")
 
 
 def read_flags(command: type[Arguments], argv: Sequence[str], ignored: Iterable[str], prog: str | None) -> list[Entry]:
@@ -49,19 +53,23 @@ def read_flags(command: type[Arguments], argv: Sequence[str], ignored: Iterable[
     parser = _build_parser(command, ignored, prog)
     given, unknown = parser.parse_known_args([_with_underscores(word) for word in argv])
     if unknown and unknown[0].startswith("-"):
-        flag = unknown[0].partition("=")[0]
+        flag = without_tokens(unknown[0].partition("=")[0])
         advice = did_you_mean(flag.lstrip("-"), ["config", "help", *command.model_fields], "see --help", prefix="--")
         raise ConfigError(f"unknown flag {flag if flag.isprintable() else quote(flag)}; {advice}")
+    entries = [Entry(name, value, f"--{name}") for name, value in vars(given).items()]
+    if unknown and command.positional is not None:
+        entries.append(Entry(command.positional, unknown.pop(0), "RUN_DIR"))
     if unknown:
         flag = "--config" if unknown[0].endswith((".yaml", ".yml")) else "--initial_peers"
+        flag = "--invite" if unknown[0] != without_tokens(unknown[0]) else flag
         raise ConfigError(f"{quote(unknown[0])} follows no flag; put one before it, such as {flag}")
-    return [Entry(name, value, f"--{name}") for name, value in vars(given).items()]
+    return entries
 
 
 def _build_parser(command: type[Arguments], ignored: Iterable[str], prog: str | None) -> _Parser:
     parser = _Parser(
         prog=prog,
-        usage="%(prog)s [--flag VALUE ...]",
+        usage=f"%(prog)s {'[RUN_DIR] ' * bool(command.positional)}[--flag VALUE ...]",
         description=command.__doc__,
         epilog=_EPILOG,
         allow_abbrev=False,
@@ -85,12 +93,13 @@ def _build_parser(command: type[Arguments], ignored: Iterable[str], prog: str | 
 def _shape(command: type[Arguments], name: str) -> dict:
     types = command.accepted_types(name)
     if Literal in types:
-        return {"metavar": "|".join(get_args(command.model_fields[name].annotation))}
-    metavar = next((word for kind, word in _METAVARS.items() if kind in types), "NAME")
+        annotation = command.model_fields[name].annotation
+        return {"metavar": "|".join(get_args(get_args(annotation)[0] if len(types) > 1 else annotation))}
+    metavar = _OWN_METAVARS.get(name) or next((word for kind, word in _METAVARS.items() if kind in types), "NAME")
     if bool in types:
         return {"metavar": metavar, "nargs": "?", "const": True}
     if list in types:
-        return {"metavar": "NAME" if name == "lora_targets" else metavar, "nargs": "*", "action": "extend"}
+        return {"metavar": metavar, "nargs": "*", "action": "extend"}
     return {"metavar": metavar}
 
 
@@ -98,7 +107,7 @@ def _help(command: type[Arguments], name: str) -> str:
     field = command.model_fields[name]
     words = [str(field.description), *(f"Also --{old}." for old, new in RENAMED.items() if new == name)]
     default = command.default_config.get(name, None if field.is_required() else field.default)
-    if default is not None and not isinstance(default, dict):
+    if default not in (None, "") and not isinstance(default, dict):
         words.append(f"Default: {' '.join(default) if isinstance(default, list) else default}.")
     return " ".join(words).replace("%", "%%")
 

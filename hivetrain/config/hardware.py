@@ -14,23 +14,26 @@ def check_device(value: str) -> str:
     return value.lower()
 
 
-class HardwareSettings(Settings):
+class DeviceSettings(Settings):
     device: str = Field(default="auto", description="Where to train: auto, cpu, mps, cuda or cuda:N.")
     precision: Literal["auto", "fp32", "bf16", "fp16"] = Field(
         default="auto", description="Of the forward pass; auto is bf16 or fp16 on a CUDA card that is faster with it."
     )
     tf32: bool = Field(default=True, description="Let a CUDA card multiply fp32 matrices in TF32.")
+
+    @field_validator("device")
+    @classmethod
+    def _check_device(cls, value: str) -> str:
+        return check_device(value)
+
+
+class HardwareSettings(DeviceSettings):
     gradient_checkpointing: bool = Field(default=False, description="Recompute activations, to save memory.")
     compile: bool = Field(default=False, description="Run the model through torch.compile.")
     offload_optimizer: bool = Field(default=False, description="Keep the optimizer and its state on the CPU.")
     find_batch_size: bool | None = Field(
         default=None, description="Look for the fastest micro-batch that fits; by default on CUDA, if none is given."
     )
-
-    @field_validator("device")
-    @classmethod
-    def _check_device(cls, value: str) -> str:
-        return check_device(value)
 
 
 class RankSettings(Settings):

@@ -29,7 +29,9 @@ class OutputSettings(Settings):
         default=None, ge=0, description="Steps between evaluations, beside those of checkpoints; 0 turns all off."
     )
     eval_samples: int = Field(default=256, gt=0, description="Most held-out samples in an evaluation.")
-    eval_device: str = Field(default="cpu", description="Where the coordinator evaluates: cpu, mps, cuda or cuda:N.")
+    eval_device: str = Field(
+        default="cpu", description="Where the coordinator evaluates and validates: cpu, mps, cuda or cuda:N."
+    )
     store_checkpoints: bool = Field(default=True, description="Write checkpoints.")
     save_checkpoint_step_interval: int = Field(default=100, gt=0, description="Steps between checkpoints.")
     keep_checkpoints: int = Field(default=3, gt=0, description="How many recent checkpoints stay, beside the best.")

@@ -3,14 +3,23 @@
 from pathlib import Path
 from typing import Any
 
-from pydantic import Field, field_validator
+from pydantic import Field, SecretStr, field_validator
 
-from hivetrain.config.addresses import read_announce_maddrs, read_host, read_host_maddrs, read_initial_peers
+from hivetrain.config.addresses import (
+    read_announce_maddrs,
+    read_host,
+    read_host_maddrs,
+    read_initial_peers,
+    read_peer_id,
+    read_token,
+)
 from hivetrain.config.bucket import BucketSettings
 
 
 class PeerSettings(BucketSettings):
     initial_peers: list[str] | None = Field(default=None, description="Addresses of peers that are in the run.")
+    founder: str | None = Field(default=None, description="Join only a run that this peer id has founded.")
+    invite: SecretStr | None = Field(default=None, description="The token of an invitation, if the run needs one.")
     host_maddrs: list[str] = Field(default=["/ip4/0.0.0.0/tcp/0"], description="Addresses to listen on.")
     announce_maddrs: list[str] | None = Field(default=None, description="Addresses that others should dial.")
     address: str | None = Field(default=None, description="This machine's public IP or host name, to announce.")
@@ -25,6 +34,16 @@ class PeerSettings(BucketSettings):
     @classmethod
     def _read_initial_peers(cls, value: Any) -> list[str] | None:
         return None if value is None else read_initial_peers(value)
+
+    @field_validator("founder")
+    @classmethod
+    def _read_founder(cls, value: str | None) -> str | None:
+        return None if value is None else read_peer_id(value)
+
+    @field_validator("invite", mode="before")
+    @classmethod
+    def _read_invite(cls, value: Any) -> Any:
+        return value if value is None or isinstance(value, SecretStr) else read_token(value)
 
     @field_validator("host_maddrs", mode="before")
     @classmethod

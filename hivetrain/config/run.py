@@ -6,12 +6,13 @@ from typing import Any, Self
 from pydantic import Field, field_validator, model_validator
 
 from hivetrain.config.addresses import read_standbys
-from hivetrain.config.base import quote
+from hivetrain.config.base import check_line
 from hivetrain.config.strategy import StrategySettings
+from hivetrain.config.trust import TrustSettings
 from hivetrain.errors import ConfigError
 
 
-class RunSettings(StrategySettings):
+class RunSettings(TrustSettings, StrategySettings):
     run_id: str = Field(min_length=1, max_length=200, description="The run's name.")
     target_batch_size: int | None = Field(
         default=None, gt=0, description="Samples, over all peers, that make one step."
@@ -87,9 +88,7 @@ class RunSettings(StrategySettings):
     @field_validator("run_id")
     @classmethod
     def _check_run_id(cls, value: str) -> str:
-        if not value.isprintable():
-            raise ValueError(f"{quote(value)} has a line break or a control character; use plain text")
-        return value
+        return check_line(value)
 
     @field_validator("standbys", mode="before")
     @classmethod

@@ -10,10 +10,13 @@ from typing import TypeVar
 from hivetrain.config.addresses import maddr_of_endpoint
 from hivetrain.config.arguments import (
     Arguments,
+    BanArguments,
     CoordinatorArguments,
     DemoArguments,
+    InviteArguments,
     PrepareArguments,
     RollbackArguments,
+    ScoresArguments,
     TrainerArguments,
 )
 from hivetrain.config.base import did_you_mean
@@ -86,7 +89,8 @@ def _organisers_settings(command: type[Arguments]) -> set[str]:
 
 def _read_environment(command: type[Arguments], environment: Mapping[str, str]) -> Iterator[Entry]:
     known = {"config", *RENAMED, *MEANINGLESS}
-    known.update(*(each.model_fields for each in (DemoArguments, TrainerArguments, RollbackArguments)))
+    commands = DemoArguments, TrainerArguments, RollbackArguments, InviteArguments, BanArguments, ScoresArguments
+    known.update(*(each.model_fields for each in commands))
     for variable, value in environment.items():
         if not variable.startswith(ENVIRONMENT_PREFIX):
             continue

@@ -2,10 +2,16 @@
 
 from ipaddress import ip_address
 
+from hivetrain.protocol.manifest import Manifest
 
-def join_line(address: str) -> str:
+
+def join_line(address: str, manifest: Manifest | None = None) -> str:
     """The command comes last, so that it can be copied to the end of the line."""
-    return f"{_audience(address)}: python trainer.py --initial_peers {address}"
+    line = f"{_audience(address)}: python trainer.py --initial_peers {address}"
+    # The founder's own address ends in its id, which pins the run already.
+    if manifest is not None and not address.endswith(manifest.founder):
+        line += f" --founder {manifest.founder}"
+    return line + " --invite TOKEN" * (manifest is not None and manifest.settings.admission == "invite")
 
 
 def _audience(address: str) -> str:

@@ -18,6 +18,7 @@ from hivetrain.errors import CheckpointError, ConfigError
 from hivetrain.protocol.commit import Commit
 from hivetrain.swarm.orders import take_orders
 from hivetrain.swarm.participant import Participant
+from hivetrain.validator.validator import Validator
 
 logger = logging.getLogger(__name__)
 
@@ -42,6 +43,7 @@ class Keeper:
         reporter: Reporter,
         throughput: Throughput,
     ) -> None:
+        self.validator: Validator | None = None
         self._participant = participant
         self._context = participant.context
         self._saved = saved
@@ -104,6 +106,8 @@ class Keeper:
             logger.warning(_STALLED, quiet, len(participant.members))
 
     def _record(self, commit: Commit) -> None:
+        if self.validator is not None and self._context.leads and not self._participant.diverged:
+            self.validator.observe(commit)
         # A contributor may have left by now, as they all do at the last step.
         members = {*self._participant.members, *(share.peer for share in commit.shares)}
         metrics = StepMetrics.of(commit, self._context.manifest.settings, self._throughput.samples_per_second(members))
@@ -124,6 +128,8 @@ class Keeper:
         settings = self._context.manifest.settings
         self._scoring.abandon()
         checkpointer.realign()
+        if downloaded:
+            self._context.drop_foreign_updates()
         self._reporter.resume_at(
             self._head.step, checkpointer.saved_step, lambda step: StepMetrics.of(participant.commit_at(step), settings)
         )

@@ -13,6 +13,7 @@ from hivetrain.coordinator.join_line import join_line
 from hivetrain.coordinator.keeper import Keeper
 from hivetrain.coordinator.publisher import Publisher
 from hivetrain.coordinator.reporter import Reporter
+from hivetrain.coordinator.saved_model import TaskModel
 from hivetrain.coordinator.scoring import Scoring
 from hivetrain.coordinator.starting import Starting
 from hivetrain.coordinator.subject import Subject
@@ -20,6 +21,8 @@ from hivetrain.coordinator.throughput import Throughput
 from hivetrain.devices import pick_device
 from hivetrain.swarm.membership import StrandedError
 from hivetrain.swarm.participant import Participant
+from hivetrain.trainer.device import Hardware
+from hivetrain.validator.validator import Validator
 
 logger = logging.getLogger(__name__)
 
@@ -66,6 +69,9 @@ def _take_part(
         checkpointer = Checkpointer(saved, publisher, arguments, context.log, context.manifest)
         scoring = stack.enter_context(closing(Scoring(saved, arguments, reporter, publisher)))
         keeper = Keeper(participant, saved, checkpointer, scoring, publisher, reporter, throughput)
+        if context.manifest.may_validate(peer.peer_id) and isinstance(saved, TaskModel):
+            hardware = Hardware(pick_device(arguments.eval_device, "--eval_device"))
+            keeper.validator = stack.enter_context(closing(Validator(participant, saved.task, saved.model, hardware)))
         keeper.start(downloaded)
         announce(participant)
         keeper.run(stop)
@@ -80,7 +86,9 @@ def print_join_line(participant: Participant, standby: bool) -> None:
         logger.info("Standing by at step %d as %s", step, peer.peer_id)
     elif step:
         logger.info("Resuming at step %d", step)
+    if participant.context.manifest.settings.admission == "invite":
+        logger.info("This run is by invitation; make each volunteer's TOKEN with `hivetrain invite --name NAME`")
     best, *others = peer.addresses
     if others:
         logger.info("Other addresses of this coordinator: %s", " ".join(others))
-    print(join_line(best), flush=True)
+    print(join_line(best, participant.context.manifest), flush=True)

@@ -18,6 +18,8 @@ def monitor_run(arguments: CoordinatorArguments, folder: RunFolder) -> None:
     if arguments.hub_repo or arguments.repo_path:
         logger.warning("--monitor_only holds no model, so hub_repo and repo_path have no effect")
     with Peer(folder.at_same_address(arguments.peer_settings())) as peer:
+        if arguments.invite or arguments.founder:
+            peer.find_run(arguments.run_id)
         board = peer.open_metrics(arguments.run_id)
         folder.remember(peer.listen_maddrs)
         with Reporter(folder, arguments.run_id, peer.peer_id, arguments.wandb_project) as reporter:

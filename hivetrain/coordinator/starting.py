@@ -68,6 +68,9 @@ class Starting:
                 f"{self._folder.path} holds a run that {manifest.founder} founded, and this peer is {peer.peer_id}; "
                 "pass --standby if the folder is a standby's, or else the founder's key as --identity_path"
             )
+        if self._stored is not None:
+            # Or a closed run's files would be anyone's for a moment.
+            peer.gate.follow(self._stored)
         files = self._subject.share(peer)
         participant = found_run(
             peer, saved.replica, settings, job=job, files=files, folder=self._state, accounts=accounts, trains=False

@@ -8,7 +8,6 @@ import shutil
 import socket
 import tempfile
 import time
-from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from pathlib import Path
 
@@ -86,7 +85,7 @@ class Node:
         self.traffic = Traffic()
         self.death: asyncio.Future[str] = loop.create_future()
         self._cleanup = contextlib.AsyncExitStack()
-        self._inbound: Counter[str] = Counter()
+        self._inbound: dict[str, set[Stream]] = {}
         self._handlers: set[asyncio.Task[None]] = set()
 
     async def start(self) -> None:
@@ -160,24 +159,27 @@ class Node:
         await self.p2p.add_binary_stream_handler(protocol, accept)
 
     async def _handle(self, handler: Handler, stream: Stream) -> None:
-        self._inbound[stream.peer] += 1
+        (from_peer := self._inbound.setdefault(stream.peer, set())).add(stream)
         try:
             if (excess := self._excess(stream.peer)) is None:
                 await handler(stream)
             else:
                 stream.send(Refusal(reason=excess))
-                if len(self._handlers) < 2 * limits.MAX_STREAMS and self._inbound[stream.peer] < _REFUSALS_AWAITED:
+                if len(self._handlers) < 2 * limits.MAX_STREAMS and len(from_peer) < _REFUSALS_AWAITED:
                     await asyncio.wait_for(stream.finish(), 1)
         except (NetworkError, ProtocolError, TimeoutError) as error:
             logger.debug("A stream from %s ended: %s", stream.peer, error)
         finally:
-            self._inbound[stream.peer] -= 1
-            if not self._inbound[stream.peer]:
+            from_peer.remove(stream)
+            if not from_peer:
                 del self._inbound[stream.peer]
             stream.close()
 
+    def streams_from(self, peer: str) -> list[Stream]:
+        return list(self._inbound.get(peer, ()))
+
     def _excess(self, peer: str) -> str | None:
-        if self._inbound[peer] > limits.MAX_STREAMS_PER_PEER:
+        if len(self._inbound[peer]) > limits.MAX_STREAMS_PER_PEER:
             return f"a peer may hold {limits.MAX_STREAMS_PER_PEER} streams open"
         if not self._incoming.of(peer, now := time.monotonic()).take(now):
             return f"a peer may open {limits.STREAM_RATE:.0f} streams a second"

@@ -9,10 +9,21 @@ from pydantic import Field
 from hivetrain.errors import ProtocolError
 from hivetrain.protocol.manifest import Options
 from hivetrain.protocol.signing import Signed
-from hivetrain.protocol.wire import Count, Digest, PartValues, Payload, PeerId, Record, Weight, digest
+from hivetrain.protocol.verdicts import Rating
+from hivetrain.protocol.wire import Count, Digest, IfAny, PartValues, Payload, PeerId, Record, Weight, digest
 
 MAX_POSITION_RANGES = 1024
 MAX_LOSS = 1e30
+
+
+class Batches(NamedTuple):
+    """Micro-batches in a row that were computed alike."""
+
+    number: Annotated[int, Field(gt=0, lt=2**40)]
+    # The samples in each.
+    size: Annotated[int, Field(gt=0, lt=2**40)]
+    # Of the weights.
+    step: Count
 
 
 class Share(Record):
@@ -27,6 +38,13 @@ class Share(Record):
     # The step of the oldest weights that the work was computed on.
     base_step: Count
     bytes_sent: Annotated[int, Field(ge=0, lt=2**50)] = 0
+    # In a validated run: how the positions were gone through, so that the work can be done again.
+    batches: Annotated[tuple[Batches, ...], Field(max_length=MAX_POSITION_RANGES), IfAny] = ()
+
+    @property
+    def claimed_samples(self) -> int:
+        """More than `samples`, if the leader did not believe the count."""
+        return sum(stop - start for start, stop in self.positions)
 
 
 class Statement(Record):
@@ -46,6 +64,23 @@ class PartRecord(Record):
     absent: tuple[Count, ...]
     # In bytes. If it is not given, the codec's size is fixed.
     size: Count | None = None
+    # By its reducer's word: those whose values it scaled down, and the absent ones whose bytes it refused.
+    clipped: Annotated[tuple[Count, ...], IfAny] = ()
+    refused: Annotated[tuple[Count, ...], IfAny] = ()
+
+    def among(self, contributors: int) -> "PartRecord":
+        """With only the indices that a round of that many has, each once."""
+        named = {name: getattr(self, name) for name in ("absent", "clipped", "refused")}
+        kept = {name: tuple(sorted(set(each) & set(range(contributors)))) for name, each in named.items() if each}
+        return self.model_copy(update=kept) if kept else self
+
+
+class Doubt(Record):
+    """A reducer's result that the leader set aside, and reduced again itself."""
+
+    reducer: PeerId
+    part: Count
+    hash: Digest
 
 
 class OuterStep(Record):
@@ -98,6 +133,10 @@ class Commit(Record):
     leader_bytes_sent: Count = 0
     # In the whole run, this step included.
     total_samples: Count = 0
+    doubts: Annotated[tuple[Doubt, ...], IfAny] = ()
+    # Validators' reports on earlier steps, and what follows from them.
+    reports: Annotated[tuple[Signed, ...], IfAny] = ()
+    ratings: Annotated[tuple[Rating, ...], IfAny] = ()
 
     @property
     def samples(self) -> int:

@@ -115,7 +115,7 @@ class Depot:
     def opened(self, plan: Plan) -> list[tuple[str, Contribution, Payload]]:
         """Call once a round. Returns the deposited parts that the round takes, as contributions to it."""
         taken = [
-            (peer, Contribution(round=plan.round, part=held.part, weight=held.weight), payload)
+            (peer, held.model_copy(update={"round": plan.round, "deposit": False}), payload)
             for peer in plan.deposited
             if peer in self._shelves
             for held, payload in self._shelves[peer].parts

@@ -6,11 +6,13 @@ from dataclasses import dataclass, field
 from hivetrain.config.run import RunSettings
 from hivetrain.errors import ProtocolError
 from hivetrain.protocol import timing
-from hivetrain.protocol.commit import Head, PartRecord, Statement, Term
+from hivetrain.protocol.commit import Doubt, Head, PartRecord, Statement, Term
 from hivetrain.protocol.deposits import Deposits, find_slow
+from hivetrain.protocol.ledger import Ledger
 from hivetrain.protocol.messages import Abandoned, Contact, Enough, Hello, Notice, Plan, Roll, Status
 from hivetrain.protocol.partition import Partition
 from hivetrain.protocol.roster import Balance, Roster
+from hivetrain.protocol.wariness import Wariness, require_new_samples
 from hivetrain.protocol.window import Windows
 from hivetrain.protocol.wire import Message
 
@@ -41,6 +43,7 @@ class Decide:
     parts: tuple[PartRecord, ...]
     statements: tuple[Statement, ...]
     dense: bool = False
+    doubts: tuple[Doubt, ...] = ()
 
 
 Action = Tell | Expel | Decide
@@ -57,6 +60,10 @@ class _Round:
     statements: dict[str, Statement]
     deposited: tuple[str, ...]
     dense: bool
+    # Fixed for the round, so that a validator can tell from its last plan what each reducer was told.
+    keys: dict[str, bytes] = field(default_factory=dict)
+    trust: dict[str, float] = field(default_factory=dict)
+    doubts: list[Doubt] = field(default_factory=list)
     revision: int = 0
     told_enough: bool = False
     timings: dict[str, tuple[int, ...]] = field(default_factory=dict)
@@ -72,10 +79,20 @@ class Leader:
     """Each method takes an event and the time, and returns what to do."""
 
     def __init__(
-        self, me: str, settings: RunSettings, head: Head, term: Term, partition: Partition, balance: Balance
+        self,
+        me: str,
+        settings: RunSettings,
+        head: Head,
+        term: Term,
+        partition: Partition,
+        balance: Balance,
+        ledger: Ledger | None = None,
+        founder: str | None = None,
     ) -> None:
         self.head = head
-        self.roster = Roster(me, balance)
+        self._ledger = ledger or Ledger({})
+        self._wariness = Wariness(settings, founder or me, lambda peer: self._ledger.account(peer).record)
+        self.roster = Roster(me, balance, lambda peer: self._wariness.may_reduce(peer, self.head.step))
         # While set, no round opens.
         self.paused = False
         # It comes nearer when the run has spent its tokens.
@@ -132,7 +149,9 @@ class Leader:
         share, current = statement.share, self._current(statement.round)
         if share.peer != peer or share.base_step > self.head.step:
             raise ProtocolError("its statement is not about this run")
-        self.roster.seats[peer].position = max((stop for _, stop in share.positions), default=0)
+        seat = self.roster.seats[peer]
+        require_new_samples(share, max(seat.position, self._ledger.account(peer).position))
+        seat.position = share.positions[-1][1]
         if self._deposits.awaits(peer, statement.round):
             self._deposits.attested(statement)
         elif current is not None and peer in current.contributors and peer not in current.statements:
@@ -170,9 +189,7 @@ class Leader:
         current = self._current(round_number)
         if current is None or part in current.held or current.deal[part].peer != reducer:
             return []
-        if record.absent:
-            named = set(record.absent) & set(range(len(current.contributors)))
-            record = record.model_copy(update={"absent": tuple(sorted(named))})
+        record = record.among(len(current.contributors))
         if len(record.absent) == len(current.contributors):
             if reducer == self._me:
                 return self._abandon(current, now) + self._advance(now)
@@ -180,6 +197,19 @@ class Leader:
         current.held[part] = record
         current.progress[reducer] = now
         return self._advance(now)
+
+    def doubted(self, doubt: Doubt, round_number: int, now: float) -> list[Action]:
+        """The leader reduces that peer's open parts itself. It may be honest, so blame is left to a validator."""
+        current = self._current(round_number)
+        if current is None or doubt.part not in (parts := current.open_parts(doubt.reducer)):
+            return []
+        current.doubts.append(doubt)
+        current.failed_reducers.add(doubt.reducer)
+        for part in parts:
+            current.deal[part] = self.roster.seats[self._me].contact
+        current.progress[self._me] = now
+        current.revision += 1
+        return [self._announce(current)]
 
     def committed(self, head: Head, now: float) -> list[Action]:
         self.head = head
@@ -216,7 +246,8 @@ class Leader:
         counts = {peer: statement.share.samples for peer, statement in self._deposits.usable(oldest_step).items()}
         if self.roster.most_waiting() + sum(counts.values()) < self._settings.round_samples:
             return False
-        return sum((counts | self.roster.waiting_samples(oldest_step, now)).values()) >= self._settings.round_samples
+        counts |= self.roster.waiting_samples(oldest_step, now)
+        return self._wariness.fills_a_round(counts, self.roster.count_working(now), now)
 
     def _is_due(self, now: float) -> bool:
         oldest = self._oldest_step()
@@ -250,6 +281,7 @@ class Leader:
         if not self._is_due(now):
             return []
         self.windows.stop()
+        self._wariness.round_opened()
         self._last_round += 1
         sealing = self.roster.waiting_samples(oldest, now)
         self.roster.name(sealing, self._last_round)
@@ -260,6 +292,10 @@ class Leader:
             deposits.invite(self.roster.benched(now), self._last_round, part_values, reducers, now)
         progress = dict.fromkeys(reducers, now)
         self._round = _Round(self._last_round, (*sealing, *taken), part_values, deal, progress, taken, (*taken,), dense)
+        if self._settings.is_validated:
+            signers = (*self._round.contributors, *(peer for peer, _ in deposits.invitations))
+            self._round.keys = {peer: key for peer in signers if (key := self.roster.seats[peer].hello.part_key)}
+            self._round.trust = self._wariness.trust(self._round.contributors)
         text = "this peer's upload outlasted a round and was dropped; ask the organiser to raise max_staleness"
         return [self._announce(self._round), *(Tell(peer, Notice(text=text)) for peer in late)]
 
@@ -278,6 +314,9 @@ class Leader:
             deal=tuple(index[contact.peer] for contact in current.deal),
             deposited=current.deposited,
             invited=self._deposits.invitations,
+            keys=current.keys,
+            signed_for={peer: current.statements[peer].round for peer in current.deposited if current.keys},
+            trust=current.trust,
         )
         return Tell(None, plan)
 
@@ -317,16 +356,23 @@ class Leader:
         if not statements:
             return self._abandon(current, now)
         actions: list[Action] = []
+        refused = {index for record in parts for index in record.refused}
         for index, peer in enumerate(current.contributors):
             if peer not in current.dropped and (index in somewhere or peer in unsigned):
-                actions.append(self._bench(peer, now))
+                actions.append(self._bench(peer, now, was_refused=index in refused))
         actions += self._bench_the_slow(current, now)
         self._round = None
-        decision = Decide(current.number, current.contributors, current.part_values, parts, statements, current.dense)
-        return [*actions, decision]
+        cut = current.contributors, current.part_values
+        return [*actions, Decide(current.number, *cut, parts, statements, current.dense, tuple(current.doubts))]
 
-    def _bench(self, peer: str, now: float) -> Action:
+    def _bench(self, peer: str, now: float, was_refused: bool = False) -> Action:
         bench = self.roster.seats[peer].as_contributor
+        if was_refused:
+            text = (
+                f"a reducer refused this peer's work as malformed or not finite, so no round waits for it for "
+                f"{bench.strike(now):.0f} s; check its hardware, and that it runs the organiser's hivetrain"
+            )
+            return Tell(peer, Notice(text=text))
         text = (
             f"this peer's work did not reach every reducer in time, so no round waits for it for "
             f"{bench.strike(now):.0f} s; "

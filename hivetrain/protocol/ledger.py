@@ -1,32 +1,58 @@
 """Each peer's totals over a run's commits."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
 
 from hivetrain.protocol.commit import Commit
+from hivetrain.protocol.verdicts import Rating, Report, TrackRecord
 from hivetrain.protocol.wire import Count, PeerId
 
-# A peer's committed samples, and the position of its next one.
-Accounts = dict[PeerId, tuple[Count, Count]]
+
+class Account(NamedTuple):
+    samples: Count = 0
+    # Of its next sample.
+    position: Count = 0
+    # None until a validator has spoken of it.
+    record: TrackRecord | None = None
+
+
+Accounts = dict[PeerId, Account]
 
 
 class Ledger:
-    def __init__(self, accounts: Mapping[str, tuple[int, int]]) -> None:
-        self.accounts = dict(accounts)
-        self.samples = sum(samples for samples, _ in accounts.values())
+    def __init__(self, accounts: Mapping[str, tuple[Any, ...]]) -> None:
+        self.accounts = {peer: Account(*account) for peer, account in accounts.items()}
+        self.samples = sum(account.samples for account in self.accounts.values())
 
-    def account(self, peer: str) -> tuple[int, int]:
-        return self.accounts.get(peer, (0, 0))
+    def account(self, peer: str) -> Account:
+        return self.accounts.get(peer, Account())
+
+    def ratings(self, reports: Iterable[Report]) -> tuple[Rating, ...]:
+        """For the next commit, if it is to carry these reports."""
+        records: dict[str, TrackRecord] = {}
+        for report in reports:
+            for verdict in report.verdicts:
+                account = self.account(verdict.peer)
+                record = records.get(verdict.peer) or account.record or TrackRecord()
+                if record.heeds(verdict, report.step):
+                    records[verdict.peer] = record.after(verdict, report.step, account.samples)
+        return tuple(Rating(peer=peer, before=self.account(peer).record, after=new) for peer, new in records.items())
 
     def add(self, commit: Commit) -> None:
         for share in commit.shares:
-            samples, position = self.account(share.peer)
-            self.accounts[share.peer] = samples + share.samples, max([position, *(stop for _, stop in share.positions)])
+            samples, position, record = self.account(share.peer)
+            position = max([position, *(stop for _, stop in share.positions)])
+            self.accounts[share.peer] = Account(samples + share.samples, position, record)
+        for rating in commit.ratings:
+            self.accounts[rating.peer] = self.account(rating.peer)._replace(record=rating.after)
         self.samples += commit.samples
 
     def remove(self, commit: Commit) -> None:
-        """Positions stay, so that a run that goes back does not meet the same batches again."""
+        """The newest first. Positions stay, so that a run that goes back does not meet the same batches again."""
         for share in commit.shares:
-            samples, position = self.account(share.peer)
-            taken = min(samples, share.samples)
-            self.accounts[share.peer] = samples - taken, position
+            account = self.account(share.peer)
+            taken = min(account.samples, share.samples)
+            self.accounts[share.peer] = account._replace(samples=account.samples - taken)
             self.samples -= taken
+        for rating in commit.ratings:
+            self.accounts[rating.peer] = self.account(rating.peer)._replace(record=rating.before)

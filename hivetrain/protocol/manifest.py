@@ -1,14 +1,15 @@
 """What a run is: the description that the founder signs and every member is checked against."""
 
+import itertools
 import json
 import math
 from collections.abc import Iterator
-from itertools import zip_longest
 from typing import Annotated, Any, Self
 
 from pydantic import Field
 
 from hivetrain.config.run import RunSettings
+from hivetrain.config.trust import COORDINATOR
 from hivetrain.errors import ProtocolError
 from hivetrain.protocol.wire import Count, PeerId, Record, printable
 
@@ -66,7 +67,7 @@ class Blueprint(Record):
 
 
 def _tensor_differences(kind: str, here: tuple[TensorSpec, ...], run: tuple[TensorSpec, ...]) -> Iterator[str]:
-    for mine, theirs in zip_longest(here, run):
+    for mine, theirs in itertools.zip_longest(here, run):
         if mine is None:
             hint = " (pass model= to share tensors that the optimizer does not hold)" if theirs.group is None else ""
             yield f"the run has a {kind} {theirs.name} that is missing here{hint}"
@@ -98,6 +99,21 @@ class Manifest(Record):
 
     def may_lead(self, peer: str) -> bool:
         return peer == self.founder or self.settings.is_standby(peer)
+
+    def is_coordinator(self, peer: str) -> bool:
+        """The founder, or a standby that it has named."""
+        return peer == self.founder or peer in (self.settings.standbys or ())
+
+    def may_validate(self, peer: str) -> bool:
+        validators = self.settings.validators or ()
+        return peer in validators or (COORDINATOR in validators and self.is_coordinator(peer))
+
+    @property
+    def named_peers(self) -> tuple[str, ...]:
+        """A closed run admits whomever it names in any role."""
+        run = self.settings
+        lists = run.allowed_peers, run.standbys, run.trusted_peers, run.validators
+        return tuple(itertools.chain.from_iterable(filter(None, lists)))
 
     def turn_of(self, peer: str, place_in_roll: int | None) -> int | None:
         """When `peer` takes over from a lost leader: the founder first, and then the standbys in their order."""

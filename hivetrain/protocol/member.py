@@ -68,11 +68,11 @@ class Member:
         self._open: _Round | None = None
         self._incomplete: list[_Round] = []
         # This peer's parts, kept until the commit in case they are dealt again.
-        self._own: dict[int, tuple[Payload, float]] = {}
+        self._own: dict[int, tuple[Payload, float, bytes]] = {}
         self._last_heard: dict[str, float] = {}
         # The plan that invited this peer to deposit and, once it has sealed for that, the parts.
         self._invitation: Plan | None = None
-        self._deposit: dict[int, tuple[Payload, float]] | None = None
+        self._deposit: dict[int, tuple[Payload, float, bytes]] | None = None
 
     @property
     def has_deposited(self) -> bool:
@@ -119,14 +119,14 @@ class Member:
         self._deposit = {}
         return [Seal(self._invitation, parent_step, deposit=True)]
 
-    def encoded(self, seal: Seal, part: int, payload: Payload, weight: float) -> list[Action]:
+    def encoded(self, seal: Seal, part: int, payload: Payload, weight: float, signature: bytes = b"") -> list[Action]:
         if seal.deposit and seal.plan is self._invitation and self._deposit is not None:
-            self._deposit[part] = payload, weight
-            return [_upload(seal.plan, part, payload, weight, deposit=True)]
+            self._deposit[part] = payload, weight, signature
+            return [_upload(seal.plan, part, payload, weight, signature, deposit=True)]
         if seal.deposit or (plan := self.plan) is None or plan.round != seal.plan.round:
             return []
-        self._own[part] = payload, weight
-        return [_upload(plan, part, payload, weight)]
+        self._own[part] = payload, weight, signature
+        return [_upload(plan, part, payload, weight, signature)]
 
     def expects(self, sender: str, reduced: Reduced) -> range | None:
         """The part's positions, if it is wanted from this sender."""
@@ -233,6 +233,6 @@ class Member:
         return updates
 
 
-def _upload(plan: Plan, part: int, payload: Payload, weight: float, deposit: bool = False) -> Action:
-    message = Contribution(round=plan.round, part=part, weight=weight, deposit=deposit)
+def _upload(plan: Plan, part: int, payload: Payload, weight: float, signature: bytes, deposit: bool = False) -> Action:
+    message = Contribution(round=plan.round, part=part, weight=weight, deposit=deposit, signature=signature)
     return ToReducer(plan.reducers[plan.deal[part]], message, payload)

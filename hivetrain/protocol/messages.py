@@ -1,15 +1,18 @@
 """Everything that peers say to each other, by the stream that carries it."""
 
+import struct
 from typing import Annotated, Literal
 
 from pydantic import Field
 
 from hivetrain.protocol.commit import Head, Term
+from hivetrain.protocol.invitations import Claim
 from hivetrain.protocol.ledger import Accounts
 from hivetrain.protocol.limits import MAX_STANDBYS
 from hivetrain.protocol.manifest import Options
-from hivetrain.protocol.signing import Signed
-from hivetrain.protocol.wire import Addresses, Count, Digest, Message, PartValues, PeerId, Record, Text, Weight
+from hivetrain.protocol.register import Entries
+from hivetrain.protocol.signing import QuickSignature, Signed
+from hivetrain.protocol.wire import Addresses, Count, Digest, IfAny, Message, PartValues, PeerId, Record, Text, Weight
 
 
 class Contact(Record):
@@ -28,6 +31,7 @@ class Contact(Record):
 Contacts = Annotated[tuple[Contact, ...], Field(max_length=2 * MAX_STANDBYS)]
 ObjectName = Annotated[str, Field(pattern=r"^(parts|history|state)/[0-9a-f-]{1,64}$")]
 MAX_SPAN = 4 << 20
+Indices = Annotated[tuple[Count, ...], Field(max_length=4096)]
 Role = Literal["following", "seeking", "claiming", "leading"]
 
 
@@ -35,6 +39,14 @@ class Refusal(Message):
     reason: Text
     # Whether asking again at once is pointless.
     final: bool = False
+
+
+class Amendment(Message):
+    """News for the register: from the leader, or to it from a coordinator or the organiser."""
+
+    entries: Entries
+    # Whether that is all that the sender has.
+    is_whole: bool = False
 
 
 # The control stream, from a member to the leader.
@@ -54,6 +66,8 @@ class Hello(Message):
     auxiliary: bool = False
     # From a peer that keeps the whole log: places in it, the newest first.
     logged: Annotated[tuple[Head, ...], Field(max_length=80)] = ()
+    # With which it signs each part in a validated run.
+    part_key: Digest | None = None
 
 
 class Status(Message):
@@ -75,6 +89,10 @@ class Status(Message):
 
 class Attestation(Message):
     statement: Signed
+
+
+class Judged(Message):
+    report: Signed
 
 
 class Abstention(Message):
@@ -154,6 +172,11 @@ class Plan(Message):
     deposited: tuple[PeerId, ...] = ()
     # Peers that may deposit for a later round, each with the round whose deal it must follow.
     invited: tuple[tuple[PeerId, Count], ...] = ()
+    # In a validated run: the contributors' and depositors' part keys, and the round that each deposit was signed for.
+    keys: Annotated[dict[PeerId, Digest], IfAny] = Field(default={})
+    signed_for: Annotated[dict[PeerId, Count], IfAny] = Field(default={})
+    # What the weights of those with a bad record are multiplied by.
+    trust: Annotated[dict[PeerId, Annotated[float, Field(gt=0, le=1)]], IfAny] = Field(default={})
 
     def reducer_of(self, part: int) -> str:
         return self.reducers[self.deal[part]].peer
@@ -218,6 +241,11 @@ class Contribution(Message):
     part: Count
     weight: Weight
     deposit: bool = False
+    # In a validated run, so that neither a contributor nor its reducer can blame the other.
+    signature: Annotated[QuickSignature, IfAny] = b""
+
+    def signed_text(self, payload_hash: bytes) -> bytes:
+        return b"hivetrain/Contribution/" + struct.pack(">QQd", self.round, self.part, self.weight) + payload_hash
 
 
 class Reduced(Message):
@@ -225,9 +253,11 @@ class Reduced(Message):
 
     round: Count
     part: Count
-    absent: Annotated[tuple[Count, ...], Field(max_length=4096)]
+    absent: Indices
     # With a reducer's last part: the milliseconds that each contributor took to deliver, or 0 if it was not timed.
-    timings: Annotated[tuple[Count, ...], Field(max_length=4096)] = ()
+    timings: Indices = ()
+    clipped: Annotated[Indices, IfAny] = ()
+    refused: Annotated[Indices, IfAny] = ()
 
 
 class ObjectRef(Record):
@@ -272,6 +302,62 @@ class Description(Message):
     # The leader first, as far as this peer knows, and then other peers that may lead.
     leaders: Contacts = ()
     wall_time: float | None = None
+    # Those of the leaders and of the asker, in a run by invitation.
+    credentials: Annotated[Entries, IfAny] = Entries()
+    # Why the asker would not be admitted.
+    objection: Annotated[Text, IfAny] = ""
+
+
+class Enrol(Message):
+    """Asks the leader to bind an invitation to the asker. Answered with an `Amendment`."""
+
+    claim: Claim
+
+
+class Deputy(Record):
+    """The founder's word that a peer speaks for it, since one key cannot run two peers."""
+
+    genesis: Text
+    peer: PeerId
+
+
+class Introduce(Message):
+    deputy: Signed
+
+
+class GetRegister(Message):
+    """Answered with an `Amendment`."""
+
+
+class GetAccounts(Message):
+    pass
+
+
+class AccountsAt(Message):
+    step: Count
+    accounts: Accounts
+
+
+class GetSeats(Message):
+    pass
+
+
+class Seats(Message):
+    # For each of the leader's trainers, whether it is in sync.
+    in_sync: dict[PeerId, bool]
+
+
+class GetInputs(Message):
+    """A validator's. For each part: an `Input` for each of `peers`, or for all and then the `Reduced`. Then `End`."""
+
+    round: Count
+    parts: Annotated[tuple[Count, ...], Field(max_length=1 << 16)]
+    peers: Annotated[tuple[PeerId, ...], Field(max_length=256)] | None = None
+
+
+class Input(Message):
+    peer: PeerId
+    contribution: Contribution
 
 
 class Standing(Message):
@@ -288,6 +374,8 @@ class Standing(Message):
     addresses: Addresses
     # Whom it follows.
     leader: Contact | None = None
+    # Its own and its leader's, for a peer that was away when they were invited.
+    credentials: Annotated[Entries, IfAny] = Entries()
 
 
 class DialBack(Message):

@@ -19,6 +19,10 @@ class Reduce:
     weights: tuple[float, ...]
     absent: tuple[int, ...]
     timings: tuple[int, ...]
+    # The places among the contributors of those whose payloads these are, and how far each is trusted.
+    present: tuple[int, ...]
+    trust: tuple[float, ...]
+    refused: tuple[int, ...]
 
 
 class Reducer:
@@ -32,6 +36,7 @@ class Reducer:
         self._open: dict[int, dict[str, tuple[Payload, float]]] = {}
         self._taken: set[int] = set()
         self._awaited = set(plan.contributors)
+        self._refused: set[str] = set()
         self._started = 0.0
         self._progress: dict[str, float] = {}
 
@@ -66,6 +71,8 @@ class Reducer:
         return self._ready()
 
     def gave_up_on(self, peer: str) -> list[Reduce]:
+        """It has sent a part that cannot be used."""
+        self._refused.add(peer)
         self._awaited.discard(peer)
         return self._ready()
 
@@ -91,16 +98,20 @@ class Reducer:
 
     def _reduce(self, part: int, inputs: dict[str, tuple[Payload, float]]) -> Reduce:
         contributors = self.plan.contributors
-        present = [inputs[peer] for peer in contributors if peer in inputs]
+        present = {index: peer for index, peer in enumerate(contributors) if peer in inputs}
+        absent = tuple(index for index in range(len(contributors)) if index not in present)
         return Reduce(
             round=self.plan.round,
             part=part,
             part_values=self.plan.part_values,
             dense=self.plan.dense,
-            payloads=tuple(payload for payload, _ in present),
-            weights=tuple(weight for _, weight in present),
-            absent=tuple(index for index, peer in enumerate(contributors) if peer not in inputs),
+            payloads=tuple(inputs[peer][0] for peer in present.values()),
+            weights=tuple(inputs[peer][1] for peer in present.values()),
+            absent=absent,
             timings=() if self._open or self.plan.revision else tuple(map(self._milliseconds_taken, contributors)),
+            present=tuple(present),
+            trust=tuple(self.plan.trust.get(peer, 1.0) for peer in present.values()),
+            refused=tuple(index for index in absent if contributors[index] in self._refused),
         )
 
     def _milliseconds_taken(self, peer: str) -> int:

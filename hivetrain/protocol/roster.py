@@ -65,10 +65,11 @@ class Seat:
 
 
 class Roster:
-    def __init__(self, leader: str, balance: Balance) -> None:
+    def __init__(self, leader: str, balance: Balance, may_reduce: Callable[[str], bool] = lambda peer: True) -> None:
         self.seats: dict[str, Seat] = {}
         self._leader = leader
         self._balance = balance
+        self._may_reduce = may_reduce
         # The seats of peers that have left, oldest first, so that coming back does not clear a bench.
         self._former: dict[str, Seat] = {}
         # Each seat's count, fresh or not. Their sum settles most reports without a pass over the seats.
@@ -134,6 +135,11 @@ class Roster:
         counts = {seat.contact.peer: seat.samples_since(oldest_step) for seat in self.trainers()}
         return {peer: count for peer, count in counts.items() if count and peer not in benched}
 
+    def count_working(self, now: float) -> int:
+        """The trainers that a round can expect work from."""
+        playing = (seat for seat in self.trainers() if seat.as_contributor.until <= now)
+        return sum(now - seat.last_worked <= timing.SILENCE_SECONDS for seat in playing)
+
     def deal(self, parts: int, now: float, without: Iterable[str] = ()) -> list[Contact]:
         """A reducer for each of `parts` parts, interleaved so that all reducers start at once."""
         seats, bandwidths = self._offers(now, set(without))
@@ -155,6 +161,7 @@ class Roster:
             and (seat.hello.trains or seat.hello.auxiliary or seat.hello.bandwidth)
             and seat.as_reducer.until <= now
             and seat.contact.peer not in excluded
+            and (seat.contact.peer == self._leader or self._may_reduce(seat.contact.peer))
             else 0.0
             for seat in seats
         )

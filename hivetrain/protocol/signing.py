@@ -2,17 +2,20 @@
 
 import functools
 import hashlib
-from typing import TypeVar
+from typing import Annotated, TypeVar
 
 import base58
 from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
 from cryptography.hazmat.primitives import hashes, serialization
-from cryptography.hazmat.primitives.asymmetric import padding, rsa
+from cryptography.hazmat.primitives.asymmetric import ed25519, padding, rsa
+from pydantic import Field
 
 from hivetrain.errors import ProtocolError
 from hivetrain.protocol.wire import Record, digest
 
 R = TypeVar("R", bound=Record)
+
+QuickSignature = Annotated[bytes, Field(max_length=64)]
 
 
 class Signed(Record):
@@ -82,3 +85,22 @@ class Identity:
         return self._key.private_bytes(
             serialization.Encoding.DER, serialization.PrivateFormat.TraditionalOpenSSL, serialization.NoEncryption()
         )
+
+
+class QuickKey:
+    """An Ed25519 key, which signs twenty times as fast as an identity and in a quarter of the bytes."""
+
+    def __init__(self, seed: bytes) -> None:
+        self._key = ed25519.Ed25519PrivateKey.from_private_bytes(seed)
+        self.public = self._key.public_key().public_bytes_raw()
+
+    def sign(self, text: bytes) -> bytes:
+        return self._key.sign(text)
+
+
+def has_quick_signature(key: bytes, signature: bytes, text: bytes) -> bool:
+    try:
+        ed25519.Ed25519PublicKey.from_public_bytes(key).verify(signature, text)
+    except (InvalidSignature, ValueError):
+        return False
+    return True

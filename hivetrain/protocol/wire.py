@@ -1,5 +1,6 @@
 """How messages become bytes, and the bounded field types that they are made of."""
 
+import operator
 from typing import Annotated, Any, ClassVar, Self, TypeVar
 
 import msgpack
@@ -18,6 +19,8 @@ Addresses = Annotated[tuple[Annotated[str, Field(pattern=r"^/[!-~]{1,400}$")], .
 Weight = Annotated[float, Field(gt=0, le=1e15)]
 PartValues = Annotated[int, Field(ge=4096, le=2**22)]
 Text = Annotated[str, Field(max_length=2000)]
+# Leaves an empty field out, so that what only some runs use costs the others no bytes.
+IfAny = Field(exclude_if=operator.not_)
 
 # A part's bytes. The state machines pass them on without looking inside.
 Payload = memoryview

@@ -12,7 +12,7 @@ from blake3 import blake3
 
 from hivetrain.compression import Codec, SparseCodec, get_codec
 from hivetrain.config.run import RunSettings
-from hivetrain.protocol.commit import Head
+from hivetrain.protocol.commit import Commit, Head
 from hivetrain.protocol.partition import Partition
 
 _TILE = 64
@@ -31,6 +31,11 @@ def partition_for(settings: RunSettings, shapes: Sequence[Shape]) -> Partition:
     if not settings.takes_turns:
         return whole
     return Partition(layout.turn_values, codec.part_values, codec.encoded_size(layout.turn_values), whole)
+
+
+def part_sizes(commit: Commit, partition: Partition, codec: Codec) -> list[int]:
+    parts = zip(commit.parts, partition.parts_of(commit), strict=True)
+    return [record.size or codec.encoded_size(len(part)) for record, part in parts]
 
 
 @dataclass(frozen=True)

@@ -29,7 +29,10 @@ class _Sent:
 
     def parts_in(self, commit: Commit) -> list[bool] | None:
         """Whether each part lists this peer, if they went into this commit at all."""
-        taken = self.share in commit.shares if self.order.deposit else commit.round == self.order.plan.round
+        has_share = any(
+            (each.peer, each.positions) == (self.share.peer, self.share.positions) for each in commit.shares
+        )
+        taken = has_share if self.order.deposit else commit.round == self.order.plan.round
         if not taken or self.share.peer not in commit.contributors:
             return None
         index = commit.contributors.index(self.share.peer)

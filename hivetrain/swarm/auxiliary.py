@@ -12,7 +12,6 @@ from hivetrain.swarm.canvassing import Canvassing
 from hivetrain.swarm.following import Following, RunClosedError
 from hivetrain.swarm.peer import Peer
 from hivetrain.swarm.reducing import Reducing
-from hivetrain.swarm.requests import DATA_PROTOCOL
 from hivetrain.swarm.runtime import TICK_SECONDS
 from hivetrain.swarm.session import Session
 
@@ -41,7 +40,7 @@ class Auxiliary:
 
     async def _run(self) -> None:
         session, last_report = self._session, 0.0
-        session.peer.handlers[DATA_PROTOCOL] = self._reducing.serve
+        self._reducing.start()
         self._canvassing.start()
         session.tasks.spawn(self._following.follow_until_called())
         try:

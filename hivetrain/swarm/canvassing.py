@@ -4,9 +4,9 @@ import asyncio
 import contextlib
 from collections.abc import Callable
 
-from hivetrain.errors import MismatchError, NetworkError, ProtocolError
+from hivetrain.errors import AdmissionError, MismatchError, NetworkError, ProtocolError
 from hivetrain.network.node import NobodyListensError
-from hivetrain.network.stream import Stream
+from hivetrain.network.stream import RefusedError, Stream
 from hivetrain.protocol import timing
 from hivetrain.protocol.messages import Contact, Standing
 from hivetrain.protocol.succession import Ask, Follow, GiveWay, TakeOver
@@ -35,6 +35,7 @@ class Canvassing:
     def standing(self) -> Standing:
         session, succession = self._session, self._session.succession
         turn, step, samples = self._progress()
+        known = [session.peer.peer_id, *([succession.leader.peer] if succession.leader else [])]
         return Standing(
             genesis=session.manifest.genesis,
             role=succession.role,
@@ -44,6 +45,7 @@ class Canvassing:
             samples=samples,
             addresses=session.node.contact.addresses,
             leader=succession.leader if succession.role == "following" else None,
+            credentials=session.peer.gate.register.credentials(known),
         )
 
     def decide(self) -> None:
@@ -75,6 +77,12 @@ class Canvassing:
                         answer, _ = await stream.expect(Standing)
             except NobodyListensError:
                 refused = True
+            except RefusedError as error:
+                # Otherwise a peer that was banned while it was away would take the leader for dead.
+                if error.final and session.may_lead(contact.peer):
+                    raise AdmissionError(str(error)) from None
+        if answer is not None:
+            session.peer.gate.learn(answer.credentials)
         if answer is not None and answer.genesis != session.manifest.genesis:
             answer, refused = None, True
             others = (contact for contact in session.succession.contacts if contact.peer != session.manifest.founder)

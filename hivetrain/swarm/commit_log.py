@@ -1,13 +1,8 @@
-"""The commits' headers, in an append-only file.
-
-The file is `MAGIC`, then frames of a big-endian 32-bit length and that many bytes: first the `Origin` that the log
-starts from, then one `Signed` commit a step.
-"""
+"""The commits' headers, in an append-only file."""
 
 import logging
 import os
 import shutil
-import struct
 import tempfile
 import threading
 from array import array
@@ -19,17 +14,9 @@ from hivetrain.errors import CheckpointError, ProtocolError
 from hivetrain.protocol.commit import Commit, Entry, Head, Outcome
 from hivetrain.protocol.ledger import Accounts, Ledger
 from hivetrain.protocol.signing import Signed
-from hivetrain.protocol.wire import Record
+from hivetrain.swarm.log_file import MAGIC, Origin, frame_at, framed, read_entries, read_origin, size_of
 
 logger = logging.getLogger(__name__)
-
-MAGIC = b"hivetrain commit log 1\n"
-_LENGTH = struct.Struct(">I")
-
-
-class Origin(Record):
-    head: Head
-    accounts: Accounts
 
 
 class CommitLog:
@@ -62,39 +49,25 @@ class CommitLog:
 
     def _scan(self) -> None:
         try:
-            if os.pread(self._file.fileno(), len(MAGIC), 0) != MAGIC:
-                raise ProtocolError("wrong magic")
-            frame = self._frame_at(len(MAGIC))
-            self._start_at(Origin.from_bytes(frame))
+            origin, offset = read_origin(self._file)
         except ProtocolError:
             self.close()
             raise CheckpointError(
                 f"{self._path} is not a commit log that this hivetrain can read; upgrade, or move the file away"
             ) from None
-        self._offsets.append(len(MAGIC) + _LENGTH.size + len(frame))
+        self._start_at(origin)
+        self._offsets.append(offset)
         try:
-            while self._offsets[-1] < self._size():
-                frame = self._frame_at(self._offsets[-1])
-                entry = Entry.open(Signed.from_bytes(frame))
-                entry.require_child_of(self.head)
-                self._offsets.append(self._offsets[-1] + _LENGTH.size + len(frame))
+            for entry, end in read_entries(self._file, origin.head, offset):
+                self._offsets.append(end)
                 self.head = entry.head
                 self.ledger.add(entry.commit)
         except ProtocolError:
             logger.warning("%s is damaged after step %d", self._path, self.head.step)
             self.cut(self.head.step)
 
-    def _size(self) -> int:
-        return os.fstat(self._file.fileno()).st_size
-
-    def _frame_at(self, offset: int) -> bytes:
-        prefix = os.pread(self._file.fileno(), _LENGTH.size, offset)
-        if len(prefix) < _LENGTH.size or offset + _LENGTH.size + (length := _LENGTH.unpack(prefix)[0]) > self._size():
-            raise ProtocolError("the frame is cut short")
-        return os.pread(self._file.fileno(), length, offset + _LENGTH.size)
-
     def _write(self, offset: int, body: bytes, prefix: bytes = b"") -> int:
-        data = prefix + _LENGTH.pack(len(body)) + body
+        data = prefix + framed(body)
         try:
             if os.pwrite(self._file.fileno(), data, offset) < len(data):
                 raise OSError("the disk is full")
@@ -113,7 +86,7 @@ class CommitLog:
         with self._lock:
             if not self.base.step < step <= self.head.step:
                 raise CheckpointError(f"the commit log has steps {self.base.step + 1} to {self.head.step}, not {step}")
-            return Signed.from_bytes(self._frame_at(self._offsets[step - self.base.step - 1]))
+            return Signed.from_bytes(frame_at(self._file, self._offsets[step - self.base.step - 1]))
 
     def entry_at(self, step: int) -> Entry:
         signed = self.signed_at(step)
@@ -136,9 +109,12 @@ class CommitLog:
     def accounts_at(self, step: int) -> Accounts:
         with self._lock:
             ledger = Ledger(self.ledger.accounts)
-            for entry in self.entries_after(step):
-                ledger.remove(entry.commit)
+            self._take_back(step, ledger)
         return ledger.accounts
+
+    def _take_back(self, step: int, ledger: Ledger) -> None:
+        for later in range(self.head.step, step, -1):
+            ledger.remove(self.entry_at(later).commit)
 
     def landmarks(self, also: int) -> tuple[Head, ...]:
         """Places in the log, ever further apart from its head back, by which a peer can find where two logs part."""
@@ -156,8 +132,7 @@ class CommitLog:
     def cut(self, step: int, set_aside: bool = True) -> None:
         """Forget what follows `step`. A log with a path can keep those bytes in a file beside it."""
         with self._lock:
-            for entry in self.entries_after(step):
-                self.ledger.remove(entry.commit)
+            self._take_back(step, self.ledger)
             self.head = self.head_at(step)
             del self._offsets[step - self.base.step + 1 :]
             self._truncate(self._offsets[-1], set_aside)
@@ -178,7 +153,7 @@ class CommitLog:
 
     def _truncate(self, offset: int, set_aside: bool) -> None:
         try:
-            if set_aside and self._path is not None and offset < self._size():
+            if set_aside and self._path is not None and offset < size_of(self._file):
                 descriptor, _ = tempfile.mkstemp(dir=self._path.parent, prefix=f"{self._path.name}.", suffix=".dropped")
                 with open(descriptor, "wb") as aside:
                     self._file.seek(offset)

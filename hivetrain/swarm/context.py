@@ -3,7 +3,10 @@
 import functools
 from collections.abc import Callable
 
+from hivetrain.errors import CheckpointError
 from hivetrain.protocol.commit import Commit, Entry, Term, Update
+from hivetrain.protocol.register import Entries
+from hivetrain.strategies.layout import part_sizes
 from hivetrain.swarm.archive import Archive
 from hivetrain.swarm.commit_log import CommitLog
 from hivetrain.swarm.discovery import Run
@@ -38,6 +41,16 @@ class RunContext(Session):
         super().__init__(peer, run, term, self.inbox.fail)
         self.archive = Archive(self)
         self.recount_tokens()
+        if folder is not None:
+            peer.gate.listeners.insert(0, self._store_register)
+
+    def _store_register(self, news: Entries) -> None:
+        """Before anyone hears the news, so that a restart never frees an invitation that was bound."""
+        assert self.folder is not None
+        try:
+            self.folder.write_register(self.peer.gate.register.whole())
+        except CheckpointError as error:
+            self.inbox.fail(error)
 
     def recount_tokens(self) -> None:
         """From the log, which a rollback may have cut."""
@@ -77,9 +90,17 @@ class RunContext(Session):
         """Reads the disk, so keep it off the event loop."""
         return self.folder.read_update(entry, self.part_sizes(entry.commit)) if self.folder is not None else None
 
+    def drop_foreign_updates(self) -> None:
+        """Those of a history that the run has left, which an audit could not tell from damaged ones."""
+
+        def is_foreign(step: int) -> bool:
+            return self.log.base.step < step <= self.log.head.step and not self.stored_update(self.log.entry_at(step))
+
+        if self.folder is not None:
+            self.runtime.disk.submit(self.folder.drop_updates, is_foreign)
+
     def part_sizes(self, commit: Commit) -> list[int]:
-        parts = zip(commit.parts, self.partition.parts_of(commit), strict=True)
-        return [record.size or self.codec.encoded_size(len(part)) for record, part in parts]
+        return part_sizes(commit, self.partition, self.codec)
 
     def take_bytes_sent(self) -> int:
         """The bytes that this peer has sent since the last call."""

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from hivetrain.config.run import RunSettings
-from hivetrain.protocol.commit import MAX_LOSS, MAX_POSITION_RANGES, Share, Statement, pack_bits
+from hivetrain.protocol.commit import MAX_LOSS, MAX_POSITION_RANGES, Batches, Share, Statement, pack_bits
 from hivetrain.protocol.member import Seal
 from hivetrain.protocol.wire import Payload, digest
 from hivetrain.strategies.base import MicroBatch, UnsendableError
@@ -29,6 +29,15 @@ class Tally:
     loss_sum: float = 0.0
     loss_weight: float = 0.0
     positions: list[tuple[int, int]] = field(default_factory=list)
+    batches: list[Batches] = field(default_factory=list)
+
+    @property
+    def is_full(self) -> bool:
+        return max(len(self.positions), len(self.batches)) >= MAX_POSITION_RANGES
+
+    def note_batches(self, new: Batches) -> None:
+        is_alike = bool(self.batches) and (self.batches[-1].size, self.batches[-1].step) == (new.size, new.step)
+        self.batches.append(new._replace(number=new.number + self.batches.pop().number) if is_alike else new)
 
     def count(self, batch: MicroBatch, position: int) -> None:
         self.samples += batch.samples
@@ -48,6 +57,7 @@ class Tally:
             positions=tuple(self.positions),
             base_step=self.base_step,
             bytes_sent=bytes_sent,
+            batches=tuple(self.batches),
         )
 
 
@@ -57,6 +67,8 @@ class Contributor:
     def __init__(self, peer: str, replica: Replica, inbox: Inbox) -> None:
         # The index of this peer's next sample.
         self.position = 0
+        # Each of a peer's ranks computes an equal piece of a micro-batch.
+        self.ranks = 1
         self.tally = Tally()
         self.sealed_round = 0
         self.failed_batches = 0
@@ -95,6 +107,8 @@ class Contributor:
                     self._adding = False
                     if added:
                         tally.count(batch, position)
+                        if settings.is_validated:
+                            tally.note_batches(Batches(self.ranks, batch.samples // self.ranks, self._replica.step))
                     else:
                         # An interrupt has left the work half done.
                         self.tally = Tally()
@@ -120,7 +134,7 @@ class Contributor:
                 return None
             if inbox.next_parent - step > staleness_limit:
                 return None
-            if not self.waiting_samples(staleness_limit) or len(self.tally.positions) >= MAX_POSITION_RANGES:
+            if not self.waiting_samples(staleness_limit) or self.tally.is_full:
                 self.tally = Tally(base_step=step)
             self._adding = True
             return self.tally

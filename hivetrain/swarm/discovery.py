@@ -5,7 +5,7 @@ import contextlib
 import logging
 import time
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
 from hivetrain.errors import HivetrainError, MismatchError, NetworkError, ProtocolError
@@ -13,6 +13,7 @@ from hivetrain.network.dht import RunRecords
 from hivetrain.network.node import BackoffError, Node, NotServedError, WrongPeerError
 from hivetrain.protocol.manifest import Manifest
 from hivetrain.protocol.messages import Contact, Describe, Description
+from hivetrain.protocol.register import Entries
 from hivetrain.protocol.signing import PublicKey, Signed
 from hivetrain.protocol.wire import PROTOCOL_VERSION, printable
 from hivetrain.swarm.requests import ask
@@ -35,6 +36,9 @@ class Run:
     signed: Signed
     # The leader first, as far as is known, and then other peers that may lead.
     leaders: tuple[Contact, ...]
+    # From the peer that described it: credentials, and why it would not admit this peer.
+    credentials: Entries = field(default_factory=Entries)
+    objection: str = ""
 
     @classmethod
     def open(cls, signed: Signed, leaders: Sequence[Contact]) -> "Run":
@@ -48,8 +52,15 @@ class Run:
     def founder(self) -> PublicKey:
         return self.signed.signer
 
-    def description(self) -> Description:
-        return Description(version=PROTOCOL_VERSION, manifest=self.signed, leaders=self.leaders, wall_time=time.time())
+    def description(self, credentials: Entries, objection: str) -> Description:
+        return Description(
+            version=PROTOCOL_VERSION,
+            manifest=self.signed,
+            leaders=self.leaders,
+            wall_time=time.time(),
+            credentials=credentials,
+            objection=objection,
+        )
 
 
 async def first_to_answer(
@@ -128,14 +139,17 @@ async def describe(node: Node, contact: Contact, run_id: str | None) -> Run:
             "metrics; turn on time synchronisation (NTP)",
             *(abs(offset), "ahead of" if offset > 0 else "behind", contact.peer),
         )
-    return run
+    return replace(run, credentials=description.credentials, objection=printable(description.objection))
 
 
-async def describe_through_dht(node: Node, records: RunRecords, contact: Contact, run_id: str) -> Run:
+async def describe_through_dht(
+    node: Node, records: RunRecords, contact: Contact, run_id: str, founder: str | None
+) -> Run:
     """`contact` is a plain hivemind DHT node, such as a bootstrap server."""
     await records.meet(contact)
     runs = []
-    for peer, addresses in list((await records.read("founders")).items())[:_MAX_FOUNDERS_TRIED]:
+    founders = [each for each in (await records.read("founders")).items() if founder in (None, each[0])]
+    for peer, addresses in founders[:_MAX_FOUNDERS_TRIED]:
         try:
             runs.append(await describe(node, Contact(peer=peer, addresses=addresses), run_id))
         except (HivetrainError, ValueError) as error:

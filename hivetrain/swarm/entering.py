@@ -7,6 +7,7 @@ from typing import Any
 
 from hivetrain.config.run import RunSettings
 from hivetrain.errors import ConfigError, MismatchError
+from hivetrain.network.daemon import is_loopback
 from hivetrain.protocol.commit import Head, Term
 from hivetrain.protocol.ledger import Accounts
 from hivetrain.protocol.manifest import FileRef
@@ -14,13 +15,17 @@ from hivetrain.swarm.commit_log import CommitLog
 from hivetrain.swarm.context import RunContext
 from hivetrain.swarm.discovery import Run
 from hivetrain.swarm.folder import StateFolder
-from hivetrain.swarm.founding import draft_manifest, resume_manifest
+from hivetrain.swarm.founding import draft_manifest, resume_manifest, with_defaults
 from hivetrain.swarm.participant import Participant
 from hivetrain.swarm.peer import Peer
 from hivetrain.swarm.replica import Replica
 from hivetrain.swarm.requests import Progress
 
 logger = logging.getLogger(__name__)
+
+_OPEN = (
+    "This run is open: anyone who has its address can join it and read its model and data. See the admission setting"
+)
 
 
 def found_run(
@@ -42,9 +47,9 @@ def found_run(
         raise ConfigError("a peer in client mode cannot found a run, since nobody could reach it; drop client_mode")
     settings.require_countable_tokens()
     stored = folder.read_run() if folder is not None else None
-    if settings.standbys is None:
-        standbys = stored.manifest.settings.standbys if stored else ["all" if trains else "none"]
-        settings = settings.model_copy(update={"standbys": standbys})
+    settings = with_defaults(settings, stored.manifest.settings if stored else None, trains)
+    if settings.is_validated and not job:
+        raise ConfigError("a validator rebuilds batches from a task, and this run has its own loop; drop validators")
     if unread := settings.unread():
         logger.warning("The %s strategy has no use for %s", settings.strategy, ", ".join(unread))
     manifest = draft_manifest(peer.peer_id, replica, settings, job or {}, files or {}, durable=folder is not None)
@@ -55,6 +60,9 @@ def found_run(
         replica.head = Head(step=0, hash=bytes.fromhex(manifest.genesis))
     participant = _participant(peer, run, replica, folder, accounts or {}, trains)
     participant.context.former = stored.manifest if stored else None
+    if settings.admission == "open":
+        is_local = all(map(is_loopback, peer.listen_maddrs))
+        logger.log(logging.INFO if is_local else logging.WARNING, _OPEN)
     is_new = stored is None and participant.context.log.head == replica.head
     return _started(participant, participant.found if is_new else participant.resume)
 
@@ -89,8 +97,10 @@ def _participant(
     on_download: Progress | None = None,
 ) -> Participant:
     replica.follow(run.manifest.settings, trains)
+    peer.gate.follow(run)
     term = Term()
     if folder is not None:
+        peer.gate.register.merge(folder.read_register())
         folder.write_manifest(run.signed)
         peer.use_address_book(folder.book_path)
         term = folder.read_term()

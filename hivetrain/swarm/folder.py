@@ -4,14 +4,15 @@ import json
 import logging
 import shutil
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
 
-from hivetrain.durable import replace_text
+from hivetrain.durable import replace_bytes, replace_text
 from hivetrain.errors import CheckpointError, ProtocolError
 from hivetrain.protocol.commit import Entry, Term, Update
+from hivetrain.protocol.register import Entries
 from hivetrain.protocol.signing import Signed
 from hivetrain.protocol.wire import digest
 from hivetrain.swarm.discovery import Run
@@ -19,6 +20,7 @@ from hivetrain.swarm.discovery import Run
 logger = logging.getLogger(__name__)
 
 FOLDER_VERSION = 1
+_REGISTER_MAGIC = b"hivetrain register 1\n"
 UPDATE_BUDGET_BYTES = 10**9
 _MAX_KEPT_UPDATES = 10_000
 _FREE_BYTES_TO_LEAVE = 1 << 30
@@ -30,6 +32,7 @@ class StateFolder:
         self.book_path = path / "members.json"
         self._update_budget = update_budget
         self.log_path = path / "commits.log"
+        self._register_path = path / "register.bin"
         self._updates = path / "updates"
         try:
             self._updates.mkdir(parents=True, exist_ok=True)
@@ -79,10 +82,32 @@ class StateFolder:
             raise CheckpointError(f"cannot write in {self.path} ({error.strerror}); free some space") from None
         self._stored = run, term
 
-    def has_update(self, step: int) -> bool:
-        return self._update_path(step).exists()
+    def read_register(self) -> Entries:
+        """A damaged one is an error, since going on without it would lift every ban."""
+        path = self._register_path
+        try:
+            content = path.read_bytes()
+            body, checksum = content[len(_REGISTER_MAGIC) : -32], content[-32:]
+            if content.startswith(_REGISTER_MAGIC) and digest(body) == checksum:
+                return Entries.from_bytes(body)
+        except FileNotFoundError:
+            return Entries()
+        except (OSError, ProtocolError):
+            pass
+        raise CheckpointError(
+            f"{path} is damaged, or of a newer hivetrain; restore it, or move it away to forget invitations and bans"
+        )
 
-    def _update_path(self, step: int) -> Path:
+    def write_register(self, entries: Entries) -> None:
+        try:
+            replace_bytes(self._register_path, _REGISTER_MAGIC + (body := entries.to_bytes()) + digest(body))
+        except OSError as error:
+            raise CheckpointError(f"cannot write in {self.path} ({error.strerror}); free some space") from None
+
+    def has_update(self, step: int) -> bool:
+        return self.update_path(step).exists()
+
+    def update_path(self, step: int) -> Path:
         return self._updates / f"{step}.bin"
 
     def keep_update(self, update: Update) -> None:
@@ -92,7 +117,7 @@ class StateFolder:
             self._kept.pop().unlink(missing_ok=True)
         while self._kept and len(self._kept) >= min(_MAX_KEPT_UPDATES, max(1, self._update_budget // update.size)):
             self._kept.popleft().unlink(missing_ok=True)
-        path = self._update_path(update.entry.commit.step)
+        path = self.update_path(update.entry.commit.step)
         try:
             # The checkpoints and the log need the space more.
             if shutil.disk_usage(self._updates).free > _FREE_BYTES_TO_LEAVE + update.size:
@@ -102,9 +127,14 @@ class StateFolder:
         except OSError as error:
             logger.debug("Cannot keep %s: %s", path, error)
 
+    def drop_updates(self, is_foreign: Callable[[int], bool]) -> None:
+        for path in [path for path in self._kept if is_foreign(int(path.stem))]:
+            self._kept.remove(path)
+            path.unlink(missing_ok=True)
+
     def read_update(self, entry: Entry, sizes: Sequence[int]) -> Update | None:
         try:
-            with self._update_path(entry.commit.step).open("rb") as file:
+            with self.update_path(entry.commit.step).open("rb") as file:
                 payloads = tuple(np.fromfile(file, np.uint8, size).data for size in sizes)
         except OSError:
             return None

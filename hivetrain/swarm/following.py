@@ -9,6 +9,7 @@ from hivetrain.errors import NetworkError, ProtocolError
 from hivetrain.network.stream import FRAME_SECONDS, MAX_LARGE_MESSAGE, Stream
 from hivetrain.protocol import messages, timing
 from hivetrain.protocol.messages import Contact, Farewell, Hello, Refusal, Welcome
+from hivetrain.protocol.register import Register
 from hivetrain.protocol.succession import Follow, TakeOver
 from hivetrain.protocol.wire import Message, printable
 from hivetrain.swarm.canvassing import Canvassing
@@ -202,6 +203,8 @@ class Following:
             case messages.Roll():
                 self._session.succession.called_roll(message)
                 self._session.share_contacts()
+            case messages.Amendment():
+                self._amend(message)
             case messages.Notice(text=text):
                 level = logging.DEBUG if text == self._last_notice else logging.WARNING
                 logger.log(level, "The leader says: %s", printable(text))
@@ -212,6 +215,18 @@ class Following:
                 self._follower.handle(message)
             case _:
                 raise ProtocolError(f"the leader sent {type(message).__name__}, which a member does not expect")
+
+    def _amend(self, amendment: messages.Amendment) -> None:
+        """A coordinator passes on what the leader lacks, such as a ban that was made while it was stopped."""
+        session, gate = self._session, self._session.peer.gate
+        if amendment.is_whole and session.manifest.is_coordinator(session.peer.peer_id):
+            leaders = Register(session.run.founder, session.manifest.genesis)
+            leaders.merge(amendment.entries)
+            if lacking := leaders.merge(gate.register.whole()):
+                self.send(messages.Amendment(entries=lacking))
+        elif amendment.is_whole:
+            gate.register.forget_rulings()
+        gate.amend(amendment.entries, overrule=True)
 
 
 class RunClosedError(NetworkError):

@@ -13,6 +13,20 @@ from hivetrain.swarm.replica import Replica
 _FIXED_SETTINGS = ("run_id", "strategy", "compression", "fragments", "top_k", "slice_fraction")
 
 
+def with_defaults(settings: RunSettings, stored: RunSettings | None, trains: bool) -> RunSettings:
+    """A restart that leaves out who may join or lead does not thereby open the run."""
+    changes: dict[str, Any] = {}
+    if stored is not None and "admission" not in settings.model_fields_set:
+        changes = {"admission": stored.admission, "allowed_peers": stored.allowed_peers}
+    is_by_invitation = changes.get("admission", settings.admission) == "invite"
+    if settings.standbys is None:
+        default = ["all" if trains or is_by_invitation else "none"]
+        # Everyone was a standby only while everyone was a guest.
+        lapses = stored is not None and stored.standbys == ["all"] and stored.admission == "invite"
+        changes["standbys"] = default if stored is None or lapses else stored.standbys
+    return settings.model_copy(update=changes)
+
+
 def draft_manifest(
     founder: str, replica: Replica, settings: RunSettings, job: dict[str, Any], files: dict[str, FileRef], durable: bool
 ) -> Manifest:

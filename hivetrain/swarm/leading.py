@@ -4,19 +4,24 @@ import asyncio
 import contextlib
 import logging
 from collections.abc import Iterable
+from typing import Any
 
+from hivetrain.config.base import quote
 from hivetrain.errors import NetworkError, ProtocolError
 from hivetrain.network.balance import split_by_bandwidth
 from hivetrain.network.stream import FRAME_SECONDS, MAX_LARGE_MESSAGE, Stream
 from hivetrain.protocol import messages, timing
-from hivetrain.protocol.commit import Entry, Fingerprint, PartRecord, Statement, Term
+from hivetrain.protocol.commit import Doubt, Entry, Fingerprint, PartRecord, Statement, Term
 from hivetrain.protocol.leader import Action, Decide, Expel, Leader, Tell
 from hivetrain.protocol.limits import CONTROL_MESSAGE_RATE, Allowance
 from hivetrain.protocol.messages import Committed, Contact, Farewell, Hello, Reduced
+from hivetrain.protocol.register import Entries
 from hivetrain.protocol.signing import PublicKey
-from hivetrain.protocol.wire import Message, Payload, encode_message
+from hivetrain.protocol.wire import Message, Payload, encode_message, printable
 from hivetrain.swarm.context import RunContext
+from hivetrain.swarm.enrolling import Registrar
 from hivetrain.swarm.inbox import Sync
+from hivetrain.swarm.judging import Judging
 from hivetrain.swarm.membership import Membership
 from hivetrain.swarm.notary import Notary
 from hivetrain.swarm.requests import CONTROL_PROTOCOL
@@ -38,9 +43,21 @@ class Leading:
         self._context = context
         self._own = own
         self._me = context.peer.peer_id
-        self._notary = Notary(context, term)
-        settings = context.manifest.settings
-        self._leader = Leader(self._me, settings, context.log.head, term, context.partition, split_by_bandwidth)
+        self._judging = Judging(context)
+        self._notary = Notary(context, term, self._judging)
+        self._registrar = Registrar(context.peer.gate)
+        manifest, log = context.manifest, context.log
+        self._leader = Leader(
+            self._me,
+            manifest.settings,
+            log.head,
+            term,
+            context.partition,
+            split_by_bandwidth,
+            log.ledger,
+            manifest.founder,
+        )
+        self._requests: dict[type[Message], Any] = {messages.GetSeats: self._show_seats, **self._registrar.requests}
         context.recount_tokens()
         self._leader.last_step = context.last_step
         self._seats = self._leader.roster.seats
@@ -78,6 +95,20 @@ class Leading:
     def relays(self) -> tuple[Contact, ...]:
         return tuple(seat.contact for seat in self._seats.values() if seat.hello.auxiliary and seat.contact.is_direct)
 
+    def seats(self) -> messages.Seats:
+        return messages.Seats(in_sync={peer: seat.in_sync for peer, seat in self._seats.items() if seat.hello.trains})
+
+    async def _show_seats(self, stream: Stream, request: messages.GetSeats) -> None:
+        stream.send(self.seats())
+
+    def _spread(self, news: Entries) -> None:
+        for ruling in news.rulings:
+            if ruling.bars and ruling.subject in self._seats:
+                logger.warning("Banned %s: %s", ruling.subject, printable(ruling.reason))
+        for claim in news.claims:
+            logger.info("%s has come as %s", quote(self._context.peer.gate.register.name_of(claim.peer)), claim.peer)
+        self._tell_others(messages.Amendment(entries=news))
+
     def start(self) -> None:
         context, own = self._context, self._own
         context.keep_history_for(leading=True)
@@ -88,6 +119,8 @@ class Leading:
         own.report()
         context.peer.handlers[CONTROL_PROTOCOL] = self._serve
         context.peer.relays = self.relays
+        context.peer.requests.update(self._requests)
+        context.peer.gate.listeners.append(self._spread)
         self._tasks.spawn(self._keep_time())
         self._tasks.spawn(self._talk_to_self())
 
@@ -111,6 +144,7 @@ class Leading:
             if now - last_heartbeat >= timing.HEARTBEAT_SECONDS:
                 last_heartbeat = now
                 self._tell_others(messages.Heartbeat())
+                self._registrar.end_expired_stays()
             if self._members_changed:
                 self._members_changed = False
                 context.share_contacts(self._seats[peer].contact for peer in self.members)
@@ -143,7 +177,7 @@ class Leading:
         if (refusal := self._welcoming.objection(stream.peer, hello)) is not None:
             stream.send(refusal)
             return await stream.finish()
-        if not self._is_fit:
+        if not self._is_fit or not self._context.peer.gate.admits(stream.peer):
             return
         self._admit(stream, hello)
         allowance = Allowance(CONTROL_MESSAGE_RATE)
@@ -211,6 +245,10 @@ class Leading:
             case messages.Attestation(statement=signed):
                 statement = Statement.from_bytes(signed.body) if peer == self._me else key.open(Statement, signed)
                 self._do(leader.attested(peer, statement, now))
+            case messages.Judged(report=signed):
+                self._judging.receive(key, signed)
+            case messages.Amendment() if self._context.manifest.is_coordinator(peer):
+                self._context.peer.gate.amend(message.entries)
             case messages.Abstention():
                 self._do(leader.abstained(peer, message.round, now))
             case messages.Stocked():
@@ -229,11 +267,16 @@ class Leading:
         except ProtocolError as error:
             why = str(error) if payload.nbytes else "no contributor's part reached it"
             self._do(self._leader.reducer_failed(reducer, reduced.round, why, now))
-        else:
-            if reduced.timings:
-                self._leader.timed(reducer, reduced.round, reduced.timings)
-            record = PartRecord(hash=part_hash, absent=reduced.absent, size=payload.nbytes)
-            self._do(self._leader.part_held(reducer, reduced.round, reduced.part, record, now))
+            return
+        if (plan := self._own.rounds.member.plan) and self._judging.doubts(plan, reducer, reduced, payload, count):
+            doubt = Doubt(reducer=reducer, part=reduced.part, hash=part_hash)
+            return self._do(self._leader.doubted(doubt, reduced.round, now))
+        if reduced.timings:
+            self._leader.timed(reducer, reduced.round, reduced.timings)
+        record = PartRecord(
+            hash=part_hash, absent=reduced.absent, size=payload.nbytes, clipped=reduced.clipped, refused=reduced.refused
+        )
+        self._do(self._leader.part_held(reducer, reduced.round, reduced.part, record, now))
 
     def publish(self, fingerprint: Fingerprint) -> None:
         if self._streams and not self._stopped:
@@ -249,7 +292,7 @@ class Leading:
                         self._tasks.spawn(self._end_window())
                 case Tell(peer, message) if peer == self._me:
                     self._local.put_nowait((False, message))
-                case Tell(str(peer), message):
+                case Tell(str(peer), message) if peer in self._streams:
                     self._streams[peer].send(message)
                 case Expel(peer, reason) if not self._streams[peer].closed:
                     logger.warning("Dropped %s: %s", peer, reason)
@@ -260,6 +303,7 @@ class Leading:
                     self._unheard.append(entry)
                     self._leader.last_step = self._context.last_step
                     self._do([Tell(None, Committed(commit=entry.signed))])
+                    self._do(self._judging.follow_up(entry.commit))
                     self._do(self._leader.committed(entry.head, self._context.runtime.now()))
 
     def _tell_others(self, message: Message) -> None:
@@ -291,6 +335,9 @@ class Leading:
             self._stopped = True
             context.peer.handlers.pop(CONTROL_PROTOCOL, None)
             context.peer.relays = tuple
+            for kind in self._requests:
+                context.peer.requests.pop(kind, None)
+            context.peer.gate.listeners.remove(self._spread)
             while self._unheard:
                 own.committed(self._unheard.pop(0))
             own.local_leader = own.rounds.on_part = own.rounds.on_update = None

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from hivetrain.errors import NetworkError, ProtocolError, SyncError
 from hivetrain.protocol import messages, timing
 from hivetrain.protocol.commit import Entry, Fingerprint, Head
+from hivetrain.protocol.ledger import Account
 from hivetrain.protocol.limits import CONTROL_MESSAGE_RATE, Allowance
 from hivetrain.protocol.manifest import Options
 from hivetrain.protocol.messages import Hello, Status, Welcome
@@ -16,7 +17,6 @@ from hivetrain.swarm.context import RunContext
 from hivetrain.swarm.contributor import Contributor, Tally
 from hivetrain.swarm.following import Following
 from hivetrain.swarm.inbox import NOT_FINITE, Sync
-from hivetrain.swarm.requests import DATA_PROTOCOL
 from hivetrain.swarm.rounds import Rounds
 from hivetrain.swarm.runtime import TICK_SECONDS
 
@@ -46,6 +46,8 @@ class Membership:
         self.following = Following(context, self.canvassing, self)
         self.local_leader: Callable[[Message], None] | None = None
         self.closing = False
+        # Not if it is only a validator, which keeps no checkpoints.
+        self.would_lead = True
         # The run's latest optimizer options.
         self.groups: tuple[Options, ...] = ()
         self._context = context
@@ -72,6 +74,7 @@ class Membership:
         context, inbox = self._context, self._context.inbox
         return (
             inbox.sync is Sync.IN_SYNC
+            and self.would_lead
             and not (self.closing or inbox.error or (self.trains and inbox.backlog_full))
             and bool(context.node.contact.addresses)
             and context.may_lead(context.peer.peer_id)
@@ -86,7 +89,7 @@ class Membership:
         return turn if self.can_lead else None, self.rounds.member.held_step, context.log.ledger.samples
 
     def start(self) -> None:
-        self._context.peer.handlers[DATA_PROTOCOL] = self.rounds.reducing.serve
+        self.rounds.reducing.start()
         self._context.tasks.spawn(self._keep_time())
         self.canvassing.start()
 
@@ -102,6 +105,7 @@ class Membership:
             addresses=node.contact.addresses,
             bandwidth=node.settings.bandwidth,
             logged=self._landmarks(),
+            part_key=self.rounds.part_key.public,
         )
 
     def _landmarks(self) -> tuple[Head, ...]:
@@ -216,7 +220,7 @@ class Membership:
         if context.folder is not None:
             context.folder.write_manifest(context.run.signed)
         self.rounds.restart(welcome.head)
-        self.skip_to(welcome.accounts.get(me, (0, 0))[1])
+        self.skip_to(welcome.accounts.get(me, Account()).position)
         self.report()
 
     def skip_to(self, position: int) -> None:

@@ -32,7 +32,8 @@ _FIELD_TYPES: dict[str, Any] = {field.name: field.type for field in dataclasses.
 
 
 class MetricsBoard:
-    def __init__(self, runtime: Runtime, records: RunRecords) -> None:
+    def __init__(self, runtime: Runtime, records: RunRecords, admits: Callable[[str], bool]) -> None:
+        self._admits = admits
         self._runtime = runtime
         self._records = records
         self._newest: PeerMetrics | None = None
@@ -53,7 +54,7 @@ class MetricsBoard:
         return {
             peer: PeerMetrics(**value)
             for peer, value in values.items()
-            if isinstance(value, dict) and value.keys() == _FIELD_TYPES.keys()
+            if self._admits(peer) and isinstance(value, dict) and value.keys() == _FIELD_TYPES.keys()
         }
 
     async def keep_fresh(self, known: Callable[[], Sequence[Contact]], founder: Callable[[], Contact | None]) -> None:

@@ -6,15 +6,18 @@ import secrets
 
 from hivetrain.protocol.commit import Commit, Entry, Outcome, OuterStep, Term
 from hivetrain.protocol.leader import Decide
+from hivetrain.protocol.wariness import believable
 from hivetrain.protocol.wire import digest
 from hivetrain.swarm.context import RunContext
+from hivetrain.swarm.judging import Judging
 
 # Fingerprints are as frequent as they can be while taking at most this share of the leader's time.
 _FINGERPRINT_TIME_SHARE = 0.005
 
 
 class Notary:
-    def __init__(self, context: RunContext, term: Term) -> None:
+    def __init__(self, context: RunContext, term: Term, judging: Judging) -> None:
+        self._judging = judging
         self._context = context
         self._term = term
         self._last_seeded = context.runtime.now()
@@ -25,7 +28,8 @@ class Notary:
         parent = context.log.head
         mask_bytes = (len(context.replica.trained) + 7) // 8
         masks = (int.from_bytes(statement.touched[:mask_bytes], "little") for statement in decision.statements)
-        shares = tuple(statement.share for statement in decision.statements)
+        shares = believable([statement.share for statement in decision.statements], context.manifest.settings)
+        reports, ratings = self._judging.take_reports()
         commit = Commit(
             parent=parent.hash,
             step=parent.step + 1,
@@ -43,6 +47,9 @@ class Notary:
             max_grad_norm=context.manifest.settings.max_grad_norm,
             leader_bytes_sent=context.take_bytes_sent(),
             total_samples=context.log.ledger.samples + sum(share.samples for share in shares),
+            doubts=decision.doubts,
+            reports=reports,
+            ratings=ratings,
         )
         context.count_tokens(commit)
         if not alone:

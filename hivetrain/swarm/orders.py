@@ -39,11 +39,6 @@ def take_orders(context: RunContext, roll_back: Callable[[int], None]) -> None:
 def order_rollback(peer: Peer, founder: Identity, step: int) -> None:
     """Return when the leader of `peer.run` has rolled it back."""
     assert peer.run is not None
-    if founder.peer_id != peer.run.manifest.founder:
-        raise ConfigError(
-            f"that key is {founder.peer_id}'s, and the run was founded by {peer.run.manifest.founder}; "
-            "give the first coordinator's --output_dir, or its key as --identity_path"
-        )
     peer.runtime.run(_order_rollback(peer, peer.run.leaders[0], peer.run.manifest.genesis, founder, step))
 
 

@@ -17,6 +17,7 @@ from hivetrain.swarm.context import RunContext
 from hivetrain.swarm.contributor import Contributor
 from hivetrain.swarm.inbox import NOT_FINITE, Sync
 from hivetrain.swarm.joining import Joining
+from hivetrain.swarm.leading import Leading
 from hivetrain.swarm.membership import OUTWEIGHED, ROLLED_BACK, Membership
 from hivetrain.swarm.pacing import Pacer
 from hivetrain.swarm.replica import FROZEN
@@ -83,7 +84,7 @@ class Participant:
 
     @property
     def committed_samples(self) -> int:
-        return self.context.log.ledger.account(self.context.peer.peer_id)[0]
+        return self.context.log.ledger.account(self.context.peer.peer_id).samples
 
     @property
     def finished(self) -> bool:
@@ -93,6 +94,10 @@ class Participant:
     def members(self) -> list[str]:
         """The other peers that are in sync. Only the leader knows them."""
         return leading.members if (leading := self._roles.leading) is not None else []
+
+    @property
+    def leading(self) -> Leading | None:
+        return self._roles.leading
 
     def commit_at(self, step: int) -> Commit:
         return self.context.log.entry_at(step).commit

@@ -10,20 +10,34 @@ from typing import Any, Self
 
 from hivetrain.config.peer import PeerSettings
 from hivetrain.config.run import RunSettings
-from hivetrain.errors import ConfigError, NetworkError
+from hivetrain.errors import AdmissionError, ConfigError, MismatchError, NetworkError, ProtocolError
 from hivetrain.network.dht import RunRecords
 from hivetrain.network.dial_back import Prober
 from hivetrain.network.node import Handler, Node, NotServedError, contacts_of
 from hivetrain.network.objects import ObjectAccess
 from hivetrain.network.relay import relays_freely
 from hivetrain.network.stream import FRAME_SECONDS, Stream
+from hivetrain.protocol.invitations import Token
 from hivetrain.protocol.manifest import Manifest
-from hivetrain.protocol.messages import Contact, Describe, Description, DialBack, GetFile, Refusal
+from hivetrain.protocol.messages import (
+    Contact,
+    Describe,
+    Description,
+    DialBack,
+    End,
+    Enrol,
+    GetFile,
+    Introduce,
+    Refusal,
+    Standing,
+)
 from hivetrain.protocol.wire import PROTOCOL_VERSION, Message
 from hivetrain.swarm import requests
 from hivetrain.swarm.address_book import AddressBook
 from hivetrain.swarm.discovery import Run, describe, describe_through_dht, first_to_answer
+from hivetrain.swarm.enrolling import enrol
 from hivetrain.swarm.files import SharedFiles
+from hivetrain.swarm.gate import Gate, turn_away
 from hivetrain.swarm.metrics import MetricsBoard
 from hivetrain.swarm.reachability import answer_dial_back, ask_for_dial_back
 from hivetrain.swarm.runtime import Runtime, Tasks
@@ -41,7 +55,9 @@ class Peer:
 
     def __init__(self, settings: PeerSettings, offers_relay: bool = False) -> None:
         self.settings = settings
-        self.run: Run | None = None
+        self._token = Token.read(settings.invite.get_secret_value()) if settings.invite else None
+        self._run: Run | None = None
+        self.gate = Gate()
         # Set while this peer takes part in a run: handlers by protocol, and for the requests about the run's state.
         self.handlers: dict[str, Handler] = {}
         self.requests: dict[type[Message], Callable[[Stream, Any], Awaitable[None]]] = {}
@@ -80,6 +96,16 @@ class Peer:
             await self.node.serve(protocol, functools.partial(self._dispatch, protocol))
 
     @property
+    def run(self) -> Run | None:
+        return self._run
+
+    @run.setter
+    def run(self, run: Run | None) -> None:
+        self._run = run
+        if run is not None:
+            self.gate.follow(run)
+
+    @property
     def peer_id(self) -> str:
         return self.node.peer_id
 
@@ -110,8 +136,11 @@ class Peer:
             self._noted, entered_through = noted, [contact.peer for contact in self._initial]
             self.runtime.disk.submit(self._book.write, self.run.manifest.genesis, entered_through, noted)
 
-    def find_run(self, run_id: str | None = None, seconds: float | None = None) -> Manifest:
-        """Through the initial peers or, if they are gone, the peers that an earlier start met through them."""
+    def find_run(self, run_id: str | None = None, seconds: float | None = None, enters: bool = True) -> Manifest:
+        """Through the initial peers or, if they are gone, the peers that an earlier start met through them.
+
+        Raises AdmissionError if it `enters`, and may not.
+        """
         if not self._initial:
             raise ConfigError("there is no address to join through; give initial_peers")
         if self._book is None or not any(contact.peer in self._book.entered_through for contact in self._initial):
@@ -119,9 +148,31 @@ class Peer:
         spares = [contact for contact in self.remembered[-_SPARES_TRIED:] if contact not in self._initial]
         attempt = functools.partial(self._describe, run_id)
         seconds = seconds or self.settings.join_timeout
-        self.run = self.runtime.run(first_to_answer(self._initial, attempt, seconds, spares))
-        self.remembered = []
-        return self.run.manifest
+        run = self.runtime.run(first_to_answer(self._initial, attempt, seconds, spares))
+        self._require_pinned(run.manifest)
+        self.run, self.remembered = run, []
+        self.runtime.run(self._enter(run, enters))
+        return run.manifest
+
+    def _require_pinned(self, manifest: Manifest) -> None:
+        if self.settings.founder not in (None, manifest.founder):
+            raise MismatchError(
+                f"the run at that address was founded by {manifest.founder}, not {self.settings.founder}; "
+                "ask its organiser for the join line"
+            )
+        if self._token is not None and not self._token.is_for(manifest.founder, manifest.genesis):
+            raise MismatchError("the invitation is for another run than the one at that address; check both")
+
+    async def _enter(self, run: Run, enters: bool) -> None:
+        gate, token = self.gate, self._token
+        gate.learn(run.credentials)
+        if enters and token is not None and run.manifest.settings.admission == "invite":
+            claim = gate.register.claims.get(token.key)
+            if claim is None or claim.peer != self.peer_id or run.objection:
+                attempt = functools.partial(enrol, self.node, token)
+                gate.amend(await first_to_answer(run.leaders, attempt, self.settings.join_timeout))
+        elif enters and run.objection:
+            raise AdmissionError(run.objection)
 
     def assume_run(self, run: Run) -> None:
         """In place of `find_run`, for a run that was stored and whose peers do not answer."""
@@ -134,7 +185,8 @@ class Peer:
         except NotServedError:
             if run_id is None or contact not in self._initial:
                 raise
-            return await describe_through_dht(self.node, await self._open_records(run_id), contact, run_id)
+            founder = self.settings.founder
+            return await describe_through_dht(self.node, await self._open_records(run_id), contact, run_id, founder)
         if contact not in self._initial:
             if self._book is None or run.manifest.genesis != self._book.genesis:
                 raise NetworkError("that peer is in another run now")
@@ -185,7 +237,7 @@ class Peer:
         records = await self._open_records(run_id)
         if self._initial and (self.run is None or self.run.manifest.founder == self.peer_id):
             await first_to_answer(self._initial, records.meet, self.settings.join_timeout)
-        board = MetricsBoard(self.runtime, records)
+        board = MetricsBoard(self.runtime, records, self.gate.admits)
         self._tasks.spawn(board.keep_fresh(self.known_peers, self._as_founder))
         return board
 
@@ -194,18 +246,27 @@ class Peer:
 
     async def _open_records(self, run_id: str) -> RunRecords:
         if self._records is None:
-            self._records = RunRecords(self.node, run_id)
+            self._records = RunRecords(self.node, run_id, self.gate.admits)
         await self._records.started()
         return self._records
 
     async def _dispatch(self, protocol: str, stream: Stream) -> None:
-        if (handler := self.handlers.get(protocol)) is not None:
+        if (refusal := await self.gate.refusal(stream.peer)) is not None:
+            await turn_away(stream, refusal)
+        elif (handler := self.handlers.get(protocol)) is not None:
             await handler(stream)
 
     async def _answer(self, stream: Stream) -> None:
         request, _ = await asyncio.wait_for(stream.receive(), FRAME_SECONDS)
+        if isinstance(request, Standing):
+            self.gate.learn(request.credentials)
+        # These three are how a stranger stops being one.
         if isinstance(request, Describe):
-            stream.send(self.run.description() if self.run else Description(version=PROTOCOL_VERSION))
+            stream.send(self._description(stream.peer))
+        elif isinstance(request, Introduce) and self.gate.knows_a_run:
+            stream.send(self._deputize(stream.peer, request))
+        elif not isinstance(request, Enrol) and (refusal := await self.gate.refusal(stream.peer)) is not None:
+            stream.send(refusal)
         elif isinstance(request, GetFile) and (path := self.files.path_of(request.hash)) is not None:
             with contextlib.suppress(OSError):
                 await requests.send_file(stream, path, request.offset)
@@ -217,7 +278,21 @@ class Peer:
             stream.send(NOT_HERE)
         await stream.finish()
 
+    def _description(self, asker: str) -> Description:
+        if self.run is None:
+            return Description(version=PROTOCOL_VERSION)
+        credentials = self.gate.register.credentials([asker, *(contact.peer for contact in self.run.leaders)])
+        return self.run.description(credentials, objection.reason if (objection := self.gate.objection(asker)) else "")
+
+    def _deputize(self, peer: str, request: Introduce) -> Message:
+        try:
+            self.gate.deputize(peer, request.deputy)
+        except ProtocolError as error:
+            return Refusal(reason=str(error), final=True)
+        return End()
+
     def leave_run(self) -> None:
+        self.gate.listeners.clear()
         self.handlers.clear()
         self.requests.clear()
         self.run = None

@@ -10,11 +10,14 @@ from dataclasses import dataclass, field
 from hivetrain.errors import ProtocolError
 from hivetrain.network.stream import FRAME_SECONDS, Stream
 from hivetrain.protocol.deposits import Depot
-from hivetrain.protocol.messages import Contribution, Plan, Reduced, Stocked, Subscribe
+from hivetrain.protocol.messages import Contribution, GetInputs, Plan, Reduced, Refusal, Stocked, Subscribe
 from hivetrain.protocol.reducer import Reduce, Reducer
 from hivetrain.protocol.wire import Message, Payload, encode_message
+from hivetrain.strategies.averaging import Mean, defended_mean
 from hivetrain.swarm.channel import Channel
 from hivetrain.swarm.courier import Parcel
+from hivetrain.swarm.exhibits import Exhibits, is_signed
+from hivetrain.swarm.requests import DATA_PROTOCOL
 from hivetrain.swarm.session import Session
 
 logger = logging.getLogger(__name__)
@@ -29,6 +32,8 @@ class _Results:
 
 
 class Reducing:
+    mean = staticmethod(defended_mean)
+
     def __init__(
         self,
         context: Session,
@@ -44,6 +49,17 @@ class Reducing:
         self._latest = (0, 0)
         self._planned = asyncio.Event()
         self._results: dict[int, _Results] = {}
+        self.exhibits = Exhibits()
+
+    def start(self) -> None:
+        self._context.peer.handlers[DATA_PROTOCOL] = self.serve
+        self._context.peer.requests[GetInputs] = self._show_inputs
+
+    async def _show_inputs(self, stream: Stream, request: GetInputs) -> None:
+        if self._context.manifest.may_validate(stream.peer):
+            await self.exhibits.send(stream, request)
+        else:
+            stream.send(Refusal(reason="only the run's validators may see a peer's own contribution"))
 
     def planned(self, plan: Plan) -> None:
         context, deposited = self._context, []
@@ -52,6 +68,8 @@ class Reducing:
             timeout = context.manifest.settings.averaging_timeout
             self._reducer = Reducer(self._me, plan, context.partition.part_bytes(plan), timeout)
             deposited = self._depot.opened(plan)
+            if plan.keys:
+                self.exhibits.opened(plan.round)
             self._results[plan.round] = _Results()
             if len(self._results) > _ROUNDS_KEPT:
                 del self._results[min(self._results)]
@@ -61,6 +79,8 @@ class Reducing:
         now = context.runtime.now()
         self._start(self._reducer.planned(plan, now))
         for peer, contribution, payload in deposited:
+            if self._reducer.wants(peer, contribution):
+                self.exhibits.keep_input(peer, contribution, payload)
             self._start(self._reducer.received(peer, contribution, payload, now))
 
     def round_over(self) -> None:
@@ -102,15 +122,28 @@ class Reducing:
         if contribution.deposit:
             if (
                 self._depot.wants(peer, contribution)
+                and self._is_its_own(peer, self._depot.invitation(peer), contribution, payload)
                 and self._is_sound(peer, self._depot.invitation(peer), contribution.part, payload)
                 and self._depot.received(peer, contribution, payload)
             ):
                 self._tell_leader(Stocked(round=contribution.round, peer=peer))
         elif reducer is not None and reducer.wants(peer, contribution):
-            if self._is_sound(peer, reducer.plan, contribution.part, payload):
+            if is_its_own := self._is_its_own(peer, reducer.plan, contribution, payload):
+                self.exhibits.keep_input(peer, contribution, payload)
+            if is_its_own and self._is_sound(peer, reducer.plan, contribution.part, payload):
                 self._start(reducer.received(peer, contribution, payload, self._context.runtime.now()))
             else:
                 self._start(reducer.gave_up_on(peer))
+
+    def _is_its_own(self, peer: str, plan: Plan, contribution: Contribution, payload: Payload) -> bool:
+        """In a validated run, a reducer answers for any input that it cannot show a signature for."""
+        if peer == self._me or not self._context.manifest.settings.is_validated:
+            return True
+        # A peer may be invited to deposit by the very plan that takes its last deposit.
+        as_invited = plan.model_copy(update={"signed_for": {}}) if contribution.deposit else plan
+        if not (signed := is_signed(as_invited, peer, contribution, payload)):
+            logger.warning("Left out a part from %s: it is not signed", peer)
+        return signed
 
     def _is_sound(self, peer: str, plan: Plan, part: int, payload: Payload) -> bool:
         try:
@@ -129,12 +162,19 @@ class Reducing:
         context = self._context
         if len(job.payloads) > 1:
             count = len(context.partition.parts_of(job)[job.part])
-            payload = await context.runtime.loop.run_in_executor(
-                context.runtime.reducer, context.codec.mean, job.payloads, job.weights, count
-            )
+            inputs = context.manifest.settings, context.codec, job.payloads, job.weights, job.trust, count
+            payload, clipped = await context.runtime.loop.run_in_executor(context.runtime.reducer, self.mean, *inputs)
         else:
-            payload = job.payloads[0] if job.payloads else memoryview(b"")
-        reduced = Reduced(round=job.round, part=job.part, absent=job.absent, timings=job.timings)
+            payload, clipped = Mean(job.payloads[0] if job.payloads else memoryview(b""), ())
+        reduced = Reduced(
+            round=job.round,
+            part=job.part,
+            absent=job.absent,
+            timings=job.timings,
+            clipped=tuple(job.present[index] for index in clipped),
+            refused=job.refused,
+        )
+        self.exhibits.keep_result(reduced, payload)
         if (results := self._results.get(job.round)) is not None:
             results.frames.append((encode_message(reduced), Parcel(payload, is_mean=True)))
             for channel in results.subscribers.values():

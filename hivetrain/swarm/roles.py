@@ -69,7 +69,7 @@ class Roles:
         if context.folder is not None:
             context.folder.write_term(term)
         self._winner = context.former = None
-        self._membership.skip_to(context.log.ledger.account(context.peer.peer_id)[1])
+        self._membership.skip_to(context.log.ledger.account(context.peer.peer_id).position)
         self.leading = Leading(context, self._membership, term)
         self.leading.start()
         context.share_contacts()

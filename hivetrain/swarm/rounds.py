@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import secrets
 from collections.abc import Callable, Iterable
 
 from hivetrain.errors import NetworkError, ProtocolError
@@ -9,7 +10,7 @@ from hivetrain.protocol import timing
 from hivetrain.protocol.commit import Entry, Head, Update
 from hivetrain.protocol.member import Action, Fetch, Member, Seal, ToReducer
 from hivetrain.protocol.messages import Abstention, Attestation, Contribution, Plan, Reduced, Unreachable
-from hivetrain.protocol.signing import Signed
+from hivetrain.protocol.signing import QuickKey, Signed
 from hivetrain.protocol.wire import Message, Payload, digest
 from hivetrain.swarm.context import RunContext
 from hivetrain.swarm.contributor import Contributor
@@ -33,6 +34,9 @@ class Rounds:
         # The leader's own member passes on each reduced part that it gets, and tells of each whole update.
         self.on_part: Callable[[str, Reduced, int, bytes, Payload], None] | None = None
         self.on_update: Callable[[], None] | None = None
+        # A validator is shown each plan.
+        self.on_plan: Callable[[Plan], None] | None = None
+        self.part_key = QuickKey(secrets.token_bytes(32))
         self._context = context
         self._contributor = contributor
         self._tell_leader = tell_leader
@@ -47,6 +51,8 @@ class Rounds:
 
     def planned(self, plan: Plan) -> None:
         actions = self.member.planned(plan, self._context.runtime.now())
+        if self.on_plan is not None:
+            self.on_plan(plan)
         # One hold of the lock, so that `step()` never sees the round without its seal, or the seal alone.
         with self._context.inbox.changed:
             self.reducing.planned(plan)
@@ -137,7 +143,11 @@ class Rounds:
         context.tasks.spawn(report(context.runtime.loop.run_in_executor(context.runtime.encoder, seal)))
 
     def _encoded(self, order: Seal, part: int, payload: Payload, weight: float) -> None:
-        self._do(self.member.encoded(order, part, payload, weight))
+        signature = b""
+        if order.plan.keys:
+            text = Contribution(round=order.plan.round, part=part, weight=weight).signed_text(digest(payload))
+            signature = self.part_key.sign(text)
+        self._do(self.member.encoded(order, part, payload, weight, signature))
 
     def _expects(self, sender: str, reduced: Reduced) -> bool:
         return self.member.expects(sender, reduced) is not None

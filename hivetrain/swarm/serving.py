@@ -11,10 +11,12 @@ from hivetrain.network.stream import Stream
 from hivetrain.protocol import timing
 from hivetrain.protocol.commit import Entry, Update
 from hivetrain.protocol.messages import (
+    AccountsAt,
     Chunk,
     Committed,
     End,
     Fingerprinted,
+    GetAccounts,
     GetArchivedState,
     GetCommits,
     GetFingerprint,
@@ -50,6 +52,7 @@ class Serving:
                 GetSnapshot: self._snapshot,
                 GetArchivedState: self._archived_state,
                 GetFingerprint: self._fingerprint,
+                GetAccounts: self._accounts,
             }
         )
 
@@ -120,6 +123,10 @@ class Serving:
                 context.runtime.state, context.replica.fingerprint, secrets.token_bytes(32)
             )
         stream.send(Fingerprinted(fingerprint=context.node.identity.sign(fingerprint)))
+
+    async def _accounts(self, stream: Stream, request: GetAccounts) -> None:
+        log = self._context.log
+        stream.send(AccountsAt(step=log.head.step, accounts=log.ledger.accounts) if self._context.leads else NOT_HERE)
 
     async def _reaches(self, step: int) -> bool:
         """Give the caller's `step()` a moment to bring the replica there."""

@@ -3,13 +3,15 @@
 import dataclasses
 from collections.abc import Callable, Iterable
 
-from hivetrain.errors import MismatchError
+from hivetrain.errors import AdmissionError, MismatchError
 from hivetrain.protocol.commit import Commit, Term
 from hivetrain.protocol.limits import MAX_STANDBYS
 from hivetrain.protocol.manifest import Manifest
 from hivetrain.protocol.messages import Contact
+from hivetrain.protocol.register import Entries
 from hivetrain.protocol.signing import Signed
 from hivetrain.protocol.succession import Succession
+from hivetrain.protocol.wire import printable
 from hivetrain.strategies import codec_for, partition_for
 from hivetrain.swarm.courier import Courier
 from hivetrain.swarm.discovery import Run
@@ -40,6 +42,21 @@ class Session:
         founder = Contact(peer=run.manifest.founder, addresses=())
         self.succession = Succession(peer.peer_id, founder, self.may_lead, term)
         self.succession.remember(reversed(run.leaders))
+        self._on_error = on_error
+        peer.gate.listeners.append(self._enforce)
+
+    def _enforce(self, news: Entries) -> None:
+        """A peer that has been barred loses the streams that it has open, too."""
+        gate = self.peer.gate
+        guests = {key.hex(): claim.peer for key, claim in gate.register.claims.items()} if news.rulings else {}
+        for peer in {guests.get(ruling.subject, ruling.subject) for ruling in news.rulings if ruling.bars}:
+            if (objection := gate.objection(peer)) is None:
+                continue
+            if peer == self.peer.peer_id:
+                self._on_error(AdmissionError(printable(objection.reason)))
+            for stream in self.node.streams_from(peer):
+                # On the loop's next turn, by when the leader has told it why.
+                self.runtime.loop.call_soon(stream.close)
 
     @property
     def manifest(self) -> Manifest:
@@ -55,7 +72,8 @@ class Session:
         return self.succession.leader or self.run.leaders[0]
 
     def may_lead(self, peer: str) -> bool:
-        return self.manifest.may_lead(peer) or (self.former is not None and self.former.may_lead(peer))
+        is_standby = self.manifest.may_lead(peer) or (self.former is not None and self.former.may_lead(peer))
+        return is_standby and self.peer.gate.admits(peer)
 
     @property
     def last_step(self) -> int | None:

@@ -4,8 +4,9 @@ import random
 
 from hivetrain.network.stream import MAX_PAYLOAD, Stream
 from hivetrain.protocol.commit import Head
+from hivetrain.protocol.ledger import Account
 from hivetrain.protocol.limits import MAX_MEMBERS
-from hivetrain.protocol.messages import Committed, Contact, Hello, Refusal, Rewind, Welcome
+from hivetrain.protocol.messages import Amendment, Committed, Contact, Hello, Refusal, Rewind, Welcome
 from hivetrain.protocol.roster import Roster
 from hivetrain.swarm.context import RunContext
 
@@ -45,9 +46,10 @@ class Welcoming:
         if head is None or head not in log or not context.can_replay_from(head.step):
             head, donors = context.replica.head, self._donors(peer)
         accounts = log.accounts_at(head.step)
-        samples, position = accounts.get(peer, (0, 0))
-        if (signed_for := self._roster.position_of(peer)) > position:
-            accounts[peer] = samples, signed_for
+        own = accounts.get(peer, Account())
+        if (signed_for := self._roster.position_of(peer)) > own.position:
+            own = accounts[peer] = own._replace(position=signed_for)
+        needs_all = context.may_lead(peer) or context.manifest.may_validate(peer)
         stream.send(
             Welcome(
                 manifest=context.run.signed,
@@ -57,12 +59,13 @@ class Welcoming:
                 forked=forked,
                 token_end=context.token_end,
                 run_step=log.head.step,
-                accounts=accounts if context.may_lead(peer) else {peer: accounts.get(peer, (0, 0))},
+                accounts=accounts if needs_all else {peer: own},
                 groups=context.replica.schedule.options_after(log.head.step, log.outcome_at),
                 # A joiner under `slices` needs a member's own weights, and as they are now.
                 archives=context.archive.max_history > 0 and context.manifest.settings.strategy != "slices",
             )
         )
+        stream.send(Amendment(entries=context.peer.gate.register.whole(), is_whole=True))
         for step in range(head.step + 1, log.head.step + 1):
             stream.send(Committed(commit=log.signed_at(step)))
 

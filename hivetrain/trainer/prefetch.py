@@ -11,9 +11,13 @@ from hivetrain.trainer.engine import Piece
 _AHEAD = 2
 
 
+def dropout_seed(peer_id: str, position: int) -> int:
+    return draw(f"{peer_id}/{position}/dropout") >> 1
+
+
 def build_pieces(task: LoadedTask, peer_id: str, position: int, size: int, ranks: int = 1) -> list[Piece]:
     starts = range(position, position + ranks * size, size)
-    return [Piece(task.batch(peer_id, start, size), draw(f"{peer_id}/{start}/dropout") >> 1) for start in starts]
+    return [Piece(task.batch(peer_id, start, size), dropout_seed(peer_id, start)) for start in starts]
 
 
 class Prefetcher:

@@ -39,6 +39,8 @@ _SECONDS_TO_WAIT_FOR_DATA = 0.25
 def train(
     optimizer: CollaborativeOptimizer, computer: Computer, batches: Prefetcher, size: BatchSize, reporter: Reporter
 ) -> None:
+    assert optimizer._participant.contributor is not None
+    optimizer._participant.contributor.ranks = computer.ranks
     while not optimizer.finished:
         if (pieces := batches.take(optimizer.position, size.samples, _SECONDS_TO_WAIT_FOR_DATA)) is None:
             optimizer._participant.keep_up()

@@ -10,7 +10,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from hivetrain.config.arguments import TrainerArguments
+from hivetrain.config.arguments import JoinerArguments
 from hivetrain.config.base import quote
 from hivetrain.errors import ConfigError
 
@@ -25,7 +25,7 @@ class Workspace(NamedTuple):
 
 
 @contextmanager
-def open_workspace(arguments: TrainerArguments) -> Iterator[Workspace]:
+def open_workspace(arguments: JoinerArguments) -> Iterator[Workspace]:
     """A folder for this trainer alone: `output_dir`, or else the one that the same command had before."""
     with ExitStack() as stack:
         if (folder := arguments.output_dir) is None:

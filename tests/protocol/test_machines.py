@@ -53,7 +53,8 @@ def leader_in_a_round(**settings):
 
 
 def statement(peer, base_step=5):
-    share = Share(peer=peer, samples=10, weight=10, loss=None, positions=((0, 10),), base_step=base_step)
+    positions = ((10 * base_step, 10 * base_step + 10),)
+    share = Share(peer=peer, samples=10, weight=10, loss=None, positions=positions, base_step=base_step)
     return Statement(parent=HEAD.hash, round=ROUND, share=share, touched=b"\1", part_hashes=(bytes(32),) * PARTS)
 
 

@@ -54,6 +54,8 @@ def _values(schema, shared):
             return st.tuples(*map(inner, schema["items_schema"]))
         case "tuple":
             return st.lists(inner(schema["items_schema"][0]), **sizes).map(tuple)
+        case "named-tuple":
+            return st.builds(schema["cls"], **{field["name"]: inner(field["schema"]) for field in schema["fields"]})
         case "list":
             return st.lists(inner(schema["items_schema"]), **sizes)
         case "dict":

@@ -1,7 +1,9 @@
 """What the fork server of warm.py runs first: the commands' imports, behind a wall clock that a child can shift."""
 
 import asyncio
+import gc
 import importlib
+import itertools
 import os
 import sys
 import time
@@ -16,7 +18,21 @@ time.time = lambda: _true_time() + _clock_offset
 os.environ.setdefault("HIVEMIND_LOGLEVEL", "WARNING")
 for name in ("hivetrain.cli", "hivetrain.coordinator.lead", "hivetrain.trainer.run", "hivetrain.baseline"):
     importlib.import_module(name)
-importlib.import_module("transformers.models.llama.modeling_llama")
+for name in ("transformers.models.llama.modeling_llama", "torch._dynamo", "tests.support.remote_peer"):
+    importlib.import_module(name)
+# Or each child's first collection would copy every page.
+gc.freeze()
+
+
+def _tiring(backward):
+    """A trainer that is kept going while a test waits for something else need not take a whole core."""
+    batches = itertools.count()
+
+    def paced(engine, pieces):
+        time.sleep(0.04 * (next(batches) > 150))
+        return backward(engine, pieces)
+
+    return paced
 
 
 def _once_the_leader_is_lost(run):
@@ -59,4 +75,8 @@ def run_command(
     with open(log_path, "a") as log:
         for stream in (sys.stdout, sys.stderr):
             os.dup2(log.fileno(), stream.fileno())
+    if words[0] == "remote_peer":
+        return sys.modules["tests.support.remote_peer"].main(*words[1:])
+    engine = sys.modules["hivetrain.trainer.engine"].Engine
+    engine.backward = _tiring(engine.backward)
     sys.exit(sys.modules["hivetrain.cli"].main(words))

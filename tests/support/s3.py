@@ -6,6 +6,7 @@ The server is SeaweedFS if `weed` is installed, and otherwise moto's, which chec
 import contextlib
 import http.client
 import json
+import os
 import shutil
 import socket
 import subprocess
@@ -78,7 +79,9 @@ def s3_server(folder):
         with contextlib.suppress(BotoCoreError, ClientError):
             return admin.put_object(Bucket=owner, Key="ready", Body=b"yes")
 
-    with (folder / "log").open("w") as log, subprocess.Popen(command, stdout=log, stderr=log, cwd=folder) as process:
+    # Under the memory limit that is meant for p2pd, it would spend a whole core on collecting garbage.
+    options = {"cwd": folder, "env": {k: v for k, v in os.environ.items() if k not in ("GOGC", "GOMEMLIMIT")}}
+    with (folder / "log").open("w") as log, subprocess.Popen(command, stdout=log, stderr=log, **options) as process:
         try:
             for owner in OWNERS:
                 wait_until(lambda owner=owner: is_ready(owner), seconds=90)

@@ -1,6 +1,5 @@
 """No member can hold up, split or poison the rest."""
 
-import json
 import os
 import signal
 
@@ -24,19 +23,25 @@ def assert_healthy(trainers, steps):
     assert [trainer.participant.resyncs for trainer in trainers] == [0] * len(trainers)
 
 
+def spawn(swarm, warm, fault, step):
+    remote = swarm.enter_context(warm("remote_peer", swarm.trainers[0].opt.addresses[0], fault, step))
+    remote.peer_id = remote.expect(r"(?m)^(Qm\w+)\n")[1]
+    return remote
+
+
 @pytest.mark.parametrize("fault", ["kill_contributor", "kill_reducer"])
-def test_a_peer_killed_in_round_3_after_its_first_part(swarm, fault, monkeypatch):
+def test_a_peer_killed_in_round_3_after_its_first_part(swarm, warm, fault, monkeypatch):
     # So that even a small update has several parts for each reducer.
     monkeypatch.setattr("hivetrain.protocol.partition._WORTH_SPLITTING", 8192)
     founder, _ = swarm.add(min_peers=3, target_batch_size=256, max_steps=10), swarm.add()
-    remote = swarm.spawn(fault, "3")
-    its_processes = psutil.Process(remote.pid).children(recursive=True)
+    remote = spawn(swarm, warm, fault, 3)
+    its_processes = remote.process.children(recursive=True)
     swarm.train()
 
     assert remote.wait() == -signal.SIGKILL
     assert_healthy(swarm.trainers, 10)
     commits = founder.commits()
-    struck = commits[json.loads(remote.stdout.readline())["step"] - 1]
+    struck = commits[int(remote.expect(r'"step": (\d+)')[1]) - 1]
     # It is in the parts that it had delivered, and the round was not started again.
     present = [struck.contributors.index(remote.peer_id) not in part.absent for part in struck.parts]
     assert any(present)
@@ -47,17 +52,16 @@ def test_a_peer_killed_in_round_3_after_its_first_part(swarm, fault, monkeypatch
     wait_until(lambda: not any(p.is_running() and p.status() != psutil.STATUS_ZOMBIE for p in its_processes))
 
 
-def test_a_suspended_peer_is_passed_over_and_comes_back(swarm):
+def test_a_suspended_peer_is_passed_over_and_comes_back(swarm, warm):
     founder, _ = swarm.add(min_peers=3, target_batch_size=128, max_steps=25), swarm.add()
-    remote = swarm.spawn("suspend", "2")
+    remote = spawn(swarm, warm, "suspend", 2)
     swarm.train(until=lambda trainer: trainer.opt.last_commit and trainer.opt.last_commit.alive_peers == 2)
     dropped_at = founder.opt.global_step
-    remote.send_signal(signal.SIGCONT)
+    remote.process.send_signal(signal.SIGCONT)
     wait_until(lambda: remote.peer_id in founder.participant.members)
     swarm.train()
 
-    remote.stdout.readline()
-    assert json.loads(remote.stdout.readline())["state"] == state_hash(founder.model, founder.opt)
+    assert remote.expect(r'"state": "(\w+)"')[1] == state_hash(founder.model, founder.opt)
     assert any(share.peer == remote.peer_id for commit in founder.commits()[dropped_at:] for share in commit.shares)
     assert_healthy(swarm.trainers, 25)
 

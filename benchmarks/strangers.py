@@ -1,0 +1,115 @@
+"""Trials with misbehaving peers. A seat plays whole runs, each in its own process, one after another."""
+
+import contextlib
+import logging
+import os
+import shutil
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from benchmarks.cheats import CHEATS
+from benchmarks.crew import ROOT, Report, Seat
+from benchmarks.job import MAX_GRAD_NORM, MODELS
+from benchmarks.league import League, Player
+from hivetrain.config.trust import TrustSettings
+
+PEERS, CHEATERS, BATCH = 8, 2, 4
+DEFENDED = {
+    name: value
+    for name, value in yaml.safe_load((ROOT / "configs" / "public.yaml").read_text()).items()
+    if name in TrustSettings.model_fields
+}
+UNDEFENDED = {"clipping": "none", "max_peer_weight": 1e6}
+# (a peer's micro-batches in a round, the job's recipe, the run's settings)
+STRATEGIES: dict[str, tuple[int, dict[str, Any], dict[str, Any]]] = {
+    "gradients": (1, {"learning_rate": 2e-3, "adam_beta1": 0.9, "warmup_steps": 30}, {}),
+    "sparse": (5, {"learning_rate": 3.5e-3, "adam_beta1": 0.6, "warmup_steps": 6}, {"top_k": 88}),
+}
+# Arguments of `League.add`.
+UNLIKE_PEERS: list[dict[str, Any]] = [
+    {},
+    {},
+    {"speed": 3},
+    {"speed": 0.1},
+    {"batch_size": 1},
+    {"is_stale": True},
+    {"precision": "bf16"},
+    {"precision": "bf16", "is_stale": True, "speed": 0.5},
+]
+
+
+def play_all(seat: Seat, runs: list[dict[str, Any]], claims: str, **shared: Any) -> Report:
+    """Each seat takes the next run that no other has."""
+    logging.getLogger("hivetrain").setLevel(logging.ERROR)
+    reports = {}
+    for index, run in enumerate(runs):
+        with contextlib.suppress(FileExistsError):
+            os.mkdir(Path(claims, str(index)))
+            reports[str(index)] = play(**shared, **run)
+    return reports
+
+
+def play(
+    data: str,
+    keys: str,
+    strategy: str,
+    rounds: int,
+    defended: bool,
+    cheat: str | None = None,
+    onset: int = 0,
+    peers: int | list[dict[str, Any]] = PEERS,
+    seed: int = 0,
+) -> Report:
+    """The last two peers are honest until round `onset`, so that they have a good record to spend."""
+    turns, recipe, settings = STRATEGIES[strategy]
+    job = {"model": MODELS["reference"], "data": data, "seed": seed, "adam_beta2": 0.95, "weight_decay": 0.1, **recipe}
+    settings = settings | (DEFENDED if defended else UNDEFENDED) | {"strategy": strategy, "max_steps": rounds}
+    settings |= {"target_batch_size": PEERS * BATCH * turns, "max_grad_norm": MAX_GRAD_NORM}
+    with tempfile.TemporaryDirectory() as folder:
+        # A peer's batches follow from its identity, so every run has the same ones.
+        shutil.copytree(keys, folder, dirs_exist_ok=True)
+        with League(Path(folder), job, **settings) as league:
+            for habits in [{}] * peers if isinstance(peers, int) else peers:
+                league.add(**{"batch_size": BATCH, **habits})
+            report = _play_out(league, rounds, cheat, onset)
+            return report | {"loss": league.task.held_out_loss(league.saved.model, max_samples=None)}
+
+
+def _play_out(league: League, rounds: int, cheat: str | None, onset: int) -> Report:
+    cheaters = league.players[-CHEATERS:] if cheat else []
+    honest = [player for player in league.players if player not in cheaters]
+    last_level, banned_at, clipped, parts, doubts, least_trust = onset, {}, 0, 0, 0, 1.0
+    for step in range(1, rounds + 1):
+        for player in cheaters if step == onset + 1 else ():
+            CHEATS[str(cheat)](league, player)
+        commit = league.play_round()
+        if not league.saved.replica.has_finite_weights():
+            break
+        if cheaters and _best(league, cheaters) >= min(league.record_of(player).score for player in honest):
+            last_level = step
+        banned_at |= {p.peer_id: step - onset for p in cheaters if league.is_banned(p) and p.peer_id not in banned_at}
+        names = {player.peer_id for player in honest}
+        clipped += sum(commit.contributors[index] in names for part in commit.parts for index in part.clipped)
+        parts += len(commit.parts) * len(names.intersection(commit.contributors))
+        doubts += sum(doubt.reducer in names for doubt in commit.doubts)
+        least_trust = min(least_trust, *(league.record_of(player).trust for player in honest))
+    records = [league.record_of(player) for player in honest]
+    return {
+        # From then on, both cheats scored below every honest peer.
+        "told_apart_after": last_level + 1 - onset if last_level < rounds else None,
+        "banned_after": sorted(banned_at.values()),
+        "reasons": [league.record_of(player).reason for player in cheaters],
+        "honest_banned": sum(map(league.is_banned, honest)),
+        "honest_checks": [(record.passed, record.failed) for record in records],
+        "honest_scores": [record.score for record in records],
+        "honest_clipped": (clipped, parts),
+        "honest_doubted": doubts,
+        "least_trust": least_trust,
+    }
+
+
+def _best(league: League, players: list[Player]) -> float:
+    return max(league.record_of(player).score for player in players)

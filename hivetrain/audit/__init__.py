@@ -1,0 +1,1 @@
+"""Checks what a coordinator has stored, and changes none of it."""

@@ -1,0 +1,83 @@
+"""Audits the commit log: every signature and link, and that each peer's credit follows from it."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+from hivetrain.errors import CheckpointError, ProtocolError
+from hivetrain.protocol.commit import Entry, Head
+from hivetrain.protocol.ledger import Ledger
+from hivetrain.protocol.manifest import Manifest
+from hivetrain.protocol.register import Register
+from hivetrain.protocol.verdicts import Report
+from hivetrain.swarm.log_file import Origin, read_entries, read_origin
+
+
+class AuditError(CheckpointError):
+    def __init__(self, step: int, fault: str) -> None:
+        super().__init__(f"the audit failed at step {step}: {fault}")
+
+
+class LogAudit:
+    """Read `entries` to the end. `ledger` and `head` are always as of the one that it gave last."""
+
+    def __init__(self, file: BinaryIO, manifest: Manifest, register: Register) -> None:
+        self._file, self._manifest, self._register = file, manifest, register
+        self._name = Path(file.name).name
+        try:
+            self.origin, self._offset = read_origin(file)
+            self._check_origin(self.origin)
+        except ProtocolError as error:
+            raise AuditError(0, f"the start of {self._name} is damaged ({error})") from None
+        self.ledger, self.head = Ledger(self.origin.accounts), self.origin.head
+        self.reports = 0
+        self._hashes = [self.head.hash]
+
+    def _check_origin(self, origin: Origin) -> None:
+        is_from_nothing = origin == Origin(head=Head(step=0, hash=bytes.fromhex(self._manifest.genesis)), accounts={})
+        if not (origin.head.step or is_from_nothing):
+            raise ProtocolError("it is not this run's")
+
+    def entries(self) -> Iterator[Entry]:
+        # Standbys and validators may have changed. The founder vouches for all that comes before a commit of its own.
+        unvouched: AuditError | None = None
+        try:
+            for entry, _ in read_entries(self._file, self.head, self._offset):
+                signer = entry.signed.signer.peer_id
+                if signer == self._manifest.founder:
+                    unvouched = None
+                elif not (unvouched or self._may_have_led(signer)):
+                    unvouched = AuditError(entry.commit.step, f"its signer, {signer}, may not lead the run")
+                self._check_credit(entry)
+                self.head = entry.head
+                self._hashes.append(entry.head.hash)
+                yield entry
+        except ProtocolError as error:
+            raise AuditError(self.head.step + 1, f"its commit in {self._name} is not sound ({error})") from None
+        if unvouched:
+            raise unvouched
+
+    def _may_have_led(self, peer: str) -> bool:
+        manifest = self._manifest
+        is_known = peer in manifest.named_peers or self._register.name_of(peer) is not None
+        return manifest.may_lead(peer) and (is_known or manifest.settings.admission == "open")
+
+    def _check_credit(self, entry: Entry) -> None:
+        commit, reports = entry.commit, [signed.signer.open(Report, signed) for signed in entry.commit.reports]
+        for report in reports:
+            place = report.step - self.origin.head.step
+            if place >= len(self._hashes) or (place >= 0 and self._hashes[place] != report.commit_hash):
+                raise ProtocolError(f"it has a report on a step {report.step} of another history")
+        if self.ledger.ratings(reports) != commit.ratings:
+            raise ProtocolError("its scores do not follow from the validators' reports")
+        for share in commit.shares:
+            if share.peer not in commit.contributors or share.samples > share.claimed_samples:
+                raise ProtocolError(f"it credits {share.peer} with samples that it did not contribute")
+            if share.positions[0][0] < self.ledger.account(share.peer).position:
+                raise ProtocolError(f"it credits {share.peer} with samples a second time")
+        self.ledger.add(commit)
+        if commit.total_samples != self.ledger.samples:
+            raise ProtocolError(
+                f"it counts {commit.total_samples} samples, and the shares add up to {self.ledger.samples}"
+            )
+        self.reports += len(reports)

@@ -1,0 +1,145 @@
+"""`hivetrain audit`: one pass over the log, with each kept update and checkpoint checked where it belongs."""
+
+import re
+from pathlib import Path
+
+from transformers.utils.logging import disable_progress_bar
+
+from hivetrain.audit.log import AuditError, LogAudit
+from hivetrain.audit.replaying import Replaying
+from hivetrain.checkpoints.header import HEADER_FILE, Checkpoint, open_checkpoint
+from hivetrain.checkpoints.progress import lineage_of
+from hivetrain.config.arguments import AuditArguments
+from hivetrain.coordinator.folder import RunFolder
+from hivetrain.coordinator.office import stored_run
+from hivetrain.display import table
+from hivetrain.errors import CheckpointError, ConfigError, MismatchError
+from hivetrain.protocol.commit import Entry, Update
+from hivetrain.protocol.register import Register
+from hivetrain.strategies import codec_for, partition_for
+from hivetrain.strategies.layout import part_sizes
+from hivetrain.swarm.folder import StateFolder
+
+
+def run_audit(arguments: AuditArguments) -> None:
+    disable_progress_bar()
+    print("\n".join(_Audit(arguments).run()))
+
+
+class _Audit:
+    def __init__(self, arguments: AuditArguments) -> None:
+        self._folder = RunFolder(arguments.output_dir, run_id="")
+        run = stored_run(self._folder)
+        self._manifest, self._state = run.manifest, StateFolder(self._folder.state_dir)
+        if arguments.founder not in (None, run.manifest.founder):
+            raise AuditError(0, f"the run was founded by {run.manifest.founder}, not {arguments.founder}")
+        self._register = Register(run.founder, run.manifest.genesis)
+        self._register.merge(self._state.read_register())
+        shapes = [spec.shape for spec in run.manifest.blueprint.parameters if spec.trained]
+        self._cut = partition_for(run.manifest.settings, shapes), codec_for(run.manifest.settings)
+        names = (re.fullmatch(r"step-([0-9]+)", path.name) for path in self._folder.checkpoints_dir.glob("*"))
+        self._checkpoints = {int(name[1]): self._folder.checkpoints_dir / name[0] for name in names if name}
+        self._updates = 0
+        self._notes: list[str] = []
+        self._replaying: Replaying | None = None
+        try:
+            self._replaying = Replaying(run.manifest, self._folder, arguments.task)
+        except (ConfigError, MismatchError) as error:
+            self._notes.append(f"Nothing was replayed, because the model cannot be built: {error}")
+
+    def run(self) -> list[str]:
+        try:
+            file = self._state.log_path.open("rb")
+        except OSError as error:
+            raise CheckpointError(f"cannot read {self._state.log_path} ({error.strerror}); restore it") from None
+        with file:
+            log = LogAudit(file, self._manifest, self._register)
+            self._start(log)
+            for entry in log.entries():
+                update = self._read_update(entry)
+                if self._replaying is not None:
+                    self._replaying.apply(update)
+                self._meet_checkpoint(log, entry.commit.term.rollbacks)
+        if later := [step for step in self._checkpoints if step > log.head.step]:
+            raise AuditError(
+                log.head.step + 1, f"the log ends before it, and there is a checkpoint of step {min(later)}"
+            )
+        return self._summary(log)
+
+    def _start(self, log: LogAudit) -> None:
+        if log.head.step:
+            self._notes.append(f"The log starts after step {log.head.step}; earlier totals are taken as given")
+            self._meet_checkpoint(log, rollbacks=None)
+        elif self._replaying is not None and self._state.has_update(1):
+            try:
+                self._replaying.start_at_step_zero(log.head)
+            except (CheckpointError, ConfigError, MismatchError) as error:
+                self._notes.append(f"The first steps were not replayed: {error}")
+
+    def _read_update(self, entry: Entry) -> Update | None:
+        sizes, path = part_sizes(entry.commit, *self._cut), self._state.update_path(entry.commit.step)
+        try:
+            size = path.stat().st_size
+        except FileNotFoundError:
+            return None
+        if size != sum(sizes) or (update := self._state.read_update(entry, sizes)) is None:
+            raise AuditError(entry.commit.step, f"{path} is not the update that was committed")
+        self._updates += 1
+        return update
+
+    def _meet_checkpoint(self, log: LogAudit, rollbacks: int | None) -> None:
+        """`rollbacks` is None at the start of the log, whose checkpoint may be an earlier run's."""
+        if (path := self._checkpoints.get(step := log.head.step)) is None:
+            return
+        checkpoint = _open(path, step)
+        progress = checkpoint.progress
+        own = lineage_of(self._manifest), self._manifest.settings.run_id, rollbacks
+        is_foreign = rollbacks is not None and (progress.lineage, progress.run_id, progress.rollbacks) != own
+        if (progress.step, progress.commit_hash) != (step, log.head.hash.hex()) or is_foreign:
+            raise AuditError(step, f"{path} is not of the history that the log holds")
+        for peer in log.ledger.accounts.keys() | progress.accounts.keys():
+            stated, due = progress.accounts.get(peer), log.ledger.account(peer)
+            # Its position may be further on, since a rollback takes none back.
+            if stated is None or stated._replace(position=due.position) != due or stated.position < due.position:
+                raise AuditError(step, f"{path} does not give {peer} the credit that the log does")
+        if self._replaying is not None:
+            self._replay_to(checkpoint)
+
+    def _replay_to(self, checkpoint: Checkpoint) -> None:
+        assert self._replaying is not None
+        step = checkpoint.progress.step
+        try:
+            since = self._replaying.arrive_at(checkpoint)
+        except MismatchError as error:
+            if self._manifest.job:
+                raise AuditError(step, str(error)) from None
+            self._notes.append(f"Nothing was replayed, because only its own code can open the model: {error}")
+            self._replaying = None
+            return
+        if since is None:
+            self._notes.append(f"Checkpoint {step} matches its hashes; the updates that lead to it are not kept")
+        else:
+            self._notes.append(f"Checkpoint {step} is what the updates since step {since} lead to")
+
+    def _summary(self, log: LogAudit) -> list[str]:
+        first, ranked = log.origin.head.step, sorted(log.ledger.accounts.items(), key=lambda each: -each[1].samples)
+        rows = [(peer, f"{each.samples:,}", f"{each.record.verified if each.record else 0:,}") for peer, each in ranked]
+        return [
+            f"Founder: {self._manifest.founder}",
+            f"{log.head.step - first:,} commits and {log.reports:,} reports are signed, and each follows the last",
+            f"{self._updates:,} kept updates match their commits",
+            *self._notes,
+            table(("peer", "samples", "verified"), rows),
+            f"The audit passed, up to step {log.head.step} with hash {log.head.hash.hex()}",
+        ]
+
+
+def _open(path: Path, step: int) -> Checkpoint:
+    try:
+        checkpoint = open_checkpoint(path)
+    except CheckpointError as error:
+        raise AuditError(step, str(error)) from None
+    # Nothing signs the header, so a byte that changes no value would otherwise pass.
+    if (path / HEADER_FILE).read_text(encoding="utf-8") != checkpoint.header.model_dump_json(indent=2) + "\n":
+        raise AuditError(step, f"{path / HEADER_FILE} is not as it was written")
+    return checkpoint

@@ -1,0 +1,57 @@
+"""Who may join a run, and how far a contribution is believed. docs/strangers.md says how to choose."""
+
+from typing import Any, Literal, Self
+
+from pydantic import Field, ValidationInfo, field_validator, model_validator
+
+from hivetrain.config.addresses import read_peer_ids
+from hivetrain.config.base import Settings
+
+COORDINATOR = "coordinator"
+
+
+class TrustSettings(Settings):
+    admission: Literal["open", "listed", "invite"] = Field(
+        default="open", description="Who may join: anyone, only allowed_peers, or those and whoever is invited."
+    )
+    allowed_peers: list[str] | None = Field(default=None, description="Peer ids that a closed run lets in.")
+    max_peer_weight: float = Field(
+        default=16.0, ge=1, le=1e6, description="Most that one peer counts for, as a multiple of a typical one."
+    )
+    min_contributors: int = Field(
+        default=1, ge=1, description="A round waits for this many peers' work, or for most peers' if that is fewer."
+    )
+    clipping: Literal["median", "centered", "none"] = Field(
+        default="median", description="How a reducer limits each part, from three contributors on."
+    )
+    clip_factor: float = Field(
+        default=10.0, ge=1, le=1e6, description="The multiple of the median at which a part is clipped."
+    )
+    reducers: Literal["all", "trusted"] = Field(
+        default="all", description="Who reduces: any reachable peer, or named ones and those with a good record."
+    )
+    trusted_peers: list[str] | None = Field(default=None, description="Peer ids that may reduce without a record.")
+    validators: list[str] | None = Field(
+        default=None, description="Who checks the peers' work: the word coordinator, peer ids, or both."
+    )
+    checks_per_round: int = Field(
+        default=2, ge=1, le=64, description="Contributors, and also reducers, that a validator picks in a round."
+    )
+
+    @property
+    def is_validated(self) -> bool:
+        return bool(self.validators)
+
+    @field_validator("allowed_peers", "trusted_peers", "validators", mode="before")
+    @classmethod
+    def _read_peers(cls, value: Any, info: ValidationInfo) -> list[str] | None:
+        words = (COORDINATOR,) if info.field_name == "validators" else ()
+        return None if value is None else read_peer_ids(value, words) or None
+
+    @model_validator(mode="after")
+    def _check_admission(self) -> Self:
+        if self.admission == "listed" and not self.allowed_peers:
+            raise ValueError("admission is listed, and nobody is; give their peer ids as allowed_peers")
+        if self.admission == "open" and self.allowed_peers:
+            raise ValueError("allowed_peers keeps nobody out of an open run; set admission to listed, or to invite")
+        return self

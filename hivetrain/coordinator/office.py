@@ -1,0 +1,110 @@
+"""How an organiser's command reaches a run: through its folder if it is stopped, or else through its leader."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import NamedTuple, TypeVar
+
+from hivetrain.config.arguments import OrganiserArguments
+from hivetrain.config.peer import PeerSettings
+from hivetrain.coordinator.folder import FolderInUseError, RunFolder
+from hivetrain.errors import ConfigError, NetworkError
+from hivetrain.network.identity import read_identity
+from hivetrain.network.stream import RefusedError
+from hivetrain.protocol.manifest import Manifest
+from hivetrain.protocol.messages import Amendment, Deputy, End, GetRegister, Introduce
+from hivetrain.protocol.register import Entries, Register
+from hivetrain.protocol.signing import Identity
+from hivetrain.protocol.wire import Message
+from hivetrain.swarm.discovery import Run
+from hivetrain.swarm.folder import StateFolder
+from hivetrain.swarm.peer import NOT_HERE, Peer
+from hivetrain.swarm.requests import ask
+
+M = TypeVar("M", bound=Message)
+
+ANSWER_SECONDS = 15.0
+
+
+class Office(NamedTuple):
+    run: Run
+    founder: Identity
+    folder: RunFolder
+    # None if the run is stopped. The folder is then locked.
+    peer: Peer | None
+
+    def read_register(self) -> Register:
+        register = Register(self.run.founder, self.run.manifest.genesis)
+        if self.peer is None:
+            register.merge(StateFolder(self.folder.state_dir).read_register())
+        else:
+            register.merge(ask_leader(self.peer, GetRegister(), Amendment).entries)
+        return register
+
+    def amend(self, register: Register, entries: Entries) -> None:
+        if self.peer is None:
+            register.merge(entries)
+            StateFolder(self.folder.state_dir).write_register(register.whole())
+        else:
+            ask_leader(self.peer, Amendment(entries=entries), End)
+
+
+def stored_run(folder: RunFolder) -> Run:
+    if not (folder.state_dir / "run.json").exists() or (run := StateFolder(folder.state_dir).read_run()) is None:
+        raise ConfigError(f"{folder.path} holds no run; pass the coordinator's --output_dir")
+    return run
+
+
+@contextmanager
+def open_office(arguments: OrganiserArguments) -> Iterator[Office]:
+    """Raises ConfigError unless the key is the founder's."""
+    folder = RunFolder(arguments.output_dir, run_id="")
+    stored = stored_run(folder) if arguments.initial_peers is None else None
+    founder = read_identity(arguments.identity_path or folder.identity_path)
+    with ExitStack() as stack:
+        addresses = arguments.initial_peers
+        if stored is not None:
+            _require_founder(founder, stored.manifest)
+            try:
+                stack.enter_context(folder)
+            except FolderInUseError:
+                addresses = [f"{maddr}/p2p/{founder.peer_id}" for maddr in folder.local_maddrs()]
+            else:
+                yield Office(stored, founder, folder, None)
+                return
+        peer = stack.enter_context(visitor(addresses))
+        _require_founder(founder, peer.find_run(enters=False))
+        introduce(peer, founder)
+        assert peer.run is not None
+        yield Office(peer.run, founder, folder, peer)
+
+
+def visitor(addresses: list[str] | None) -> Peer:
+    return Peer(PeerSettings(initial_peers=addresses, client_mode=True, join_timeout=ANSWER_SECONDS))
+
+
+def introduce(peer: Peer, founder: Identity) -> None:
+    assert peer.run is not None
+    deputy = founder.sign(Deputy(genesis=peer.run.manifest.genesis, peer=peer.peer_id))
+    ask_leader(peer, Introduce(deputy=deputy), End)
+
+
+def _require_founder(founder: Identity, manifest: Manifest) -> None:
+    if founder.peer_id != manifest.founder:
+        raise ConfigError(
+            f"that key is {founder.peer_id}'s, and the run was founded by {manifest.founder}; "
+            "give the first coordinator's --output_dir, or its key as --identity_path"
+        )
+
+
+def ask_leader(peer: Peer, request: Message, answer: type[M]) -> M:
+    async def exchange() -> M:
+        assert peer.run is not None
+        async with ask(peer.node, peer.run.leaders[0], request) as stream:
+            return (await stream.expect(answer))[0]
+
+    try:
+        return peer.runtime.run(exchange())
+    except RefusedError as error:
+        if str(error) == NOT_HERE.reason:
+            raise NetworkError("the run is between two leaders; try again") from None
+        raise ConfigError(f"the leader refused: {error}") from None

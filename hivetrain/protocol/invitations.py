@@ -1,0 +1,84 @@
+"""Invitations, and the tokens that redeem them.
+
+A token is a private key. Its holder signs its own peer id with it, so the token itself is never sent or stored.
+"""
+
+import secrets
+from dataclasses import dataclass, field
+from typing import Annotated, Self
+
+import base58
+from pydantic import Field
+
+from hivetrain.config.base import TOKEN_PREFIX
+from hivetrain.errors import ConfigError
+from hivetrain.protocol.signing import QuickKey, QuickSignature, has_quick_signature
+from hivetrain.protocol.wire import Digest, PeerId, Record, Text, digest
+
+MAX_NAME = 100
+_SEED_BYTES, _PIN_BYTES = 32, 12
+
+
+class Invitation(Record):
+    """The founder signs it."""
+
+    genesis: Text
+    # The public half of the token.
+    key: Digest
+    name: Annotated[str, Field(min_length=1, max_length=MAX_NAME)]
+    # Unix time. Only the leader's clock ends a guest's stay.
+    expires_at: Annotated[float, Field(ge=0, le=1e11)]
+
+
+class Claim(Record):
+    """Binds an invitation to one identity. It is of no use to any other."""
+
+    key: Digest
+    peer: PeerId
+    signature: QuickSignature
+
+    @property
+    def is_genuine(self) -> bool:
+        return has_quick_signature(self.key, self.signature, _claim_text(self.peer))
+
+
+def _claim_text(peer: str) -> bytes:
+    return b"hivetrain/Claim/" + peer.encode()
+
+
+def _pin(founder: str, genesis: str) -> bytes:
+    return digest(f"{founder} {genesis}".encode())[:_PIN_BYTES]
+
+
+@dataclass(frozen=True)
+class Token:
+    seed: bytes = field(repr=False)
+    # Ties it to one run, and to that run's founder.
+    pin: bytes
+
+    @classmethod
+    def new(cls, founder: str, genesis: str) -> Self:
+        return cls(secrets.token_bytes(_SEED_BYTES), _pin(founder, genesis))
+
+    @classmethod
+    def read(cls, text: str) -> Self:
+        try:
+            raw = base58.b58decode_check(text.removeprefix(TOKEN_PREFIX)[:200])
+        except ValueError:
+            raw = b""
+        if len(raw) != _SEED_BYTES + _PIN_BYTES:
+            raise ConfigError("the invitation's token is mistyped or cut short; copy it again in full")
+        return cls(raw[:_SEED_BYTES], raw[_SEED_BYTES:])
+
+    def reveal(self) -> str:
+        return TOKEN_PREFIX + base58.b58encode_check(self.seed + self.pin).decode()
+
+    @property
+    def key(self) -> bytes:
+        return QuickKey(self.seed).public
+
+    def is_for(self, founder: str, genesis: str) -> bool:
+        return self.pin == _pin(founder, genesis)
+
+    def claim(self, peer: str) -> Claim:
+        return Claim(key=self.key, peer=peer, signature=QuickKey(self.seed).sign(_claim_text(peer)))

@@ -1,0 +1,152 @@
+"""Who is invited, who has come, and who is barred.
+
+The leader's register is the run's, and every member has a copy. It is not in the log, so that no rollback lifts a ban.
+"""
+
+import contextlib
+from collections.abc import Iterable
+from typing import Annotated, NamedTuple
+
+from pydantic import Field
+
+from hivetrain.errors import ProtocolError
+from hivetrain.protocol.invitations import Claim, Invitation
+from hivetrain.protocol.manifest import Manifest
+from hivetrain.protocol.signing import PublicKey, Signed
+from hivetrain.protocol.wire import Count, IfAny, Record, Text
+
+EXPIRED, REVOKED = "has expired", "was revoked"
+
+
+class Ruling(Record):
+    # A peer's id, or an invitation's key in hexadecimal.
+    subject: Annotated[str, Field(pattern=r"^[0-9A-Za-z]{1,64}$")]
+    # Of two about one subject the later stands, and of two that were made apart the one that bars.
+    serial: Count
+    bars: bool
+    reason: Text
+
+
+class Entries(Record):
+    invitations: Annotated[tuple[Signed, ...], IfAny] = ()
+    claims: Annotated[tuple[Claim, ...], IfAny] = ()
+    rulings: Annotated[tuple[Ruling, ...], IfAny] = ()
+
+    def __bool__(self) -> bool:
+        return bool(self.invitations or self.claims or self.rulings)
+
+
+class Objection(NamedTuple):
+    reason: str
+    # False if the peer is merely unknown, which a newer register may change.
+    is_bar: bool
+
+
+class Register:
+    def __init__(self, founder: PublicKey, genesis: str) -> None:
+        self.genesis = genesis
+        self.invitations: dict[bytes, Invitation] = {}
+        self.claims: dict[bytes, Claim] = {}
+        self._founder = founder
+        self._signed: dict[bytes, Signed] = {}
+        self._rulings: dict[str, Ruling] = {}
+        self._keys_of: dict[str, list[bytes]] = {}
+
+    def whole(self) -> Entries:
+        return Entries(
+            invitations=tuple(self._signed.values()),
+            claims=tuple(self.claims.values()),
+            rulings=tuple(self._rulings.values()),
+        )
+
+    def credentials(self, peers: Iterable[str]) -> Entries:
+        """What shows anyone that these peers were invited."""
+        keys = [key for peer in dict.fromkeys(peers) for key in self._good_keys(peer)[-1:]]
+        return Entries(
+            invitations=tuple(self._signed[key] for key in keys), claims=tuple(self.claims[key] for key in keys)
+        )
+
+    def merge(self, entries: Entries, overrule: bool = False) -> Entries:
+        """Returns what was new. Forged entries are passed over, and a claim displaces another only by `overrule`."""
+        return Entries(
+            invitations=tuple(filter(self._add_invitation, entries.invitations)),
+            claims=tuple(claim for claim in entries.claims if self._add_claim(claim, overrule)),
+            rulings=tuple(filter(self._add_ruling, entries.rulings)),
+        )
+
+    def _add_invitation(self, signed: Signed) -> bool:
+        with contextlib.suppress(ProtocolError):
+            invitation = self._founder.open(Invitation, signed)
+            if invitation.genesis == self.genesis and invitation.key not in self.invitations:
+                self.invitations[invitation.key], self._signed[invitation.key] = invitation, signed
+                return True
+        return False
+
+    def _add_claim(self, claim: Claim, overrule: bool) -> bool:
+        earlier = self.claims.get(claim.key)
+        if earlier is not None and (earlier.peer == claim.peer or not overrule):
+            return False
+        if claim.key not in self.invitations or not claim.is_genuine:
+            return False
+        if earlier is not None:
+            self._keys_of[earlier.peer].remove(claim.key)
+        self.claims[claim.key] = claim
+        self._keys_of.setdefault(claim.peer, []).append(claim.key)
+        return True
+
+    def _add_ruling(self, ruling: Ruling) -> bool:
+        earlier = self._rulings.get(ruling.subject)
+        if earlier is not None and (ruling.serial, ruling.bars) <= (earlier.serial, earlier.bars):
+            return False
+        self._rulings[ruling.subject] = ruling
+        return True
+
+    def forget_rulings(self) -> None:
+        self._rulings = {}
+
+    def ruling(self, subject: str, bars: bool, reason: str = "") -> Ruling:
+        """One that outranks what this register has."""
+        serial = self._rulings[subject].serial + 1 if subject in self._rulings else 0
+        return Ruling(subject=subject, serial=serial, bars=bars, reason=reason)
+
+    def why_barred(self, subject: str) -> str | None:
+        ruling = self._rulings.get(subject)
+        return ruling.reason if ruling is not None and ruling.bars else None
+
+    def expiries(self, now: float) -> Entries:
+        over = (key.hex() for key, invitation in self.invitations.items() if invitation.expires_at <= now)
+        return Entries(rulings=tuple(self.ruling(key, True, EXPIRED) for key in over if self.why_barred(key) is None))
+
+    def name_of(self, peer: str) -> str | None:
+        keys = self._keys_of.get(peer)
+        return self.invitations[keys[-1]].name if keys else None
+
+    def _good_keys(self, peer: str) -> list[bytes]:
+        return [key for key in self._keys_of.get(peer, ()) if self.why_barred(key.hex()) is None]
+
+    def objection(self, peer: str, manifest: Manifest) -> Objection | None:
+        admission = manifest.settings.admission
+        if peer == manifest.founder:
+            return None
+        if (why := self.why_barred(peer)) is not None:
+            return Objection(f"this peer is banned from the run: {why}", is_bar=True)
+        if admission == "open" or peer in manifest.named_peers or (admission == "invite" and self._good_keys(peer)):
+            return None
+        if admission == "listed":
+            return Objection(f"the run admits only listed peers; ask its organiser to list this one, {peer}", False)
+        if keys := self._keys_of.get(peer):
+            return Objection(_void(self.why_barred(keys[-1].hex())), is_bar=True)
+        return Objection("the run is by invitation; ask its organiser for a token, and pass it as --invite", False)
+
+    def why_unusable(self, claim: Claim) -> str | None:
+        if claim.key not in self.invitations or not claim.is_genuine:
+            return "the run does not know this invitation; ask its organiser for a new one"
+        if (why := self.why_barred(claim.key.hex())) is not None:
+            return _void(why)
+        if self.claims.get(claim.key, claim).peer != claim.peer:
+            return "this invitation is bound to another identity; use the folder that first used it, or ask for another"
+        return None
+
+
+def _void(why: str | None) -> str:
+    return f"this peer's invitation {why}; ask the organiser for a new one"

@@ -1,0 +1,125 @@
+"""What a validator says of a peer, and the record that the log keeps of it. docs/strangers.md has the rule."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from hivetrain.protocol.wire import Count, Digest, IfAny, PeerId, Record
+
+Finding = Literal["passed", "weak", "wrong", "forged"]
+Reason = Annotated[str, Field(max_length=300), IfAny]
+Fraction = Annotated[float, Field(ge=0, le=1)]
+
+# These are part of the log's format, since an audit applies them again.
+_KEPT: dict[Finding, float] = {"passed": 0.75, "weak": 0.75, "wrong": 0.5, "forged": 0.0}
+_ATTENDANCE_KEPT = 0.8
+_GOOD, _FULL_WEIGHT, _NO_WEIGHT, _RUINED = 0.85, 0.5, 0.25, 0.15
+_LEAST_TRUST = 0.01
+_FIRST_REST_STEPS = 20
+_MOST_MISSES_COUNTED = 10
+
+
+class Attendance(Record):
+    present: bool
+    in_sync: bool
+    took_part: bool
+
+
+class Verdict(Record):
+    peer: PeerId
+    # None if its work was not checked, or the check settled nothing.
+    finding: Annotated[Finding | None, IfAny] = None
+    reason: Reason = ""
+    # As a reducer, it did not hand over its inputs.
+    withheld: Annotated[bool, IfAny] = False
+    attendance: Annotated[Attendance | None, IfAny] = None
+
+    @property
+    def has_failed(self) -> bool:
+        return self.finding not in (None, "passed")
+
+
+class Report(Record):
+    """A validator signs it."""
+
+    step: Count
+    commit_hash: Digest
+    verdicts: Annotated[tuple[Verdict, ...], Field(max_length=1024)]
+
+
+class TrackRecord(Record):
+    # Moving averages: of checks that it passed, and of roll calls at which it was in sync and had taken part.
+    quality: Fraction = 0.7
+    sync: Fraction = 1.0
+    presence: Fraction = 1.0
+    passed: Annotated[Count, IfAny] = 0
+    failed: Annotated[Count, IfAny] = 0
+    # Checks in a row for which it was not there.
+    missed: Annotated[Count, IfAny] = 0
+    # Its samples up to its last finding, and those among them that a passed check has vouched for.
+    judged: Annotated[Count, IfAny] = 0
+    verified: Annotated[Count, IfAny] = 0
+    # How often it has withheld its inputs, and the step until which it therefore does not reduce.
+    lapses: Annotated[Count, IfAny] = 0
+    rests_until: Annotated[Count, IfAny] = 0
+    # The steps of its last finding and of its last other verdict. None of that kind about those steps counts again.
+    found_at: Annotated[Count, IfAny] = 0
+    called_at: Annotated[Count, IfAny] = 0
+    # Why its work was last rejected.
+    reason: Reason = ""
+
+    @property
+    def score(self) -> float:
+        attendance = (0.8 + 0.1 * self.sync + 0.1 * self.presence) * 0.95 ** min(self.missed, _MOST_MISSES_COUNTED)
+        return self.quality * attendance
+
+    @property
+    def trust(self) -> float:
+        """Scales its weight in a round. Only rejected work lowers it, and one rejection does not."""
+        return min(1.0, max(_LEAST_TRUST, (self.quality - _NO_WEIGHT) / (_FULL_WEIGHT - _NO_WEIGHT)))
+
+    @property
+    def is_good(self) -> bool:
+        return self.quality >= _GOOD
+
+    @property
+    def is_ruined(self) -> bool:
+        return self.quality < _RUINED
+
+    @property
+    def is_given_up(self) -> bool:
+        return self.missed >= _MOST_MISSES_COUNTED
+
+    def heeds(self, verdict: Verdict, step: int) -> bool:
+        return step > (self.found_at if verdict.finding else self.called_at)
+
+    def after(self, verdict: Verdict, step: int, samples: int) -> "TrackRecord":
+        """`samples` are the peer's in the whole run. A finding settles all of them that no earlier one has."""
+        changes: dict[str, object] = {"found_at" if verdict.finding else "called_at": step}
+        if (seen := verdict.attendance) is not None:
+            changes["missed"] = 0 if seen.present else self.missed + 1
+            changes["presence"] = _moved(self.presence, seen.took_part, _ATTENDANCE_KEPT)
+            changes["sync"] = _moved(self.sync, seen.in_sync, _ATTENDANCE_KEPT) if seen.present else self.sync
+        if verdict.withheld:
+            rest = _FIRST_REST_STEPS << min(self.lapses, 20)
+            changes |= {"missed": self.missed + 1, "lapses": self.lapses + 1, "rests_until": step + rest}
+        if verdict.finding is not None:
+            changes["quality"] = _moved(self.quality, not verdict.has_failed, _KEPT[verdict.finding])
+            changes["judged"] = max(samples, self.judged)
+        if verdict.has_failed:
+            changes |= {"failed": self.failed + 1, "reason": f"step {step}: {verdict.reason}"[:300]}
+        elif verdict.finding is not None:
+            changes |= {"passed": self.passed + 1, "verified": self.verified + max(0, samples - self.judged)}
+        return self.model_copy(update=changes)
+
+
+def _moved(average: float, holds: bool, kept: float) -> float:
+    return kept * average + (1 - kept) * holds
+
+
+class Rating(Record):
+    """What a commit's reports do to one peer. It has both ends, so that a log can be cut without being read again."""
+
+    peer: PeerId
+    before: TrackRecord | None
+    after: TrackRecord

@@ -1,0 +1,103 @@
+"""How far the leader believes its members: their counts, their weights, and their results as reducers."""
+
+import math
+import statistics
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping, Sequence
+
+from hivetrain.config.run import RunSettings
+from hivetrain.errors import ProtocolError
+from hivetrain.protocol.commit import Share
+from hivetrain.protocol.partition import Cut
+from hivetrain.protocol.verdicts import TrackRecord
+
+RecordOf = Callable[[str], TrackRecord | None]
+
+# A member stops computing once it alone has filled a round, so only a giant micro-batch can pass the first of these.
+_MOST_ROUNDS_WORTH, _MOST_TYPICAL_SHARES = 4, 256
+_ALWAYS_BELIEVED_UNCHECKED = 2**16
+_ROUNDS_OF_NORMS, _DOUBTED_GROWTH = 8, 3.0
+
+
+class Wariness:
+    def __init__(self, settings: RunSettings, founder: str, record_of: RecordOf) -> None:
+        self._settings = settings
+        self._record_of = record_of
+        self._trusted = {founder, *(settings.trusted_peers or ()), *(settings.standbys or ())}
+        # When the members' counts, taken at their word, first filled the coming round.
+        self._full_since: float | None = None
+
+    def trust(self, peers: Iterable[str]) -> dict[str, float]:
+        """For those that have less than all of it."""
+        return {peer: record.trust for peer in peers if (record := self._record_of(peer)) and record.trust < 1}
+
+    def may_reduce(self, peer: str, step: int) -> bool:
+        record = self._record_of(peer)
+        if record is not None and (step < record.rests_until or record.trust < 1):
+            return False
+        return self._settings.reducers == "all" or peer in self._trusted or (record is not None and record.is_good)
+
+    def fills_a_round(self, counts: Mapping[str, int], working: int, now: float) -> bool:
+        """No peer's count goes for more than a few times its even share, so a liar cannot starve a round of work."""
+        settings = self._settings
+        if sum(counts.values()) < settings.round_samples:
+            self._full_since = None
+            return False
+        self._full_since = now if self._full_since is None else self._full_since
+        if working <= 1 or now - self._full_since > settings.averaging_timeout:
+            return True
+        most, trust = settings.max_peer_weight * settings.round_samples / working, self.trust(counts)
+        believed = sum(min(count * trust.get(peer, 1), math.ceil(most)) for peer, count in counts.items())
+        # No more than most of them, or one could hold up the rest.
+        enough_peers = len(counts) >= min(settings.min_contributors, working // 2 + 1)
+        # A round must fill even if nobody is trusted.
+        return enough_peers and (believed >= settings.round_samples or len(trust) >= working)
+
+    def round_opened(self) -> None:
+        self._full_since = None
+
+
+def require_new_samples(share: Share, first_unused: int) -> None:
+    for start, stop in share.positions:
+        if not first_unused <= start < stop:
+            raise ProtocolError("its statement counts samples that it has used before")
+        first_unused = stop
+    if share.claimed_samples != share.samples:
+        raise ProtocolError(f"its statement counts {share.samples} samples, and names {share.claimed_samples}")
+
+
+def believable(shares: Sequence[Share], settings: RunSettings) -> tuple[Share, ...]:
+    """With their counts cut down, so that no claim can spend a run's tokens or outweigh a history."""
+    if settings.target_batch_size is not None:
+        most = _MOST_ROUNDS_WORTH * settings.target_batch_size
+    else:
+        most = _MOST_TYPICAL_SHARES * statistics.median_low(share.samples for share in shares)
+    most = most if settings.is_validated else max(most, _ALWAYS_BELIEVED_UNCHECKED)
+    return tuple(share if share.samples <= most else share.model_copy(update={"samples": most}) for share in shares)
+
+
+def capped_weights(weights: Sequence[float], multiple: float) -> list[float]:
+    """Of two, the lighter may as well be the liar, so the cap is looser."""
+    most = statistics.median_low(weights) * (multiple if len(weights) > 2 else multiple**2)
+    return [min(weight, most) for weight in weights]
+
+
+class NormWatch:
+    """Notices a reduced part that is far larger than those at its place have lately been."""
+
+    def __init__(self) -> None:
+        self._rounds: deque[tuple[int, int, bool, dict[int, float]]] = deque(maxlen=_ROUNDS_OF_NORMS + 1)
+
+    def is_unusual(self, round_number: int, cut: Cut, part: int, norm: float) -> bool:
+        start, stop = part * cut.part_values, (part + 1) * cut.part_values
+        earlier = [
+            math.hypot(*(norms.get(index, 0.0) for index in range(start // values, -(-stop // values))))
+            for number, values, dense, norms in self._rounds
+            if number != round_number and dense == cut.dense
+        ]
+        return bool(earlier) and norm > _DOUBTED_GROWTH * max(earlier)
+
+    def note(self, round_number: int, cut: Cut, part: int, norm: float) -> None:
+        if not self._rounds or self._rounds[-1][0] != round_number:
+            self._rounds.append((round_number, cut.part_values, cut.dense, {}))
+        self._rounds[-1][3][part] = norm

@@ -1,0 +1,101 @@
+"""A reducer's arithmetic: the mean of a part, with each contributor's weight capped and its values clipped."""
+
+import math
+import statistics
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from hivetrain.compression import Codec
+from hivetrain.config.run import RunSettings
+from hivetrain.protocol.wariness import capped_weights
+
+# With fewer, the median may be the liar's.
+_FEWEST_TO_CLIP = 3
+_CENTERING_STEPS = 8
+# Of the largest norm. Below it, distances taken from fp32 inner products are rounding.
+_SMALLEST_RADIUS = 0.01
+
+
+class Mean(NamedTuple):
+    payload: memoryview
+    # Indices of the inputs.
+    clipped: tuple[int, ...]
+
+
+def defended_mean(
+    settings: RunSettings,
+    codec: Codec,
+    payloads: Sequence[memoryview],
+    claimed_weights: Sequence[float],
+    trust: Sequence[float],
+    count: int,
+) -> Mean:
+    """Of checked payloads. If no defence acts, it is their weighted mean to the bit."""
+    weights = capped_weights(claimed_weights, settings.max_peer_weight)
+    trusted = [weight * own for weight, own in zip(weights, trust, strict=True)]
+    scales, clipped = [1.0] * len(payloads), set[int]()
+    if settings.clipping != "none" and len(payloads) >= _FEWEST_TO_CLIP:
+        norms, leeway = [codec.norm(payload, count) for payload in payloads], _leeway(settings, weights)
+        scales = _median_scales(norms, leeway)
+        clipped = {index for index, scale in enumerate(scales) if scale < 1}
+        # Sparse parts share few positions, so they have no centre to speak of.
+        if settings.clipping == "centered" and settings.strategy != "sparse" and any(norms):
+            products = _inner_products(codec, payloads, scales, norms, count)
+            pulls, far = _centered_scales(products, np.array(trusted) / sum(trusted), np.array(leeway))
+            scales, clipped = [scale * pull for scale, pull in zip(scales, pulls, strict=True)], clipped | far
+    if settings.strategy == "sparse":
+        # A position that one peer alone has sent gets its value, whatever its weight.
+        scales = [scale * own for scale, own in zip(scales, trust, strict=True)]
+    return Mean(codec.mean(payloads, trusted, count, scales), tuple(sorted(clipped)))
+
+
+def _leeway(settings: RunSettings, weights: Sequence[float]) -> list[float]:
+    """A mean gradient grows as its batch shrinks, and the progress of local steps grows with their number."""
+    typical = statistics.median(weights)
+    ratios = (weight / typical if settings.steps_locally else typical / weight for weight in weights)
+    return [settings.clip_factor * math.sqrt(min(max(1.0, ratio), 1e12)) for ratio in ratios]
+
+
+def _median_scales(norms: Sequence[float], leeway: Sequence[float]) -> list[float]:
+    """Zeros are not counted, since a peer's batch may leave a whole part without gradients."""
+    if len(nonzero := [norm for norm in norms if norm]) < _FEWEST_TO_CLIP:
+        return [1.0] * len(norms)
+    median = statistics.median_low(nonzero)
+    return [min(1.0, median * own / norm) if norm else 1.0 for norm, own in zip(norms, leeway, strict=True)]
+
+
+@torch.inference_mode()
+def _inner_products(
+    codec: Codec, payloads: Sequence[memoryview], scales: Sequence[float], norms: Sequence[float], count: int
+) -> np.ndarray:
+    """Of the scaled inputs, in units of the largest."""
+    rows = torch.empty(len(payloads), count, dtype=torch.float32, device="cpu")
+    for payload, row in zip(payloads, rows, strict=True):
+        codec.decode(payload, row)
+    # Each is brought near 1 first, so that fp32 neither overflows nor flushes a small gradient to zero.
+    sizes = np.maximum(np.array(norms), 1e-30)
+    rows /= torch.from_numpy(sizes).float()[:, None]
+    sizes *= np.array(scales)
+    sizes /= sizes.max()
+    return np.asarray((rows @ rows.T).double().numpy() * np.outer(sizes, sizes))
+
+
+def _centered_scales(products: np.ndarray, fractions: np.ndarray, leeway: np.ndarray) -> tuple[list[float], set[int]]:
+    """Centered clipping (Karimireddy et al.), from the most central input. Also tells which inputs it clipped.
+
+    The centre is always a mixture of the inputs, so the steps need only their inner products.
+    """
+    squares = products.diagonal()
+    apart = np.sqrt(np.maximum(squares[:, None] + squares - 2 * products, 0))
+    mixture = np.eye(len(squares))[np.median(apart, axis=1).argmin()]
+    for _ in range(_CENTERING_STEPS):
+        towards = products @ mixture
+        distances = np.sqrt(np.maximum(squares - 2 * towards + mixture @ towards, 1e-30))
+        pulls = np.minimum(1, leeway * max(float(np.median(distances)), _SMALLEST_RADIUS) / distances)
+        if pulls.min() == 1:
+            return [1.0] * len(squares), set()
+        mixture = mixture * (1 - fractions @ pulls) + fractions * pulls
+    return (mixture / fractions).tolist(), set(np.flatnonzero(pulls < 1).tolist())

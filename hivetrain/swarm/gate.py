@@ -1,0 +1,92 @@
+"""Decides whose streams a peer serves, by the identity that libp2p has authenticated."""
+
+import asyncio
+import contextlib
+import time
+from collections import deque
+from collections.abc import Callable
+
+from hivetrain.errors import ProtocolError
+from hivetrain.network.stream import Stream
+from hivetrain.protocol import timing
+from hivetrain.protocol.messages import Deputy, Refusal
+from hivetrain.protocol.register import Entries, Objection, Register
+from hivetrain.protocol.signing import Signed
+from hivetrain.swarm.discovery import Run
+
+# The leader tells a guest and the members at once that it is in, and the guest may be the quicker.
+_SECONDS_FOR_NEWS = 1.0
+_DEPUTIES_KEPT = 64
+_MOST_CREDENTIALS = 32
+
+
+class Gate:
+    """Change it on the event loop only. Until it knows a run, it admits everyone."""
+
+    # Set by `follow`.
+    register: Register
+
+    def __init__(self) -> None:
+        # Each is called with what is new in the register.
+        self.listeners: list[Callable[[Entries], None]] = []
+        self.deputies: deque[str] = deque(maxlen=_DEPUTIES_KEPT)
+        self._run: Run | None = None
+        self._changed = asyncio.Event()
+
+    @property
+    def knows_a_run(self) -> bool:
+        return self._run is not None
+
+    def follow(self, run: Run) -> None:
+        if self._run is None or self._run.manifest.genesis != run.manifest.genesis:
+            self.register = Register(run.founder, run.manifest.genesis)
+            self.deputies.clear()
+        self._run = run
+
+    def objection(self, peer: str) -> Objection | None:
+        if self._run is None or peer in self.deputies:
+            return None
+        return self.register.objection(peer, self._run.manifest)
+
+    def admits(self, peer: str) -> bool:
+        return self.objection(peer) is None
+
+    async def refusal(self, peer: str) -> Refusal | None:
+        if (objection := self.objection(peer)) is not None and not objection.is_bar:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_SECONDS_FOR_NEWS):
+                    while not self.admits(peer):
+                        await self._changed.wait()
+            objection = self.objection(peer)
+        return objection and Refusal(reason=objection.reason[:2000], final=objection.is_bar)
+
+    def amend(self, entries: Entries, overrule: bool = False) -> None:
+        if news := self.register.merge(entries, overrule):
+            self._changed.set()
+            self._changed = asyncio.Event()
+            for listener in list(self.listeners):
+                listener(news)
+
+    def learn(self, credentials: Entries) -> None:
+        """From any peer, since they prove themselves."""
+        if self._run is None or self._run.manifest.settings.admission != "invite" or not credentials:
+            return
+        shown = Register(self._run.founder, self._run.manifest.genesis)
+        most = _MOST_CREDENTIALS
+        shown.merge(Entries(invitations=credentials.invitations[:most], claims=credentials.claims[:most]))
+        shown.merge(shown.expiries(time.time()))
+        self.amend(shown.credentials(claim.peer for claim in shown.claims.values()))
+
+    def deputize(self, peer: str, signed: Signed) -> None:
+        assert self._run is not None
+        if self._run.founder.open(Deputy, signed) != Deputy(genesis=self._run.manifest.genesis, peer=peer):
+            raise ProtocolError("the founder signed that for another peer or run")
+        self.deputies.append(peer)
+
+
+async def turn_away(stream: Stream, refusal: Refusal) -> None:
+    """The peer's first message is read, since a stream that is closed unread may be reset before the reason arrives."""
+    stream.send(refusal)
+    async with asyncio.timeout(timing.STALL_SECONDS):
+        await stream.receive()
+        await stream.finish()

@@ -1,0 +1,87 @@
+"""The leader's side of validation: it doubts odd results, takes reports into commits, and tells and bans peers."""
+
+import logging
+from collections import deque
+from collections.abc import Iterator
+
+from hivetrain.errors import ProtocolError
+from hivetrain.protocol.commit import Commit, Head
+from hivetrain.protocol.leader import Tell
+from hivetrain.protocol.messages import Notice, Plan, Reduced
+from hivetrain.protocol.register import Entries
+from hivetrain.protocol.signing import PublicKey, Signed
+from hivetrain.protocol.verdicts import Rating, Report
+from hivetrain.protocol.wariness import NormWatch
+from hivetrain.protocol.wire import Payload, printable
+from hivetrain.swarm.context import RunContext
+
+logger = logging.getLogger(__name__)
+
+_REPORTS_WAITING = 16
+# So that a peer that is clipped at every step hears of it now and then.
+_STEPS_BETWEEN_CLIP_NOTICES = 100
+_CLIPPED = (
+    "reducers scaled this peer's work down, since it was far from the others'; "
+    "if this goes on, check its data, its loss's scale and its hardware"
+)
+
+
+class Judging:
+    """One term. Runs on the event loop."""
+
+    def __init__(self, context: RunContext) -> None:
+        self._context = context
+        self._reports: deque[tuple[Signed, Report]] = deque(maxlen=_REPORTS_WAITING)
+        self._norms = NormWatch()
+        self._told_of_clipping: dict[str, int] = {}
+
+    def doubts(self, plan: Plan, reducer: str, reduced: Reduced, payload: Payload, count: int) -> bool:
+        """A forged part would be applied before any validator saw it, so one that could do much harm is not taken."""
+        context = self._context
+        if not context.manifest.settings.is_validated or not payload.nbytes:
+            return False
+        norm = context.codec.norm(payload, count)
+        expected = len(plan.contributors) - len(plan.dropped)
+        is_thin = 2 * (len(plan.contributors) - len(set(reduced.absent))) <= expected and expected > 2
+        if reducer != context.peer.peer_id and (
+            is_thin or self._norms.is_unusual(plan.round, plan, reduced.part, norm)
+        ):
+            return True
+        self._norms.note(plan.round, plan, reduced.part, norm)
+        return False
+
+    def receive(self, key: PublicKey, signed: Signed) -> None:
+        if not self._context.manifest.may_validate(key.peer_id) or signed.key != key.der:
+            raise ProtocolError("it sent a report, and is not one of the run's validators")
+        report = key.open(Report, signed)
+        if Head(step=report.step, hash=report.commit_hash) in self._context.log:
+            self._reports.append((signed, report))
+
+    def take_reports(self) -> tuple[tuple[Signed, ...], tuple[Rating, ...]]:
+        """For the next commit."""
+        waiting = sorted(self._reports, key=lambda each: each[1].step)
+        self._reports.clear()
+        ratings = self._context.log.ledger.ratings(report for _, report in waiting)
+        return tuple(signed for signed, _ in waiting), ratings
+
+    def follow_up(self, commit: Commit) -> Iterator[Tell]:
+        for rating in commit.ratings:
+            if rating.after.failed > (rating.before.failed if rating.before else 0):
+                yield from self._reject(rating)
+        for index in {index for part in commit.parts for index in part.clipped}:
+            peer = commit.contributors[index]
+            if commit.step >= self._told_of_clipping.get(peer, 0):
+                self._told_of_clipping = {p: at for p, at in self._told_of_clipping.items() if at > commit.step}
+                self._told_of_clipping[peer] = commit.step + _STEPS_BETWEEN_CLIP_NOTICES
+                logger.info("Step %d: reducers clipped the work of %s", commit.step, peer)
+                yield Tell(peer, Notice(text=_CLIPPED))
+
+    def _reject(self, rating: Rating) -> Iterator[Tell]:
+        gate, peer, record = self._context.peer.gate, rating.peer, rating.after
+        logger.warning("Rejected the work of %s at %s; its score is %.2f", peer, printable(record.reason), record.score)
+        weight = f", and its work has {record.trust:.0%} of its weight" if record.trust < 1 else ""
+        text = f"a validator rejected this peer's work at {record.reason}. Its score is {record.score:.2f}{weight}"
+        yield Tell(peer, Notice(text=text))
+        if record.is_ruined and peer != self._context.manifest.founder and gate.admits(peer):
+            reason = f"its work was rejected {record.failed} time{'s' * (record.failed > 1)}, lastly at {record.reason}"
+            gate.amend(Entries(rulings=(gate.register.ruling(peer, True, reason),)))

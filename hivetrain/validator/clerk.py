@@ -1,0 +1,169 @@
+"""The quick half of validating a step: it spot-checks reducers, calls the roll, and collects work for the judge."""
+
+import asyncio
+import concurrent.futures
+import contextlib
+import statistics
+from collections.abc import Collection, Coroutine
+from typing import Any, TypeVar
+
+from hivetrain.errors import NetworkError, ProtocolError
+from hivetrain.protocol import timing
+from hivetrain.protocol.commit import Commit
+from hivetrain.protocol.messages import GetInputs, GetSeats, Seats
+from hivetrain.protocol.verdicts import Attendance, Verdict
+from hivetrain.swarm.exhibits import FEWEST_ROUNDS_KEPT, Exhibit, download_exhibits, is_signed
+from hivetrain.swarm.participant import Participant
+from hivetrain.swarm.requests import ask
+from hivetrain.validator.case import Case
+from hivetrain.validator.likeness import find_twins
+from hivetrain.validator.picking import Picker
+from hivetrain.validator.reducers import WithheldError, inputs_of, why_forged
+
+T = TypeVar("T")
+
+# A peer that has had no share in this many steps is not taking part.
+_RECENT_STEPS = 10
+# A part this many times larger or smaller than the median earns its sender a closer look, and no more than that.
+_ODD_RATIO = 3.0
+
+
+class Clerk:
+    """One thread at a time calls its methods, which wait for the network."""
+
+    def __init__(self, participant: Participant) -> None:
+        self._participant, self._context = participant, participant.context
+        count = self._context.manifest.settings.checks_per_round
+        self._reducers, self._contributors, self._members = Picker(count), Picker(count), Picker(count)
+        self._odd: set[str] = set()
+        self._withheld: set[str] = set()
+        self._waiting_for: concurrent.futures.Future[Any] | None = None
+
+    def take_step(self, case: Case, suspects: Collection[str] | None) -> list[Verdict]:
+        """Fills in the case's work too, unless `suspects` is None."""
+        self._odd, self._withheld = set(), set()
+        forgeries = self._spot_check(case)
+        if suspects is not None:
+            self._collect_work(case, suspects)
+        verdicts = {peer: Verdict(peer=peer, attendance=seen) for peer, seen in self._call_roll(case).items()}
+        verdicts |= {peer: Verdict(peer=peer, withheld=True) for peer in self._withheld}
+        verdicts |= {peer: Verdict(peer=peer, finding="forged", reason=why) for peer, why in forgeries.items()}
+        return list(verdicts.values())
+
+    def _spot_check(self, case: Case) -> dict[str, str]:
+        context, commit, plan = self._context, case.entry.commit, case.plan
+        leader = case.entry.signed.signer.peer_id
+        others = [contact.peer for contact in plan.reducers if contact.peer != leader]
+        # The leader is trusted, but if it alone reduces, its inputs still show who copies.
+        spots = [(doubt.reducer, doubt.part, doubt.hash, None) for doubt in commit.doubts] + [
+            (reducer, part, commit.parts[part].hash, commit.parts[part].absent)
+            for reducer in self._reducers.pick(others) or [leader]
+            for part in [self._reducers.any_of(plan.parts_of(reducer))]
+        ]
+        answers = self._fetch(case, [(spot[0], GetInputs(round=plan.round, parts=(spot[1],))) for spot in spots])
+        forgeries = {}
+        for (reducer, part, part_hash, absent), answer in zip(spots, answers, strict=True):
+            if answer is None:
+                continue
+            exhibit, count = answer.get(part, Exhibit()), len(case.parts[part])
+            try:
+                present = inputs_of(exhibit, plan, part_hash, absent)
+            except WithheldError:
+                self._withheld.add(reducer)
+                continue
+            settings = context.manifest.settings
+            if reducer != leader and (why := why_forged(settings, context.codec, plan, exhibit, present, count)):
+                forgeries[reducer] = why
+            else:
+                self._look_over(case, {peer: exhibit.inputs[peer][1] for peer in present}, count)
+        return forgeries
+
+    def _look_over(self, case: Case, payloads: dict[str, memoryview], count: int) -> None:
+        codec = self._context.codec
+        case.twins |= find_twins(codec, payloads, count)
+        norms = {peer: codec.norm(payload, count) for peer, payload in payloads.items()}
+        median = statistics.median(norms.values())
+        self._odd |= {peer for peer, norm in norms.items() if not median / _ODD_RATIO <= norm <= median * _ODD_RATIO}
+
+    def _collect_work(self, case: Case, suspects: Collection[str]) -> None:
+        commit, plan = case.entry.commit, case.plan
+        flagged = {commit.contributors[index] for part in commit.parts for index in (*part.clipped, *part.refused)}
+        odd = {*flagged, *case.twins, *self._odd, *_in_the_mean(commit) - {s.peer for s in commit.shares}}
+        picked = self._contributors.pick([*_in_the_mean(commit) | flagged], suspects, odd)
+        # Only the two together show which is the copy.
+        picked = list(dict.fromkeys([*picked, *(case.twins[peer] for peer in picked if peer in case.twins)]))
+        reducers = [contact.peer for contact in plan.reducers]
+        requests = [GetInputs(round=plan.round, parts=(*plan.parts_of(each),), peers=(*picked,)) for each in reducers]
+        answers = self._fetch(case, list(zip(reducers, requests, strict=True)))
+        case.work = {peer: {} for peer in picked}
+        for reducer, request, answer in zip(reducers, requests, answers, strict=True):
+            for part, peer in ((part, peer) for part in request.parts for peer in picked if answer is not None):
+                sent = (answer or {}).get(part, Exhibit()).inputs.get(peer)
+                if sent is not None and is_signed(plan, peer, *sent):
+                    case.work[peer][part] = sent
+                elif commit.contributors.index(peer) not in commit.parts[part].absent:
+                    self._withheld.add(reducer)
+
+    def _fetch(self, case: Case, requests: list[tuple[str, GetInputs]]) -> list[dict[int, Exhibit] | None]:
+        """None for a reducer that was asked too late to be blamed, and did not have it all."""
+        context = self._context
+        is_timely = context.log.head.step - case.entry.commit.step < FEWEST_ROUNDS_KEPT - 1
+
+        async def from_one(reducer: str, request: GetInputs) -> dict[int, Exhibit] | None:
+            found: dict[int, Exhibit] = {}
+            inputs = len(request.parts) * (len(request.peers or case.plan.contributors) + 1)
+            seconds = 2 * timing.GRACE_SECONDS + inputs * context.partition.part_bytes(case.plan) / timing.MIN_RATE
+            with contextlib.suppress(NetworkError, ProtocolError, TimeoutError):
+                async with asyncio.timeout(seconds):
+                    if reducer == context.peer.peer_id:
+                        found = self._participant.membership.rounds.reducing.exhibits.select(request)
+                    else:
+                        found = await download_exhibits(
+                            context.node, case.contacts[reducer], request, case.plan.contributors
+                        )
+            return found if is_timely or any(each.inputs for each in found.values()) else None
+
+        async def from_all() -> list[dict[int, Exhibit] | None]:
+            return await asyncio.gather(*(from_one(*each) for each in requests))
+
+        return self._wait_for(from_all())
+
+    def _call_roll(self, case: Case) -> dict[str, Attendance]:
+        context, step = self._context, case.entry.commit.step
+        if (answer := self._wait_for(self._seats())) is None:
+            return {}
+        seats, absentees = answer
+        first = max(step - _RECENT_STEPS, context.log.base.step) + 1
+        active = {share.peer for at in range(first, step + 1) for share in context.log.entry_at(at).commit.shares}
+        return {
+            peer: Attendance(present=peer in seats, in_sync=seats.get(peer, False), took_part=peer in active)
+            for peer in self._members.pick({*seats, *absentees})
+        }
+
+    async def _seats(self) -> tuple[dict[str, bool], list[str]] | None:
+        """And those that have worked and may since have left, until they have missed all the calls that count."""
+        context = self._context
+        if (leading := self._participant.leading) is not None:
+            seats = leading.seats()
+        else:
+            try:
+                async with ask(context.node, context.leader, GetSeats()) as stream:
+                    seats, _ = await stream.expect(Seats)
+            except (NetworkError, ProtocolError):
+                return None
+        accounts = context.log.ledger.accounts.items()
+        known = [peer for peer, (samples, _, record) in accounts if samples and not (record and record.is_given_up)]
+        return seats.in_sync, known
+
+    def _wait_for(self, coroutine: Coroutine[Any, Any, T]) -> T:
+        self._waiting_for = future = asyncio.run_coroutine_threadsafe(coroutine, self._context.runtime.loop)
+        return future.result()
+
+    def interrupt(self) -> None:
+        if self._waiting_for is not None:
+            self._waiting_for.cancel()
+
+
+def _in_the_mean(commit: Commit) -> set[str]:
+    everywhere_absent = set.intersection(*(set(part.absent) for part in commit.parts))
+    return {peer for index, peer in enumerate(commit.contributors) if index not in everywhere_absent}

@@ -1,0 +1,104 @@
+"""The check for `gradients`: compute the peer's gradient again, and compare the two."""
+
+import secrets
+from collections.abc import Iterator
+
+import torch
+
+from hivetrain.compression import Codec
+from hivetrain.protocol.commit import Share
+from hivetrain.strategies.gradients import Accumulator
+from hivetrain.validator.case import PASSED, UNSETTLED, Case, Result
+from hivetrain.validator.workbench import Workbench
+
+# Of the gradient's norm: what bf16 and unlike kernels account for, with no closer look.
+_ROUNDING = 0.03
+_CODEC_MARGIN = 1.5
+# How far from the same batches with other dropout, towards other batches, a gradient may lie.
+_NOISE_MARGIN, _WAY_TO_OTHER_DATA = 1.3, 0.35
+_LARGEST_SIZE_RATIO = 2.0
+_WEIGHT_MARGIN = 1.01
+
+
+class Replay:
+    def __init__(self, bench: Workbench, codec: Codec) -> None:
+        self._bench, self._codec = bench, codec
+        self._accumulator = Accumulator(bench.trained)
+
+    def check(self, case: Case, share: Share) -> Result:
+        steps = {each.step for each in share.batches}
+        if not _is_consistent(share) or not steps <= set(range(share.base_step, case.entry.commit.step)):
+            return Result("wrong", "its micro-batches do not add up to the samples that it claims")
+        if not steps <= case.weights.keys():
+            return UNSETTLED
+        sent, work = case.update_of(share.peer, self._codec), case.work[share.peer]
+        own, weight = self._gradient(case, share)
+        if not own.isfinite().all():
+            return UNSETTLED
+        if max(contribution.weight for contribution, _ in work.values()) > _WEIGHT_MARGIN * weight:
+            return Result("wrong", f"it claimed more weight than the {weight:g} that its batches have")
+        size, error = _norm(own), _norm(sent - own)
+        if error <= _ROUNDING * size:
+            return PASSED
+        allowed = _CODEC_MARGIN * _norm(self._as_sent(case, share, own) - own)
+        if error <= allowed + _ROUNDING * size:
+            return PASSED
+        if not size / _LARGEST_SIZE_RATIO <= _norm(sent) <= size * _LARGEST_SIZE_RATIO:
+            return Result(
+                "wrong", f"its gradient is {_norm(sent) / max(size, 1e-30):.3g} times the size of its batches'"
+            )
+        # Another kind of device draws other dropout, so the yardstick is how far apart two honest results can be.
+        noise = _norm(self._gradient(case, share, salt=1 + secrets.randbits(60))[0] - own)
+        spread = _norm(self._gradient(case, share, shift=share.positions[-1][1] - share.positions[0][0])[0] - own)
+        if error <= allowed + max(_NOISE_MARGIN * noise, noise + _WAY_TO_OTHER_DATA * (spread - noise)):
+            return PASSED
+        cosine = float(torch.cosine_similarity(sent.double(), own.double(), dim=0, eps=1e-60))
+        return Result("wrong", f"its gradient is not that of its batches (cosine {cosine:.2f})")
+
+    def _gradient(self, case: Case, share: Share, salt: int = 0, shift: int = 0) -> tuple[torch.Tensor, float]:
+        """Over the parts that the validator has, and its weight."""
+        total = 0.0
+        self._accumulator.flat.zero_()
+        for start, stop, step in _micro_batches(share):
+            self._bench.load(case.weights[step])
+            while start < stop:
+                gradients, weight, done = self._bench.gradients(share.peer, start + shift, stop - start, salt)
+                if weight:
+                    self._accumulator.add(gradients, weight / (total + weight), first=not total)
+                start, total = start + done, total + weight
+        flat = self._accumulator.flat.to("cpu", copy=True)
+        for part, positions in enumerate(case.parts):
+            if part not in case.work[share.peer]:
+                flat[positions.start : positions.stop] = 0
+        return flat, total
+
+    def _as_sent(self, case: Case, share: Share, gradient: torch.Tensor) -> torch.Tensor:
+        rounded = gradient.clone()
+        for part in case.work[share.peer]:
+            values = rounded[case.parts[part].start : case.parts[part].stop]
+            self._codec.decode(self._codec.encode(values), values)
+        return rounded
+
+
+def _norm(values: torch.Tensor) -> float:
+    return float(torch.linalg.vector_norm(values, dtype=torch.float64))
+
+
+def _is_consistent(share: Share) -> bool:
+    if sum(each.number * each.size for each in share.batches) != share.claimed_samples:
+        return False
+    return sum(1 for _ in _micro_batches(share)) == sum(each.number for each in share.batches)
+
+
+def _micro_batches(share: Share) -> Iterator[tuple[int, int, int]]:
+    """Each one's start, stop and step. It ends early at one that would not lie within a range of the positions."""
+    ranges = iter(share.positions)
+    start = stop = 0
+    for number, size, step in share.batches:
+        for _ in range(number):
+            if start == stop:
+                start, stop = next(ranges)
+            if start + size > stop:
+                return
+            yield start, start + size, step
+            start += size

@@ -1,0 +1,146 @@
+"""Follows a replica step by step, and has each step checked in the background, so that no round waits."""
+
+import concurrent.futures
+import logging
+import random
+import threading
+from collections.abc import Callable
+
+from torch import nn
+
+from hivetrain.protocol.commit import Commit, Head
+from hivetrain.protocol.messages import Contact, Judged, Plan
+from hivetrain.protocol.verdicts import Report, Verdict
+from hivetrain.swarm.participant import Participant
+from hivetrain.swarm.runtime import Worker
+from hivetrain.tasks.base import LoadedTask
+from hivetrain.trainer.device import Hardware
+from hivetrain.validator.case import Case, Weights
+from hivetrain.validator.clerk import Clerk
+from hivetrain.validator.judge import Judge
+from hivetrain.validator.workbench import StoppedError, Workbench
+
+logger = logging.getLogger(__name__)
+
+_PLANS_KEPT = 8
+_CLOSING_SECONDS = 10.0
+
+
+class Validator:
+    """Call `observe` after each step, from the thread that steps the replica."""
+
+    def __init__(self, participant: Participant, task: LoadedTask, model: nn.Module, hardware: Hardware) -> None:
+        self.checks = 0
+        self._participant, self._context = participant, participant.context
+        self._bench = Workbench(task, model, self._context.replica.workings, hardware)
+        self._clerk, self._judge = Clerk(participant), Judge(self._context, self._bench)
+        self._clerks_thread, self._judges_thread = Worker("hivetrain-clerk"), Worker("hivetrain-judge")
+        self._busy: dict[Worker, concurrent.futures.Future[None]] = {}
+        self._plans: dict[int, tuple[Plan, dict[str, Contact]]] = {}
+        self._weights: dict[int, Weights] = {}
+        self._head: Head | None = None
+        self._warned_of: set[type] = set()
+        # Guards the three below.
+        self._lock = threading.Lock()
+        self._next_case: Case | None = None
+        self._steps_since_a_case = 0
+        self._suspects: set[str] = set()
+        participant.membership.rounds.on_plan = self._note_plan
+        self._keep_weights(parent=None)
+
+    def _note_plan(self, plan: Plan) -> None:
+        """A reducer whose parts were dealt again is in no later revision, and may still have to be asked."""
+        contacts = self._plans.get(plan.round, (plan, {}))[1]
+        self._plans[plan.round] = plan, contacts | {contact.peer: contact for contact in plan.reducers}
+        while len(self._plans) > _PLANS_KEPT:
+            del self._plans[next(iter(self._plans))]
+
+    def observe(self, commit: Commit) -> None:
+        context, earlier = self._context, self._keep_weights(commit.parent)
+        planned, clerks_work = self._plans.get(commit.round), self._busy.get(self._clerks_thread)
+        if planned is None or not planned[0].keys or (clerks_work and not clerks_work.done()):
+            return
+        if (
+            context.replica.head in context.log
+            and context.replica.step == commit.step
+            and not context.is_last(commit.step)
+        ):
+            case = Case(context.log.entry_at(commit.step), *planned, context.partition.parts_of(commit), earlier)
+            self._start(self._clerks_thread, lambda: self._take_step(case))
+
+    def _keep_weights(self, parent: bytes | None) -> dict[int, Weights]:
+        """Returns those of the steps before this one."""
+        replica, limit = self._context.replica, self._context.manifest.settings.staleness_limit
+        earlier = self._weights if self._head is not None and self._head.hash == parent else {}
+        self._weights = {step: weights for step, weights in earlier.items() if step >= replica.step - limit}
+        self._weights[replica.step] = [tensor.detach().to("cpu", copy=True) for tensor in replica.strategy.shared]
+        self._head = replica.head
+        return earlier
+
+    def _take_step(self, case: Case) -> None:
+        with self._lock:
+            # Each step that passes while the judge is busy has the same chance, so none is safe to cheat in.
+            self._steps_since_a_case += 1
+            is_chosen = random.SystemRandom().randrange(self._steps_since_a_case) == 0
+            suspects = set(self._suspects) if is_chosen else None
+        self._report(case, self._clerk.take_step(case, suspects))
+        if is_chosen:
+            with self._lock:
+                is_awaited, self._next_case = self._next_case is not None, case
+            if not is_awaited:
+                self._start(self._judges_thread, self._judge_next)
+
+    def _judge_next(self) -> None:
+        with self._lock:
+            case, self._next_case, self._steps_since_a_case = self._next_case, None, 0
+        assert case is not None
+        verdicts = self._judge.verdicts(case)
+        with self._lock:
+            self._suspects -= {verdict.peer for verdict in verdicts}
+            self._suspects |= {verdict.peer for verdict in verdicts if verdict.has_failed}
+            self._suspects = set(filter(self._context.peer.gate.admits, self._suspects))
+        self.checks += len(verdicts)
+        self._report(case, verdicts)
+
+    def _report(self, case: Case, verdicts: list[Verdict]) -> None:
+        if not verdicts or self._bench.stop.is_set():
+            return
+        context, step = self._context, case.entry.commit.step
+        for verdict in filter(lambda each: each.finding, verdicts):
+            # A leader says so itself.
+            level = logging.INFO if verdict.has_failed and not context.leads else logging.DEBUG
+            logger.log(level, "Step %d, %s: %s", step, verdict.peer, verdict.reason or verdict.finding)
+        report = Report(step=step, commit_hash=case.entry.signed.hash, verdicts=tuple(verdicts))
+        message = Judged(report=context.node.identity.sign(report))
+        context.runtime.loop.call_soon_threadsafe(self._participant.membership.tell_leader, message)
+
+    def _start(self, thread: Worker, work: Callable[[], None]) -> None:
+        def guarded() -> None:
+            try:
+                work()
+            except (StoppedError, concurrent.futures.CancelledError):
+                pass
+            except Exception as error:
+                level = (
+                    logging.DEBUG if type(error) in self._warned_of or self._bench.stop.is_set() else logging.WARNING
+                )
+                self._warned_of.add(type(error))
+                logger.log(level, "Cannot check a step (%s: %s); going on with the next", type(error).__name__, error)
+                logger.debug("The error came from here", exc_info=error)
+
+        if not self._bench.stop.is_set():
+            self._busy[thread] = thread.submit(guarded)
+
+    def wait(self, timeout: float | None = None) -> bool:
+        """Until it has nothing left to check. False if `timeout` came first."""
+        threads = self._clerks_thread, self._judges_thread
+        return all(not concurrent.futures.wait([self._busy[t]], timeout).not_done for t in threads if t in self._busy)
+
+    def close(self) -> None:
+        self._participant.membership.rounds.on_plan = None
+        self._bench.stop.set()
+        self._clerk.interrupt()
+        # The judge may be waiting for data that nobody serves any more.
+        is_idle = self.wait(_CLOSING_SECONDS)
+        for thread in (self._clerks_thread, self._judges_thread):
+            thread.shutdown(wait=is_idle)
