@@ -137,18 +137,24 @@ class League(contextlib.ExitStack):
                     yield player
 
     def play_round(self) -> Commit:
-        """Until the next commit has been applied everywhere, and the validator has finished with it."""
+        self.validate(commit := self.commit_round())
+        return commit
+
+    def validate(self, commit: Commit) -> None:
+        if self.validator is not None:
+            self.validator.observe(commit)
+            if not self.validator.wait(_PATIENCE_SECONDS):
+                raise TimeoutError("the validator has not finished")
+
+    def commit_round(self) -> Commit:
+        """Until the next commit has been applied everywhere."""
         leader, step = self.leader, self.leader.context.replica.step + 1
         while (commit := leader.apply_next(0)) is None:
             if not self.is_banned(player := next(self._turns)):
                 player.take_turn()
                 leader.context.runtime.run(self._wait_for_leader(player, step))
-        if self.validator is not None:
-            self.validator.observe(commit)
         for player in self.players:
             self._catch_up(player, step)
-        if self.validator is not None and not self.validator.wait(_PATIENCE_SECONDS):
-            raise TimeoutError("the validator has not finished")
         return commit
 
     async def _wait_for_leader(self, player: Player, step: int) -> None:

@@ -9,7 +9,7 @@ standbys: none
 validators: coordinator
 reducers: trusted
 clipping: centered
-clip_factor: 3
+clip_factor: 4
 max_peer_weight: 2
 min_contributors: 5
 

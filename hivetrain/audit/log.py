@@ -70,10 +70,12 @@ class LogAudit:
                 raise ProtocolError(f"it has a report on a step {report.step} of another history")
         if self.ledger.ratings(reports) != commit.ratings:
             raise ProtocolError("its scores do not follow from the validators' reports")
+        shares = {share.peer: share for share in commit.shares}
         for share in commit.shares:
             if share.peer not in commit.contributors or share.samples > share.claimed_samples:
                 raise ProtocolError(f"it credits {share.peer} with samples that it did not contribute")
-            if share.positions[0][0] < self.ledger.account(share.peer).position:
+            is_repeated = share is not shares[share.peer]
+            if is_repeated or share.positions[0][0] < self.ledger.account(share.peer).position:
                 raise ProtocolError(f"it credits {share.peer} with samples a second time")
         self.ledger.add(commit)
         if commit.total_samples != self.ledger.samples:

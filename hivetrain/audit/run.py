@@ -1,5 +1,6 @@
 """`hivetrain audit`: one pass over the log, with each kept update and checkpoint checked where it belongs."""
 
+import math
 import re
 from pathlib import Path
 
@@ -8,7 +9,7 @@ from transformers.utils.logging import disable_progress_bar
 from hivetrain.audit.log import AuditError, LogAudit
 from hivetrain.audit.replaying import Replaying
 from hivetrain.checkpoints.header import HEADER_FILE, Checkpoint, open_checkpoint
-from hivetrain.checkpoints.progress import lineage_of
+from hivetrain.checkpoints.progress import lineage_of, mean_loss
 from hivetrain.config.arguments import AuditArguments
 from hivetrain.coordinator.folder import RunFolder
 from hivetrain.coordinator.office import stored_run
@@ -40,6 +41,7 @@ class _Audit:
         names = (re.fullmatch(r"step-([0-9]+)", path.name) for path in self._folder.checkpoints_dir.glob("*"))
         self._checkpoints = {int(name[1]): self._folder.checkpoints_dir / name[0] for name in names if name}
         self._updates = 0
+        self._losses: list[tuple[float | None, int]] = []
         self._notes: list[str] = []
         self._replaying: Replaying | None = None
         try:
@@ -56,6 +58,7 @@ class _Audit:
             log = LogAudit(file, self._manifest, self._register)
             self._start(log)
             for entry in log.entries():
+                self._losses.append((entry.commit.loss, entry.commit.samples))
                 update = self._read_update(entry)
                 if self._replaying is not None:
                     self._replaying.apply(update)
@@ -102,8 +105,20 @@ class _Audit:
             # Its position may be further on, since a rollback takes none back.
             if stated is None or stated._replace(position=due.position) != due or stated.position < due.position:
                 raise AuditError(step, f"{path} does not give {peer} the credit that the log does")
+        if rollbacks is not None and not self._is_a_recent_mean(progress.loss):
+            raise AuditError(step, f"{path} does not state the loss that the log does")
         if self._replaying is not None:
             self._replay_to(checkpoint)
+
+    def _is_a_recent_mean(self, stated: float | None) -> bool:
+        """The checkpoint before it may be gone, so the mean may be over any number of the last steps."""
+        loss_sum, total = 0.0, 0
+        for back, (loss, samples) in enumerate(reversed(self._losses), 1):
+            loss_sum, total = loss_sum + (loss or 0) * samples, total + samples * (loss is not None)
+            is_near = not total if stated is None else total and math.isclose(loss_sum / total, stated, abs_tol=1e-12)
+            if is_near and mean_loss(self._losses[-back:]) == stated:
+                return True
+        return False
 
     def _replay_to(self, checkpoint: Checkpoint) -> None:
         assert self._replaying is not None

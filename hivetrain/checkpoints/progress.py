@@ -1,5 +1,7 @@
 """What a checkpoint says about the steps that led to it."""
 
+from collections.abc import Iterable
+
 from hivetrain.checkpoints.header import Progress
 from hivetrain.protocol.manifest import Manifest
 from hivetrain.swarm.commit_log import CommitLog
@@ -9,13 +11,18 @@ def lineage_of(manifest: Manifest) -> str:
     return manifest.genesis[:32]
 
 
+def mean_loss(steps: Iterable[tuple[float | None, int]]) -> float | None:
+    """Of each step's loss and samples."""
+    loss_sum, total = 0.0, 0
+    for loss, samples in steps:
+        if loss is not None:
+            loss_sum, total = loss_sum + loss * samples, total + samples
+    return loss_sum / total if total else None
+
+
 def progress_at(step: int, since: int, log: CommitLog, manifest: Manifest) -> Progress:
     """Its loss is the mean over the steps after `since`."""
-    loss_sum, samples = 0.0, 0
-    for number in range(max(since, log.base.step) + 1, step + 1):
-        commit = log.entry_at(number).commit
-        if (loss := commit.loss) is not None:
-            loss_sum, samples = loss_sum + loss * commit.samples, samples + commit.samples
+    commits = (log.entry_at(number).commit for number in range(max(since, log.base.step) + 1, step + 1))
     accounts = log.accounts_at(step)
     return Progress(
         run_id=manifest.settings.run_id,
@@ -23,7 +30,7 @@ def progress_at(step: int, since: int, log: CommitLog, manifest: Manifest) -> Pr
         step=step,
         rollbacks=log.rollbacks_at(step),
         commit_hash=log.head_at(step).hash.hex(),
-        loss=loss_sum / samples if samples else None,
+        loss=mean_loss((commit.loss, commit.samples) for commit in commits),
         contributors={peer: account.samples for peer, account in accounts.items()},
         positions={peer: account.position for peer, account in accounts.items()},
         records={peer: account.record for peer, account in accounts.items() if account.record is not None},

@@ -42,7 +42,7 @@ def defended_mean(
         scales = _median_scales(norms, leeway)
         clipped = {index for index, scale in enumerate(scales) if scale < 1}
         # Sparse parts share few positions, so they have no centre to speak of.
-        if settings.clipping == "centered" and settings.strategy != "sparse" and any(norms):
+        if settings.clipping == "centered" and settings.strategy != "sparse" and _can_compare(norms):
             products = _inner_products(codec, payloads, scales, norms, count)
             pulls, far = _centered_scales(products, np.array(trusted) / sum(trusted), np.array(leeway))
             scales, clipped = [scale * pull for scale, pull in zip(scales, pulls, strict=True)], clipped | far
@@ -59,11 +59,15 @@ def _leeway(settings: RunSettings, weights: Sequence[float]) -> list[float]:
     return [settings.clip_factor * math.sqrt(min(max(1.0, ratio), 1e12)) for ratio in ratios]
 
 
+def _can_compare(norms: Sequence[float]) -> bool:
+    """Zeros count in no median, since a peer's batch may leave a whole part without gradients."""
+    return sum(map(bool, norms)) >= _FEWEST_TO_CLIP
+
+
 def _median_scales(norms: Sequence[float], leeway: Sequence[float]) -> list[float]:
-    """Zeros are not counted, since a peer's batch may leave a whole part without gradients."""
-    if len(nonzero := [norm for norm in norms if norm]) < _FEWEST_TO_CLIP:
+    if not _can_compare(norms):
         return [1.0] * len(norms)
-    median = statistics.median_low(nonzero)
+    median = statistics.median_low(filter(None, norms))
     return [min(1.0, median * own / norm) if norm else 1.0 for norm, own in zip(norms, leeway, strict=True)]
 
 
@@ -89,12 +93,13 @@ def _centered_scales(products: np.ndarray, fractions: np.ndarray, leeway: np.nda
     The centre is always a mixture of the inputs, so the steps need only their inner products.
     """
     squares = products.diagonal()
+    counted = squares > 0
     apart = np.sqrt(np.maximum(squares[:, None] + squares - 2 * products, 0))
-    mixture = np.eye(len(squares))[np.median(apart, axis=1).argmin()]
+    mixture = np.eye(len(squares))[np.where(counted, np.median(apart[:, counted], axis=1), np.inf).argmin()]
     for _ in range(_CENTERING_STEPS):
         towards = products @ mixture
         distances = np.sqrt(np.maximum(squares - 2 * towards + mixture @ towards, 1e-30))
-        pulls = np.minimum(1, leeway * max(float(np.median(distances)), _SMALLEST_RADIUS) / distances)
+        pulls = np.minimum(1, leeway * max(float(np.median(distances[counted])), _SMALLEST_RADIUS) / distances)
         if pulls.min() == 1:
             return [1.0] * len(squares), set()
         mixture = mixture * (1 - fractions @ pulls) + fractions * pulls

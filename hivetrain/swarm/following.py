@@ -123,7 +123,7 @@ class Following:
             self._lost_at = session.runtime.now()
         if farewell is not None:
             self._part(farewell, step)
-        else:
+        elif session.peer.gate.admits(session.peer.peer_id):
             patience = session.peer.settings.leader_timeout
             logger.warning("Lost the leader at step %d; waiting up to %.0f s for it or a standby", step, patience)
         if self._was_silent:

@@ -1,7 +1,7 @@
 """The leader's side of validation: it doubts odd results, takes reports into commits, and tells and bans peers."""
 
 import logging
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterator
 
 from hivetrain.errors import ProtocolError
@@ -66,11 +66,13 @@ class Judging:
 
     def follow_up(self, commit: Commit) -> Iterator[Tell]:
         for rating in commit.ratings:
-            if rating.after.failed > (rating.before.failed if rating.before else 0):
+            has_failed = rating.after.failed > (rating.before.failed if rating.before else 0)
+            if has_failed and self._context.peer.gate.admits(rating.peer):
                 yield from self._reject(rating)
-        for index in {index for part in commit.parts for index in part.clipped}:
+        for index, parts in Counter(index for part in commit.parts for index in part.clipped).items():
             peer = commit.contributors[index]
-            if commit.step >= self._told_of_clipping.get(peer, 0):
+            # One reducer's word is not enough.
+            if 2 * parts > len(commit.parts) and commit.step >= self._told_of_clipping.get(peer, 0):
                 self._told_of_clipping = {p: at for p, at in self._told_of_clipping.items() if at > commit.step}
                 self._told_of_clipping[peer] = commit.step + _STEPS_BETWEEN_CLIP_NOTICES
                 logger.info("Step %d: reducers clipped the work of %s", commit.step, peer)
@@ -82,6 +84,6 @@ class Judging:
         weight = f", and its work has {record.trust:.0%} of its weight" if record.trust < 1 else ""
         text = f"a validator rejected this peer's work at {record.reason}. Its score is {record.score:.2f}{weight}"
         yield Tell(peer, Notice(text=text))
-        if record.is_ruined and peer != self._context.manifest.founder and gate.admits(peer):
+        if record.is_ruined and peer != self._context.manifest.founder:
             reason = f"its work was rejected {record.failed} time{'s' * (record.failed > 1)}, lastly at {record.reason}"
             gate.amend(Entries(rulings=(gate.register.ruling(peer, True, reason),)))

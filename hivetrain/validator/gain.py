@@ -17,9 +17,9 @@ from hivetrain.validator.workbench import Workbench
 
 # Of the outer step. A whole one can overshoot for a single peer.
 _STEP = 0.2
-_FIRST_BATCHES, _MOST_SAMPLES, _LARGEST_BATCH = 8, 2048, 8
+_FIRST_BATCHES, _MOST_SAMPLES, _LARGEST_BATCH = 10, 2048, 8
 # In standard errors.
-_CLEAR, _BEYOND_DOUBT = 2.0, 3.5
+_NONE, _CLEAR, _BEYOND_DOUBT = 1.5, 2.5, 3.5
 # The standard error of a median, over that of a mean.
 _MEDIAN_ERROR = 1.25
 _KEPT, _USUAL = 0.7, 0.7
@@ -65,7 +65,7 @@ class LossGain:
             return Result("wrong", f"its update does not lower the loss on its own batches ({-gains.own:+.2g})")
         # A peer with far less work than the others sends mostly what it has saved up from earlier batches.
         is_small = 2 * share.samples < statistics.median(each.samples for each in case.entry.commit.shares)
-        if others_show and gains.is_exhaustive and not is_small:
+        if others_show and gains.advantage < _NONE and gains.is_exhaustive and not is_small:
             return Result(
                 "weak", f"its update helps its own batches ({gains.own:.2g}) no more than others ({gains.other:.2g})"
             )

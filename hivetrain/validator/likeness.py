@@ -20,17 +20,18 @@ def find_twins(codec: Codec, payloads: Mapping[str, Payload], count: int) -> dic
     if len(peers := list(payloads)) < 2:
         return {}
     start = random.SystemRandom().randrange(max(1, count - _VALUES_COMPARED))
+    is_sparse = isinstance(codec, SparseCodec)
     whole = torch.empty(count, dtype=torch.float32, device="cpu")
     rows = whole.new_empty(len(peers), min(count, _VALUES_COMPARED))
     for row, payload in zip(rows, payloads.values(), strict=True):
         codec.decode(payload, whole)
         window = whole[start : start + len(row)]
-        row.copy_(window != 0 if isinstance(codec, SparseCodec) else window / window.abs().max().clamp(min=1e-30))
+        row.copy_(window != 0 if is_sparse else window / window.abs().max().clamp(min=1e-30))
     rows = torch.nn.functional.normalize(rows)
     likeness = (rows @ rows.T).fill_diagonal_(torch.nan)
     least = _LEAST_AMONG_FEW
     if len(peers) >= _FEWEST_TO_STAND_OUT_AMONG:
-        least = max(_LEAST_LIKENESS, (1 + float(likeness.nanmedian())) / 2)
+        least = max(_LEAST_LIKENESS, 1 - (1 - float(likeness.nanmedian())) / (1.5 if is_sparse else 8))
     nearest = likeness.nan_to_num_(-1).max(dim=1)
     pairs = zip(peers, nearest.values.tolist(), nearest.indices.tolist(), strict=True)
     return {peer: peers[other] for peer, value, other in pairs if value >= least}

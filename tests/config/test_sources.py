@@ -4,7 +4,8 @@ from pathlib import Path
 import pytest
 
 from arguments import CoordinatorArguments, TrainerArguments, parse_arguments
-from hivetrain.config.arguments import DemoArguments, PrepareArguments
+from hivetrain.cli.commands import _COMMANDS
+from hivetrain.config.arguments import DemoArguments
 from hivetrain.errors import ConfigError
 
 ROOT = Path(__file__).parents[2]
@@ -178,8 +179,4 @@ def test_the_demos_default_is_the_tiny_config():
 
 def test_every_setting_is_documented():
     documented = set(re.findall(r"`(\w+)`", (ROOT / "docs/settings.md").read_text()))
-    assert {
-        *DemoArguments.model_fields,
-        *TrainerArguments.model_fields,
-        *PrepareArguments.model_fields,
-    } - documented == set()
+    assert {name for command, _ in _COMMANDS.values() for name in command.model_fields} - documented == set()

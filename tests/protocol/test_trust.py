@@ -1,0 +1,115 @@
+"""Records, and what the leader makes of them and of its members' claims."""
+
+from types import SimpleNamespace
+
+import pytest
+
+from hivetrain.config.run import RunSettings
+from hivetrain.errors import ProtocolError
+from hivetrain.protocol.commit import Share
+from hivetrain.protocol.ledger import Ledger
+from hivetrain.protocol.verdicts import Attendance, Report, TrackRecord, Verdict
+from hivetrain.protocol.wariness import NormWatch, Wariness, believable, require_new_samples
+
+
+def after(*findings):
+    record = TrackRecord()
+    for step, finding in enumerate(findings, 1):
+        record = record.after(Verdict(peer="a", finding=finding, reason="why"), step, samples=10 * step)
+    return record
+
+
+def share(samples, positions=None):
+    positions = ((0, samples),) if positions is None else positions
+    return Share(peer="a", samples=samples, weight=1, loss=None, positions=positions, base_step=0)
+
+
+@pytest.mark.parametrize(("finding", "strikes"), [("forged", 1), ("wrong", 3), ("weak", 7)])
+def test_a_bad_record_lowers_the_weight_and_then_ruins(finding, strikes):
+    records = [after(*["passed"] * 20, *[finding] * count) for count in range(strikes + 1)]
+    assert [record.is_ruined for record in records] == [False] * strikes + [True]
+    assert records[-1].trust < 0.02 and (strikes == 1 or records[-2].trust < 0.1)
+    assert records[-1].reason == f"step {20 + strikes}: why"
+
+
+def test_one_doubtful_check_costs_no_weight_and_only_its_own_samples():
+    assert after("weak").trust == 1
+    record = after("passed", "passed", "weak", "passed")
+    assert (record.verified, record.judged, record.passed, record.failed) == (30, 40, 3, 1)
+
+
+def test_absence_lowers_the_score_and_never_the_weight():
+    record = best = after(*["passed"] * 5)
+    for step in range(30):
+        away = Attendance(present=False, in_sync=False, took_part=False)
+        record = record.after(Verdict(peer="a", attendance=away), 10 + step, 50)
+    assert record.missed == 30 and record.score < 0.6 * best.score
+    assert (record.trust, record.is_ruined, record.verified) == (1, False, best.verified)
+    back = record.after(Verdict(peer="a", attendance=Attendance(present=True, in_sync=True, took_part=True)), 50, 50)
+    assert back.missed == 0
+
+
+def test_a_report_counts_once_and_a_commit_that_is_taken_back_takes_its_ratings_along():
+    ledger = Ledger({"a": (40, 40)})
+    report = Report(step=3, commit_hash=bytes(32), verdicts=(Verdict(peer="a", finding="passed"),))
+    commit = SimpleNamespace(shares=(), samples=0, ratings=ledger.ratings([report, report]))
+    ledger.add(commit)
+    assert (ledger.account("a").record.passed, ledger.account("a").record.verified) == (1, 40)
+    assert ledger.ratings([report]) == ()
+    ledger.remove(commit)
+    assert ledger.account("a") == (40, 40, None)
+
+
+def wariness(records=(), **settings):
+    return Wariness(RunSettings(run_id="x", target_batch_size=80, **settings), "founder", dict(records).get)
+
+
+def test_only_named_peers_and_good_records_reduce_in_a_trusted_run():
+    good = after(*["passed"] * 3)
+    records = {"good": good, "new": after("passed"), "shy": good.after(Verdict(peer="a", withheld=True), 5, 0)}
+    records["bad"] = after("wrong")
+    peers = ["founder", "stranger", *records]
+    strict, lax = wariness(records, reducers="trusted"), wariness(records)
+    assert [peer for peer in peers if strict.may_reduce(peer, 10)] == ["founder", "good"]
+    assert [peer for peer in peers if not lax.may_reduce(peer, 10)] == ["shy", "bad"]
+    assert strict.may_reduce("shy", 25)
+
+
+def test_an_inflated_count_does_not_open_a_round_but_cannot_hold_one_up():
+    wary = wariness(max_peer_weight=2, min_contributors=5, averaging_timeout=60)
+    liars = {"x": 10**9, "y": 10**9}
+    assert not wary.fills_a_round(liars | dict.fromkeys("abc", 10), working=8, now=0)
+    assert wary.fills_a_round(liars | dict.fromkeys("abcd", 10), working=8, now=1)
+    assert not wary.fills_a_round(dict.fromkeys("abcd", 20), working=8, now=2)
+    assert wary.fills_a_round(dict.fromkeys("abcd", 20), working=5, now=2)
+    assert wary.fills_a_round(liars, working=8, now=61)
+    assert wariness().fills_a_round({"fast": 80}, working=8, now=0)
+
+
+def test_a_count_must_name_new_samples_and_is_cut_to_what_can_be_believed():
+    require_new_samples(share(6, ((4, 8), (10, 12))), 4)
+    for bad in (
+        share(4, ((3, 7),)),
+        share(4, ((4, 6), (5, 7))),
+        share(4, ((4, 7),)),
+        share(4, ()),
+        share(1, ((9, 8),)),
+    ):
+        with pytest.raises(ProtocolError):
+            require_new_samples(bad, 4)
+    shares = [share(8), share(500), share(2**39)]
+    for settings, most in [
+        ({"target_batch_size": 64}, [8, 500, 2**16]),
+        ({"target_batch_size": 64, "validators": "coordinator"}, [8, 256, 256]),
+        ({"window_seconds": 1, "validators": "coordinator"}, [8, 500, 128_000]),
+    ]:
+        assert [each.samples for each in believable(shares, RunSettings(run_id="x", **settings))] == most
+
+
+def test_a_part_is_unusual_beside_what_lay_at_its_place_however_the_rounds_were_cut():
+    watch, fine, coarse = NormWatch(), *(SimpleNamespace(part_values=size, dense=False) for size in (4096, 8192))
+    assert not watch.is_unusual(1, fine, 0, 1e9)
+    for part, norm in enumerate([3, 4, 0.1, 0.1]):
+        watch.note(1, fine, part, norm)
+    assert [watch.is_unusual(2, coarse, 0, norm) for norm in (14, 16)] == [False, True]
+    assert watch.is_unusual(2, coarse, 1, 1)

@@ -1,0 +1,153 @@
+"""Real peers, some of which misbehave, under the settings of configs/public.yaml."""
+
+import re
+
+import pytest
+
+from benchmarks.cheats import CHEATS, forging
+from benchmarks.league import League
+from benchmarks.strangers import DEFENDED
+from hivetrain.protocol.messages import Abstention, Attestation, GetInputs
+from tests.support.jobs import SMALL_LLAMA
+
+pytestmark = pytest.mark.timeout(300)
+
+# Wide enough for a part for each of three reducers, and for a peer's own batches to leave their mark.
+MODEL = SMALL_LLAMA | {"hidden_size": 64, "intermediate_size": 64}
+
+
+def league_of(folder, model=MODEL, **settings):
+    job = {"model": model, "sequence_length": 16, "learning_rate": 3e-3, "warmup_steps": 2, "adam_beta1": 0.6}
+    return League(folder, job, **(DEFENDED | {"max_grad_norm": 1, "checks_per_round": 4} | settings))
+
+
+def play_until(league, condition, rounds=30):
+    commits = []
+    while not condition():
+        assert len(commits) < rounds, [league.record_of(player) for player in league.players]
+        commits.append(league.play_round())
+    return commits
+
+
+def assert_unharmed(league, players):
+    for player in players:
+        record = league.record_of(player)
+        assert record.passed and record.trust == 1 and not league.is_banned(player), record
+
+
+@pytest.mark.parametrize(
+    ("strategy", "turns", "reasons"),
+    [
+        (
+            "gradients",
+            1,
+            {
+                "a hundredfold scale": "100 times the size",
+                "a flipped sign": "cosine -1.00",
+                "noise": "its gradient is",
+                "zeros": "0 times the size",
+                "an inflated count": "not that of its batches|times the size",
+                "replaying an old update": "not that of its batches|times the size",
+                "the wrong data": "not that of its batches",
+                "copying a neighbour": "a copy of that of Qm",
+                "NaN": "not finite",
+            },
+        ),
+        (
+            "sparse",
+            4,
+            {
+                "a hundredfold scale": "does not lower the loss",
+                "a flipped sign": "does not lower the loss",
+                "zeros": "does not lower the loss",
+                "the wrong data": "no more than others|does not lower",
+                "copying a neighbour": "a copy of that of Qm",
+            },
+        ),
+    ],
+    ids=["gradients", "sparse"],
+)
+def test_each_cheat_is_found_and_told_why(tmp_path, caplog, strategy, turns, reasons):
+    """One peer tries them all in turn, and mends its ways in between."""
+    with league_of(tmp_path, strategy=strategy, target_batch_size=16 * turns) as league:
+        *honest, cheater = (league.add(batch_size=4) for _ in range(4))
+        work = cheater.saved.replica.strategy.work
+        for name, reason in reasons.items():
+            play_until(league, lambda: league.record_of(cheater).is_good)
+            before = league.record_of(cheater)
+            CHEATS[name](league, cheater)
+            play_until(league, lambda: league.record_of(cheater).failed > before.failed)  # noqa: B023
+            assert re.search(reason, league.record_of(cheater).reason), (name, league.record_of(cheater))
+            assert league.record_of(cheater).score < min(league.record_of(player).score for player in honest)
+            vars(work).pop("encode", None)
+            vars(honest[0].saved.replica.strategy.work).pop("encode", None)
+            cheater.inflation, cheater.data_of = 1, None
+            league.play_round()
+        assert_unharmed(league, honest)
+        assert league.record_of(cheater).verified < cheater.participant.committed_samples
+    assert "The leader says: a validator rejected this peer's work at step" in caplog.text
+
+
+def test_a_cheat_loses_its_weight_and_then_its_place(tmp_path):
+    with league_of(tmp_path, target_batch_size=16) as league:
+        *honest, cheater = (league.add(batch_size=4) for _ in range(4))
+        CHEATS["a flipped sign"](league, cheater)
+        plans = []
+        honest[0].participant.membership.rounds.on_plan = plans.append
+        play_until(league, lambda: league.is_banned(cheater))
+        assert [plan.trust for plan in plans if plan.trust][-1] == {cheater.peer_id: 0.01}
+        assert cheater.peer_id not in {contact.peer for plan in plans for contact in plan.reducers}
+        assert "banned from the run: its work was rejected 3 times" in league.banned[cheater.peer_id]
+        assert cheater.peer_id not in league.play_round().contributors
+        assert league.record_of(cheater).verified == 0
+        assert_unharmed(league, honest)
+
+
+def test_reducers_that_forge_or_withhold_and_a_peer_that_signs_nothing(tmp_path):
+    with league_of(tmp_path, target_batch_size=16, reducers="all") as league:
+        honest, loud, quiet, shy = (league.add(batch_size=4) for _ in range(4))
+        league.play_round()
+        forging(1000)(league, loud)
+        (commit, *_) = play_until(league, lambda: league.is_banned(loud))
+        assert [doubt.reducer for doubt in commit.doubts] == [loud.peer_id]
+        assert all(part.hash != commit.doubts[0].hash for part in commit.parts)
+
+        forging(-1)(league, quiet)
+        play_until(league, lambda: league.is_banned(quiet), rounds=3)
+        assert all("not the mean of its signed inputs" in league.banned[each.peer_id] for each in (loud, quiet))
+
+        del shy.participant.context.peer.requests[GetInputs]
+        play_until(league, lambda: league.record_of(shy).lapses, rounds=3)
+        plans = []
+        honest.participant.membership.rounds.on_plan = plans.append
+        league.play_round()
+        assert [contact.peer for contact in plans[-1].reducers] == [honest.peer_id]
+
+        rounds, tell = shy.participant.membership.rounds, shy.participant.membership.tell_leader
+        plan_of = lambda: rounds.member.plan  # noqa: E731
+        rounds._tell_leader = lambda said: tell(
+            Abstention(round=plan_of().round) if type(said) is Attestation else said
+        )
+        play_until(league, lambda: league.record_of(shy).failed)
+        assert "no statement" in league.record_of(shy).reason
+        assert_unharmed(league, [honest])
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"compression": "int4"}, {"strategy": "diloco"}, {"strategy": "slices", "slice_fraction": 0.3}],
+    ids=["gradients", "diloco", "slices"],
+)
+def test_slow_stale_small_and_unlike_peers_keep_their_weight(tmp_path, settings):
+    model = MODEL | {"attention_dropout": 0.1}
+    with league_of(tmp_path, model, target_batch_size=24 if "compression" in settings else 64, **settings) as league:
+        league.add(batch_size=1, speed=0.5, client_mode=True)
+        league.add(batch_size=4, is_stale=True, speed=2)
+        league.add(batch_size=4, precision="bf16", salt=1)
+        league.add(batch_size=8)
+        commits = [league.play_round() for _ in range(12)]
+        assert_unharmed(league, league.players[1:])
+        assert league.record_of(league.players[0]).trust == 1
+        assert any(len({batches.step for batches in share.batches}) > 1 for c in commits for share in c.shares)
+        if "compression" in settings:
+            assert not any(league.record_of(player).failed for player in league.players)
