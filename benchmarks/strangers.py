@@ -1,10 +1,16 @@
 """Trials with misbehaving peers. A seat plays whole runs, each in its own process, one after another."""
 
 import contextlib
+import gc
 import logging
 import os
 import shutil
+import statistics
+import sys
 import tempfile
+import threading
+import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -43,45 +49,83 @@ UNLIKE_PEERS: list[dict[str, Any]] = [
 
 def play_all(seat: Seat, runs: list[dict[str, Any]], claims: str, **shared: Any) -> Report:
     """Each seat takes the next run that no other has."""
-    logging.getLogger("hivetrain").setLevel(logging.ERROR)
     reports = {}
     for index, run in enumerate(runs):
         with contextlib.suppress(FileExistsError):
             os.mkdir(Path(claims, str(index)))
             reports[str(index)] = play(**shared, **run)
+            # A row takes many minutes.
+            print(run, reports[str(index)], file=sys.stderr, flush=True)
     return reports
 
 
-def play(
+@contextlib.contextmanager
+def _league(
     data: str,
     keys: str,
     strategy: str,
     rounds: int,
     defended: bool,
-    cheat: str | None = None,
-    onset: int = 0,
     peers: int | list[dict[str, Any]] = PEERS,
     seed: int = 0,
-) -> Report:
-    """The last two peers are honest until round `onset`, so that they have a good record to spend."""
-    turns, recipe, settings = STRATEGIES[strategy]
+    batch_size: int = BATCH,
+    turns: int | None = None,
+    changes: dict[str, Any] | None = None,
+) -> Iterator[League]:
+    usual_turns, recipe, settings = STRATEGIES[strategy]
     job = {"model": MODELS["reference"], "data": data, "seed": seed, "adam_beta2": 0.95, "weight_decay": 0.1, **recipe}
     settings = settings | (DEFENDED if defended else UNDEFENDED) | {"strategy": strategy, "max_steps": rounds}
-    settings |= {"target_batch_size": PEERS * BATCH * turns, "max_grad_norm": MAX_GRAD_NORM}
+    settings |= {"target_batch_size": PEERS * batch_size * (turns or usual_turns), "max_grad_norm": MAX_GRAD_NORM}
+    logging.getLogger("hivetrain").setLevel(logging.ERROR)
+    gc.set_threshold(50_000)
     with tempfile.TemporaryDirectory() as folder:
         # A peer's batches follow from its identity, so every run has the same ones.
         shutil.copytree(keys, folder, dirs_exist_ok=True)
-        with League(Path(folder), job, **settings) as league:
+        with League(Path(folder), job, **settings | (changes or {})) as league:
             for habits in [{}] * peers if isinstance(peers, int) else peers:
-                league.add(**{"batch_size": BATCH, **habits})
-            report = _play_out(league, rounds, cheat, onset)
-            return report | {"loss": league.task.held_out_loss(league.saved.model, max_samples=None)}
+                league.add(**{"batch_size": batch_size, **habits})
+            yield league
+
+
+def play(rounds: int, cheat: str | None = None, onset: int = 0, **arguments: Any) -> Report:
+    """The last two peers are honest until round `onset`, so that they have a good record to spend."""
+    with _league(rounds=rounds, **arguments) as league:
+        report = _play_out(league, rounds, cheat, onset)
+        return report | {"loss": league.task.held_out_loss(league.saved.model, max_samples=None)}
+
+
+def time_both(seat: Seat, rounds: int, **arguments: Any) -> Report:
+    """A defended run and an undefended one play a round each in turn. The time is that of all their peers' work.
+
+    Handing inputs to the validator counts as the peers'; only its own threads' time is its own.
+    """
+    # All reduce from the start, as they would once they had their records.
+    defended = _league(rounds=1000, defended=True, changes={"reducers": "all"}, **arguments)
+    with defended as ours, _league(rounds=1000, defended=False, **arguments) as bare:
+        for league in (ours, bare):
+            league.play_round()
+        seconds = []
+        for _ in range(rounds):
+            before, started = _validators_seconds(), time.perf_counter()
+            ours.play_round()
+            middle, validator = time.perf_counter(), _validators_seconds() - before
+            bare.play_round()
+            seconds.append((middle - started - validator, validator, time.perf_counter() - middle))
+    return dict(
+        zip(("peers", "validator", "undefended"), map(statistics.median, zip(*seconds, strict=True)), strict=True)
+    )
+
+
+def _validators_seconds() -> float:
+    threads = (thread for thread in threading.enumerate() if thread.name in ("hivetrain-clerk", "hivetrain-judge"))
+    return sum(time.clock_gettime(time.pthread_getcpuclockid(thread.ident or 0)) for thread in threads)
 
 
 def _play_out(league: League, rounds: int, cheat: str | None, onset: int) -> Report:
     cheaters = league.players[-CHEATERS:] if cheat else []
     honest = [player for player in league.players if player not in cheaters]
-    last_level, banned_at, clipped, parts, doubts, least_trust = onset, {}, 0, 0, 0, 1.0
+    last_level, clipped, parts, doubts, least_trust = onset, 0, 0, 0, 1.0
+    banned_at: dict[str, int] = {}
     for step in range(1, rounds + 1):
         for player in cheaters if step == onset + 1 else ():
             CHEATS[str(cheat)](league, player)

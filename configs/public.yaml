@@ -3,8 +3,7 @@
 version: 1
 run_id: public
 
-# With `invite`, nobody can come back from a ban under a new identity.
-admission: open
+# It is open unless you add `admission: invite`, with which nobody can come back from a ban under a new identity.
 standbys: none
 validators: coordinator
 reducers: trusted

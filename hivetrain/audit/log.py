@@ -1,6 +1,6 @@
 """Audits the commit log: every signature and link, and that each peer's credit follows from it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import BinaryIO
 
@@ -21,8 +21,10 @@ class AuditError(CheckpointError):
 class LogAudit:
     """Read `entries` to the end. `ledger` and `head` are always as of the one that it gave last."""
 
-    def __init__(self, file: BinaryIO, manifest: Manifest, register: Register) -> None:
-        self._file, self._manifest, self._register = file, manifest, register
+    def __init__(self, file: BinaryIO, manifests: Sequence[Manifest], register: Register) -> None:
+        """The run's present manifest comes first."""
+        self._file, self._manifest, self._register = file, manifests[0], register
+        self._manifests = [each for each in manifests if each.genesis == self._manifest.genesis]
         self._name = Path(file.name).name
         try:
             self.origin, self._offset = read_origin(file)
@@ -34,20 +36,18 @@ class LogAudit:
         self._hashes = [self.head.hash]
 
     def _check_origin(self, origin: Origin) -> None:
-        is_from_nothing = origin == Origin(head=Head(step=0, hash=bytes.fromhex(self._manifest.genesis)), accounts={})
-        if not (origin.head.step or is_from_nothing):
+        genesis = Head(step=0, hash=bytes.fromhex(self._manifest.genesis))
+        is_later = origin.head.step and origin.head.hash != genesis.hash
+        if not is_later and origin != Origin(head=genesis, accounts={}):
             raise ProtocolError("it is not this run's")
 
     def entries(self) -> Iterator[Entry]:
-        # Standbys and validators may have changed. The founder vouches for all that comes before a commit of its own.
+        # A standby's folder may lack a manifest that was once in force. The founder vouches for what it builds on.
         unvouched: AuditError | None = None
         try:
             for entry, _ in read_entries(self._file, self.head, self._offset):
-                signer = entry.signed.signer.peer_id
-                if signer == self._manifest.founder:
-                    unvouched = None
-                elif not (unvouched or self._may_have_led(signer)):
-                    unvouched = AuditError(entry.commit.step, f"its signer, {signer}, may not lead the run")
+                is_founders = entry.signed.signer.peer_id == self._manifest.founder
+                unvouched = None if is_founders else unvouched or self._doubt_about_signers(entry)
                 self._check_credit(entry)
                 self.head = entry.head
                 self._hashes.append(entry.head.hash)
@@ -57,8 +57,16 @@ class LogAudit:
         if unvouched:
             raise unvouched
 
-    def _may_have_led(self, peer: str) -> bool:
-        manifest = self._manifest
+    def _doubt_about_signers(self, entry: Entry) -> AuditError | None:
+        signer = entry.signed.signer.peer_id
+        if not any(self._may_have_led(signer, manifest) for manifest in self._manifests):
+            return AuditError(entry.commit.step, f"its signer, {signer}, may not lead the run")
+        for reporter in (signed.signer.peer_id for signed in entry.commit.reports):
+            if not any(manifest.may_validate(reporter) for manifest in self._manifests):
+                return AuditError(entry.commit.step, f"it has a report from {reporter}, which is not a validator")
+        return None
+
+    def _may_have_led(self, peer: str, manifest: Manifest) -> bool:
         is_known = peer in manifest.named_peers or self._register.name_of(peer) is not None
         return manifest.may_lead(peer) and (is_known or manifest.settings.admission == "open")
 

@@ -8,14 +8,16 @@ from transformers.utils.logging import disable_progress_bar
 
 from hivetrain.audit.log import AuditError, LogAudit
 from hivetrain.audit.replaying import Replaying
-from hivetrain.checkpoints.header import HEADER_FILE, Checkpoint, open_checkpoint
+from hivetrain.checkpoints.header import HEADER_FILE, Checkpoint, digest_file, open_checkpoint
 from hivetrain.checkpoints.progress import lineage_of, mean_loss
 from hivetrain.config.arguments import AuditArguments
+from hivetrain.config.base import quote
 from hivetrain.coordinator.folder import RunFolder
 from hivetrain.coordinator.office import stored_run
 from hivetrain.display import table
 from hivetrain.errors import CheckpointError, ConfigError, MismatchError
 from hivetrain.protocol.commit import Entry, Update
+from hivetrain.protocol.ledger import Account, Ledger
 from hivetrain.protocol.register import Register
 from hivetrain.strategies import codec_for, partition_for
 from hivetrain.strategies.layout import part_sizes
@@ -31,7 +33,7 @@ class _Audit:
     def __init__(self, arguments: AuditArguments) -> None:
         self._folder = RunFolder(arguments.output_dir, run_id="")
         run = stored_run(self._folder)
-        self._manifest, self._state = run.manifest, StateFolder(self._folder.state_dir)
+        self._manifest, self._state = run.manifest, StateFolder(self._folder.state_dir, create=False)
         if arguments.founder not in (None, run.manifest.founder):
             raise AuditError(0, f"the run was founded by {run.manifest.founder}, not {arguments.founder}")
         self._register = Register(run.founder, run.manifest.genesis)
@@ -41,6 +43,8 @@ class _Audit:
         names = (re.fullmatch(r"step-([0-9]+)", path.name) for path in self._folder.checkpoints_dir.glob("*"))
         self._checkpoints = {int(name[1]): self._folder.checkpoints_dir / name[0] for name in names if name}
         self._updates = 0
+        self._last_missing: int | None = None
+        self._replayed: set[int] = set()
         self._losses: list[tuple[float | None, int]] = []
         self._notes: list[str] = []
         self._replaying: Replaying | None = None
@@ -55,7 +59,8 @@ class _Audit:
         except OSError as error:
             raise CheckpointError(f"cannot read {self._state.log_path} ({error.strerror}); restore it") from None
         with file:
-            log = LogAudit(file, self._manifest, self._register)
+            manifests = [self._manifest, *(run.manifest for run in self._state.earlier_runs)]
+            log = LogAudit(file, manifests, self._register)
             self._start(log)
             for entry in log.entries():
                 self._losses.append((entry.commit.loss, entry.commit.samples))
@@ -67,11 +72,15 @@ class _Audit:
             raise AuditError(
                 log.head.step + 1, f"the log ends before it, and there is a checkpoint of step {min(later)}"
             )
+        if log.head == log.origin.head and log.head.step:
+            raise AuditError(log.head.step, "the log starts there and has no commit, so nothing in it is signed")
+        _check_data(self._folder.files_dir)
         return self._summary(log)
 
     def _start(self, log: LogAudit) -> None:
         if log.head.step:
-            self._notes.append(f"The log starts after step {log.head.step}; earlier totals are taken as given")
+            for step in (step for step in sorted(self._checkpoints) if step < log.head.step):
+                _open(self._checkpoints[step], step)
             self._meet_checkpoint(log, rollbacks=None)
         elif self._replaying is not None and self._state.has_update(1):
             try:
@@ -84,6 +93,7 @@ class _Audit:
         try:
             size = path.stat().st_size
         except FileNotFoundError:
+            self._last_missing = entry.commit.step
             return None
         if size != sum(sizes) or (update := self._state.read_update(entry, sizes)) is None:
             raise AuditError(entry.commit.step, f"{path} is not the update that was committed")
@@ -132,21 +142,41 @@ class _Audit:
             self._replaying = None
             return
         if since is None:
-            self._notes.append(f"Checkpoint {step} matches its hashes; the updates that lead to it are not kept")
+            lacking = f"the update of step {self._last_missing}" if self._last_missing else "the state before it"
+            self._notes.append(f"Checkpoint {step} matches its hashes, and cannot be replayed without {lacking}")
         else:
+            self._replayed.add(step)
             self._notes.append(f"Checkpoint {step} is what the updates since step {since} lead to")
 
     def _summary(self, log: LogAudit) -> list[str]:
         first, ranked = log.origin.head.step, sorted(log.ledger.accounts.items(), key=lambda each: -each[1].samples)
-        rows = [(peer, f"{each.samples:,}", f"{each.record.verified if each.record else 0:,}") for peer, each in ranked]
+        before = Ledger(log.origin.accounts)
+        # Only what the signed commits show.
+        counts = ((peer, _credit(each), _credit(before.account(peer))) for peer, each in ranked)
+        rows = [(peer, *(f"{new - old:,}" for new, old in zip(*both, strict=True))) for peer, *both in counts]
+        limits = [f"; it covers nothing up to step {first}, whose credit is left out"] * bool(first)
+        if self._checkpoints and max(self._checkpoints) not in self._replayed:
+            limits.append("; the newest checkpoint's weights were not replayed")
         return [
             f"Founder: {self._manifest.founder}",
             f"{log.head.step - first:,} commits and {log.reports:,} reports are signed, and each follows the last",
             f"{self._updates:,} kept updates match their commits",
             *self._notes,
             table(("peer", "samples", "verified"), rows),
-            f"The audit passed, up to step {log.head.step} with hash {log.head.hash.hex()}",
+            f"The audit passed, up to step {log.head.step} with hash {log.head.hash.hex()}{''.join(limits)}",
         ]
+
+
+def _credit(account: Account) -> tuple[int, int]:
+    return account.samples, account.record.verified if account.record else 0
+
+
+def _check_data(folder: Path) -> None:
+    """Each is named by its hash, but for the notes that are named by their sources'."""
+    for path in sorted(folder.glob("*")):
+        named = re.search(r"(?:^|-)([0-9a-f]{32,64})(?:\.|$)", path.name)
+        if named and not path.name.startswith("made-from-") and not digest_file(path).blake3.startswith(named[1]):
+            raise AuditError(0, f"{path} does not match the hash in its name")
 
 
 def _open(path: Path, step: int) -> Checkpoint:
@@ -154,6 +184,9 @@ def _open(path: Path, step: int) -> Checkpoint:
         checkpoint = open_checkpoint(path)
     except CheckpointError as error:
         raise AuditError(step, str(error)) from None
+    found = {each.relative_to(path).as_posix() for each in path.rglob("[!.]*") if each.is_file()}
+    if extra := found - set(checkpoint.file_names):
+        raise AuditError(step, f"{path} holds {quote(min(extra))}, which its header does not list")
     # Nothing signs the header, so a byte that changes no value would otherwise pass.
     if (path / HEADER_FILE).read_text(encoding="utf-8") != checkpoint.header.model_dump_json(indent=2) + "\n":
         raise AuditError(step, f"{path / HEADER_FILE} is not as it was written")

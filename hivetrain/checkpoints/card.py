@@ -22,8 +22,9 @@ def model_card(progress: Progress, file_names: Collection[str]) -> str:
     metadata = {"library_name": library, "tags": ["hivetrain"], METADATA_KEY: card_stamp(progress)}
     total = sum(progress.contributors.values())
     verified = {peer: record.verified for peer, record in progress.records.items()}
-    # A claim that no validator has vouched for earns no place.
-    credit = verified if progress.records else progress.contributors
+    # A claim that no validator has vouched for earns no place, and neither does a cheat's earlier work.
+    earned = {peer: record.verified for peer, record in progress.records.items() if not record.is_ruined}
+    credit = earned if verified else progress.contributors
     contributors = (entry for entry in progress.contributors.items() if entry[1] or entry[0] not in verified)
     ranked = sorted(contributors, key=lambda entry: (-credit.get(entry[0], 0), entry[0]))
     loss = "not reported" if progress.loss is None else f"{progress.loss:.4f}"

@@ -59,6 +59,8 @@ def read_flags(command: type[Arguments], argv: Sequence[str], ignored: Iterable[
     entries = [Entry(name, value, f"--{name}") for name, value in vars(given).items()]
     if unknown and command.positional is not None:
         entries.append(Entry(command.positional, unknown.pop(0), "RUN_DIR"))
+    if unknown and command.positional is not None:
+        raise ConfigError(f"{quote(unknown[0])} follows no flag; give one folder, and see --help")
     if unknown:
         flag = "--config" if unknown[0].endswith((".yaml", ".yml")) else "--initial_peers"
         flag = "--invite" if unknown[0] != without_tokens(unknown[0]) else flag

@@ -52,6 +52,6 @@ class TrustSettings(Settings):
     def _check_admission(self) -> Self:
         if self.admission == "listed" and not self.allowed_peers:
             raise ValueError("admission is listed, and nobody is; give their peer ids as allowed_peers")
-        if self.admission == "open" and self.allowed_peers:
+        if self.admission == "open" and self.allowed_peers and "admission" in self.model_fields_set:
             raise ValueError("allowed_peers keeps nobody out of an open run; set admission to listed, or to invite")
         return self

@@ -1,7 +1,9 @@
 """`--monitor_only`: reports a run that this process does not lead, from the DHT's records alone."""
 
+import contextlib
 import logging
 import time
+from collections.abc import Sequence
 
 from hivetrain.config.arguments import CoordinatorArguments
 from hivetrain.coordinator.aggregator import StepAggregator
@@ -9,7 +11,12 @@ from hivetrain.coordinator.folder import RunFolder
 from hivetrain.coordinator.reporter import Reporter
 from hivetrain.coordinator.signals import DeferredStop
 from hivetrain.coordinator.step_metrics import StepMetrics
+from hivetrain.errors import NetworkError, ProtocolError
+from hivetrain.network.node import NotServedError
+from hivetrain.protocol.messages import Amendment, Contact, Describe, Description, GetRegister
+from hivetrain.swarm.discovery import first_to_answer
 from hivetrain.swarm.peer import Peer
+from hivetrain.swarm.requests import ask
 
 logger = logging.getLogger(__name__)
 
@@ -18,7 +25,7 @@ def monitor_run(arguments: CoordinatorArguments, folder: RunFolder) -> None:
     if arguments.hub_repo or arguments.repo_path:
         logger.warning("--monitor_only holds no model, so hub_repo and repo_path have no effect")
     with Peer(folder.at_same_address(arguments.peer_settings())) as peer:
-        if arguments.invite or arguments.founder:
+        if arguments.invite or arguments.founder or _meets_a_run(peer):
             peer.find_run(arguments.run_id)
         board = peer.open_metrics(arguments.run_id)
         folder.remember(peer.listen_maddrs)
@@ -28,6 +35,7 @@ def monitor_run(arguments: CoordinatorArguments, folder: RunFolder) -> None:
             had_records = True
             try:
                 while arguments.max_steps is None or aggregator.last_step < arguments.max_steps:
+                    _refresh_register(peer)
                     reading = board.read()
                     if had_records and not reading:
                         logger.info("No peer publishes metrics for this run now; if that lasts, check --run_id")
@@ -42,3 +50,29 @@ def monitor_run(arguments: CoordinatorArguments, folder: RunFolder) -> None:
 def _report(reporter: Reporter, steps: list[StepMetrics]) -> None:
     for metrics in steps:
         reporter.report(metrics)
+
+
+def _meets_a_run(peer: Peer) -> bool:
+    """False for a stock hivemind peer, which has no manifest and admits everyone."""
+
+    async def has_manifest(contact: Contact) -> bool:
+        try:
+            async with ask(peer.node, contact, Describe()) as stream:
+                return (await stream.expect(Description))[0].manifest is not None
+        except NotServedError:
+            return False
+
+    return peer.runtime.run(first_to_answer(peer.known_peers(), has_manifest, peer.settings.join_timeout))
+
+
+def _refresh_register(peer: Peer) -> None:
+    """Members are told of each change, and a monitor has to ask."""
+
+    async def refresh(leaders: Sequence[Contact]) -> None:
+        for leader in leaders:
+            with contextlib.suppress(NetworkError, ProtocolError):
+                async with ask(peer.node, leader, GetRegister()) as stream:
+                    return peer.gate.amend((await stream.expect(Amendment))[0].entries, overrule=True)
+
+    if peer.run is not None and peer.gate.is_closed:
+        peer.runtime.run(refresh([leader for leader in peer.run.leaders if peer.gate.admits(leader.peer)]))

@@ -49,7 +49,7 @@ class Office(NamedTuple):
 
 
 def stored_run(folder: RunFolder) -> Run:
-    if not (folder.state_dir / "run.json").exists() or (run := StateFolder(folder.state_dir).read_run()) is None:
+    if (run := StateFolder(folder.state_dir, create=False).read_run()) is None:
         raise ConfigError(f"{folder.path} holds no run; pass the coordinator's --output_dir")
     return run
 

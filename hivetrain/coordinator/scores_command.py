@@ -57,8 +57,7 @@ def _cells(row: Standing) -> list[str]:
 
 
 def _from_folder(folder: RunFolder) -> tuple[Run, AccountsAt, Entries]:
-    run, state = stored_run(folder), StateFolder(folder.state_dir)
-    step = None
+    run, state = stored_run(folder), StateFolder(folder.state_dir, create=False)
     try:
         with state.log_path.open("rb") as file:
             origin, offset = read_origin(file)
@@ -67,9 +66,9 @@ def _from_folder(folder: RunFolder) -> tuple[Run, AccountsAt, Entries]:
                 ledger.add(entry.commit)
                 step = entry.commit.step
     except (OSError, ProtocolError) as error:
-        if step is None:
-            raise CheckpointError(f"cannot read {state.log_path} ({error}); restore it") from None
-        logger.warning("%s cannot be read beyond step %d; `hivetrain audit` says why", state.log_path, step)
+        raise CheckpointError(
+            f"cannot read all of {state.log_path} ({error}); `hivetrain audit` names the step"
+        ) from None
     return run, AccountsAt(step=step, accounts=ledger.accounts), state.read_register()
 
 

@@ -25,7 +25,8 @@ class Standing(NamedTuple):
 
 def standings(accounts: Mapping[str, Account], register: Register, weigh_by: str) -> list[Standing]:
     """The best first. The weights sum to 1, unless nobody has earned any."""
-    banned = {ruling.subject for ruling in register.whole().rulings if ruling.bars and ruling.subject.startswith("Qm")}
+    barred = {ruling.subject for ruling in register.whole().rulings if ruling.bars}
+    banned = barred - {key.hex() for key in register.invitations}
     rows = [_standing(peer, accounts.get(peer, Account()), register, weigh_by) for peer in accounts.keys() | banned]
     total = sum(row.weight for row in rows) or 1.0
     rows.sort(key=lambda row: (-row.weight, -(row.score or 0), -row.samples, row.peer))

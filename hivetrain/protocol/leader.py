@@ -68,6 +68,7 @@ class _Round:
     told_enough: bool = False
     timings: dict[str, tuple[int, ...]] = field(default_factory=dict)
     dropped: set[str] = field(default_factory=set)
+    abstainers: set[str] = field(default_factory=set)
     failed_reducers: set[str] = field(default_factory=set)
     held: dict[int, PartRecord] = field(default_factory=dict)
 
@@ -172,8 +173,9 @@ class Leader:
         if self._deposits.awaits(peer, round_number):
             self._deposits.cancel([peer])
             return []
-        if self._current(round_number) is None:
+        if (current := self._current(round_number)) is None:
             return []
+        current.abstainers.add(peer)
         return self._drop(now, contributor=peer) + self._advance(now)
 
     def reducer_failed(self, reducer: str, round_number: int, why: str, now: float) -> list[Action]:
@@ -357,8 +359,10 @@ class Leader:
             return self._abandon(current, now)
         actions: list[Action] = []
         refused = {index for record in parts for index in record.refused}
+        # One that has nothing to give sends no part, so these have got into the mean without answering for it.
+        evaders = current.abstainers.intersection(present, self.roster.seats) - set(current.deposited)
         for index, peer in enumerate(current.contributors):
-            if peer not in current.dropped and (index in somewhere or peer in unsigned):
+            if peer in evaders or (peer not in current.dropped and (index in somewhere or peer in unsigned)):
                 actions.append(self._bench(peer, now, was_refused=index in refused))
         actions += self._bench_the_slow(current, now)
         self._round = None

@@ -34,8 +34,9 @@ class Ledger:
             for verdict in report.verdicts:
                 account = self.account(verdict.peer)
                 record = records.get(verdict.peer) or account.record or TrackRecord()
-                if record.heeds(verdict, report.step):
-                    records[verdict.peer] = record.after(verdict, report.step, account.samples)
+                total = min(verdict.total_samples, account.samples)
+                if (new := record.after(verdict.model_copy(update={"total_samples": total}), report.step)) != record:
+                    records[verdict.peer] = new
         return tuple(Rating(peer=peer, before=self.account(peer).record, after=new) for peer, new in records.items())
 
     def add(self, commit: Commit) -> None:

@@ -39,6 +39,8 @@ class Refusal(Message):
     reason: Text
     # Whether asking again at once is pointless.
     final: bool = False
+    # Whether it is the asker that is refused, whatever it asks.
+    shuts_out: Annotated[bool, IfAny] = False
 
 
 class Amendment(Message):

@@ -6,16 +6,19 @@ from pydantic import Field
 
 from hivetrain.protocol.wire import Count, Digest, IfAny, PeerId, Record
 
-Finding = Literal["passed", "weak", "wrong", "forged"]
+# A void check settled nothing. It earns no credit, so that a cheat gains nothing by bringing one about.
+Finding = Literal["passed", "void", "weak", "wrong", "forged"]
 Reason = Annotated[str, Field(max_length=300), IfAny]
 Fraction = Annotated[float, Field(ge=0, le=1)]
 
 # These are part of the log's format, since an audit applies them again.
-_KEPT: dict[Finding, float] = {"passed": 0.75, "weak": 0.75, "wrong": 0.5, "forged": 0.0}
+_KEPT: dict[Finding, float] = {"passed": 0.75, "void": 1.0, "weak": 0.75, "wrong": 0.5, "forged": 0.0}
 _ATTENDANCE_KEPT = 0.8
 _GOOD, _FULL_WEIGHT, _NO_WEIGHT, _RUINED = 0.85, 0.5, 0.25, 0.15
 _LEAST_TRUST = 0.01
 _FIRST_REST_STEPS = 20
+# A passed check vouches for no step in which the peer claimed more than this many times as much.
+_VOUCHED_MULTIPLE = 2
 _MOST_MISSES_COUNTED = 10
 
 
@@ -27,16 +30,19 @@ class Attendance(Record):
 
 class Verdict(Record):
     peer: PeerId
-    # None if its work was not checked, or the check settled nothing.
+    # None if its work was not checked.
     finding: Annotated[Finding | None, IfAny] = None
     reason: Reason = ""
+    # With a finding: its samples in that step, and in the whole run until then.
+    samples: Annotated[Count, IfAny] = 0
+    total_samples: Annotated[Count, IfAny] = 0
     # As a reducer, it did not hand over its inputs.
     withheld: Annotated[bool, IfAny] = False
     attendance: Annotated[Attendance | None, IfAny] = None
 
     @property
     def has_failed(self) -> bool:
-        return self.finding not in (None, "passed")
+        return self.finding not in (None, "passed", "void")
 
 
 class Report(Record):
@@ -59,10 +65,10 @@ class TrackRecord(Record):
     # Its samples up to its last finding, and those among them that a passed check has vouched for.
     judged: Annotated[Count, IfAny] = 0
     verified: Annotated[Count, IfAny] = 0
-    # How often it has withheld its inputs, and the step until which it therefore does not reduce.
+    # How often it has withheld its inputs.
     lapses: Annotated[Count, IfAny] = 0
-    rests_until: Annotated[Count, IfAny] = 0
-    # The steps of its last finding and of its last other verdict. None of that kind about those steps counts again.
+    # The steps of its last lapse, finding and roll call. No verdict of that kind about those steps counts again.
+    lapsed_at: Annotated[Count, IfAny] = 0
     found_at: Annotated[Count, IfAny] = 0
     called_at: Annotated[Count, IfAny] = 0
     # Why its work was last rejected.
@@ -90,27 +96,36 @@ class TrackRecord(Record):
     def is_given_up(self) -> bool:
         return self.missed >= _MOST_MISSES_COUNTED
 
-    def heeds(self, verdict: Verdict, step: int) -> bool:
-        return step > (self.found_at if verdict.finding else self.called_at)
+    @property
+    def rests_until(self) -> int:
+        """It does not reduce before this step."""
+        return self.lapses and self.lapsed_at + (_FIRST_REST_STEPS << min(self.lapses - 1, 20))
 
-    def after(self, verdict: Verdict, step: int, samples: int) -> "TrackRecord":
-        """`samples` are the peer's in the whole run. A finding settles all of them that no earlier one has."""
-        changes: dict[str, object] = {"found_at" if verdict.finding else "called_at": step}
-        if (seen := verdict.attendance) is not None:
-            changes["missed"] = 0 if seen.present else self.missed + 1
+    def after(self, verdict: Verdict, step: int) -> "TrackRecord":
+        changes: dict[str, object] = {}
+        if (seen := verdict.attendance) is not None and step > self.called_at:
+            changes |= {"called_at": step, "missed": 0 if seen.present else self.missed + 1}
             changes["presence"] = _moved(self.presence, seen.took_part, _ATTENDANCE_KEPT)
             changes["sync"] = _moved(self.sync, seen.in_sync, _ATTENDANCE_KEPT) if seen.present else self.sync
-        if verdict.withheld:
-            rest = _FIRST_REST_STEPS << min(self.lapses, 20)
-            changes |= {"missed": self.missed + 1, "lapses": self.lapses + 1, "rests_until": step + rest}
-        if verdict.finding is not None:
-            changes["quality"] = _moved(self.quality, not verdict.has_failed, _KEPT[verdict.finding])
-            changes["judged"] = max(samples, self.judged)
+        if verdict.withheld and step > self.lapsed_at and step >= self.rests_until:
+            changes |= {"lapsed_at": step, "missed": self.missed + 1, "lapses": self.lapses + 1}
+        # A forgery counts even if its report was overtaken.
+        if verdict.finding is not None and (step > self.found_at or (verdict.finding == "forged" and self.quality)):
+            changes |= self._found(verdict, verdict.finding, step)
+        return self.model_copy(update=changes)
+
+    def _found(self, verdict: Verdict, finding: Finding, step: int) -> dict[str, object]:
+        """A finding settles all the samples that no earlier one has."""
+        changes: dict[str, object] = {"found_at": max(step, self.found_at)}
+        changes["quality"] = _moved(self.quality, finding == "passed", _KEPT[finding])
+        changes["judged"] = max(verdict.total_samples, self.judged)
         if verdict.has_failed:
             changes |= {"failed": self.failed + 1, "reason": f"step {step}: {verdict.reason}"[:300]}
-        elif verdict.finding is not None:
-            changes |= {"passed": self.passed + 1, "verified": self.verified + max(0, samples - self.judged)}
-        return self.model_copy(update=changes)
+        elif finding == "passed":
+            most = _VOUCHED_MULTIPLE * verdict.samples * (step - self.found_at)
+            vouched = min(most, max(0, verdict.total_samples - self.judged))
+            changes |= {"passed": self.passed + 1, "verified": self.verified + vouched}
+        return changes
 
 
 def _moved(average: float, holds: bool, kept: float) -> float:

@@ -8,15 +8,14 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from hivetrain.config.run import RunSettings
 from hivetrain.errors import ProtocolError
 from hivetrain.protocol.commit import Share
-from hivetrain.protocol.partition import Cut
 from hivetrain.protocol.verdicts import TrackRecord
 
 RecordOf = Callable[[str], TrackRecord | None]
 
 # A member stops computing once it alone has filled a round, so only a giant micro-batch can pass the first of these.
 _MOST_ROUNDS_WORTH, _MOST_TYPICAL_SHARES = 4, 256
-_ALWAYS_BELIEVED_UNCHECKED = 2**16
-_ROUNDS_OF_NORMS, _DOUBTED_GROWTH = 8, 3.0
+_ALWAYS_BELIEVED, _NEVER_BELIEVED_IN_A_WINDOW = 2**16, 2**24
+_ROUNDS_OF_NORMS, _DOUBTED_GROWTH = 16, 3.0
 
 
 class Wariness:
@@ -71,8 +70,10 @@ def believable(shares: Sequence[Share], settings: RunSettings) -> tuple[Share, .
     if settings.target_batch_size is not None:
         most = _MOST_ROUNDS_WORTH * settings.target_batch_size
     else:
-        most = _MOST_TYPICAL_SHARES * statistics.median_low(share.samples for share in shares)
-    most = most if settings.is_validated else max(most, _ALWAYS_BELIEVED_UNCHECKED)
+        typical = statistics.median_low(share.samples for share in shares)
+        most = min(_MOST_TYPICAL_SHARES * typical, _NEVER_BELIEVED_IN_A_WINDOW)
+    if not (settings.is_validated and settings.target_batch_size):
+        most = max(most, _ALWAYS_BELIEVED)
     return tuple(share if share.samples <= most else share.model_copy(update={"samples": most}) for share in shares)
 
 
@@ -83,21 +84,24 @@ def capped_weights(weights: Sequence[float], multiple: float) -> list[float]:
 
 
 class NormWatch:
-    """Notices a reduced part that is far larger than those at its place have lately been."""
+    """Notices a reduced part that is far larger than those at its place have lately been.
+
+    It is for rounds that cover the same values. A median, so that a forger cannot raise the bar with each round.
+    """
 
     def __init__(self) -> None:
-        self._rounds: deque[tuple[int, int, bool, dict[int, float]]] = deque(maxlen=_ROUNDS_OF_NORMS + 1)
+        self._rounds: deque[tuple[int, int, dict[int, float]]] = deque(maxlen=_ROUNDS_OF_NORMS)
 
-    def is_unusual(self, round_number: int, cut: Cut, part: int, norm: float) -> bool:
-        start, stop = part * cut.part_values, (part + 1) * cut.part_values
+    def is_unusual(self, round_number: int, part_values: int, part: int, norm: float) -> bool:
+        start, stop = part * part_values, (part + 1) * part_values
         earlier = [
             math.hypot(*(norms.get(index, 0.0) for index in range(start // values, -(-stop // values))))
-            for number, values, dense, norms in self._rounds
-            if number != round_number and dense == cut.dense
+            for number, values, norms in self._rounds
+            if number != round_number
         ]
-        return bool(earlier) and norm > _DOUBTED_GROWTH * max(earlier)
+        return bool(earlier) and norm > _DOUBTED_GROWTH * statistics.median_high(earlier)
 
-    def note(self, round_number: int, cut: Cut, part: int, norm: float) -> None:
+    def note(self, round_number: int, part_values: int, part: int, norm: float) -> None:
         if not self._rounds or self._rounds[-1][0] != round_number:
-            self._rounds.append((round_number, cut.part_values, cut.dense, {}))
-        self._rounds[-1][3][part] = norm
+            self._rounds.append((round_number, part_values, {}))
+        self._rounds[-1][2][part] = norm

@@ -15,7 +15,10 @@ from hivetrain.protocol.wariness import capped_weights
 # With fewer, the median may be the liar's.
 _FEWEST_TO_CLIP = 3
 _CENTERING_STEPS = 8
-# Of the largest norm. Below it, distances taken from fp32 inner products are rounding.
+# Of the heaviest. It keeps every fraction, and the leeway that a small batch gets, within bounds.
+_LEAST_WEIGHT = 1e-6
+_MOST_LEEWAY = 32.0
+# Of the median norm. Below it, distances taken from fp32 inner products are rounding.
 _SMALLEST_RADIUS = 0.01
 
 
@@ -34,7 +37,9 @@ def defended_mean(
     count: int,
 ) -> Mean:
     """Of checked payloads. If no defence acts, it is their weighted mean to the bit."""
-    weights = capped_weights(claimed_weights, settings.max_peer_weight)
+    weights = capped_weights([max(weight, 1e-30) for weight in claimed_weights], settings.max_peer_weight)
+    least = _LEAST_WEIGHT * max(weights)
+    weights = [max(weight, least) for weight in weights]
     trusted = [weight * own for weight, own in zip(weights, trust, strict=True)]
     scales, clipped = [1.0] * len(payloads), set[int]()
     if settings.clipping != "none" and len(payloads) >= _FEWEST_TO_CLIP:
@@ -56,7 +61,7 @@ def _leeway(settings: RunSettings, weights: Sequence[float]) -> list[float]:
     """A mean gradient grows as its batch shrinks, and the progress of local steps grows with their number."""
     typical = statistics.median(weights)
     ratios = (weight / typical if settings.steps_locally else typical / weight for weight in weights)
-    return [settings.clip_factor * math.sqrt(min(max(1.0, ratio), 1e12)) for ratio in ratios]
+    return [settings.clip_factor * min(math.sqrt(max(1.0, ratio)), _MOST_LEEWAY) for ratio in ratios]
 
 
 def _can_compare(norms: Sequence[float]) -> bool:
@@ -75,15 +80,13 @@ def _median_scales(norms: Sequence[float], leeway: Sequence[float]) -> list[floa
 def _inner_products(
     codec: Codec, payloads: Sequence[memoryview], scales: Sequence[float], norms: Sequence[float], count: int
 ) -> np.ndarray:
-    """Of the scaled inputs, in units of the largest."""
+    """Of the scaled inputs, in units of the median norm."""
     rows = torch.empty(len(payloads), count, dtype=torch.float32, device="cpu")
     for payload, row in zip(payloads, rows, strict=True):
         codec.decode(payload, row)
     # Each is brought near 1 first, so that fp32 neither overflows nor flushes a small gradient to zero.
-    sizes = np.maximum(np.array(norms), 1e-30)
-    rows /= torch.from_numpy(sizes).float()[:, None]
-    sizes *= np.array(scales)
-    sizes /= sizes.max()
+    rows /= torch.tensor(norms, dtype=torch.float32, device="cpu").clamp_(min=1e-30)[:, None]
+    sizes = np.array(norms) * np.array(scales) / statistics.median_low(filter(None, norms))
     return np.asarray((rows @ rows.T).double().numpy() * np.outer(sizes, sizes))
 
 
@@ -94,12 +97,16 @@ def _centered_scales(products: np.ndarray, fractions: np.ndarray, leeway: np.nda
     """
     squares = products.diagonal()
     counted = squares > 0
-    apart = np.sqrt(np.maximum(squares[:, None] + squares - 2 * products, 0))
-    mixture = np.eye(len(squares))[np.where(counted, np.median(apart[:, counted], axis=1), np.inf).argmin()]
+    apart = np.sqrt(np.maximum(squares[:, None] + squares - 2 * products, 0))[:, counted]
+    # How far each is from the furthest of the nearest majority, itself included.
+    spreads = np.where(counted, np.sort(apart, axis=1)[:, apart.shape[1] // 2], np.inf)
+    mixture = np.eye(len(squares))[spreads.argmin()]
+    # Fixed, or it would grow as outliers drew the centre away. Two inputs lie root 2 times as far apart as from it.
+    radii = leeway * max(spreads.min() / math.sqrt(2), _SMALLEST_RADIUS)
     for _ in range(_CENTERING_STEPS):
         towards = products @ mixture
         distances = np.sqrt(np.maximum(squares - 2 * towards + mixture @ towards, 1e-30))
-        pulls = np.minimum(1, leeway * max(float(np.median(distances[counted])), _SMALLEST_RADIUS) / distances)
+        pulls = np.minimum(1, radii / distances)
         if pulls.min() == 1:
             return [1.0] * len(squares), set()
         mixture = mixture * (1 - fractions @ pulls) + fractions * pulls

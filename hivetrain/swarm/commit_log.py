@@ -112,6 +112,11 @@ class CommitLog:
             self._take_back(step, ledger)
         return ledger.accounts
 
+    def samples_at(self, peer: str, step: int) -> int:
+        with self._lock:
+            later = (share for entry in self.entries_after(step) for share in entry.commit.shares)
+            return max(0, self.ledger.account(peer).samples - sum(each.samples for each in later if each.peer == peer))
+
     def _take_back(self, step: int, ledger: Ledger) -> None:
         for later in range(self.head.step, step, -1):
             ledger.remove(self.entry_at(later).commit)

@@ -20,7 +20,7 @@ async def enrol(node: Node, token: Token, leader: Contact) -> Entries:
         async with ask(node, leader, Enrol(claim=token.claim(node.peer_id))) as stream:
             return (await stream.expect(Amendment))[0].entries
     except RefusedError as error:
-        if error.final:
+        if error.refusal.final:
             raise AdmissionError(str(error)) from None
         raise
 

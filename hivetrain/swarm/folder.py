@@ -27,7 +27,7 @@ _FREE_BYTES_TO_LEAVE = 1 << 30
 
 
 class StateFolder:
-    def __init__(self, path: Path, update_budget: int = UPDATE_BUDGET_BYTES) -> None:
+    def __init__(self, path: Path, update_budget: int = UPDATE_BUDGET_BYTES, create: bool = True) -> None:
         self.path = path
         self.book_path = path / "members.json"
         self._update_budget = update_budget
@@ -35,11 +35,14 @@ class StateFolder:
         self._register_path = path / "register.bin"
         self._updates = path / "updates"
         try:
-            self._updates.mkdir(parents=True, exist_ok=True)
+            if create:
+                self._updates.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise CheckpointError(f"cannot make {path} ({error.strerror}); choose another folder") from None
         kept = [file for file in self._updates.glob("*.bin") if file.stem.isdigit()]
         self._kept = deque(sorted(kept, key=lambda file: int(file.stem)))
+        # Manifests that named other leaders or validators, by which an audit judges the commits of their time.
+        self.earlier_runs: list[Run] = []
         self._stored = self._read()
 
     def read_run(self) -> Run | None:
@@ -52,7 +55,10 @@ class StateFolder:
 
     def write_manifest(self, signed: Signed) -> None:
         if self._stored is None or self._stored[0].signed != signed:
-            self._write(Run.open(signed, ()), self.read_term())
+            run = Run.open(signed, ())
+            if self._stored is not None and _roles(self._stored[0]) not in map(_roles, [run, *self.earlier_runs]):
+                self.earlier_runs.append(self._stored[0])
+            self._write(run, self.read_term())
 
     def write_term(self, term: Term) -> None:
         assert self._stored is not None
@@ -66,16 +72,15 @@ class StateFolder:
             stored = json.loads(path.read_bytes())
             if stored["version"] > FOLDER_VERSION:
                 raise CheckpointError(f"{path} has format {stored['version']}, which is too new; upgrade hivetrain")
-            signature, key = bytes.fromhex(stored["signature"]), bytes.fromhex(stored["founder_key"])
-            signed = Signed(body=stored["manifest"].encode(), signature=signature, key=key)
-            return Run.open(signed, ()), Term.model_validate(stored["term"])
+            key = bytes.fromhex(stored["founder_key"])
+            run, *self.earlier_runs = (_run_of(each, key) for each in [stored, *stored.get("earlier", ())])
+            return run, Term.model_validate(stored["term"])
         except (OSError, ValueError, LookupError, TypeError, AttributeError, ProtocolError):
             raise CheckpointError(f"{path} is damaged; restore it, or move it away") from None
 
     def _write(self, run: Run, term: Term) -> None:
-        signed = run.signed
-        fields = {"version": FOLDER_VERSION, "term": term.model_dump(), "manifest": signed.body.decode()}
-        fields |= {"signature": signed.signature.hex(), "founder_key": signed.key.hex()}
+        fields = {"version": FOLDER_VERSION, "term": term.model_dump(), **_fields_of(run)}
+        fields |= {"founder_key": run.signed.key.hex(), "earlier": [_fields_of(each) for each in self.earlier_runs]}
         try:
             replace_text(self.path / "run.json", json.dumps(fields))
         except OSError as error:
@@ -111,7 +116,7 @@ class StateFolder:
         return self._updates / f"{step}.bin"
 
     def keep_update(self, update: Update) -> None:
-        """Store the parts end to end. A torn file does no harm, since it is read back against the commit's hashes."""
+        """Store the parts end to end. It is not flushed, since it is read back against the commit's hashes."""
         while self._kept and int(self._kept[-1].stem) >= update.entry.commit.step:
             # Of a history that the run has left.
             self._kept.pop().unlink(missing_ok=True)
@@ -121,9 +126,9 @@ class StateFolder:
         try:
             # The checkpoints and the log need the space more.
             if shutil.disk_usage(self._updates).free > _FREE_BYTES_TO_LEAVE + update.size:
-                self._kept.append(path)
-                with path.open("wb") as file:
+                with (draft := self._updates / ".partial").open("wb") as file:
                     file.writelines(update.payloads)
+                self._kept.append(draft.replace(path))
         except OSError as error:
             logger.debug("Cannot keep %s: %s", path, error)
 
@@ -140,3 +145,16 @@ class StateFolder:
             return None
         whole = [digest(payload) for payload in payloads] == [part.hash for part in entry.commit.parts]
         return Update(entry, payloads) if whole else None
+
+
+def _fields_of(run: Run) -> dict[str, str]:
+    return {"manifest": run.signed.body.decode(), "signature": run.signed.signature.hex()}
+
+
+def _run_of(fields: dict[str, str], key: bytes) -> Run:
+    return Run.open(Signed(body=fields["manifest"].encode(), signature=bytes.fromhex(fields["signature"]), key=key), ())
+
+
+def _roles(run: Run) -> tuple[object, ...]:
+    settings = run.manifest.settings
+    return settings.standbys, settings.validators, settings.admission, settings.allowed_peers

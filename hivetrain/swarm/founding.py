@@ -1,5 +1,6 @@
 """Writes a new run's manifest, or checks a resumed one's against what is stored."""
 
+import logging
 import secrets
 from collections.abc import Iterator
 from typing import Any
@@ -9,6 +10,8 @@ from hivetrain.errors import MismatchError
 from hivetrain.protocol.manifest import FileRef, Manifest
 from hivetrain.swarm.replica import Replica
 
+logger = logging.getLogger(__name__)
+
 # Members that wait for a restarted leader follow a change to any other setting.
 _FIXED_SETTINGS = ("run_id", "strategy", "compression", "fragments", "top_k", "slice_fraction")
 
@@ -16,8 +19,16 @@ _FIXED_SETTINGS = ("run_id", "strategy", "compression", "fragments", "top_k", "s
 def with_defaults(settings: RunSettings, stored: RunSettings | None, trains: bool) -> RunSettings:
     """A restart that leaves out who may join or lead does not thereby open the run."""
     changes: dict[str, Any] = {}
-    if stored is not None and "admission" not in settings.model_fields_set:
-        changes = {"admission": stored.admission, "allowed_peers": stored.allowed_peers}
+    was_closed = stored is not None and stored.admission != "open"
+    if "admission" not in settings.model_fields_set:
+        if stored is not None and was_closed:
+            changes = {"admission": stored.admission, "allowed_peers": settings.allowed_peers or stored.allowed_peers}
+        elif settings.allowed_peers:
+            changes = {"admission": "listed"}
+    elif was_closed and settings.admission == "open":
+        logger.warning("This run was closed until now; if it should stay so, stop, and leave admission out")
+    if stored is not None and stored.is_validated and not settings.is_validated:
+        logger.warning("This run had a validator until now; without --validators, no more samples are verified")
     is_by_invitation = changes.get("admission", settings.admission) == "invite"
     if settings.standbys is None:
         default = ["all" if trains or is_by_invitation else "none"]

@@ -37,6 +37,10 @@ class Gate:
     def knows_a_run(self) -> bool:
         return self._run is not None
 
+    @property
+    def is_closed(self) -> bool:
+        return self._run is not None and self._run.manifest.settings.admission != "open"
+
     def follow(self, run: Run) -> None:
         if self._run is None or self._run.manifest.genesis != run.manifest.genesis:
             self.register = Register(run.founder, run.manifest.genesis)
@@ -58,7 +62,7 @@ class Gate:
                     while not self.admits(peer):
                         await self._changed.wait()
             objection = self.objection(peer)
-        return objection and Refusal(reason=objection.reason[:2000], final=objection.is_bar)
+        return objection and Refusal(reason=objection.reason[:2000], final=objection.is_bar, shuts_out=True)
 
     def amend(self, entries: Entries, overrule: bool = False) -> None:
         if news := self.register.merge(entries, overrule):

@@ -1,7 +1,7 @@
 """The leader's side of validation: it doubts odd results, takes reports into commits, and tells and bans peers."""
 
 import logging
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterator
 
 from hivetrain.errors import ProtocolError
@@ -32,22 +32,22 @@ class Judging:
     def __init__(self, context: RunContext) -> None:
         self._context = context
         self._reports: deque[tuple[Signed, Report]] = deque(maxlen=_REPORTS_WAITING)
-        self._norms = NormWatch()
+        self._norms: dict[tuple[bool, int], NormWatch] = defaultdict(NormWatch)
         self._told_of_clipping: dict[str, int] = {}
 
     def doubts(self, plan: Plan, reducer: str, reduced: Reduced, payload: Payload, count: int) -> bool:
         """A forged part would be applied before any validator saw it, so one that could do much harm is not taken."""
-        context = self._context
-        if not context.manifest.settings.is_validated or not payload.nbytes:
+        context, settings = self._context, self._context.manifest.settings
+        if not settings.is_validated or not payload.nbytes:
             return False
         norm = context.codec.norm(payload, count)
         expected = len(plan.contributors) - len(plan.dropped)
         is_thin = 2 * (len(plan.contributors) - len(set(reduced.absent))) <= expected and expected > 2
-        if reducer != context.peer.peer_id and (
-            is_thin or self._norms.is_unusual(plan.round, plan, reduced.part, norm)
-        ):
+        watch = self._norms[plan.dense, plan.parent.step % settings.fragments if settings.streams else 0]
+        seen = plan.round, plan.part_values, reduced.part, norm
+        if reducer != context.peer.peer_id and (is_thin or watch.is_unusual(*seen)):
             return True
-        self._norms.note(plan.round, plan, reduced.part, norm)
+        watch.note(*seen)
         return False
 
     def receive(self, key: PublicKey, signed: Signed) -> None:

@@ -170,7 +170,12 @@ class Peer:
             claim = gate.register.claims.get(token.key)
             if claim is None or claim.peer != self.peer_id or run.objection:
                 attempt = functools.partial(enrol, self.node, token)
-                gate.amend(await first_to_answer(run.leaders, attempt, self.settings.join_timeout))
+                try:
+                    gate.amend(await first_to_answer(run.leaders, attempt, self.settings.join_timeout))
+                except AdmissionError as error:
+                    if run.objection:
+                        raise
+                    logger.warning("This peer is admitted already, and its token is of no use: %s", error)
         elif enters and run.objection:
             raise AdmissionError(run.objection)
 
@@ -267,7 +272,7 @@ class Peer:
             stream.send(self._deputize(stream.peer, request))
         elif not isinstance(request, Enrol) and (refusal := await self.gate.refusal(stream.peer)) is not None:
             stream.send(refusal)
-        elif isinstance(request, GetFile) and (path := self.files.path_of(request.hash)) is not None:
+        elif isinstance(request, GetFile) and (path := self._shared_path(request.hash)) is not None:
             with contextlib.suppress(OSError):
                 await requests.send_file(stream, path, request.offset)
         elif isinstance(request, DialBack):
@@ -277,6 +282,10 @@ class Peer:
         else:
             stream.send(NOT_HERE)
         await stream.finish()
+
+    def _shared_path(self, file_hash: str) -> Path | None:
+        """Until it takes part in a closed run, a peer does not know who has been put out of it."""
+        return None if self.gate.is_closed and not self.handlers else self.files.path_of(file_hash)
 
     def _description(self, asker: str) -> Description:
         if self.run is None:

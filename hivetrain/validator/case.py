@@ -1,5 +1,6 @@
 """What a validator knows of one step."""
 
+import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -30,6 +31,21 @@ class Case:
     work: dict[str, Work] = field(default_factory=dict)
     # Each peer whose work looks like another's, and that other.
     twins: dict[str, str] = field(default_factory=dict)
+    # Contributors whose part was of an odd size, and reducers that did not hand over their inputs.
+    odd: set[str] = field(default_factory=set)
+    withheld: set[str] = field(default_factory=set)
+    # Each picked peer's samples in the run, up to this step.
+    totals: dict[str, int] = field(default_factory=dict)
+
+    @property
+    def in_the_mean(self) -> set[str]:
+        commit = self.entry.commit
+        everywhere_absent = set.intersection(*(set(part.absent) for part in commit.parts))
+        return {peer for index, peer in enumerate(commit.contributors) if index not in everywhere_absent}
+
+    @property
+    def typical_samples(self) -> float:
+        return statistics.median(share.samples for share in self.entry.commit.shares)
 
     def share_of(self, peer: str) -> Share | None:
         return next((share for share in self.entry.commit.shares if share.peer == peer), None)
@@ -47,4 +63,6 @@ class Result(NamedTuple):
     reason: str = ""
 
 
-PASSED, UNSETTLED = Result("passed"), Result(None)
+PASSED, VOID = Result("passed"), Result("void")
+# For want of something on the validator's side. The samples wait for the next check.
+UNCHECKED = Result(None)

@@ -9,12 +9,12 @@ from typing import Any, TypeVar
 
 from hivetrain.errors import NetworkError, ProtocolError
 from hivetrain.protocol import timing
-from hivetrain.protocol.commit import Commit
 from hivetrain.protocol.messages import GetInputs, GetSeats, Seats
 from hivetrain.protocol.verdicts import Attendance, Verdict
 from hivetrain.swarm.exhibits import FEWEST_ROUNDS_KEPT, Exhibit, download_exhibits, is_signed
 from hivetrain.swarm.participant import Participant
 from hivetrain.swarm.requests import ask
+from hivetrain.swarm.runtime import TICK_SECONDS
 from hivetrain.validator.case import Case
 from hivetrain.validator.likeness import find_twins
 from hivetrain.validator.picking import Picker
@@ -29,24 +29,21 @@ _ODD_RATIO = 3.0
 
 
 class Clerk:
-    """One thread at a time calls its methods, which wait for the network."""
+    """Several threads may take a step each, and wait in it for the network."""
 
     def __init__(self, participant: Participant) -> None:
         self._participant, self._context = participant, participant.context
         count = self._context.manifest.settings.checks_per_round
         self._reducers, self._contributors, self._members = Picker(count), Picker(count), Picker(count)
-        self._odd: set[str] = set()
-        self._withheld: set[str] = set()
-        self._waiting_for: concurrent.futures.Future[Any] | None = None
+        self._waiting_for: set[concurrent.futures.Future[Any]] = set()
 
     def take_step(self, case: Case, suspects: Collection[str] | None) -> list[Verdict]:
         """Fills in the case's work too, unless `suspects` is None."""
-        self._odd, self._withheld = set(), set()
         forgeries = self._spot_check(case)
         if suspects is not None:
             self._collect_work(case, suspects)
         verdicts = {peer: Verdict(peer=peer, attendance=seen) for peer, seen in self._call_roll(case).items()}
-        verdicts |= {peer: Verdict(peer=peer, withheld=True) for peer in self._withheld}
+        verdicts |= {peer: Verdict(peer=peer, withheld=True) for peer in case.withheld}
         verdicts |= {peer: Verdict(peer=peer, finding="forged", reason=why) for peer, why in forgeries.items()}
         return list(verdicts.values())
 
@@ -69,7 +66,7 @@ class Clerk:
             try:
                 present = inputs_of(exhibit, plan, part_hash, absent)
             except WithheldError:
-                self._withheld.add(reducer)
+                case.withheld.add(reducer)
                 continue
             settings = context.manifest.settings
             if reducer != leader and (why := why_forged(settings, context.codec, plan, exhibit, present, count)):
@@ -83,26 +80,29 @@ class Clerk:
         case.twins |= find_twins(codec, payloads, count)
         norms = {peer: codec.norm(payload, count) for peer, payload in payloads.items()}
         median = statistics.median(norms.values())
-        self._odd |= {peer for peer, norm in norms.items() if not median / _ODD_RATIO <= norm <= median * _ODD_RATIO}
+        case.odd |= {peer for peer, norm in norms.items() if not median / _ODD_RATIO <= norm <= median * _ODD_RATIO}
 
     def _collect_work(self, case: Case, suspects: Collection[str]) -> None:
         commit, plan = case.entry.commit, case.plan
         flagged = {commit.contributors[index] for part in commit.parts for index in (*part.clipped, *part.refused)}
-        odd = {*flagged, *case.twins, *self._odd, *_in_the_mean(commit) - {s.peer for s in commit.shares}}
-        picked = self._contributors.pick([*_in_the_mean(commit) | flagged], suspects, odd)
+        large = {share.peer for share in commit.shares if share.samples > _ODD_RATIO * case.typical_samples}
+        unsigned = case.in_the_mean - {share.peer for share in commit.shares}
+        odd = {*flagged, *large, *unsigned, *case.twins, *case.odd}
+        picked = self._contributors.pick(case.in_the_mean | flagged, suspects, odd)
         # Only the two together show which is the copy.
         picked = list(dict.fromkeys([*picked, *(case.twins[peer] for peer in picked if peer in case.twins)]))
         reducers = [contact.peer for contact in plan.reducers]
         requests = [GetInputs(round=plan.round, parts=(*plan.parts_of(each),), peers=(*picked,)) for each in reducers]
         answers = self._fetch(case, list(zip(reducers, requests, strict=True)))
         case.work = {peer: {} for peer in picked}
+        case.totals = {peer: self._context.log.samples_at(peer, commit.step) for peer in picked}
         for reducer, request, answer in zip(reducers, requests, answers, strict=True):
             for part, peer in ((part, peer) for part in request.parts for peer in picked if answer is not None):
                 sent = (answer or {}).get(part, Exhibit()).inputs.get(peer)
                 if sent is not None and is_signed(plan, peer, *sent):
                     case.work[peer][part] = sent
                 elif commit.contributors.index(peer) not in commit.parts[part].absent:
-                    self._withheld.add(reducer)
+                    case.withheld.add(reducer)
 
     def _fetch(self, case: Case, requests: list[tuple[str, GetInputs]]) -> list[dict[int, Exhibit] | None]:
         """None for a reducer that was asked too late to be blamed, and did not have it all."""
@@ -113,20 +113,32 @@ class Clerk:
             found: dict[int, Exhibit] = {}
             inputs = len(request.parts) * (len(request.peers or case.plan.contributors) + 1)
             seconds = 2 * timing.GRACE_SECONDS + inputs * context.partition.part_bytes(case.plan) / timing.MIN_RATE
-            with contextlib.suppress(NetworkError, ProtocolError, TimeoutError):
-                async with asyncio.timeout(seconds):
-                    if reducer == context.peer.peer_id:
-                        found = self._participant.membership.rounds.reducing.exhibits.select(request)
-                    else:
-                        found = await download_exhibits(
-                            context.node, case.contacts[reducer], request, case.plan.contributors
-                        )
+            if reducer == context.peer.peer_id:
+                return self._participant.membership.rounds.reducing.exhibits.select(request)
+            contact, contributors = case.contacts[reducer], case.plan.contributors
+            download = asyncio.ensure_future(download_exhibits(context.node, contact, request, contributors))
+            try:
+                with contextlib.suppress(NetworkError, ProtocolError):
+                    found = await self._in_time(download, case.entry.commit.step, seconds)
+            finally:
+                download.cancel()
             return found if is_timely or any(each.inputs for each in found.values()) else None
 
         async def from_all() -> list[dict[int, Exhibit] | None]:
             return await asyncio.gather(*(from_one(*each) for each in requests))
 
         return self._wait_for(from_all())
+
+    async def _in_time(
+        self, download: "asyncio.Future[dict[int, Exhibit]]", step: int, seconds: float
+    ) -> dict[int, Exhibit]:
+        """A reducer sends more than this in each round, so one that takes several is stalling."""
+        context, started = self._context, self._context.runtime.now()
+        while not (await asyncio.wait([download], timeout=TICK_SECONDS))[0]:
+            waited, rounds = context.runtime.now() - started, context.log.head.step - step
+            if waited > seconds or (waited > timing.STALL_SECONDS and rounds >= FEWEST_ROUNDS_KEPT):
+                return {}
+        return download.result()
 
     def _call_roll(self, case: Case) -> dict[str, Attendance]:
         context, step = self._context, case.entry.commit.step
@@ -156,14 +168,10 @@ class Clerk:
         return seats.in_sync, known
 
     def _wait_for(self, coroutine: Coroutine[Any, Any, T]) -> T:
-        self._waiting_for = future = asyncio.run_coroutine_threadsafe(coroutine, self._context.runtime.loop)
+        self._waiting_for.add(future := asyncio.run_coroutine_threadsafe(coroutine, self._context.runtime.loop))
+        future.add_done_callback(self._waiting_for.discard)
         return future.result()
 
     def interrupt(self) -> None:
-        if self._waiting_for is not None:
-            self._waiting_for.cancel()
-
-
-def _in_the_mean(commit: Commit) -> set[str]:
-    everywhere_absent = set.intersection(*(set(part.absent) for part in commit.parts))
-    return {peer for index, peer in enumerate(commit.contributors) if index not in everywhere_absent}
+        for future in list(self._waiting_for):
+            future.cancel()

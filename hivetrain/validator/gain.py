@@ -12,7 +12,7 @@ from hivetrain.compression import Codec
 from hivetrain.protocol.commit import Head, Share
 from hivetrain.protocol.limits import MAX_MEMBERS
 from hivetrain.strategies.layout import Layout
-from hivetrain.validator.case import PASSED, UNSETTLED, Case, Result, Weights
+from hivetrain.validator.case import PASSED, UNCHECKED, VOID, Case, Result, Weights
 from hivetrain.validator.workbench import Workbench
 
 # Of the outer step. A whole one can overshoot for a single peer.
@@ -23,7 +23,8 @@ _NONE, _CLEAR, _BEYOND_DOUBT = 1.5, 2.5, 3.5
 # The standard error of a median, over that of a mean.
 _MEDIAN_ERROR = 1.25
 _KEPT, _USUAL = 0.7, 0.7
-_FEWEST_TO_COMPARE_WITH = 2
+# Until then, it may just not have got round to a second peer.
+_FIRST_CHECKS = 4
 
 
 class Gains(NamedTuple):
@@ -44,7 +45,9 @@ class Gains(NamedTuple):
 class LossGain:
     """How plainly honest work shows depends on the job and on how far it has come, so peers are held to each other."""
 
-    def __init__(self, bench: Workbench, codec: Codec, layout: Layout) -> None:
+    def __init__(self, bench: Workbench, codec: Codec, layout: Layout, local_batch_size: int) -> None:
+        self._local_batch_size = local_batch_size
+        self._checks = 0
         self._bench, self._codec, self._layout = bench, codec, layout
         self._random = random.SystemRandom()
         # For each peer, moving averages of whether its own data showed, and of whether its update helped.
@@ -52,24 +55,25 @@ class LossGain:
 
     def check(self, case: Case, share: Share) -> Result:
         if (weights := case.weights.get(share.base_step)) is None:
-            return UNSETTLED
+            return UNCHECKED
         gains = self.measure(share, weights, self._stepped(case, share, weights))
         others = [habits for peer, habits in self._habits.items() if peer != share.peer]
         self._note(share.peer, gains)
+        self._checks += 1
         if gains.shows_own_data:
             return PASSED
-        if len(others) < _FEWEST_TO_COMPARE_WITH:
-            return UNSETTLED
+        if not others:
+            return VOID if self._checks > _FIRST_CHECKS else UNCHECKED
         others_show, others_help = (statistics.median(each) >= _USUAL for each in zip(*others, strict=True))
-        if others_help and (gains.benefit < -_CLEAR or gains.own == 0):
+        if others_help and (gains.benefit < -_CLEAR or (gains.own == 0 and share.samples >= self._local_batch_size)):
             return Result("wrong", f"its update does not lower the loss on its own batches ({-gains.own:+.2g})")
         # A peer with far less work than the others sends mostly what it has saved up from earlier batches.
-        is_small = 2 * share.samples < statistics.median(each.samples for each in case.entry.commit.shares)
+        is_small = share.samples < max(case.typical_samples / 2, 2 * self._local_batch_size)
         if others_show and gains.advantage < _NONE and gains.is_exhaustive and not is_small:
             return Result(
                 "weak", f"its update helps its own batches ({gains.own:.2g}) no more than others ({gains.other:.2g})"
             )
-        return PASSED if gains.benefit > _CLEAR and not others_show else UNSETTLED
+        return PASSED if gains.benefit > _CLEAR and not others_show else VOID
 
     def _note(self, peer: str, gains: Gains) -> None:
         now = float(gains.shows_own_data), float(gains.own > 0)
@@ -93,9 +97,11 @@ class LossGain:
 
         The other batches are ones that the peer has yet to reach, so they come from the same pages as its own.
         """
-        size = max(1, min(_LARGEST_BATCH, share.samples // (2 * _FIRST_BATCHES)))
+        # No larger than any range, or a peer could keep samples out of the test by how it lists them.
+        shortest = min(stop - start for start, stop in share.positions)
+        size = max(1, min(_LARGEST_BATCH, shortest, share.samples // (2 * _FIRST_BATCHES)))
         starts = [first for start, stop in share.positions for first in range(start, stop - size + 1, size)]
-        starts = self._random.sample(starts, min(len(starts), _MOST_SAMPLES // size)) or [share.positions[0][0]]
+        starts = self._random.sample(starts, min(len(starts), _MOST_SAMPLES // size))
         ahead = share.positions[-1][1] + self._random.randrange(4 * share.samples)
         own = other = torch.empty(0, dtype=torch.float64)
         while True:

@@ -1,6 +1,7 @@
 """Whom a validator checks next."""
 
 import random
+import threading
 from collections.abc import Collection, Sequence
 
 from hivetrain.protocol.limits import MAX_MEMBERS
@@ -14,12 +15,17 @@ class Picker:
 
     def __init__(self, count: int) -> None:
         self._count = count
+        self._lock = threading.Lock()
         self._turn = 0
         self._picked_at: dict[str, int] = {}
         self._random = random.SystemRandom()
 
     def pick(self, candidates: Collection[str], suspects: Collection[str] = (), odd: Collection[str] = ()) -> list[str]:
         """Suspects come first, then those that look odd, and there is always a place for one more."""
+        with self._lock:
+            return self._pick(candidates, suspects, odd)
+
+    def _pick(self, candidates: Collection[str], suspects: Collection[str], odd: Collection[str]) -> list[str]:
         self._turn += 1
         picked = self._draw([peer for peer in candidates if peer in suspects], self._count)
         for group in (odd, candidates):

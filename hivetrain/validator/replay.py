@@ -6,9 +6,10 @@ from collections.abc import Iterator
 import torch
 
 from hivetrain.compression import Codec
+from hivetrain.errors import HivetrainError
 from hivetrain.protocol.commit import Share
 from hivetrain.strategies.gradients import Accumulator
-from hivetrain.validator.case import PASSED, UNSETTLED, Case, Result
+from hivetrain.validator.case import PASSED, UNCHECKED, Case, Result
 from hivetrain.validator.workbench import Workbench
 
 # Of the gradient's norm: what bf16 and unlike kernels account for, with no closer look.
@@ -30,11 +31,16 @@ class Replay:
         if not _is_consistent(share) or not steps <= set(range(share.base_step, case.entry.commit.step)):
             return Result("wrong", "its micro-batches do not add up to the samples that it claims")
         if not steps <= case.weights.keys():
-            return UNSETTLED
+            return UNCHECKED
         sent, work = case.update_of(share.peer, self._codec), case.work[share.peer]
-        own, weight = self._gradient(case, share)
+        try:
+            own, weight = self._gradient(case, share)
+        except (ValueError, RuntimeError) as failure:
+            if isinstance(failure, HivetrainError):
+                raise
+            return Result("weak", f"its micro-batches cannot be computed as it states them ({type(failure).__name__})")
         if not own.isfinite().all():
-            return UNSETTLED
+            return UNCHECKED
         if max(contribution.weight for contribution, _ in work.values()) > _WEIGHT_MARGIN * weight:
             return Result("wrong", f"it claimed more weight than the {weight:g} that its batches have")
         size, error = _norm(own), _norm(sent - own)

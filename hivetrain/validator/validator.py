@@ -11,6 +11,7 @@ from torch import nn
 from hivetrain.protocol.commit import Commit, Head
 from hivetrain.protocol.messages import Contact, Judged, Plan
 from hivetrain.protocol.verdicts import Report, Verdict
+from hivetrain.swarm.exhibits import FEWEST_ROUNDS_KEPT
 from hivetrain.swarm.participant import Participant
 from hivetrain.swarm.runtime import Worker
 from hivetrain.tasks.base import LoadedTask
@@ -23,6 +24,8 @@ from hivetrain.validator.workbench import StoppedError, Workbench
 logger = logging.getLogger(__name__)
 
 _PLANS_KEPT = 8
+# More than the rounds for which a reducer can stall one, so that it cannot choose steps to go unchecked.
+_CLERKS = FEWEST_ROUNDS_KEPT + 3
 _CLOSING_SECONDS = 10.0
 
 
@@ -33,8 +36,9 @@ class Validator:
         self.checks = 0
         self._participant, self._context = participant, participant.context
         self._bench = Workbench(task, model, self._context.replica.workings, hardware)
-        self._clerk, self._judge = Clerk(participant), Judge(self._context, self._bench)
-        self._clerks_thread, self._judges_thread = Worker("hivetrain-clerk"), Worker("hivetrain-judge")
+        self._clerk, self._judge = Clerk(participant), Judge(self._context, self._bench, self._warn_of)
+        self._clerks_threads = [Worker("hivetrain-clerk") for _ in range(_CLERKS)]
+        self._judges_thread = Worker("hivetrain-judge")
         self._busy: dict[Worker, concurrent.futures.Future[None]] = {}
         self._plans: dict[int, tuple[Plan, dict[str, Contact]]] = {}
         self._weights: dict[int, Weights] = {}
@@ -57,8 +61,8 @@ class Validator:
 
     def observe(self, commit: Commit) -> None:
         context, earlier = self._context, self._keep_weights(commit.parent)
-        planned, clerks_work = self._plans.get(commit.round), self._busy.get(self._clerks_thread)
-        if planned is None or not planned[0].keys or (clerks_work and not clerks_work.done()):
+        idle = [thread for thread in self._clerks_threads if thread not in self._busy or self._busy[thread].done()]
+        if (planned := self._plans.get(commit.round)) is None or not planned[0].keys or not idle:
             return
         if (
             context.replica.head in context.log
@@ -66,7 +70,7 @@ class Validator:
             and not context.is_last(commit.step)
         ):
             case = Case(context.log.entry_at(commit.step), *planned, context.partition.parts_of(commit), earlier)
-            self._start(self._clerks_thread, lambda: self._take_step(case))
+            self._start(idle[0], lambda: self._take_step(case))
 
     def _keep_weights(self, parent: bytes | None) -> dict[int, Weights]:
         """Returns those of the steps before this one."""
@@ -96,7 +100,7 @@ class Validator:
         assert case is not None
         verdicts = self._judge.verdicts(case)
         with self._lock:
-            self._suspects -= {verdict.peer for verdict in verdicts}
+            self._suspects -= {verdict.peer for verdict in verdicts if verdict.finding == "passed"}
             self._suspects |= {verdict.peer for verdict in verdicts if verdict.has_failed}
             self._suspects = set(filter(self._context.peer.gate.admits, self._suspects))
         self.checks += len(verdicts)
@@ -120,20 +124,21 @@ class Validator:
                 work()
             except (StoppedError, concurrent.futures.CancelledError):
                 pass
-            except Exception as error:
-                level = (
-                    logging.DEBUG if type(error) in self._warned_of or self._bench.stop.is_set() else logging.WARNING
-                )
-                self._warned_of.add(type(error))
-                logger.log(level, "Cannot check a step (%s: %s); going on with the next", type(error).__name__, error)
-                logger.debug("The error came from here", exc_info=error)
+            except Exception as error:  # noqa: BLE001 - the next step may go well
+                self._warn_of(error)
 
         if not self._bench.stop.is_set():
             self._busy[thread] = thread.submit(guarded)
 
+    def _warn_of(self, error: Exception) -> None:
+        level = logging.DEBUG if type(error) in self._warned_of or self._bench.stop.is_set() else logging.WARNING
+        self._warned_of.add(type(error))
+        logger.log(level, "Cannot make a check (%s: %s); going on with the next", type(error).__name__, error)
+        logger.debug("The error came from here", exc_info=error)
+
     def wait(self, timeout: float | None = None) -> bool:
         """Until it has nothing left to check. False if `timeout` came first."""
-        threads = self._clerks_thread, self._judges_thread
+        threads = *self._clerks_threads, self._judges_thread
         return all(not concurrent.futures.wait([self._busy[t]], timeout).not_done for t in threads if t in self._busy)
 
     def close(self) -> None:
@@ -142,5 +147,5 @@ class Validator:
         self._clerk.interrupt()
         # The judge may be waiting for data that nobody serves any more.
         is_idle = self.wait(_CLOSING_SECONDS)
-        for thread in (self._clerks_thread, self._judges_thread):
+        for thread in (*self._clerks_threads, self._judges_thread):
             thread.shutdown(wait=is_idle)

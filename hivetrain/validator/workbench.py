@@ -30,8 +30,8 @@ class Workbench:
         self._engine = Engine(task, self._model, hardware, HardwareSettings())
         self._task, self._hardware = task, hardware
         self._loaded: Weights | None = None
-        # Learnt by running out of memory.
-        self._most_samples = 2**30
+        # Halved whenever memory runs out.
+        self._most_samples = 4096
         self.stop = threading.Event()
 
     @torch.no_grad()

@@ -52,7 +52,8 @@ def flip(path, offset, bits=1):
 
 def test_a_sound_run_passes_and_any_change_to_it_fails(folder, audit, tmp_path):
     """In one test, since the run is most of its time."""
-    for check in (a_sound_run_passes, any_byte_of_the_log, any_other_file, a_checkpoint_made_to_fit, a_lying_leader):
+    changes = any_byte_of_the_log, any_other_file, a_log_with_a_new_start, a_checkpoint_made_to_fit, a_lying_leader
+    for check in (a_sound_run_passes, *changes):
         check(shutil.copytree(folder, tmp_path / check.__name__, symlinks=True), audit)
 
 
@@ -63,7 +64,10 @@ def a_sound_run_passes(folder, audit):
     assert all(f"Checkpoint {step} is what the updates since step {step - 8} lead to" in report for step in (8, 16, 24))
     assert before == {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
     (folder / "state" / "updates" / "3.bin").unlink()
-    assert "Checkpoint 8 matches its hashes; the updates that lead to it are not kept" in audit(folder)
+    assert "Checkpoint 8 matches its hashes, and cannot be replayed without the update of step 3" in audit(folder)
+    shutil.rmtree(folder / "state" / "updates")
+    assert audit(folder).endswith("the newest checkpoint's weights were not replayed\n")
+    assert not (folder / "state" / "updates").exists()
     with pytest.raises(AuditError, match="founded by"):
         audit(folder, founder=identity("other").peer_id)
 
@@ -79,7 +83,7 @@ def any_byte_of_the_log(folder, audit):
         flip(path, offset, bits := draw.randrange(1, 256))
         step = sum(end <= offset for end in ends)
         with path.open("rb") as file, pytest.raises(AuditError, match=f"failed at step {step}:"):
-            list(LogAudit(file, run.manifest, Register(run.founder, run.manifest.genesis)).entries())
+            list(LogAudit(file, [run.manifest], Register(run.founder, run.manifest.genesis)).entries())
         flip(path, offset, bits)
     path.write_bytes(path.read_bytes()[: ends[20]])
     with pytest.raises(AuditError, match="step 21: the log ends before it"):
@@ -88,11 +92,29 @@ def any_byte_of_the_log(folder, audit):
 
 def any_other_file(folder, audit):
     files = {"state/updates/13.bin": 13} | {f"checkpoints/step-8/{p.name}": 8 for p in folder.glob("*/step-8/*")}
+    files |= {f"files/{path.name}": 0 for pattern in ("*.shard", "index-*") for path in folder.glob(f"files/{pattern}")}
     for name, step in files.items():
         flip(folder / name, -1)
         with pytest.raises(AuditError, match=f"failed at step {step}:"):
             audit(folder)
         flip(folder / name, -1)
+    (folder / "checkpoints" / "step-16" / "modeling.py").touch()
+    with pytest.raises(AuditError, match=r"step 16: .* does not list"):
+        audit(folder)
+
+
+def a_log_with_a_new_start(folder, audit):
+    with open_log(folder) as log:
+        last, accounts = log.entry_at(24), log.accounts_at(23)
+        log.restart(log.head_at(23), {"Qm": (sum(each.samples for each in accounts.values()), 0)})
+    shutil.rmtree(folder / "checkpoints")
+    with pytest.raises(AuditError, match="nothing in it is signed"):
+        audit(folder)
+    with open_log(folder) as log:
+        log.restart(log.base, accounts)
+        log.append(last)
+    report = audit(folder)
+    assert "covers nothing up to step 23" in report and f" {last.commit.samples} " in report
 
 
 def rewrite_header(checkpoint, change):

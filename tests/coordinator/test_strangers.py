@@ -61,11 +61,17 @@ def test_a_run_by_invitation_from_its_first_token_to_its_audit(organiser, hivetr
     first.expect("Handing the run back")
     restarted.expect("--invite TOKEN")
     assert "banned from the run: a test" in organiser.trainer("second", wait=False).expect("error: .*")[0]
+    watching = ["--monitor_only", "--run_id=small", "--refresh_period=0.3", f"--initial_peers={organiser.address}"]
+    watching += [LOOPBACK, f"--output_dir={organiser.root / 'monitor'}"]
+    assert "the run is by invitation" in hivetrain("coordinator", *watching, status=1)
+    monitor = organiser.command("coordinator", *watching, f"--invite={invite('monitor')}")
     late = organiser.trainer("late", f"--invite={tokens[2]}")
+    monitor.expect(r"step \d+, ")
+    monitor.kill()
     hivetrain("invite", folder, "--name=late", "--revoke")
     assert late.wait() == 1 and "invitation was revoked" in late.output
     shown = hivetrain("invite", folder, "--show")
-    assert [line.split()[-5] for line in shown.splitlines()[1:]] == ["used", "banned", "revoked"]
+    assert [line.split()[-5] for line in shown.splitlines()[1:]] == ["used", "banned", "revoked", "used"]
     assert NAME in hivetrain("scores", folder, f"--initial_peers={organiser.address}")
     restarted.process.send_signal(signal.SIGTERM)
     assert restarted.wait() == 128 + signal.SIGTERM

@@ -380,3 +380,13 @@ def test_the_next_window_starts_when_members_can_work_again(overlap):
         leader.part_held("a", plan.round, part, WHOLE, 2)
     at_commit = told(leader.committed(Head(step=6, hash=bytes(32)), 2))
     assert (at_plan, at_commit) == (([Window(seconds=3)], []) if overlap else ([], [Window(seconds=3)]))
+
+
+def test_a_peer_that_sends_parts_and_then_abstains_is_benched():
+    leader, plan = leader_in_a_round()
+    leader.abstained("c", ROUND, 1)
+    for peer in "ab":
+        leader.attested(peer, statement(peer), 1)
+    for part in range(PARTS):
+        leader.part_held(plan.reducer_of(part), ROUND, part, WHOLE, 1)
+    assert leader.roster.benched(2) == ["c"]

@@ -15,7 +15,9 @@ from hivetrain.protocol.wariness import NormWatch, Wariness, believable, require
 def after(*findings):
     record = TrackRecord()
     for step, finding in enumerate(findings, 1):
-        record = record.after(Verdict(peer="a", finding=finding, reason="why"), step, samples=10 * step)
+        record = record.after(
+            Verdict(peer="a", finding=finding, reason="why", samples=10, total_samples=10 * step), step
+        )
     return record
 
 
@@ -38,26 +40,36 @@ def test_one_doubtful_check_costs_no_weight_and_only_its_own_samples():
     assert (record.verified, record.judged, record.passed, record.failed) == (30, 40, 3, 1)
 
 
+def test_a_pass_vouches_for_nothing_void_and_for_no_claim_far_above_the_one_checked():
+    record = after("passed", "void", "passed")
+    assert (record.verified, record.quality) == (20, after("passed", "passed").quality)
+    greedy = record.after(Verdict(peer="a", finding="passed", samples=10, total_samples=5000), 5)
+    assert (greedy.verified, greedy.judged) == (20 + 2 * 2 * 10, 5000)
+    assert greedy.after(Verdict(peer="a", finding="forged"), 4).is_ruined
+
+
 def test_absence_lowers_the_score_and_never_the_weight():
     record = best = after(*["passed"] * 5)
     for step in range(30):
         away = Attendance(present=False, in_sync=False, took_part=False)
-        record = record.after(Verdict(peer="a", attendance=away), 10 + step, 50)
+        record = record.after(Verdict(peer="a", attendance=away), 10 + step)
     assert record.missed == 30 and record.score < 0.6 * best.score
     assert (record.trust, record.is_ruined, record.verified) == (1, False, best.verified)
-    back = record.after(Verdict(peer="a", attendance=Attendance(present=True, in_sync=True, took_part=True)), 50, 50)
+    back = record.after(Verdict(peer="a", attendance=Attendance(present=True, in_sync=True, took_part=True)), 50)
     assert back.missed == 0
 
 
 def test_a_report_counts_once_and_a_commit_that_is_taken_back_takes_its_ratings_along():
-    ledger = Ledger({"a": (40, 40)})
-    report = Report(step=3, commit_hash=bytes(32), verdicts=(Verdict(peer="a", finding="passed"),))
+    ledger = Ledger({"a": (1000, 1000)})
+    report = Report(
+        step=3, commit_hash=bytes(32), verdicts=(Verdict(peer="a", finding="passed", samples=20, total_samples=40),)
+    )
     commit = SimpleNamespace(shares=(), samples=0, ratings=ledger.ratings([report, report]))
     ledger.add(commit)
     assert (ledger.account("a").record.passed, ledger.account("a").record.verified) == (1, 40)
     assert ledger.ratings([report]) == ()
     ledger.remove(commit)
-    assert ledger.account("a") == (40, 40, None)
+    assert ledger.account("a") == (1000, 1000, None)
 
 
 def wariness(records=(), **settings):
@@ -66,7 +78,7 @@ def wariness(records=(), **settings):
 
 def test_only_named_peers_and_good_records_reduce_in_a_trusted_run():
     good = after(*["passed"] * 3)
-    records = {"good": good, "new": after("passed"), "shy": good.after(Verdict(peer="a", withheld=True), 5, 0)}
+    records = {"good": good, "new": after("passed"), "shy": good.after(Verdict(peer="a", withheld=True), 5)}
     records["bad"] = after("wrong")
     peers = ["founder", "stranger", *records]
     strict, lax = wariness(records, reducers="trusted"), wariness(records)
@@ -107,9 +119,12 @@ def test_a_count_must_name_new_samples_and_is_cut_to_what_can_be_believed():
 
 
 def test_a_part_is_unusual_beside_what_lay_at_its_place_however_the_rounds_were_cut():
-    watch, fine, coarse = NormWatch(), *(SimpleNamespace(part_values=size, dense=False) for size in (4096, 8192))
-    assert not watch.is_unusual(1, fine, 0, 1e9)
-    for part, norm in enumerate([3, 4, 0.1, 0.1]):
-        watch.note(1, fine, part, norm)
-    assert [watch.is_unusual(2, coarse, 0, norm) for norm in (14, 16)] == [False, True]
-    assert watch.is_unusual(2, coarse, 1, 1)
+    watch = NormWatch()
+    assert not watch.is_unusual(1, 4096, 0, 1e9)
+    for round_number in range(1, 4):
+        for part, norm in enumerate([3, 4, 0.1, 0.1]):
+            watch.note(round_number, 4096, part, norm)
+    assert [watch.is_unusual(4, 8192, 0, norm) for norm in (14, 16)] == [False, True]
+    assert watch.is_unusual(4, 8192, 1, 1)
+    watch.note(4, 8192, 0, 14)
+    assert watch.is_unusual(5, 8192, 0, 16)

@@ -87,3 +87,11 @@ def test_a_distrusted_peer_all_but_drops_out(strategy):
         (average([*honest, -bad], trust=[1, 1, 1, own], strategy=strategy)[0] - alone).norm() for own in (0.01, 1)
     ]
     assert errors[0] < 0.1 * errors[1]
+
+
+@pytest.mark.parametrize("strategy", ["gradients", "diloco"])
+def test_a_weightless_decoy_neither_spoils_the_mean_nor_shields_another(strategy):
+    *honest, flipped, decoy = gradients([400] * 8, signal=1)
+    values, weights = [*honest, -flipped, 1000 * decoy], [1] * 6 + [2, 5e-324]
+    result, clipped = average(values, weights, clipping="centered", clip_factor=4, strategy=strategy)
+    assert 6 in clipped and float(result @ honest[0]) > 0.8 * float(honest[0] @ honest[0])

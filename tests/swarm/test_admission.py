@@ -103,7 +103,8 @@ def test_a_token_is_its_first_identitys_under_any_leader(swarm, tmp_path, caplog
         swarm.add(invite=tokens[1], initial_peers=heir.opt.addresses)
     with pytest.raises(MismatchError, match="for another run"):
         swarm.add(invite=invitation(identity("other"))[0].reveal(), initial_peers=heir.opt.addresses)
-    returning = swarm.add(identity_path=tmp_path / "key", initial_peers=heir.opt.addresses)
+    returning = swarm.add(identity_path=tmp_path / "key", initial_peers=heir.opt.addresses, invite=tokens[0])
+    assert "its token is of no use" in caplog.text
     newcomer = swarm.add(invite=tokens[2], initial_peers=returning.opt.addresses)
     one_round([returning, newcomer], everyone=[heir])
     assert_identical([heir, returning, newcomer])
@@ -142,7 +143,7 @@ def test_a_listed_run_and_a_pinned_founder(swarm, tmp_path, caplog):
     caplog.set_level(logging.INFO)
     with contextlib.closing(KeyFile(tmp_path / "key")) as key:
         listed = key.identity.peer_id
-    founder = swarm.add(admission="listed", allowed_peers=[listed], target_batch_size=8)
+    founder = swarm.add(allowed_peers=[listed], target_batch_size=8)
     member = swarm.add(identity_path=tmp_path / "key", founder=founder.opt.peer_id)
     with pytest.raises(AdmissionError, match=r"ask its organiser to list this one, Qm\w{44}"):
         swarm.add(initial_peers=member.opt.addresses)
