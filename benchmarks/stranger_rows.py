@@ -58,39 +58,29 @@ def cheats_sparse(bench: Bench) -> Iterator[Line]:
     return _cheats(bench, "sparse")
 
 
-def honest_bans(bench: Bench) -> Iterator[Line]:
-    run = {"rounds": LONG_RUN_ROUNDS, "defended": True, "peers": UNLIKE_PEERS}
-    runs = [run | {"strategy": "sparse", "turns": 2}, run | {"strategy": "gradients"}]
-    for each, report in zip(runs, _play(bench, runs), strict=True):
+def honest_runs(bench: Bench) -> Iterator[Line]:
+    """Long runs of unlike peers, and the defences' cost in loss. They share a row so that neither core is idle."""
+    long = {"rounds": LONG_RUN_ROUNDS, "defended": True, "peers": UNLIKE_PEERS}
+    runs = [long | {"strategy": "sparse", "turns": 2}, long | {"strategy": "gradients"}]
+    cases = [(strategy, on, seed) for strategy in LENGTHS for on in (True, False) for seed in range(SEEDS)]
+    pairs = [{"strategy": name, "rounds": LENGTHS[name][0], "defended": on, "seed": seed} for name, on, seed in cases]
+    reports = _play(bench, runs + pairs)
+    for run, report in zip(runs, reports, strict=False):
         passed, failed = map(sum, zip(*report["honest_checks"], strict=True))
         clipped, parts = report["honest_clipped"]
         scores = " ".join(f"{score:.2f}" for score in report["honest_scores"])
         yield (
-            f"{each['strategy']}: unlike honest peers, {LONG_RUN_ROUNDS} rounds",
+            f"{run['strategy']}: unlike honest peers, {LONG_RUN_ROUNDS} rounds",
             f"{report['honest_banned']} banned, least weight {report['least_trust']:.0%}, scores {scores}",
-            f"{failed} of {passed + failed} checks failed {report['honest_checks']}",
+            f"{failed} of {passed + failed} checks failed; verified {report['honest_verified']}",
             f"{clipped} of {parts} parts clipped, {report['honest_doubted']} results doubted",
         )
-
-
-def defence_loss(bench: Bench) -> Iterator[Line]:
-    cases = [(strategy, on) for strategy in reversed(LENGTHS) for on in (True, False)]
-    runs = [
-        {"strategy": strategy, "rounds": LENGTHS[strategy][0], "defended": on, "seed": seed}
-        for strategy, on in cases
-        for seed in range(SEEDS)
-    ]
-    reports = iter(_play(bench, runs))
-    losses = {case: [next(reports)["loss"] for _ in range(SEEDS)] for case in cases}
+    losses = {case: report["loss"] for case, report in zip(cases, reports[len(runs) :], strict=True)}
     for strategy in LENGTHS:
-        ours, bare = losses[strategy, True], losses[strategy, False]
+        ours, bare = ([losses[strategy, on, seed] for seed in range(SEEDS)] for on in (True, False))
         texts = [" and ".join(f"{loss:.4f}" for loss in each) for each in (ours, bare)]
-        yield (
-            f"{strategy}: eight honest peers' loss",
-            texts[0],
-            f"undefended {texts[1]}",
-            f"{mean(ours) / mean(bare) - 1:+.2%}",
-        )
+        ratio = f"{mean(ours) / mean(bare) - 1:+.2%}"
+        yield f"{strategy}: eight honest peers' loss", texts[0], f"undefended {texts[1]}", ratio
 
 
 def defence_time(bench: Bench) -> Iterator[Line]:
@@ -108,5 +98,5 @@ def defence_time(bench: Bench) -> Iterator[Line]:
 
 
 ROWS: dict[str, Callable[[Bench], Iterator[Line]]] = {
-    row.__name__: row for row in (cheats_gradients, cheats_sparse, honest_bans, defence_loss, defence_time)
+    row.__name__: row for row in (cheats_gradients, cheats_sparse, honest_runs, defence_time)
 }

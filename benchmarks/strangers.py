@@ -149,6 +149,7 @@ def _play_out(league: League, rounds: int, cheat: str | None, onset: int) -> Rep
         "honest_banned": sum(map(league.is_banned, honest)),
         "honest_checks": [(record.passed, record.failed) for record in records],
         "honest_scores": [record.score for record in records],
+        "honest_verified": [round(record.verified / max(1, record.judged), 2) for record in records],
         "honest_clipped": (clipped, parts),
         "honest_doubted": doubts,
         "least_trust": least_trust,

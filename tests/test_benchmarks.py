@@ -10,6 +10,9 @@ import pytest
 from benchmarks import links, plot, strategy_rows
 from benchmarks.crew import run_trial
 from benchmarks.rows import Training
+from benchmarks.strangers import DEFENDED
+from hivetrain.config.arguments import CoordinatorArguments
+from hivetrain.config.sources import parse_arguments
 from tests.support.swarm import ROOT
 
 
@@ -61,3 +64,9 @@ def test_a_fault_trial_kills_a_leader_and_watches_the_survivors():
 def test_the_gpu_benchmark_runs(device):
     command = [sys.executable, "-m", "benchmarks.cuda", "--millions=1", f"--device={device}"]
     assert "step() that ends one" in subprocess.check_output(command, cwd=ROOT, text=True)
+
+
+def test_the_public_config_turns_on_every_defence_that_the_benchmark_then_uses():
+    settings = parse_arguments(CoordinatorArguments, [f"--config={ROOT / 'configs' / 'public.yaml'}"]).run_settings()
+    assert {name: getattr(settings, name) for name in DEFENDED} == DEFENDED | {"validators": ["coordinator"]}
+    assert (settings.clipping, settings.reducers, settings.standbys) == ("centered", "trusted", ["none"])

@@ -8,11 +8,12 @@ import torch
 from torch import nn
 
 from hivetrain.audit.log import AuditError
-from hivetrain.checkpoints.header import Checkpoint, digest_file
+from hivetrain.checkpoints.header import Checkpoint
 from hivetrain.coordinator.folder import RunFolder
 from hivetrain.coordinator.saved_model import SavedModel, TaskModel
 from hivetrain.data.files import OwnFiles
 from hivetrain.errors import ConfigError
+from hivetrain.hashing import hash_files
 from hivetrain.protocol.commit import Head, Update
 from hivetrain.protocol.manifest import Blueprint, Manifest
 from hivetrain.strategies import partition_for
@@ -59,7 +60,7 @@ class Replaying:
 def _from_task(manifest: Manifest, folder: RunFolder, allowed_task: str | None) -> SavedModel:
     files, sizes = OwnFiles(folder.files_dir), {ref.size for ref in manifest.files.values()}
     stored = (path for path in folder.files_dir.glob("*") if path.is_file() and path.stat().st_size in sizes)
-    by_hash = {digest_file(path).blake3: path for path in stored}
+    by_hash = {hash_files(path): path for path in stored}
     for label, ref in manifest.files.items():
         if ref.hash not in by_hash:
             raise ConfigError(f"{folder.files_dir} lacks the run's {label} file")

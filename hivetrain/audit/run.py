@@ -8,14 +8,15 @@ from transformers.utils.logging import disable_progress_bar
 
 from hivetrain.audit.log import AuditError, LogAudit
 from hivetrain.audit.replaying import Replaying
-from hivetrain.checkpoints.header import HEADER_FILE, Checkpoint, digest_file, open_checkpoint
+from hivetrain.checkpoints.header import HEADER_FILE, Checkpoint, open_checkpoint
 from hivetrain.checkpoints.progress import lineage_of, mean_loss
-from hivetrain.config.arguments import AuditArguments
 from hivetrain.config.base import quote
+from hivetrain.config.organiser import AuditArguments
 from hivetrain.coordinator.folder import RunFolder
 from hivetrain.coordinator.office import stored_run
 from hivetrain.display import table
 from hivetrain.errors import CheckpointError, ConfigError, MismatchError
+from hivetrain.hashing import hash_files
 from hivetrain.protocol.commit import Entry, Update
 from hivetrain.protocol.ledger import Account, Ledger
 from hivetrain.protocol.register import Register
@@ -175,7 +176,7 @@ def _check_data(folder: Path) -> None:
     """Each is named by its hash, but for the notes that are named by their sources'."""
     for path in sorted(folder.glob("*")):
         named = re.search(r"(?:^|-)([0-9a-f]{32,64})(?:\.|$)", path.name)
-        if named and not path.name.startswith("made-from-") and not digest_file(path).blake3.startswith(named[1]):
+        if named and not path.name.startswith("made-from-") and not hash_files(path).startswith(named[1]):
             raise AuditError(0, f"{path} does not match the hash in its name")
 
 

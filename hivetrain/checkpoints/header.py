@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
 
-from blake3 import blake3
 from pydantic import BaseModel, ConfigDict, Field, StringConstraints
 
 from hivetrain.errors import CheckpointError
+from hivetrain.hashing import hash_files
 from hivetrain.protocol.commit import Head
 from hivetrain.protocol.ledger import Account, Accounts
 from hivetrain.protocol.verdicts import TrackRecord
@@ -88,12 +88,7 @@ class Checkpoint:
 
 
 def digest_file(path: Path) -> FileDigest:
-    hasher, size = blake3(), 0
-    with path.open("rb") as file:
-        while block := file.read(1 << 20):
-            hasher.update(block)
-            size += len(block)
-    return FileDigest(blake3=hasher.hexdigest(), size=size)
+    return FileDigest(blake3=hash_files(path), size=path.stat().st_size)
 
 
 def read_header(folder: Path) -> Header:

@@ -14,19 +14,15 @@ from hivetrain.cli.signals import StopSignals
 from hivetrain.cli.terminal import configure_output, printable, set_log_level
 from hivetrain.config.arguments import (
     Arguments,
-    AuditArguments,
-    BanArguments,
     BaselineArguments,
     CoordinatorArguments,
     DemoArguments,
-    InviteArguments,
     PrepareArguments,
-    RollbackArguments,
-    ScoresArguments,
     TrainerArguments,
     ValidatorArguments,
 )
 from hivetrain.config.base import did_you_mean, quote, without_tokens
+from hivetrain.config.organiser import AuditArguments, BanArguments, InviteArguments, RollbackArguments, ScoresArguments
 from hivetrain.config.sources import parse_arguments
 from hivetrain.errors import ConfigError, HivetrainError, MismatchError
 

@@ -1,13 +1,11 @@
 """The arguments of each command: the one definition of its YAML keys, flags, variables and help."""
 
-import re
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Self, TypeVar
 
 from pydantic import Field, field_validator, model_validator
 
-from hivetrain.config.addresses import read_initial_peers, read_peer_id
-from hivetrain.config.base import Settings, check_line, quote
+from hivetrain.config.base import Settings
 from hivetrain.config.data import DataSettings
 from hivetrain.config.hardware import DeviceSettings, HardwareSettings, RankSettings
 from hivetrain.config.job import TEXT_TASKS, JobSettings, check_task_name
@@ -18,7 +16,6 @@ from hivetrain.config.run import RunSettings
 S = TypeVar("S", bound=Settings)
 
 LOOPBACK = "/ip4/127.0.0.1/tcp/0"
-_SECONDS_IN = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 
 
 class Arguments(Settings):
@@ -226,104 +223,6 @@ class DemoArguments(BaselineArguments):
         if self.min_peers > self.peers:
             raise ValueError(f"the run would wait for {self.min_peers} trainers of {self.peers}; raise --peers")
         return self
-
-
-class FolderArguments(Arguments):
-    output_dir: Path = Field(default=Path("run"), description="The folder of the coordinator that founded the run.")
-
-
-class OrganiserArguments(FolderArguments):
-    identity_path: Path | None = Field(default=None, description="The founder's key, if it is not in that folder.")
-    initial_peers: list[str] | None = Field(
-        default=None, description="A peer of the run. Needed if the founder is not running from that folder."
-    )
-
-    @field_validator("initial_peers", mode="before")
-    @classmethod
-    def _read_initial_peers(cls, value: Any) -> list[str] | None:
-        return None if value is None else read_initial_peers(value)
-
-
-class RollbackArguments(OrganiserArguments):
-    """Take a run back to one of its checkpoints, whether it is running or stopped."""
-
-    step: int = Field(ge=0, description="The checkpoint's step; 0 is the initial weights.")
-
-
-class InviteArguments(OrganiserArguments):
-    """Make a token that lets one volunteer into a run, or revoke or show invitations."""
-
-    name: str = Field(default="", max_length=100, description="Whom it is for. The run's members can see it.")
-    expires_in: str = Field(default="30d", description="How long they may stay, from now: as 90m, 12h or 30d.")
-    revoke: bool = Field(default=False, description="End every invitation with that name, used or not.")
-    show: bool = Field(default=False, description="List the invitations, and who has used each.")
-
-    @property
-    def lifetime_seconds(self) -> float:
-        return float(self.expires_in[:-1]) * _SECONDS_IN[self.expires_in[-1]]
-
-    @field_validator("name")
-    @classmethod
-    def _check_name(cls, value: str) -> str:
-        return check_line(value)
-
-    @field_validator("expires_in")
-    @classmethod
-    def _check_expires_in(cls, value: str) -> str:
-        if not re.fullmatch(r"[0-9]{1,5}(\.[0-9]+)?[smhd]", value := value.strip().lower()) or not float(value[:-1]):
-            raise ValueError(f"{quote(value)} is not a length of time; write it as 90m, 12h or 30d")
-        return value
-
-    @model_validator(mode="after")
-    def _check_action(self) -> Self:
-        if self.show and (self.revoke or self.name):
-            raise ValueError("--show lists every invitation; give it alone")
-        if not (self.show or self.name):
-            raise ValueError("--name is missing; say whom the invitation is for, or pass --show")
-        return self
-
-
-class BanArguments(OrganiserArguments):
-    """Put a peer out of a run and keep it out, or let it in again."""
-
-    peer: str = Field(description="Its id, as the coordinator's log and `hivetrain scores` give it.")
-    reason: str = Field(default="the organiser said so", max_length=500, description="What the peer is told.")
-    lift: bool = Field(default=False, description="End its ban, whoever made it.")
-
-    @field_validator("peer")
-    @classmethod
-    def _read_peer(cls, value: str) -> str:
-        return read_peer_id(value)
-
-    @field_validator("reason")
-    @classmethod
-    def _check_reason(cls, value: str) -> str:
-        return check_line(value)
-
-
-class ScoresArguments(OrganiserArguments):
-    """Print each peer's score and credit, or export weights that sum to 1."""
-
-    positional: ClassVar[str | None] = "output_dir"
-
-    format: Literal["table", "json", "csv"] = Field(default="table", description="What to print.")
-    weigh_by: Literal["verified", "score", "samples"] | None = Field(
-        default=None, description="What the weights follow; by default verified samples, if the run has a validator."
-    )
-
-
-class AuditArguments(FolderArguments):
-    """Check every signature in a run's folder, recompute the credit, and replay the kept updates."""
-
-    positional: ClassVar[str | None] = "output_dir"
-
-    founder: str | None = Field(default=None, description="Fail unless this peer id founded the run.")
-    task: str | None = Field(default=None, description="Let the replay import this task of the run's: module:Class.")
-
-    @field_validator("founder")
-    @classmethod
-    def _read_founder(cls, value: str | None) -> str | None:
-        return None if value is None else read_peer_id(value)
 
 
 class PrepareArguments(Arguments, DataSettings):

@@ -10,18 +10,15 @@ from typing import TypeVar
 from hivetrain.config.addresses import maddr_of_endpoint
 from hivetrain.config.arguments import (
     Arguments,
-    BanArguments,
     CoordinatorArguments,
     DemoArguments,
-    InviteArguments,
     PrepareArguments,
-    RollbackArguments,
-    ScoresArguments,
     TrainerArguments,
 )
 from hivetrain.config.base import did_you_mean
 from hivetrain.config.data import DataSettings
 from hivetrain.config.flags import read_flags
+from hivetrain.config.organiser import BanArguments, InviteArguments, RollbackArguments, ScoresArguments
 from hivetrain.config.spellings import MEANINGLESS, RENAMED
 from hivetrain.config.yaml_file import Entry, read_config
 from hivetrain.errors import ConfigError

@@ -4,8 +4,8 @@ import logging
 import time
 from datetime import UTC, datetime
 
-from hivetrain.config.arguments import BanArguments, InviteArguments
 from hivetrain.config.base import did_you_mean, quote
+from hivetrain.config.organiser import BanArguments, InviteArguments
 from hivetrain.coordinator.office import Office, open_office
 from hivetrain.display import table
 from hivetrain.errors import ConfigError

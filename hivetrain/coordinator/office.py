@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import NamedTuple, TypeVar
 
-from hivetrain.config.arguments import OrganiserArguments
+from hivetrain.config.organiser import OrganiserArguments
 from hivetrain.config.peer import PeerSettings
 from hivetrain.coordinator.folder import FolderInUseError, RunFolder
 from hivetrain.errors import ConfigError, NetworkError

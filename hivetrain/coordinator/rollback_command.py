@@ -4,7 +4,7 @@ import logging
 from contextlib import closing
 
 from hivetrain.checkpoints.store import CheckpointStore
-from hivetrain.config.arguments import RollbackArguments
+from hivetrain.config.organiser import RollbackArguments
 from hivetrain.coordinator.checkpointer import find_rollback_point, set_aside_after
 from hivetrain.coordinator.folder import RunFolder
 from hivetrain.coordinator.office import open_office

@@ -5,7 +5,7 @@ import json
 import logging
 import sys
 
-from hivetrain.config.arguments import ScoresArguments
+from hivetrain.config.organiser import ScoresArguments
 from hivetrain.coordinator.folder import RunFolder
 from hivetrain.coordinator.office import ask_leader, introduce, stored_run, visitor
 from hivetrain.coordinator.standings import Standing, standings

@@ -13,6 +13,7 @@ from hivetrain.data.cache import Cache
 from hivetrain.data.patience import USUAL_PATIENCE, patiently
 from hivetrain.data.shards import SHARD_SUFFIX, shard_path
 from hivetrain.durable import replace_bytes, writing_to
+from hivetrain.hashing import hash_files
 from hivetrain.protocol.manifest import FileRef
 
 INDEX_FILE = "index"
@@ -73,8 +74,8 @@ class OwnFiles(RunFiles):
                 replace_bytes(path, content)
 
     def keep_copy(self, label: str, source: Path) -> None:
-        name = blake3().update_mmap(source).hexdigest(length=16)
+        name = hash_files(source)[:32]
         path = self.paths[label] = self.folder / f"{label}-{name}{''.join(source.suffixes)}"
         with writing_to(self.folder):
-            if not path.is_file() or blake3().update_mmap(path).hexdigest(length=16) != name:
+            if not path.is_file() or hash_files(path)[:32] != name:
                 os.replace(shutil.copyfile(source, self.folder / ".partial"), path)

@@ -19,6 +19,7 @@ from hivetrain.data.tokens import Encoder, Tokens
 from hivetrain.display import ByteDisplay
 from hivetrain.durable import replace_text, writing_to
 from hivetrain.errors import ConfigError
+from hivetrain.hashing import hash_files
 
 logger = logging.getLogger(__name__)
 
@@ -104,12 +105,7 @@ def shard_unless_done(
 
 
 def _hash_of(path: Path) -> str:
-    hasher = blake3()
     try:
-        # Not mapped, since that would count as this process's memory.
-        with path.open("rb") as file:
-            while block := file.read(1 << 20):
-                hasher.update(block)
+        return hash_files(path)
     except OSError as error:
         raise unreadable(path, error) from None
-    return hasher.hexdigest()

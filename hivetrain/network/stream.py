@@ -138,7 +138,7 @@ class Stream:
         except TimeoutError:
             raise NetworkError(f"{self.peer} did not answer for {seconds:.0f} s") from None
         if isinstance(message, Refusal):
-            raise RefusedError(message)
+            raise RefusedError(printable(message.reason), message.final, message.shuts_out)
         return message, payload
 
     async def expect(self, kind: type[M], max_payload: int = 0, seconds: float = FRAME_SECONDS) -> tuple[M, Payload]:
@@ -196,6 +196,6 @@ class Stream:
 class RefusedError(NetworkError):
     """The peer answered, and the answer is no."""
 
-    def __init__(self, refusal: Refusal) -> None:
-        super().__init__(printable(refusal.reason))
-        self.refusal = refusal
+    def __init__(self, reason: str, final: bool = False, shuts_out: bool = False) -> None:
+        super().__init__(reason)
+        self.final, self.shuts_out = final, shuts_out

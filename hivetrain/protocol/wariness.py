@@ -45,12 +45,13 @@ class Wariness:
         self._full_since = now if self._full_since is None else self._full_since
         if working <= 1 or now - self._full_since > settings.averaging_timeout:
             return True
-        most, trust = settings.max_peer_weight * settings.round_samples / working, self.trust(counts)
-        believed = sum(min(count * trust.get(peer, 1), math.ceil(most)) for peer, count in counts.items())
+        most, trust = min(1, settings.max_peer_weight / working) * settings.round_samples, self.trust(counts)
+        believed = sum(min(count, math.ceil(most)) * trust.get(peer, 1) for peer, count in counts.items())
+        # A round must fill even if few peers are trusted, or none.
+        reachable = most * (working - len(trust) + sum(trust.values())) * (1 - 1e-9)
         # No more than most of them, or one could hold up the rest.
         enough_peers = len(counts) >= min(settings.min_contributors, working // 2 + 1)
-        # A round must fill even if nobody is trusted.
-        return enough_peers and (believed >= settings.round_samples or len(trust) >= working)
+        return enough_peers and believed >= min(settings.round_samples, reachable)
 
     def round_opened(self) -> None:
         self._full_since = None

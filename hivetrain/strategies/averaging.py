@@ -46,8 +46,10 @@ def defended_mean(
         norms, leeway = [codec.norm(payload, count) for payload in payloads], _leeway(settings, weights)
         scales = _median_scales(norms, leeway)
         clipped = {index for index, scale in enumerate(scales) if scale < 1}
-        # Sparse parts share few positions, so they have no centre to speak of.
-        if settings.clipping == "centered" and settings.strategy != "sparse" and _can_compare(norms):
+        if settings.clipping == "centered" and settings.strategy == "sparse":
+            # Such parts share few positions, so they have no centre. One past the limit ends as far below it instead.
+            scales = [scale**2 for scale in scales]
+        elif settings.clipping == "centered" and _can_compare(norms):
             products = _inner_products(codec, payloads, scales, norms, count)
             pulls, far = _centered_scales(products, np.array(trusted) / sum(trusted), np.array(leeway))
             scales, clipped = [scale * pull for scale, pull in zip(scales, pulls, strict=True)], clipped | far

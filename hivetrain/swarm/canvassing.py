@@ -79,8 +79,8 @@ class Canvassing:
                 refused = True
             except RefusedError as error:
                 # Otherwise a peer that was shut out while it was away would take the leader for dead.
-                is_sure = contact.peer == session.manifest.founder or error.refusal.final
-                if error.refusal.shuts_out and is_sure and session.may_lead(contact.peer):
+                is_sure = contact.peer == session.manifest.founder or error.final
+                if error.shuts_out and is_sure and session.may_lead(contact.peer):
                     raise AdmissionError(str(error)) from None
         if answer is not None:
             session.peer.gate.learn(answer.credentials)

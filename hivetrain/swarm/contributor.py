@@ -31,11 +31,11 @@ class Tally:
     positions: list[tuple[int, int]] = field(default_factory=list)
     batches: list[Batches] = field(default_factory=list)
 
-    @property
-    def is_full(self) -> bool:
-        return max(len(self.positions), len(self.batches)) >= MAX_POSITION_RANGES
+    def is_full(self, is_validated: bool) -> bool:
+        return max(len(self.positions), len(self.batches) * is_validated) >= MAX_POSITION_RANGES
 
     def note_batches(self, new: Batches) -> None:
+        """In any run, since a founder that restarts may bring a validator."""
         is_alike = bool(self.batches) and (self.batches[-1].size, self.batches[-1].step) == (new.size, new.step)
         self.batches.append(new._replace(number=new.number + self.batches.pop().number) if is_alike else new)
 
@@ -48,7 +48,7 @@ class Tally:
         start = self.positions.pop()[0] if self.positions and self.positions[-1][1] == position else position
         self.positions.append((start, position + batch.samples))
 
-    def share(self, peer: str, bytes_sent: int) -> Share:
+    def share(self, peer: str, bytes_sent: int, is_validated: bool) -> Share:
         return Share(
             peer=peer,
             samples=self.samples,
@@ -57,7 +57,7 @@ class Tally:
             positions=tuple(self.positions),
             base_step=self.base_step,
             bytes_sent=bytes_sent,
-            batches=tuple(self.batches),
+            batches=tuple(self.batches[:MAX_POSITION_RANGES]) if is_validated else (),
         )
 
 
@@ -97,7 +97,7 @@ class Contributor:
             self._warn("Dropped a micro-batch whose gradients are not finite; check the data and the learning rate")
         elif all(gradient is None for gradient in gradients):
             self._warn("step() found no gradients; call backward() before it")
-        elif (tally := self._claim(settings.staleness_limit, seconds)) is not None:
+        elif (tally := self._claim(settings, seconds)) is not None:
             added = False
             try:
                 self._work.add(gradients, batch, tally.weight, settings)
@@ -107,16 +107,15 @@ class Contributor:
                     self._adding = False
                     if added:
                         tally.count(batch, position)
-                        if settings.is_validated:
-                            tally.note_batches(Batches(self.ranks, batch.samples // self.ranks, self._replica.step))
+                        tally.note_batches(Batches(self.ranks, batch.samples // self.ranks, self._replica.step))
                     else:
                         # An interrupt has left the work half done.
                         self.tally = Tally()
                     self._inbox.changed.notify_all()
         return gradients is not None
 
-    def _claim(self, staleness_limit: int, seconds: float) -> Tally | None:
-        inbox, step = self._inbox, self._replica.step
+    def _claim(self, settings: RunSettings, seconds: float) -> Tally | None:
+        inbox, step, staleness_limit = self._inbox, self._replica.step, settings.staleness_limit
         self._offered += 1
         with inbox.changed:
             inbox.changed.wait_for(lambda: not self._seals or inbox.error is not None)
@@ -134,7 +133,7 @@ class Contributor:
                 return None
             if inbox.next_parent - step > staleness_limit:
                 return None
-            if not self.waiting_samples(staleness_limit) or self.tally.is_full:
+            if not self.waiting_samples(staleness_limit) or self.tally.is_full(settings.is_validated):
                 self.tally = Tally(base_step=step)
             self._adding = True
             return self.tally
@@ -184,7 +183,7 @@ class Contributor:
                 fresh = 0 <= order.parent_step - tally.base_step <= settings.staleness_limit
                 if not (tally.samples and fresh and inbox.sync is Sync.IN_SYNC):
                     return None
-            hashes, share = [], tally.share(self._peer, bytes_sent)
+            hashes, share = [], tally.share(self._peer, bytes_sent, settings.is_validated)
             for part, payload in enumerate(self._work.encode(order, parts, share, settings)):
                 emit(part, payload, tally.weight)
                 hashes.append(digest(payload))

@@ -1,26 +1,64 @@
 """Both ends of getting into a run: a guest's claim, and the organiser's changes to the register."""
 
+import functools
+import logging
 import time
 from typing import Any
 
-from hivetrain.errors import AdmissionError
+from hivetrain.errors import AdmissionError, MismatchError
 from hivetrain.network.node import Node
 from hivetrain.network.stream import RefusedError, Stream
 from hivetrain.protocol.invitations import Token
+from hivetrain.protocol.manifest import Manifest
 from hivetrain.protocol.messages import Amendment, Contact, End, Enrol, GetRegister, Refusal
 from hivetrain.protocol.register import Entries
 from hivetrain.protocol.wire import Message
+from hivetrain.swarm.discovery import Run, first_to_answer
 from hivetrain.swarm.gate import Gate
 from hivetrain.swarm.requests import ask
 
+logger = logging.getLogger(__name__)
 
-async def enrol(node: Node, token: Token, leader: Contact) -> Entries:
+
+def require_pinned(manifest: Manifest, founder: str | None, token: Token | None) -> None:
+    if founder not in (None, manifest.founder):
+        raise MismatchError(
+            f"the run at that address was founded by {manifest.founder}, not {founder}; "
+            "ask its organiser for the join line"
+        )
+    if token is not None and not token.is_for(manifest.founder, manifest.genesis):
+        raise MismatchError("the invitation is for another run than the one at that address; check both")
+
+
+async def look_in(gate: Gate, run: Run) -> None:
+    gate.learn(run.credentials)
+
+
+async def enter(node: Node, gate: Gate, run: Run, token: Token | None) -> None:
+    """Raises AdmissionError if the run that was just described will not have this peer."""
+    await look_in(gate, run)
+    if token is None or run.manifest.settings.admission != "invite":
+        if run.objection:
+            raise AdmissionError(run.objection)
+        return
+    claim = gate.register.claims.get(token.key)
+    if claim is None or claim.peer != node.peer_id or run.objection:
+        try:
+            attempt = functools.partial(_enrol, node, token)
+            gate.amend(await first_to_answer(run.leaders, attempt, node.settings.join_timeout))
+        except AdmissionError as error:
+            if run.objection:
+                raise
+            logger.warning("This peer is admitted already, and its token is of no use: %s", error)
+
+
+async def _enrol(node: Node, token: Token, leader: Contact) -> Entries:
     """Returns this peer's credentials."""
     try:
         async with ask(node, leader, Enrol(claim=token.claim(node.peer_id))) as stream:
             return (await stream.expect(Amendment))[0].entries
     except RefusedError as error:
-        if error.refusal.final:
+        if error.final:
             raise AdmissionError(str(error)) from None
         raise
 

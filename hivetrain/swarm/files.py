@@ -5,18 +5,13 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 
-from blake3 import blake3
-
 from hivetrain.errors import ConfigError, NetworkError, ProtocolError
+from hivetrain.hashing import hash_files
 from hivetrain.network.node import Node
 from hivetrain.protocol.manifest import FileRef
 from hivetrain.protocol.messages import Contact
 from hivetrain.swarm import requests
 from hivetrain.swarm.runtime import Runtime
-
-
-def _hash_of(path: Path) -> str:
-    return blake3().update_mmap(path).hexdigest()
 
 
 class SharedFiles:
@@ -26,7 +21,7 @@ class SharedFiles:
         self._folders: list[tuple[Path, str]] = []
 
     def share(self, path: Path) -> FileRef:
-        ref = FileRef(hash=_hash_of(path), size=path.stat().st_size)
+        ref = FileRef(hash=hash_files(path), size=path.stat().st_size)
         self._paths[ref.hash] = path
         return ref
 
@@ -47,7 +42,7 @@ class SharedFiles:
 
         If no peer sends any of it, they are asked again for `patience` seconds.
         """
-        if not (path.is_file() and _hash_of(path) == ref.hash):
+        if not (path.is_file() and hash_files(path) == ref.hash):
             try:
                 path.parent.mkdir(parents=True, exist_ok=True)
                 self._runtime.run(self._fetch(ref, path, on_progress or (lambda done: None), patience))
@@ -72,7 +67,7 @@ class SharedFiles:
                     if draft.stat().st_size > had:
                         deadline = max(deadline, now() + to_resume)
                     continue
-                if await self._runtime.loop.run_in_executor(self._runtime.disk, _hash_of, draft) == ref.hash:
+                if await self._runtime.loop.run_in_executor(self._runtime.disk, hash_files, draft) == ref.hash:
                     draft.replace(path)
                     return
                 draft.write_bytes(b"")

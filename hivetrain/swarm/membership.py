@@ -46,8 +46,6 @@ class Membership:
         self.following = Following(context, self.canvassing, self)
         self.local_leader: Callable[[Message], None] | None = None
         self.closing = False
-        # Not if it is only a validator, which keeps no checkpoints.
-        self.would_lead = True
         # The run's latest optimizer options.
         self.groups: tuple[Options, ...] = ()
         self._context = context
@@ -74,7 +72,8 @@ class Membership:
         context, inbox = self._context, self._context.inbox
         return (
             inbox.sync is Sync.IN_SYNC
-            and self.would_lead
+            # Not a mere validator, which would not save the model.
+            and (self.trains or context.folder is not None)
             and not (self.closing or inbox.error or (self.trains and inbox.backlog_full))
             and bool(context.node.contact.addresses)
             and context.may_lead(context.peer.peer_id)

@@ -10,7 +10,7 @@ from typing import Any, Self
 
 from hivetrain.config.peer import PeerSettings
 from hivetrain.config.run import RunSettings
-from hivetrain.errors import AdmissionError, ConfigError, MismatchError, NetworkError, ProtocolError
+from hivetrain.errors import ConfigError, NetworkError, ProtocolError
 from hivetrain.network.dht import RunRecords
 from hivetrain.network.dial_back import Prober
 from hivetrain.network.node import Handler, Node, NotServedError, contacts_of
@@ -35,7 +35,7 @@ from hivetrain.protocol.wire import PROTOCOL_VERSION, Message
 from hivetrain.swarm import requests
 from hivetrain.swarm.address_book import AddressBook
 from hivetrain.swarm.discovery import Run, describe, describe_through_dht, first_to_answer
-from hivetrain.swarm.enrolling import enrol
+from hivetrain.swarm.enrolling import enter, look_in, require_pinned
 from hivetrain.swarm.files import SharedFiles
 from hivetrain.swarm.gate import Gate, turn_away
 from hivetrain.swarm.metrics import MetricsBoard
@@ -149,35 +149,10 @@ class Peer:
         attempt = functools.partial(self._describe, run_id)
         seconds = seconds or self.settings.join_timeout
         run = self.runtime.run(first_to_answer(self._initial, attempt, seconds, spares))
-        self._require_pinned(run.manifest)
+        require_pinned(run.manifest, self.settings.founder, self._token)
         self.run, self.remembered = run, []
-        self.runtime.run(self._enter(run, enters))
+        self.runtime.run(enter(self.node, self.gate, run, self._token) if enters else look_in(self.gate, run))
         return run.manifest
-
-    def _require_pinned(self, manifest: Manifest) -> None:
-        if self.settings.founder not in (None, manifest.founder):
-            raise MismatchError(
-                f"the run at that address was founded by {manifest.founder}, not {self.settings.founder}; "
-                "ask its organiser for the join line"
-            )
-        if self._token is not None and not self._token.is_for(manifest.founder, manifest.genesis):
-            raise MismatchError("the invitation is for another run than the one at that address; check both")
-
-    async def _enter(self, run: Run, enters: bool) -> None:
-        gate, token = self.gate, self._token
-        gate.learn(run.credentials)
-        if enters and token is not None and run.manifest.settings.admission == "invite":
-            claim = gate.register.claims.get(token.key)
-            if claim is None or claim.peer != self.peer_id or run.objection:
-                attempt = functools.partial(enrol, self.node, token)
-                try:
-                    gate.amend(await first_to_answer(run.leaders, attempt, self.settings.join_timeout))
-                except AdmissionError as error:
-                    if run.objection:
-                        raise
-                    logger.warning("This peer is admitted already, and its token is of no use: %s", error)
-        elif enters and run.objection:
-            raise AdmissionError(run.objection)
 
     def assume_run(self, run: Run) -> None:
         """In place of `find_run`, for a run that was stored and whose peers do not answer."""

@@ -6,7 +6,6 @@ import json
 from pathlib import Path
 from typing import Any
 
-from blake3 import blake3
 from huggingface_hub import hf_hub_download
 from transformers import PreTrainedTokenizerFast
 
@@ -14,6 +13,7 @@ from hivetrain.config.base import did_you_mean, quote
 from hivetrain.config.job import JobSettings
 from hivetrain.config.text_files import read_text
 from hivetrain.errors import ConfigError
+from hivetrain.hashing import hash_files
 from hivetrain.tasks.job import Pretrained
 from hivetrain.tasks.model_config import CAUSAL, Head, blaming_the_model, build_config, config_class, portable
 
@@ -99,7 +99,4 @@ def _hash_weights(folder: Path) -> str:
     weights = sorted(folder.glob("*.safetensors"))
     if not weights:
         raise ConfigError(f"{quote(folder)} has no .safetensors weights; convert them, or use model_config_path")
-    hasher = blake3()
-    for path in weights:
-        hasher.update_mmap(path)
-    return hasher.hexdigest()
+    return hash_files(*weights)

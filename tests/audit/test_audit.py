@@ -11,7 +11,7 @@ import hivetrain
 from hivetrain.audit.log import AuditError, LogAudit
 from hivetrain.audit.run import run_audit
 from hivetrain.checkpoints.header import digest_file
-from hivetrain.config.arguments import AuditArguments
+from hivetrain.config.organiser import AuditArguments
 from hivetrain.network.identity import read_identity
 from hivetrain.protocol.commit import Entry, Head
 from hivetrain.protocol.register import Register

@@ -95,6 +95,9 @@ def test_an_inflated_count_does_not_open_a_round_but_cannot_hold_one_up():
     assert not wary.fills_a_round(dict.fromkeys("abcd", 20), working=8, now=2)
     assert wary.fills_a_round(dict.fromkeys("abcd", 20), working=5, now=2)
     assert wary.fills_a_round(liars, working=8, now=61)
+    doubted = wariness({"x": after("wrong", "wrong")}, max_peer_weight=2)
+    assert not doubted.fills_a_round(liars | dict.fromkeys("abcd", 10), working=8, now=0)
+    assert wariness(dict.fromkeys("xy", after("wrong", "wrong"))).fills_a_round({"x": 80, "y": 80}, 2, 0)
     assert wariness().fills_a_round({"fast": 80}, working=8, now=0)
 
 

@@ -1,5 +1,6 @@
 """Real peers, some of which misbehave, under the settings of configs/public.yaml."""
 
+import math
 import random
 import re
 from types import SimpleNamespace
@@ -161,3 +162,15 @@ def test_slow_stale_small_and_unlike_peers_keep_their_weight(tmp_path, settings)
         assert any(len({batches.step for batches in share.batches}) > 1 for c in commits for share in c.shares)
         if "compression" in settings:
             assert not any(league.record_of(player).failed for player in league.players)
+
+
+def test_work_that_was_sent_ahead_is_checked_like_any_other(tmp_path):
+    with league_of(tmp_path, target_batch_size=12, reducers="all") as league:
+        *_, slow = (league.add(batch_size=4) for _ in range(3))
+        league.play_round()
+        plans, before = [], league.record_of(slow).passed
+        slow.participant.membership.rounds.on_plan = plans.append
+        league.leader.leading._seats[slow.peer_id].as_contributor.until = math.inf
+        play_until(league, lambda: league.record_of(slow).passed > before + 2)
+        assert all(slow.peer_id in plan.signed_for for plan in plans if slow.peer_id in plan.contributors)
+        assert not any(league.record_of(each).failed or league.record_of(each).lapses for each in league.players)
