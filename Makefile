@@ -15,7 +15,7 @@ demo: .venv/installed
 # More workers than two cores would suggest, since many tests mostly wait for a deadline.
 # The tests start hundreds of processes, and none should compile the package again.
 test: lint .venv/seaweedfs-tried
-	env -u PYTHONDONTWRITEBYTECODE $(BIN)/pytest --numprocesses 5 --dist worksteal $(ARGS)
+	env -u PYTHONDONTWRITEBYTECODE $(BIN)/pytest --numprocesses 4 --dist worksteal $(ARGS)
 
 bench: .venv/installed-dev
 	$(BIN)/python -m benchmarks --data "$(DATA)" $(ARGS)

@@ -33,6 +33,8 @@ class LogAudit:
             raise AuditError(0, f"the start of {self._name} is damaged ({error})") from None
         self.ledger, self.head = Ledger(self.origin.accounts), self.origin.head
         self.reports = 0
+        # Not the ledger's, since those that a log starts with may be ahead of its first commits.
+        self._positions: dict[str, int] = {}
         self._hashes = [self.head.hash]
 
     def _check_origin(self, origin: Origin) -> None:
@@ -78,13 +80,12 @@ class LogAudit:
                 raise ProtocolError(f"it has a report on a step {report.step} of another history")
         if self.ledger.ratings(reports) != commit.ratings:
             raise ProtocolError("its scores do not follow from the validators' reports")
-        shares = {share.peer: share for share in commit.shares}
         for share in commit.shares:
             if share.peer not in commit.contributors or share.samples > share.claimed_samples:
                 raise ProtocolError(f"it credits {share.peer} with samples that it did not contribute")
-            is_repeated = share is not shares[share.peer]
-            if is_repeated or share.positions[0][0] < self.ledger.account(share.peer).position:
+            if share.positions[0][0] < self._positions.get(share.peer, 0):
                 raise ProtocolError(f"it credits {share.peer} with samples a second time")
+            self._positions[share.peer] = share.positions[-1][1]
         self.ledger.add(commit)
         if commit.total_samples != self.ledger.samples:
             raise ProtocolError(

@@ -3,7 +3,6 @@
 import asyncio
 import gc
 import importlib
-import itertools
 import os
 import sys
 import time
@@ -22,17 +21,6 @@ for name in ("transformers.models.llama.modeling_llama", "torch._dynamo", "tests
     importlib.import_module(name)
 # Or each child's first collection would copy every page.
 gc.freeze()
-
-
-def _tiring(backward):
-    """A trainer that is kept going while a test waits for something else need not take a whole core."""
-    batches = itertools.count()
-
-    def paced(engine, pieces):
-        time.sleep(0.04 * (next(batches) > 150))
-        return backward(engine, pieces)
-
-    return paced
 
 
 def _once_the_leader_is_lost(run):
@@ -77,6 +65,4 @@ def run_command(
             os.dup2(log.fileno(), stream.fileno())
     if words[0] == "remote_peer":
         return sys.modules["tests.support.remote_peer"].main(*words[1:])
-    engine = sys.modules["hivetrain.trainer.engine"].Engine
-    engine.backward = _tiring(engine.backward)
     sys.exit(sys.modules["hivetrain.cli"].main(words))

@@ -3,6 +3,7 @@
 import concurrent.futures
 import contextlib
 import hashlib
+import logging
 import subprocess
 import sys
 import time
@@ -201,6 +202,12 @@ def deals_seen_by(participant):
     planned = rounds.planned
     rounds.planned = lambda plan: (plans.append(plan), planned(plan))
     return lambda: Counter(plans[-1].reducer_of(part) for part in range(len(plans[-1].deal)))
+
+
+def warnings_in(caplog):
+    """But for the one that any open run begins with."""
+    said = (record.getMessage() for record in caplog.records if record.levelno >= logging.WARNING)
+    return [text for text in said if not text.startswith("This run is open")]
 
 
 def wait_until(condition, seconds=30):

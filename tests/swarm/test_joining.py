@@ -85,7 +85,7 @@ def test_a_different_peer_is_refused_before_training(swarm, founder, joiner, mes
 
 def test_another_protocol_version_is_named(swarm, monkeypatch):
     swarm.add()
-    monkeypatch.setattr(Run, "description", lambda self: Description(version=2))
+    monkeypatch.setattr(Run, "description", lambda self, *_: Description(version=2))
     with pytest.raises(MismatchError, match="the run speaks protocol 2 and this peer 1"):
         swarm.add()
 

@@ -1,9 +1,8 @@
 """Real peers behind real bottlenecks."""
 
-import logging
 import time
 
-from tests.support.swarm import build_model, state_hash
+from tests.support.swarm import build_model, state_hash, warnings_in
 
 MBITS = 10
 # 15.2 MB in fp32, which is over 12 s on that link, and so well beyond the silence after which a peer counts as dead.
@@ -26,4 +25,4 @@ def test_heartbeats_pass_while_transfers_fill_a_slow_link(internet, swarm, caplo
     assert min(joined - started, time.monotonic() - joined) > 12
     assert (member.opt.last_commit.alive_peers, member.opt.committed_samples) == (2, member.opt.last_commit.samples)
     # Dropping a member, losing the leader and starting a download again are each a warning.
-    assert [record.getMessage() for record in caplog.records if record.levelno >= logging.WARNING] == []
+    assert warnings_in(caplog) == []

@@ -9,7 +9,7 @@ from hivetrain.errors import ConfigError, HivetrainError
 from hivetrain.network.dial_back import addresses_to_try
 from hivetrain.swarm.auxiliary import Auxiliary
 from hivetrain.swarm.peer import Peer
-from tests.support.swarm import assert_identical, deals_seen_by, one_round, wait_until
+from tests.support.swarm import assert_identical, deals_seen_by, one_round, wait_until, warnings_in
 
 PORT = 31337
 
@@ -26,10 +26,6 @@ def auxiliary_on(host, swarm):
     peer.find_reach()
     peer.require_reach("an auxiliary peer")
     return Auxiliary(peer), peer.peer_id
-
-
-def warnings_in(caplog):
-    return [record.getMessage() for record in caplog.records if record.levelno >= logging.WARNING]
 
 
 def test_each_peer_chooses_between_reducing_and_client_mode(internet, swarm, caplog):
