@@ -31,7 +31,7 @@ def find_twins(codec: Codec, payloads: Mapping[str, Payload], count: int) -> dic
     likeness = (rows @ rows.T).fill_diagonal_(torch.nan)
     least = _LEAST_AMONG_FEW
     if len(peers) >= _FEWEST_TO_STAND_OUT_AMONG:
-        least = max(_LEAST_LIKENESS, 1 - (1 - float(likeness.nanmedian())) / (1.5 if is_sparse else 8))
+        least = max(_LEAST_LIKENESS, 1 - (1 - float(likeness.nanmedian())) / (4 if is_sparse else 8))
     nearest = likeness.nan_to_num_(-1).max(dim=1)
     pairs = zip(peers, nearest.values.tolist(), nearest.indices.tolist(), strict=True)
     return {peer: peers[other] for peer, value, other in pairs if value >= least}
