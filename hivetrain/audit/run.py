@@ -19,7 +19,6 @@ from hivetrain.errors import CheckpointError, ConfigError, MismatchError
 from hivetrain.hashing import hash_files
 from hivetrain.protocol.commit import Entry, Update
 from hivetrain.protocol.ledger import Account, Ledger
-from hivetrain.protocol.register import Register
 from hivetrain.strategies import codec_for, partition_for
 from hivetrain.strategies.layout import part_sizes
 from hivetrain.swarm.folder import StateFolder
@@ -37,8 +36,7 @@ class _Audit:
         self._manifest, self._state = run.manifest, StateFolder(self._folder.state_dir, create=False)
         if arguments.founder not in (None, run.manifest.founder):
             raise AuditError(0, f"the run was founded by {run.manifest.founder}, not {arguments.founder}")
-        self._register = Register(run.founder, run.manifest.genesis)
-        self._register.merge(self._state.read_register())
+        self._register = run.register_of(self._state.read_register())
         shapes = [spec.shape for spec in run.manifest.blueprint.parameters if spec.trained]
         self._cut = partition_for(run.manifest.settings, shapes), codec_for(run.manifest.settings)
         names = (re.fullmatch(r"step-([0-9]+)", path.name) for path in self._folder.checkpoints_dir.glob("*"))
@@ -111,8 +109,9 @@ class _Audit:
         is_foreign = rollbacks is not None and (progress.lineage, progress.run_id, progress.rollbacks) != own
         if (progress.step, progress.commit_hash) != (step, log.head.hash.hex()) or is_foreign:
             raise AuditError(step, f"{path} is not of the history that the log holds")
-        for peer in log.ledger.accounts.keys() | progress.accounts.keys():
-            stated, due = progress.accounts.get(peer), log.ledger.account(peer)
+        accounts = progress.accounts
+        for peer in log.ledger.accounts.keys() | accounts.keys():
+            stated, due = accounts.get(peer), log.ledger.account(peer)
             # Its position may be further on, since a rollback takes none back.
             if stated is None or stated._replace(position=due.position) != due or stated.position < due.position:
                 raise AuditError(step, f"{path} does not give {peer} the credit that the log does")

@@ -33,12 +33,9 @@ class Office(NamedTuple):
     peer: Peer | None
 
     def read_register(self) -> Register:
-        register = Register(self.run.founder, self.run.manifest.genesis)
         if self.peer is None:
-            register.merge(StateFolder(self.folder.state_dir).read_register())
-        else:
-            register.merge(ask_leader(self.peer, GetRegister(), Amendment).entries)
-        return register
+            return self.run.register_of(StateFolder(self.folder.state_dir).read_register())
+        return self.run.register_of(ask_leader(self.peer, GetRegister(), Amendment).entries)
 
     def amend(self, register: Register, entries: Entries) -> None:
         if self.peer is None:

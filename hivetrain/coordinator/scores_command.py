@@ -14,7 +14,7 @@ from hivetrain.errors import CheckpointError, ConfigError, ProtocolError
 from hivetrain.network.identity import read_identity
 from hivetrain.protocol.ledger import Ledger
 from hivetrain.protocol.messages import AccountsAt, Amendment, GetAccounts, GetRegister
-from hivetrain.protocol.register import Entries, Register
+from hivetrain.protocol.register import Entries
 from hivetrain.swarm.discovery import Run
 from hivetrain.swarm.folder import StateFolder
 from hivetrain.swarm.log_file import read_entries, read_origin
@@ -27,8 +27,7 @@ EXPORT_VERSION = 1
 def run_scores(arguments: ScoresArguments) -> None:
     folder = RunFolder(arguments.output_dir, run_id="")
     run, totals, entries = _from_leader(arguments, folder) if arguments.initial_peers else _from_folder(folder)
-    register = Register(run.founder, run.manifest.genesis)
-    register.merge(entries)
+    register = run.register_of(entries)
     was_validated = run.manifest.settings.is_validated or any(each.record for each in totals.accounts.values())
     weigh_by = arguments.weigh_by or ("verified" if was_validated else "samples")
     if weigh_by == "samples":

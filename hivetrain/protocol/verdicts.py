@@ -81,7 +81,7 @@ class TrackRecord(Record):
 
     @property
     def trust(self) -> float:
-        """Scales its weight in a round. Only rejected work lowers it, and one rejection does not."""
+        """Scales its weight in a round. Only rejected work lowers it, and one weak check does not."""
         return min(1.0, max(_LEAST_TRUST, (self.quality - _NO_WEIGHT) / (_FULL_WEIGHT - _NO_WEIGHT)))
 
     @property

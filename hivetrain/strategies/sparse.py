@@ -29,10 +29,13 @@ class _Sent:
 
     def parts_in(self, commit: Commit) -> list[bool] | None:
         """Whether each part lists this peer, if they went into this commit at all."""
-        has_share = any(
-            (each.peer, each.positions) == (self.share.peer, self.share.positions) for each in commit.shares
-        )
-        taken = has_share if self.order.deposit else commit.round == self.order.plan.round
+        if self.order.deposit:
+            # Not the whole share, since the leader may have cut its count.
+            taken = any(
+                (each.peer, each.positions) == (self.share.peer, self.share.positions) for each in commit.shares
+            )
+        else:
+            taken = commit.round == self.order.plan.round
         if not taken or self.share.peer not in commit.contributors:
             return None
         index = commit.contributors.index(self.share.peer)

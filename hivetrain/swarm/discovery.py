@@ -13,7 +13,7 @@ from hivetrain.network.dht import RunRecords
 from hivetrain.network.node import BackoffError, Node, NotServedError, WrongPeerError
 from hivetrain.protocol.manifest import Manifest
 from hivetrain.protocol.messages import Contact, Describe, Description
-from hivetrain.protocol.register import Entries
+from hivetrain.protocol.register import Entries, Register
 from hivetrain.protocol.signing import PublicKey, Signed
 from hivetrain.protocol.wire import PROTOCOL_VERSION, printable
 from hivetrain.swarm.requests import ask
@@ -51,6 +51,11 @@ class Run:
     @property
     def founder(self) -> PublicKey:
         return self.signed.signer
+
+    def register_of(self, entries: Entries) -> Register:
+        register = Register(self.founder, self.manifest.genesis)
+        register.merge(entries)
+        return register
 
     def description(self, credentials: Entries, objection: str) -> Description:
         return Description(

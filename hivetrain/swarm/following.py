@@ -9,7 +9,6 @@ from hivetrain.errors import NetworkError, ProtocolError
 from hivetrain.network.stream import FRAME_SECONDS, MAX_LARGE_MESSAGE, Stream
 from hivetrain.protocol import messages, timing
 from hivetrain.protocol.messages import Contact, Farewell, Hello, Refusal, Welcome
-from hivetrain.protocol.register import Register
 from hivetrain.protocol.succession import Follow, TakeOver
 from hivetrain.protocol.wire import Message, printable
 from hivetrain.swarm.canvassing import Canvassing
@@ -220,8 +219,7 @@ class Following:
         """A coordinator passes on what the leader lacks, such as a ban that was made while it was stopped."""
         session, gate = self._session, self._session.peer.gate
         if amendment.is_whole and session.manifest.is_coordinator(session.peer.peer_id):
-            leaders = Register(session.run.founder, session.manifest.genesis)
-            leaders.merge(amendment.entries)
+            leaders = session.run.register_of(amendment.entries)
             if lacking := leaders.merge(gate.register.whole()):
                 self.send(messages.Amendment(entries=lacking))
         elif amendment.is_whole:

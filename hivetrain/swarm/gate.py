@@ -75,9 +75,10 @@ class Gate:
         """From any peer, since they prove themselves."""
         if self._run is None or self._run.manifest.settings.admission != "invite" or not credentials:
             return
-        shown = Register(self._run.founder, self._run.manifest.genesis)
         most = _MOST_CREDENTIALS
-        shown.merge(Entries(invitations=credentials.invitations[:most], claims=credentials.claims[:most]))
+        shown = self._run.register_of(
+            Entries(invitations=credentials.invitations[:most], claims=credentials.claims[:most])
+        )
         shown.merge(shown.expiries(time.time()))
         self.amend(shown.credentials(claim.peer for claim in shown.claims.values()))
 

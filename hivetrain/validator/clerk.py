@@ -3,6 +3,7 @@
 import asyncio
 import concurrent.futures
 import contextlib
+import itertools
 import statistics
 from collections.abc import Collection, Coroutine
 from typing import Any, TypeVar
@@ -97,8 +98,10 @@ class Clerk:
         case.work = {peer: {} for peer in picked}
         case.totals = {peer: self._context.log.samples_at(peer, commit.step) for peer in picked}
         for reducer, request, answer in zip(reducers, requests, answers, strict=True):
-            for part, peer in ((part, peer) for part in request.parts for peer in picked if answer is not None):
-                sent = (answer or {}).get(part, Exhibit()).inputs.get(peer)
+            if answer is None:
+                continue
+            for part, peer in itertools.product(request.parts, picked):
+                sent = answer.get(part, Exhibit()).inputs.get(peer)
                 if sent is not None and is_signed(plan, peer, *sent):
                     case.work[peer][part] = sent
                 elif commit.contributors.index(peer) not in commit.parts[part].absent:
