@@ -18,6 +18,7 @@ from hivetrain.coordinator.scoring import Scoring
 from hivetrain.coordinator.signals import DeferredStop
 from hivetrain.coordinator.step_metrics import StepMetrics, finite
 from hivetrain.errors import CheckpointError, ConfigError
+from hivetrain.loggers import require_packages
 from hivetrain.protocol.commit import Head, Outcome
 from hivetrain.strategies.gradients import Accumulator
 from hivetrain.strategies.local import clipped
@@ -38,6 +39,7 @@ def run_baseline(arguments: BaselineArguments) -> None:
     """Into a folder inside `output_dir`, so that it lies beside the run that it is to be compared with."""
     if arguments.standby or arguments.monitor_only or arguments.resume_from:
         raise ConfigError("--baseline trains from the start, alone; drop --standby, --monitor_only and --resume_from")
+    require_packages(arguments)
     hardware = pick_hardware(arguments)
     with ExitStack() as stack:
         stack.enter_context(explaining_lack_of_memory(hardware.device))
@@ -70,9 +72,7 @@ class _Baseline:
         if arguments.find_batch_size:
             self._size.search(self._engine, task, self._run, 1, arguments.offload_optimizer)
         self._batches = stack.enter_context(closing(Prefetcher(task, _NAME)))
-        self._reporter = stack.enter_context(
-            Reporter(folder, f"{arguments.run_id} ({_NAME})", _NAME, arguments.wandb_project)
-        )
+        self._reporter = stack.enter_context(Reporter(folder, f"{arguments.run_id} ({_NAME})", _NAME, arguments))
         self._scoring = stack.enter_context(closing(Scoring(saved, arguments, self._reporter, self._publisher)))
         logger.info("Training alone from step %d, on %s, in %s", self._saved_step, hardware, folder.path)
 

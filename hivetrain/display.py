@@ -90,6 +90,14 @@ class DownloadDisplay(ByteDisplay):
         super().__init__(f"Downloading {what}", total)
 
 
+def duration(seconds: float) -> str:
+    """In its two largest units, such as `3 h 20 min`."""
+    minutes, rest = divmod(round(seconds), 60)
+    counts = (minutes // 1440, "d"), (minutes // 60 % 24, "h"), (minutes % 60, "min"), (rest, "s")
+    first = next((index for index, (count, _) in enumerate(counts) if count), len(counts) - 1)
+    return " ".join(f"{count} {unit}" for count, unit in counts[first : first + 2] if count) or "0 s"
+
+
 def table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     """Numbers are set to the right. A cell stays on its line, whoever wrote it."""
     lines = [list(headings), *(["".join(c if c.isprintable() else "?" for c in cell) for cell in row] for row in rows)]

@@ -12,6 +12,7 @@ _PACKAGES = {
     "peft": ("peft", "lora"),
     "PIL": ("pillow", "data"),
     "pyarrow": ("pyarrow", "data"),
+    "tensorboard": ("tensorboard", "tensorboard"),
     "wandb": ("wandb", "wandb"),
 }
 

@@ -19,6 +19,7 @@ from hivetrain.config.run import RunSettings
 from hivetrain.errors import ConfigError, ProtocolError
 from hivetrain.protocol.commit import Commit
 from hivetrain.strategies.base import MicroBatch
+from hivetrain.swarm.card import status_card
 from hivetrain.swarm.entering import found_run, join_run
 from hivetrain.swarm.participant import Participant
 from hivetrain.swarm.peer import Peer
@@ -184,7 +185,8 @@ class CollaborativeOptimizer(torch.optim.Optimizer):
 
         The gradients are those of a mean loss; `weight` is its denominator, by default `batch_size`. They are used up:
         each `grad` is None afterwards. Under any strategy but `gradients` they make a local step. While a round is open
-        this blocks until the commit. An interrupt stops the wait and leaves the peer in the run.
+        this blocks until the commit, and while the run is paused until it resumes. An interrupt stops the wait and
+        leaves the peer in the run.
         """
         self._require_open()
         result = None
@@ -248,10 +250,13 @@ class CollaborativeOptimizer(torch.optim.Optimizer):
         try:
             self._replica.load_training_state(state)
         finally:
-            settings, accounts = context.manifest.settings, state.get("accounts")
+            settings, accounts = context.run.manifest.settings, state.get("accounts")
             self._participants[0] = found_run(context.peer, self._replica, settings, accounts=accounts)
         assert self._participant.contributor is not None
         self._participant.contributor.position = state.get("position", 0)
+
+    def _repr_html_(self) -> str:
+        return status_card(self._participant)
 
     def _require_open(self) -> None:
         if not self._finalizer.alive:

@@ -5,10 +5,11 @@ from pathlib import Path
 from typing import BinaryIO
 
 from hivetrain.errors import CheckpointError, ProtocolError
-from hivetrain.protocol.commit import Entry, Head
+from hivetrain.protocol.commit import Commit, Entry, Head
 from hivetrain.protocol.ledger import Ledger
 from hivetrain.protocol.manifest import Manifest
 from hivetrain.protocol.register import Register
+from hivetrain.protocol.steering import Order
 from hivetrain.protocol.verdicts import Report
 from hivetrain.swarm.log_file import Origin, read_entries, read_origin
 
@@ -33,6 +34,8 @@ class LogAudit:
             raise AuditError(0, f"the start of {self._name} is damaged ({error})") from None
         self.ledger, self.head = Ledger(self.origin.accounts), self.origin.head
         self.reports = 0
+        # The founder's, each with the first step that was made under it.
+        self.orders: list[tuple[int, Order]] = []
         # Not the ledger's, since those that a log starts with may be ahead of its first commits.
         self._positions: dict[str, int] = {}
         self._hashes = [self.head.hash]
@@ -51,6 +54,7 @@ class LogAudit:
                 is_founders = entry.signed.signer.peer_id == self._manifest.founder
                 unvouched = None if is_founders else unvouched or self._doubt_about_signers(entry)
                 self._check_credit(entry)
+                self._check_orders(entry.commit)
                 self.head = entry.head
                 self._hashes.append(entry.head.hash)
                 yield entry
@@ -71,6 +75,19 @@ class LogAudit:
     def _may_have_led(self, peer: str, manifest: Manifest) -> bool:
         is_known = peer in manifest.named_peers or self._register.name_of(peer) is not None
         return manifest.may_lead(peer) and (is_known or manifest.settings.admission == "open")
+
+    def _check_orders(self, commit: Commit) -> None:
+        for signed in commit.orders:
+            order = signed.signer.open(Order, signed)
+            if (signed.signer.peer_id, order.genesis) != (self._manifest.founder, self._manifest.genesis):
+                raise ProtocolError("it has an order that is not the founder's for this run")
+            self.orders.append((commit.step, order))
+        # A log that starts in mid-run may lack the order that was in force then.
+        if self.orders or not self.origin.head.step:
+            latest = self.orders[-1][1] if self.orders else None
+            scale = self._manifest.rate_scale_under(latest)
+            if (commit.order_serial, commit.latest_rate_scale) != (latest.serial if latest else 0, scale):
+                raise ProtocolError("it does not follow the founder's last order")
 
     def _check_credit(self, entry: Entry) -> None:
         commit, reports = entry.commit, [signed.signer.open(Report, signed) for signed in entry.commit.reports]

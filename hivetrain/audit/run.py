@@ -19,6 +19,7 @@ from hivetrain.errors import CheckpointError, ConfigError, MismatchError
 from hivetrain.hashing import hash_files
 from hivetrain.protocol.commit import Entry, Update
 from hivetrain.protocol.ledger import Account, Ledger
+from hivetrain.protocol.steering import Order
 from hivetrain.strategies import codec_for, partition_for
 from hivetrain.strategies.layout import part_sizes
 from hivetrain.swarm.folder import StateFolder
@@ -112,8 +113,9 @@ class _Audit:
         accounts = progress.accounts
         for peer in log.ledger.accounts.keys() | accounts.keys():
             stated, due = accounts.get(peer), log.ledger.account(peer)
-            # Its position may be further on, since a rollback takes none back.
-            if stated is None or stated._replace(position=due.position) != due or stated.position < due.position:
+            # Its position may be further on, since a rollback takes none back, and a banned peer's name is left out.
+            has_its_credit = stated is not None and (stated.samples, stated.record) == (due.samples, due.record)
+            if stated is None or not has_its_credit or stated.position < due.position:
                 raise AuditError(step, f"{path} does not give {peer} the credit that the log does")
         if rollbacks is not None and not self._is_a_recent_mean(progress.loss):
             raise AuditError(step, f"{path} does not state the loss that the log does")
@@ -161,10 +163,16 @@ class _Audit:
             f"Founder: {self._manifest.founder}",
             f"{log.head.step - first:,} commits and {log.reports:,} reports are signed, and each follows the last",
             f"{self._updates:,} kept updates match their commits",
+            *_describe_orders(log.orders),
             *self._notes,
             table(("peer", "samples", "verified"), rows),
             f"The audit passed, up to step {log.head.step} with hash {log.head.hash.hex()}{''.join(limits)}",
         ]
+
+
+def _describe_orders(orders: list[tuple[int, Order]]) -> list[str]:
+    pairs = zip(orders, [None, *(order for _, order in orders)], strict=False)
+    return [f"The founder ordered, from step {step}: {order.changes_from(earlier)}" for (step, order), earlier in pairs]
 
 
 def _credit(account: Account) -> tuple[int, int]:

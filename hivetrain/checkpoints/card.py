@@ -49,7 +49,8 @@ def model_card(progress: Progress, file_names: Collection[str]) -> str:
     whole = max(sum(credit.values()), 1)
     for peer, samples in ranked[:_LISTED_CONTRIBUTORS]:
         counts = f"{samples:,} | {verified.get(peer, 0):,}" if verified else f"{samples:,}"
-        lines.append(f"| {_as_text(peer)} | {counts} | {credit.get(peer, 0) / whole:.1%} |")
+        who = f"{_as_text(progress.names[peer])} ({_as_text(peer)})" if peer in progress.names else _as_text(peer)
+        lines.append(f"| {who} | {counts} | {credit.get(peer, 0) / whole:.1%} |")
     if len(ranked) > _LISTED_CONTRIBUTORS:
         lines += ["", f"`checkpoint.json` lists the other {len(ranked) - _LISTED_CONTRIBUTORS:,}."]
     return "\n".join(lines) + "\n"

@@ -12,7 +12,7 @@ from hivetrain.hashing import hash_files
 from hivetrain.protocol.commit import Head
 from hivetrain.protocol.ledger import Account, Accounts
 from hivetrain.protocol.verdicts import TrackRecord
-from hivetrain.protocol.wire import IfAny
+from hivetrain.protocol.wire import IfAny, Name
 
 FORMAT_VERSION = 1
 HEADER_FILE = "checkpoint.json"
@@ -47,6 +47,7 @@ class Progress(BaseModel):
     contributors: dict[str, Annotated[int, Field(ge=0, lt=2**60)]]  # samples in the whole run, by peer id
     positions: dict[str, Annotated[int, Field(ge=0, lt=2**60)]] = {}  # the index of each peer's next sample
     records: Annotated[dict[str, TrackRecord], IfAny] = {}  # in a validated run
+    names: Annotated[dict[str, Name], IfAny] = {}  # what contributors call themselves
 
     @property
     def head(self) -> Head:
@@ -55,7 +56,7 @@ class Progress(BaseModel):
     @property
     def accounts(self) -> Accounts:
         return {
-            peer: Account(samples, self.positions.get(peer, samples), self.records.get(peer))
+            peer: Account(samples, self.positions.get(peer, samples), self.records.get(peer), self.names.get(peer, ""))
             for peer, samples in self.contributors.items()
         }
 

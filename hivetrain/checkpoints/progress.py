@@ -1,6 +1,6 @@
 """What a checkpoint says about the steps that led to it."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from hivetrain.checkpoints.header import Progress
 from hivetrain.protocol.manifest import Manifest
@@ -20,8 +20,8 @@ def mean_loss(steps: Iterable[tuple[float | None, int]]) -> float | None:
     return loss_sum / total if total else None
 
 
-def progress_at(step: int, since: int, log: CommitLog, manifest: Manifest) -> Progress:
-    """Its loss is the mean over the steps after `since`."""
+def progress_at(step: int, since: int, log: CommitLog, manifest: Manifest, banned: Collection[str] = ()) -> Progress:
+    """Its loss is the mean over the steps after `since`. A ban is how an organiser keeps a name off the model card."""
     commits = (log.entry_at(number).commit for number in range(max(since, log.base.step) + 1, step + 1))
     accounts = log.accounts_at(step)
     return Progress(
@@ -34,4 +34,5 @@ def progress_at(step: int, since: int, log: CommitLog, manifest: Manifest) -> Pr
         contributors={peer: account.samples for peer, account in accounts.items()},
         positions={peer: account.position for peer, account in accounts.items()},
         records={peer: account.record for peer, account in accounts.items() if account.record is not None},
+        names={peer: account.name for peer, account in accounts.items() if account.name and peer not in banned},
     )

@@ -11,7 +11,8 @@ from typing import Any
 
 from hivetrain import __version__
 from hivetrain.cli.signals import StopSignals
-from hivetrain.cli.terminal import configure_output, printable, set_log_level
+from hivetrain.cli.terminal import configure_output, log_error, log_to_file, printable, set_log_level
+from hivetrain.config.advice import DoctorArguments, PlanArguments
 from hivetrain.config.arguments import (
     Arguments,
     BaselineArguments,
@@ -22,7 +23,16 @@ from hivetrain.config.arguments import (
     ValidatorArguments,
 )
 from hivetrain.config.base import did_you_mean, quote, without_tokens
-from hivetrain.config.organiser import AuditArguments, BanArguments, InviteArguments, RollbackArguments, ScoresArguments
+from hivetrain.config.loggers import LogFileSettings
+from hivetrain.config.organiser import (
+    AuditArguments,
+    BanArguments,
+    InviteArguments,
+    RollbackArguments,
+    ScoresArguments,
+    SetArguments,
+    StatusArguments,
+)
 from hivetrain.config.sources import parse_arguments
 from hivetrain.errors import ConfigError, HivetrainError, MismatchError
 
@@ -87,8 +97,12 @@ _COMMANDS: dict[str, _Command] = {
     "demo": (DemoArguments, _demo),
     "coordinator": (CoordinatorArguments, _coordinator),
     "trainer": (TrainerArguments, _trainer),
+    "plan": (PlanArguments, _loaded_late("advice.plan", "run_plan")),
+    "doctor": (DoctorArguments, _loaded_late("advice.doctor", "run_doctor")),
     "prepare": (PrepareArguments, _prepare),
     "validator": (ValidatorArguments, _loaded_late("validator.run", "run_validator")),
+    "status": (StatusArguments, _loaded_late("coordinator.status_command", "run_status")),
+    "set": (SetArguments, _loaded_late("coordinator.set_command", "run_set")),
     "invite": (InviteArguments, _loaded_late("coordinator.admission_commands", "run_invite")),
     "ban": (BanArguments, _loaded_late("coordinator.admission_commands", "run_ban")),
     "rollback": (RollbackArguments, _loaded_late("coordinator.rollback_command", "run_rollback")),
@@ -129,6 +143,8 @@ def run_command(name: str, flags: Sequence[str], prog: str) -> int:
             if sys.platform == "win32":
                 raise HivetrainError("hivetrain's libp2p daemon does not run on native Windows; use WSL2")
             set_log_level(arguments.log_level)
+            if isinstance(arguments, LogFileSettings):
+                log_to_file(arguments)
             # torch's threads spin while they wait, which is several times slower once anything else wants the cores.
             os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
             # A fifth of the time that torch and transformers take to load would go to collecting garbage.
@@ -156,7 +172,8 @@ def _allow_many_files() -> None:
 
 def _fail(error: Exception) -> int:
     logger.debug("The error came from here", exc_info=error)
-    print(f"error: {printable(without_tokens(' '.join(str(error).splitlines())))}", file=sys.stderr)
+    log_error(line := " ".join(str(error).splitlines()))
+    print(f"error: {printable(without_tokens(line))}", file=sys.stderr)
     return 2 if isinstance(error, ConfigError | MismatchError) else 1
 
 

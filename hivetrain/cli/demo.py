@@ -65,10 +65,12 @@ def _supervise(processes: Processes, arguments: DemoArguments, output_dir: Path)
 def _start_trainers(processes: Processes, arguments: DemoArguments, output_dir: Path, address: str) -> list[str]:
     names = [f"trainer-{number}" for number in range(1, arguments.peers + 1)]
     groups = BucketSettings.model_fields | CacheSettings.model_fields | HardwareSettings.model_fields
-    shared = arguments.model_dump(include={"task", "log_level", "join_timeout", "leader_timeout", *groups})
+    shared = arguments.model_dump(
+        include={"task", "log_level", "join_timeout", "leader_timeout", "tensorboard", "csv", *groups}
+    )
     shared |= {"initial_peers": address, "host_maddrs": LOOPBACK, "port_mapping": False}
     for name in names:
-        processes.start(name, "trainer", shared | {"output_dir": output_dir / name})
+        processes.start(name, "trainer", shared | {"output_dir": output_dir / name, "name": name})
     return names
 
 
@@ -96,7 +98,7 @@ class _Output:
     def _is_worth_showing(self, name: str, text: str) -> bool:
         if name != _COORDINATOR:
             # A line without a time did not come through the log, so it is a crash or a library's warning.
-            return bool(_PROBLEM_LINE.match(text)) or not re.match(r"\d\d:\d\d:\d\d ", text)
+            return bool(_PROBLEM_LINE.match(text)) or not re.match(r"\d\d:\d\d:\d\d |You contributed ", text)
         step_line = _STEP_LINE.match(text)
         if step_line is None or int(step_line[1]) == self._last_step:
             return True

@@ -9,6 +9,7 @@ from hivetrain.config.base import Settings
 from hivetrain.config.data import DataSettings
 from hivetrain.config.hardware import DeviceSettings, HardwareSettings, RankSettings
 from hivetrain.config.job import TEXT_TASKS, JobSettings, check_task_name
+from hivetrain.config.loggers import LogFileSettings, LoggerSettings
 from hivetrain.config.output import OutputSettings, check_folder
 from hivetrain.config.peer import PeerSettings
 from hivetrain.config.run import RunSettings
@@ -54,7 +55,7 @@ class CacheSettings(Settings):
     )
 
 
-class JoinerArguments(Arguments, CacheSettings, PeerSettings):
+class JoinerArguments(Arguments, LogFileSettings, CacheSettings, PeerSettings):
     """For a peer that takes its model and data from the run."""
 
     run_id: str | None = Field(
@@ -92,7 +93,7 @@ class ValidatorArguments(JoinerArguments, DeviceSettings):
         return HardwareSettings(**self._select(DeviceSettings).model_dump())
 
 
-class TrainerArguments(JoinerArguments, RankSettings, HardwareSettings):
+class TrainerArguments(JoinerArguments, LoggerSettings, RankSettings, HardwareSettings):
     """Lend this machine to a run. The model, the data and the schedule come from the run."""
 
     batch_size_per_step: int | None = Field(
@@ -101,12 +102,15 @@ class TrainerArguments(JoinerArguments, RankSettings, HardwareSettings):
     resume_from: str | None = Field(
         default=None, description="Take the model from a recent checkpoint: a folder, a bucket or hf://OWNER/NAME@TAG."
     )
+    max_hours: float | None = Field(default=None, gt=0, le=1e5, description="Leave the run after this many hours.")
     auxiliary: bool = Field(default=False, description="Train nothing: only reduce, and relay for peers behind NAT.")
 
     @model_validator(mode="after")
     def _check_auxiliary(self) -> Self:
         if self.auxiliary and self.client_mode:
             raise ValueError("an auxiliary peer is of use only if others can dial it; drop --client_mode")
+        if self.auxiliary and self.max_upload_mbps:
+            raise ValueError("what an auxiliary peer relays cannot be capped; state --bandwidth, not --max_upload_mbps")
         if self.auxiliary and self.resume_from is not None:
             raise ValueError("an auxiliary peer holds no model; drop --resume_from")
         return self
@@ -153,7 +157,7 @@ class KeeperArguments(Arguments, OutputSettings, PeerSettings, RunSettings):
         return self._select(PeerSettings)
 
 
-class CoordinatorArguments(KeeperArguments, JobSettings):
+class CoordinatorArguments(KeeperArguments, LogFileSettings, JobSettings):
     """Found a run, or resume one, and track, checkpoint and publish it."""
 
     @model_validator(mode="after")

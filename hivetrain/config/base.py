@@ -16,6 +16,7 @@ from pydantic_core import ErrorDetails
 from hivetrain.errors import ConfigError
 
 TOKEN_PREFIX = "hivetrain1_"
+MAX_PEER_NAME = 64
 
 _QUOTER = reprlib.Repr()
 _QUOTER.maxstring = _QUOTER.maxother = 200

@@ -8,9 +8,11 @@ from typing import Literal, NoReturn, get_args
 from hivetrain.config.arguments import Arguments, CoordinatorArguments, TrainerArguments
 from hivetrain.config.base import Settings, did_you_mean, quote, without_tokens
 from hivetrain.config.bucket import BucketSettings
+from hivetrain.config.dashboard import DashboardSettings
 from hivetrain.config.data import DataSettings
 from hivetrain.config.hardware import HardwareSettings, RankSettings
 from hivetrain.config.job import JobSettings
+from hivetrain.config.loggers import LoggerSettings
 from hivetrain.config.output import OutputSettings
 from hivetrain.config.peer import PeerSettings
 from hivetrain.config.run import RunSettings
@@ -30,12 +32,20 @@ _SECTIONS: dict[str, type[Settings]] = {
     "model and optimizer": JobSettings,
     "hardware": HardwareSettings,
     "under torchrun": RankSettings,
+    "the dashboard": DashboardSettings,
+    "loggers": LoggerSettings,
     "metrics and checkpoints": OutputSettings,
     "buckets": BucketSettings,
     "connection": PeerSettings,
 }
 _METAVARS = {int: "N", float: "X", Path: "PATH", list: "ADDRESS", bool: "True|False"}
-_OWN_METAVARS = {"lora_targets": "NAME", "invite": "TOKEN", "reason": "TEXT", "expires_in": "TIME"}
+_OWN_METAVARS = {
+    "lora_targets": "NAME",
+    "invite": "TOKEN",
+    "reason": "TEXT",
+    "dashboard_host": "HOST",
+    "expires_in": "TIME",
+}
 _OWN_METAVARS |= dict.fromkeys(("peer", "founder", "allowed_peers", "trusted_peers", "validators"), "PEER_ID")
 _EPILOG = (
     "Each flag is also a key in the --config file and a variable, such as HIVETRAIN_LOG_LEVEL. "

@@ -4,9 +4,9 @@ import re
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, SecretStr, field_validator, model_validator
 
-from hivetrain.config.addresses import read_initial_peers, read_peer_id
+from hivetrain.config.addresses import read_initial_peers, read_peer_id, read_token
 from hivetrain.config.arguments import Arguments
 from hivetrain.config.base import check_line, quote
 
@@ -33,6 +33,50 @@ class RollbackArguments(OrganiserArguments):
     """Take a run back to one of its checkpoints, whether it is running or stopped."""
 
     step: int = Field(ge=0, description="The checkpoint's step; 0 is the initial weights.")
+
+
+class SetArguments(OrganiserArguments):
+    """Change a run's learning rate, batch size, window or end, or pause it, without stopping it."""
+
+    learning_rate: float | None = Field(default=None, gt=0, description="The rate that the schedule scales.")
+    target_batch_size: int | None = Field(default=None, gt=0, lt=2**60, description="Samples that make one step.")
+    window_seconds: float | None = Field(default=None, ge=0.01, le=86400, description="The longest that a round is.")
+    max_steps: int | None = Field(default=None, gt=0, lt=2**60, description="The step that ends the run.")
+    pause: bool = Field(default=False, description="Open no more rounds. Trainers stay, and stop computing.")
+    resume: bool = Field(default=False, description="End a pause.")
+
+    def changes(self) -> dict[str, object]:
+        names = {"learning_rate", "target_batch_size", "window_seconds", "max_steps"}
+        paused = {"paused": self.pause} if self.pause or self.resume else {}
+        return self.model_dump(include=names, exclude_none=True) | paused
+
+    @model_validator(mode="after")
+    def _check_changes(self) -> Self:
+        if self.pause and self.resume:
+            raise ValueError("--pause and --resume undo each other; give one of them")
+        if not self.changes():
+            raise ValueError(
+                "there is nothing to set; give --learning_rate, --target_batch_size, --window_seconds, --max_steps, "
+                "--pause or --resume"
+            )
+        return self
+
+
+class StatusArguments(OrganiserArguments):
+    """Show how a run is going, and who is in it."""
+
+    positional: ClassVar[str | None] = "output_dir"
+
+    initial_peers: list[str] | None = Field(default=None, description="Any peer of the run.")
+    run_id: str | None = Field(default=None, description="Needed for a plain DHT node, or a stock hivemind run.")
+    invite: SecretStr | None = Field(default=None, description="For a run by invitation; this does not use it up.")
+    identity_path: Path | None = Field(default=None, description="For a closed run: the key of a peer that it admits.")
+    as_json: bool = Field(default=False, description="Print JSON.")
+
+    @field_validator("invite", mode="before")
+    @classmethod
+    def _read_invite(cls, value: Any) -> Any:
+        return value if value is None or isinstance(value, SecretStr) else read_token(value)
 
 
 class InviteArguments(OrganiserArguments):

@@ -5,11 +5,13 @@ from pathlib import Path
 
 from pydantic import Field, field_validator
 
-from hivetrain.config.base import Settings, quote
+from hivetrain.config.base import quote
+from hivetrain.config.dashboard import DashboardSettings
 from hivetrain.config.hardware import check_device
+from hivetrain.config.loggers import LoggerSettings
 
 
-class OutputSettings(Settings):
+class OutputSettings(DashboardSettings, LoggerSettings):
     output_dir: Path = Field(
         default=Path("run"), description="Holds the identity, metrics and checkpoints; use it again to resume."
     )
@@ -24,7 +26,6 @@ class OutputSettings(Settings):
         default=None, description="Ask this URL for this machine's public IP, in place of --address."
     )
     refresh_period: float = Field(default=3.0, gt=0, description="Seconds between readings of the DHT's metrics.")
-    wandb_project: str | None = Field(default=None, description="Also log to this Weights & Biases project.")
     eval_interval: int | None = Field(
         default=None, ge=0, description="Steps between evaluations, beside those of checkpoints; 0 turns all off."
     )

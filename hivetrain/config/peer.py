@@ -13,11 +13,15 @@ from hivetrain.config.addresses import (
     read_peer_id,
     read_token,
 )
+from hivetrain.config.base import MAX_PEER_NAME, check_line
 from hivetrain.config.bucket import BucketSettings
 
 
 class PeerSettings(BucketSettings):
     initial_peers: list[str] | None = Field(default=None, description="Addresses of peers that are in the run.")
+    name: str | None = Field(
+        default=None, max_length=MAX_PEER_NAME, description="Shown on the run's leaderboard and its model card."
+    )
     founder: str | None = Field(default=None, description="Join only a run that this peer id has founded.")
     invite: SecretStr | None = Field(default=None, description="The token of an invitation, if the run needs one.")
     host_maddrs: list[str] = Field(default=["/ip4/0.0.0.0/tcp/0"], description="Addresses to listen on.")
@@ -26,9 +30,21 @@ class PeerSettings(BucketSettings):
     identity_path: Path | None = Field(default=None, description="This peer's key file; made if it is missing.")
     client_mode: bool = Field(default=False, description="Accept no connections, as behind NAT or a firewall.")
     bandwidth: float | None = Field(default=None, gt=0, description="This peer's link in Mbit/s.")
+    max_upload_mbps: float | None = Field(
+        default=None, ge=1, le=1e6, description="Send no more than this many Mbit/s to the run."
+    )
     port_mapping: bool = Field(default=True, description="Ask the router to forward the port (UPnP, NAT-PMP).")
     join_timeout: float = Field(default=60.0, gt=0, description="Seconds to keep trying the initial peers.")
     leader_timeout: float = Field(default=600.0, gt=0, description="Seconds to wait for a lost leader to return.")
+
+    @property
+    def usable_bandwidth(self) -> float | None:
+        return min(filter(None, (self.bandwidth, self.max_upload_mbps)), default=None)
+
+    @field_validator("name")
+    @classmethod
+    def _check_name(cls, value: str | None) -> str | None:
+        return None if value is None else check_line(value.strip())
 
     @field_validator("initial_peers", mode="before")
     @classmethod

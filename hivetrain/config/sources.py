@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TypeVar
 
+from hivetrain.config import advice, organiser  # noqa: F401 - their variables are known to every command
 from hivetrain.config.addresses import maddr_of_endpoint
 from hivetrain.config.arguments import (
     Arguments,
@@ -18,7 +19,6 @@ from hivetrain.config.arguments import (
 from hivetrain.config.base import did_you_mean
 from hivetrain.config.data import DataSettings
 from hivetrain.config.flags import read_flags
-from hivetrain.config.organiser import BanArguments, InviteArguments, RollbackArguments, ScoresArguments
 from hivetrain.config.spellings import MEANINGLESS, RENAMED
 from hivetrain.config.yaml_file import Entry, read_config
 from hivetrain.errors import ConfigError
@@ -84,10 +84,13 @@ def _organisers_settings(command: type[Arguments]) -> set[str]:
     return names | {old for old, name in RENAMED.items() if name in names}
 
 
+def _settings_below(command: type[Arguments]) -> set[str]:
+    return set(command.model_fields).union(*map(_settings_below, command.__subclasses__()))
+
+
 def _read_environment(command: type[Arguments], environment: Mapping[str, str]) -> Iterator[Entry]:
     known = {"config", *RENAMED, *MEANINGLESS}
-    commands = DemoArguments, TrainerArguments, RollbackArguments, InviteArguments, BanArguments, ScoresArguments
-    known.update(*(each.model_fields for each in commands))
+    known.update(_settings_below(Arguments))
     for variable, value in environment.items():
         if not variable.startswith(ENVIRONMENT_PREFIX):
             continue

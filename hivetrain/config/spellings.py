@@ -1,6 +1,8 @@
 """Flags that people know from hivemind's training scripts."""
 
 RENAMED = {
+    # A field of that name would hide a method of pydantic's.
+    "json": "as_json",
     "experiment_prefix": "run_id",
     "dht_listen_on": "host_maddrs",
     "store_checkpoins": "store_checkpoints",

@@ -1,6 +1,7 @@
 """Decides when the coordinator's replica is saved, and keeps its checkpoints to the history that the run follows."""
 
 import logging
+from collections.abc import Callable, Collection
 
 from hivetrain.checkpoints.header import Checkpoint
 from hivetrain.checkpoints.progress import progress_at
@@ -20,7 +21,13 @@ class Checkpointer:
     """Call it only between steps, and `realign` first."""
 
     def __init__(
-        self, saved: SavedModel, publisher: Publisher, settings: OutputSettings, log: CommitLog, manifest: Manifest
+        self,
+        saved: SavedModel,
+        publisher: Publisher,
+        settings: OutputSettings,
+        log: CommitLog,
+        manifest: Manifest,
+        banned: Callable[[], Collection[str]] = set,
     ) -> None:
         self.enabled = settings.store_checkpoints
         self.interval = settings.save_checkpoint_step_interval
@@ -29,6 +36,7 @@ class Checkpointer:
         self._publisher = publisher
         self._log = log
         self._manifest = manifest
+        self._banned = banned
 
     def realign(self) -> None:
         """Call it whenever the replica has moved other than by a step."""
@@ -66,7 +74,9 @@ class Checkpointer:
         """Save the replica's step, unless that is done. Raises CheckpointError."""
         saved, step = self._saved, self._saved.replica.step
         if self.enabled and step > self.saved_step:
-            progress = progress_at(step, self.saved_step or step - self.interval, self._log, self._manifest)
+            progress = progress_at(
+                step, self.saved_step or step - self.interval, self._log, self._manifest, self._banned()
+            )
             self._publisher.save(saved.model, saved.tokenizer, saved.replica.training_state(), progress)
             self.saved_step = step
 

@@ -70,6 +70,13 @@ class RunFolder:
             }
         )
 
+    def is_in_use(self) -> bool:
+        try:
+            os.close(self._take_lock())
+        except FolderInUseError:
+            return True
+        return False
+
     def local_maddrs(self) -> list[str]:
         """Where this machine can dial the coordinator that holds the folder."""
         self._adopt_stored_record()

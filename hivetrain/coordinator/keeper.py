@@ -101,6 +101,8 @@ class Keeper:
         elif context.replica.head != self._head:
             # A takeover has loaded a member's snapshot.
             self._realign(downloaded=True)
+        elif context.is_paused:
+            self._quiet_since = time.monotonic()
         elif (quiet := time.monotonic() - self._quiet_since) > self._patience and context.leads:
             self._patience = 2 * quiet
             logger.warning(_STALLED, quiet, len(participant.members))
@@ -110,7 +112,7 @@ class Keeper:
             self.validator.observe(commit)
         # A contributor may have left by now, as they all do at the last step.
         members = {*self._participant.members, *(share.peer for share in commit.shares)}
-        metrics = StepMetrics.of(commit, self._context.manifest.settings, self._throughput.samples_per_second(members))
+        metrics = StepMetrics.of(commit, self._context.manifest, self._throughput.samples_per_second(members))
         checkpointer, scoring = self._checkpointer, self._scoring
         saves = checkpointer.is_due()
         is_due = saves or (scoring.is_due() and not checkpointer.awaits_a_dense_round(commit.step))
@@ -125,13 +127,13 @@ class Keeper:
         checkpointer, participant = self._checkpointer, self._participant
         self._head, self._quiet_since = self._context.replica.head, time.monotonic()
         self._sound_step = self._head.step
-        settings = self._context.manifest.settings
+        manifest = self._context.manifest
         self._scoring.abandon()
         checkpointer.realign()
         if downloaded:
             self._context.drop_foreign_updates()
         self._reporter.resume_at(
-            self._head.step, checkpointer.saved_step, lambda step: StepMetrics.of(participant.commit_at(step), settings)
+            self._head.step, checkpointer.saved_step, lambda step: StepMetrics.of(participant.commit_at(step), manifest)
         )
         self._scoring.realign()
         if participant.diverged or not participant.in_sync:

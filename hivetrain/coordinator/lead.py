@@ -65,8 +65,10 @@ def _take_part(
             publisher.copy_to_bucket(arguments.bucket, lineage_of(context.manifest))
 
         throughput = stack.enter_context(Throughput(peer.open_metrics(run_id), arguments.refresh_period))
-        reporter = stack.enter_context(Reporter(folder, run_id, peer.peer_id, arguments.wandb_project))
-        checkpointer = Checkpointer(saved, publisher, arguments, context.log, context.manifest)
+        reporter = stack.enter_context(Reporter(folder, run_id, peer.peer_id, arguments))
+        checkpointer = Checkpointer(
+            saved, publisher, arguments, context.log, context.manifest, peer.gate.register.banned_peers
+        )
         scoring = stack.enter_context(closing(Scoring(saved, arguments, reporter, publisher)))
         keeper = Keeper(participant, saved, checkpointer, scoring, publisher, reporter, throughput)
         if context.manifest.may_validate(peer.peer_id) and isinstance(saved, TaskModel):

@@ -12,9 +12,7 @@ from hivetrain.coordinator.reporter import Reporter
 from hivetrain.coordinator.signals import DeferredStop
 from hivetrain.coordinator.step_metrics import StepMetrics
 from hivetrain.errors import NetworkError, ProtocolError
-from hivetrain.network.node import NotServedError
-from hivetrain.protocol.messages import Amendment, Contact, Describe, Description, GetRegister
-from hivetrain.swarm.discovery import first_to_answer
+from hivetrain.protocol.messages import Amendment, Contact, GetRegister
 from hivetrain.swarm.peer import Peer
 from hivetrain.swarm.requests import ask
 
@@ -25,11 +23,11 @@ def monitor_run(arguments: CoordinatorArguments, folder: RunFolder) -> None:
     if arguments.hub_repo or arguments.repo_path:
         logger.warning("--monitor_only holds no model, so hub_repo and repo_path have no effect")
     with Peer(folder.at_same_address(arguments.peer_settings())) as peer:
-        if arguments.invite or arguments.founder or _meets_a_run(peer):
+        if arguments.invite or arguments.founder or peer.meets_a_run():
             peer.find_run(arguments.run_id)
         board = peer.open_metrics(arguments.run_id)
         folder.remember(peer.listen_maddrs)
-        with Reporter(folder, arguments.run_id, peer.peer_id, arguments.wandb_project) as reporter:
+        with Reporter(folder, arguments.run_id, peer.peer_id, arguments) as reporter:
             aggregator = StepAggregator(reporter.resume())
             logger.info("Watching the run %r", arguments.run_id)
             had_records = True
@@ -50,19 +48,6 @@ def monitor_run(arguments: CoordinatorArguments, folder: RunFolder) -> None:
 def _report(reporter: Reporter, steps: list[StepMetrics]) -> None:
     for metrics in steps:
         reporter.report(metrics)
-
-
-def _meets_a_run(peer: Peer) -> bool:
-    """False for a stock hivemind peer, which has no manifest and admits everyone."""
-
-    async def has_manifest(contact: Contact) -> bool:
-        try:
-            async with ask(peer.node, contact, Describe()) as stream:
-                return (await stream.expect(Description))[0].manifest is not None
-        except NotServedError:
-            return False
-
-    return peer.runtime.run(first_to_answer(peer.known_peers(), has_manifest, peer.settings.join_timeout))
 
 
 def _refresh_register(peer: Peer) -> None:

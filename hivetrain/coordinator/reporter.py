@@ -1,13 +1,15 @@
-"""Sends each step's metrics to the terminal, `metrics.jsonl` and W&B."""
+"""Sends each step's metrics to the terminal, `metrics.jsonl` and the loggers."""
 
 import logging
 from collections.abc import Callable
+from dataclasses import asdict
 from typing import Self
 
+from hivetrain.config.loggers import LoggerSettings
 from hivetrain.coordinator.folder import RunFolder
 from hivetrain.coordinator.metrics_file import MetricsFile
 from hivetrain.coordinator.step_metrics import StepMetrics
-from hivetrain.coordinator.wandb_logger import WandbLogger
+from hivetrain.loggers import Loggers, Source
 
 logger = logging.getLogger(__name__)
 
@@ -17,17 +19,16 @@ def describe_scores(scores: dict[str, float]) -> str:
 
 
 class Reporter:
-    def __init__(self, folder: RunFolder, run_id: str, peer_id: str, wandb_project: str | None) -> None:
+    def __init__(self, folder: RunFolder, run_id: str, peer_id: str, settings: LoggerSettings) -> None:
         self._file = MetricsFile(folder.metrics_path)
-        self._wandb = WandbLogger(wandb_project, run_id, peer_id, folder.path) if wandb_project else None
+        self._loggers = Loggers(settings, Source(run_id, peer_id, folder.path))
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         self._file.release({})
-        if self._wandb:
-            self._wandb.close()
+        self._loggers.close()
 
     def resume(self) -> int | None:
         """Return the last step that was reported."""
@@ -35,9 +36,10 @@ class Reporter:
 
     def resume_at(self, step: int, trusted_step: int, from_log: Callable[[int], StepMetrics]) -> None:
         """Report the steps up to `step` that were committed and never reported, and forget any later ones."""
-        for metrics in self._file.resume_at(step, trusted_step, from_log):
-            if self._wandb:
-                self._wandb.log(metrics)
+        added = self._file.resume_at(step, trusted_step, from_log)
+        self._loggers.rewind(step)
+        for metrics in added:
+            self._loggers.log(asdict(metrics))
 
     def held_out_losses(self) -> dict[int, float]:
         return self._file.held_out_losses()
@@ -46,11 +48,9 @@ class Reporter:
         self._file.add_scores(step, scores)
         if scores:
             logger.info("Held out, at step %d: %s", step, describe_scores(scores))
-            if self._wandb:
-                self._wandb.log_scores(step, scores)
+            self._loggers.log({"step": step} | {f"eval_{name}": score for name, score in scores.items()})
 
     def report(self, metrics: StepMetrics, awaits_scores: bool = False) -> None:
         self._file.append(metrics, awaits_scores)
         logger.info("%s", metrics.describe())
-        if self._wandb:
-            self._wandb.log(metrics)
+        self._loggers.log(asdict(metrics))

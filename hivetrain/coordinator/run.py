@@ -4,18 +4,17 @@ import functools
 import threading
 from typing import TypeVar
 
-from hivetrain import extras
 from hivetrain.config.arguments import CoordinatorArguments, KeeperArguments
 from hivetrain.coordinator.folder import RunFolder
 from hivetrain.coordinator.public_address import ask_for_address
+from hivetrain.loggers import require_packages
 
 K = TypeVar("K", bound=KeeperArguments)
 
 
 def made_ready(arguments: K) -> K:
     """With the address filled in, having checked that the packages that they need are there."""
-    if arguments.wandb_project:
-        extras.require("wandb", "--wandb_project")
+    require_packages(arguments)
     if arguments.address_from:
         return arguments.model_copy(update={"address": ask_for_address(arguments.address_from)})
     return arguments

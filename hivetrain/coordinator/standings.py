@@ -25,8 +25,7 @@ class Standing(NamedTuple):
 
 def standings(accounts: Mapping[str, Account], register: Register, weigh_by: str) -> list[Standing]:
     """The best first. The weights sum to 1, unless nobody has earned any."""
-    barred = {ruling.subject for ruling in register.whole().rulings if ruling.bars}
-    banned = barred - {key.hex() for key in register.invitations}
+    banned = register.banned_peers()
     rows = [_standing(peer, accounts.get(peer, Account()), register, weigh_by) for peer in accounts.keys() | banned]
     total = sum(row.weight for row in rows) or 1.0
     rows.sort(key=lambda row: (-row.weight, -(row.score or 0), -row.samples, row.peer))
@@ -42,7 +41,7 @@ def _standing(peer: str, account: Account, register: Register, weigh_by: str) ->
     }
     return Standing(
         peer=peer,
-        name=register.name_of(peer),
+        name=account.name or register.name_of(peer),
         score=None if account.record is None else record.score,
         samples=account.samples,
         verified=record.verified,

@@ -14,6 +14,7 @@ from hivetrain.checkpoints.source import fetch_checkpoint
 from hivetrain.checkpoints.store import CheckpointStore
 from hivetrain.config.arguments import KeeperArguments
 from hivetrain.config.base import quote
+from hivetrain.config.run import RunSettings
 from hivetrain.coordinator.folder import RunFolder
 from hivetrain.coordinator.saved_model import SavedModel
 from hivetrain.coordinator.subject import Subject
@@ -57,7 +58,12 @@ class Starting:
     def found(self) -> Started:
         job, settings = self._subject.prepare(self._folder.files_dir), self._arguments.run_settings()
         manifest = self._stored.manifest if self._stored else None
-        saved, accounts = self._restore(lambda: Ends.of(settings), manifest, founds=True)
+        steered, participant = self._as_last_ordered(settings), None
+
+        def ends() -> Ends:
+            return Ends.of(steered if participant is None else participant.context.manifest.settings)
+
+        saved, accounts = self._restore(ends, manifest, founds=True)
         is_untrained = saved.replica.step == 0
         saved.keep_initial(self._folder.initial_path, is_now=is_untrained and manifest is None)
         if is_untrained and manifest is not None:
@@ -76,6 +82,11 @@ class Starting:
             peer, saved.replica, settings, job=job, files=files, folder=self._state, accounts=accounts, trains=False
         )
         return Started(participant, saved, participant.resyncs > 0)
+
+    def _as_last_ordered(self, settings: RunSettings) -> RunSettings:
+        if (stored := self._stored) is None or (order := stored.register_of(self._state.read_register()).order) is None:
+            return settings
+        return order.after_restart(settings, stored.manifest.settings, now=0).applied_to(settings)
 
     def stand_by(self) -> Started:
         peer = self._open_peer()

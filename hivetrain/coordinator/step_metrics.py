@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Self
 
-from hivetrain.config.run import RunSettings
 from hivetrain.protocol.commit import Commit
+from hivetrain.protocol.manifest import Manifest
 
 
 @dataclass(frozen=True)
@@ -22,9 +22,23 @@ class StepMetrics:
     samples_per_second: float | None
     # In the whole run.
     tokens: int | None = None
+    # Unix time, by the leader's clock.
+    time: int | None = None
+    # Where the time since the last step went.
+    idle_seconds: float | None = None
+    computing_seconds: float | None = None
+    encoding_seconds: float | None = None
+    exchanging_seconds: float | None = None
+    # The committed update as it travelled, and how much more the round would have moved with all values in fp32.
+    update_bytes: int | None = None
+    bytes_saved: int | None = None
 
     @classmethod
-    def of(cls, commit: Commit, settings: RunSettings, samples_per_second: float | None = None) -> Self:
+    def of(cls, commit: Commit, manifest: Manifest, samples_per_second: float | None = None) -> Self:
+        times = commit.times._asdict() if commit.times else {}
+        update_bytes = sum(part.size or 0 for part in commit.parts)
+        # As in any all-reduce, each contributor sends a copy and each peer gets one, but for what it reduces itself.
+        copies = max(0, len(commit.shares) + commit.alive_peers + manifest.durable - 2)
         return cls(
             step=commit.step,
             loss=finite(commit.loss),
@@ -33,7 +47,11 @@ class StepMetrics:
             bytes_sent=commit.bytes_sent,
             learning_rate=finite(commit.learning_rate),
             samples_per_second=samples_per_second,
-            tokens=settings.tokens_in(commit.total_samples),
+            tokens=manifest.settings.tokens_in(commit.total_samples),
+            time=commit.time or None,
+            update_bytes=update_bytes,
+            bytes_saved=copies * max(0, 4 * manifest.blueprint.trained_values - update_bytes),
+            **{f"{phase}_seconds": milliseconds / 1000 for phase, milliseconds in times.items()},
         )
 
     def describe(self) -> str:

@@ -68,7 +68,6 @@ class CollaborativeStrategy(SingleDeviceStrategy):
 
     def on_train_start(self) -> None:
         assert self.peer is not None
-        self._trainer.fit_loop.epoch_loop.max_steps = settings_of(self.peer).max_steps or -1
         self._follow(self.peer, about_to_count=0)
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
@@ -90,6 +89,8 @@ class CollaborativeStrategy(SingleDeviceStrategy):
     def _follow(self, peer: CollaborativeOptimizer, about_to_count: int) -> None:
         steps = self._trainer.fit_loop.epoch_loop.automatic_optimization.optim_progress.optimizer.step.total
         steps.ready, steps.completed = peer.global_step, peer.global_step - about_to_count
+        # The organiser can move the run's end.
+        self._trainer.fit_loop.epoch_loop.max_steps = settings_of(peer).max_steps or -1
         self._trainer.should_stop |= peer.finished
 
     @property

@@ -99,6 +99,8 @@ class CollaborativeTrainer(Trainer):
             if peer.global_step != began_at or peer.finished:
                 break
             (inputs,), num_items_in_batch = self.get_batch_samples(self._batches, 1, self.args.device)
+        # The organiser can move the run's end.
+        self.state.max_steps = settings_of(peer).max_steps or _NO_END
         # The loop adds one, and divides the sum of its losses by its count of steps.
         self.state.global_step = peer.global_step - 1
         return torch.stack(losses).mean() * max(1, peer.global_step - began_at)

@@ -22,6 +22,7 @@ from hivetrain.errors import NetworkError, ProtocolError
 from hivetrain.network.daemon import Daemon, PortTakenError, is_loopback
 from hivetrain.network.identity import KeyFile
 from hivetrain.network.stream import Stream, Traffic
+from hivetrain.network.throttle import Throttle
 from hivetrain.protocol import limits
 from hivetrain.protocol.limits import Allowances
 from hivetrain.protocol.messages import Contact, Refusal
@@ -82,7 +83,7 @@ class Node:
         self._relays = [f"{a}/p2p/{relay.peer}" for relay in relays for a in relay.addresses if _is_well_formed(a)]
         self._incoming = Allowances(limits.STREAM_RATE)
         self._outgoing = Allowances(limits.STREAM_RATE / 2)
-        self.traffic = Traffic()
+        self.traffic = Traffic(throttle=Throttle(settings.max_upload_mbps) if settings.max_upload_mbps else None)
         self.death: asyncio.Future[str] = loop.create_future()
         self._cleanup = contextlib.AsyncExitStack()
         self._inbound: dict[str, set[Stream]] = {}

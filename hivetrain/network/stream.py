@@ -13,6 +13,7 @@ from typing import TypeVar
 
 from hivetrain.compression.memory import allocate
 from hivetrain.errors import NetworkError, ProtocolError
+from hivetrain.network.throttle import Throttle
 from hivetrain.protocol import timing
 from hivetrain.protocol.messages import Refusal
 from hivetrain.protocol.wire import Message, Payload, decode_message, encode_message, printable
@@ -36,6 +37,7 @@ M = TypeVar("M", bound=Message)
 class Traffic:
     sent: int = 0
     received: int = 0
+    throttle: Throttle | None = None
 
 
 class Stream:
@@ -54,6 +56,8 @@ class Stream:
         self._traffic = traffic
         self._frames = 0
         self._outbox: deque[memoryview] = deque()
+        # Under a throttle: the bytes that this stream has had its turn for.
+        self._allowed = 0
         self._flushed = asyncio.Event()
         self._flushed.set()
         self._readable: asyncio.Future[None] | None = None
@@ -87,15 +91,20 @@ class Stream:
     def _write(self) -> None:
         try:
             while self._outbox:
-                written = self._sock.send(self._outbox[0])
+                if (throttle := self._traffic.throttle) is None:
+                    written = self._sock.send(self._outbox[0])
+                elif self._allowed or self._take_turn(throttle):
+                    written = self._sock.send(self._outbox[0][: self._allowed])
+                    self._allowed -= written
+                else:
+                    return
                 self.queued -= written
                 self._traffic.sent += written
                 if (rest := self._outbox.popleft()[written:]).nbytes:
                     self._outbox.appendleft(rest)
         except BlockingIOError:
-            if self._flushed.is_set():
-                self._flushed.clear()
-                self._loop.add_writer(self._sock.fileno(), self._write)
+            self._flushed.clear()
+            self._loop.add_writer(self._sock.fileno(), self._write)
             return
         except OSError:
             # What the peer sent before it left can still be read.
@@ -103,6 +112,15 @@ class Stream:
         if not self._flushed.is_set():
             self._loop.remove_writer(self._sock.fileno())
             self._flushed.set()
+
+    def _take_turn(self, throttle: Throttle) -> bool:
+        """False if the turn is later. Writing then goes on by itself."""
+        self._allowed = min(self.queued, throttle.turn_bytes)
+        if delay := throttle.reserve(self._allowed):
+            self._flushed.clear()
+            self._loop.remove_writer(self._sock.fileno())
+            self._loop.call_later(delay, self._write)
+        return not delay
 
     async def flush(self) -> None:
         """Wait until the daemon has taken all that was sent."""

@@ -10,10 +10,13 @@ from hivetrain.errors import ProtocolError
 from hivetrain.protocol.manifest import Options
 from hivetrain.protocol.signing import Signed
 from hivetrain.protocol.verdicts import Rating
-from hivetrain.protocol.wire import Count, Digest, IfAny, PartValues, Payload, PeerId, Record, Weight, digest
+from hivetrain.protocol.wire import Count, Digest, IfAny, Name, PartValues, Payload, PeerId, Record, Weight, digest
 
 MAX_POSITION_RANGES = 1024
 MAX_LOSS = 1e30
+
+# What the organiser's order multiplies each group's learning rate by. None stands for 1.
+RateScale = Annotated[Annotated[float, Field(gt=0)] | None, IfAny]
 
 
 class Batches(NamedTuple):
@@ -89,6 +92,7 @@ class OuterStep(Record):
     learning_rate: float
     momentum: float
     next_groups: tuple[Options, ...]
+    next_rate_scale: RateScale = None
 
 
 class Term(Record):
@@ -101,6 +105,19 @@ class Term(Record):
     def first_round(self, leader: str) -> int:
         """No two terms share a round's number, even if both sides of a partition take the same `number`."""
         return self.number % 2**21 << 40 | int.from_bytes(digest(leader.encode())[:4]) << 7
+
+
+class RoundTimes(NamedTuple):
+    """Where the time since the last commit went, in milliseconds by the leader's clock."""
+
+    # Paused, or short of trainers.
+    idle: Count
+    # Until the plan.
+    computing: Count
+    # From the plan until the last contributor had encoded its work.
+    encoding: Count
+    # From then until the leader held every reduced part.
+    exchanging: Count
 
 
 class Outcome(NamedTuple):
@@ -137,6 +154,15 @@ class Commit(Record):
     # Validators' reports on earlier steps, and what follows from them.
     reports: Annotated[tuple[Signed, ...], IfAny] = ()
     ratings: Annotated[tuple[Rating, ...], IfAny] = ()
+    # The founder's orders that this is the first step under, and the serial of the latest in force.
+    orders: Annotated[tuple[Signed, ...], IfAny] = ()
+    order_serial: Annotated[Count, IfAny] = 0
+    rate_scale: RateScale = None
+    # Of contributors that have just given or changed theirs.
+    names: Annotated[dict[PeerId, Name], IfAny] = Field(default={})
+    # For charts alone. Unix time, by the leader's clock.
+    time: Annotated[Count, IfAny] = 0
+    times: Annotated[RoundTimes | None, IfAny] = None
 
     @property
     def samples(self) -> int:
@@ -156,9 +182,13 @@ class Commit(Record):
         return self.groups if self.outer is None else self.outer.next_groups
 
     @property
+    def latest_rate_scale(self) -> float | None:
+        return self.rate_scale if self.outer is None else self.outer.next_rate_scale
+
+    @property
     def learning_rate(self) -> float | None:
         rate = self.groups[0].get("lr")
-        return float(rate) if isinstance(rate, int | float) else None
+        return float(rate) * (self.rate_scale or 1) if isinstance(rate, int | float) else None
 
     @property
     def bytes_sent(self) -> int:

@@ -96,6 +96,8 @@ class Leader:
         self.roster = Roster(me, balance, lambda peer: self._wariness.may_reduce(peer, self.head.step))
         # While set, no round opens.
         self.paused = False
+        # The same, by the founder's order, and no window runs either.
+        self.halted = False
         # It comes nearer when the run has spent its tokens.
         self.last_step = settings.max_steps
         self._me = me
@@ -111,6 +113,28 @@ class Leader:
     @property
     def finished(self) -> bool:
         return self.last_step is not None and self.head.step >= self.last_step
+
+    @property
+    def has_open_round(self) -> bool:
+        return self._round is not None
+
+    @property
+    def has_trainers(self) -> bool:
+        """Enough of them for a round."""
+        return self._started and any(seat.hello.trains and seat.in_sync for seat in self.roster.seats.values())
+
+    def samples_toward_the_step(self, now: float) -> int:
+        if (current := self._round) is not None:
+            return sum(statement.share.samples for statement in current.statements.values())
+        return sum(self.roster.waiting_samples(self._oldest_step(), now).values())
+
+    def steer(self, settings: RunSettings, halted: bool, last_step: int | None, now: float) -> list[Action]:
+        """An open round goes on as it was planned."""
+        if halted or settings.window_seconds != self.windows.seconds:
+            self.windows.stop()
+        self._settings = self._wariness.settings = settings
+        self.halted, self.last_step, self.windows.seconds = halted, last_step, settings.window_seconds
+        return self._advance(now)
 
     @property
     def is_settled(self) -> bool:
@@ -261,7 +285,8 @@ class Leader:
         """When members can begin the next round's work. A window that ends with none is followed by another."""
         if self.windows.is_over(now):
             self.windows.stop()
-        can_work = self._started and not self.finished and (self._round is None or self._settings.overlaps)
+        is_going = self._started and not (self.finished or self.halted)
+        can_work = is_going and (self._round is None or self._settings.overlaps)
         return [Tell(None, window)] if can_work and (window := self.windows.start(now)) else []
 
     def _hold_if_next_is_full(self, current: _Round, now: float) -> list[Action]:
@@ -273,7 +298,7 @@ class Leader:
     def _open_if_due(self, now: float) -> list[Action]:
         self._started = self._started or len(self.roster.trainers()) >= self._settings.min_peers
         oldest, deposits = self._oldest_step(), self._deposits
-        if self.paused or self.finished or not self._started or not self._is_due(now):
+        if self.paused or self.halted or self.finished or not self._started or not self._is_due(now):
             return []
         partition = self._partition.for_round(dense := self._settings.is_dense(self.head.step + 1, self.last_step))
         part_values = partition.part_values(self.roster.count_reducers(now), alone=len(self.roster.seats) == 1)

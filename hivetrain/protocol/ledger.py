@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from hivetrain.protocol.commit import Commit
 from hivetrain.protocol.verdicts import Rating, Report, TrackRecord
-from hivetrain.protocol.wire import Count, PeerId
+from hivetrain.protocol.wire import Count, Name, PeerId
 
 
 class Account(NamedTuple):
@@ -14,6 +14,8 @@ class Account(NamedTuple):
     position: Count = 0
     # None until a validator has spoken of it.
     record: TrackRecord | None = None
+    # What it calls itself.
+    name: Name = ""
 
 
 Accounts = dict[PeerId, Account]
@@ -41,15 +43,17 @@ class Ledger:
 
     def add(self, commit: Commit) -> None:
         for share in commit.shares:
-            samples, position, record = self.account(share.peer)
+            samples, position, record, name = self.account(share.peer)
             position = max([position, *(stop for _, stop in share.positions)])
-            self.accounts[share.peer] = Account(samples + share.samples, position, record)
+            self.accounts[share.peer] = Account(
+                samples + share.samples, position, record, commit.names.get(share.peer, name)
+            )
         for rating in commit.ratings:
             self.accounts[rating.peer] = self.account(rating.peer)._replace(record=rating.after)
         self.samples += commit.samples
 
     def remove(self, commit: Commit) -> None:
-        """The newest first. Positions stay, so that a run that goes back does not meet the same batches again."""
+        """The newest first. Names stay. So do positions, or a run that goes back would meet the same batches."""
         for share in commit.shares:
             account = self.account(share.peer)
             taken = min(account.samples, share.samples)

@@ -11,6 +11,7 @@ from pydantic import Field
 from hivetrain.config.run import RunSettings
 from hivetrain.config.trust import COORDINATOR
 from hivetrain.errors import ProtocolError
+from hivetrain.protocol.steering import Order
 from hivetrain.protocol.wire import Count, PeerId, Record, printable
 
 Scalar = bool | int | float | str | None
@@ -96,6 +97,16 @@ class Manifest(Record):
     revision: Count = 0
     # Whether the founder keeps the run on disk, and so may come back.
     durable: bool = False
+
+    @property
+    def learning_rate(self) -> float | None:
+        """The first group's, before any schedule scales it."""
+        group = self.blueprint.groups[0]
+        rate = next((group[key] for key in ("max_lr", "initial_lr", "lr") if key in group), None)
+        return float(rate) if isinstance(rate, int | float) and rate > 0 else None
+
+    def rate_scale_under(self, order: Order | None) -> float | None:
+        return order.learning_rate / own if order and order.learning_rate and (own := self.learning_rate) else None
 
     def may_lead(self, peer: str) -> bool:
         return peer == self.founder or self.settings.is_standby(peer)

@@ -12,7 +12,19 @@ from hivetrain.protocol.limits import MAX_STANDBYS
 from hivetrain.protocol.manifest import Options
 from hivetrain.protocol.register import Entries
 from hivetrain.protocol.signing import QuickSignature, Signed
-from hivetrain.protocol.wire import Addresses, Count, Digest, IfAny, Message, PartValues, PeerId, Record, Text, Weight
+from hivetrain.protocol.wire import (
+    Addresses,
+    Count,
+    Digest,
+    IfAny,
+    Message,
+    Name,
+    PartValues,
+    PeerId,
+    Record,
+    Text,
+    Weight,
+)
 
 
 class Contact(Record):
@@ -70,6 +82,7 @@ class Hello(Message):
     logged: Annotated[tuple[Head, ...], Field(max_length=80)] = ()
     # With which it signs each part in a validated run.
     part_key: Digest | None = None
+    name: Name = ""
 
 
 class Status(Message):
@@ -143,6 +156,8 @@ class Welcome(Message):
     archives: bool = False
     # The step at which `max_tokens` ends the run, if the leader knows it yet.
     token_end: Count | None = None
+    # The founder's latest, since it may have moved the run's end.
+    order: Signed | None = None
 
 
 class Roll(Message):

@@ -1,18 +1,22 @@
-"""Who is invited, who has come, and who is barred.
+"""Who is invited, who has come, who is barred, and what the founder has ordered.
 
-The leader's register is the run's, and every member has a copy. It is not in the log, so that no rollback lifts a ban.
+The leader's register is the run's, and every member has a copy. It is kept apart from the log, so that no rollback
+lifts a ban or undoes an order.
 """
 
 import contextlib
+import math
 from collections.abc import Iterable
 from typing import Annotated, NamedTuple
 
 from pydantic import Field
 
+from hivetrain.config.run import RunSettings
 from hivetrain.errors import ProtocolError
 from hivetrain.protocol.invitations import Claim, Invitation
 from hivetrain.protocol.manifest import Manifest
 from hivetrain.protocol.signing import PublicKey, Signed
+from hivetrain.protocol.steering import Order
 from hivetrain.protocol.wire import Count, IfAny, Record, Text
 
 EXPIRED, REVOKED = "has expired", "was revoked"
@@ -31,9 +35,10 @@ class Entries(Record):
     invitations: Annotated[tuple[Signed, ...], IfAny] = ()
     claims: Annotated[tuple[Claim, ...], IfAny] = ()
     rulings: Annotated[tuple[Ruling, ...], IfAny] = ()
+    orders: Annotated[tuple[Signed, ...], IfAny] = ()
 
     def __bool__(self) -> bool:
-        return bool(self.invitations or self.claims or self.rulings)
+        return bool(self.invitations or self.claims or self.rulings or self.orders)
 
 
 class Objection(NamedTuple):
@@ -47,6 +52,10 @@ class Register:
         self.genesis = genesis
         self.invitations: dict[bytes, Invitation] = {}
         self.claims: dict[bytes, Claim] = {}
+        # The latest.
+        self.order: Order | None = None
+        self.largest_ordered_target = 0
+        self._orders: dict[int, Signed] = {}
         self._founder = founder
         self._signed: dict[bytes, Signed] = {}
         self._rulings: dict[str, Ruling] = {}
@@ -57,7 +66,19 @@ class Register:
             invitations=tuple(self._signed.values()),
             claims=tuple(self.claims.values()),
             rulings=tuple(self._rulings.values()),
+            orders=self.orders_between(0, math.inf),
         )
+
+    def orders_between(self, after: int, through: float) -> tuple[Signed, ...]:
+        """By their serials, the oldest first."""
+        return tuple(self._orders[serial] for serial in sorted(self._orders) if after < serial <= through)
+
+    @property
+    def signed_order(self) -> Signed | None:
+        return self._orders[self.order.serial] if self.order else None
+
+    def steered(self, settings: RunSettings) -> RunSettings:
+        return settings if self.order is None else self.order.applied_to(settings)
 
     def credentials(self, peers: Iterable[str]) -> Entries:
         """What shows anyone that these peers were invited."""
@@ -72,7 +93,19 @@ class Register:
             invitations=tuple(filter(self._add_invitation, entries.invitations)),
             claims=tuple(claim for claim in entries.claims if self._add_claim(claim, overrule)),
             rulings=tuple(filter(self._add_ruling, entries.rulings)),
+            orders=tuple(filter(self._add_order, entries.orders)),
         )
+
+    def _add_order(self, signed: Signed) -> bool:
+        with contextlib.suppress(ProtocolError):
+            order = self._founder.open(Order, signed)
+            if order.genesis == self.genesis and order.serial not in self._orders:
+                self._orders[order.serial] = signed
+                self.largest_ordered_target = max(self.largest_ordered_target, order.target_batch_size or 0)
+                if self.order is None or order.serial > self.order.serial:
+                    self.order = order
+                return True
+        return False
 
     def _add_invitation(self, signed: Signed) -> bool:
         with contextlib.suppress(ProtocolError):
@@ -112,6 +145,11 @@ class Register:
     def why_barred(self, subject: str) -> str | None:
         ruling = self._rulings.get(subject)
         return ruling.reason if ruling is not None and ruling.bars else None
+
+    def banned_peers(self) -> set[str]:
+        """From any thread."""
+        barred = {ruling.subject for ruling in list(self._rulings.values()) if ruling.bars}
+        return barred - {key.hex() for key in list(self.invitations)}
 
     def expiries(self, now: float) -> Entries:
         over = (key.hex() for key, invitation in self.invitations.items() if invitation.expires_at <= now)

@@ -83,8 +83,10 @@ class Roster:
 
     def position_of(self, peer: str) -> int:
         """Where a restarted peer goes on. The log may not show it yet, if its last work is in the open round."""
-        seat = self.seats.get(peer) or self._former.get(peer)
-        return seat.position if seat else 0
+        return seat.position if (seat := self.last_seat(peer)) else 0
+
+    def last_seat(self, peer: str) -> Seat | None:
+        return self.seats.get(peer) or self._former.get(peer)
 
     def unseat(self, peer: str) -> Seat:
         if len(self._former) >= MAX_MEMBERS:

@@ -20,7 +20,7 @@ _ROUNDS_OF_NORMS, _DOUBTED_GROWTH = 16, 3.0
 
 class Wariness:
     def __init__(self, settings: RunSettings, founder: str, record_of: RecordOf) -> None:
-        self._settings = settings
+        self.settings = settings
         self._record_of = record_of
         self._trusted = {founder, *(settings.trusted_peers or ()), *(settings.standbys or ())}
         # When the members' counts, taken at their word, first filled the coming round.
@@ -34,11 +34,11 @@ class Wariness:
         record = self._record_of(peer)
         if record is not None and (step < record.rests_until or record.trust < 1):
             return False
-        return self._settings.reducers == "all" or peer in self._trusted or (record is not None and record.is_good)
+        return self.settings.reducers == "all" or peer in self._trusted or (record is not None and record.is_good)
 
     def fills_a_round(self, counts: Mapping[str, int], working: int, now: float) -> bool:
         """No peer's count goes for more than a few times its even share, so a liar cannot starve a round of work."""
-        settings = self._settings
+        settings = self.settings
         if sum(counts.values()) < settings.round_samples:
             self._full_since = None
             return False

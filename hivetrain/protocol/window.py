@@ -8,16 +8,16 @@ class Windows:
 
     def __init__(self, seconds: float | None) -> None:
         self.ends_at: float | None = None
-        self._seconds = seconds
+        self.seconds = seconds
 
     def is_over(self, now: float) -> bool:
         return self.ends_at is not None and now >= self.ends_at
 
     def start(self, now: float) -> Window | None:
         """Returns what to tell the members, unless one is running."""
-        if self._seconds is None or self.ends_at is not None:
+        if self.seconds is None or self.ends_at is not None:
             return None
-        self.ends_at = now + self._seconds
+        self.ends_at = now + self.seconds
         return self.rest(now)
 
     def stop(self) -> None:

@@ -8,6 +8,7 @@ from blake3 import blake3
 from pydantic import BaseModel, ConfigDict, Field, GetCoreSchemaHandler
 from pydantic_core import CoreSchema
 
+from hivetrain.config.base import MAX_PEER_NAME
 from hivetrain.errors import ProtocolError
 
 PROTOCOL_VERSION = 1
@@ -19,6 +20,7 @@ Addresses = Annotated[tuple[Annotated[str, Field(pattern=r"^/[!-~]{1,400}$")], .
 Weight = Annotated[float, Field(gt=0, le=1e15)]
 PartValues = Annotated[int, Field(ge=4096, le=2**22)]
 Text = Annotated[str, Field(max_length=2000)]
+Name = Annotated[str, Field(max_length=MAX_PEER_NAME)]
 # Leaves an empty field out, so that what only some runs use costs the others no bytes.
 IfAny = Field(exclude_if=operator.not_)
 

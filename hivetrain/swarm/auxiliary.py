@@ -30,13 +30,16 @@ class Auxiliary:
         self._reducing = Reducing(session, self._count_part, self._following.send)
         self._instance = secrets.token_bytes(32)
 
-    def run(self) -> None:
-        """Return when the run has reached its last step."""
+    def run(self, seconds: float | None = None) -> bool:
+        """Tells whether the run reached its last step in that time."""
         try:
-            self._session.runtime.run(self._run())
+            self._session.runtime.run(asyncio.wait_for(self._run(), seconds))
+        except TimeoutError:
+            return False
         except RunClosedError:
             if not self._session.is_last(self.step):
                 raise
+        return True
 
     async def _run(self) -> None:
         session, last_report = self._session, 0.0
@@ -82,6 +85,7 @@ class Auxiliary:
             addresses=node.contact.addresses,
             bandwidth=node.settings.bandwidth,
             auxiliary=True,
+            name=node.settings.name or "",
         )
 
     def catch_up(self, message: Message) -> None:

@@ -41,6 +41,7 @@ class RunContext(Session):
         super().__init__(peer, run, term, self.inbox.fail)
         self.archive = Archive(self)
         self.recount_tokens()
+        peer.gate.listeners.append(lambda news: self.inbox.wake())
         if folder is not None:
             peer.gate.listeners.insert(0, self._store_register)
 

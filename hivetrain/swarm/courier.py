@@ -110,6 +110,10 @@ class Courier:
         size, moved = sum(chunk.nbytes for chunk in chunks), threading.Event()
         if self.bucket is None or not self.can_store:
             raise BucketError("the bucket has just failed")
+        if (throttle := self._peer.node.traffic.throttle) is not None:
+            # The store's client cannot be slowed, so an object waits for its bytes' turns first.
+            for start in range(0, size, throttle.turn_bytes):
+                await asyncio.sleep(throttle.reserve(min(throttle.turn_bytes, size - start)))
         writing = asyncio.ensure_future(in_thread(self.bucket.write, f"{self.prefix}/{name}", chunks, moved.set))
         try:
             while not (await asyncio.wait([writing], timeout=seconds or seconds_at_leisure(min(size, PIECE_BYTES))))[0]:

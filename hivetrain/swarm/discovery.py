@@ -122,6 +122,14 @@ def _spell(contact: Contact) -> str:
     return f"{contact.addresses[0] if contact.addresses else ''}/p2p/{contact.peer}"
 
 
+async def has_manifest(node: Node, contact: Contact) -> bool:
+    try:
+        async with ask(node, contact, Describe()) as stream:
+            return (await stream.expect(Description))[0].manifest is not None
+    except NotServedError:
+        return False
+
+
 async def describe(node: Node, contact: Contact, run_id: str | None) -> Run:
     async with ask(node, contact, Describe()) as stream:
         description, _ = await stream.expect(Description)

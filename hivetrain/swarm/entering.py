@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +12,7 @@ from hivetrain.network.daemon import is_loopback
 from hivetrain.protocol.commit import Head, Term
 from hivetrain.protocol.ledger import Accounts
 from hivetrain.protocol.manifest import FileRef
+from hivetrain.protocol.register import Entries
 from hivetrain.swarm.commit_log import CommitLog
 from hivetrain.swarm.context import RunContext
 from hivetrain.swarm.discovery import Run
@@ -55,6 +57,11 @@ def found_run(
     manifest = draft_manifest(peer.peer_id, replica, settings, job or {}, files or {}, durable=folder is not None)
     if folder is not None and stored is not None:
         manifest = resume_manifest(manifest, stored.manifest, str(folder.path))
+        register = stored.register_of(folder.read_register())
+        if register.order is not None:
+            order = register.order.after_restart(settings, stored.manifest.settings, time.time())
+            if register.merge(Entries(orders=(peer.node.identity.sign(order),))):
+                folder.write_register(register.whole())
     run = Run(manifest, peer.node.identity.sign(manifest), (peer.node.contact,))
     if replica.step == 0:
         replica.head = Head(step=0, hash=bytes.fromhex(manifest.genesis))

@@ -9,6 +9,8 @@ from hivetrain.errors import NetworkError, ProtocolError
 from hivetrain.network.stream import FRAME_SECONDS, MAX_LARGE_MESSAGE, Stream
 from hivetrain.protocol import messages, timing
 from hivetrain.protocol.messages import Contact, Farewell, Hello, Refusal, Welcome
+from hivetrain.protocol.register import Entries
+from hivetrain.protocol.steering import Steer
 from hivetrain.protocol.succession import Follow, TakeOver
 from hivetrain.protocol.wire import Message, printable
 from hivetrain.swarm.canvassing import Canvassing
@@ -150,6 +152,7 @@ class Following:
                 stream.send(self._follower.hello())
                 welcome = await self._await_welcome(stream)
                 session.adopt(welcome.manifest)
+                session.peer.gate.amend(Entries(orders=(welcome.order,) if welcome.order else ()))
                 session.token_end = welcome.token_end
                 on_failure.pop_all()
         except DeniedError as denial:
@@ -216,7 +219,10 @@ class Following:
                 raise ProtocolError(f"the leader sent {type(message).__name__}, which a member does not expect")
 
     def _amend(self, amendment: messages.Amendment) -> None:
-        """A coordinator passes on what the leader lacks, such as a ban that was made while it was stopped."""
+        """A coordinator passes on what the leader lacks, such as a ban that was made while it was stopped.
+
+        So does any member with an order, which the last leader may have told to only some of them.
+        """
         session, gate = self._session, self._session.peer.gate
         if amendment.is_whole and session.manifest.is_coordinator(session.peer.peer_id):
             leaders = session.run.register_of(amendment.entries)
@@ -224,6 +230,8 @@ class Following:
                 self.send(messages.Amendment(entries=lacking))
         elif amendment.is_whole:
             gate.register.forget_rulings()
+            if (order := gate.register.signed_order) is not None and order not in amendment.entries.orders:
+                self.send(Steer(order=order))
         gate.amend(amendment.entries, overrule=True)
 
 

@@ -60,6 +60,10 @@ class Inbox:
         with self.changed:
             return bool(self.pending) and self._pending_bytes > self.backlog_budget
 
+    def wake(self) -> None:
+        with self.changed:
+            self.changed.notify_all()
+
     def set_awaited(self, step: int, has_deposited: bool) -> None:
         with self.changed:
             self.awaited_step, self.next_parent = step, step + has_deposited

@@ -144,6 +144,7 @@ class Joining:
                 raise SyncError(f"its {what} did not match the leader's")
             if context.manifest.settings.steps_locally:
                 replica.schedule.set_options(self._membership.groups)
+                replica.schedule.rate_scale = context.manifest.rate_scale_under(context.order)
             inbox.set_sync(Sync.IN_SYNC)
 
     async def _leaders_fingerprint(self, min_step: int) -> Fingerprint:

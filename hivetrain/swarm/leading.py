@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import logging
 from collections.abc import Iterable
 from typing import Any
@@ -15,8 +16,10 @@ from hivetrain.protocol.commit import Doubt, Entry, Fingerprint, PartRecord, Sta
 from hivetrain.protocol.leader import Action, Decide, Expel, Leader, Tell
 from hivetrain.protocol.limits import CONTROL_MESSAGE_RATE, Allowance
 from hivetrain.protocol.messages import Committed, Contact, Farewell, Hello, Reduced
+from hivetrain.protocol.overview import GetOverview
 from hivetrain.protocol.register import Entries
 from hivetrain.protocol.signing import PublicKey
+from hivetrain.protocol.steering import Steer
 from hivetrain.protocol.wire import Message, Payload, encode_message, printable
 from hivetrain.swarm.context import RunContext
 from hivetrain.swarm.enrolling import Registrar
@@ -24,6 +27,8 @@ from hivetrain.swarm.inbox import Sync
 from hivetrain.swarm.judging import Judging
 from hivetrain.swarm.membership import Membership
 from hivetrain.swarm.notary import Notary
+from hivetrain.swarm.orders import answer_order
+from hivetrain.swarm.overseeing import Overseeing
 from hivetrain.swarm.requests import CONTROL_PROTOCOL
 from hivetrain.swarm.runtime import TICK_SECONDS, Tasks
 from hivetrain.swarm.welcoming import Welcoming
@@ -44,7 +49,6 @@ class Leading:
         self._own = own
         self._me = context.peer.peer_id
         self._judging = Judging(context)
-        self._notary = Notary(context, term, self._judging)
         self._registrar = Registrar(context.peer.gate)
         manifest, log = context.manifest, context.log
         self._leader = Leader(
@@ -57,9 +61,16 @@ class Leading:
             log.ledger,
             manifest.founder,
         )
-        self._requests: dict[type[Message], Any] = {messages.GetSeats: self._show_seats, **self._registrar.requests}
+        self._notary = Notary(context, term, self._judging, self._leader.roster)
+        self.overseeing = Overseeing(context, self._leader)
+        self._requests: dict[type[Message], Any] = {
+            messages.GetSeats: self._show_seats,
+            GetOverview: self.overseeing.answer,
+            Steer: functools.partial(answer_order, context, self._leader),
+            **self._registrar.requests,
+        }
         context.recount_tokens()
-        self._leader.last_step = context.last_step
+        self._leader.last_step, self._leader.halted = context.last_step, context.is_paused
         self._seats = self._leader.roster.seats
         self._welcoming = Welcoming(context, self._leader.roster)
         self._tasks = Tasks(context.inbox.fail)
@@ -108,6 +119,10 @@ class Leading:
         for claim in news.claims:
             logger.info("%s has come as %s", quote(self._context.peer.gate.register.name_of(claim.peer)), claim.peer)
         self._tell_others(messages.Amendment(entries=news))
+        if news.orders:
+            context = self._context
+            now = context.runtime.now()
+            self._do(self._leader.steer(context.manifest.settings, context.is_paused, context.last_step, now))
 
     def start(self) -> None:
         context, own = self._context, self._own
@@ -140,6 +155,8 @@ class Leading:
             await asyncio.sleep(TICK_SECONDS)
             now = context.runtime.now()
             self._pause_if_behind()
+            if not self._leader.has_open_round:
+                self._notary.stopwatch.between_rounds(self.overseeing.phase != "computing", now)
             self._do(self._leader.tick(now))
             if now - last_heartbeat >= timing.HEARTBEAT_SECONDS:
                 last_heartbeat = now
@@ -244,11 +261,14 @@ class Leading:
                     self.founder_is_back = seat.can_lead and caught_up and not leader.finished
             case messages.Attestation(statement=signed):
                 statement = Statement.from_bytes(signed.body) if peer == self._me else key.open(Statement, signed)
+                self._notary.stopwatch.encoded(now)
                 self._do(leader.attested(peer, statement, now))
             case messages.Judged(report=signed):
                 self._judging.receive(key, signed)
             case messages.Amendment() if self._context.manifest.is_coordinator(peer):
                 self._context.peer.gate.amend(message.entries)
+            case Steer(order=signed):
+                self._context.peer.gate.amend(Entries(orders=(signed,)))
             case messages.Abstention():
                 self._do(leader.abstained(peer, message.round, now))
             case messages.Stocked():
@@ -290,6 +310,8 @@ class Leading:
                     self._local.put_nowait((False, message))
                     if isinstance(message, messages.Window):
                         self._tasks.spawn(self._end_window())
+                    elif isinstance(message, messages.Plan) and not message.revision:
+                        self._notary.round_opened()
                 case Tell(peer, message) if peer == self._me:
                     self._local.put_nowait((False, message))
                 case Tell(str(peer), message) if peer in self._streams:
@@ -299,7 +321,8 @@ class Leading:
                     self._streams[peer].close()
                     self._tasks.spawn(self._context.node.hang_up(peer))
                 case Decide():
-                    entry = self._notary.commit(action, len(self._leader.roster.trainers()), self.alone)
+                    entry = self._notary.commit(action, self.alone)
+                    self.overseeing.committed(entry.commit)
                     self._unheard.append(entry)
                     self._leader.last_step = self._context.last_step
                     self._do([Tell(None, Committed(commit=entry.signed))])

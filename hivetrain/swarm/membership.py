@@ -46,6 +46,7 @@ class Membership:
         self.following = Following(context, self.canvassing, self)
         self.local_leader: Callable[[Message], None] | None = None
         self.closing = False
+        self._is_bowing_out = False
         # The run's latest optimizer options.
         self.groups: tuple[Options, ...] = ()
         self._context = context
@@ -102,7 +103,9 @@ class Membership:
             head=head,
             trains=self.trains,
             addresses=node.contact.addresses,
-            bandwidth=node.settings.bandwidth,
+            # A coordinator that states a bandwidth offers to reduce, which a cap does not mean.
+            bandwidth=node.settings.usable_bandwidth if self.trains or node.settings.bandwidth else None,
+            name=node.settings.name or "",
             logged=self._landmarks(),
             part_key=self.rounds.part_key.public,
         )
@@ -130,7 +133,7 @@ class Membership:
         with context.inbox.changed:
             tally = contributor.tally if contributor else Tally()
             status = Status(
-                in_sync=context.inbox.sync is Sync.IN_SYNC,
+                in_sync=context.inbox.sync is Sync.IN_SYNC and not self._is_bowing_out,
                 applied_step=context.replica.step,
                 held_step=self.rounds.member.held_step,
                 samples=contributor.waiting_samples(context.manifest.settings.staleness_limit) if contributor else 0,
@@ -140,6 +143,19 @@ class Membership:
                 failed_batches=contributor.failed_batches if contributor else 0,
             )
         self.tell_leader(status)
+
+    async def bow_out(self) -> None:
+        """A leader has its own way, which is to hand over."""
+        if self.following.stream is not None:
+            self._is_bowing_out = True
+            self.report()
+            # A plan that names this peer may be on its way.
+            await asyncio.sleep(TICK_SECONDS)
+            deadline, plan = self._context.runtime.now() + timing.GRACE_SECONDS, self.rounds.member.plan
+            while plan and (still := self.rounds.member.plan) and still.round == plan.round:
+                if self._context.runtime.now() > deadline:
+                    return
+                await asyncio.sleep(TICK_SECONDS / 5)
 
     def _report_late(self) -> None:
         self._report_is_due = False

@@ -3,11 +3,16 @@
 import functools
 import operator
 import secrets
+import time
+from collections.abc import Iterable
 
-from hivetrain.protocol.commit import Commit, Entry, Outcome, OuterStep, Term
+from hivetrain.config.run import RunSettings
+from hivetrain.protocol.commit import Commit, Entry, Outcome, OuterStep, Share, Term
 from hivetrain.protocol.leader import Decide
+from hivetrain.protocol.pace import Stopwatch
+from hivetrain.protocol.roster import Roster
 from hivetrain.protocol.wariness import believable
-from hivetrain.protocol.wire import digest
+from hivetrain.protocol.wire import digest, printable
 from hivetrain.swarm.context import RunContext
 from hivetrain.swarm.judging import Judging
 
@@ -16,19 +21,30 @@ _FINGERPRINT_TIME_SHARE = 0.005
 
 
 class Notary:
-    def __init__(self, context: RunContext, term: Term, judging: Judging) -> None:
+    def __init__(self, context: RunContext, term: Term, judging: Judging, roster: Roster) -> None:
+        self.stopwatch = Stopwatch(context.runtime.now())
+        self._roster = roster
         self._judging = judging
         self._context = context
         self._term = term
         self._last_seeded = context.runtime.now()
+        log = context.log
+        self._last = log.entry_at(log.head.step).commit if log.head != log.base else None
+        # The order that the open round was planned under.
+        self._order = context.order
 
-    def commit(self, decision: Decide, alive_peers: int, alone: bool) -> Entry:
+    def round_opened(self) -> None:
+        self._order = self._context.order
+        self.stopwatch.planned(self._context.runtime.now())
+
+    def commit(self, decision: Decide, alone: bool) -> Entry:
         """Sign the next commit. It is in the log before anyone hears of it."""
         context = self._context
         parent = context.log.head
         mask_bytes = (len(context.replica.trained) + 7) // 8
         masks = (int.from_bytes(statement.touched[:mask_bytes], "little") for statement in decision.statements)
-        shares = believable([statement.share for statement in decision.statements], context.manifest.settings)
+        register, last, serial = context.peer.gate.register, self._last, self._order.serial if self._order else 0
+        shares = believable([statement.share for statement in decision.statements], self._settings_for_counts())
         reports, ratings = self._judging.take_reports()
         commit = Commit(
             parent=parent.hash,
@@ -42,7 +58,7 @@ class Notary:
             shares=shares,
             statement_hashes=tuple(digest(statement.to_bytes()) for statement in decision.statements),
             touched=functools.reduce(operator.or_, masks).to_bytes(mask_bytes, "little"),
-            alive_peers=alive_peers,
+            alive_peers=len(self._roster.trainers()),
             groups=context.replica.schedule.options_after(parent.step, context.log.outcome_at),
             max_grad_norm=context.manifest.settings.max_grad_norm,
             leader_bytes_sent=context.take_bytes_sent(),
@@ -50,6 +66,15 @@ class Notary:
             doubts=decision.doubts,
             reports=reports,
             ratings=ratings,
+            orders=register.orders_between(last.order_serial if last else 0, serial),
+            order_serial=serial,
+            # Local steps have been taken already, at the rate that the last commit gave.
+            rate_scale=last.latest_rate_scale
+            if last and last.outer
+            else context.manifest.rate_scale_under(self._order),
+            names=self._new_names(shares),
+            time=max(0, int(time.time())),
+            times=self.stopwatch.lap(context.runtime.now()),
         )
         context.count_tokens(commit)
         if not alone:
@@ -58,7 +83,20 @@ class Notary:
             commit = commit.model_copy(update={"outer": self._outer_step(commit)})
         entry = Entry(commit, context.node.identity.sign(commit))
         context.log.append(entry)
+        self._last = commit
         return entry
+
+    def _settings_for_counts(self) -> RunSettings:
+        """Work that was done toward a larger target is not a lie once an order has lowered it."""
+        settings, register = self._context.run.manifest.settings, self._context.peer.gate.register
+        if settings.target_batch_size is None or register.largest_ordered_target <= settings.target_batch_size:
+            return settings
+        return settings.model_copy(update={"target_batch_size": register.largest_ordered_target})
+
+    def _new_names(self, shares: Iterable[Share]) -> dict[str, str]:
+        seats = filter(None, (self._roster.last_seat(share.peer) for share in shares))
+        names = {seat.contact.peer: printable(seat.hello.name) for seat in seats}
+        return {peer: name for peer, name in names.items() if name != self._context.log.ledger.account(peer).name}
 
     def _outer_step(self, commit: Commit) -> OuterStep:
         context, settings = self._context, self._context.manifest.settings
@@ -68,7 +106,8 @@ class Notary:
 
         learning_rate, momentum = settings.outer_step(settings.expected_steps)
         next_groups = context.replica.schedule.options_after(commit.step, outcome_at)
-        return OuterStep(learning_rate=learning_rate, momentum=momentum, next_groups=next_groups)
+        scale = context.manifest.rate_scale_under(self._order)
+        return OuterStep(learning_rate=learning_rate, momentum=momentum, next_groups=next_groups, next_rate_scale=scale)
 
     def _seed_if_due(self, step: int) -> bytes | None:
         context = self._context

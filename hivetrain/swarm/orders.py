@@ -1,4 +1,4 @@
-"""Both ends of the organiser's order to roll a run back, which only the founder's key can sign."""
+"""The organiser's orders to change a run or to roll it back, which only the founder's key can sign."""
 
 import asyncio
 import functools
@@ -7,11 +7,29 @@ from collections.abc import Callable
 from hivetrain.errors import ConfigError, HivetrainError, NetworkError, ProtocolError
 from hivetrain.network.stream import RefusedError, Stream
 from hivetrain.protocol.commit import Term
+from hivetrain.protocol.leader import Leader
 from hivetrain.protocol.messages import Contact, End, Heartbeat, Refusal, RollBack, RollbackOrder, Standing
+from hivetrain.protocol.register import Entries
 from hivetrain.protocol.signing import Identity
+from hivetrain.protocol.steering import Order, Steer, Steered
 from hivetrain.swarm.context import RunContext
 from hivetrain.swarm.peer import NOT_HERE, Peer
 from hivetrain.swarm.requests import ask, send_heartbeats
+
+
+async def answer_order(context: RunContext, leader: Leader, stream: Stream, request: Steer) -> None:
+    order, standing = context.run.founder.open(Order, request.order), context.order
+    first_step = leader.head.step + 1 + leader.has_open_round
+    is_a_new_end = order.max_steps != (standing.max_steps if standing else None)
+    if order.genesis != context.manifest.genesis or (standing is not None and order.serial <= standing.serial):
+        stream.send(Refusal(reason="another order has come first; try again"))
+    elif leader.finished:
+        stream.send(Refusal(reason=f"the run has ended at step {leader.head.step}; give the order once it has stopped"))
+    elif is_a_new_end and order.max_steps is not None and order.max_steps < first_step:
+        stream.send(Refusal(reason=f"the run is making step {first_step - 1} or the next; give a later --max_steps"))
+    else:
+        context.peer.gate.amend(Entries(orders=(request.order,)))
+        stream.send(Steered(first_step=first_step))
 
 
 def take_orders(context: RunContext, roll_back: Callable[[int], None]) -> None:

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import logging
 import math
+import time
 from collections import deque
 from collections.abc import Callable
 
@@ -12,13 +13,16 @@ import torch
 from hivetrain.errors import ConfigError, SyncError
 from hivetrain.protocol.commit import Commit, Head, Update
 from hivetrain.protocol.ledger import Accounts
+from hivetrain.protocol.overview import Overview
 from hivetrain.strategies.base import MicroBatch
 from hivetrain.swarm.context import RunContext
 from hivetrain.swarm.contributor import Contributor
+from hivetrain.swarm.effort import Effort
 from hivetrain.swarm.inbox import NOT_FINITE, Sync
 from hivetrain.swarm.joining import Joining
 from hivetrain.swarm.leading import Leading
 from hivetrain.swarm.membership import OUTWEIGHED, ROLLED_BACK, Membership
+from hivetrain.swarm.overseeing import ask_leader_for_overview
 from hivetrain.swarm.pacing import Pacer
 from hivetrain.swarm.replica import FROZEN
 from hivetrain.swarm.requests import Progress
@@ -41,6 +45,7 @@ class Participant:
         self.membership = Membership(context, self.contributor)
         self.last_commit: Commit | None = None
         self.resyncs = 0
+        self.effort = Effort(context.peer.peer_id)
         self._roles = Roles(context, self.membership, accounts)
         self._joining = Joining(context, self.membership, self._apply_until, on_download)
         self._resynced_at: deque[int] = deque(maxlen=MAX_RESYNCS)
@@ -111,13 +116,14 @@ class Participant:
         context, inbox, contributor = self.context, self.context.inbox, self.contributor
         assert contributor is not None
         settings = context.manifest.settings
+        self.effort.computing_seconds += self._pacer.batch_seconds
         if not contributor.add(batch, settings, self._pacer.batch_seconds) or contributor.was_unsendable:
             contributor.was_unsendable = False
             context.runtime.change_state(self._check_weights)
         self._pacer.finish_batch()
 
         def has_filled_a_round() -> bool:
-            return contributor.waiting_samples(settings.staleness_limit) >= settings.round_samples
+            return contributor.waiting_samples(settings.staleness_limit) >= context.manifest.settings.round_samples
 
         # Waking the loop costs this thread too, and a peer that is alone has nobody else's count to add to.
         leading = self._roles.leading
@@ -135,6 +141,10 @@ class Participant:
             if settings.overlaps and not has_filled_a_round() and not context.is_last(awaited):
                 awaited = max(awaited - 1, inbox.held_for)
         self._catch_up(awaited)
+        while context.is_paused and not self.finished:
+            with inbox.changed:
+                inbox.changed.wait_for(lambda: not context.is_paused or self._has_news())
+            self._catch_up(inbox.awaited_step)
         self._pacer.start_batch()
 
     def _has_news(self) -> bool:
@@ -199,6 +209,7 @@ class Participant:
                     raise
                 context.inbox.retire(update)
                 self.last_commit = commit
+                self.effort.count(commit)
                 # A peer that trains finds out from its next gradients, for free.
                 if self.contributor is None:
                     self._check_weights()
@@ -310,10 +321,23 @@ class Participant:
         self.membership.rounds.restart(self.context.replica.head)
         self._roles.lead(self.context.succession.term.rollbacks + 1)
 
+    def overview(self) -> Overview | None:
+        """From any thread. None while no leader answers."""
+
+        async def look() -> Overview | None:
+            leading = self._roles.leading
+            return leading.overseeing.overview() if leading else await ask_leader_for_overview(self.context)
+
+        return None if self._closed else self.context.runtime.run(look())
+
+    def bow_out(self) -> None:
+        """Before `close`: take no part in later rounds, and give the open one a moment, so that it loses nothing."""
+        self.context.runtime.run(self.membership.bow_out())
+
     def close(self) -> None:
         """Leave the run. A leader first serves members that lack its last commits, and hands over."""
         if not self._closed:
-            self._closed = True
+            self._closed, self.effort.ended = True, time.monotonic()
             self.context.runtime.run(self._close())
             if self.finished and self.context.inbox.sync is Sync.STALE:
                 logger.warning("This peer's final model is not the run's: %s", self.context.inbox.why_stale)

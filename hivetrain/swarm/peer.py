@@ -31,10 +31,11 @@ from hivetrain.protocol.messages import (
     Refusal,
     Standing,
 )
+from hivetrain.protocol.overview import GetOverview
 from hivetrain.protocol.wire import PROTOCOL_VERSION, Message
 from hivetrain.swarm import requests
 from hivetrain.swarm.address_book import AddressBook
-from hivetrain.swarm.discovery import Run, describe, describe_through_dht, first_to_answer
+from hivetrain.swarm.discovery import Run, describe, describe_through_dht, first_to_answer, has_manifest
 from hivetrain.swarm.enrolling import enter, look_in, require_pinned
 from hivetrain.swarm.files import SharedFiles
 from hivetrain.swarm.gate import Gate, turn_away
@@ -119,9 +120,9 @@ class Peer:
         return self.node.listen_maddrs
 
     def run_settings(self) -> RunSettings:
-        """Those of the run that this peer is in, which a restarted founder can change."""
+        """Those of the run that this peer is in, which its founder can change."""
         assert self.run is not None
-        return self.run.manifest.settings
+        return self.gate.register.steered(self.run.manifest.settings)
 
     def use_address_book(self, path: Path) -> None:
         if self._book is None:
@@ -153,6 +154,11 @@ class Peer:
         self.run, self.remembered = run, []
         self.runtime.run(enter(self.node, self.gate, run, self._token) if enters else look_in(self.gate, run))
         return run.manifest
+
+    def meets_a_run(self) -> bool:
+        """False if the initial peers are stock hivemind's, which have no manifest and admit everyone."""
+        attempt = functools.partial(has_manifest, self.node)
+        return self.runtime.run(first_to_answer(self.known_peers(), attempt, self.settings.join_timeout))
 
     def assume_run(self, run: Run) -> None:
         """In place of `find_run`, for a run that was stored and whose peers do not answer."""
@@ -240,12 +246,15 @@ class Peer:
         request, _ = await asyncio.wait_for(stream.receive(), FRAME_SECONDS)
         if isinstance(request, Standing):
             self.gate.learn(request.credentials)
-        # These three are how a stranger stops being one.
+        # These are how a stranger stops being one.
         if isinstance(request, Describe):
             stream.send(self._description(stream.peer))
         elif isinstance(request, Introduce) and self.gate.knows_a_run:
             stream.send(self._deputize(stream.peer, request))
-        elif not isinstance(request, Enrol) and (refusal := await self.gate.refusal(stream.peer)) is not None:
+        elif (
+            not isinstance(request, Enrol | GetOverview)
+            and (refusal := await self.gate.refusal(stream.peer)) is not None
+        ):
             stream.send(refusal)
         elif isinstance(request, GetFile) and (path := self._shared_path(request.hash)) is not None:
             with contextlib.suppress(OSError):

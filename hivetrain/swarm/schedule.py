@@ -85,9 +85,12 @@ class Schedule:
         self._start = self.options(), copy.deepcopy(scheduler.state_dict()) if scheduler else {}
         # The options that the caller had set, while a commit's stand in for them.
         self._displaced: tuple[Options, ...] | None = None
+        self._unscaled: tuple[Options, ...] | None = None
         self._ahead: tuple[int, LRScheduler] | None = None
         # Whether this peer would have chosen the last commit's rates itself.
         self.is_the_runs = True
+        # The organiser's factor on every rate. It stays out of the groups, or a scheduler would build on it.
+        self.rate_scale: float | None = None
 
     def options(self) -> tuple[Options, ...]:
         return tuple(map(plain_options, self._optimizer.param_groups))
@@ -120,14 +123,33 @@ class Schedule:
         with self._lock:
             self._displaced = self.options()
             self.set_options(commit.groups)
+            self.rate_scale = commit.latest_rate_scale
             if commit.outer is None:
                 self.is_the_runs = all(map(_same_rate, self._displaced, commit.groups))
 
     def step_optimizer(self) -> None:
         earlier = self.options()
-        self._optimizer.step()
+        if self.rate_scale is None:
+            self._optimizer.step()
+        else:
+            self._step_at_scale(self.rate_scale)
         for before, after in zip(earlier, self.options(), strict=True):
             self.state_keys.update(key for key, _ in after.items() - before.items())
+
+    def _step_at_scale(self, scale: float) -> None:
+        rates = [(group, group["lr"]) for group in self._optimizer.param_groups if group.get("lr") is not None]
+        with self._lock:
+            # So that the leader's loop never reads a scaled rate as the schedule's.
+            self._unscaled = self.options()
+        try:
+            for group, rate in rates:
+                group["lr"] = rate * scale
+            self._optimizer.step()
+        finally:
+            with self._lock:
+                for group, rate in rates:
+                    group["lr"] = rate
+                self._unscaled = None
 
     def finish(self, commit: Commit, leads: bool) -> None:
         with self._lock:
@@ -181,7 +203,7 @@ class Schedule:
     def options_after(self, step: int, outcome_at: OutcomeAt) -> tuple[Options, ...]:
         """The options for the commit that follows `step`, which the replica may not have reached."""
         with self._lock:
-            current = self._displaced or self.options()
+            current = self._displaced or self._unscaled or self.options()
             if self.scheduler is None or step == self.step:
                 self._ahead = None
                 return current

@@ -1,6 +1,7 @@
 """What every peer in a run has, whether or not it keeps a replica."""
 
 import dataclasses
+import logging
 from collections.abc import Callable, Iterable
 
 from hivetrain.errors import AdmissionError, MismatchError
@@ -10,6 +11,7 @@ from hivetrain.protocol.manifest import Manifest
 from hivetrain.protocol.messages import Contact
 from hivetrain.protocol.register import Entries
 from hivetrain.protocol.signing import Signed
+from hivetrain.protocol.steering import Order
 from hivetrain.protocol.succession import Succession
 from hivetrain.protocol.wire import printable
 from hivetrain.strategies import codec_for, partition_for
@@ -17,6 +19,8 @@ from hivetrain.swarm.courier import Courier
 from hivetrain.swarm.discovery import Run
 from hivetrain.swarm.peer import Peer
 from hivetrain.swarm.runtime import Tasks
+
+logger = logging.getLogger(__name__)
 
 NEW_RUN = "the leader has founded a new run; start this peer again to join it"
 
@@ -31,6 +35,8 @@ class Session:
         self.former: Manifest | None = None
         # The step at which `max_tokens` ends the run, once a commit has shown it.
         self.token_end: int | None = None
+        self._steered: tuple[Manifest, Order, Manifest] | None = None
+        self._announced: Order | None = None
         self.codec = codec_for(run.manifest.settings)
         shapes = [spec.shape for spec in run.manifest.blueprint.parameters if spec.trained]
         self.partition = partition_for(run.manifest.settings, shapes)
@@ -43,7 +49,13 @@ class Session:
         self.succession = Succession(peer.peer_id, founder, self.may_lead, term)
         self.succession.remember(reversed(run.leaders))
         self._on_error = on_error
-        peer.gate.listeners.append(self._enforce)
+        peer.gate.listeners += [self._enforce, self._announce_order]
+        self._announce_order(Entries())
+
+    def _announce_order(self, news: Entries) -> None:
+        if (order := self.order) is not None and (changes := order.changes_from(self._announced)):
+            logger.info("By the organiser's order: %s", changes)
+        self._announced = order
 
     def _enforce(self, news: Entries) -> None:
         """A peer that has been barred loses the streams that it has open, too."""
@@ -60,7 +72,22 @@ class Session:
 
     @property
     def manifest(self) -> Manifest:
-        return self.run.manifest
+        """With the settings that the founder's order has changed."""
+        signed, order = self.run.manifest, self.order
+        if order is None:
+            return signed
+        if (known := self._steered) is None or known[0] is not signed or known[1] is not order:
+            steered = signed.model_copy(update={"settings": order.applied_to(signed.settings)})
+            known = self._steered = signed, order, steered
+        return known[2]
+
+    @property
+    def order(self) -> Order | None:
+        return self.peer.gate.register.order
+
+    @property
+    def is_paused(self) -> bool:
+        return self.order is not None and self.order.paused
 
     @property
     def leads(self) -> bool:

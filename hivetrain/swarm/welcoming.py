@@ -57,6 +57,7 @@ class Welcoming:
                 head=head,
                 donors=donors,
                 forked=forked,
+                order=context.peer.gate.register.signed_order,
                 token_end=context.token_end,
                 run_step=log.head.step,
                 accounts=accounts if needs_all else {peer: own},

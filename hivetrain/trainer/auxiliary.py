@@ -16,5 +16,9 @@ def run_auxiliary(arguments: TrainerArguments) -> None:
         peer.require_reach("an auxiliary peer")
         logger.info("Serving %s as the auxiliary peer %s", quote(peer.run_settings().run_id), peer.addresses[0])
         auxiliary = Auxiliary(peer)
-        auxiliary.run()
-        logger.info("The run ended at step %d, with %d parts reduced here", auxiliary.step, auxiliary.parts_reduced)
+        has_ended = False
+        try:
+            has_ended = auxiliary.run(arguments.max_hours and 3600 * arguments.max_hours)
+        finally:
+            how = "The run ended" if has_ended else "Left the run"
+            logger.info("%s at step %d, with %d parts reduced here", how, auxiliary.step, auxiliary.parts_reduced)

@@ -1,11 +1,13 @@
-"""Tells the volunteer and the DHT how this trainer is doing."""
+"""Tells the volunteer, their loggers and the DHT how this trainer is doing."""
 
 import logging
 import math
 import time
 
 from hivetrain.display import StepDisplay
+from hivetrain.loggers import Loggers
 from hivetrain.optimizer import CollaborativeOptimizer
+from hivetrain.protocol.commit import Commit
 from hivetrain.swarm.metrics import MetricsBoard, PeerMetrics
 from hivetrain.trainer.device import Hardware
 
@@ -23,8 +25,15 @@ class Reporter:
     _mini_steps: int
 
     def __init__(
-        self, optimizer: CollaborativeOptimizer, board: MetricsBoard, display: StepDisplay, hardware: Hardware
+        self,
+        optimizer: CollaborativeOptimizer,
+        board: MetricsBoard,
+        display: StepDisplay,
+        hardware: Hardware,
+        loggers: Loggers,
     ) -> None:
+        self._loggers, self._effort = loggers, optimizer._participant.effort
+        loggers.rewind(optimizer.global_step)
         self._hardware = hardware
         self._reports = 0
         self._optimizer, self._board, self._display = optimizer, board, display
@@ -43,6 +52,7 @@ class Reporter:
     def _start_step(self) -> None:
         self._step = self._optimizer.global_step
         self._started = time.perf_counter()
+        self._computed_before = self._effort.computing_seconds
         self._loss_sum = 0.0
         self._samples = self._mini_steps = 0
 
@@ -68,3 +78,23 @@ class Reporter:
             logger.info("Peak memory so far: %s", self._hardware.peak_memory())
         if commit is not None:
             self._display.show(step, commit.loss, self._optimizer.committed_samples, commit.alive_peers, speed)
+            self._log(commit, seconds)
+
+    def _log(self, commit: Commit, seconds: float) -> None:
+        """The speeds are this peer's, since its last report."""
+        if commit.step < self._step:
+            self._loggers.rewind(commit.step - 1)
+        tokens = self._optimizer._participant.context.manifest.settings.tokens_in(self._samples)
+        self._loggers.log(
+            {
+                "step": commit.step,
+                "loss": commit.loss,
+                "own_loss": self._loss_sum / self._mini_steps,
+                "learning_rate": commit.learning_rate,
+                "samples_per_second": self._samples / seconds,
+                "tokens_per_second": tokens and tokens / seconds,
+                "computing_share": min(1.0, (self._effort.computing_seconds - self._computed_before) / seconds),
+                "own_samples": self._optimizer.committed_samples,
+                "alive_peers": commit.alive_peers,
+            }
+        )

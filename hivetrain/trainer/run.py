@@ -1,6 +1,7 @@
 """A trainer, from joining a run to its last step."""
 
 import logging
+import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 
@@ -13,7 +14,9 @@ from hivetrain.config.arguments import TrainerArguments
 from hivetrain.config.base import quote
 from hivetrain.display import DownloadDisplay, StepDisplay
 from hivetrain.errors import ConfigError
+from hivetrain.loggers import Loggers, Source, require_packages
 from hivetrain.optimizer import CollaborativeOptimizer
+from hivetrain.swarm.metrics import MetricsBoard
 from hivetrain.swarm.peer import Peer
 from hivetrain.swarm.replica import Replica
 from hivetrain.tasks import LoadedTask
@@ -24,6 +27,7 @@ from hivetrain.trainer.batch_size import BatchSize, explaining_lack_of_memory, s
 from hivetrain.trainer.device import Hardware, pick_hardware
 from hivetrain.trainer.engine import Computer, Engine
 from hivetrain.trainer.final_model import keep_final_model
+from hivetrain.trainer.leaving import contribution, leaving_in_good_order
 from hivetrain.trainer.prefetch import Prefetcher
 from hivetrain.trainer.ranks.captain import Captain
 from hivetrain.trainer.ranks.rank import follow_orders
@@ -54,6 +58,7 @@ def run_trainer(arguments: TrainerArguments) -> None:
     """Join the run at `arguments.initial_peers`, and train until it ends."""
     if (seat := find_seat()) is None and arguments.parallelism != "ddp":
         raise ConfigError(f"--parallelism {arguments.parallelism} needs several ranks; start with torchrun")
+    require_packages(arguments)
     hardware = pick_hardware(arguments, seat.local_rank if seat else None)
     team = Team(seat, hardware.device) if seat else None
     with explaining_lack_of_memory(hardware.device):
@@ -67,6 +72,7 @@ def run_trainer(arguments: TrainerArguments) -> None:
 
 
 def _be_the_peer(arguments: TrainerArguments, hardware: Hardware, team: Team | None) -> None:
+    deadline = arguments.max_hours and time.monotonic() + 3600 * arguments.max_hours
     with open_workspace(arguments) as workspace:
         checkpoint = None
         if arguments.resume_from is not None:
@@ -75,7 +81,7 @@ def _be_the_peer(arguments: TrainerArguments, hardware: Hardware, team: Team | N
             files = FetchedFiles(peer, workspace.files, arguments)
             with closing(files.cache):
                 task = fetch_task(peer, files, arguments.task)
-                _Trainer(arguments, peer, task, hardware).take_part(checkpoint, team, workspace)
+                _Trainer(arguments, peer, task, hardware).take_part(checkpoint, team, workspace, deadline)
 
 
 class _Trainer:
@@ -84,7 +90,9 @@ class _Trainer:
         self._model = task.build_model(initial_weights=False)
         self._size = BatchSize(arguments.batch_size_per_step or task.job.batch_size_per_step, hardware.device)
 
-    def take_part(self, checkpoint: Checkpoint | None, team: Team | None, workspace: Workspace) -> None:
+    def take_part(
+        self, checkpoint: Checkpoint | None, team: Team | None, workspace: Workspace, deadline: float | None
+    ) -> None:
         peer, run = self._peer, self._peer.run_settings()
         # In a list, so that it is freed once it has been loaded.
         states = [load_contents(checkpoint, self._model) if checkpoint else None]
@@ -97,21 +105,38 @@ class _Trainer:
                 optimizer = CollaborativeOptimizer.from_peer(
                     peer, replica, on_download=download.show, checkpoint_state=states.pop()
                 )
-            with (
-                optimizer,
-                StepDisplay(lambda: peer.run_settings().expected_steps) as display,
-                closing(Prefetcher(self._task, optimizer.peer_id, computer.ranks)) as batches,
-            ):
-                logger.info("Joined at step %d as %s", optimizer.global_step, optimizer.peer_id)
-                if optimizer.global_step == 0 and run.min_peers > 1:
-                    logger.info("The first step waits until %d trainers have joined", run.min_peers)
-                train(optimizer, computer, batches, self._size, Reporter(optimizer, board, display, self._hardware))
-                if (context := optimizer._participant.context).leads:
-                    keep_final_model(context, self._model, self._task, workspace.checkpoints)
+            try:
+                with optimizer:
+                    self._train(optimizer, computer, board, workspace, deadline)
+            finally:
+                print(contribution(optimizer._participant), flush=True)
         logger.info("Peak memory: %s", self._hardware.peak_memory())
-        logger.info(
-            "The run ended at step %d, with %d samples from here", optimizer.global_step, optimizer.committed_samples
-        )
+        if optimizer.finished:
+            step, samples = optimizer.global_step, optimizer.committed_samples
+            logger.info("The run ended at step %d, with %d samples from here", step, samples)
+
+    def _train(
+        self,
+        optimizer: CollaborativeOptimizer,
+        computer: Computer,
+        board: MetricsBoard,
+        workspace: Workspace,
+        deadline: float | None,
+    ) -> None:
+        peer, participant, run = self._peer, optimizer._participant, self._peer.run_settings()
+        with (
+            Loggers(self._arguments, Source(run.run_id, peer.peer_id, workspace.folder, "trainer")) as loggers,
+            StepDisplay(lambda: peer.run_settings().expected_steps) as display,
+            closing(Prefetcher(self._task, optimizer.peer_id, computer.ranks)) as batches,
+            leaving_in_good_order(participant, deadline),
+        ):
+            logger.info("Joined at step %d as %s", optimizer.global_step, optimizer.peer_id)
+            if optimizer.global_step == 0 and run.min_peers > 1:
+                logger.info("The first step waits until %d trainers have joined", run.min_peers)
+            reporter = Reporter(optimizer, board, display, self._hardware, loggers)
+            train(optimizer, computer, batches, self._size, reporter)
+            if participant.context.leads:
+                keep_final_model(participant.context, self._model, self._task, workspace.checkpoints)
 
     def _build_replica(self) -> Replica:
         task, model, is_whole = self._task, self._model, self._arguments.parallelism == "ddp"

@@ -23,6 +23,10 @@ class Workspace(NamedTuple):
     address_book: Path
     checkpoints: Path
 
+    @property
+    def folder(self) -> Path:
+        return self.identity.parent
+
 
 @contextmanager
 def open_workspace(arguments: JoinerArguments) -> Iterator[Workspace]:

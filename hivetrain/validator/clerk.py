@@ -167,7 +167,7 @@ class Clerk:
             except (NetworkError, ProtocolError):
                 return None
         accounts = context.log.ledger.accounts.items()
-        known = [peer for peer, (samples, _, record) in accounts if samples and not (record and record.is_given_up)]
+        known = [peer for peer, each in accounts if each.samples and not (each.record and each.record.is_given_up)]
         return seats.in_sync, known
 
     def _wait_for(self, coroutine: Coroutine[Any, Any, T]) -> T:

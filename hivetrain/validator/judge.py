@@ -57,7 +57,8 @@ class Judge:
             # A reducer can keep a peer's statement out of a commit, and so can a broken link.
             is_its_fault = work and peer in case.in_the_mean and peer not in case.plan.dropped
             return Result("weak", "it sent parts, and no statement of their samples") if is_its_fault else UNCHECKED
-        if self._context.manifest.settings.target_batch_size is None:
+        # Not by an order's target, since the leader does not cut counts down to that.
+        if self._context.run.manifest.settings.target_batch_size is None:
             typical = case.typical_samples if len(case.entry.commit.shares) > 2 else 0
             if share.claimed_samples > max(_SAMPLES_ALWAYS_CHECKED, _TYPICAL_SHARES_CHECKED * typical):
                 return VOID

@@ -1,0 +1,1 @@
+"""What to expect before starting: `hivetrain plan` and `hivetrain doctor`."""

@@ -1,0 +1,87 @@
+"""`hivetrain status`: one look at any run, through any of its peers."""
+
+import contextlib
+import json
+from typing import Any
+
+from hivetrain.config.organiser import StatusArguments
+from hivetrain.config.peer import PeerSettings
+from hivetrain.coordinator.aggregator import StepAggregator
+from hivetrain.coordinator.folder import RunFolder
+from hivetrain.coordinator.office import ANSWER_SECONDS, ask_leader, stored_run
+from hivetrain.coordinator.status_text import describe_run, describe_stock_run
+from hivetrain.coordinator.step_metrics import finite
+from hivetrain.errors import AdmissionError, ConfigError, NetworkError
+from hivetrain.network.identity import read_identity
+from hivetrain.protocol.invitations import Token
+from hivetrain.protocol.messages import Deputy
+from hivetrain.protocol.overview import GetOverview, Overview
+from hivetrain.swarm.peer import Peer
+
+JSON_VERSION = 1
+_LOOKUP_SECONDS = 3.0
+
+
+def run_status(arguments: StatusArguments) -> None:
+    if arguments.initial_peers is None:
+        arguments = _of_the_folder(arguments)
+    reach = arguments.model_dump(include={"initial_peers", "invite"})
+    with Peer(PeerSettings(**reach, client_mode=True, join_timeout=ANSWER_SECONDS)) as peer:
+        if _finds_a_run(peer, arguments.run_id):
+            overview = _ask(peer, arguments)
+            fields, text = {"kind": "hivetrain", **overview.model_dump(mode="json")}, describe_run(overview)
+        else:
+            fields = _read_stock_run(peer, arguments.run_id)
+            text = describe_stock_run(fields)
+    print(json.dumps({"version": JSON_VERSION} | fields, indent=2) if arguments.as_json else text)
+
+
+def _of_the_folder(arguments: StatusArguments) -> StatusArguments:
+    folder = RunFolder(arguments.output_dir, run_id="")
+    if not folder.state_dir.exists():
+        raise ConfigError("--initial_peers is missing; pass the run's address, or its coordinator's --output_dir")
+    stored_run(folder)
+    if not folder.is_in_use():
+        raise NetworkError(f"no coordinator is running from {folder.path}; start it, or pass --initial_peers")
+    key = arguments.identity_path or folder.identity_path
+    addresses = [f"{maddr}/p2p/{read_identity(key).peer_id}" for maddr in folder.local_maddrs()]
+    return arguments.model_copy(update={"initial_peers": addresses, "identity_path": key})
+
+
+def _finds_a_run(peer: Peer, run_id: str | None) -> bool:
+    if peer.meets_a_run():
+        peer.find_run(run_id, enters=False)
+    elif run_id is not None:
+        # The address may be a plain DHT node that knows the run's leader.
+        with contextlib.suppress(NetworkError):
+            peer.find_run(run_id, _LOOKUP_SECONDS, enters=False)
+    return peer.run is not None
+
+
+def _ask(peer: Peer, arguments: StatusArguments) -> Overview:
+    assert peer.run is not None
+    claim = arguments.invite and Token.read(arguments.invite.get_secret_value()).claim(peer.peer_id)
+    deputy = Deputy(genesis=peer.run.manifest.genesis, peer=peer.peer_id)
+    voucher = read_identity(arguments.identity_path).sign(deputy) if arguments.identity_path else None
+    try:
+        return ask_leader(peer, GetOverview(claim=claim or None, voucher=voucher), Overview)
+    except ConfigError:
+        if not peer.run.objection:
+            raise
+        raise AdmissionError(
+            "this run is closed; pass a valid --invite, or the key of a peer that it admits as --identity_path"
+        ) from None
+
+
+def _read_stock_run(peer: Peer, run_id: str | None) -> dict[str, Any]:
+    if run_id is None:
+        raise ConfigError("that peer is not in a hivetrain run; if it is a DHT node or a hivemind peer, add --run_id")
+    records = peer.open_metrics(run_id).read()
+    (aggregator := StepAggregator()).add(records)
+    if not (steps := aggregator.flush()):
+        raise NetworkError(f"no peer publishes metrics for {run_id!r} there; check --run_id")
+    peers = [
+        {"peer": name, "step": record.step, "samples_per_second": finite(record.samples_per_second)}
+        for name, record in sorted(records.items())
+    ]
+    return {"kind": "hivemind", "run_id": run_id, "step": steps[-1].step, "loss": steps[-1].loss, "peers": peers}

@@ -1,0 +1,1 @@
+"""The live, read-only page of a run, with its JSON API and Prometheus metrics."""

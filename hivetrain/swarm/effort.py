@@ -1,0 +1,33 @@
+"""What one process has given to its run."""
+
+import time
+from dataclasses import dataclass, field
+
+from hivetrain.protocol.commit import Commit
+
+
+@dataclass
+class Effort:
+    peer: str
+    # Its committed samples, the steps that had any, and everyone's samples in the steps that it has seen.
+    samples: int = 0
+    steps: int = 0
+    run_samples: int = 0
+    # Outside `step()`: in forward and backward passes, and in whatever else the caller does.
+    computing_seconds: float = 0.0
+    started: float = field(default_factory=time.monotonic)
+    ended: float | None = None
+
+    def count(self, commit: Commit) -> None:
+        own = sum(share.samples for share in commit.shares if share.peer == self.peer)
+        self.samples += own
+        self.steps += own > 0
+        self.run_samples += commit.samples
+
+    @property
+    def seconds(self) -> float:
+        return (self.ended or time.monotonic()) - self.started
+
+    @property
+    def share_of_run(self) -> float:
+        return self.samples / max(1, self.run_samples)

@@ -1,0 +1,155 @@
+"""Both ends of asking the leader how the run is going."""
+
+import contextlib
+import math
+
+from hivetrain.errors import NetworkError, ProtocolError
+from hivetrain.network.stream import Stream
+from hivetrain.protocol import timing
+from hivetrain.protocol.commit import Commit
+from hivetrain.protocol.leader import Leader
+from hivetrain.protocol.ledger import Account
+from hivetrain.protocol.messages import Deputy, Refusal
+from hivetrain.protocol.overview import MAX_LISTED_PEERS, GetOverview, Overview, PeerRole, PeerState, PeerView, Phase
+from hivetrain.protocol.pace import Pace
+from hivetrain.protocol.roster import Seat
+from hivetrain.protocol.wire import encode_message, printable
+from hivetrain.swarm.context import RunContext
+from hivetrain.swarm.requests import ask
+
+# Anyone may ask in an open run, and a view of many peers takes the loop a while.
+_SECONDS_REUSED_A_PEER = 0.002
+
+
+class Overseeing:
+    """One term. Runs on the event loop."""
+
+    def __init__(self, context: RunContext, leader: Leader) -> None:
+        self._context, self._leader = context, leader
+        self._pace = Pace()
+        log = context.log
+        self._last = log.entry_at(log.head.step).commit if log.head != log.base else None
+        self._answer, self._answer_expires = b"", 0.0
+
+    def committed(self, commit: Commit) -> None:
+        self._last = commit
+        self._pace.count(commit)
+
+    async def answer(self, stream: Stream, request: GetOverview) -> None:
+        context = self._context
+        if not self._is_vouched_for(stream.peer, request) and (objection := context.peer.gate.objection(stream.peer)):
+            return stream.send(Refusal(reason=objection.reason[:2000], final=True, shuts_out=True))
+        if (now := context.runtime.now()) >= self._answer_expires:
+            overview = self.overview()
+            self._answer = encode_message(overview)
+            self._answer_expires = now + _SECONDS_REUSED_A_PEER * len(overview.peers)
+        stream.send(self._answer)
+
+    def _is_vouched_for(self, peer: str, request: GetOverview) -> bool:
+        gate, claim, voucher = self._context.peer.gate, request.claim, request.voucher
+        if claim is not None and claim.peer == peer and claim.key in gate.register.invitations and claim.is_genuine:
+            guest = gate.register.claims.get(claim.key)
+            return gate.admits(guest.peer) if guest else gate.register.why_barred(claim.key.hex()) is None
+        with contextlib.suppress(ProtocolError):
+            if voucher is not None and gate.admits(voucher.signer.peer_id):
+                return voucher.signer.open(Deputy, voucher) == Deputy(genesis=self._context.manifest.genesis, peer=peer)
+        return False
+
+    def overview(self) -> Overview:
+        context, leader, pace, last = self._context, self._leader, self._pace, self._last
+        settings, now, samples = context.manifest.settings, context.runtime.now(), context.log.ledger.samples
+        steps_left, window = self._steps_left(), leader.windows.rest(now)
+        return Overview(
+            run_id=settings.run_id,
+            strategy=settings.strategy,
+            compression="sparse" if settings.strategy == "sparse" else settings.compression,
+            parameters=context.manifest.blueprint.trained_values,
+            leader=context.peer.peer_id,
+            term=context.succession.term,
+            phase=self.phase,
+            step=leader.head.step,
+            last_step=None if steps_left is None else leader.head.step + steps_left,
+            total_samples=samples,
+            total_tokens=settings.tokens_in(samples),
+            round_samples=min(leader.samples_toward_the_step(now), 2**61),
+            target_batch_size=settings.target_batch_size,
+            window_seconds=settings.window_seconds,
+            window_left=window.seconds if window else None,
+            min_peers=settings.min_peers,
+            loss=last.loss if last else None,
+            learning_rate=last.learning_rate if last else None,
+            samples_per_second=pace.samples_per_second,
+            seconds_per_step=pace.seconds_per_step,
+            seconds_left=None if steps_left is None else pace.seconds_per_step and steps_left * pace.seconds_per_step,
+            order=context.order,
+            peers=self._peers(now),
+        )
+
+    @property
+    def phase(self) -> Phase:
+        leader = self._leader
+        if leader.finished:
+            return "finished"
+        if leader.has_open_round:
+            return "exchanging"
+        return "paused" if leader.halted else "computing" if leader.has_trainers else "waiting"
+
+    def _steps_left(self) -> int | None:
+        context, pace, settings = self._context, self._pace, self._context.manifest.settings
+        left = math.inf if context.last_step is None else context.last_step - self._leader.head.step
+        step_samples = (pace.samples_per_second or 0) * (pace.seconds_per_step or 0) or settings.target_batch_size
+        if settings.max_tokens and settings.tokens_per_sample and step_samples and context.token_end is None:
+            samples_left = settings.max_tokens / settings.tokens_per_sample - context.log.ledger.samples
+            left = min(left, math.ceil(samples_left / step_samples))
+        return None if left == math.inf else max(0, int(left))
+
+    def _peers(self, now: float) -> tuple[PeerView, ...]:
+        roster, ledger, register = self._leader.roster, self._context.log.ledger, self._context.peer.gate.register
+        gone = (ledger.accounts.keys() | register.banned_peers()) - roster.seats.keys()
+        listed = [*roster.seats, *sorted(gone, key=lambda peer: -ledger.account(peer).samples)][:MAX_LISTED_PEERS]
+        benched = set(roster.benched(now))
+        views = (self._view(peer, ledger.account(peer), peer in benched, now) for peer in listed)
+        return tuple(sorted(views, key=lambda view: (-view.samples, view.peer)))
+
+    def _view(self, peer: str, account: Account, is_benched: bool, now: float) -> PeerView:
+        register, roster, record = self._context.peer.gate.register, self._leader.roster, account.record
+        seat, why_banned = roster.last_seat(peer), register.why_barred(peer)
+        state: PeerState = "banned" if why_banned is not None else "left"
+        if seat is not None and peer in roster.seats and why_banned is None:
+            state = self._state_of(seat, is_benched, now)
+        is_checked = record is not None or self._context.manifest.settings.is_validated
+        return PeerView(
+            peer=peer,
+            name=printable((seat.hello.name if seat else account.name) or register.name_of(peer) or ""),
+            role=self._role_of(seat) if seat else "trainer",
+            state=state,
+            samples=account.samples,
+            verified=(record.verified if record else 0) if is_checked else None,
+            score=record.score if record else None,
+            samples_per_second=self._pace.speed_of(peer) if peer in roster.seats else 0.0,
+            last_seen=max(0.0, now - seat.last_heard) if seat else None,
+            reachable=seat is not None and seat.contact.is_direct,
+            bandwidth=seat.hello.bandwidth if seat else None,
+            reason=printable(why_banned or (record.reason if record else "")),
+        )
+
+    def _role_of(self, seat: Seat) -> PeerRole:
+        manifest, peer = self._context.manifest, seat.contact.peer
+        if seat.hello.trains or seat.hello.auxiliary:
+            return "trainer" if seat.hello.trains else "auxiliary"
+        return "validator" if manifest.may_validate(peer) and not manifest.is_coordinator(peer) else "coordinator"
+
+    def _state_of(self, seat: Seat, is_benched: bool, now: float) -> PeerState:
+        if not (seat.in_sync and seat.hello.trains):
+            return "serving" if seat.in_sync else "joining"
+        patience = max(timing.SILENCE_SECONDS, 2 * (self._pace.seconds_per_step or 0))
+        is_idle = self._leader.halted or now - seat.last_worked > patience
+        return "slow" if is_benched else "idle" if is_idle else "training"
+
+
+async def ask_leader_for_overview(context: RunContext) -> Overview | None:
+    """For a member. None if the leader does not answer."""
+    with contextlib.suppress(NetworkError, ProtocolError):
+        async with ask(context.node, context.leader, GetOverview(), timing.CANVASS_SECONDS) as stream:
+            return (await stream.expect(Overview, seconds=timing.GRACE_SECONDS))[0]
+    return None

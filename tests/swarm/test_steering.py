@@ -1,0 +1,106 @@
+"""The founder's orders, among real peers."""
+
+import time
+
+import pytest
+import torch
+
+from hivetrain.coordinator.office import ask_leader, visitor
+from hivetrain.errors import ConfigError, NetworkError
+from hivetrain.protocol.steering import Order, Steer, Steered
+from tests.support.swarm import assert_identical, one_round, wait_until
+
+
+def order(founder, leader=None, signer=None, **changes):
+    """As `hivetrain set` does. Gives the first step under it."""
+    context = founder.participant.context
+    standing = (leader or founder).participant.context.order or Order(genesis=context.manifest.genesis, serial=0)
+    signed = (signer or founder).participant.context.node.identity.sign(standing.followed_by(changes, time.time()))
+    with visitor((leader or founder).opt.addresses) as peer:
+        peer.find_run(enters=False)
+        return ask_leader(peer, Steer(order=signed), Steered).first_step
+
+
+def halving(optimizer):
+    return torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+
+
+def test_every_peer_takes_an_order_at_one_step_and_a_joiner_follows_it(swarm, every_strategy):
+    founder, member = swarm.add(max_steps=6, target_batch_size=16, max_staleness=0), swarm.add()
+    one_round([founder, member])
+    first = order(founder, learning_rate=0.004, target_batch_size=48, max_steps=9)
+    swarm.train(until=lambda trainer: trainer.opt.global_step >= 7)
+    for trainer in swarm.trainers:
+        trainer.catch_up(founder.participant.context.log.head.step)
+    joiner = swarm.add()
+    swarm.train()
+
+    assert_identical(swarm.trainers)
+    commits = founder.commits()
+    assert (first, joiner.opt.global_step) == (2, 9)
+    assert [commit.step for commit in commits if commit.orders] == [2]
+    assert commits[0].samples == 16 and all(commit.samples >= 48 for commit in commits[1:])
+    # Local steps come before the commit that averages them.
+    earlier = 1 if every_strategy == "gradients" else 2
+    assert [commit.learning_rate for commit in commits] == pytest.approx([0.001] * earlier + [0.004] * (9 - earlier))
+
+
+def test_the_ordered_rate_is_the_one_stepped_with_and_is_not_scaled_again_by_the_next_leader(swarm):
+    def sgd(model):
+        return torch.optim.SGD(model.parameters(), lr=0.1)
+
+    founder = swarm.add(optimizer=sgd, scheduler=halving, target_batch_size=8, compression="none")
+    member = swarm.add(optimizer=sgd, scheduler=halving)
+    one_round([founder], [member])
+    order(founder, learning_rate=0.4)
+    weights = next(member.model.parameters())
+    before = weights.detach().clone()
+    member.backward()
+    gradient = weights.grad.clone()
+    member.opt.step()
+    member.catch_up(2)
+    torch.testing.assert_close(before - weights, 0.2 * gradient, atol=1e-8, rtol=1e-3)
+
+    wait_until(lambda: founder.standbys)
+    founder.opt.close()
+    wait_until(lambda: member.leads)
+    assert one_round([member]).learning_rate == pytest.approx(0.1)
+
+
+@pytest.mark.parametrize("ending", [{}, {"target_batch_size": None, "window_seconds": 0.1}], ids=["target", "window"])
+def test_a_pause_stops_the_computing_and_outlasts_the_leader(swarm, ending):
+    founder, member = swarm.add(**ending), swarm.add()
+    training = swarm.start(member.train)
+    wait_until(lambda: member.opt.global_step >= 2 and founder.standbys)
+    resting_step = order(founder, paused=True) - 1
+    wait_until(lambda: member.opt.global_step == resting_step and member.participant.overview().phase == "paused")
+    founder.catch_up(resting_step)
+    founder.opt.close()
+    wait_until(lambda: member.leads)
+    position = member.opt.position
+
+    assert order(founder, leader=member, max_steps=resting_step + 2) == resting_step + 1
+    assert (member.opt.position, member.participant.overview().phase) == (position, "paused")
+    assert "paused" in member.opt._repr_html_()
+    order(founder, leader=member, paused=False)
+    training.result()
+    after = member.commits()[-2]
+    assert (after.step, len(after.orders)) == (resting_step + 1, 3) and after.times.idle > 0
+
+
+def test_a_window_can_be_given_to_a_run_that_cannot_fill_its_target(swarm):
+    founder = swarm.add(target_batch_size=10**9, max_steps=2)
+    training = swarm.start(founder.train)
+    order(founder, window_seconds=0.05)
+    training.result()
+    assert founder.opt.global_step == 2
+
+
+def test_only_the_founders_key_steers_and_not_into_the_past(swarm):
+    founder, member = swarm.add(target_batch_size=8), swarm.add()
+    one_round([founder], [member])
+    with pytest.raises(NetworkError):
+        order(founder, signer=member, paused=True)
+    with pytest.raises(ConfigError, match="give a later --max_steps"):
+        order(founder, max_steps=1)
+    assert founder.participant.context.order is None and not one_round([member], [founder]).orders
