@@ -12,7 +12,7 @@ from typing import Any
 from hivetrain import __version__
 from hivetrain.cli.signals import StopSignals
 from hivetrain.cli.terminal import configure_output, log_error, log_to_file, printable, set_log_level
-from hivetrain.config.advice import DoctorArguments, PlanArguments
+from hivetrain.config.advice import DoctorArguments
 from hivetrain.config.arguments import (
     Arguments,
     BaselineArguments,
@@ -33,6 +33,7 @@ from hivetrain.config.organiser import (
     SetArguments,
     StatusArguments,
 )
+from hivetrain.config.plan import PlanArguments
 from hivetrain.config.sources import parse_arguments
 from hivetrain.errors import ConfigError, HivetrainError, MismatchError
 

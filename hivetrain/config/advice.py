@@ -1,10 +1,6 @@
-"""The arguments of the commands that say what to expect."""
+"""The arguments of `hivetrain doctor`."""
 
 from hivetrain.config.arguments import Arguments
-
-
-class PlanArguments(Arguments):
-    """Predict a config's traffic, round time and memory under each strategy."""
 
 
 class DoctorArguments(Arguments):
