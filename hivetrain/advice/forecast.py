@@ -1,0 +1,281 @@
+"""A model of one round among like peers: its bytes, its time, and a trainer's memory. docs/planning.md tests it.
+
+Nothing here reads a clock, a file or a socket.
+"""
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+from hivetrain.compression import SparseCodec
+from hivetrain.config.run import RunSettings
+from hivetrain.protocol.partition import Partition
+from hivetrain.strategies import codec_for, partition_for
+from hivetrain.strategies.layout import Shape
+
+# A fused AdamW step for one value, on one core and on a card that moves 500 GB/s.
+CPU_VALUE_SECONDS, GPU_VALUE_SECONDS = 2e-9, 6e-11
+
+# The share of a link that carries payload, from the `links` benchmark: headers, and flows that end unevenly.
+_LINK_EFFICIENCY = 1 / 1.16
+# What a peer's daemon and reducer get through on any link, from the `exchange` benchmark.
+_MOST_BYTES_A_SECOND = 100e6
+# A count, the plan, a part, its mean and the commit each cross once.
+_ROUND_TRIPS = 2.5
+# The plan and the commit list every peer, and go to every peer. From `python -m simulator --scale`.
+_LISTING_BYTES = 600
+# Passes over the values, in optimizer steps: to add a micro-batch, to seal a round, and to apply its commit.
+_PASSES = {"gradients": (0.5, 1, 2), "diloco": (1.5, 3, 4), "sparse": (1.5, 5, 5), "slices": (1.5, 10, 15)}
+# Python, torch, transformers and the daemon, from the `corpus_memory` and `memory` benchmarks.
+_RUNTIME_BYTES = 600_000_000
+_SAMPLE_VALUES, _MOST_SAMPLED_PEERS = 16 * 4096, 32
+
+
+@dataclass(frozen=True)
+class Swarm:
+    """The training peers, and the links between them."""
+
+    peers: int
+    upload_mbps: float
+    download_mbps: float
+    round_trip_seconds: float = 0.05
+    # How many of the peers are in client mode, and so reduce nothing.
+    clients: int = 0
+    # Each way. None if one of the training peers leads.
+    coordinator_mbps: float | None = None
+
+
+@dataclass(frozen=True)
+class Speed:
+    """Of one peer."""
+
+    batch_size: int
+    # A micro-batch's forward and backward pass.
+    batch_seconds: float
+    # The optimizer's step, for each trained value. Encoding and applying are reckoned in such steps.
+    value_seconds: float = CPU_VALUE_SECONDS
+
+
+class Traffic(NamedTuple):
+    """Bytes in one round."""
+
+    sent: int
+    received: int
+
+
+@dataclass(frozen=True)
+class Round:
+    # Of a peer that reduces an even share, of one in client mode, and of the leader's work alone.
+    member: Traffic
+    client: Traffic
+    leader: Traffic
+    seconds: float
+    # From the count that fills the round until its commit has arrived.
+    exchange_seconds: float
+    # The share of `seconds` in micro-batches that are committed, and in their local steps.
+    computing: float
+    # Over all peers. Peers finish whole micro-batches, so it may exceed the target.
+    samples: float
+
+    @property
+    def samples_per_second(self) -> float:
+        return self.samples / self.seconds
+
+
+@dataclass(frozen=True)
+class Memory:
+    """A trainer's peak, in bytes."""
+
+    # Weights, gradients and the optimizer's state, as on one machine.
+    model: int
+    # The strategy's copies of the trained values.
+    strategy: int
+    activations: int
+    # Encoded parts and the libraries, which are in RAM whatever the device.
+    host: int
+
+    @property
+    def device(self) -> int:
+        return self.model + self.strategy + self.activations
+
+    @property
+    def total(self) -> int:
+        return self.device + self.host
+
+
+def forecast_round(
+    settings: RunSettings, shapes: Sequence[Shape], swarm: Swarm, speed: Speed, dense: bool = False
+) -> Round:
+    """A round in the steady state. `shapes` are the trained parameters'; `dense` asks for one that covers them all."""
+    whole = partition_for(settings, shapes)
+    partition = whole.for_round(dense)
+    exchange = _Exchange(settings, partition, swarm)
+    adding, sealing, applying = _PASSES["diloco" if dense and settings.takes_turns else settings.strategy]
+    step = partition.values * speed.value_seconds
+    batch = speed.batch_seconds + adding * whole.for_round(dense=True).values * speed.value_seconds
+    is_alone = swarm.peers == 1 and swarm.coordinator_mbps is None
+    latency = 0.0 if is_alone else swarm.round_trip_seconds
+    pace = _Pace(batch, sealing * step, exchange.seconds() + _ROUND_TRIPS * latency, applying * step, latency)
+    endings = []
+    if settings.target_batch_size is not None:
+        endings.append(_until_full(settings, pace, math.ceil(settings.round_samples / speed.batch_size), swarm.peers))
+    if settings.window_seconds is not None:
+        endings.append(_until_window_ends(settings, pace, settings.window_seconds))
+    if not endings:
+        raise ValueError("A round needs a target_batch_size or a window_seconds to end it.")
+    seconds, batches = min(endings)
+    return Round(
+        member=exchange.traffic(1 / exchange.reducers if exchange.reducers else 0.0),
+        client=exchange.traffic(0.0),
+        leader=exchange.leader_traffic(),
+        seconds=seconds,
+        exchange_seconds=pace.seal + pace.exchange,
+        computing=min(1.0, batches * (batch if settings.steps_locally else speed.batch_seconds) / seconds),
+        samples=batches * speed.batch_size * swarm.peers,
+    )
+
+
+def trainer_memory(
+    settings: RunSettings,
+    shapes: Sequence[Shape],
+    frozen_values: int = 0,
+    optimizer: str = "adamw",
+    activation_bytes: int = 0,
+) -> Memory:
+    """On one device, with nothing offloaded. `activation_bytes` are those of one micro-batch."""
+    partition = partition_for(settings, shapes).for_round(dense=True)
+    # The sum of micro-batches.
+    copies = int(not settings.steps_locally or settings.local_batch_size is not None)
+    if settings.steps_locally:
+        # The shared weights, the anchor and a round's progress; then the error buffer, and the outer momentum.
+        copies += 3 + (settings.strategy == "sparse") + bool(settings.outer_step(settings.expected_steps)[1])
+    return Memory(
+        model=4 * frozen_values + 4 * partition.values * (3 if optimizer == "sgd" else 4),
+        strategy=4 * partition.values * copies,
+        activations=activation_bytes,
+        # Its own parts, the others' that it reduces, and the means.
+        host=_RUNTIME_BYTES + 3 * partition.update_bytes,
+    )
+
+
+class _Exchange:
+    """Each peer sends its parts to their reducers, and each reducer sends its means to everyone."""
+
+    def __init__(self, settings: RunSettings, partition: Partition, swarm: Swarm) -> None:
+        self._swarm = swarm
+        self._listeners = swarm.peers + (swarm.coordinator_mbps is not None)
+        self._listing = _LISTING_BYTES * swarm.peers * (self._listeners > 1)
+        self._contribution, self._mean = _update_bytes(settings, partition.values, swarm.peers)
+        # With none, the leader reduces everything.
+        self.reducers = swarm.peers - swarm.clients
+        dealt_to = max(1, self.reducers)
+        part_values = partition.part_values(dealt_to, alone=self._listeners == 1)
+        most_parts = math.ceil(math.ceil(partition.values / part_values) / dealt_to)
+        self._largest_share = min(1.0, most_parts * part_values / partition.values) if self.reducers else 0.0
+
+    def _phases(self, share: float, trains: bool = True) -> list[tuple[float, float]]:
+        """What a peer that reduces `share` of the values sends and receives: first contributions, then means."""
+        others = self._swarm.peers - trains
+        return [
+            (self._contribution * (1 - share) * trains, self._contribution * share * others),
+            (self._mean * share * (self._listeners - 1), self._mean * (1 - share)),
+        ]
+
+    def traffic(self, share: float) -> Traffic:
+        sent, received = map(sum, zip(*self._phases(share), strict=True))
+        return Traffic(round(sent), round(received) + self._listing)
+
+    def leader_traffic(self) -> Traffic:
+        sent, received = map(sum, zip(*self._phases(float(not self.reducers), trains=False), strict=True))
+        return Traffic(round(sent) + self._listing * (self._listeners - 1), round(received))
+
+    def seconds(self) -> float:
+        """On the wire. Each phase lasts as long as its busiest link."""
+        swarm = self._swarm
+        links = [(share, True, swarm.upload_mbps, swarm.download_mbps) for share in (self._largest_share, 0.0)]
+        if swarm.coordinator_mbps is not None:
+            links.append((float(not self.reducers), False, swarm.coordinator_mbps, swarm.coordinator_mbps))
+        by_link = [
+            [max(_on_wire(sent, up), _on_wire(received, down)) for sent, received in self._phases(share, trains)]
+            for share, trains, up, down in links[: 1 if self._listeners == 1 else None]
+        ]
+        listing = _on_wire(self._listing * (self._listeners - 1), swarm.coordinator_mbps or swarm.upload_mbps)
+        return sum(map(max, zip(*by_link, strict=True))) + listing
+
+
+def _on_wire(size: float, mbps: float) -> float:
+    return size / min(mbps * 1e6 / 8 * _LINK_EFFICIENCY, _MOST_BYTES_A_SECOND)
+
+
+def _update_bytes(settings: RunSettings, values: int, peers: int) -> tuple[float, float]:
+    """Of one contribution, and of the mean."""
+    if settings.strategy != "sparse":
+        size = codec_for(settings).encoded_size(values)
+        return size, size
+    contribution, mean = _sparse_rates(settings.top_k, settings.mean_top_k, min(peers, _MOST_SAMPLED_PEERS))
+    return contribution * values, mean * values
+
+
+@functools.lru_cache(maxsize=32)
+def _sparse_rates(top_k: int, mean_top_k: int, peers: int) -> tuple[float, float]:
+    """Bytes a value, by encoding noise. Real peers choose some of the same positions, so their mean is smaller."""
+    codec = SparseCodec(top_k, mean_top_k)
+    noise = torch.randn(peers, _SAMPLE_VALUES, generator=torch.Generator().manual_seed(0), device="cpu")
+    payloads = [codec.encode(row) for row in noise]
+    mean = codec.mean(payloads, [1.0] * peers, _SAMPLE_VALUES)
+    return payloads[0].nbytes / _SAMPLE_VALUES, mean.nbytes / _SAMPLE_VALUES
+
+
+class _Pace(NamedTuple):
+    """Seconds for each thing that a peer does or waits for."""
+
+    batch: float
+    seal: float
+    exchange: float
+    apply: float
+    round_trip: float
+
+    @property
+    def back_to_back(self) -> float:
+        """An exchange by the leader's clock, which does not wait for a count or for its commit to arrive."""
+        return self.seal + self.exchange - self.round_trip
+
+
+class _Ending(NamedTuple):
+    seconds: float
+    # Each peer's committed micro-batches.
+    batches: float
+
+
+def _until_full(settings: RunSettings, pace: _Pace, wanted: int, peers: int) -> _Ending:
+    """A round that ends when the peers have `wanted` micro-batches between them."""
+    wait = pace.seal + pace.exchange
+    if peers == 1:
+        # A peer that fills a round by itself has nothing in flight.
+        working = wanted * pace.batch
+        return _Ending(max(working, wait) + pace.apply if settings.overlaps else working + wait + pace.apply, wanted)
+    # The micro-batch in flight at the plan either opens the next round or is dropped.
+    dropped = int(settings.max_staleness == 0)
+    # Peers go on until the plan reaches them, a round trip after the count that filled the round.
+    overshoot = min(pace.round_trip / pace.batch, wanted - wanted / peers)
+    if settings.overlaps or (wait < pace.batch and not dropped):
+        # Nobody waits for a commit, so peers drift apart and finish their micro-batches at any moment.
+        batches = max(1.0, wanted / peers + overshoot)
+        return _Ending(max((batches + dropped) * pace.batch + pace.seal + pace.apply, pace.back_to_back), batches)
+    # Everyone sets off again at the commit, so micro-batches finish in waves, and the last hides some of the wait.
+    waves = math.ceil(wanted / peers)
+    return _Ending((waves - 1 + dropped) * pace.batch + max(pace.batch, wait) + pace.apply, waves + int(overshoot))
+
+
+def _until_window_ends(settings: RunSettings, pace: _Pace, window: float) -> _Ending:
+    # A window that ends with no work is followed by another.
+    working = window * math.ceil((pace.batch + pace.apply) / window)
+    if settings.overlaps:
+        seconds = max(working, pace.back_to_back)
+        return _Ending(seconds, max(1.0, (seconds - pace.seal - pace.apply) / pace.batch))
+    # A peer starts no micro-batch that might outlast the window.
+    return _Ending(working + pace.back_to_back, max(1, math.ceil((window - pace.apply) / pace.batch - 1.15)))
