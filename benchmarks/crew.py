@@ -35,6 +35,8 @@ class Seat:
     host_maddrs: list[str]
     barrier: Any
     _letters: Any
+    # The namespace that holds the far end of a shaped link.
+    router: str | None = None
 
     def from_first(self, value: Any = None) -> Any:
         """Peer 0 gives a value, and the others wait for it."""
@@ -100,7 +102,7 @@ def _main(function: str, hosts: list[list[Any]], arguments: dict[str, Any], resu
         try:
             if host.namespace:
                 enter_namespace(host.namespace)
-            seat = Seat(rank, len(hosts), [f"/ip4/{host.ip}/tcp/0"], barrier, letters)
+            seat = Seat(rank, len(hosts), [f"/ip4/{host.ip}/tcp/0"], barrier, letters, host.router)
             reports.put((rank, work(seat, **arguments)))
         except Exception:  # noqa: BLE001
             traceback.print_exc()

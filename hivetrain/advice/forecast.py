@@ -174,8 +174,11 @@ class _Exchange:
         self.reducers = swarm.peers - swarm.clients
         dealt_to = max(1, self.reducers)
         part_values = partition.part_values(dealt_to, alone=self._listeners == 1)
-        most_parts = math.ceil(math.ceil(partition.values / part_values) / dealt_to)
-        self._largest_share = min(1.0, most_parts * part_values / partition.values) if self.reducers else 0.0
+        parts = math.ceil(partition.values / part_values)
+        self._parts_each = math.ceil(parts / dealt_to)
+        largest = min(1.0, self._parts_each * part_values / partition.values)
+        smallest = 0.0 if swarm.clients or parts < dealt_to else parts // dealt_to / parts
+        self._shares = (smallest, largest) if self.reducers else (0.0,)
 
     def _phases(self, share: float, trains: bool = True) -> list[tuple[float, float]]:
         """What a peer that reduces `share` of the values sends and receives: first contributions, then means."""
@@ -185,26 +188,32 @@ class _Exchange:
             (self._mean * share * (self._listeners - 1), self._mean * (1 - share)),
         ]
 
+    def _leader_phases(self) -> list[tuple[float, float]]:
+        return self._phases(float(not self.reducers), trains=False)
+
     def traffic(self, share: float) -> Traffic:
         sent, received = map(sum, zip(*self._phases(share), strict=True))
         return Traffic(round(sent), round(received) + self._listing)
 
     def leader_traffic(self) -> Traffic:
-        sent, received = map(sum, zip(*self._phases(float(not self.reducers), trains=False), strict=True))
+        sent, received = map(sum, zip(*self._leader_phases(), strict=True))
         return Traffic(round(sent) + self._listing * (self._listeners - 1), round(received))
 
     def seconds(self) -> float:
-        """On the wire. Each phase lasts as long as its busiest link."""
+        """On the wire: that of the busiest link, and the time for which a reducer waits for its first part."""
         swarm = self._swarm
-        links = [(share, True, swarm.upload_mbps, swarm.download_mbps) for share in (self._largest_share, 0.0)]
+        links = [(self._phases(share), swarm.upload_mbps, swarm.download_mbps) for share in self._shares]
         if swarm.coordinator_mbps is not None:
-            links.append((float(not self.reducers), False, swarm.coordinator_mbps, swarm.coordinator_mbps))
-        by_link = [
-            [max(_on_wire(sent, up), _on_wire(received, down)) for sent, received in self._phases(share, trains)]
-            for share, trains, up, down in links[: 1 if self._listeners == 1 else None]
+            links.append((self._leader_phases(), swarm.coordinator_mbps, swarm.coordinator_mbps))
+        # A row for each direction of each link, and a column for each phase.
+        busy = [
+            [_on_wire(phase[way], mbps) for phase in phases]
+            for phases, *rates in links
+            for way, mbps in enumerate(rates)
         ]
+        together, in_turn = max(map(sum, busy)), sum(map(max, zip(*busy, strict=True)))
         listing = _on_wire(self._listing * (self._listeners - 1), swarm.coordinator_mbps or swarm.upload_mbps)
-        return sum(map(max, zip(*by_link, strict=True))) + listing
+        return together + (in_turn - together) / self._parts_each + listing
 
 
 def _on_wire(size: float, mbps: float) -> float:
@@ -265,7 +274,10 @@ def _until_full(settings: RunSettings, pace: _Pace, wanted: int, peers: int) -> 
     if settings.overlaps or (wait < pace.batch and not dropped):
         # Nobody waits for a commit, so peers drift apart and finish their micro-batches at any moment.
         batches = max(1.0, wanted / peers + overshoot)
-        return _Ending(max((batches + dropped) * pace.batch + pace.seal + pace.apply, pace.back_to_back), batches)
+        working = (batches + dropped) * pace.batch + pace.seal + pace.apply
+        # Where the exchange is the slower, each finishes one more after the leader has called the next round full.
+        extra = min(1.0, max(0.0, pace.back_to_back - working) / pace.batch)
+        return _Ending(max(working, pace.back_to_back), batches + extra)
     # Everyone sets off again at the commit, so micro-batches finish in waves, and the last hides some of the wait.
     waves = math.ceil(wanted / peers)
     return _Ending((waves - 1 + dropped) * pace.batch + max(pace.batch, wait) + pace.apply, waves + int(overshoot))

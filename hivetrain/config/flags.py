@@ -15,6 +15,7 @@ from hivetrain.config.job import JobSettings
 from hivetrain.config.loggers import LoggerSettings
 from hivetrain.config.output import OutputSettings
 from hivetrain.config.peer import PeerSettings
+from hivetrain.config.plan import PlanSettings
 from hivetrain.config.run import RunSettings
 from hivetrain.config.schedule import ScheduleSettings
 from hivetrain.config.spellings import RENAMED
@@ -24,6 +25,7 @@ from hivetrain.config.yaml_file import Entry
 from hivetrain.errors import ConfigError
 
 _SECTIONS: dict[str, type[Settings]] = {
+    "the peers to plan for": PlanSettings,
     "the strategy": StrategySettings,
     "strangers": TrustSettings,
     "the run": RunSettings,
@@ -88,7 +90,7 @@ def _build_parser(command: type[Arguments], ignored: Iterable[str], prog: str | 
         argument_default=argparse.SUPPRESS,
     )
     parser.add_argument("--config", metavar="FILE", help="A YAML file of settings.")
-    if issubclass(command, CoordinatorArguments | TrainerArguments):
+    if issubclass(command, CoordinatorArguments | TrainerArguments) and not issubclass(command, PlanSettings):
         parser.add_argument("--baseline", action="store_true", help="Train the --config alone, with no network.")
     groups = {part: parser.add_argument_group(title) for title, part in _SECTIONS.items() if issubclass(command, part)}
     for name in command.model_fields:

@@ -1,7 +1,58 @@
 """The arguments of `hivetrain plan`."""
 
-from hivetrain.config.arguments import Arguments
+from typing import Self
+
+from pydantic import Field, model_validator
+
+from hivetrain.config.arguments import CoordinatorArguments
+from hivetrain.config.base import Settings
+from hivetrain.config.hardware import DeviceSettings, HardwareSettings
 
 
-class PlanArguments(Arguments):
-    """Predict a config's traffic, round time and memory under each strategy."""
+class PlanSettings(Settings):
+    """The peers that an organiser expects."""
+
+    peers: int = Field(gt=0, le=10_000, description="How many peers train.")
+    bandwidth: float = Field(ge=0.01, le=1e6, description="Each peer's link in Mbit/s, each way.")
+    upload_mbps: float | None = Field(
+        default=None, ge=0.01, le=1e6, description="Each peer's upload, if it differs from --bandwidth."
+    )
+    coordinator_mbps: float | None = Field(
+        default=None, ge=0.01, le=1e6, description="The coordinator's link, each way; by default, --bandwidth."
+    )
+    round_trip_ms: float = Field(default=50.0, ge=0, le=10_000, description="The ping time between two peers.")
+    clients: int = Field(default=0, ge=0, description="How many of the peers are behind NAT, and so cannot reduce.")
+    samples_per_second: float | None = Field(
+        default=None, ge=1e-6, le=1e12, description="One peer's speed; by default it is timed here, or else estimated."
+    )
+    tflops: float | None = Field(
+        default=None, ge=1e-6, le=1e6, description="One peer's speed as the TFLOP/s that it sustains in training."
+    )
+    measure: bool | None = Field(
+        default=None, description="Time a micro-batch on this machine; by default, if that takes only seconds."
+    )
+    as_json: bool = Field(default=False, description="Print JSON.")
+
+
+class PlanArguments(PlanSettings, DeviceSettings, CoordinatorArguments):
+    """Predict a config's traffic, round time and memory under each strategy, and recommend settings."""
+
+    @model_validator(mode="after")
+    def _check_plan(self) -> Self:
+        if self.monitor_only or self.standby:
+            raise ValueError("a plan is for the config that founds a run; leave out monitor_only and standby")
+        if self.clients > self.peers:
+            raise ValueError(f"--clients counts some of the {self.peers} peers; lower it, or raise --peers")
+        if self.min_peers > self.peers:
+            raise ValueError(f"the run would wait for {self.min_peers} trainers of {self.peers}; raise --peers")
+        if sum(map(bool, (self.samples_per_second, self.tflops, self.measure))) > 1:
+            raise ValueError("samples_per_second, tflops and measure each say how fast a peer is; keep one of them")
+        return self
+
+    def hardware_settings(self) -> HardwareSettings:
+        return HardwareSettings(**self._select(DeviceSettings).model_dump())
+
+    def coordinator_arguments(self) -> CoordinatorArguments:
+        """Without `bandwidth`, which to a coordinator would be an offer to reduce."""
+        given = self.model_fields_set & CoordinatorArguments.model_fields.keys() - {"bandwidth"}
+        return CoordinatorArguments.parse({name: getattr(self, name) for name in given})
