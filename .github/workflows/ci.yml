@@ -26,6 +26,8 @@ jobs:
       - uses: actions/setup-python@v6
         with:
           python-version: "3.11"
+      - name: A browser for the dashboard's tests, which would otherwise skip
+        run: command -v chromium || command -v google-chrome || sudo snap install chromium
       - run: .ci/run
       - name: Tests in network namespaces, which need root
         run: |

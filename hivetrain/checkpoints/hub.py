@@ -51,6 +51,10 @@ class HubRepo:
     def name(self) -> str:
         return self.repo_id
 
+    def url_of(self, step: int) -> str:
+        """The page of a checkpoint that has been pushed."""
+        return f"{self._api.endpoint}/{self.repo_id}/tree/step-{step}"
+
     def check_access(self) -> None:
         """Create the repository if it is missing. A refusal is a ConfigError; an outage is only a warning."""
         if get_token() is None:

@@ -3,6 +3,7 @@
 import logging
 import threading
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Protocol
 
@@ -35,10 +36,20 @@ class Destination(Protocol):
 
 
 class Uploader:
-    """At most one checkpoint is in upload and one waits: a newer one takes the waiting one's place."""
+    """At most one checkpoint is in upload and one waits: a newer one takes the waiting one's place.
 
-    def __init__(self, destination: Destination, interval: float = 0.0, first_backoff: float = 1.0) -> None:
+    `on_pushed` is called in the uploader's thread, with the step of each checkpoint that has arrived.
+    """
+
+    def __init__(
+        self,
+        destination: Destination,
+        interval: float = 0.0,
+        first_backoff: float = 1.0,
+        on_pushed: Callable[[int], None] = lambda step: None,
+    ) -> None:
         self.destination = destination
+        self._on_pushed = on_pushed
         self._interval = interval
         self._first_backoff = first_backoff
         self._changed = threading.Condition()
@@ -112,6 +123,7 @@ class Uploader:
                     logger.info(
                         "Pushed step %d to %s on %s", checkpoint.progress.step, destination.name, destination.place
                     )
+                    self._on_pushed(checkpoint.progress.step)
             except CheckpointError as error:
                 self._failed(checkpoint, error)
             else:

@@ -40,6 +40,7 @@ class RunFolder:
         self.metrics_path = path / "metrics.jsonl"
         self.checkpoints_dir = path / "checkpoints"
         self.state_dir = path / "state"
+        self.dashboard_dir = path / "dashboard"
         self.files_dir = path / "files"
         self.initial_path = self.files_dir / "initial.safetensors"
         self.identity_path = path / "identity.key"

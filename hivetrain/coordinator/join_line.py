@@ -2,26 +2,35 @@
 
 from ipaddress import ip_address
 
+from hivetrain.dashboard.board import JoinCommand, Reach
 from hivetrain.protocol.manifest import Manifest
+
+_AUDIENCES: dict[Reach, str] = {
+    "machine": "This works on this machine only (set --host_maddrs to let others in)",
+    "network": "This works on this network only (set --address to announce a public one)",
+    "internet": "Volunteers join with",
+}
 
 
 def join_line(address: str, manifest: Manifest | None = None) -> str:
     """The command comes last, so that it can be copied to the end of the line."""
-    line = f"{_audience(address)}: python trainer.py --initial_peers {address}"
+    join = join_command(address, manifest)
+    return f"{_AUDIENCES[join.reach]}: {join.command}"
+
+
+def join_command(address: str, manifest: Manifest | None = None) -> JoinCommand:
+    command = f"python trainer.py --initial_peers {address}"
     # The founder's own address ends in its id, which pins the run already.
     if manifest is not None and not address.endswith(manifest.founder):
-        line += f" --founder {manifest.founder}"
-    return line + " --invite TOKEN" * (manifest is not None and manifest.settings.admission == "invite")
+        command += f" --founder {manifest.founder}"
+    needs_invitation = manifest is not None and manifest.settings.admission == "invite"
+    return JoinCommand(command + " --invite TOKEN" * needs_invitation, _reach(address), needs_invitation)
 
 
-def _audience(address: str) -> str:
+def _reach(address: str) -> Reach:
     host = address.split("/")[2]
     try:
         parsed = ip_address("127.0.0.1" if host == "localhost" else host)
     except ValueError:
-        return "Volunteers join with"
-    if parsed.is_loopback:
-        return "This works on this machine only (set --host_maddrs to let others in)"
-    if not parsed.is_global:
-        return "This works on this network only (set --address to announce a public one)"
-    return "Volunteers join with"
+        return "internet"
+    return "machine" if parsed.is_loopback else "internet" if parsed.is_global else "network"

@@ -11,11 +11,11 @@ from hivetrain.coordinator.publisher import Publisher
 from hivetrain.coordinator.reporter import Reporter
 from hivetrain.coordinator.saved_model import SavedModel
 from hivetrain.coordinator.scoring import Scoring
-from hivetrain.coordinator.signals import DeferredStop
 from hivetrain.coordinator.step_metrics import StepMetrics
 from hivetrain.coordinator.throughput import Throughput
 from hivetrain.errors import CheckpointError, ConfigError
 from hivetrain.protocol.commit import Commit
+from hivetrain.signals import DeferredStop
 from hivetrain.swarm.orders import take_orders
 from hivetrain.swarm.participant import Participant
 from hivetrain.validator.validator import Validator
@@ -184,13 +184,14 @@ class Keeper:
         steps = self._checkpointer.steps_to_go_back_to() if self._checkpointer.enabled else []
         target = self._divergences.target(diverged_at, steps)
         logger.warning("The run has diverged at step %d; rolling back to step %d", diverged_at, target)
-        self._roll_back(target)
+        self._roll_back(target, "because the run diverged")
 
     def _obey(self, step: int) -> None:
         self._checkpointer.require_step(step)
         logger.warning("Rolling back from step %d to step %d, on the organiser's order", self._head.step, step)
-        self._roll_back(step)
+        self._roll_back(step, "on the organiser's order")
 
-    def _roll_back(self, step: int) -> None:
+    def _roll_back(self, step: int, cause: str) -> None:
+        self._reporter.report_rollback(self._head.step, step, cause, self._context.succession.term.rollbacks + 1)
         self._participant.roll_back(lambda: self._checkpointer.restore(step))
         self._realign(downloaded=False)

@@ -9,7 +9,7 @@ from hivetrain.checkpoints.progress import lineage_of
 from hivetrain.config.arguments import KeeperArguments
 from hivetrain.coordinator.checkpointer import Checkpointer
 from hivetrain.coordinator.folder import RunFolder
-from hivetrain.coordinator.join_line import join_line
+from hivetrain.coordinator.join_line import join_command, join_line
 from hivetrain.coordinator.keeper import Keeper
 from hivetrain.coordinator.publisher import Publisher
 from hivetrain.coordinator.reporter import Reporter
@@ -18,6 +18,8 @@ from hivetrain.coordinator.scoring import Scoring
 from hivetrain.coordinator.starting import Starting
 from hivetrain.coordinator.subject import Subject
 from hivetrain.coordinator.throughput import Throughput
+from hivetrain.dashboard import Dashboard
+from hivetrain.dashboard.recorder import Source
 from hivetrain.devices import pick_device
 from hivetrain.swarm.membership import StrandedError
 from hivetrain.swarm.participant import Participant
@@ -31,15 +33,20 @@ Announce = Callable[[Participant], None]
 
 
 def lead_run(
-    arguments: KeeperArguments, subject: Subject, folder: RunFolder, announce: Announce, stop: threading.Event
+    arguments: KeeperArguments,
+    subject: Subject,
+    folder: RunFolder,
+    dashboard: Dashboard,
+    announce: Announce,
+    stop: threading.Event,
 ) -> None:
     """`announce` is called when others can join. Setting `stop` does what a stop signal does."""
     pick_device(arguments.eval_device, "--eval_device")
     # It outlasts the peer, so that the final upload keeps nobody waiting.
-    with Publisher(arguments, folder.checkpoints_dir) as publisher:
+    with Publisher(arguments, folder.checkpoints_dir, dashboard) as publisher:
         while True:
             try:
-                _take_part(arguments, subject, folder, publisher, announce, stop)
+                _take_part(arguments, subject, folder, publisher, dashboard, announce, stop)
                 break
             except StrandedError as error:
                 logger.warning("Going on from what %s holds, because %s", folder.path, error)
@@ -52,6 +59,7 @@ def _take_part(
     subject: Subject,
     folder: RunFolder,
     publisher: Publisher,
+    dashboard: Dashboard,
     announce: Announce,
     stop: threading.Event,
 ) -> None:
@@ -65,7 +73,7 @@ def _take_part(
             publisher.copy_to_bucket(arguments.bucket, lineage_of(context.manifest))
 
         throughput = stack.enter_context(Throughput(peer.open_metrics(run_id), arguments.refresh_period))
-        reporter = stack.enter_context(Reporter(folder, run_id, peer.peer_id, arguments))
+        reporter = stack.enter_context(Reporter(folder, run_id, peer.peer_id, arguments, dashboard))
         checkpointer = Checkpointer(
             saved, publisher, arguments, context.log, context.manifest, peer.gate.register.banned_peers
         )
@@ -75,6 +83,10 @@ def _take_part(
             hardware = Hardware(pick_device(arguments.eval_device, "--eval_device"))
             keeper.validator = stack.enter_context(closing(Validator(participant, saved.task, saved.model, hardware)))
         keeper.start(downloaded)
+        source = Source(
+            peer.peer_id, context.log, participant.overview, lambda: context.leads, lambda: participant.finished
+        )
+        stack.enter_context(dashboard.following(source, join_command(peer.addresses[0], context.manifest)))
         announce(participant)
         keeper.run(stop)
 

@@ -19,6 +19,7 @@ from hivetrain.coordinator.lead import lead_run
 from hivetrain.coordinator.run import made_ready
 from hivetrain.coordinator.saved_model import SavedModel
 from hivetrain.coordinator.subject import OwnSubject
+from hivetrain.dashboard import Dashboard
 from hivetrain.errors import ConfigError
 from hivetrain.optimizer import require_optimizer
 from hivetrain.swarm.participant import Participant
@@ -74,8 +75,12 @@ class Coordinator:
 
     def _run(self, arguments: KeeperArguments, saved: SavedModel) -> None:
         try:
-            with RunFolder(arguments.output_dir, arguments.run_id) as folder:
-                lead_run(arguments, OwnSubject(saved), folder, self._announce, self._stop)
+            with (
+                RunFolder(arguments.output_dir, arguments.run_id) as folder,
+                Dashboard(arguments, folder.dashboard_dir, arguments.run_id) as dashboard,
+            ):
+                self._dashboard_url = dashboard.url
+                lead_run(arguments, OwnSubject(saved), folder, dashboard, self._announce, self._stop)
         except BaseException as error:  # noqa: BLE001 - `wait` or `close` raises it
             self._ended.set_exception(error)
         else:
@@ -95,6 +100,11 @@ class Coordinator:
     @property
     def peer_id(self) -> str:
         return self._peer_id
+
+    @property
+    def dashboard_url(self) -> str | None:
+        """The page's address, which answers until the run ends or `close`. None with `dashboard=False`."""
+        return self._dashboard_url
 
     @property
     def global_step(self) -> int:

@@ -17,10 +17,14 @@ _SCORE_PREFIX = "eval_"
 
 
 class MetricsFile:
-    """Call one of the two `resume` methods before `append`: a kill may have left half a line."""
+    """Call one of the two `resume` methods before `append`: a kill may have left half a line.
 
-    def __init__(self, path: Path) -> None:
+    Either gives `on_resume` the lines that it leaves in the file.
+    """
+
+    def __init__(self, path: Path, on_resume: Callable[[list[dict[str, Any]]], None] | None = None) -> None:
         self._path = path
+        self._on_resume = on_resume
         self._unwritten = bytearray()
         # From one that waits for its scores.
         self._held: list[dict[str, Any]] = []
@@ -28,7 +32,7 @@ class MetricsFile:
     def resume(self) -> int | None:
         """Drop torn lines, and return the last step that has a line."""
         lines = self._read()
-        self._rewrite([lines[step] for step in sorted(lines)])
+        self._resume_with([lines[step] for step in sorted(lines)])
         return max(lines, default=None)
 
     def resume_at(self, step: int, trusted_step: int, from_log: Callable[[int], StepMetrics]) -> list[StepMetrics]:
@@ -50,8 +54,13 @@ class MetricsFile:
             if line != asdict(replace(logged, samples_per_second=line.get("samples_per_second"))):
                 lines[number] = asdict(logged)
                 added.append(logged)
-        self._rewrite([lines[number] for number in range(1, step + 1) if number in lines])
+        self._resume_with([lines[number] for number in range(1, step + 1) if number in lines])
         return added
+
+    def _resume_with(self, lines: list[dict[str, Any]]) -> None:
+        self._rewrite(lines)
+        if self._on_resume is not None:
+            self._on_resume(lines)
 
     def held_out_losses(self) -> dict[int, float]:
         losses = {step: line.get(f"{_SCORE_PREFIX}loss") for step, line in self._read().items()}

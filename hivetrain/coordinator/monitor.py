@@ -9,17 +9,18 @@ from hivetrain.config.arguments import CoordinatorArguments
 from hivetrain.coordinator.aggregator import StepAggregator
 from hivetrain.coordinator.folder import RunFolder
 from hivetrain.coordinator.reporter import Reporter
-from hivetrain.coordinator.signals import DeferredStop
 from hivetrain.coordinator.step_metrics import StepMetrics
+from hivetrain.dashboard import Dashboard
 from hivetrain.errors import NetworkError, ProtocolError
 from hivetrain.protocol.messages import Amendment, Contact, GetRegister
+from hivetrain.signals import DeferredStop
 from hivetrain.swarm.peer import Peer
 from hivetrain.swarm.requests import ask
 
 logger = logging.getLogger(__name__)
 
 
-def monitor_run(arguments: CoordinatorArguments, folder: RunFolder) -> None:
+def monitor_run(arguments: CoordinatorArguments, folder: RunFolder, dashboard: Dashboard) -> None:
     if arguments.hub_repo or arguments.repo_path:
         logger.warning("--monitor_only holds no model, so hub_repo and repo_path have no effect")
     with Peer(folder.at_same_address(arguments.peer_settings())) as peer:
@@ -27,8 +28,9 @@ def monitor_run(arguments: CoordinatorArguments, folder: RunFolder) -> None:
             peer.find_run(arguments.run_id)
         board = peer.open_metrics(arguments.run_id)
         folder.remember(peer.listen_maddrs)
-        with Reporter(folder, arguments.run_id, peer.peer_id, arguments) as reporter:
+        with Reporter(folder, arguments.run_id, peer.peer_id, arguments, dashboard) as reporter:
             aggregator = StepAggregator(reporter.resume())
+            dashboard.watch()
             logger.info("Watching the run %r", arguments.run_id)
             had_records = True
             try:

@@ -1,6 +1,7 @@
 """Takes each checkpoint to where the organiser wants it: the run's folder, `--repo_path`, the Hub and a bucket."""
 
 import contextlib
+import functools
 import logging
 from pathlib import Path
 from typing import Any, Self
@@ -15,6 +16,7 @@ from hivetrain.checkpoints.shelf import Shelf
 from hivetrain.checkpoints.store import CheckpointStore
 from hivetrain.checkpoints.uploader import Uploader
 from hivetrain.config.output import OutputSettings
+from hivetrain.dashboard import Dashboard
 from hivetrain.errors import CheckpointError, ConfigError
 
 logger = logging.getLogger(__name__)
@@ -26,9 +28,10 @@ class Publisher:
     It only saves until `take_duty`, so that two coordinators never publish at once.
     """
 
-    def __init__(self, settings: OutputSettings, checkpoints_dir: Path) -> None:
+    def __init__(self, settings: OutputSettings, checkpoints_dir: Path, dashboard: Dashboard | None = None) -> None:
         self.store = CheckpointStore(checkpoints_dir, settings.keep_checkpoints)
         self._settings = settings
+        self._dashboard = dashboard
         self._mirror: Mirror | None = None
         self._uploaders: list[Uploader] = []
         self._has_pruned = False
@@ -40,7 +43,12 @@ class Publisher:
         if settings.hub_repo:
             repo = HubRepo(settings.hub_repo)
             repo.check_access()
-            self._uploaders.append(Uploader(repo, settings.upload_interval))
+            on_pushed = functools.partial(self._tell_of_push, repo)
+            self._uploaders.append(Uploader(repo, settings.upload_interval, on_pushed=on_pushed))
+
+    def _tell_of_push(self, repo: HubRepo, step: int) -> None:
+        if self._dashboard:
+            self._dashboard.pushed(step, repo.url_of(step))
 
     def copy_to_bucket(self, location: str, lineage: str) -> None:
         """Call it once the run is known, by when the peer has checked the bucket."""
@@ -64,6 +72,8 @@ class Publisher:
         """Raises CheckpointError only if the checkpoint did not reach the run's folder."""
         checkpoint = self.store.save(model, tokenizer, state, progress)
         logger.info("Saved %s", checkpoint.folder)
+        if self._dashboard:
+            self._dashboard.saved(progress.step)
         if self.on_duty:
             self._publish(checkpoint)
         self.tidy()

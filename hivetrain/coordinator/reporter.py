@@ -1,4 +1,4 @@
-"""Sends each step's metrics to the terminal, `metrics.jsonl` and the loggers."""
+"""Sends each step's metrics to the terminal, `metrics.jsonl`, the loggers and the dashboard."""
 
 import logging
 from collections.abc import Callable
@@ -9,6 +9,7 @@ from hivetrain.config.loggers import LoggerSettings
 from hivetrain.coordinator.folder import RunFolder
 from hivetrain.coordinator.metrics_file import MetricsFile
 from hivetrain.coordinator.step_metrics import StepMetrics
+from hivetrain.dashboard import Dashboard
 from hivetrain.loggers import Loggers, Source
 
 logger = logging.getLogger(__name__)
@@ -19,8 +20,11 @@ def describe_scores(scores: dict[str, float]) -> str:
 
 
 class Reporter:
-    def __init__(self, folder: RunFolder, run_id: str, peer_id: str, settings: LoggerSettings) -> None:
-        self._file = MetricsFile(folder.metrics_path)
+    def __init__(
+        self, folder: RunFolder, run_id: str, peer_id: str, settings: LoggerSettings, dashboard: Dashboard | None = None
+    ) -> None:
+        self._file = MetricsFile(folder.metrics_path, dashboard.restore if dashboard else None)
+        self._dashboard = dashboard
         self._loggers = Loggers(settings, Source(run_id, peer_id, folder.path))
 
     def __enter__(self) -> Self:
@@ -49,8 +53,17 @@ class Reporter:
         if scores:
             logger.info("Held out, at step %d: %s", step, describe_scores(scores))
             self._loggers.log({"step": step} | {f"eval_{name}": score for name, score in scores.items()})
+        if self._dashboard and "loss" in scores:
+            self._dashboard.add_held_out_loss(step, scores["loss"])
+
+    def report_rollback(self, step: int, target: int, cause: str, rollbacks: int) -> None:
+        """Before it is carried out. `rollbacks` counts it."""
+        if self._dashboard:
+            self._dashboard.rolling_back(step, target, cause, rollbacks)
 
     def report(self, metrics: StepMetrics, awaits_scores: bool = False) -> None:
         self._file.append(metrics, awaits_scores)
         logger.info("%s", metrics.describe())
-        self._loggers.log(asdict(metrics))
+        self._loggers.log(line := asdict(metrics))
+        if self._dashboard:
+            self._dashboard.add_step(line)

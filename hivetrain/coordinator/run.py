@@ -7,6 +7,7 @@ from typing import TypeVar
 from hivetrain.config.arguments import CoordinatorArguments, KeeperArguments
 from hivetrain.coordinator.folder import RunFolder
 from hivetrain.coordinator.public_address import ask_for_address
+from hivetrain.dashboard import Dashboard
 from hivetrain.loggers import require_packages
 
 K = TypeVar("K", bound=KeeperArguments)
@@ -23,15 +24,18 @@ def made_ready(arguments: K) -> K:
 def run_coordinator(arguments: CoordinatorArguments) -> None:
     """Return at the run's end. A stop signal reaches its handler after the replica has been saved."""
     arguments = made_ready(arguments)
-    with RunFolder(arguments.output_dir, arguments.run_id, arguments.monitor_only) as folder:
+    with (
+        RunFolder(arguments.output_dir, arguments.run_id, arguments.monitor_only) as folder,
+        Dashboard(arguments, folder.dashboard_dir, arguments.run_id) as dashboard,
+    ):
         # Imported late: a wrong folder is refused at once, and a monitor never loads transformers.
         if arguments.monitor_only:
             from hivetrain.coordinator.monitor import monitor_run
 
-            monitor_run(arguments, folder)
+            monitor_run(arguments, folder, dashboard)
         else:
             from hivetrain.coordinator.lead import lead_run, print_join_line
             from hivetrain.coordinator.subject import TaskSubject
 
             announce = functools.partial(print_join_line, standby=arguments.standby)
-            lead_run(arguments, TaskSubject(arguments), folder, announce, threading.Event())
+            lead_run(arguments, TaskSubject(arguments), folder, dashboard, announce, threading.Event())

@@ -1,1 +1,5 @@
-"""The live, read-only page of a run, with its JSON API and Prometheus metrics."""
+"""The coordinator's web page, with its JSON API and Prometheus metrics."""
+
+from hivetrain.dashboard.service import Dashboard
+
+__all__ = ["Dashboard"]

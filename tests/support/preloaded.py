@@ -19,6 +19,9 @@ for name in ("hivetrain.cli", "hivetrain.coordinator.lead", "hivetrain.trainer.r
     importlib.import_module(name)
 for name in ("transformers.models.llama.modeling_llama", "torch._dynamo", "tests.support.remote_peer"):
     importlib.import_module(name)
+# Or the dashboard would load the web framework in each child that is visited.
+for name in ("hivetrain.dashboard.app", "hivetrain.dashboard.connections"):
+    importlib.import_module(name)
 # Or each child's first collection would copy every page.
 gc.freeze()
 

@@ -1,0 +1,52 @@
+"""All that the dashboard knows. The coordinator and the recorder write it, and the server reads it."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from hivetrain.dashboard.contributions import Contributions
+from hivetrain.dashboard.events import EventLog
+from hivetrain.dashboard.history import History
+from hivetrain.protocol.overview import Overview
+
+# A monitor is `watching`. While the coordinator is `following`, the leader's overview says how the run is.
+Stage = Literal["starting", "watching", "following", "no_leader", "stopping"]
+# Who can use an address.
+Reach = Literal["machine", "network", "internet"]
+
+
+@dataclass(frozen=True)
+class JoinCommand:
+    command: str
+    reach: Reach
+    needs_invitation: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Sighting:
+    """An overview, with the Unix time at which each peer was last heard from."""
+
+    run: Overview
+    last_seen: dict[str, float | None]
+
+
+@dataclass
+class Board:
+    run_id: str
+    events: EventLog
+    history: History = field(default_factory=History)
+    contributions: Contributions = field(default_factory=Contributions)
+    stage: Stage = "starting"
+    # This coordinator's.
+    peer_id: str | None = None
+    join: JoinCommand | None = None
+    sighting: Sighting | None = None
+    # When the history last grew, by this machine's clock, since a commit's time is by the leader's.
+    stepped_at: float | None = None
+    # When a page last asked, by the monotonic clock.
+    polled_at: float | None = None
+
+    @property
+    def phase(self) -> str:
+        if self.sighting is not None and (self.stage == "following" or self.sighting.run.phase == "finished"):
+            return self.sighting.run.phase
+        return "starting" if self.stage == "following" else self.stage

@@ -1,0 +1,172 @@
+"""Keeps the board up to date and saves it, in a thread of its own, so that no step waits for either."""
+
+import concurrent.futures
+import contextlib
+import logging
+import queue
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from hivetrain.dashboard.board import Board, Sighting
+from hivetrain.dashboard.chronicle import Chronicle, Memory
+from hivetrain.dashboard.events import Event
+from hivetrain.dashboard.storage import Storage
+from hivetrain.errors import HivetrainError
+from hivetrain.protocol.overview import Overview
+from hivetrain.swarm.commit_log import CommitLog
+
+logger = logging.getLogger(__name__)
+
+_MEMORY_FILE, _CONTRIBUTIONS_FILE = "memory.json", "contributions.npz"
+# An overview of many peers takes the leader's loop a while, so it is asked for less often.
+_LEAST_PAUSE, _PAUSE_A_PEER = 1.0, 0.002
+# Of each turn. It bounds what a long log takes from training while it is summed again.
+_SECONDS_FOR_THE_LOG = 0.25
+_SECONDS_BETWEEN_SAVES = 60.0
+_EXIT_SECONDS = 10.0
+
+
+@dataclass(frozen=True)
+class Source:
+    """A coordinator's place in a live run. `overview` gives None while no leader answers."""
+
+    peer_id: str
+    log: CommitLog
+    overview: Callable[[], Overview | None]
+    leads: Callable[[], bool]
+    is_finished: Callable[[], bool]
+
+
+def _for_a_moment() -> Callable[[], bool]:
+    deadline = time.monotonic() + _SECONDS_FOR_THE_LOG
+    return lambda: time.monotonic() < deadline
+
+
+class Recorder:
+    def __init__(self, board: Board, storage: Storage) -> None:
+        self._board, self._storage = board, storage
+        self._chronicle = Chronicle(Memory())
+        self._source: Source | None = None
+        # Held while the log is read, since its owner closes it after `let_go`.
+        self._reading = threading.Lock()
+        self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self._wake = threading.Event()
+        self._is_closing = self._has_warned = False
+        self._saved_revision, self._saved_at = 0, time.monotonic()
+        self._thread = threading.Thread(target=self._run, name="hivetrain-recorder", daemon=True)
+
+    def follow(self, source: Source) -> None:
+        self._source, self._board.stage = source, "following"
+        self._wake.set()
+        if self._thread.ident is None:
+            self._thread.start()
+
+    def let_go(self, source: Source) -> None:
+        with self._reading:
+            self._source, self._board.stage = None, "stopping"
+        if (last := self._last_overview(source)) is not None:
+            self._post(lambda: self._see(last))
+
+    def _last_overview(self, source: Source) -> Overview | None:
+        """A standby does not ask for it, since a leader that is gone would hold up the exit."""
+        if source.leads():
+            with contextlib.suppress(HivetrainError):
+                return source.overview()
+        elif source.is_finished() and (sighting := self._board.sighting) is not None:
+            step, samples = source.log.head.step, source.log.ledger.samples
+            return sighting.run.model_copy(update={"phase": "finished", "step": step, "total_samples": samples})
+        return None
+
+    def note(self, event: Event) -> None:
+        self._post(lambda: self._add_if_new(event))
+
+    def note_rollback(self, event: Event, rollbacks: int) -> None:
+        """Before the run's count of rollbacks reaches `rollbacks`, or the overview would tell of it first."""
+
+        def add() -> None:
+            self._chronicle.memory.rollbacks = rollbacks
+            self._board.events.add(event)
+
+        self._post(add)
+
+    def close(self) -> None:
+        self._is_closing = True
+        self._wake.set()
+        if self._thread.ident is not None:
+            self._thread.join(_EXIT_SECONDS)
+
+    def _post(self, job: Callable[[], None]) -> None:
+        self._inbox.put(job)
+        if self._source is None:
+            self._wake.set()
+
+    def _run(self) -> None:
+        self._survive(self._load)
+        while not self._is_closing:
+            self._wake.clear()
+            self._survive(self._take_turn)
+            peers = len(sighting.run.peers) if (sighting := self._board.sighting) else 0
+            if not self._is_closing:
+                self._wake.wait(max(_LEAST_PAUSE, _PAUSE_A_PEER * peers))
+        self._survive(self._take_turn)
+        self._survive(self._save_the_rest)
+
+    def _survive(self, job: Callable[[], None]) -> None:
+        try:
+            job()
+        except Exception as error:  # whatever the dashboard does, training goes on
+            logger.debug("The dashboard's recorder failed", exc_info=True)
+            if not self._has_warned:
+                self._has_warned = True
+                logger.warning("The dashboard may be out of date (%r); training goes on", error)
+
+    def _load(self) -> None:
+        self._board.events.load()
+        self._board.contributions.load(self._storage.read(_CONTRIBUTIONS_FILE))
+        with contextlib.suppress(ValueError):
+            self._chronicle = Chronicle(Memory.model_validate_json(self._storage.read(_MEMORY_FILE)))
+
+    def _take_turn(self) -> None:
+        board, source, run, last_id = self._board, self._source, None, self._board.events.last_id
+        if source is not None:
+            # The peer may close meanwhile.
+            with contextlib.suppress(HivetrainError, concurrent.futures.CancelledError):
+                run = source.overview()
+        # After the overview was taken, so that a rollback that it shows has been noted with its cause.
+        while not self._inbox.empty():
+            self._inbox.get()()
+        with self._reading:
+            if source is not None and source is self._source:
+                if run is not None:
+                    self._see(run)
+                board.stage = "no_leader" if run is None else "following"
+                board.contributions.follow(source.log, _for_a_moment())
+        if board.events.last_id != last_id:
+            board.events.save()
+            self._save_memory()
+        if time.monotonic() > self._saved_at + _SECONDS_BETWEEN_SAVES:
+            self._save_the_rest()
+
+    def _see(self, run: Overview) -> None:
+        for event in self._chronicle.read(run, time.time()):
+            self._board.events.add(event)
+        known = self._chronicle.memory.peers
+        self._board.sighting = Sighting(run, {peer: each.last_seen for peer, each in known.items()})
+
+    def _add_if_new(self, event: Event) -> None:
+        # A restart makes sure of the last push by doing it again.
+        earlier = self._board.events.newest(1, ("push", "rollback")) if event.kind == "push" else []
+        if not any((each.text, each.url) == (event.text, event.url) for each in earlier):
+            self._board.events.add(event)
+
+    def _save_memory(self) -> None:
+        self._storage.replace(_MEMORY_FILE, self._chronicle.memory.model_dump_json().encode())
+
+    def _save_the_rest(self) -> None:
+        contributions, self._saved_at = self._board.contributions, time.monotonic()
+        self._save_memory()
+        is_changed = contributions.revision != self._saved_revision
+        if is_changed and self._storage.replace(_CONTRIBUTIONS_FILE, contributions.to_bytes()):
+            self._saved_revision = contributions.revision

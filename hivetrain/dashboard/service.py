@@ -1,0 +1,124 @@
+"""What a coordinator sees of its dashboard."""
+
+import contextlib
+import functools
+import logging
+import time
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Concatenate, ParamSpec, Self
+
+from hivetrain.config.dashboard import DashboardSettings
+from hivetrain.dashboard.board import Board, JoinCommand
+from hivetrain.dashboard.events import Event, EventLog
+from hivetrain.dashboard.history import Line
+from hivetrain.dashboard.recorder import Recorder, Source
+from hivetrain.dashboard.server import Server
+from hivetrain.dashboard.storage import Storage
+
+logger = logging.getLogger(__name__)
+
+# A page asks every two seconds. One that is open is given the time to learn that the run has finished.
+_LAST_LOOK_SECONDS = 3.0
+
+P = ParamSpec("P")
+
+
+def _harmless(method: Callable[Concatenate["Dashboard", P], None]) -> Callable[Concatenate["Dashboard", P], None]:
+    @functools.wraps(method)
+    def guarded(self: "Dashboard", /, *args: P.args, **kwargs: P.kwargs) -> None:
+        try:
+            if self.url is not None:
+                method(self, *args, **kwargs)
+        except Exception as error:  # noqa: BLE001 - whatever the dashboard does, training goes on
+            if not self._has_warned:
+                self._has_warned = True
+                logger.warning("The dashboard may be out of date (%r); training goes on", error)
+
+    return guarded
+
+
+class Dashboard:
+    """Takes its port when it is made, so that a mistake shows before any training. No later call raises.
+
+    With `--dashboard false`, it does nothing and `url` is None.
+    """
+
+    def __init__(self, settings: DashboardSettings, folder: Path, run_id: str) -> None:
+        storage = Storage(folder)
+        self._board = Board(run_id, EventLog(storage))
+        self._recorder = Recorder(self._board, storage)
+        self._server = Server(settings, self._board) if settings.dashboard else None
+        self.url = self._server.url if self._server else None
+        self._has_warned = False
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        try:
+            self._recorder.close()
+            polled_at = self._board.polled_at
+            if self._board.phase == "finished" and polled_at and time.monotonic() < polled_at + _LAST_LOOK_SECONDS:
+                time.sleep(_LAST_LOOK_SECONDS)
+        finally:
+            if self._server is not None:
+                self._server.close()
+
+    @_harmless
+    def watch(self) -> None:
+        """For a monitor, which has steps and no overview."""
+        self._board.stage = "watching"
+        logger.info("The dashboard is at %s", self.url)
+
+    @contextlib.contextmanager
+    def following(self, source: Source, join: JoinCommand) -> Iterator[None]:
+        """Leave the block before the peer closes."""
+        self._follow(source, join)
+        try:
+            yield
+        finally:
+            self._let_go(source)
+
+    @_harmless
+    def _follow(self, source: Source, join: JoinCommand) -> None:
+        if self._board.peer_id is None:
+            logger.info("The dashboard is at %s", self.url)
+        self._board.peer_id, self._board.join = source.peer_id, join
+        step = source.log.head.step
+        self._recorder.note(Event(time=time.time(), step=step, kind="start", text="This coordinator started"))
+        self._recorder.follow(source)
+
+    @_harmless
+    def _let_go(self, source: Source) -> None:
+        self._recorder.let_go(source)
+
+    @_harmless
+    def restore(self, lines: Sequence[Line]) -> None:
+        """In place of the history so far."""
+        self._board.history.replace(lines)
+
+    @_harmless
+    def add_step(self, line: Line) -> None:
+        self._board.history.append(line)
+        self._board.stepped_at = time.time()
+
+    @_harmless
+    def add_held_out_loss(self, step: int, loss: float) -> None:
+        self._board.history.score(step, loss)
+
+    @_harmless
+    def saved(self, step: int) -> None:
+        self._recorder.note(Event(time=time.time(), step=step, kind="checkpoint", text=f"Saved checkpoint {step:,}"))
+
+    @_harmless
+    def pushed(self, step: int, url: str) -> None:
+        """From any thread, once the Hub has it."""
+        text = f"Checkpoint {step:,} is on the Hub"
+        self._recorder.note(Event(time=time.time(), step=step, kind="push", text=text, url=url))
+
+    @_harmless
+    def rolling_back(self, step: int, target: int, cause: str, rollbacks: int) -> None:
+        """Call it first. `rollbacks` counts this one."""
+        text = f"Rolled back from step {step:,} to step {target:,}, {cause}"
+        self._recorder.note_rollback(Event(time=time.time(), step=target, kind="rollback", text=text), rollbacks)

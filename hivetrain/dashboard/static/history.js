@@ -1,0 +1,94 @@
+// The run's charts, and the choice of which steps they show.
+
+import { get } from "./api.js";
+import { Chart } from "./chart.js";
+import { byId, choices, fill } from "./dom.js";
+import * as format from "./format.js";
+
+const PHASES = { computing: "teal", encoding: "violet", exchanging: "amber", idle: "grey" };
+const UNKNOWN = "This run does not report it.";
+
+export class History {
+  #range = {};
+  #drawn = null;
+  #longRound = 0;
+  #charts;
+
+  constructor(refresh) {
+    const show = (range) => {
+      this.#range = range;
+      refresh();
+    };
+    const release = choices(byId("ranges"), { All: {}, "Last 1,000": { recent: 1000 }, "Last 100": { recent: 100 } }, show);
+    const onZoom = (first, last) => {
+      release();
+      show({ first, last });
+    };
+    const chart = (spec) =>
+      new Chart(byId("charts"), { group: "run", onZoom, empty: UNKNOWN, fromZero: true, tick: format.tick, ...spec });
+    this.#charts = {
+      loss: chart({
+        title: "Loss", wide: true, fromZero: false, value: format.loss,
+        empty: "No peer reports a loss. In your own loop, pass loss= to step().",
+        series: [
+          { label: "Training", colour: "amber" },
+          { label: "Held out", colour: "blue", dotted: true },
+          { edge: true, colour: "amber" },
+          { edge: true, colour: "amber" },
+        ],
+      }),
+      speed: chart({
+        title: "Throughput", value: format.figure, series: [{ label: "Samples a second", colour: "teal", filled: true }],
+      }),
+      peers: chart({
+        title: "Peers", value: format.figure, whole: true,
+        series: [{ label: "In the run", colour: "violet", filled: true, stepped: true }],
+      }),
+      time: chart({
+        title: "Where each round's time went", stacked: true, value: format.seconds, tick: format.seconds,
+        // One pause or slow start would flatten every other round, so those may run off the top.
+        top: () => this.#longRound,
+        series: Object.entries(PHASES).map(([phase, colour]) => ({ label: phase[0].toUpperCase() + phase.slice(1), colour })),
+      }),
+      bytes: chart({
+        title: "Traffic so far", value: format.bytes, tick: format.bytes,
+        series: [
+          { label: "Sent", colour: "blue", filled: true },
+          { label: "Without compression", colour: "grey", dashed: true },
+        ],
+      }),
+    };
+  }
+
+  /** Fetches, and returns the function that shows what came. */
+  async load(run) {
+    const { recent, first = recent && Math.max(0, run.step - recent + 1), last } = this.#range;
+    const query = { first, last, points: innerWidth < 760 ? 200 : 400 };
+    const wanted = JSON.stringify([run.coordinator, run.term, run.step, run.history_revision, query]);
+    if (wanted === this.#drawn) return () => {};
+    const history = await get("history", query);
+    return () => {
+      this.#drawn = wanted;
+      this.#draw(history);
+    };
+  }
+
+  #draw(history) {
+    const { step, held_out: heldOut, total_bytes_sent: sent, total_bytes_saved: saved } = history;
+    const charts = this.#charts;
+    const [steps, loss, most, least, scores] = uPlot.join([
+      [step, history.loss, history.loss_max, history.loss_min],
+      [heldOut.step, heldOut.loss],
+    ]);
+    charts.loss.draw(steps, [loss, scores, most, least]);
+    charts.speed.draw(step, [history.samples_per_second]);
+    charts.peers.draw(step, [history.alive_peers]);
+    const phases = Object.keys(PHASES).map((phase) => history[`${phase}_seconds`]);
+    const busy = step.map((_, index) => phases[0][index] + phases[1][index] + phases[2][index]).sort((a, b) => b - a);
+    this.#longRound = Math.min(busy[0], 1.3 * busy[Math.floor(busy.length / 50)]);
+    charts.time.draw(step, phases);
+    charts.bytes.draw(step, [sent, sent.map((bytes, index) => (saved[index] == null ? null : bytes + saved[index]))]);
+    const grain = history.steps_per_point > 1 ? `Each point is the mean of ${format.count(history.steps_per_point)} steps. ` : "";
+    fill(byId("range-note"), step.length > 1 ? `${grain}Drag across a chart to zoom.` : null);
+  }
+}

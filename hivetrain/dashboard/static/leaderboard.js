@@ -1,0 +1,91 @@
+// The peers, a page at a time. The coordinator searches and sorts, so the page's work does not grow with the run.
+
+import { get } from "./api.js";
+import { byId, el, fill, peerLink } from "./dom.js";
+import * as format from "./format.js";
+import { isHere, stateOf } from "./states.js";
+
+const PAGE = 20;
+// A phone has no headings over the columns, so `before` and `after` say what a figure is.
+const COLUMNS = [
+  { style: "rank", label: "#", cell: (peer) => [peer.rank == null ? "" : String(peer.rank)] },
+  { key: "name", label: "Name", rises: true, cell: (peer) => [peerLink(peer)] },
+  {
+    key: "samples", label: "Samples", after: "samples",
+    cell: (peer) => (peer.role !== "trainer" && !peer.samples ? null : [format.count(peer.samples), el("small", {}, format.percent(peer.share))]),
+  },
+  {
+    key: "verified_share", label: "Verified", after: "verified",
+    cell: (peer) => (peer.verified_share == null ? null : [format.percent(peer.verified_share)]),
+  },
+  {
+    key: "samples_per_second", label: "Samples/s", after: "a second",
+    cell: (peer) => (peer.role === "trainer" && isHere(peer) ? [format.figure(peer.samples_per_second)] : null),
+  },
+  {
+    key: "last_seen", label: "Last seen", before: "seen",
+    cell: (peer, run) => (peer.last_seen == null ? null : [peer.leads ? "just now" : format.ago(peer.last_seen, run.time)]),
+  },
+  {
+    key: "state", style: "status", label: "State", rises: true,
+    cell: (peer) => [el("span", { class: "state", "data-tone": stateOf(peer).tone }, stateOf(peer).label)],
+  },
+];
+
+function rowOf(peer, run) {
+  const cells = COLUMNS.map(({ key, style = key, before, after, cell }) => {
+    const content = cell(peer, run);
+    const words = content ? { "data-before": before, "data-after": after } : { "data-blank": "" };
+    return el("td", { class: style, ...words }, ...(content ?? [format.DASH]));
+  });
+  return el("tr", {}, ...cells);
+}
+
+export class Leaderboard {
+  #query = { search: "", sort: "samples", reverse: false, offset: 0, limit: PAGE };
+  #headings;
+
+  constructor(refresh) {
+    const change = (changes) => {
+      this.#query = { ...this.#query, offset: 0, ...changes };
+      refresh();
+    };
+    this.#headings = COLUMNS.map(({ key, style = key, label }) => {
+      const onclick = () => change({ sort: key, reverse: key === this.#query.sort && !this.#query.reverse });
+      return el("th", { class: style, scope: "col" }, key ? el("button", { onclick }, label) : label);
+    });
+    byId("leaderboard").tHead.rows[0].append(...this.#headings);
+    byId("search").addEventListener("input", (event) => change({ search: event.target.value }));
+    const [previous, next] = byId("pager").querySelectorAll("button");
+    previous.addEventListener("click", () => change({ offset: Math.max(0, this.#query.offset - PAGE) }));
+    next.addEventListener("click", () => change({ offset: this.#query.offset + PAGE }));
+  }
+
+  /** Fetches, and returns the function that shows what came. */
+  async load(run) {
+    const query = this.#query;
+    const page = await get("peers", query);
+    if (query.offset && !page.peers.length) {
+      this.#query = { ...this.#query, offset: 0 };
+      return this.load(run);
+    }
+    return () => this.#show(query, page, run);
+  }
+
+  #show({ sort, reverse, offset }, { total, matching, peers }, run) {
+    COLUMNS.forEach(({ key, rises = false }, index) => {
+      this.#headings[index].ariaSort = key !== sort ? null : rises === reverse ? "descending" : "ascending";
+    });
+    const table = byId("leaderboard");
+    fill(table.tBodies[0], ...peers.map((peer) => rowOf(peer, run)));
+    table.hidden = !matching;
+    byId("no-peers").hidden = matching > 0;
+    fill(byId("no-peers"), total ? "No peer has that name or id." : "Peers appear here as they join.");
+    const pager = byId("pager");
+    const [place, previous, next] = pager.children;
+    pager.hidden = matching <= PAGE;
+    fill(place, `${format.count(offset + 1)} to ${format.count(offset + peers.length)} of ${format.count(matching)}`);
+    previous.disabled = !offset;
+    next.disabled = offset + PAGE >= matching;
+  }
+}

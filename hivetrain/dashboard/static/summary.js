@@ -1,0 +1,109 @@
+// The top of the page, which answers "is it working?".
+
+import { byId, fill, fillTiles, setPill } from "./dom.js";
+import * as format from "./format.js";
+
+const isTraining = (run) => run.phase === "computing" || run.phase === "exchanging";
+
+/** A label, a tone and a sentence. */
+function verdictOf(run) {
+  const trainers = format.plural(run.trainers, "trainer");
+  const lastStep = format.ago(run.last_step_time, run.time);
+  switch (run.phase) {
+    case "starting":
+      return ["Starting", "wait", "The coordinator is loading the model and the data."];
+    case "waiting": {
+      const missing = Math.max(1, (run.step ? 1 : run.min_peers) - run.trainers);
+      const who = format.plural(missing, run.trainers ? "more trainer" : "trainer");
+      return ["Waiting", "wait", `The run needs ${who} to ${run.step ? "go on" : "start"}. The command to join is below.`];
+    }
+    case "paused":
+      return ["Paused", "wait", "The organiser has paused the run. Trainers that stay will go on by themselves."];
+    case "finished":
+      return ["Finished", "good", `The run has finished, after ${format.plural(run.total_samples, "sample")}. Thank you, everyone.`];
+    case "no_leader":
+      return ["No leader", "bad", "The run's leader does not answer. If a standby takes over, this page will say so."];
+    case "stopping":
+      return ["Stopping", "wait", "This coordinator is stopping. A restart will resume the run."];
+    case "watching":
+      return ["Watching", "plain", run.step ? "This monitor sees the run's steps, and not its peers." : "No step has been seen yet."];
+  }
+  const quiet = run.time - run.last_step_time;
+  if (run.seconds_per_step && quiet > Math.max(60, 5 * run.seconds_per_step)) {
+    const usual = format.seconds(run.seconds_per_step);
+    return ["Slow", "wait", `The run has ${trainers}, but its last step was ${lastStep}, and one usually takes ${usual}.`];
+  }
+  if (!run.step) return ["Training", "good", `The first step is under way, with ${trainers}.`];
+  return ["Training", "good", `The run is training, with ${trainers}. Its last step was ${lastStep}.`];
+}
+
+/** `meter` is [label, note, share], or null for none. */
+function showMeter(id, meter) {
+  const box = byId(id);
+  box.hidden = !meter;
+  if (!meter) return;
+  const [label, note, share] = meter;
+  fill(box.querySelector("b"), label);
+  fill(box.querySelector("span"), note);
+  box.querySelector("progress").hidden = share == null;
+  box.querySelector("progress").value = share ?? 0;
+}
+
+function runMeter(run) {
+  const step = `Step ${format.count(run.step)}`;
+  if (run.last_step == null) return run.step ? [step, run.leader && "The run has no set end", null] : null;
+  const share = run.step / Math.max(1, run.last_step);
+  let note = `${Math.floor(100 * share)}%`;
+  if (isTraining(run) && run.seconds_left) {
+    note += ` · about ${format.duration(run.seconds_left)} to go`;
+    if (run.seconds_left < 300 * 86400) note += ` · ETA ${format.clock(new Date(Date.now() + 1000 * run.seconds_left))}`;
+  }
+  return [`${step} of ${format.count(run.last_step)}`, note, share];
+}
+
+function stepMeter(run) {
+  if (!isTraining(run)) return null;
+  if (run.phase === "exchanging") return ["Next step", "exchanging the update", 1];
+  const target = run.target_batch_size;
+  const hasWindow = run.window_seconds && run.window_left != null;
+  const samples = `${format.count(run.round_samples)}${target ? ` of ${format.count(target)}` : ""} samples`;
+  const share = Math.max(target ? run.round_samples / target : 0, hasWindow ? 1 - run.window_left / run.window_seconds : 0);
+  return ["Next step", hasWindow ? `${samples} · ${format.duration(run.window_left)} left` : samples, share];
+}
+
+function tilesOf(run) {
+  const { total_bytes_sent: sent, total_bytes_saved: saved, learning_rate: rate } = run;
+  const pace = run.seconds_per_step ? `${format.seconds(run.seconds_per_step)} a step` : null;
+  const isStill = ["waiting", "paused"].includes(run.phase) && run.step;
+  return [
+    ["Training loss", format.loss(run.loss), rate == null ? null : `learning rate ${Number(rate.toPrecision(2))}`],
+    ["Held-out loss", format.loss(run.held_out_loss), run.held_out_step == null ? "not scored yet" : `at step ${format.count(run.held_out_step)}`],
+    ["Samples a second", format.figure(isStill ? 0 : run.samples_per_second), isStill ? null : pace],
+    run.phase === "finished"
+      ? ["Contributors", format.count(run.contributors), "in the whole run"]
+      : ["Trainers now", format.count(run.trainers), run.contributors ? `${format.count(run.contributors)} in the whole run` : null],
+    ["Samples", format.compact(run.total_samples), run.total_tokens ? `${format.compact(run.total_tokens)} tokens` : null],
+    ["Saved by compression", format.bytes(saved), sent && saved ? `${format.figure((sent + saved) / sent)} times less traffic` : null],
+  ];
+}
+
+export function showHeader(run) {
+  const [label, tone] = verdictOf(run);
+  const name = run.run_id || "hivetrain";
+  document.title = `${name} · ${run.step ? `step ${format.count(run.step)}` : label}`;
+  fill(byId("run-name"), name);
+  setPill(byId("phase"), label, tone);
+  const role = run.leader === run.coordinator ? [] : ["seen from a standby"];
+  const facts = new Set([`${format.compact(run.parameters)} parameters`, run.strategy, run.compression, ...role]);
+  facts.delete("none");
+  fill(byId("run-facts"), run.leader && [...facts].join(" · "));
+  fill(byId("version"), `hivetrain ${run.version}`);
+}
+
+export function showSummary(run) {
+  fill(byId("verdict"), verdictOf(run)[2]);
+  byId("find").hidden = !run.contributors;
+  showMeter("run-meter", runMeter(run));
+  showMeter("step-meter", stepMeter(run));
+  fillTiles(byId("tiles"), tilesOf(run));
+}

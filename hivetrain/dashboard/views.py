@@ -1,0 +1,107 @@
+"""The board as the API's documents. Their keys are a promise: add to them, and change none."""
+
+import functools
+import time
+from dataclasses import asdict
+from typing import Any, Literal
+
+from hivetrain import __version__
+from hivetrain.config.base import without_tokens
+from hivetrain.dashboard.board import Board, Sighting
+from hivetrain.dashboard.history import PHASES
+from hivetrain.protocol.overview import PeerView
+
+Document = dict[str, Any]
+SortKey = Literal["samples", "name", "verified_share", "samples_per_second", "last_seen", "state"]
+
+_OF_THE_OVERVIEW = (
+    "run_id", "strategy", "compression", "parameters", "leader", "step", "last_step", "seconds_left", "round_samples",
+    "target_batch_size", "window_seconds", "window_left", "min_peers", "trainers", "total_samples", "total_tokens",
+    "loss", "learning_rate", "samples_per_second", "seconds_per_step",
+)  # fmt: skip
+_STATES_IN_ORDER = ("training", "slow", "idle", "joining", "serving", "left", "banned")
+
+
+class Views:
+    """For one thread. What is costly is worked out once for each change, however many pages ask."""
+
+    def __init__(self, board: Board) -> None:
+        self._board = board
+        self._latest = functools.lru_cache(1)(lambda revision: board.history.latest())
+        self._rows = functools.lru_cache(1)(_rows_of)
+
+    def run(self) -> Document:
+        board, sighting, revision = self._board, self._board.sighting, self._board.history.revision
+        latest = self._latest(revision)
+        facts: Document = dict.fromkeys(_OF_THE_OVERVIEW)
+        if sighting is None:
+            facts |= {name: latest[name] for name in _OF_THE_OVERVIEW if name in latest}
+            facts |= {"run_id": board.run_id, "step": latest["step"] or 0, "trainers": latest["alive_peers"]}
+        else:
+            facts |= {name: getattr(sighting.run, name) for name in _OF_THE_OVERVIEW}
+        return facts | {
+            "run_id": without_tokens(facts["run_id"]),
+            "phase": board.phase,
+            "coordinator": board.peer_id,
+            "contributors": sighting and sum(view.samples > 0 for view in sighting.run.peers),
+            "term": sighting and sighting.run.term.number,
+            "rollbacks": sighting and sighting.run.term.rollbacks,
+            "held_out_loss": latest["eval_loss"],
+            "held_out_step": latest["eval_step"],
+            "total_bytes_sent": latest["total_bytes_sent"],
+            "total_bytes_saved": latest["total_bytes_saved"],
+            "last_round": {name: latest[name] for name in PHASES},
+            "last_step_time": board.stepped_at or latest["time"],
+            "join": board.join and asdict(board.join),
+            "history_revision": revision,
+            "time": time.time(),
+            "version": __version__,
+        }
+
+    def every_peer(self) -> list[Document]:
+        """Those with the most samples first."""
+        return self._rows(sighting) if (sighting := self._board.sighting) else []
+
+    def peers(self, search: str, sort: SortKey, reverse: bool, offset: int, limit: int) -> Document:
+        rows, wanted = self.every_peer(), search.strip()
+        found = [row for row in rows if wanted.casefold() in row["name"].casefold() or wanted in row["peer"]]
+        found.sort(key=functools.partial(_place, sort), reverse=reverse)
+        return {"total": len(rows), "matching": len(found), "peers": found[offset : offset + limit]}
+
+    def peer(self, peer: str) -> Document | None:
+        row = next((row for row in self.every_peer() if row["peer"] == peer), None)
+        return row and row | {"history": self._board.contributions.series(peer)}
+
+
+def _rows_of(sighting: Sighting) -> list[Document]:
+    return [_row(view, rank, sighting) for rank, view in enumerate(sighting.run.peers, 1)]
+
+
+def _row(view: PeerView, rank: int, sighting: Sighting) -> Document:
+    return {
+        "peer": view.peer,
+        "name": without_tokens(view.name),
+        "rank": rank if view.samples else None,
+        "role": view.role,
+        "state": view.state,
+        "leads": view.peer == sighting.run.leader,
+        "samples": view.samples,
+        "share": view.samples / max(1, sighting.run.total_samples),
+        "verified": view.verified,
+        "verified_share": None if view.verified is None or not view.samples else view.verified / view.samples,
+        "score": view.score,
+        "samples_per_second": view.samples_per_second,
+        "last_seen": sighting.last_seen.get(view.peer),
+        "reachable": view.reachable,
+        "bandwidth": view.bandwidth,
+        "reason": without_tokens(view.reason),
+    }
+
+
+def _place(sort: SortKey, row: Document) -> Any:
+    """Names from A, the busiest state first, and numbers from the largest."""
+    if sort == "name":
+        return not row["name"], row["name"].casefold()
+    if sort == "state":
+        return _STATES_IN_ORDER.index(row["state"])
+    return row[sort] is None, -(row[sort] or 0)
