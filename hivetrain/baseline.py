@@ -15,11 +15,11 @@ from hivetrain.coordinator.publisher import Publisher
 from hivetrain.coordinator.reporter import Reporter
 from hivetrain.coordinator.saved_model import TaskModel
 from hivetrain.coordinator.scoring import Scoring
-from hivetrain.coordinator.signals import DeferredStop
 from hivetrain.coordinator.step_metrics import StepMetrics, finite
 from hivetrain.errors import CheckpointError, ConfigError
 from hivetrain.loggers import require_packages
 from hivetrain.protocol.commit import Head, Outcome
+from hivetrain.signals import DeferredStop
 from hivetrain.strategies.gradients import Accumulator
 from hivetrain.strategies.local import clipped
 from hivetrain.tasks import load_task, prepare_job

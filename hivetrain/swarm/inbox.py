@@ -24,6 +24,12 @@ class Sync(enum.Enum):
     IN_SYNC = enum.auto()
 
 
+def _interruptible_condition() -> threading.Condition:
+    """`Condition.__enter__` is Python code, in which a notebook's interrupt can land with the lock taken for good."""
+    lock = threading.RLock()
+    return type("Condition", (threading.Condition,), {"__enter__": lock.__enter__, "__exit__": lock.__exit__})(lock)
+
+
 @dataclass
 class Inbox:
     """Read and write its fields only while holding `changed`, and notify after a write."""
@@ -31,7 +37,7 @@ class Inbox:
     # Bytes of updates that may wait to be applied, and of applied ones that are kept for laggards.
     backlog_budget: int
     history_budget: int
-    changed: threading.Condition = field(default_factory=threading.Condition)
+    changed: threading.Condition = field(default_factory=_interruptible_condition)
     sync: Sync = Sync.STALE
     why_stale: str = ""
     # Whole updates that wait for the caller's `step()`.

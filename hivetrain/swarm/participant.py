@@ -346,6 +346,11 @@ class Participant:
         context = self.context
         try:
             await self._roles.close()
+            # Its last work may be in a commit that it will never apply.
+            for entry in (
+                context.log.entries_after(max(context.replica.step, context.log.base.step)) if self.in_sync else ()
+            ):
+                self.effort.count(entry.commit)
             await asyncio.gather(context.courier.close(), context.archive.settle())
         finally:
             context.peer.leave_run()

@@ -2,38 +2,45 @@
 
 import contextlib
 import logging
-import threading
 import time
 from collections.abc import Iterator
 
 from hivetrain.display import duration
 from hivetrain.errors import HivetrainError
+from hivetrain.signals import DeferredStop
 from hivetrain.swarm.participant import Participant
 
 logger = logging.getLogger(__name__)
 
 
-class _TimeIsUpError(HivetrainError):
+class _LeavingError(HivetrainError):
     pass
 
 
 @contextlib.contextmanager
 def leaving_in_good_order(participant: Participant, deadline: float | None) -> Iterator[None]:
-    """At `deadline` the block ends quietly, out of whatever wait it is in. An interrupt is raised again."""
-    seconds = threading.TIMEOUT_MAX if deadline is None else deadline - time.monotonic()
-    timer = threading.Timer(seconds, participant.context.inbox.fail, [_TimeIsUpError("its time is up")])
-    timer.daemon = True
-    timer.start()
-    try:
-        yield
-    except _TimeIsUpError:
-        logger.info("Leaving the run, since --max_hours is up")
-        participant.bow_out()
-    except KeyboardInterrupt:
-        participant.bow_out()
-        raise
-    finally:
-        timer.cancel()
+    """At `deadline` or a stop signal, the block ends in its next `step()`. The signal then goes to its handler.
+
+    An interrupt raised at just any line could leave a lock held that the peer needs in order to close.
+    """
+    context = participant.context
+
+    def leave_in(seconds: float) -> None:
+        loop = context.runtime.loop
+        loop.call_soon_threadsafe(loop.call_later, seconds, context.inbox.fail, _LeavingError("this peer is leaving"))
+
+    if deadline is not None:
+        leave_in(deadline - time.monotonic())
+    with DeferredStop(lambda: leave_in(0)) as stop:
+        try:
+            yield
+        except _LeavingError:
+            logger.info("Leaving the run%s", "" if stop.requested else ", since --max_hours is up")
+            participant.bow_out()
+        except (RuntimeError, HivetrainError):
+            # Under torchrun the other ranks got the signal too, and have gone.
+            if not stop.requested:
+                raise
 
 
 def contribution(participant: Participant) -> str:

@@ -76,14 +76,15 @@ class Reporter:
         # By then the optimizer has made its state, and a micro-batch has run beside it.
         if self._reports == 2:
             logger.info("Peak memory so far: %s", self._hardware.peak_memory())
-        if commit is not None:
+        if step < self._step:
+            self._loggers.rewind(step)
+        # After a download, the last commit that was applied is not this step's.
+        if commit is not None and commit.step == step:
             self._display.show(step, commit.loss, self._optimizer.committed_samples, commit.alive_peers, speed)
             self._log(commit, seconds)
 
     def _log(self, commit: Commit, seconds: float) -> None:
         """The speeds are this peer's, since its last report."""
-        if commit.step < self._step:
-            self._loggers.rewind(commit.step - 1)
         tokens = self._optimizer._participant.context.manifest.settings.tokens_in(self._samples)
         self._loggers.log(
             {

@@ -25,6 +25,7 @@ _MEDIAN_ERROR = 1.25
 _KEPT, _USUAL = 0.7, 0.7
 # Until then, it may just not have got round to a second peer.
 _FIRST_CHECKS = 4
+_CHECKS_FOR_A_STANDARD = 12
 
 
 class Gains(NamedTuple):
@@ -58,7 +59,11 @@ class LossGain:
             return UNCHECKED
         gains = self.measure(share, weights, self._stepped(case, share, weights))
         others = [habits for peer, habits in self._habits.items() if peer != share.peer]
-        self._note(share.peer, gains)
+        # A peer with far less work than the others sends mostly what it has saved up from earlier batches.
+        is_small = share.samples < max(case.typical_samples / 2, 2 * self._local_batch_size)
+        # Nor does it set the standard, since a sample or two leave a mark that a larger share cannot.
+        if share.samples >= case.typical_samples / 2:
+            self._note(share.peer, gains)
         self._checks += 1
         if gains.shows_own_data:
             return PASSED
@@ -67,9 +72,9 @@ class LossGain:
         others_show, others_help = (statistics.median(each) >= _USUAL for each in zip(*others, strict=True))
         if others_help and (gains.benefit < -_CLEAR or (gains.own == 0 and share.samples >= self._local_batch_size)):
             return Result("wrong", f"its update does not lower the loss on its own batches ({-gains.own:+.2g})")
-        # A peer with far less work than the others sends mostly what it has saved up from earlier batches.
-        is_small = share.samples < max(case.typical_samples / 2, 2 * self._local_batch_size)
-        if others_show and gains.advantage < _NONE and gains.is_exhaustive and not is_small:
+        # Where honest work shows only now and then, a few lucky checks of a few peers are no standard.
+        is_settled = self._checks > _CHECKS_FOR_A_STANDARD and statistics.median_low(s for s, _ in others) >= _USUAL
+        if is_settled and gains.advantage < _NONE and gains.is_exhaustive and not is_small:
             return Result(
                 "weak", f"its update helps its own batches ({gains.own:.2g}) no more than others ({gains.other:.2g})"
             )

@@ -69,7 +69,7 @@ def test_a_report_counts_once_and_a_commit_that_is_taken_back_takes_its_ratings_
     assert (ledger.account("a").record.passed, ledger.account("a").record.verified) == (1, 40)
     assert ledger.ratings([report]) == ()
     ledger.remove(commit)
-    assert ledger.account("a") == (1000, 1000, None)
+    assert ledger.account("a") == (1000, 1000, None, "")
 
 
 def wariness(records=(), **settings):

@@ -1,8 +1,9 @@
-"""Holds back a stop signal, so that the coordinator stops between steps and not inside one."""
+"""Holds back a stop signal, so that a command stops between steps and not inside one."""
 
 import signal
 import threading
 import time
+from collections.abc import Callable
 from types import FrameType
 from typing import Any, Self
 
@@ -11,12 +12,13 @@ _ECHO_SECONDS = 1.0
 
 
 class DeferredStop:
-    """Inside it a stop signal only sets `requested`; its usual handler gets it when the block ends.
+    """Inside it a stop signal only sets `requested` and calls `on_request`; its usual handler gets it when the block ends.
 
     A second Ctrl-C is not held back.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, on_request: Callable[[], object] = bool) -> None:
+        self._on_request = on_request
         self.requested = False
         self._held: int | None = None
         self._held_since = 0.0
@@ -39,6 +41,7 @@ class DeferredStop:
     def _hold(self, number: int, frame: FrameType | None) -> None:
         if not self.requested:
             self.requested, self._held, self._held_since = True, number, time.monotonic()
+            self._on_request()
         elif number == signal.SIGINT and time.monotonic() - self._held_since > _ECHO_SECONDS:
             self._held = number
             self._release()

@@ -2,8 +2,8 @@ import signal
 
 import pytest
 
-from hivetrain.coordinator import signals
-from hivetrain.coordinator.signals import DeferredStop
+from hivetrain import signals
+from hivetrain.signals import DeferredStop
 
 
 @pytest.fixture
