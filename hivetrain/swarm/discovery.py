@@ -25,7 +25,7 @@ T = TypeVar("T")
 _FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 0.25, 2.0
 _MAX_FOUNDERS_TRIED = 8
 # A metrics record lives for 30 s by its writer's clock.
-_CLOCK_SECONDS = 20.0
+CLOCK_SECONDS = 20.0
 
 
 @dataclass(frozen=True)
@@ -39,6 +39,8 @@ class Run:
     # From the peer that described it: credentials, and why it would not admit this peer.
     credentials: Entries = field(default_factory=Entries)
     objection: str = ""
+    # Seconds by which this machine's clock is ahead of that peer's.
+    clock_offset: float | None = field(default=None, compare=False)
 
     @classmethod
     def open(cls, signed: Signed, leaders: Sequence[Contact]) -> "Run":
@@ -146,13 +148,15 @@ async def describe(node: Node, contact: Contact, run_id: str | None) -> Run:
     if run_id is not None and run_id != run.manifest.settings.run_id:
         found = printable(run.manifest.settings.run_id)
         raise MismatchError(f"the run at that address is {found!r}, not {run_id!r}; change run_id or the address")
-    if description.wall_time is not None and abs(offset := time.time() - description.wall_time) > _CLOCK_SECONDS:
+    offset = None if description.wall_time is None else time.time() - description.wall_time
+    if offset is not None and abs(offset) > CLOCK_SECONDS:
         logger.warning(
             "This machine's clock is %.0f s %s that of %s. Training does not mind, but the DHT may drop this peer's "
             "metrics; turn on time synchronisation (NTP)",
             *(abs(offset), "ahead of" if offset > 0 else "behind", contact.peer),
         )
-    return replace(run, credentials=description.credentials, objection=printable(description.objection))
+    objection = printable(description.objection)
+    return replace(run, credentials=description.credentials, objection=objection, clock_offset=offset)
 
 
 async def describe_through_dht(

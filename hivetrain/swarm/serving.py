@@ -1,4 +1,4 @@
-"""Answers other peers' requests for this replica's commits, parts, state and fingerprint."""
+"""Answers other peers' requests for this replica's commits, parts, state and fingerprint, and their probes."""
 
 import asyncio
 import contextlib
@@ -26,10 +26,12 @@ from hivetrain.protocol.messages import (
     Refusal,
     Stored,
 )
+from hivetrain.protocol.probe import Probe
 from hivetrain.swarm.archived_state import ArchivedStateServer
 from hivetrain.swarm.context import RunContext
 from hivetrain.swarm.inbox import Sync
 from hivetrain.swarm.peer import NOT_HERE
+from hivetrain.swarm.probing import ProbeServer
 from hivetrain.swarm.snapshots import SnapshotServer
 
 _POLL_SECONDS = 0.02
@@ -53,6 +55,7 @@ class Serving:
                 GetArchivedState: self._archived_state,
                 GetFingerprint: self._fingerprint,
                 GetAccounts: self._accounts,
+                Probe: ProbeServer().answer,
             }
         )
 
