@@ -190,7 +190,8 @@ class _Examination:
                     with report.checking("speed"):
                         built = Trial(task, hardware, arguments, visit.peer.peer_id)
                         room.make_room_for(built.model)
-                        activations, trial = built.fit_into(room.spare), built
+                        if room.fits:
+                            activations, trial = built.fit_into(room.spare), built
                 report.add("memory", room.check(activations))
         if trial is not None:
             with report.checking("speed"):

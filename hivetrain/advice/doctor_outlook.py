@@ -74,7 +74,7 @@ class Outlook:
         step, rate = overview.seconds_per_step, overview.samples_per_second
         if not (overview.trainers and step and rate):
             peers = overview.trainers + 1
-            return speed and Pace(alike.seconds, alike.samples_per_second / peers, 1 / peers)
+            return Pace(alike.seconds, alike.samples_per_second / peers, 1 / peers) if speed else None
         if speed is None:
             return Pace(step)
         # The run's pace includes its exchanges, and the trial's does not.
