@@ -67,7 +67,7 @@ def _warnings(option: Option, swarm: Swarm, batch_seconds: float) -> Iterator[st
         yield f"Rounds do not wait for links under {least:g} Mbit/s, so much of these peers' work may be dropped."
     if (batches := settings.round_samples / settings.batch_size_per_step) < swarm.peers:
         yield (
-            f"A round is full after {batches:.3g} micro-batches, which is fewer than the peers, so it will overshoot or "
+            f"A round is full after {batches:.3g} micro-batches, fewer than there are peers, so it will overshoot or "
             "drop work. Raise target_batch_size, or lower batch_size_per_step."
         )
     if settings.window_seconds is not None and batch_seconds > settings.window_seconds:

@@ -16,7 +16,7 @@ FEWEST_OUTER_STEPS = 30
 _BATCHES_FOR_OVERLAP = 8
 # A change of recipe is not worth a smaller gain in the share of time computing.
 _WORTHWHILE_GAIN = 1.2
-_ENLARGEMENTS = (2, 4, 8, 16, 32)
+_ENLARGEMENTS = (1, 2, 4, 8, 16)
 _COUNTED_IN_ROUNDS = ("max_steps", "warmup_steps", "save_checkpoint_step_interval", "eval_interval", "dense_interval")
 
 
@@ -58,6 +58,11 @@ class Option:
         return [word for name, value in self.changes.items() for word in (f"--{name}", str(value))]
 
     @property
+    def round_samples(self) -> float:
+        """As the config means them, without any overshoot."""
+        return self.arguments.target_batch_size or self.round.samples
+
+    @property
     def rounds(self) -> int | None:
         """In the whole run, if it has an end."""
         settings = self.arguments.run_settings()
@@ -96,7 +101,6 @@ class Planner:
     def __init__(self, arguments: CoordinatorArguments, workload: Workload, swarm: Swarm, speed: Speed) -> None:
         self._arguments, self._workload, self._swarm, self._speed = arguments, workload, swarm, speed
         self.given = self._option({})
-        self._round_samples = arguments.target_batch_size or self.given.round.samples
 
     def best_under_each_strategy(self) -> list[Option]:
         """The first recipe that keeps the peers busy, or else the one that comes nearest."""
@@ -112,34 +116,47 @@ class Planner:
         given = self.given
         if given.computing >= ENOUGH_COMPUTING:
             return Recommendation(given, f"Peers compute {given.computing:.0%} of the time.")
-        sound = [option for option in others if option.arguments.strategy in _WHY and not option.is_too_short]
-        best = max([given, *sound], key=_busyness)
-        if best.computing >= ENOUGH_COMPUTING:
-            is_same = best.arguments.strategy == given.arguments.strategy
-            return self._instead(best, "the strategy can stay" if is_same else _WHY[best.arguments.strategy])
-        if best.computing < _WORTHWHILE_GAIN * given.computing:
-            best = given
-        for factor in _ENLARGEMENTS:
-            larger = self._option(best.changes | _scaled_round(best.arguments, factor))
-            if larger.computing >= ENOUGH_COMPUTING and not larger.is_too_short:
-                why = f"no usual recipe is enough, so this makes the rounds of the best {factor} times as large"
-                if larger.rounds is not None and larger.rounds == best.rounds:
-                    why += ", and the run with them"
-                return self._instead(larger, why)
+        same = [option for option in others if option.arguments.strategy == given.arguments.strategy]
+        options = same + [option for option in others if option not in same and option.arguments.strategy in _WHY]
+        if (best := next(filter(_will_do, options), None)) is not None:
+            return self._instead(best, "the strategy can stay" if best in same else _WHY[best.arguments.strategy])
+        enlarged = (self._enlarged(option, factor) for factor in _ENLARGEMENTS for option in options)
+        if (best := min(filter(_will_do, enlarged), key=self._lengthening, default=None)) is not None:
+            times = self._lengthening(best)
+            how = f"trains on about {times} times the samples" if times > 1 else "has larger or more rounds"
+            return self._instead(best, f"no usual recipe is enough for this run, so this one {how}")
+        best = max([given, *(option for option in options if not option.is_too_short)], key=_busyness)
         why = "nothing within reach is enough; it takes faster links, or fewer parameters to train"
-        if best is given:
-            return Recommendation(given, f"Peers compute only {given.computing:.0%} of the time, but {why}.")
+        if best.computing <= _WORTHWHILE_GAIN * given.computing:
+            return Recommendation(given, f"Peers compute only {given.computing:.1%} of the time, but {why}.")
         return self._instead(best, why)
 
+    def _enlarged(self, option: Option, factor: int) -> Option:
+        """With rounds `factor` times as large, and enough of them."""
+        settings = option.arguments
+        changes = option.changes | _scaled_round(settings, factor)
+        if settings.steps_locally and settings.max_steps is not None:
+            fewest = FEWEST_OUTER_STEPS * settings.fragments
+            changes["max_steps"] = max(fewest, round(settings.max_steps / factor))
+            changes["warmup_steps"] = math.ceil(settings.warmup_steps * changes["max_steps"] / settings.max_steps)
+        return self._option(changes)
+
+    def _lengthening(self, option: Option) -> int:
+        """How many times the given run's samples it trains on."""
+        if option.rounds is None or self.given.rounds is None:
+            return 1
+        return max(1, round(option.rounds * option.round_samples / (self.given.rounds * self.given.round_samples)))
+
     def _instead(self, option: Option, why: str) -> Recommendation:
-        gain = f"Peers would compute {option.computing:.0%} of the time, not {self.given.computing:.0%}"
+        gain = f"Peers would compute {option.computing:.0%} of the time, not {self.given.computing:.1%}"
         return Recommendation(option, f"{gain}: {why}.")
 
     def _options_under(self, strategy: str) -> Iterator[Option]:
         given, peers, micro_batch = self._arguments, self._swarm.peers, self._speed.batch_size
         # What the optimizer steps on stays the same, so that the learning rate still suits it.
-        batches = (given.local_batch_size or 1) / micro_batch
-        batches = math.ceil(batches) if given.steps_locally else self._round_samples / peers / micro_batch
+        batches = self.given.round_samples / peers / micro_batch
+        if given.steps_locally:
+            batches = math.ceil((given.local_batch_size or 1) / micro_batch)
         local_batch = max(1, round(batches)) * micro_batch
         for recipe in _RECIPES[strategy]:
             changes, samples = {"strategy": strategy, **recipe.settings}, recipe.local_steps * local_batch * peers
@@ -148,7 +165,7 @@ class Planner:
             if strategy != "gradients" and not given.steps_locally:
                 changes["local_batch_size"] = local_batch
             if strategy != "gradients" or given.steps_locally:
-                changes |= self._resized(samples / self._round_samples)
+                changes |= self._resized(samples / self.given.round_samples)
             yield self._option(changes)
 
     def _resized(self, factor: float) -> dict[str, Any]:
@@ -187,6 +204,10 @@ def _scaled_round(settings: CoordinatorArguments, factor: float) -> dict[str, An
     if settings.window_seconds is not None:
         changes["window_seconds"] = min(max(round(settings.window_seconds * factor, 2), 0.01), 86400)
     return changes
+
+
+def _will_do(option: Option) -> bool:
+    return option.computing >= ENOUGH_COMPUTING and not option.is_too_short
 
 
 def _busyness(option: Option) -> float:

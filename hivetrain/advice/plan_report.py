@@ -77,7 +77,7 @@ def as_text(plan: Plan) -> str:
     sections = [
         _inputs(plan),
         [table(_HEADINGS, rows), " ".join(legend)],
-        ["The other rows add these flags, and train on about as many samples in all:", *flags],
+        ["The other rows add these flags, which keep the run's length in samples:", *flags],
         _listed("Assumed:", plan.assumptions),
         _listed("Beware:", plan.warnings),
         _recommendation(plan.recommendation),
@@ -123,7 +123,7 @@ def _recommendation(recommendation: Recommendation) -> list[str]:
     if not option.changes:
         return [textwrap.fill(" ".join(words), _WIDTH)]
     if option.arguments.steps_locally or option.arguments.overlap:
-        words.append("Local steps and overlap cost some loss, so try it on a short run first.")
+        words.append("This costs some loss, so try it on a short run first.")
     return [textwrap.fill(" ".join([*words, "Add to the coordinator's flags:"]), _WIDTH), f"  {' '.join(option.flags)}"]
 
 

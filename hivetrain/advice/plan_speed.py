@@ -53,7 +53,7 @@ def find_speed(arguments: PlanArguments, workload: Workload) -> FoundSpeed:
             return FoundSpeed(speed, "measured", f"measured here on {hardware}")
         if arguments.measure:
             raise ConfigError(f"{hardware.device} ran out of memory; lower --batch_size_per_step, or drop --measure")
-    basis = f"ESTIMATED for a GPU that sustains {_ASSUMED_TFLOPS:g} TFLOP/s (see --samples_per_second and --measure)"
+    basis = f"estimated for a GPU of {_ASSUMED_TFLOPS:g} TFLOP/s; see --samples_per_second"
     return FoundSpeed(_speed_of(workload, workload.flops / (_ASSUMED_TFLOPS * 1e12)), "estimated", basis)
 
 

@@ -1,6 +1,6 @@
 """The arguments of `hivetrain plan`."""
 
-from typing import Self
+from typing import Any, Self
 
 from pydantic import Field, model_validator
 
@@ -34,8 +34,16 @@ class PlanSettings(Settings):
     as_json: bool = Field(default=False, description="Print JSON.")
 
 
-class PlanArguments(PlanSettings, DeviceSettings, CoordinatorArguments):
+class PlanArguments(PlanSettings, DeviceSettings, CoordinatorArguments):  # type: ignore[misc]
     """Predict a config's traffic, round time and memory under each strategy, and recommend settings."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _require_peers_and_links(cls, values: Any) -> Any:
+        for name, meaning in (("peers", "how many will train"), ("bandwidth", "each one's link in Mbit/s")):
+            if name not in values:
+                raise ValueError(f"--{name} is missing; say {meaning}, as in --peers 8 --bandwidth 20")
+        return values
 
     @model_validator(mode="after")
     def _check_plan(self) -> Self:
