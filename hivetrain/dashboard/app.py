@@ -1,4 +1,4 @@
-"""The routes. Every handler is a coroutine, so however many visitors come, they get one thread between them."""
+"""The routes. Every handler is a coroutine, so any number of visitors keep one thread busy at most."""
 
 import functools
 import json
@@ -102,7 +102,6 @@ def _version_1(board: Board, views: Views) -> APIRouter:
         before: MaybeCount = None,
         limit: Annotated[int, Query(ge=1, le=1000)] = 100,
     ) -> Response:
-        found = board.events.newest(limit + 1, kind or (), peer, before)
-        return JSONResponse({"events": [each.model_dump() for each in found[:limit]], "more": len(found) > limit})
+        return JSONResponse(views.events(limit, kind or (), peer, before))
 
     return api

@@ -10,7 +10,7 @@ from hivetrain.dashboard.events import Event, Kind
 from hivetrain.protocol.overview import Overview, PeerView
 from hivetrain.protocol.steering import Order
 
-# A new term starts with no members. Those that are back within this long have neither left nor joined.
+# A new term starts with no members. Those that are back after this long have neither left nor joined.
 SECONDS_TO_COME_BACK = 60.0
 
 Presence = Literal["here", "left", "banned"]
@@ -85,11 +85,11 @@ class Chronicle:
         # One that leaves without a sample to its name drops off the list.
         views |= {peer: PeerView(peer=peer, state="left") for peer in known if peer not in views}
         listed = {view.peer for view in run.peers}
+        awaited = self._awaited if now < self._awaited_until and run.phase != "finished" else ()
         for peer, view in views.items():
             presence: Presence = "banned" if view.state == "banned" else "left" if view.state == "left" else "here"
-            if presence == "left" and peer in self._awaited and now < self._awaited_until:
+            if presence == "left" and peer in awaited:
                 continue
-            self._awaited.discard(peer)
             if (entry := known.get(peer)) is None:
                 entry = known[peer] = Acquaintance(presence="left", name="", last_seen=None)
             if run.phase == "finished" and presence != "banned":

@@ -2,12 +2,14 @@
 
 import functools
 import time
+from collections.abc import Collection
 from dataclasses import asdict
 from typing import Any, Literal
 
 from hivetrain import __version__
 from hivetrain.config.base import without_tokens
 from hivetrain.dashboard.board import Board, Sighting
+from hivetrain.dashboard.events import Kind
 from hivetrain.dashboard.history import PHASES
 from hivetrain.protocol.overview import PeerView
 
@@ -72,6 +74,12 @@ class Views:
         row = next((row for row in self.every_peer() if row["peer"] == peer), None)
         return row and row | {"history": self._board.contributions.series(peer)}
 
+    def events(self, limit: int, kinds: Collection[Kind], peer: str | None, before: int | None) -> Document:
+        found = self._board.events.newest(limit + 1, kinds, peer, before)
+        banned = {row["peer"] for row in self.every_peer() if row["state"] == "banned"}
+        shown = [each.model_dump() | ({"name": ""} if each.peer in banned else {}) for each in found[:limit]]
+        return {"events": shown, "more": len(found) > limit}
+
 
 def _rows_of(sighting: Sighting) -> list[Document]:
     return [_row(view, rank, sighting) for rank, view in enumerate(sighting.run.peers, 1)]
@@ -80,7 +88,8 @@ def _rows_of(sighting: Sighting) -> list[Document]:
 def _row(view: PeerView, rank: int, sighting: Sighting) -> Document:
     return {
         "peer": view.peer,
-        "name": without_tokens(view.name),
+        # As on the model card, a ban is how an organiser takes a name off the page.
+        "name": "" if view.state == "banned" else without_tokens(view.name),
         "rank": rank if view.samples else None,
         "role": view.role,
         "state": view.state,

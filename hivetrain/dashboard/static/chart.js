@@ -7,8 +7,10 @@ const HEIGHT = 190;
 const WHOLE_NUMBERS = Array.from({ length: 16 }, (_, power) => [1, 2, 5].map((each) => each * 10 ** power)).flat();
 
 // Asked for at each drawing, so that the colours follow the theme.
-const colour = (name, alpha = "") => () => getComputedStyle(document.body).getPropertyValue(`--${name}`).trim() + alpha;
-const isAlone = (values, index) => values[index] != null && values[index - 1] == null && values[index + 1] == null;
+const colour =
+  (name, alpha = "") =>
+  () =>
+    getComputedStyle(document.body).getPropertyValue(`--${name}`).trim() + alpha;
 
 export class Chart {
   #spec;
@@ -63,7 +65,13 @@ export class Chart {
       if (series.edge || latest == null) return null;
       const swatch = el("i");
       swatch.style.background = `var(--${series.colour})`;
-      return el("span", {}, swatch, series.label, el("b", {}, this.#spec.value(index == null ? latest : column[index])));
+      return el(
+        "span",
+        {},
+        swatch,
+        series.label,
+        el("b", {}, this.#spec.value(index == null ? latest : column[index])),
+      );
     });
     fill(this.#legend, ...entries);
   }
@@ -94,7 +102,14 @@ export class Chart {
         y: spec.fromZero ? { range: fromZero } : {},
       },
       axes: [
-        { ...axis, size: 28, space: 64, grid: { show: false }, incrs: WHOLE_NUMBERS, values: (plot, at) => at.map(format.tick) },
+        {
+          ...axis,
+          size: 28,
+          space: 64,
+          grid: { show: false },
+          incrs: WHOLE_NUMBERS,
+          values: (plot, at) => at.map(format.tick),
+        },
         {
           ...axis,
           space: 26,
@@ -105,7 +120,9 @@ export class Chart {
         },
       ],
       series: [{}, ...(spec.stacked ? series.reverse() : series)],
-      bands: spec.series.at(-1).edge ? [{ series: [last - 1, last], fill: colour(spec.series.at(-1).colour, "33") }] : [],
+      bands: spec.series.at(-1).edge
+        ? [{ series: [last - 1, last], fill: colour(spec.series.at(-1).colour, "33") }]
+        : [],
       hooks: {
         setCursor: [(plot) => this.#showValues(plot.cursor.idx)],
         setSelect: [(plot) => this.#zoom(plot)],
@@ -125,9 +142,11 @@ function lineOf(series, isStacked) {
   // A value without neighbours makes no line, so it gets a dot.
   const dots = (plot, number) => {
     const values = plot.data[number];
-    const indices = [...values.keys()].filter((index) => values[index] != null);
-    if (series.dotted) return indices.length <= 40 ? indices : null;
-    return indices.filter((index) => isAlone(values, index));
+    // Null is a gap in the line. Undefined is only a step that another series has.
+    const own = [...values.keys()].filter((index) => values[index] !== undefined);
+    if (series.dotted) return own.length <= 40 ? own : null;
+    const has = (place) => values[own[place]] != null;
+    return own.filter((index, place) => has(place) && !has(place - 1) && !has(place + 1));
   };
   return {
     stroke,
@@ -142,5 +161,7 @@ function lineOf(series, isStacked) {
 /** Each column, on top of those before it. */
 function stack(columns) {
   let sums = [];
-  return columns.map((column) => (sums = column.map((value, index) => (value == null ? null : value + (sums[index] ?? 0)))));
+  return columns.map(
+    (column) => (sums = column.map((value, index) => (value == null ? null : value + (sums[index] ?? 0)))),
+  );
 }

@@ -32,7 +32,13 @@ export function setPill(pill, label, tone) {
 /** Each tile is [label, figure, note]. */
 export function fillTiles(list, tiles) {
   const tile = ([label, figure, note]) =>
-    el("div", { class: "card" }, el("dt", {}, label), el("dd", { class: "figure" }, figure), el("dd", { class: "muted" }, note));
+    el(
+      "div",
+      { class: "card" },
+      el("dt", {}, label),
+      el("dd", { class: "figure" }, figure),
+      el("dd", { class: "muted" }, note),
+    );
   fill(list, ...tiles.map(tile));
 }
 

@@ -12,7 +12,17 @@ const FILTERS = {
   Run: ["start", "finish", "failover", "rollback", "order", "pause", "resume"],
   Saves: ["checkpoint", "push"],
 };
-const TONES = { join: "good", finish: "good", push: "good", resume: "good", ban: "bad", rollback: "bad", failover: "wait", pause: "wait", order: "wait" };
+const TONES = {
+  join: "good",
+  finish: "good",
+  push: "good",
+  resume: "good",
+  ban: "bad",
+  rollback: "bad",
+  failover: "wait",
+  pause: "wait",
+  order: "wait",
+};
 
 function itemOf(event, run) {
   const isLink = /^https?:\/\//.test(event.url ?? "");

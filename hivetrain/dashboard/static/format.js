@@ -8,7 +8,11 @@ const styled = (options) => known(new Intl.NumberFormat("en", options).format);
 export const count = styled({ maximumFractionDigits: 0 });
 export const compact = styled({ notation: "compact", maximumSignificantDigits: 3 });
 export const tick = styled({ notation: "compact", maximumSignificantDigits: 6 });
-export const figure = styled({ maximumSignificantDigits: 3, maximumFractionDigits: 0, roundingPriority: "morePrecision" });
+export const figure = styled({
+  maximumSignificantDigits: 3,
+  maximumFractionDigits: 0,
+  roundingPriority: "morePrecision",
+});
 export const loss = known((value) => (Math.abs(value) >= 1e4 ? value.toExponential(2) : value.toPrecision(4)));
 export const plural = (number, noun) => `${count(number)} ${noun}${number === 1 ? "" : "s"}`;
 
@@ -25,7 +29,12 @@ export const bytes = known((value) => {
 /** In its two largest units, such as "3 h 20 min". */
 export const duration = known((value) => {
   const whole = Math.max(0, Math.round(value));
-  const parts = [[whole / 86400, "d"], [(whole / 3600) % 24, "h"], [(whole / 60) % 60, "min"], [whole % 60, "s"]];
+  const parts = [
+    [whole / 86400, "d"],
+    [(whole / 3600) % 24, "h"],
+    [(whole / 60) % 60, "min"],
+    [whole % 60, "s"],
+  ];
   const first = parts.findIndex(([amount]) => amount >= 1);
   const shown = parts.slice(first, first + 2).filter(([amount]) => amount >= 1);
   return shown.map(([amount, unit]) => `${Math.floor(amount)} ${unit}`).join(" ") || "0 s";
@@ -39,10 +48,18 @@ export const seconds = known((value) => {
 /** Both times are by the coordinator's clock, which the reader's may not agree with. */
 export function ago(time, now) {
   if (time == null) return DASH;
-  return now - time < 10 ? "just now" : `${duration(now - time).split(" ", 2).join(" ")} ago`;
+  return now - time < 10
+    ? "just now"
+    : `${duration(now - time)
+        .split(" ", 2)
+        .join(" ")} ago`;
 }
 
 export function clock(date) {
   const isToday = date.toDateString() === new Date().toDateString();
-  return date.toLocaleString([], { hour: "numeric", minute: "2-digit", ...(isToday ? {} : { month: "short", day: "numeric" }) });
+  return date.toLocaleString([], {
+    hour: "numeric",
+    minute: "2-digit",
+    ...(isToday ? {} : { month: "short", day: "numeric" }),
+  });
 }

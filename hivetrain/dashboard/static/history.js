@@ -19,7 +19,11 @@ export class History {
       this.#range = range;
       refresh();
     };
-    const release = choices(byId("ranges"), { All: {}, "Last 1,000": { recent: 1000 }, "Last 100": { recent: 100 } }, show);
+    const release = choices(
+      byId("ranges"),
+      { All: {}, "Last 1,000": { recent: 1000 }, "Last 100": { recent: 100 } },
+      show,
+    );
     const onZoom = (first, last) => {
       release();
       show({ first, last });
@@ -28,7 +32,10 @@ export class History {
       new Chart(byId("charts"), { group: "run", onZoom, empty: UNKNOWN, fromZero: true, tick: format.tick, ...spec });
     this.#charts = {
       loss: chart({
-        title: "Loss", wide: true, fromZero: false, value: format.loss,
+        title: "Loss",
+        wide: true,
+        fromZero: false,
+        value: format.loss,
         empty: "No peer reports a loss. In your own loop, pass loss= to step().",
         series: [
           { label: "Training", colour: "amber" },
@@ -38,20 +45,32 @@ export class History {
         ],
       }),
       speed: chart({
-        title: "Throughput", value: format.figure, series: [{ label: "Samples a second", colour: "teal", filled: true }],
+        title: "Throughput",
+        value: format.figure,
+        series: [{ label: "Samples a second", colour: "teal", filled: true }],
       }),
       peers: chart({
-        title: "Peers", value: format.figure, whole: true,
+        title: "Peers",
+        value: format.figure,
+        whole: true,
         series: [{ label: "In the run", colour: "violet", filled: true, stepped: true }],
       }),
       time: chart({
-        title: "Where each round's time went", stacked: true, value: format.seconds, tick: format.seconds,
+        title: "Where each round's time went",
+        stacked: true,
+        value: format.seconds,
+        tick: format.seconds,
         // One pause or slow start would flatten every other round, so those may run off the top.
         top: () => this.#longRound,
-        series: Object.entries(PHASES).map(([phase, colour]) => ({ label: phase[0].toUpperCase() + phase.slice(1), colour })),
+        series: Object.entries(PHASES).map(([phase, colour]) => ({
+          label: phase[0].toUpperCase() + phase.slice(1),
+          colour,
+        })),
       }),
       bytes: chart({
-        title: "Traffic so far", value: format.bytes, tick: format.bytes,
+        title: "Traffic so far",
+        value: format.bytes,
+        tick: format.bytes,
         series: [
           { label: "Sent", colour: "blue", filled: true },
           { label: "Without compression", colour: "grey", dashed: true },
@@ -76,6 +95,8 @@ export class History {
   #draw(history) {
     const { step, held_out: heldOut, total_bytes_sent: sent, total_bytes_saved: saved } = history;
     const charts = this.#charts;
+    // The untrained model's loss would set the scale for the whole run.
+    if (step[0] <= history.steps_per_point) history.loss_max[0] = history.loss[0];
     const [steps, loss, most, least, scores] = uPlot.join([
       [step, history.loss, history.loss_max, history.loss_min],
       [heldOut.step, heldOut.loss],
@@ -88,7 +109,8 @@ export class History {
     this.#longRound = Math.min(busy[0], 1.3 * busy[Math.floor(busy.length / 50)]);
     charts.time.draw(step, phases);
     charts.bytes.draw(step, [sent, sent.map((bytes, index) => (saved[index] == null ? null : bytes + saved[index]))]);
-    const grain = history.steps_per_point > 1 ? `Each point is the mean of ${format.count(history.steps_per_point)} steps. ` : "";
+    const grain =
+      history.steps_per_point > 1 ? `Each point is the mean of ${format.count(history.steps_per_point)} steps. ` : "";
     fill(byId("range-note"), step.length > 1 ? `${grain}Drag across a chart to zoom.` : null);
   }
 }

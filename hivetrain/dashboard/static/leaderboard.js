@@ -11,23 +11,38 @@ const COLUMNS = [
   { style: "rank", label: "#", cell: (peer) => [peer.rank == null ? "" : String(peer.rank)] },
   { key: "name", label: "Name", rises: true, cell: (peer) => [peerLink(peer)] },
   {
-    key: "samples", label: "Samples", after: "samples",
-    cell: (peer) => (peer.role !== "trainer" && !peer.samples ? null : [format.count(peer.samples), el("small", {}, format.percent(peer.share))]),
+    key: "samples",
+    label: "Samples",
+    after: "samples",
+    cell: ({ role, samples, share }) => {
+      if (role !== "trainer" && !samples) return null;
+      return [(samples < 1e7 ? format.count : format.compact)(samples), el("small", {}, format.percent(share))];
+    },
   },
   {
-    key: "verified_share", label: "Verified", after: "verified",
+    key: "verified_share",
+    label: "Verified",
+    after: "verified",
     cell: (peer) => (peer.verified_share == null ? null : [format.percent(peer.verified_share)]),
   },
   {
-    key: "samples_per_second", label: "Samples/s", after: "a second",
+    key: "samples_per_second",
+    label: "Samples/s",
+    after: "a second",
     cell: (peer) => (peer.role === "trainer" && isHere(peer) ? [format.figure(peer.samples_per_second)] : null),
   },
   {
-    key: "last_seen", label: "Last seen", before: "seen",
-    cell: (peer, run) => (peer.last_seen == null ? null : [peer.leads ? "just now" : format.ago(peer.last_seen, run.time)]),
+    key: "last_seen",
+    label: "Last seen",
+    before: "seen",
+    cell: (peer, run) =>
+      peer.last_seen == null ? null : [peer.leads ? "just now" : format.ago(peer.last_seen, run.time)],
   },
   {
-    key: "state", style: "status", label: "State", rises: true,
+    key: "state",
+    style: "status",
+    label: "State",
+    rises: true,
     cell: (peer) => [el("span", { class: "state", "data-tone": stateOf(peer).tone }, stateOf(peer).label)],
   },
 ];

@@ -63,7 +63,7 @@ function showLoss() {
   }
   const since = shown ? `These figures are from ${format.clock(shown.at)}. ` : "";
   fill(byId("offline"), `Cannot reach the coordinator. ${since}This page keeps trying.`);
-  fill(byId("verdict"), "Whether the run is going on is not known from here.");
+  fill(byId("verdict"), "The coordinator has stopped, or the network is down.");
   byId("offline").hidden = false;
   document.body.classList.add("stale");
   setPill(byId("phase"), "Disconnected", "bad");

@@ -23,7 +23,11 @@ function tilesOf(peer, run) {
   return [
     ["Rank", format.count(peer.rank), "by samples"],
     ["Samples", format.compact(peer.samples), `${format.count(peer.samples)} in the model`],
-    ["Verified", format.percent(peer.verified_share), isChecked ? `${format.plural(peer.verified, "sample")}${score}` : "the run has no validator"],
+    [
+      "Verified",
+      format.percent(peer.verified_share),
+      isChecked ? `${format.plural(peer.verified, "sample")}${score}` : "the run has no validator",
+    ],
     ["Speed", format.figure(peer.samples_per_second), "samples/s, lately"],
     ["Last seen", peer.leads ? "just now" : format.ago(peer.last_seen, run.time), isHere(peer) ? route : null],
     ["Bandwidth", format.figure(peer.bandwidth), peer.bandwidth == null ? "not stated" : "Mbit/s, by its own word"],
@@ -39,12 +43,20 @@ export class PeerView {
     this.#events = new Events(byId("peer-events"), refresh);
     const chart = (spec) => new Chart(byId("peer-charts"), { group: "peer", empty: "No loss is known.", ...spec });
     this.#share = chart({
-      title: "Its share of the samples", fromZero: true, value: format.percent, tick: format.percent,
+      title: "Its share of the samples",
+      fromZero: true,
+      value: format.percent,
+      tick: format.percent,
       series: [{ label: "This peer", colour: "teal", filled: true }],
     });
     this.#loss = chart({
-      title: "Loss", value: format.loss, tick: format.tick,
-      series: [{ label: "The whole run", colour: "grey" }, { label: "This peer's batches", colour: "amber" }],
+      title: "Loss",
+      value: format.loss,
+      tick: format.tick,
+      series: [
+        { label: "The whole run", colour: "grey" },
+        { label: "This peer's batches", colour: "amber" },
+      ],
     });
   }
 
@@ -64,7 +76,9 @@ export class PeerView {
 
   #show(peer, run) {
     const { label, tone, meaning } = stateOf(peer);
-    const reason = peer.reason && ` ${peer.state === "banned" ? "The reason" : "Its work was last rejected for this"}: ${peer.reason}`;
+    const reason =
+      peer.reason &&
+      ` ${peer.state === "banned" ? "The reason" : "Its work was last rejected for this"}: ${peer.reason}`;
     setPill(byId("peer-state"), label, tone);
     fill(byId("peer-advice"), meaning + reason);
     fillTiles(byId("peer-tiles"), tilesOf(peer, run));

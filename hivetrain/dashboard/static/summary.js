@@ -15,23 +15,39 @@ function verdictOf(run) {
     case "waiting": {
       const missing = Math.max(1, (run.step ? 1 : run.min_peers) - run.trainers);
       const who = format.plural(missing, run.trainers ? "more trainer" : "trainer");
-      return ["Waiting", "wait", `The run needs ${who} to ${run.step ? "go on" : "start"}. The command to join is below.`];
+      return [
+        "Waiting",
+        "wait",
+        `The run needs ${who} to ${run.step ? "go on" : "start"}. The command to join is below.`,
+      ];
     }
     case "paused":
       return ["Paused", "wait", "The organiser has paused the run. Trainers that stay will go on by themselves."];
     case "finished":
-      return ["Finished", "good", `The run has finished, after ${format.plural(run.total_samples, "sample")}. Thank you, everyone.`];
+      return [
+        "Finished",
+        "good",
+        `The run has finished, after ${format.plural(run.total_samples, "sample")}. Thank you, everyone.`,
+      ];
     case "no_leader":
       return ["No leader", "bad", "The run's leader does not answer. If a standby takes over, this page will say so."];
     case "stopping":
       return ["Stopping", "wait", "This coordinator is stopping. A restart will resume the run."];
     case "watching":
-      return ["Watching", "plain", run.step ? "This monitor sees the run's steps, and not its peers." : "No step has been seen yet."];
+      return [
+        "Watching",
+        "plain",
+        run.step ? "This monitor sees the run's steps, and not its peers." : "No step has been seen yet.",
+      ];
   }
   const quiet = run.time - run.last_step_time;
   if (run.seconds_per_step && quiet > Math.max(60, 5 * run.seconds_per_step)) {
     const usual = format.seconds(run.seconds_per_step);
-    return ["Slow", "wait", `The run has ${trainers}, but its last step was ${lastStep}, and one usually takes ${usual}.`];
+    return [
+      "Slow",
+      "wait",
+      `The run has ${trainers}, but its last step was ${lastStep}, and one usually takes ${usual}.`,
+    ];
   }
   if (!run.step) return ["Training", "good", `The first step is under way, with ${trainers}.`];
   return ["Training", "good", `The run is training, with ${trainers}. Its last step was ${lastStep}.`];
@@ -56,7 +72,8 @@ function runMeter(run) {
   let note = `${Math.floor(100 * share)}%`;
   if (isTraining(run) && run.seconds_left) {
     note += ` · about ${format.duration(run.seconds_left)} to go`;
-    if (run.seconds_left < 300 * 86400) note += ` · ETA ${format.clock(new Date(Date.now() + 1000 * run.seconds_left))}`;
+    if (run.seconds_left < 300 * 86400)
+      note += ` · ETA ${format.clock(new Date(Date.now() + 1000 * run.seconds_left))}`;
   }
   return [`${step} of ${format.count(run.last_step)}`, note, share];
 }
@@ -67,7 +84,10 @@ function stepMeter(run) {
   const target = run.target_batch_size;
   const hasWindow = run.window_seconds && run.window_left != null;
   const samples = `${format.count(run.round_samples)}${target ? ` of ${format.count(target)}` : ""} samples`;
-  const share = Math.max(target ? run.round_samples / target : 0, hasWindow ? 1 - run.window_left / run.window_seconds : 0);
+  const share = Math.max(
+    target ? run.round_samples / target : 0,
+    hasWindow ? 1 - run.window_left / run.window_seconds : 0,
+  );
   return ["Next step", hasWindow ? `${samples} · ${format.duration(run.window_left)} left` : samples, share];
 }
 
@@ -77,13 +97,29 @@ function tilesOf(run) {
   const isStill = ["waiting", "paused"].includes(run.phase) && run.step;
   return [
     ["Training loss", format.loss(run.loss), rate == null ? null : `learning rate ${Number(rate.toPrecision(2))}`],
-    ["Held-out loss", format.loss(run.held_out_loss), run.held_out_step == null ? "not scored yet" : `at step ${format.count(run.held_out_step)}`],
+    [
+      "Held-out loss",
+      format.loss(run.held_out_loss),
+      run.held_out_step == null ? "not scored yet" : `at step ${format.count(run.held_out_step)}`,
+    ],
     ["Samples a second", format.figure(isStill ? 0 : run.samples_per_second), isStill ? null : pace],
     run.phase === "finished"
       ? ["Contributors", format.count(run.contributors), "in the whole run"]
-      : ["Trainers now", format.count(run.trainers), run.contributors ? `${format.count(run.contributors)} in the whole run` : null],
-    ["Samples", format.compact(run.total_samples), run.total_tokens ? `${format.compact(run.total_tokens)} tokens` : null],
-    ["Saved by compression", format.bytes(saved), sent && saved ? `${format.figure((sent + saved) / sent)} times less traffic` : null],
+      : [
+          "Trainers now",
+          format.count(run.trainers),
+          run.contributors ? `${format.count(run.contributors)} have helped` : null,
+        ],
+    [
+      "Samples",
+      format.compact(run.total_samples),
+      run.total_tokens ? `${format.compact(run.total_tokens)} tokens` : null,
+    ],
+    [
+      "Saved by compression",
+      format.bytes(saved),
+      sent && saved ? `${format.percent(saved / (sent + saved))} less traffic` : null,
+    ],
   ];
 }
 
