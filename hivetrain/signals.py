@@ -12,7 +12,7 @@ _ECHO_SECONDS = 1.0
 
 
 class DeferredStop:
-    """Inside it a stop signal only sets `requested` and calls `on_request`; its usual handler gets it when the block ends.
+    """Inside it a stop signal only sets `requested` and calls `on_request`; its handler gets it when the block ends.
 
     A second Ctrl-C is not held back.
     """
