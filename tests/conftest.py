@@ -9,6 +9,7 @@ import secrets
 import signal
 import socket
 import types
+import zlib
 
 import pytest
 
@@ -47,17 +48,24 @@ def pytest_addoption(parser):
     parser.addoption("--all_combinations", action="store_true", help="run each case of a test under every strategy")
 
 
+def _sample(name, rows):
+    """Of a row of cases for each strategy: every case, under gradients and under the local strategies in turn."""
+    first, *local = rows
+    if len(first) == 1:
+        return [*first, *local[zlib.crc32(name.encode()) % len(local)]]
+    return [(row := rows[turn % len(rows)])[turn % len(row)] for turn in range(max(len(rows), *map(len, rows)))]
+
+
 def pytest_collection_modifyitems(config, items):
-    """A test with several cases meets every strategy and every case, but not every pair of them."""
-    grids = {}
+    """Every pair of a fault and a strategy would take too long, so that is left to --all_combinations."""
+    grids, spare = {}, []
     for item in items:
-        if len(chosen := getattr(getattr(item, "callspec", None), "params", {})) > 1 and "every_strategy" in chosen:
-            grids.setdefault(item.function, {}).setdefault(chosen["every_strategy"], []).append(item)
-    spare = []
-    for rows in () if config.getoption("all_combinations") else (list(grid.values()) for grid in grids.values()):
-        turns = range(max(len(rows), *map(len, rows)))
-        kept = [(row := rows[turn % len(rows)])[turn % len(row)] for turn in turns]
-        spare += [item for row in rows for item in row if item not in kept]
+        if "every_strategy" in (chosen := getattr(getattr(item, "callspec", None), "params", {})):
+            grids.setdefault(item.originalname, {}).setdefault(chosen["every_strategy"], []).append(item)
+    for name, grid in grids.items():
+        if len(grid) > 1 and not config.getoption("all_combinations"):
+            kept = _sample(name, list(grid.values()))
+            spare += [item for row in grid.values() for item in row if item not in kept]
     config.hook.pytest_deselected(items=spare)
     items[:] = [item for item in items if item not in spare]
 
