@@ -34,8 +34,9 @@ class LogAudit:
             raise AuditError(0, f"the start of {self._name} is damaged ({error})") from None
         self.ledger, self.head = Ledger(self.origin.accounts), self.origin.head
         self.reports = 0
-        # The founder's, each with the first step that was made under it.
+        # The sum of the founder's orders after each, with the first step that was made under it.
         self.orders: list[tuple[int, Order]] = []
+        self._signed_orders: dict[int, Order] = {}
         # Not the ledger's, since those that a log starts with may be ahead of its first commits.
         self._positions: dict[str, int] = {}
         self._hashes = [self.head.hash]
@@ -81,13 +82,15 @@ class LogAudit:
             order = signed.signer.open(Order, signed)
             if (signed.signer.peer_id, order.genesis) != (self._manifest.founder, self._manifest.genesis):
                 raise ProtocolError("it has an order that is not the founder's for this run")
-            self.orders.append((commit.step, order))
-        # A log that starts in mid-run may lack the order that was in force then.
-        if self.orders or not self.origin.head.step:
-            latest = self.orders[-1][1] if self.orders else None
-            scale = self._manifest.rate_scale_under(latest)
-            if (commit.order_serial, commit.latest_rate_scale) != (latest.serial if latest else 0, scale):
-                raise ProtocolError("it does not follow the founder's last order")
+            if self._signed_orders.setdefault(order.serial, order) is order:
+                self.orders.append((commit.step, Order.sum_of(self._signed_orders.values()) or order))
+        # A log that starts in mid-run may lack orders that were in force then.
+        if commit.order_count == len(self._signed_orders):
+            scale = self._manifest.rate_scale_under(self.orders[-1][1] if self.orders else None)
+            if commit.latest_rate_scale != scale:
+                raise ProtocolError("its learning rate is not the one that the founder ordered")
+        elif commit.order_count > len(self._signed_orders) and not self.origin.head.step:
+            raise ProtocolError("it follows an order that is not in the log")
 
     def _check_credit(self, entry: Entry) -> None:
         commit, reports = entry.commit, [signed.signer.open(Report, signed) for signed in entry.commit.reports]

@@ -38,7 +38,7 @@ class RollbackArguments(OrganiserArguments):
 class SetArguments(OrganiserArguments):
     """Change a run's learning rate, batch size, window or end, or pause it, without stopping it."""
 
-    learning_rate: float | None = Field(default=None, gt=0, description="The rate that the schedule scales.")
+    learning_rate: float | None = Field(default=None, gt=0, le=1e6, description="The rate that the schedule scales.")
     target_batch_size: int | None = Field(default=None, gt=0, lt=2**60, description="Samples that make one step.")
     window_seconds: float | None = Field(default=None, ge=0.01, le=86400, description="The longest that a round is.")
     max_steps: int | None = Field(default=None, gt=0, lt=2**60, description="The step that ends the run.")

@@ -41,7 +41,8 @@ def _standing(peer: str, account: Account, register: Register, weigh_by: str) ->
     }
     return Standing(
         peer=peer,
-        name=account.name or register.name_of(peer),
+        # The founder has signed an invitation's, and rewards may go by it.
+        name=register.name_of(peer) or account.name or None,
         score=None if account.record is None else record.score,
         samples=account.samples,
         verified=record.verified,

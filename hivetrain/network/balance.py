@@ -8,7 +8,7 @@ from hivemind.averaging.load_balancing import hagenbach_bishoff, load_balance_pe
 # Beyond these a claimed bandwidth only harms the solver's arithmetic.
 _SLOWEST, _FASTEST = 0.1, 1e5
 # Not the others' mean, or the only peer to state a slow link would get as much as the rest.
-_UNSTATED = 100.0
+UNSTATED_BANDWIDTH = 100.0
 # The solver takes seconds for a hundred peers, and for many its answer nears a split in proportion.
 _MOST_PEERS_SOLVED = 24
 
@@ -16,7 +16,9 @@ _MOST_PEERS_SOLVED = 24
 @functools.lru_cache(maxsize=64)
 def split_by_bandwidth(parts: int, bandwidths: tuple[float | None, ...]) -> tuple[int, ...]:
     """Each peer's number of parts. A bandwidth of 0 gets none; None stands for a good home link."""
-    bounded = [_UNSTATED if value is None else value and min(max(value, _SLOWEST), _FASTEST) for value in bandwidths]
+    bounded = [
+        UNSTATED_BANDWIDTH if value is None else value and min(max(value, _SLOWEST), _FASTEST) for value in bandwidths
+    ]
     # With equal links, or two peers, the traffic is the same for every split; an even one shares the arithmetic.
     if len(bounded) <= 2 or len({value for value in bounded if value}) <= 1:
         return tuple(hagenbach_bishoff(parts, [float(value > 0) for value in bounded]))

@@ -154,9 +154,9 @@ class Commit(Record):
     # Validators' reports on earlier steps, and what follows from them.
     reports: Annotated[tuple[Signed, ...], IfAny] = ()
     ratings: Annotated[tuple[Rating, ...], IfAny] = ()
-    # The founder's orders that this is the first step under, and the serial of the latest in force.
+    # The founder's orders that this is the first step under, and how many are in force.
     orders: Annotated[tuple[Signed, ...], IfAny] = ()
-    order_serial: Annotated[Count, IfAny] = 0
+    order_count: Annotated[Count, IfAny] = 0
     rate_scale: RateScale = None
     # Of contributors that have just given or changed theirs.
     names: Annotated[dict[PeerId, Name], IfAny] = Field(default={})

@@ -61,6 +61,8 @@ class Amendment(Message):
     entries: Entries
     # Whether that is all that the sender has.
     is_whole: bool = False
+    # From the leader: where the run ends if an order names a step that it had passed when the order came.
+    earliest_end: Annotated[Count, IfAny] = 0
 
 
 # The control stream, from a member to the leader.
@@ -156,8 +158,9 @@ class Welcome(Message):
     archives: bool = False
     # The step at which `max_tokens` ends the run, if the leader knows it yet.
     token_end: Count | None = None
-    # The founder's latest, since it may have moved the run's end.
-    order: Signed | None = None
+    # The founder's, since they may have moved the run's end.
+    orders: tuple[Signed, ...] = ()
+    earliest_end: Count = 0
 
 
 class Roll(Message):

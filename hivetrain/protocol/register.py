@@ -5,7 +5,6 @@ lifts a ban or undoes an order.
 """
 
 import contextlib
-import math
 from collections.abc import Iterable
 from typing import Annotated, NamedTuple
 
@@ -52,10 +51,10 @@ class Register:
         self.genesis = genesis
         self.invitations: dict[bytes, Invitation] = {}
         self.claims: dict[bytes, Claim] = {}
-        # The latest.
+        # The sum of them all.
         self.order: Order | None = None
         self.largest_ordered_target = 0
-        self._orders: dict[int, Signed] = {}
+        self._orders: dict[int, tuple[Signed, Order]] = {}
         self._founder = founder
         self._signed: dict[bytes, Signed] = {}
         self._rulings: dict[str, Ruling] = {}
@@ -66,16 +65,13 @@ class Register:
             invitations=tuple(self._signed.values()),
             claims=tuple(self.claims.values()),
             rulings=tuple(self._rulings.values()),
-            orders=self.orders_between(0, math.inf),
+            orders=tuple(self.orders.values()),
         )
 
-    def orders_between(self, after: int, through: float) -> tuple[Signed, ...]:
-        """By their serials, the oldest first."""
-        return tuple(self._orders[serial] for serial in sorted(self._orders) if after < serial <= through)
-
     @property
-    def signed_order(self) -> Signed | None:
-        return self._orders[self.order.serial] if self.order else None
+    def orders(self) -> dict[int, Signed]:
+        """By their serials, the oldest first."""
+        return {serial: self._orders[serial][0] for serial in sorted(self._orders)}
 
     def steered(self, settings: RunSettings) -> RunSettings:
         return settings if self.order is None else self.order.applied_to(settings)
@@ -100,10 +96,9 @@ class Register:
         with contextlib.suppress(ProtocolError):
             order = self._founder.open(Order, signed)
             if order.genesis == self.genesis and order.serial not in self._orders:
-                self._orders[order.serial] = signed
+                self._orders[order.serial] = signed, order
                 self.largest_ordered_target = max(self.largest_ordered_target, order.target_batch_size or 0)
-                if self.order is None or order.serial > self.order.serial:
-                    self.order = order
+                self.order = Order.sum_of(each for _, each in self._orders.values())
                 return True
         return False
 

@@ -60,7 +60,7 @@ def found_run(
         register = stored.register_of(folder.read_register())
         if register.order is not None:
             order = register.order.after_restart(settings, stored.manifest.settings, time.time())
-            if register.merge(Entries(orders=(peer.node.identity.sign(order),))):
+            if order.sets and register.merge(Entries(orders=(peer.node.identity.sign(order),))):
                 folder.write_register(register.whole())
     run = Run(manifest, peer.node.identity.sign(manifest), (peer.node.contact,))
     if replica.step == 0:

@@ -152,7 +152,8 @@ class Following:
                 stream.send(self._follower.hello())
                 welcome = await self._await_welcome(stream)
                 session.adopt(welcome.manifest)
-                session.peer.gate.amend(Entries(orders=(welcome.order,) if welcome.order else ()))
+                session.earliest_end = welcome.earliest_end
+                session.peer.gate.amend(Entries(orders=welcome.orders))
                 session.token_end = welcome.token_end
                 on_failure.pop_all()
         except DeniedError as denial:
@@ -230,8 +231,9 @@ class Following:
                 self.send(messages.Amendment(entries=lacking))
         elif amendment.is_whole:
             gate.register.forget_rulings()
-            if (order := gate.register.signed_order) is not None and order not in amendment.entries.orders:
+            for order in set(gate.register.orders.values()) - set(amendment.entries.orders):
                 self.send(Steer(order=order))
+        session.earliest_end = amendment.earliest_end or session.earliest_end
         gate.amend(amendment.entries, overrule=True)
 
 

@@ -70,6 +70,7 @@ class Leading:
             **self._registrar.requests,
         }
         context.recount_tokens()
+        context.earliest_end = log.head.step
         self._leader.last_step, self._leader.halted = context.last_step, context.is_paused
         self._seats = self._leader.roster.seats
         self._welcoming = Welcoming(context, self._leader.roster)
@@ -118,11 +119,13 @@ class Leading:
                 logger.warning("Banned %s: %s", ruling.subject, printable(ruling.reason))
         for claim in news.claims:
             logger.info("%s has come as %s", quote(self._context.peer.gate.register.name_of(claim.peer)), claim.peer)
-        self._tell_others(messages.Amendment(entries=news))
+        context, leader = self._context, self._leader
         if news.orders:
-            context = self._context
+            context.earliest_end = leader.head.step + (not leader.finished)
+        self._tell_others(messages.Amendment(entries=news, earliest_end=context.earliest_end if news.orders else 0))
+        if news.orders:
             now = context.runtime.now()
-            self._do(self._leader.steer(context.manifest.settings, context.is_paused, context.last_step, now))
+            self._do(leader.steer(context.manifest.settings, context.is_paused, context.last_step, now))
 
     def start(self) -> None:
         context, own = self._context, self._own

@@ -30,11 +30,14 @@ class Notary:
         self._last_seeded = context.runtime.now()
         log = context.log
         self._last = log.entry_at(log.head.step).commit if log.head != log.base else None
-        # The order that the open round was planned under.
-        self._order = context.order
+        # The orders that the open round was planned under, and their sum.
+        self._orders, self._order = context.peer.gate.register.orders, context.order
+        # Earlier terms' are taken to be in the log if their number is right. If not, all go in again.
+        is_logged = self._last is not None and self._last.order_count == len(self._orders)
+        self._logged = set(self._orders) if is_logged else set()
 
     def round_opened(self) -> None:
-        self._order = self._context.order
+        self._orders, self._order = self._context.peer.gate.register.orders, self._context.order
         self.stopwatch.planned(self._context.runtime.now())
 
     def commit(self, decision: Decide, alone: bool) -> Entry:
@@ -43,7 +46,7 @@ class Notary:
         parent = context.log.head
         mask_bytes = (len(context.replica.trained) + 7) // 8
         masks = (int.from_bytes(statement.touched[:mask_bytes], "little") for statement in decision.statements)
-        register, last, serial = context.peer.gate.register, self._last, self._order.serial if self._order else 0
+        last = self._last
         shares = believable([statement.share for statement in decision.statements], self._settings_for_counts())
         reports, ratings = self._judging.take_reports()
         commit = Commit(
@@ -66,8 +69,8 @@ class Notary:
             doubts=decision.doubts,
             reports=reports,
             ratings=ratings,
-            orders=register.orders_between(last.order_serial if last else 0, serial),
-            order_serial=serial,
+            orders=tuple(signed for serial, signed in self._orders.items() if serial not in self._logged),
+            order_count=len(self._orders),
             # Local steps have been taken already, at the rate that the last commit gave.
             rate_scale=last.latest_rate_scale
             if last and last.outer
@@ -83,7 +86,7 @@ class Notary:
             commit = commit.model_copy(update={"outer": self._outer_step(commit)})
         entry = Entry(commit, context.node.identity.sign(commit))
         context.log.append(entry)
-        self._last = commit
+        self._last, self._logged = commit, set(self._orders)
         return entry
 
     def _settings_for_counts(self) -> RunSettings:

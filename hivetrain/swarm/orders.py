@@ -20,12 +20,14 @@ from hivetrain.swarm.requests import ask, send_heartbeats
 async def answer_order(context: RunContext, leader: Leader, stream: Stream, request: Steer) -> None:
     order, standing = context.run.founder.open(Order, request.order), context.order
     first_step = leader.head.step + 1 + leader.has_open_round
-    is_a_new_end = order.max_steps != (standing.max_steps if standing else None)
+    new_end = order.max_steps if "max_steps" in order.sets else None
     if order.genesis != context.manifest.genesis or (standing is not None and order.serial <= standing.serial):
         stream.send(Refusal(reason="another order has come first; try again"))
     elif leader.finished:
         stream.send(Refusal(reason=f"the run has ended at step {leader.head.step}; give the order once it has stopped"))
-    elif is_a_new_end and order.max_steps is not None and order.max_steps < first_step:
+    elif new_end is not None and not context.replica.schedule.lasts_until(new_end):
+        stream.send(Refusal(reason=f"the run's scheduler is spent before step {new_end}; give an earlier end"))
+    elif new_end is not None and new_end < first_step:
         stream.send(Refusal(reason=f"the run is making step {first_step - 1} or the next; give a later --max_steps"))
     else:
         context.peer.gate.amend(Entries(orders=(request.order,)))

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
-from torch.optim.lr_scheduler import LambdaLR, LRScheduler, ReduceLROnPlateau
+from torch.optim.lr_scheduler import LambdaLR, LRScheduler, OneCycleLR, PolynomialLR, ReduceLROnPlateau
 
 from hivetrain.protocol.commit import Commit, Outcome
 from hivetrain.protocol.manifest import Options
@@ -173,6 +173,14 @@ class Schedule:
     def is_a_function(self) -> bool:
         """Whether the rates follow from the run's progress alone, and not from the rates before them."""
         return self.scheduler is None or isinstance(self.scheduler, LambdaLR | SampleScheduler)
+
+    def lasts_until(self, step: int) -> bool:
+        """False for a caller's scheduler that is known to have raised an error by then, or to have reached zero."""
+        if isinstance(scheduler := self.scheduler, LambdaLR):
+            return any(factor(step - 1) for factor in scheduler.lr_lambdas)
+        if isinstance(scheduler, OneCycleLR):
+            return step <= scheduler.total_steps
+        return not isinstance(scheduler, PolynomialLR) or step <= scheduler.total_iters
 
     def restore(self, step: int, state: dict[str, Any] | None) -> None:
         """Take up this peer's own saved schedule."""

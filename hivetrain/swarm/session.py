@@ -35,6 +35,8 @@ class Session:
         self.former: Manifest | None = None
         # The step at which `max_tokens` ends the run, once a commit has shown it.
         self.token_end: int | None = None
+        # An order that comes late ends the run here, so that no replica stops short of the others.
+        self.earliest_end = 0
         self._steered: tuple[Manifest, Order, Manifest] | None = None
         self._announced: Order | None = None
         self.codec = codec_for(run.manifest.settings)
@@ -104,7 +106,8 @@ class Session:
 
     @property
     def last_step(self) -> int | None:
-        return min(filter(None, (self.manifest.settings.max_steps, self.token_end)), default=None)
+        ordered = max(self.order.max_steps, self.earliest_end) if self.order and self.order.max_steps else None
+        return min(filter(None, (ordered or self.manifest.settings.max_steps, self.token_end)), default=None)
 
     def is_last(self, step: int) -> bool:
         return (last := self.last_step) is not None and step >= last

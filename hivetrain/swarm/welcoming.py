@@ -2,6 +2,7 @@
 
 import random
 
+from hivetrain.network.balance import UNSTATED_BANDWIDTH
 from hivetrain.network.stream import MAX_PAYLOAD, Stream
 from hivetrain.protocol.commit import Head
 from hivetrain.protocol.ledger import Account
@@ -11,6 +12,8 @@ from hivetrain.protocol.roster import Roster
 from hivetrain.swarm.context import RunContext
 
 _DONORS_OFFERED = 4
+# As a share of the leader's bandwidth.
+_SLOWEST_DONOR = 0.1
 
 
 class Welcoming:
@@ -57,7 +60,8 @@ class Welcoming:
                 head=head,
                 donors=donors,
                 forked=forked,
-                order=context.peer.gate.register.signed_order,
+                orders=tuple(context.peer.gate.register.orders.values()),
+                earliest_end=context.earliest_end,
                 token_end=context.token_end,
                 run_step=log.head.step,
                 accounts=accounts if needs_all else {peer: own},
@@ -73,11 +77,12 @@ class Welcoming:
     def _donors(self, joiner: str) -> tuple[Contact, ...]:
         """Some members, then the leader. A member that is ahead of the leader's replica could not be checked."""
         context = self._context
+        slowest = _SLOWEST_DONOR * (context.peer.settings.usable_bandwidth or UNSTATED_BANDWIDTH)
         able = [
             seat.contact
             for peer, seat in self._roster.seats.items()
             if seat.in_sync and seat.contact.addresses and not seat.hello.auxiliary
-            if peer not in (joiner, context.peer.peer_id)
+            if peer not in (joiner, context.peer.peer_id) and (seat.hello.bandwidth or UNSTATED_BANDWIDTH) >= slowest
         ]
         if context.log.head.step - context.replica.step > 1:
             able = []

@@ -56,6 +56,7 @@ def test_orders_steer_a_run_through_a_restart_and_a_rollback_and_pass_the_audit(
     assert "bee" in card and not any(markup in card for markup in ("<b>", "*bee*", "[x]", "</b> |"))
     assert f",'{NAME}," in say(organiser, "scores", organiser.folder, "--format=csv")
 
+    assert "has made 5 steps" in say(organiser, "set", here, "--max_steps=4", status=2)
     # A flag that has changed since outranks the order.
     coordinator = organiser.coordinator(*flags, "--max_steps=7")
     organiser.trainer("bee")

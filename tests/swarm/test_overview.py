@@ -35,6 +35,7 @@ def test_a_capped_peer_sends_no_faster_and_reduces_nothing(swarm):
     small = [build_model(seed, hidden=256) for seed in range(3)]
     founder, other = swarm.add(small[0], target_batch_size=24), swarm.add(small[1])
     capped = swarm.add(small[2], max_upload_mbps=4)
+    assert capped.opt.peer_id not in [donor.peer for donor in founder.participant.leading._welcoming._donors("Qm")]
     traffic = capped.participant.context.node.traffic
     started, before = time.monotonic(), traffic.sent
     commit = one_round([founder, other, capped])

@@ -7,6 +7,7 @@ import torch
 
 from hivetrain.coordinator.office import ask_leader, visitor
 from hivetrain.errors import ConfigError, NetworkError
+from hivetrain.protocol.register import Entries
 from hivetrain.protocol.steering import Order, Steer, Steered
 from tests.support.swarm import assert_identical, one_round, wait_until
 
@@ -104,3 +105,27 @@ def test_only_the_founders_key_steers_and_not_into_the_past(swarm):
     with pytest.raises(ConfigError, match="give a later --max_steps"):
         order(founder, max_steps=1)
     assert founder.participant.context.order is None and not one_round([member], [founder]).orders
+
+
+def test_an_order_that_comes_late_changes_only_what_it_names_and_ends_everyone_at_one_step(swarm):
+    founder = swarm.add(strategy="slices", target_batch_size=8)
+    member, context = swarm.add(), founder.participant.context
+    unaware = Order(genesis=context.manifest.genesis, serial=0).followed_by({"max_steps": 1}, time.time() + 60)
+    order(founder, learning_rate=0.004)
+    for _ in range(3):
+        one_round([founder])
+    late = Entries(orders=(context.node.identity.sign(unaware),))
+    context.runtime.loop.call_soon_threadsafe(context.peer.gate.amend, late)
+    wait_until(lambda: member.participant.context.last_step == 4)
+    swarm.train()
+
+    assert_identical(swarm.trainers)
+    last = member.opt.last_commit
+    assert (last.step, last.dense, last.order_count, last.learning_rate) == (4, True, 2, pytest.approx(0.004))
+
+
+def test_the_end_cannot_be_moved_past_a_callers_own_schedule(swarm):
+    founder = swarm.add(scheduler=lambda inner: torch.optim.lr_scheduler.OneCycleLR(inner, 0.01, 5), max_steps=3)
+    with pytest.raises(ConfigError, match="scheduler is spent before step 6"):
+        order(founder, max_steps=6)
+    assert order(founder, max_steps=5) == 1
