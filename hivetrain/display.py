@@ -70,11 +70,13 @@ class ByteDisplay(_Display):
     def __init__(self, what: str, total: int = 0) -> None:
         super().__init__()
         self._what, self._total = what, total
-        self._started = time.monotonic()
-        self._next_line = self._started + _SECONDS_BETWEEN_LINES  # quick work needs no line
+        self._started: float | None = None
 
     def show(self, done: int, total: int | None = None) -> None:
         total = self._total if total is None else total
+        if self._started is None:
+            self._started = time.monotonic()
+            self._next_line = self._started + _SECONDS_BETWEEN_LINES  # quick work needs no line
         bar = self._open_bar(desc=self._what, total=total, unit="B", unit_scale=True, leave=False)
         if bar is not None:
             bar.update(done - bar.n)
@@ -82,6 +84,8 @@ class ByteDisplay(_Display):
             left = tqdm.format_interval((time.monotonic() - self._started) * (total - done) / done)
             self._line(f"{self._what}: {done / 1e6:.1f} of {total / 1e6:.1f} MB, {left} left", False)
         if done >= total:
+            # It may be used again much later, as after a rollback.
+            self._started = None
             self.close()
 
 

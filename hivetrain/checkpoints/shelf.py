@@ -67,7 +67,7 @@ def _step_of(name: str) -> int:
 class Shelf:
     """Where an `Uploader` puts checkpoints. It keeps the last `keep`."""
 
-    place = "the object store"
+    place = "the bucket"
 
     def __init__(self, location: str, keep: int, lineage: str) -> None:
         self.name = location

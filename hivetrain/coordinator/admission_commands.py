@@ -65,7 +65,8 @@ def run_ban(arguments: BanArguments) -> None:
         if peer == office.run.manifest.founder:
             raise ConfigError("that is the founder, which cannot be banned; `hivetrain scores` lists the peers' ids")
         if arguments.lift and register.why_barred(peer) is None:
-            raise ConfigError(f"{peer} is not banned; `hivetrain scores` shows who is")
+            advice = "`hivetrain scores` shows who is" if office.peer else "if a standby leads, add --initial_peers"
+            raise ConfigError(f"{peer} is not banned; {advice}")
         office.amend(register, Entries(rulings=(register.ruling(peer, not arguments.lift, arguments.reason),)))
         logger.info("%s is %s%s", peer, "no longer banned" if arguments.lift else "banned", _when(office))
         if not arguments.lift and office.run.manifest.settings.admission == "open":

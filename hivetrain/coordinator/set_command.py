@@ -32,12 +32,15 @@ def run_set(arguments: SetArguments) -> None:
         if office.peer is None:
             _require_ahead(arguments.max_steps, office.folder)
             office.amend(register, Entries(orders=(signed,)))
-            return logger.info("Set %s, from when the coordinator is started again", changes or "that")
+            return logger.info(
+                "Ordered: %s. It holds from when the coordinator is started again",
+                changes or "as this folder has it already",
+            )
         first_step = ask_leader(office.peer, Steer(order=signed), Steered).first_step
     if order.paused:
-        logger.info("Set %s. The run waits at step %d for `hivetrain set --resume`", changes, first_step - 1)
+        logger.info("Ordered: %s. The run waits at step %d for `hivetrain set --resume`", changes, first_step - 1)
     else:
-        logger.info("Set %s, from step %d", changes, first_step)
+        logger.info("Ordered: %s. It holds from step %d", changes, first_step)
 
 
 def _check(order: Order, manifest: Manifest) -> None:

@@ -85,7 +85,7 @@ class Bucket:
                 options["config_kwargs"] = {**_S3_OPTIONS["config_kwargs"], "s3": {"addressing_style": "virtual"}}
                 self._fs, root = url_to_fs(location, **options)
         except ImportError as error:
-            advice = "run pip install 'hivetrain[s3]'" if is_s3 else str(error)
+            advice = 'run pip install s3fs (or, in a clone, pip install ".[s3]")' if is_s3 else str(error)
             raise ConfigError(f"{quote(location)} needs a package that is missing; {advice}") from None
         except Exception as error:  # noqa: BLE001 - each of fsspec's stores raises kinds of its own
             raise ConfigError(

@@ -79,7 +79,7 @@ class Overview(Message):
     seconds_per_step: Amount | None
     # Until the run's end, at that pace.
     seconds_left: Amount | None
-    # The organiser's latest.
+    # The sum of the organiser's.
     order: Order | None
     # Those with the most samples first.
     peers: Annotated[tuple[PeerView, ...], Field(max_length=MAX_LISTED_PEERS)]

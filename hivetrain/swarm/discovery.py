@@ -11,6 +11,7 @@ from typing import TypeVar
 from hivetrain.errors import HivetrainError, MismatchError, NetworkError, ProtocolError
 from hivetrain.network.dht import RunRecords
 from hivetrain.network.node import BackoffError, Node, NotServedError, WrongPeerError
+from hivetrain.network.stream import RefusedError
 from hivetrain.protocol.manifest import Manifest
 from hivetrain.protocol.messages import Contact, Describe, Description
 from hivetrain.protocol.register import Entries, Register
@@ -92,7 +93,7 @@ async def first_to_answer(
                 # A peer that is just starting is reachable a moment before it serves.
                 if isinstance(error, WrongPeerError) or (isinstance(error, NotServedError) and delay > 1):
                     raise
-                if first and not isinstance(error, NotServedError):
+                if first and not isinstance(error, NotServedError | RefusedError):
                     logger.info("No answer from %s (%s). Trying for %.0f s", _spell(contact), error, seconds)
             await asyncio.sleep(delay)
             delay = min(2 * delay, _LONGEST_RETRY_SECONDS)
