@@ -19,7 +19,7 @@ FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")
 CORPUS_BYTES = (10**7, 10**9)
 FINE_TUNING = ["--max_steps=12", "--target_batch_size=8", "--batch_size_per_step=2", "--eval_samples=32"]
 
-_LOOPBACK = "--host_maddrs=/ip4/127.0.0.1/tcp/0"
+LOOPBACK = "--host_maddrs=/ip4/127.0.0.1/tcp/0"
 _READ_EVERY_SAMPLE = """
 import pathlib, sys
 from hivetrain.config.job import JobSettings
@@ -35,12 +35,12 @@ def _config(name: str) -> str:
     return f"--config={ROOT / 'configs' / name}.yaml"
 
 
-def _start(*words: object) -> subprocess.Popen[str]:
+def start_python(*words: object) -> subprocess.Popen[str]:
     environment = {**os.environ, "HIVETRAIN_LOG_LEVEL": "error", "PYTHONPATH": str(ROOT)}
     return subprocess.Popen([sys.executable, *map(str, words)], stdout=subprocess.PIPE, text=True, env=environment)
 
 
-def _peak_bytes(process: subprocess.Popen[str]) -> int:
+def peak_bytes(process: subprocess.Popen[str]) -> int:
     """Waits for it."""
     with process:
         assert process.stdout is not None
@@ -53,7 +53,7 @@ def _peak_bytes(process: subprocess.Popen[str]) -> int:
 
 def _demo(*flags: str) -> list[dict[str, Any]]:
     with tempfile.TemporaryDirectory() as folder:
-        _peak_bytes(_start("-m", "hivetrain", "demo", f"--output_dir={folder}", *flags))
+        peak_bytes(start_python("-m", "hivetrain", "demo", f"--output_dir={folder}", *flags))
         (metrics,) = Path(folder).rglob("metrics.jsonl")
         return [json.loads(line) for line in metrics.read_text().splitlines()]
 
@@ -90,16 +90,20 @@ def _write_corpus(path: Path, text: str, size: int) -> None:
 def _corpus_peaks(bench: Bench, size: int, folder: Path) -> tuple[dict[str, int], float]:
     _write_corpus(corpus := folder / "corpus.jsonl", Path(bench.data).read_text(), size)
     shards, started = folder / "shards", time.monotonic()
-    peaks = {"prepare": _peak_bytes(_start("-m", "hivetrain", "prepare", "--data", corpus, "--output_dir", shards))}
+    peaks = {
+        "prepare": peak_bytes(start_python("-m", "hivetrain", "prepare", "--data", corpus, "--output_dir", shards))
+    }
     speed = size / (time.monotonic() - started)
     corpus.unlink()
-    flags = [_config("tiny"), f"--data={shards}", "--max_steps=50", f"--output_dir={folder / 'run'}", _LOOPBACK]
-    coordinator = _start("-m", "hivetrain", "coordinator", *flags)
+    flags = [_config("tiny"), f"--data={shards}", "--max_steps=50", f"--output_dir={folder / 'run'}", LOOPBACK]
+    coordinator = start_python("-m", "hivetrain", "coordinator", *flags)
     assert coordinator.stdout is not None
     joining = re.findall(r"--initial_peers \S+", coordinator.stdout.readline())[0].split()
-    peaks["a trainer"] = _peak_bytes(_start("-m", "hivetrain", "trainer", *joining, "--output_dir", folder, _LOOPBACK))
-    peaks["the coordinator"] = _peak_bytes(coordinator)
-    peaks["reading every sample"] = _peak_bytes(_start("-c", _READ_EVERY_SAMPLE, shards, folder / "reader"))
+    peaks["a trainer"] = peak_bytes(
+        start_python("-m", "hivetrain", "trainer", *joining, "--output_dir", folder, LOOPBACK)
+    )
+    peaks["the coordinator"] = peak_bytes(coordinator)
+    peaks["reading every sample"] = peak_bytes(start_python("-c", _READ_EVERY_SAMPLE, shards, folder / "reader"))
     return peaks, speed
 
 

@@ -106,3 +106,13 @@ def test_every_message_on_the_troubleshooting_page_is_one_that_the_code_gives():
     messages = [message for row in rows for message in re.findall("`([^`]+)`", row)]
     assert len(messages) > 40
     assert [message for message in messages if message not in texts] == []
+
+
+@pytest.mark.timeout(300)
+def test_three_experts_rank_each_other(tmp_path):
+    flags = ["--max_steps=3", "--batch_size_per_step=2", "--eval_samples=2", "--device=cpu"]
+    command = [sys.executable, ROOT / "examples" / "three_experts.py", *flags]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stderr
+    assert "3 experts" in done.stdout and re.search(r"\nbert \w{4}( +0\.\d{3}){2}\n", done.stdout), done.stdout
+    assert len(list(tmp_path.glob("runs/*/*/best/model.safetensors"))) == 3

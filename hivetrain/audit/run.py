@@ -33,7 +33,7 @@ def run_audit(arguments: AuditArguments) -> None:
 class _Audit:
     def __init__(self, arguments: AuditArguments) -> None:
         self._folder = RunFolder(arguments.output_dir, run_id="")
-        run = stored_run(self._folder)
+        (run := stored_run(self._folder)).manifest.require_rounds()
         self._manifest, self._state = run.manifest, StateFolder(self._folder.state_dir, create=False)
         if arguments.founder not in (None, run.manifest.founder):
             raise AuditError(0, f"the run was founded by {run.manifest.founder}, not {arguments.founder}")

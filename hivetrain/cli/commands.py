@@ -23,6 +23,7 @@ from hivetrain.config.arguments import (
     ValidatorArguments,
 )
 from hivetrain.config.base import did_you_mean, quote, without_tokens
+from hivetrain.config.expert import ExpertArguments
 from hivetrain.config.loggers import LogFileSettings
 from hivetrain.config.organiser import (
     AuditArguments,
@@ -98,11 +99,12 @@ _COMMANDS: dict[str, _Command] = {
     "demo": (DemoArguments, _demo),
     "coordinator": (CoordinatorArguments, _coordinator),
     "trainer": (TrainerArguments, _trainer),
+    "expert": (ExpertArguments, _loaded_late("experts.run", "run_expert")),
     "plan": (PlanArguments, _loaded_late("advice.plan", "run_plan")),
     "doctor": (DoctorArguments, _loaded_late("advice.doctor", "run_doctor")),
     "prepare": (PrepareArguments, _prepare),
     "validator": (ValidatorArguments, _loaded_late("validator.run", "run_validator")),
-    "status": (StatusArguments, _loaded_late("coordinator.status_command", "run_status")),
+    "status": (StatusArguments, _loaded_late("cli.status", "run_status")),
     "set": (SetArguments, _loaded_late("coordinator.set_command", "run_set")),
     "invite": (InviteArguments, _loaded_late("coordinator.admission_commands", "run_invite")),
     "ban": (BanArguments, _loaded_late("coordinator.admission_commands", "run_ban")),

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TypeVar
 
-from hivetrain.config import advice, organiser, plan  # noqa: F401 - their variables are known to every command
+from hivetrain.config import advice, expert, organiser, plan  # noqa: F401 - their variables are known to every command
 from hivetrain.config.addresses import maddr_of_endpoint
 from hivetrain.config.arguments import (
     Arguments,

@@ -14,8 +14,11 @@ _AUDIENCES: dict[Reach, str] = {
 
 def join_line(address: str, manifest: Manifest | None = None) -> str:
     """The command comes last, so that it can be copied to the end of the line."""
-    join = join_command(address, manifest)
-    return f"{_AUDIENCES[join.reach]}: {join.command}"
+    return f"{audience(address)}: {join_command(address, manifest).command}"
+
+
+def audience(address: str) -> str:
+    return _AUDIENCES[_reach(address)]
 
 
 def join_command(address: str, manifest: Manifest | None = None) -> JoinCommand:

@@ -5,11 +5,14 @@ import logging
 from collections.abc import Callable
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from hivetrain.coordinator.step_metrics import StepMetrics
 from hivetrain.durable import replace_text
 from hivetrain.errors import CheckpointError
+
+if TYPE_CHECKING:
+    from _typeshed import DataclassInstance
 
 logger = logging.getLogger(__name__)
 
@@ -17,9 +20,9 @@ _SCORE_PREFIX = "eval_"
 
 
 class MetricsFile:
-    """Call one of the two `resume` methods before `append`: a kill may have left half a line.
+    """Call `resume`, `resume_at` or `keep_through` before `append`: a kill may have left half a line.
 
-    Either gives `on_resume` the lines that it leaves in the file.
+    Each gives `on_resume` the lines that it leaves in the file.
     """
 
     def __init__(self, path: Path, on_resume: Callable[[list[dict[str, Any]]], None] | None = None) -> None:
@@ -57,6 +60,11 @@ class MetricsFile:
         self._resume_with([lines[number] for number in range(1, step + 1) if number in lines])
         return added
 
+    def keep_through(self, step: int) -> None:
+        """For a process that has no log to mend the lines from."""
+        self.release({})
+        self._resume_with([line for number, line in sorted(self._read().items()) if number <= step])
+
     def _resume_with(self, lines: list[dict[str, Any]]) -> None:
         self._rewrite(lines)
         if self._on_resume is not None:
@@ -66,7 +74,7 @@ class MetricsFile:
         losses = {step: line.get(f"{_SCORE_PREFIX}loss") for step, line in self._read().items()}
         return {step: loss for step, loss in losses.items() if isinstance(loss, float)}
 
-    def append(self, metrics: StepMetrics, awaits_scores: bool = False) -> None:
+    def append(self, metrics: "DataclassInstance", awaits_scores: bool = False) -> None:
         """A line that awaits scores is held back, with those after it, until `release`."""
         if awaits_scores or self._held:
             self._held.append(asdict(metrics))

@@ -1,9 +1,7 @@
 """`--monitor_only`: reports a run that this process does not lead, from the DHT's records alone."""
 
-import contextlib
 import logging
 import time
-from collections.abc import Sequence
 
 from hivetrain.config.arguments import CoordinatorArguments
 from hivetrain.coordinator.aggregator import StepAggregator
@@ -11,11 +9,9 @@ from hivetrain.coordinator.folder import RunFolder
 from hivetrain.coordinator.reporter import Reporter
 from hivetrain.coordinator.step_metrics import StepMetrics
 from hivetrain.dashboard import Dashboard
-from hivetrain.errors import NetworkError, ProtocolError
-from hivetrain.protocol.messages import Amendment, Contact, GetRegister
 from hivetrain.signals import DeferredStop
+from hivetrain.swarm.enrolling import refresh_register
 from hivetrain.swarm.peer import Peer
-from hivetrain.swarm.requests import ask
 
 logger = logging.getLogger(__name__)
 
@@ -35,7 +31,8 @@ def monitor_run(arguments: CoordinatorArguments, folder: RunFolder, dashboard: D
             had_records = True
             try:
                 while arguments.max_steps is None or aggregator.last_step < arguments.max_steps:
-                    _refresh_register(peer)
+                    if peer.gate.is_closed:
+                        peer.runtime.run(refresh_register(peer.node, peer.gate, peer.run))
                     reading = board.read()
                     if had_records and not reading:
                         logger.info("No peer publishes metrics for this run now; if that lasts, check --run_id")
@@ -50,16 +47,3 @@ def monitor_run(arguments: CoordinatorArguments, folder: RunFolder, dashboard: D
 def _report(reporter: Reporter, steps: list[StepMetrics]) -> None:
     for metrics in steps:
         reporter.report(metrics)
-
-
-def _refresh_register(peer: Peer) -> None:
-    """Members are told of each change, and a monitor has to ask."""
-
-    async def refresh(leaders: Sequence[Contact]) -> None:
-        for leader in leaders:
-            with contextlib.suppress(NetworkError, ProtocolError):
-                async with ask(peer.node, leader, GetRegister()) as stream:
-                    return peer.gate.amend((await stream.expect(Amendment))[0].entries, overrule=True)
-
-    if peer.run is not None and peer.gate.is_closed:
-        peer.runtime.run(refresh([leader for leader in peer.run.leaders if peer.gate.admits(leader.peer)]))

@@ -11,7 +11,7 @@ from hivetrain.errors import ConfigError, NetworkError
 from hivetrain.network.identity import read_identity
 from hivetrain.network.stream import RefusedError
 from hivetrain.protocol.manifest import Manifest
-from hivetrain.protocol.messages import Amendment, Deputy, End, GetRegister, Introduce
+from hivetrain.protocol.messages import Amendment, Contact, Deputy, End, GetRegister, Introduce
 from hivetrain.protocol.register import Entries, Register
 from hivetrain.protocol.signing import Identity
 from hivetrain.protocol.wire import Message
@@ -93,10 +93,10 @@ def _require_founder(founder: Identity, manifest: Manifest) -> None:
         )
 
 
-def ask_leader(peer: Peer, request: Message, answer: type[M]) -> M:
+def ask_leader(peer: Peer, request: Message, answer: type[M], instead: Contact | None = None) -> M:
     async def exchange() -> M:
         assert peer.run is not None
-        async with ask(peer.node, peer.run.leaders[0], request) as stream:
+        async with ask(peer.node, instead or peer.run.leaders[0], request) as stream:
             return (await stream.expect(answer))[0]
 
     try:

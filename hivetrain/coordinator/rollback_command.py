@@ -22,6 +22,7 @@ _UNSEEN_ROLLBACKS = 1000
 
 def run_rollback(arguments: RollbackArguments) -> None:
     with open_office(arguments) as office:
+        office.run.manifest.require_rounds()
         if office.peer is None:
             return _roll_folder_back(office.folder, arguments.step)
         order_rollback(office.peer, office.founder, arguments.step)

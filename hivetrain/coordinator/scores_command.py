@@ -57,6 +57,7 @@ def _cells(row: Standing) -> list[str]:
 
 def _from_folder(folder: RunFolder) -> tuple[Run, AccountsAt, Entries]:
     run, state = stored_run(folder), StateFolder(folder.state_dir, create=False)
+    run.manifest.require_rounds()
     try:
         with state.log_path.open("rb") as file:
             origin, offset = read_origin(file)
@@ -76,5 +77,6 @@ def _from_leader(arguments: ScoresArguments, folder: RunFolder) -> tuple[Run, Ac
         if peer.find_run(enters=False).settings.admission != "open":
             introduce(peer, read_identity(arguments.identity_path or folder.identity_path))
         assert peer.run is not None
+        peer.run.manifest.require_rounds()
         totals, register = ask_leader(peer, GetAccounts(), AccountsAt), ask_leader(peer, GetRegister(), Amendment)
         return peer.run, totals, register.entries

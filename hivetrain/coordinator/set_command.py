@@ -21,6 +21,7 @@ logger = logging.getLogger(__name__)
 
 def run_set(arguments: SetArguments) -> None:
     with open_office(arguments) as office:
+        office.run.manifest.require_rounds()
         manifest, register = office.run.manifest, office.read_register()
         standing = register.order or Order(genesis=manifest.genesis, serial=0)
         order = standing.followed_by(arguments.changes(), time.time())

@@ -68,7 +68,7 @@ def _from_idx(data: str) -> tuple[Labelled, Labelled | None]:
             if (is_training, kind) not in found:
                 name = f"{'train' if is_training else 't10k'}-{kind}-idx{dimensions}-ubyte"
                 raise ConfigError(f"{quote(data)} has no {name}; give --data the folder of IDX files, or a Hub name")
-        images, labels = (_read_idx(found[is_training, kind]) for kind in ("images", "labels"))
+        images, labels = (read_idx(found[is_training, kind]) for kind in ("images", "labels"))
         if images.ndim < 3 or labels.shape != images.shape[:1]:
             raise ConfigError(
                 f"{quote(found[is_training, 'labels'])} does not have one label an image; fetch both again"
@@ -78,7 +78,7 @@ def _from_idx(data: str) -> tuple[Labelled, Labelled | None]:
     return read(True), read(False) if any(not is_training for is_training, _ in found) else None
 
 
-def _read_idx(path: Path) -> np.ndarray:
+def read_idx(path: Path) -> np.ndarray:
     try:
         with path.open("rb") as file, unpacked(file, str(path)) as stream:
             content = stream.read()
@@ -138,11 +138,14 @@ class Images:
         except (OSError, SafetensorError, KeyError, ValueError, TypeError) as error:
             raise ConfigError(f"the run's images cannot be read ({quote(str(error))}); tell its organiser") from None
 
-    def batch(self, peer_id: str, position: int, size: int) -> tuple[torch.Tensor, torch.Tensor]:
-        indices = range(position, position + size)
-        return _rows(
-            self._training, [draw(f"{self._seed}/{peer_id}/{i}") % len(self._training.labels) for i in indices]
-        )
+    def batch(
+        self, peer_id: str, position: int, size: int, among: int | None = None
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """`among` keeps to that many images, evenly spaced since files are often sorted by class."""
+        total = len(self._training.labels)
+        count = min(among or total, total)
+        draws = (draw(f"{self._seed}/{peer_id}/{index}") for index in range(position, position + size))
+        return _rows(self._training, [each % count * total // count for each in draws])
 
     def held_out(self, limit: int | None, size: int) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
         count = len(self._test.labels)

@@ -1,9 +1,10 @@
-"""A run's records in hivemind's DHT: the trainers' metrics, and where the founder is."""
+"""A run's records in hivemind's DHT: the trainers' metrics, where the founder is, and its experts."""
 
 import asyncio
 import contextlib
 import re
 from collections.abc import Awaitable, Callable
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 from cryptography.exceptions import UnsupportedAlgorithm
@@ -13,6 +14,7 @@ from hivemind.dht.crypto import RSASignatureValidator
 from hivemind.dht.node import DHTNode
 from hivemind.dht.schema import BytesWithPublicKey, SchemaValidator
 from hivemind.dht.validation import CompositeValidator
+from hivemind.moe.server.dht_handler import _declare_experts
 from hivemind.p2p import P2P, P2PContext, PeerID
 from hivemind.utils import get_dht_time
 from hivemind.utils.crypto import RSAPrivateKey
@@ -27,8 +29,11 @@ _OWNER = re.compile(RSASignatureValidator.PUBLIC_KEY_REGEX)
 
 if TYPE_CHECKING:
     Owner = bytes
+    _Announcement = bytes
 else:
     Owner = BytesWithPublicKey
+    # All of a key's values travel in one message, which a few large ones would overfill for everyone.
+    _Announcement = v1.conbytes(strict=True, max_length=10_000)
 
 
 class _Metrics(v1.BaseModel):
@@ -48,6 +53,7 @@ class _Schema(v1.BaseModel):
 
     metrics: dict[Owner, _Metrics]
     founders: dict[Owner, list[v1.StrictStr]]
+    experts: dict[Owner, _Announcement]
 
 
 class RunRecords:
@@ -95,6 +101,11 @@ class RunRecords:
 
     async def store(self, name: str, value: Any, lifetime: float) -> None:
         await self._dht.store(f"{self._run_id}_{name}", value, get_dht_time() + lifetime, subkey=self._owner)
+
+    async def declare_expert(self, uid: str, lifetime: float) -> None:
+        """So that hivemind's own `get_experts` finds it. Anyone can write such a record, so ours read another."""
+        dht = SimpleNamespace(num_workers=None, peer_id=self._node.p2p.peer_id)
+        await _declare_experts(dht, self._dht, [uid], get_dht_time() + lifetime)
 
     async def read(self, name: str) -> dict[str, Any]:
         """The live values, by the peer id of the key that signed each."""

@@ -10,9 +10,12 @@ from pydantic import Field
 
 from hivetrain.config.run import RunSettings
 from hivetrain.config.trust import COORDINATOR
-from hivetrain.errors import ProtocolError
+from hivetrain.errors import MismatchError, ProtocolError
 from hivetrain.protocol.steering import Order
 from hivetrain.protocol.wire import Count, PeerId, Record, printable
+
+# The one key in the job of a run whose peers have models of their own.
+EXPERTS_JOB = "experts"
 
 Scalar = bool | int | float | str | None
 Option = Scalar | tuple[Scalar, ...]
@@ -97,6 +100,14 @@ class Manifest(Record):
     revision: Count = 0
     # Whether the founder keeps the run on disk, and so may come back.
     durable: bool = False
+
+    @property
+    def is_of_experts(self) -> bool:
+        return EXPERTS_JOB in self.job
+
+    def require_rounds(self) -> None:
+        if self.is_of_experts:
+            raise MismatchError("this run is of experts, with no shared model or log; see `hivetrain expert --help`")
 
     @property
     def learning_rate(self) -> float | None:

@@ -5,7 +5,7 @@ import logging
 import time
 from typing import Any
 
-from hivetrain.errors import AdmissionError, MismatchError
+from hivetrain.errors import AdmissionError, MismatchError, NetworkError, ProtocolError
 from hivetrain.network.node import Node
 from hivetrain.network.stream import RefusedError, Stream
 from hivetrain.protocol.invitations import Token
@@ -61,6 +61,20 @@ async def _enrol(node: Node, token: Token, leader: Contact) -> Entries:
         if error.final:
             raise AdmissionError(str(error)) from None
         raise
+
+
+async def refresh_register(node: Node, gate: Gate, run: Run | None) -> None:
+    """Members are told of each change. A peer that is in no round has to ask."""
+    for leader in run.leaders if run else ():
+        if leader.peer == node.peer_id:
+            return gate.amend(gate.register.expiries(time.time()))
+        try:
+            if gate.admits(leader.peer):
+                async with ask(node, leader, GetRegister()) as stream:
+                    return gate.amend((await stream.expect(Amendment))[0].entries, overrule=True)
+        except (NetworkError, ProtocolError) as error:
+            if isinstance(error, RefusedError) and error.shuts_out and error.final:
+                raise AdmissionError(str(error)) from None
 
 
 class Registrar:

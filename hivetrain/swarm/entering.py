@@ -8,7 +8,6 @@ from typing import Any
 
 from hivetrain.config.run import RunSettings
 from hivetrain.errors import ConfigError, MismatchError
-from hivetrain.network.daemon import is_loopback
 from hivetrain.protocol.commit import Head, Term
 from hivetrain.protocol.ledger import Accounts
 from hivetrain.protocol.manifest import FileRef
@@ -17,17 +16,13 @@ from hivetrain.swarm.commit_log import CommitLog
 from hivetrain.swarm.context import RunContext
 from hivetrain.swarm.discovery import Run
 from hivetrain.swarm.folder import StateFolder
-from hivetrain.swarm.founding import draft_manifest, resume_manifest, with_defaults
+from hivetrain.swarm.founding import draft_manifest, resume_manifest, warn_if_open, with_defaults
 from hivetrain.swarm.participant import Participant
 from hivetrain.swarm.peer import Peer
 from hivetrain.swarm.replica import Replica
 from hivetrain.swarm.requests import Progress
 
 logger = logging.getLogger(__name__)
-
-_OPEN = (
-    "This run is open: anyone who has its address can join it and read its model and data. See the admission setting"
-)
 
 
 def found_run(
@@ -67,9 +62,7 @@ def found_run(
         replica.head = Head(step=0, hash=bytes.fromhex(manifest.genesis))
     participant = _participant(peer, run, replica, folder, accounts or {}, trains)
     participant.context.former = stored.manifest if stored else None
-    if settings.admission == "open":
-        is_local = all(map(is_loopback, peer.listen_maddrs))
-        logger.log(logging.INFO if is_local else logging.WARNING, _OPEN)
+    warn_if_open(settings, peer.listen_maddrs)
     is_new = stored is None and participant.context.log.head == replica.head
     return _started(participant, participant.found if is_new else participant.resume)
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from hivetrain.config.run import RunSettings
 from hivetrain.errors import MismatchError
+from hivetrain.network.daemon import is_loopback
 from hivetrain.protocol.manifest import FileRef, Manifest
 from hivetrain.swarm.replica import Replica
 
@@ -38,6 +39,15 @@ def with_defaults(settings: RunSettings, stored: RunSettings | None, trains: boo
     return settings.model_copy(update=changes)
 
 
+def warn_if_open(settings: RunSettings, listen_maddrs: list[str]) -> None:
+    if settings.admission == "open":
+        logger.log(
+            logging.INFO if all(map(is_loopback, listen_maddrs)) else logging.WARNING,
+            "This run is open: anyone who has its address can join it and read its model and data. "
+            "See the admission setting",
+        )
+
+
 def draft_manifest(
     founder: str, replica: Replica, settings: RunSettings, job: dict[str, Any], files: dict[str, FileRef], durable: bool
 ) -> Manifest:
@@ -64,19 +74,19 @@ def _differences(draft: Manifest, stored: Manifest) -> Iterator[str]:
     if draft.founder != stored.founder:
         yield f"this peer's identity is {draft.founder}, and the run was founded by {stored.founder}"
     for name in _FIXED_SETTINGS:
-        yield from _changes(name, getattr(draft.settings, name), getattr(stored.settings, name))
+        yield from changes_between(name, getattr(draft.settings, name), getattr(stored.settings, name))
     for name in sorted(draft.files.keys() | stored.files.keys()):
         if draft.files.get(name) != stored.files.get(name):
             yield f"the file {name} is not the one that the run began with"
-    yield from _changes("", draft.job, stored.job)
+    yield from changes_between("", draft.job, stored.job)
     if (difference := draft.blueprint.first_difference(stored.blueprint)) is not None:
         yield difference
 
 
-def _changes(path: str, now: Any, before: Any) -> Iterator[str]:
+def changes_between(path: str, now: Any, before: Any) -> Iterator[str]:
     if isinstance(now, dict) and isinstance(before, dict):
         # A key that only one side has comes from another release of hivetrain or transformers.
         for key in sorted(now.keys() & before.keys()):
-            yield from _changes(f"{path}.{key}".lstrip("."), now[key], before[key])
+            yield from changes_between(f"{path}.{key}".lstrip("."), now[key], before[key])
     elif now != before:
         yield f"{path} is {now!r} here and {before!r} in the run"

@@ -10,6 +10,7 @@ from hivetrain.errors import ProtocolError
 from hivetrain.network.stream import Stream
 from hivetrain.protocol import timing
 from hivetrain.protocol.messages import Deputy, Refusal
+from hivetrain.protocol.overview import GetOverview
 from hivetrain.protocol.register import Entries, Objection, Register
 from hivetrain.protocol.signing import Signed
 from hivetrain.swarm.discovery import Run
@@ -63,6 +64,21 @@ class Gate:
                         await self._changed.wait()
             objection = self.objection(peer)
         return objection and Refusal(reason=objection.reason[:2000], final=objection.is_bar, shuts_out=True)
+
+    def refusal_to_show(self, peer: str, request: GetOverview) -> Refusal | None:
+        if (objection := self.objection(peer)) is None or self._is_vouched_for(peer, request):
+            return None
+        return Refusal(reason=objection.reason[:2000], final=True, shuts_out=True)
+
+    def _is_vouched_for(self, peer: str, request: GetOverview) -> bool:
+        register, claim, voucher = self.register, request.claim, request.voucher
+        if claim is not None and claim.peer == peer and claim.key in register.invitations and claim.is_genuine:
+            guest = register.claims.get(claim.key)
+            return self.admits(guest.peer) if guest else register.why_barred(claim.key.hex()) is None
+        with contextlib.suppress(ProtocolError):
+            if voucher is not None and self.admits(voucher.signer.peer_id):
+                return voucher.signer.open(Deputy, voucher) == Deputy(genesis=register.genesis, peer=peer)
+        return False
 
     def amend(self, entries: Entries, overrule: bool = False) -> None:
         if news := self.register.merge(entries, overrule):

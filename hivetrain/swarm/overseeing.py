@@ -9,7 +9,6 @@ from hivetrain.protocol import timing
 from hivetrain.protocol.commit import Commit
 from hivetrain.protocol.leader import Leader
 from hivetrain.protocol.ledger import Account
-from hivetrain.protocol.messages import Deputy, Refusal
 from hivetrain.protocol.overview import MAX_LISTED_PEERS, GetOverview, Overview, PeerRole, PeerState, PeerView, Phase
 from hivetrain.protocol.pace import Pace
 from hivetrain.protocol.roster import Seat
@@ -37,23 +36,13 @@ class Overseeing:
 
     async def answer(self, stream: Stream, request: GetOverview) -> None:
         context = self._context
-        if not self._is_vouched_for(stream.peer, request) and (objection := context.peer.gate.objection(stream.peer)):
-            return stream.send(Refusal(reason=objection.reason[:2000], final=True, shuts_out=True))
+        if (refusal := context.peer.gate.refusal_to_show(stream.peer, request)) is not None:
+            return stream.send(refusal)
         if (now := context.runtime.now()) >= self._answer_expires:
             overview = self.overview()
             self._answer = encode_message(overview)
             self._answer_expires = now + _SECONDS_REUSED_A_PEER * len(overview.peers)
         stream.send(self._answer)
-
-    def _is_vouched_for(self, peer: str, request: GetOverview) -> bool:
-        gate, claim, voucher = self._context.peer.gate, request.claim, request.voucher
-        if claim is not None and claim.peer == peer and claim.key in gate.register.invitations and claim.is_genuine:
-            guest = gate.register.claims.get(claim.key)
-            return gate.admits(guest.peer) if guest else gate.register.why_barred(claim.key.hex()) is None
-        with contextlib.suppress(ProtocolError):
-            if voucher is not None and gate.admits(voucher.signer.peer_id):
-                return voucher.signer.open(Deputy, voucher) == Deputy(genesis=self._context.manifest.genesis, peer=peer)
-        return False
 
     def overview(self) -> Overview:
         context, leader, pace, last = self._context, self._leader, self._pace, self._last

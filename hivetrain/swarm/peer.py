@@ -10,7 +10,7 @@ from typing import Any, Self
 
 from hivetrain.config.peer import PeerSettings
 from hivetrain.config.run import RunSettings
-from hivetrain.errors import ConfigError, NetworkError, ProtocolError
+from hivetrain.errors import ConfigError, MismatchError, NetworkError, ProtocolError
 from hivetrain.network.dht import RunRecords
 from hivetrain.network.dial_back import Prober
 from hivetrain.network.node import Handler, Node, NotServedError, contacts_of
@@ -137,7 +137,9 @@ class Peer:
             self._noted, entered_through = noted, [contact.peer for contact in self._initial]
             self.runtime.disk.submit(self._book.write, self.run.manifest.genesis, entered_through, noted)
 
-    def find_run(self, run_id: str | None = None, seconds: float | None = None, enters: bool = True) -> Manifest:
+    def find_run(
+        self, run_id: str | None = None, seconds: float | None = None, enters: bool = True, as_expert: bool = False
+    ) -> Manifest:
         """Through the initial peers or, if they are gone, the peers that an earlier start met through them.
 
         Raises AdmissionError if it `enters`, and may not.
@@ -151,6 +153,11 @@ class Peer:
         seconds = seconds or self.settings.join_timeout
         run = self.runtime.run(first_to_answer(self._initial, attempt, seconds, spares))
         require_pinned(run.manifest, self.settings.founder, self._token)
+        # Before an invitation is used up on a run of the other kind.
+        if as_expert and not run.manifest.is_of_experts:
+            raise MismatchError("the run at that address averages one model; join it with `hivetrain trainer`")
+        if enters and not as_expert:
+            run.manifest.require_rounds()
         self.run, self.remembered = run, []
         self.runtime.run(enter(self.node, self.gate, run, self._token) if enters else look_in(self.gate, run))
         return run.manifest
@@ -172,7 +179,7 @@ class Peer:
             if run_id is None or contact not in self._initial:
                 raise
             founder = self.settings.founder
-            return await describe_through_dht(self.node, await self._open_records(run_id), contact, run_id, founder)
+            return await describe_through_dht(self.node, await self.open_records(run_id), contact, run_id, founder)
         if contact not in self._initial:
             if self._book is None or run.manifest.genesis != self._book.genesis:
                 raise NetworkError("that peer is in another run now")
@@ -220,7 +227,7 @@ class Peer:
         return self._board
 
     async def _open_metrics(self, run_id: str) -> MetricsBoard:
-        records = await self._open_records(run_id)
+        records = await self.open_records(run_id)
         if self._initial and (self.run is None or self.run.manifest.founder == self.peer_id):
             await first_to_answer(self._initial, records.meet, self.settings.join_timeout)
         board = MetricsBoard(self.runtime, records, self.gate.admits)
@@ -230,7 +237,7 @@ class Peer:
     def _as_founder(self) -> Contact | None:
         return self.node.contact if self.run is not None and self.run.leaders[0].peer == self.peer_id else None
 
-    async def _open_records(self, run_id: str) -> RunRecords:
+    async def open_records(self, run_id: str) -> RunRecords:
         if self._records is None:
             self._records = RunRecords(self.node, run_id, self.gate.admits)
         await self._records.started()

@@ -72,6 +72,10 @@ class ImageClassification(LoadedTask):
     def batch(self, peer_id: str, position: int, size: int) -> ImageBatch:
         return self._images.batch(peer_id, position, size)
 
+    def batch_among(self, count: int, peer_id: str, position: int, size: int) -> ImageBatch:
+        """From only that many of the images, which are the same for every peer."""
+        return self._images.batch(peer_id, position, size, count)
+
     def loss(self, model: nn.Module, batch: ImageBatch) -> Loss:
         means, count = _measure(model, batch)
         return means["loss"], count

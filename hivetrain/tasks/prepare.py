@@ -32,11 +32,21 @@ def prepare_job(settings: JobSettings, folder: Path, cache_bytes: float = 10e9) 
         fields = _prepare_text(settings, files)
     else:
         fields = (_prepare_images if settings.task == "image_classification" else _prepare_own)(settings, files)
-    job = Job(**{name: getattr(settings, name) for name in Recipe.model_fields}, version=JOB_VERSION, **fields)
-    return job.model_dump(mode="json"), files
+    return _job(settings, fields).model_dump(mode="json"), files
 
 
-def _prepare_text(settings: JobSettings, files: OwnFiles) -> dict[str, Any]:
+def job_without_data(settings: JobSettings, files: OwnFiles, images: dict[str, Any]) -> Job:
+    """Enough to build the model. `images` gives the `shape` and `classes` that the data would have."""
+    if settings.task in TEXT_CLASSES:
+        return _job(settings, _prepare_text(settings, files, with_data=False))
+    return _job(settings, {"model": _net_of(settings).model_dump() | images})
+
+
+def _job(settings: JobSettings, fields: dict[str, Any]) -> Job:
+    return Job(**{name: getattr(settings, name) for name in Recipe.model_fields}, version=JOB_VERSION, **fields)
+
+
+def _prepare_text(settings: JobSettings, files: OwnFiles, with_data: bool = True) -> dict[str, Any]:
     kind, prepared = TEXT_CLASSES[settings.task], open_prepared(settings.data)
     values, pretrained = find_model(settings, kind.head)
     tokenizer = _choose_tokenizer(settings, pretrained, prepared)
@@ -50,7 +60,8 @@ def _prepare_text(settings: JobSettings, files: OwnFiles) -> dict[str, Any]:
     model = resolve(values, kind.head)
     if tokenizer.description is not None:
         files.keep(TOKENIZER_FILE, tokenizer.description.encode(), ".json")
-    files.keep(INDEX_FILE, _index_of(settings, tokenizer, prepared, files).model_dump_json().encode(), ".json")
+    if with_data:
+        files.keep(INDEX_FILE, _index_of(settings, tokenizer, prepared, files).model_dump_json().encode(), ".json")
     return {
         "model": model,
         "pretrained": pretrained,
@@ -83,11 +94,14 @@ def _index_of(settings: JobSettings, tokenizer: TokenizerSpec, prepared: Prepare
     return shard_unless_done(local_sources(settings.data), settings, tokenizer, files.folder)
 
 
-def _prepare_images(settings: JobSettings, files: OwnFiles) -> dict[str, Any]:
+def _net_of(settings: JobSettings) -> NetSettings:
     if isinstance(settings.model, str) or settings.model_config_path:
         raise ConfigError("image_classification builds its own net; give model its hidden_sizes, or leave it out")
-    net = NetSettings.parse(settings.model or {}, {name: f"model: {quote(name)}" for name in settings.model or ()})
-    images = pack_images(settings)
+    return NetSettings.parse(settings.model or {}, {name: f"model: {quote(name)}" for name in settings.model or ()})
+
+
+def _prepare_images(settings: JobSettings, files: OwnFiles) -> dict[str, Any]:
+    net, images = _net_of(settings), pack_images(settings)
     files.keep(IMAGES_FILE, images.content, ".safetensors")
     return {"model": net.model_dump() | {"shape": images.shape, "classes": images.classes}}
 

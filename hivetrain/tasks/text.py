@@ -57,6 +57,11 @@ class TextTask(LoadedTask):
     def tokenizer(self) -> PreTrainedTokenizerFast:
         return self.complete(self._spec).open()
 
+    @property
+    def base_vocabulary(self) -> dict[str, int]:
+        """Without the tokens that the task adds."""
+        return self._spec.open().get_vocab()
+
     @functools.cached_property
     def _vocabulary_size(self) -> int:
         return 1 + max(self.tokenizer.get_vocab().values())
@@ -75,10 +80,10 @@ class TextTask(LoadedTask):
         )
 
     def open_data(self) -> None:
-        self._check_fit()
+        self.check_fit()
         self._corpus  # noqa: B018
 
-    def _check_fit(self) -> None:
+    def check_fit(self) -> None:
         config = self._config.get_text_config()
         vocab_size = getattr(config, "vocab_size", None)
         if isinstance(vocab_size, int) and vocab_size < self._vocabulary_size:

@@ -78,7 +78,7 @@ def test_a_bucket_that_cannot_be_written_is_an_error_at_the_start(store, monkeyp
 def test_a_missing_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "s3fs", None)
     monkeypatch.delitem(sys.modules["fsspec.registry"]._registry, "s3", raising=False)
-    with pytest.raises(ConfigError, match=r"hivetrain\[s3\]"):
+    with pytest.raises(ConfigError, match="pip install s3fs"):
         access(bucket="s3://hive")
 
 

@@ -4,17 +4,19 @@ import contextlib
 import json
 from typing import Any
 
+from hivetrain.cli.status_text import describe_run, describe_stock_run
 from hivetrain.config.organiser import StatusArguments
 from hivetrain.config.peer import PeerSettings
 from hivetrain.coordinator.aggregator import StepAggregator
 from hivetrain.coordinator.folder import RunFolder
-from hivetrain.coordinator.office import ANSWER_SECONDS, ask_leader, stored_run
-from hivetrain.coordinator.status_text import describe_run, describe_stock_run
+from hivetrain.coordinator.office import ANSWER_SECONDS, M, ask_leader, stored_run
 from hivetrain.coordinator.step_metrics import finite
 from hivetrain.errors import AdmissionError, ConfigError, NetworkError
+from hivetrain.experts.rankings import Announcements, describe_experts, open_announcements, standings
 from hivetrain.network.identity import read_identity
 from hivetrain.protocol.invitations import Token
-from hivetrain.protocol.messages import Deputy
+from hivetrain.protocol.manifest import Manifest
+from hivetrain.protocol.messages import Contact, Deputy
 from hivetrain.protocol.overview import GetOverview, Overview
 from hivetrain.swarm.peer import Peer
 
@@ -27,12 +29,17 @@ def run_status(arguments: StatusArguments) -> None:
         arguments = _of_the_folder(arguments)
     reach = arguments.model_dump(include={"initial_peers", "invite"})
     with Peer(PeerSettings(**reach, client_mode=True, join_timeout=ANSWER_SECONDS)) as peer:
-        if _finds_a_run(peer, arguments.run_id):
-            overview = _ask(peer, arguments)
-            fields, text = {"kind": "hivetrain", **overview.model_dump(mode="json")}, describe_run(overview)
-        else:
+        if (run := _find_run(peer, arguments.run_id)) is None:
             fields = _read_stock_run(peer, arguments.run_id)
             text = describe_stock_run(fields)
+        elif run.is_of_experts:
+            # Any of them knows the others, and their founder may be away.
+            signed = _ask(peer, arguments, Announcements, peer.known_peers()[0]).signed
+            experts, run_id = standings(open_announcements(signed, run.genesis)), run.settings.run_id
+            fields, text = {"kind": "experts", "run_id": run_id, "peers": experts}, describe_experts(run_id, experts)
+        else:
+            overview = _ask(peer, arguments, Overview)
+            fields, text = {"kind": "hivetrain", **overview.model_dump(mode="json")}, describe_run(overview)
     print(json.dumps({"version": JSON_VERSION} | fields, indent=2) if arguments.as_json else text)
 
 
@@ -48,23 +55,23 @@ def _of_the_folder(arguments: StatusArguments) -> StatusArguments:
     return arguments.model_copy(update={"initial_peers": addresses, "identity_path": key})
 
 
-def _finds_a_run(peer: Peer, run_id: str | None) -> bool:
+def _find_run(peer: Peer, run_id: str | None) -> Manifest | None:
     if peer.meets_a_run():
         peer.find_run(run_id, enters=False)
     elif run_id is not None:
         # The address may be a plain DHT node that knows the run's leader.
         with contextlib.suppress(NetworkError):
             peer.find_run(run_id, _LOOKUP_SECONDS, enters=False)
-    return peer.run is not None
+    return peer.run.manifest if peer.run else None
 
 
-def _ask(peer: Peer, arguments: StatusArguments) -> Overview:
+def _ask(peer: Peer, arguments: StatusArguments, answer: type[M], whom: Contact | None = None) -> M:
     assert peer.run is not None
     claim = arguments.invite and Token.read(arguments.invite.get_secret_value()).claim(peer.peer_id)
     deputy = Deputy(genesis=peer.run.manifest.genesis, peer=peer.peer_id)
     voucher = read_identity(arguments.identity_path).sign(deputy) if arguments.identity_path else None
     try:
-        return ask_leader(peer, GetOverview(claim=claim or None, voucher=voucher), Overview)
+        return ask_leader(peer, GetOverview(claim=claim or None, voucher=voucher), answer, whom)
     except ConfigError:
         if not peer.run.objection:
             raise

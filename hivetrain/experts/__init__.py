@@ -1,0 +1,1 @@
+"""Peers with models of their own, which serve them to each other and learn whom to ask."""

@@ -1,0 +1,138 @@
+"""One peer of a run of experts: it answers calls in the background, and steps when it is told to."""
+
+import asyncio
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from typing import Any
+
+import torch
+from transformers.utils.logging import disable_progress_bar
+
+from hivetrain.config.expert import ExpertArguments
+from hivetrain.config.output import OutputSettings
+from hivetrain.coordinator.folder import RunFolder
+from hivetrain.coordinator.publisher import Publisher
+from hivetrain.data.order import draw
+from hivetrain.devices import pick_device
+from hivetrain.errors import ProtocolError, SyncError
+from hivetrain.experts.board import Board
+from hivetrain.experts.caller import Caller
+from hivetrain.experts.entering import found, join, require_own_folder
+from hivetrain.experts.keeper import Keeper
+from hivetrain.experts.learner import Learner, Losses
+from hivetrain.experts.rankings import Announcement
+from hivetrain.experts.subject import charter_for, lesson_of, open_task
+from hivetrain.loggers import Loggers, Source
+from hivetrain.network.moe import Direction, ExpertService
+from hivetrain.swarm.peer import Peer
+
+_ADDRESSES_ANNOUNCED = 8
+
+
+@contextmanager
+def open_expert(arguments: ExpertArguments) -> Iterator["Expert"]:
+    with ExitStack() as stack:
+        yield Expert(arguments, stack)
+
+
+class Expert:
+    """All work on the model goes through the peer's `state` thread in turn, and none of it waits for the network.
+
+    So callers get the newest weights, and two experts that call each other never wait for each other.
+    """
+
+    def __init__(self, arguments: ExpertArguments, stack: ExitStack) -> None:
+        self._arguments, device = arguments, pick_device(arguments.device, "--device")
+        folder = stack.enter_context(RunFolder(arguments.output_dir, arguments.run_id))
+        require_own_folder(folder, arguments)
+        publisher = Publisher(OutputSettings(keep_checkpoints=arguments.keep_checkpoints), folder.checkpoints_dir)
+        self.peer = peer = stack.enter_context(Peer(folder.at_same_address(arguments.peer_settings())))
+        joined = join(peer, arguments, folder) if arguments.initial_peers else None
+        if arguments.serve_only:
+            peer.require_reach("an expert that only serves")
+        saved = publisher.store.newest()
+        task = open_task(arguments, folder.files_dir, saved.folder if saved else None, joined)
+        stack.callback(task.files.cache.close)
+        self.charter = charter = joined or charter_for(task, arguments)
+        charter.require_same_inputs(charter_for(task, arguments))
+        own_samples = arguments.batch_size_per_step * (1 + bool(arguments.labelled_samples))
+        charter.require_room_for(0 if arguments.serve_only else own_samples)
+        disable_progress_bar()
+        self.learner = Learner(task, arguments, charter, device, seed=draw(peer.peer_id) >> 1)
+        loggers = stack.enter_context(Loggers(arguments, Source(arguments.run_id, peer.peer_id, folder.path, "expert")))
+        self.keeper = Keeper(self.learner, arguments, folder, publisher, loggers)
+        if joined is None:
+            found(peer, arguments, folder, charter)
+        folder.remember(peer.listen_maddrs)
+        self._position = self.learner.step * arguments.batch_size_per_step
+        self._error: SyncError | None = None
+        self._is_leaving = False
+        self.caller = Caller(peer, charter, arguments.call_timeout, is_causal=arguments.task == "causal_lm")
+        service = ExpertService(peer.node, self.learner.trunk, charter.example(), self._compute, peer.gate.admits)
+        peer.runtime.run(service.start(charter.most_bytes))
+        self.board = stack.enter_context(closing(Board(peer, self._announcement)))
+
+    def _announcement(self) -> Announcement:
+        assert self.peer.run is not None
+        return Announcement(
+            genesis=self.peer.run.manifest.genesis,
+            name=self._arguments.name or "",
+            model=self.learner.task.job.model.get("model_type", "feed-forward")[:64],
+            addresses=self.peer.node.contact.addresses[:_ADDRESSES_ANNOUNCED],
+            is_causal=self._arguments.task == "causal_lm",
+            applies_gradients=self._arguments.applies_gradients,
+            step=self.learner.step,
+            ranking=self.keeper.ranking,
+        )
+
+    @property
+    def finished(self) -> bool:
+        arguments = self._arguments
+        takes_steps = arguments.applies_gradients or not arguments.serve_only
+        return takes_steps and arguments.max_steps is not None and self.learner.step >= arguments.max_steps
+
+    def check(self) -> None:
+        """Raises what has gone wrong in the background."""
+        self.board.check()
+        if self._error is not None:
+            raise self._error
+
+    async def _compute(self, direction: Direction, tensors: Sequence[torch.Tensor], compute: Callable[[], Any]) -> Any:
+        def answer() -> Any:
+            if self._is_leaving or self.finished:
+                raise ProtocolError("this expert is leaving")
+            result, losses = self.learner.answer(direction, tensors, compute)
+            if losses is not None:
+                self.keeper.record(losses)
+            return result
+
+        try:
+            result = await asyncio.wrap_future(self.peer.runtime.state.submit(self.keeper.guard, answer))
+        except SyncError as error:
+            self._error, result = error, None
+        if result is None:
+            raise ProtocolError("this expert has gone back to a checkpoint")
+        return result
+
+    def step(self) -> Losses | None:
+        """None if it had to go back to a checkpoint. It then meets other batches."""
+        arguments, learner, in_turn = self._arguments, self.learner, self.peer.runtime.change_state
+        lesson = lesson_of(learner.task, self.peer.peer_id, self._position, arguments.labelled_samples)
+        self._position += arguments.batch_size_per_step
+        usable = self.caller.usable(announced := self.board.others)
+        chosen = in_turn(lambda: learner.router.choose(lesson.inputs, usable, arguments.top_k))
+        answers = self.caller.forward([usable[peer] for peer in chosen], lesson.inputs)
+
+        def learn() -> Losses:
+            self.keeper.record(losses := learner.learn(lesson, answers))
+            return losses
+
+        if (losses := in_turn(functools.partial(self.keeper.guard, learn))) is not None:
+            wanted = {peer: each.grad for peer, each in answers.items() if announced[peer].applies_gradients}
+            self.caller.backward([(usable[p], grad) for p, grad in wanted.items() if grad is not None], lesson.inputs)
+        return losses
+
+    def save_and_stop_serving(self) -> None:
+        self._is_leaving = True
+        self.peer.runtime.change_state(functools.partial(self.keeper.guard, self.keeper.save))
