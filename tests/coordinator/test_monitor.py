@@ -38,7 +38,7 @@ class StockTrainer:
         return json.loads(self.read("published"))
 
 
-def test_reports_each_step_of_a_stock_run(tmp_path):
+def test_reports_each_step_of_a_stock_run(tmp_path, warm):
     with StockTrainer() as trainer:
         flags = [f"--initial_peers={trainer.read('address')}", f"--output_dir={tmp_path}", LOOPBACK]
         flags += ["--experiment_prefix=stock", "--refresh_period=0.1", "--max_steps=3"]
@@ -50,6 +50,8 @@ def test_reports_each_step_of_a_stock_run(tmp_path):
                 monitor.expect(f"step {step}, loss")
             assert monitor.wait() == 0
             assert not monitor.survivors()
+        with warm("status", flags[0], "--run_id=stock") as status:
+            assert status.wait() == 0 and "stock, a stock hivemind run: step 3, loss" in status.output
 
     assert [json.loads(line) for line in (tmp_path / "metrics.jsonl").read_text().splitlines()] == [
         {
