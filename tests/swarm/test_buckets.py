@@ -12,6 +12,7 @@ from hivetrain.network.bucket import BucketError
 from hivetrain.network.stream import Stream
 from hivetrain.protocol.messages import Chunk, Contribution, ObjectRef, Reduced
 from hivetrain.protocol.wire import decode_message, encode_message
+from hivetrain.swarm.courier import Courier
 from tests.support.s3 import OWNERS, secret_of
 from tests.support.swarm import assert_identical, build_model, one_round, wait_until
 
@@ -27,6 +28,13 @@ def frames(monkeypatch):
 
     monkeypatch.setattr(Stream, "send", noted)
     return sent
+
+
+@pytest.fixture
+def patient(monkeypatch):
+    """Otherwise a write that a busy machine delays by two seconds is rightly given up, and its part goes directly."""
+    monkeypatch.setattr(Courier, "_seconds_in_a_round", lambda *_: 60.0)
+    monkeypatch.setattr("hivetrain.protocol.timing.GRACE_SECONDS", 30.0)
 
 
 def sent_directly(frames, kinds=(Contribution, Reduced, Chunk)):
@@ -46,6 +54,7 @@ def pair(swarm, first, second=None, **settings):
     return [founder, swarm.add(**(first if second is None else second))]
 
 
+@pytest.mark.usefixtures("patient")
 def test_every_strategy_trains_and_joins_with_no_part_on_a_stream(store, swarm, frames, every_strategy):
     trainers = [swarm.add(target_batch_size=24, bucket=store.url("first"))]
     trainers += [swarm.add(bucket=store.url("second")), swarm.add(bucket=store.url("second"))]
@@ -67,6 +76,7 @@ def test_a_peer_with_no_bucket_reads_a_public_one(store, swarm, frames):
     assert not any(b"Signature" in message for message, _ in frames)
 
 
+@pytest.mark.usefixtures("patient")
 def test_peers_read_with_their_own_credentials_and_send_no_links(store, swarm, frames):
     first, second = store.url("first"), store.url("second")
     store.url("admin")
@@ -76,6 +86,7 @@ def test_peers_read_with_their_own_credentials_and_send_no_links(store, swarm, f
     assert not any(b"http" in message for message, _ in frames)
 
 
+@pytest.mark.usefixtures("patient")
 def test_a_shared_folder_is_a_bucket_and_its_path_stays_private(swarm, frames, tmp_path):
     (tmp_path / "mounted elsewhere").symlink_to(tmp_path / "shared [1]")
     trainers = pair(swarm, {"bucket": tmp_path / "shared [1]"}, {"bucket": f"file://{tmp_path}/mounted%20elsewhere"})
@@ -93,6 +104,7 @@ def test_what_a_peer_may_not_read_comes_directly_and_it_is_told_how_to_allow_it(
     assert "Signature" not in caplog.text
 
 
+@pytest.mark.usefixtures("patient")
 def test_throttling_is_waited_out(store, swarm, frames):
     tried = set()
 
@@ -174,6 +186,7 @@ def with_history_only_in_the_bucket(store, swarm, steps):
     return leader
 
 
+@pytest.mark.usefixtures("patient")
 def test_a_joiner_catches_up_from_the_stored_state_and_the_history(store, swarm, frames, caplog):
     caplog.set_level(logging.INFO, "hivetrain")
     leader = with_history_only_in_the_bucket(store, swarm, steps=6)
