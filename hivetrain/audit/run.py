@@ -80,7 +80,7 @@ class _Audit:
     def _start(self, log: LogAudit) -> None:
         if log.head.step:
             for step in (step for step in sorted(self._checkpoints) if step < log.head.step):
-                _open(self._checkpoints[step], step)
+                open_as_written(self._checkpoints[step], step)
             self._meet_checkpoint(log, rollbacks=None)
         elif self._replaying is not None and self._state.has_update(1):
             try:
@@ -104,7 +104,7 @@ class _Audit:
         """`rollbacks` is None at the start of the log, whose checkpoint may be an earlier run's."""
         if (path := self._checkpoints.get(step := log.head.step)) is None:
             return
-        checkpoint = _open(path, step)
+        checkpoint = open_as_written(path, step)
         progress = checkpoint.progress
         own = lineage_of(self._manifest), self._manifest.settings.run_id, rollbacks
         is_foreign = rollbacks is not None and (progress.lineage, progress.run_id, progress.rollbacks) != own
@@ -187,7 +187,7 @@ def _check_data(folder: Path) -> None:
             raise AuditError(0, f"{path} does not match the hash in its name")
 
 
-def _open(path: Path, step: int) -> Checkpoint:
+def open_as_written(path: Path, step: int) -> Checkpoint:
     try:
         checkpoint = open_checkpoint(path)
     except CheckpointError as error:
@@ -196,6 +196,8 @@ def _open(path: Path, step: int) -> Checkpoint:
     if extra := found - set(checkpoint.file_names):
         raise AuditError(step, f"{path} holds {quote(min(extra))}, which its header does not list")
     # Nothing signs the header, so a byte that changes no value would otherwise pass.
-    if (path / HEADER_FILE).read_text(encoding="utf-8") != checkpoint.header.model_dump_json(indent=2) + "\n":
+    header = checkpoint.header
+    is_as_laid_out = (path / HEADER_FILE).read_bytes() == f"{header.model_dump_json(indent=2)}\n".encode()
+    if not is_as_laid_out or header.progress_checksum not in ("", header.progress.checksum):
         raise AuditError(step, f"{path / HEADER_FILE} is not as it was written")
     return checkpoint

@@ -44,7 +44,7 @@ def write_contents(
 
     paths = sorted(folder.rglob("*"))
     files = {path.relative_to(folder).as_posix(): digest_file(path) for path in paths if path.is_file()}
-    header = Header(format_version=FORMAT_VERSION, progress=progress, files=files)
+    header = Header(format_version=FORMAT_VERSION, progress=progress, progress_checksum=progress.checksum, files=files)
     (folder / HEADER_FILE).write_text(header.model_dump_json(indent=2) + "\n", encoding="utf-8")
     for path in [*paths, folder / HEADER_FILE, folder]:
         sync(path)

@@ -5,14 +5,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
 
-from pydantic import BaseModel, ConfigDict, Field, StringConstraints
+from pydantic import BaseModel, ConfigDict, Field, PositiveInt, StringConstraints
 
 from hivetrain.errors import CheckpointError
 from hivetrain.hashing import hash_files
 from hivetrain.protocol.commit import Head
 from hivetrain.protocol.ledger import Account, Accounts
 from hivetrain.protocol.verdicts import TrackRecord
-from hivetrain.protocol.wire import IfAny, Name
+from hivetrain.protocol.wire import IfAny, Name, digest
 
 FORMAT_VERSION = 1
 HEADER_FILE = "checkpoint.json"
@@ -60,12 +60,17 @@ class Progress(BaseModel):
             for peer, samples in self.contributors.items()
         }
 
+    @property
+    def checksum(self) -> str:
+        return digest(self.model_dump_json().encode()).hex()
+
 
 class Header(BaseModel):
     model_config = ConfigDict(frozen=True)
 
-    format_version: int
+    format_version: PositiveInt
     progress: Progress
+    progress_checksum: Annotated[str, IfAny] = ""  # for the audit: the log cannot vouch for every name and position
     files: dict[FileName, FileDigest] = Field(min_length=1)
 
 

@@ -9,8 +9,8 @@ from safetensors.torch import load_file, save_file
 
 import hivetrain
 from hivetrain.audit.log import AuditError, LogAudit
-from hivetrain.audit.run import run_audit
-from hivetrain.checkpoints.header import digest_file
+from hivetrain.audit.run import open_as_written, run_audit
+from hivetrain.checkpoints.header import Progress, digest_file
 from hivetrain.config.organiser import AuditArguments
 from hivetrain.network.identity import read_identity
 from hivetrain.protocol.commit import Entry, Head
@@ -52,8 +52,9 @@ def flip(path, offset, bits=1):
 
 def test_a_sound_run_passes_and_any_change_to_it_fails(folder, audit, tmp_path):
     """In one test, since the run is most of its time."""
-    changes = any_byte_of_the_log, any_other_file, a_log_with_a_new_start, a_checkpoint_made_to_fit, a_lying_leader
-    for check in (a_sound_run_passes, *changes):
+    accidents = any_byte_of_the_log, any_byte_of_a_header, any_other_file
+    forgeries = a_log_with_a_new_start, a_checkpoint_made_to_fit, a_lying_leader
+    for check in (a_sound_run_passes, *accidents, *forgeries):
         check(shutil.copytree(folder, tmp_path / check.__name__, symlinks=True), audit)
 
 
@@ -90,6 +91,24 @@ def any_byte_of_the_log(folder, audit):
         audit(folder)
 
 
+def any_byte_of_a_header(folder, audit):
+    path = folder / "checkpoints" / "step-8" / "checkpoint.json"
+    for offset in range(path.stat().st_size):
+        flip(path, offset)
+        with pytest.raises(AuditError, match="failed at step 8:"):
+            open_as_written(path.parent, 8)
+        flip(path, offset)
+    header = json.loads(path.read_text())
+    # The log allows this, since a rollback takes no position back.
+    header["progress"]["positions"] = {peer: at + 1 for peer, at in header["progress"]["positions"].items()}
+    path.write_text(json.dumps(header, indent=2) + "\n")
+    with pytest.raises(AuditError, match=r"step 8: .* not as it was written"):
+        audit(folder)
+    del header["progress_checksum"]
+    path.write_text(json.dumps(header, indent=2) + "\n")
+    assert "passed, up to step 24" in audit(folder)
+
+
 def any_other_file(folder, audit):
     files = {"state/updates/13.bin": 13} | {f"checkpoints/step-8/{p.name}": 8 for p in folder.glob("*/step-8/*")}
     files |= {f"files/{path.name}": 0 for pattern in ("*.shard", "index-*") for path in folder.glob(f"files/{pattern}")}
@@ -120,6 +139,7 @@ def a_log_with_a_new_start(folder, audit):
 def rewrite_header(checkpoint, change):
     header = json.loads((checkpoint / "checkpoint.json").read_text())
     change(header)
+    header["progress_checksum"] = Progress(**header["progress"]).checksum
     (checkpoint / "checkpoint.json").write_text(json.dumps(header, indent=2) + "\n")
 
 
