@@ -4,6 +4,7 @@ A payload is one fp32 scale for each block, then one code for each value, little
 A value is its code times its block's scale: one exact conversion and one multiply, so every device gets the same bits.
 """
 
+import itertools
 import math
 from abc import abstractmethod
 from collections.abc import Iterator
@@ -50,6 +51,16 @@ class BlockwiseCodec(DenseCodec):
     def _decode(self, encoded: torch.Tensor, out: torch.Tensor) -> None:
         for blocks, (scales, codes) in zip(self._rows(out), self._slices(encoded, out.numel()), strict=True):
             blocks.copy_(codes).mul_(scales)
+
+    def _side_by_side(self, inputs: list[torch.Tensor], count: int, columns: int) -> Iterator[torch.Tensor]:
+        all_scales, all_codes = zip(*(self._sections(encoded, count) for encoded in inputs), strict=True)
+        scales, width = torch.stack(all_scales).unsqueeze(2), self._block_values
+        whole = count - count % width
+        edges = sorted({*range(0, whole, max(1, columns // width) * width), whole, count})
+        for start, stop in itertools.pairwise(edges):
+            rows = torch.stack([codes[start:stop] for codes in all_codes]).float()
+            rows.view(len(inputs), -1, min(width, stop - start)).mul_(scales[:, start // width : -(-stop // width)])
+            yield rows
 
     def _norm(self, encoded: torch.Tensor, count: int) -> float:
         norms = (

@@ -1,6 +1,7 @@
 """The `none` and `bf16` codecs. A payload is the values themselves, little-endian."""
 
 import math
+from collections.abc import Iterator
 
 import torch
 
@@ -30,6 +31,10 @@ class CastCodec(DenseCodec):
 
     def _decode(self, encoded: torch.Tensor, out: torch.Tensor) -> None:
         out.copy_(encoded.view(self._dtype))
+
+    def _side_by_side(self, inputs: list[torch.Tensor], count: int, columns: int) -> Iterator[torch.Tensor]:
+        sliced = (encoded.view(self._dtype).split(columns) for encoded in inputs)
+        return (torch.stack(slices).float() for slices in zip(*sliced, strict=True))
 
     def _norm(self, encoded: torch.Tensor, count: int) -> float:
         slices = encoded.view(self._dtype).split(SLICE_VALUES)

@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 
@@ -42,6 +42,13 @@ class Codec(ABC):
     @abstractmethod
     def decode(self, payload: memoryview, out: torch.Tensor) -> None:
         """Fill 1-D fp32 `out`, with the same bits on every device."""
+
+    def side_by_side(self, payloads: Sequence[memoryview], count: int) -> Iterator[torch.Tensor]:
+        """Checked payloads' values on the CPU, a row each, in runs of columns. The caller may overwrite them."""
+        rows = torch.empty(len(payloads), count, dtype=torch.float32, device="cpu")
+        for payload, row in zip(payloads, rows, strict=True):
+            self.decode(payload, row)
+        yield rows
 
     @abstractmethod
     def norm(self, payload: memoryview, count: int) -> float:

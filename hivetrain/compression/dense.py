@@ -1,12 +1,12 @@
 """The base of the codecs that send every value, and whose payloads therefore have a fixed size."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 
 from hivetrain.compression.codec import Codec, out_of_range
-from hivetrain.compression.memory import allocate, to_device, to_host
+from hivetrain.compression.memory import SLICE_VALUES, allocate, to_device, to_host
 from hivetrain.errors import ProtocolError
 
 
@@ -28,6 +28,10 @@ class DenseCodec(Codec):
     @torch.inference_mode()
     def decode(self, payload: memoryview, out: torch.Tensor) -> None:
         self._decode(to_device(payload, out.device), out)
+
+    def side_by_side(self, payloads: Sequence[memoryview], count: int) -> Iterator[torch.Tensor]:
+        inputs = [to_device(payload, "cpu") for payload in payloads]
+        return self._side_by_side(inputs, count, columns=SLICE_VALUES // len(inputs))
 
     @torch.inference_mode()
     def norm(self, payload: memoryview, count: int) -> float:
@@ -51,6 +55,9 @@ class DenseCodec(Codec):
 
     @abstractmethod
     def _decode(self, encoded: torch.Tensor, out: torch.Tensor) -> None: ...
+
+    @abstractmethod
+    def _side_by_side(self, inputs: list[torch.Tensor], count: int, columns: int) -> Iterator[torch.Tensor]: ...
 
     @abstractmethod
     def _norm(self, encoded: torch.Tensor, count: int) -> float: ...

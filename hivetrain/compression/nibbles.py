@@ -1,5 +1,7 @@
 """The `int4` codec: `int8`'s form with codes from -7 to 7, packed two to a byte, the first in the low half."""
 
+from collections.abc import Iterator
+
 import torch
 
 from hivetrain.compression.blockwise import Int8Codec
@@ -27,6 +29,9 @@ class Int4Codec(DenseCodec):
 
     def _decode(self, encoded: torch.Tensor, out: torch.Tensor) -> None:
         self._wide._decode(self._unpacked(encoded, out.numel()), out)
+
+    def _side_by_side(self, inputs: list[torch.Tensor], count: int, columns: int) -> Iterator[torch.Tensor]:
+        return self._wide._side_by_side([self._unpacked(encoded, count) for encoded in inputs], count, columns)
 
     def _norm(self, encoded: torch.Tensor, count: int) -> float:
         return self._wide._norm(self._unpacked(encoded, count), count)

@@ -83,13 +83,13 @@ def _inner_products(
     codec: Codec, payloads: Sequence[memoryview], scales: Sequence[float], norms: Sequence[float], count: int
 ) -> np.ndarray:
     """Of the scaled inputs, in units of the median norm."""
-    rows = torch.empty(len(payloads), count, dtype=torch.float32, device="cpu")
-    for payload, row in zip(payloads, rows, strict=True):
-        codec.decode(payload, row)
     # Each is brought near 1 first, so that fp32 neither overflows nor flushes a small gradient to zero.
-    rows /= torch.tensor(norms, dtype=torch.float32, device="cpu").clamp_(min=1e-30)[:, None]
+    units = torch.tensor(norms, dtype=torch.float32, device="cpu").clamp_(min=1e-30)[:, None]
+    cosines = units.new_zeros(len(norms), len(norms))
+    for rows in codec.side_by_side(payloads, count):
+        cosines.addmm_(rows.div_(units), rows.T)
     sizes = np.array(norms) * np.array(scales) / statistics.median_low(filter(None, norms))
-    return np.asarray((rows @ rows.T).double().numpy() * np.outer(sizes, sizes))
+    return np.asarray(cosines.double().numpy() * np.outer(sizes, sizes))
 
 
 def _centered_scales(products: np.ndarray, fractions: np.ndarray, leeway: np.ndarray) -> tuple[list[float], set[int]]:

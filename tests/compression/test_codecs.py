@@ -230,6 +230,19 @@ def test_the_callers_torch_modes_change_nothing(name):
     assert mean == codec.mean([payload, payload], [1, 3], 1000)
 
 
+@every_codec
+@pytest.mark.parametrize("count", [1, 128, 2049, 2**18, 2**19 + 77])
+def test_payloads_side_by_side_are_their_decoded_values_a_few_at_a_time(name, count):
+    codec = get_codec(name)
+    payloads = [codec.encode(normal(count, seed)) for seed in range(3)]
+    runs = []
+    for rows in codec.side_by_side(payloads, count):
+        runs.append(rows.clone())
+        rows.zero_()
+    assert torch.equal(torch.cat(runs, dim=1), torch.stack([decoded(codec, each, count) for each in payloads]))
+    assert max(rows.numel() for rows in runs) <= 2**19
+
+
 def test_other_cpu_kernels_decode_the_same_bits(tmp_path):
     script = """
 import pathlib, sys, torch
