@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import gc
+import importlib
 import itertools
 import os
 import secrets
@@ -68,6 +69,11 @@ def pytest_collection_modifyitems(config, items):
             spare += [item for row in grid.values() for item in row if item not in kept]
     config.hook.pytest_deselected(items=spare)
     items[:] = [item for item in items if item not in spare]
+
+
+def pytest_collection_finish():
+    # hivemind warns as it loads, which would fail a first test that turns warnings into errors.
+    importlib.import_module("hivetrain.network")
 
 
 def pytest_configure(config):
