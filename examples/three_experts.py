@@ -27,7 +27,8 @@ with contextlib.ExitStack() as stack:
     if founder.stdout is None or not (line := founder.stdout.readline()):
         sys.exit(founder.wait())
     address = f"--initial_peers={line.split()[-1]}"
-    for other in [start(name, address, "--min_experts=2") for name in ("bert", "xlm")]:
+    # Each waits for the founder alone: the other might have finished and left before it is seen.
+    for other in [start(name, address, "--min_experts=1") for name in ("bert", "xlm")]:
         if other.wait():
             sys.exit(other.returncode)
     subprocess.run([*HIVETRAIN, "status", address], check=True)

@@ -39,7 +39,9 @@ class ExpertArguments(Arguments, LogFileSettings, LoggerSettings, PeerSettings, 
     )
     top_k: int = Field(default=4, ge=2, le=64, description="How many peers the gate asks about each batch.")
     call_timeout: float = Field(default=10.0, gt=0, le=3600, description="Seconds after which a peer is left out.")
-    min_experts: int = Field(default=0, ge=0, description="Other experts to wait for, before the first step.")
+    min_experts: int = Field(
+        default=0, ge=0, description="Other experts that must be serving at once, before the first step."
+    )
     distillation_weight: float = Field(default=1.0, ge=0, description="How strongly the model imitates the mixture.")
     labelled_samples: int | None = Field(
         default=None, gt=0, description="Images: use only this many labels, and the other images for distillation."
