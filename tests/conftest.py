@@ -1,15 +1,12 @@
 """Keeps every test, and every process that it starts, off the network and on one thread."""
 
 import contextlib
-import functools
 import gc
 import importlib
-import itertools
 import os
 import secrets
 import signal
 import socket
-import types
 import zlib
 
 import pytest
@@ -101,15 +98,10 @@ def state_home(tmp_path_factory):
 
 @pytest.fixture(scope="session", autouse=True)
 def reused_keys():
-    """Making a key costs as much as a few rounds, so peers in this process take 64 in turn, which no test exceeds."""
-    from hivetrain.network import identity
+    from tests.support.keys import next_key, rsa_that_makes
 
-    generate = functools.partial(identity.rsa.generate_private_key, public_exponent=65537, key_size=2048)
-    key, turns = functools.cache(lambda _: generate()), itertools.count()
     with pytest.MonkeyPatch.context() as patch:
-        stand_in = types.SimpleNamespace(**vars(identity.rsa))
-        stand_in.generate_private_key = lambda **_: key(next(turns) % 64)
-        patch.setattr(identity, "rsa", stand_in)
+        patch.setattr("hivetrain.network.identity.rsa", rsa_that_makes(next_key))
         yield
 
 

@@ -6,7 +6,6 @@ import json
 import os
 import re
 import shlex
-import socket
 import subprocess
 import sys
 
@@ -17,6 +16,7 @@ import yaml
 from hivetrain.cli.commands import _COMMANDS
 from hivetrain.config.sources import parse_arguments
 from tests.support.jobs import SMALL_LLAMA
+from tests.support.ports import free_port
 from tests.support.swarm import ROOT, wait_until
 
 SERVICES = yaml.safe_load((ROOT / "compose.yaml").read_text())["services"]
@@ -109,18 +109,13 @@ def test_a_stop_reaches_the_command_and_is_final(supervise, tmp_path):
     assert process.wait() == 1 and not process.log.read_text()
 
 
-def free_ports(count):
-    with contextlib.ExitStack() as stack:
-        return [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
-
-
 @pytest.mark.timeout(300)
 def test_composes_trainer_finds_its_coordinator_and_the_notebook_joins_them(supervise, organiser, tmp_path):
     """The supervisors run stand-ins, and what those are asked to run is started warm, which is far cheaper."""
     import nbclient
     import nbformat
 
-    run_port, dashboard_port = map(str, free_ports(2))
+    run_port, dashboard_port = str(free_port()), str(free_port())
     moves = {
         "${CONFIG:-tiny.yaml}": "job.yaml",
         "/meeting/": f"{tmp_path}/",

@@ -5,6 +5,7 @@ import json
 import math
 import os
 import re
+import signal
 import subprocess
 import sys
 
@@ -48,7 +49,7 @@ def test_joining_a_run_changes_at_most_five_lines(name):
 
 
 @pytest.fixture
-def start(tmp_path):
+def start(warm, tmp_path):
     with contextlib.ExitStack() as stack:
 
         def start_example(name, **settings):
@@ -56,22 +57,18 @@ def start(tmp_path):
                 f"HIVETRAIN_{key.upper()}": value for key, value in {"host_maddrs": LOOPBACK[0], **settings}.items()
             }
             (folder := tmp_path / str(len(list(tmp_path.iterdir())))).mkdir()
-            options = {"cwd": folder, "env": os.environ | variables, "stdout": subprocess.PIPE, "text": True}
-            process = stack.enter_context(subprocess.Popen([sys.executable, EXAMPLES / name], **options))
-            stack.callback(process.kill)
-            return process
+            return stack.enter_context(warm(EXAMPLES / name, cwd=folder, environment=variables))
 
         yield start_example
 
 
-def address_from(process):
-    return next(line for line in process.stdout if "HIVETRAIN_INITIAL_PEERS=" in line).split("=")[-1].strip()
+def address_from(example):
+    return example.expect(r"HIVETRAIN_INITIAL_PEERS=(\S+)\s")[1]
 
 
-def chance_from(process):
-    output = process.stdout.read()
-    assert process.wait() == 0
-    return float(output.split()[-1])
+def chance_from(example):
+    assert example.wait(200) == 0
+    return float(example.expect(r"The chance that .*: ([\d.]+)\n")[1])
 
 
 @pytest.mark.timeout(300)
@@ -112,7 +109,14 @@ def test_every_message_on_the_troubleshooting_page_is_one_that_the_code_gives():
 def test_three_experts_rank_each_other(tmp_path):
     flags = ["--max_steps=3", "--batch_size_per_step=2", "--eval_samples=2", "--device=cpu"]
     command = [sys.executable, ROOT / "examples" / "three_experts.py", *flags]
-    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
-    assert done.returncode == 0, done.stderr
-    assert "3 experts" in done.stdout and re.search(r"\nbert \w{4}( +0\.\d{3}){2}\n", done.stdout), done.stdout
+    options = {"cwd": tmp_path, "stdout": subprocess.PIPE, "text": True, "start_new_session": True}
+    with subprocess.Popen(command, **options) as example:
+        try:
+            table = example.communicate()[0]
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(example.pid, signal.SIGKILL)
+    assert example.returncode == 0
+    # In three steps, either may be gone before the other has met it.
+    assert re.search(r"\n(bert|xlm) \w{4}( +[01]\.\d{3}){1,2} *\n", table) and " gpt2 " in table, table
     assert len(list(tmp_path.glob("runs/*/*/best/model.safetensors"))) == 3

@@ -4,10 +4,12 @@ import asyncio
 import gc
 import importlib
 import os
+import runpy
 import sys
 import time
 
 from tests.support.fake_hub import TOKEN, client_constants
+from tests.support.keys import rsa_that_starts_with
 
 _true_time = time.time
 _clock_offset = 0.0
@@ -17,7 +19,7 @@ time.time = lambda: _true_time() + _clock_offset
 os.environ.setdefault("HIVEMIND_LOGLEVEL", "WARNING")
 for name in ("hivetrain.cli", "hivetrain.coordinator.lead", "hivetrain.trainer.run", "hivetrain.baseline"):
     importlib.import_module(name)
-for name in ("transformers.models.llama.modeling_llama", "torch._dynamo", "tests.support.remote_peer"):
+for name in ("transformers.models.llama.modeling_llama", "torch._dynamo", "netaddr", "tests.support.remote_peer"):
     importlib.import_module(name)
 # Or the dashboard would load the web framework in each child that is visited.
 for name in ("hivetrain.dashboard.app", "hivetrain.dashboard.connections"):
@@ -38,6 +40,7 @@ def _once_the_leader_is_lost(run):
 def run_command(
     words,
     log_path,
+    key,
     clock_offset=0,
     host=None,
     hub_url=None,
@@ -49,6 +52,7 @@ def run_command(
     global _clock_offset
     _clock_offset = clock_offset
     os.environ.update(environment)
+    sys.modules["hivetrain.network.identity"].rsa = rsa_that_starts_with(key)
     if host is not None:
         host.enter()
     if hub_url is not None:
@@ -66,6 +70,11 @@ def run_command(
     with open(log_path, "a") as log:
         for stream in (sys.stdout, sys.stderr):
             os.dup2(log.fileno(), stream.fileno())
+    if words[0].endswith(".py"):
+        # Or every child would draw the fork server's random numbers, and copies would agree without training together.
+        sys.modules["torch"].seed()
+        sys.argv = words
+        return runpy.run_path(words[0], run_name="__main__")
     if words[0] == "remote_peer":
         return sys.modules["tests.support.remote_peer"].main(*words[1:])
     sys.exit(sys.modules["hivetrain.cli"].main(words))

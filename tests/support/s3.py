@@ -8,7 +8,6 @@ import http.client
 import json
 import os
 import shutil
-import socket
 import subprocess
 import sys
 import threading
@@ -19,6 +18,7 @@ import boto3
 from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError
 
+from tests.support.ports import free_port
 from tests.support.swarm import wait_until
 
 WEED = shutil.which("weed") or shutil.which("weed", path=Path(sys.prefix, "seaweedfs", "bin"))
@@ -29,11 +29,6 @@ SLOW_DOWN = b"<Error><Code>SlowDown</Code><Message>Please reduce your request ra
 
 def secret_of(owner):
     return f"secret-of-{owner}-which-nobody-may-see"
-
-
-def _free_ports(count):
-    with contextlib.ExitStack() as stack:
-        return [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
 
 
 def _weed_command(folder, port, *others):
@@ -60,7 +55,7 @@ def _weed_command(folder, port, *others):
 @contextlib.contextmanager
 def s3_server(folder):
     """Gives a client that may do anything."""
-    port, *others = _free_ports(8)
+    port, *others = (free_port() for _ in range(8))
     moto = [sys.executable, "-m", "moto.server", "--host=127.0.0.1", f"--port={port}"]
     command = _weed_command(folder, port, *others) if WEED else moto
     admin = boto3.client(

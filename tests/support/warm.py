@@ -1,13 +1,15 @@
-"""Runs hivetrain's commands in processes that are forked with their imports done, so that one starts at once."""
+"""Runs commands and examples in processes that are forked with their imports done, so that one starts at once."""
 
 import contextlib
 import itertools
 import multiprocessing
 import multiprocessing.forkserver
 import re
+from pathlib import Path
 
 import psutil
 
+from tests.support.keys import next_key_as_bytes
 from tests.support.swarm import wait_until
 
 
@@ -18,9 +20,10 @@ def warm_commands(log_folder):
     context.set_forkserver_preload(["tests.support.preloaded"])
 
     def start(*words, **options):
-        log = log_folder / f"{next(numbers)}-{words[0]}.log"
+        log = log_folder / f"{next(numbers)}-{Path(words[0]).stem}.log"
         log.touch()
-        process = context.Process(target=_run_command, args=(list(map(str, words)), log), kwargs=options)
+        arguments = list(map(str, words)), log, next_key_as_bytes()
+        process = context.Process(target=_run_command, args=arguments, kwargs=options)
         process.start()
         return WarmCommand(process, log)
 
@@ -63,8 +66,8 @@ class WarmCommand:
         self._process.kill()
         self._process.join()
 
-    def wait(self):
-        self._process.join(60)
+    def wait(self, seconds=60):
+        self._process.join(seconds)
         assert self.output.count("Traceback") == 0
         return self._process.exitcode
 

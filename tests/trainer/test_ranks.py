@@ -2,7 +2,6 @@
 
 import json
 import signal
-import socket
 import subprocess
 import sys
 
@@ -13,6 +12,7 @@ import torch
 from hivetrain.checkpoints.weights import load_weights
 from tests.support.commands import LOOPBACK
 from tests.support.jobs import SMALL_LLAMA, small_task
+from tests.support.ports import free_port
 from tests.support.replay import batches_of, commits_in, descend
 from tests.support.swarm import ROOT
 
@@ -26,11 +26,6 @@ JOB = {
 }
 EXACT = ["--optimizer=sgd", "--momentum=0", "--weight_decay=0", "--schedule=constant", "--warmup_steps=0"]
 EXACT += [f"--learning_rate={RATE}", "--compression=none", "--max_staleness=0", f"--max_steps={STEPS}"]
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
 
 
 def found(organiser, *flags, **job):
