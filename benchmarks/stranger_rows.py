@@ -18,7 +18,7 @@ LENGTHS = {"gradients": (100, 20), "sparse": (40, 10)}
 LONG_RUN_ROUNDS = 500
 SEEDS = 2
 # (strategy, samples in a micro-batch, micro-batches of a peer in a round, rounds)
-PACES = (("gradients", 4, 1, 30), ("gradients", 16, 4, 6), ("sparse", 8, 10, 6))
+PACES = (("gradients", 4, 1, 30), ("gradients", 16, 4, 20), ("sparse", 8, 10, 12))
 
 
 @contextlib.contextmanager
