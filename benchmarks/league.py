@@ -16,6 +16,7 @@ from hivetrain.config.peer import PeerSettings
 from hivetrain.config.run import RunSettings
 from hivetrain.coordinator.saved_model import TaskModel
 from hivetrain.protocol.commit import Commit
+from hivetrain.protocol.roster import Seat
 from hivetrain.protocol.verdicts import TrackRecord
 from hivetrain.strategies.base import MicroBatch
 from hivetrain.swarm.entering import found_run, join_run
@@ -78,6 +79,12 @@ class Player:
         batch = self.saved.task.batch(self.data_of or self.peer_id, position, self.batch_size)
         loss, weight = self.engine.run(Piece(batch, dropout_seed(self.peer_id, position) ^ self.salt))
         return MicroBatch(self.batch_size * self.inflation, weight * self.inflation, loss)
+
+
+def _is_up_to_date(seat: Seat, player: Player) -> bool:
+    """A count that the last round has spent is often equal to the new one."""
+    status = seat.status
+    return status is not None and status.sealed_round >= seat.named_in and status.samples == player.waiting_samples
 
 
 class League(contextlib.ExitStack):
@@ -164,7 +171,7 @@ class League(contextlib.ExitStack):
         async with asyncio.timeout(_PATIENCE_SECONDS):
             while not inbox.pending:
                 seat = machine.roster.seats.get(player.peer_id)
-                is_heard = seat is None or (seat.status is not None and seat.status.samples == player.waiting_samples)
+                is_heard = seat is None or _is_up_to_date(seat, player)
                 if is_heard and machine._round is None and machine.head.step < step:
                     return
                 await asyncio.sleep(_POLL_SECONDS)

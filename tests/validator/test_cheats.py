@@ -11,7 +11,7 @@ import pytest
 from benchmarks.cheats import CHEATS, forging
 from benchmarks.league import League
 from benchmarks.strangers import DEFENDED
-from hivetrain.protocol.messages import Attestation, GetInputs
+from hivetrain.protocol.messages import Attestation, GetInputs, Status
 from tests.support.jobs import SMALL_LLAMA
 
 pytestmark = pytest.mark.timeout(300)
@@ -50,6 +50,18 @@ def assert_unharmed(league, players):
     for player in players:
         record = league.record_of(player)
         assert record.passed and record.trust == 1 and not league.is_banned(player), record
+
+
+def test_players_keep_their_turns_when_counts_reach_the_leader_late(tmp_path):
+    """Or a round's cheat might be in the next round, or in none."""
+    with league_of(tmp_path, target_batch_size=12) as league:
+        *_, distant = (league.add(batch_size=4) for _ in range(3))
+        membership, loop = distant.participant.membership, distant.participant.context.runtime.loop
+        tell = membership.tell_leader
+        membership.tell_leader = lambda said: loop.call_later(0.3, tell, said) if type(said) is Status else tell(said)
+        for _ in range(3):
+            assert [share.samples for share in league.play_round().shares] == [4, 4, 4]
+            assert not any(player.waiting_samples for player in league.players)
 
 
 @pytest.mark.parametrize(
