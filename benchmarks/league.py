@@ -83,8 +83,8 @@ class Player:
 
 def _is_up_to_date(seat: Seat, player: Player) -> bool:
     """A count that the last round has spent is often equal to the new one."""
-    status = seat.status
-    return status is not None and status.sealed_round >= seat.named_in and status.samples == player.waiting_samples
+    status = seat.unspent_status
+    return status is not None and status.samples == player.waiting_samples
 
 
 class League(contextlib.ExitStack):

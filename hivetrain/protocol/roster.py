@@ -57,9 +57,13 @@ class Seat:
     def can_lead(self) -> bool:
         return self.status is not None and self.status.in_sync and self.status.can_lead
 
+    @property
+    def unspent_status(self) -> Status | None:
+        return self.status if self.status is not None and self.status.sealed_round >= self.named_in else None
+
     def samples_since(self, oldest_step: int) -> int:
-        status = self.status
-        if status is None or not status.in_sync or status.sealed_round < self.named_in:
+        status = self.unspent_status
+        if status is None or not status.in_sync:
             return 0
         return status.samples if status.base_step >= oldest_step else 0
 
