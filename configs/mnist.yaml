@@ -14,5 +14,4 @@ max_steps: 600
 eval_samples: 10000
 
 learning_rate: 2e-3
-adam_beta1: 0.6
 warmup_steps: 20

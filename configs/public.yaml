@@ -27,7 +27,6 @@ max_steps: 250
 
 optimizer: adamw
 learning_rate: 2e-3
-adam_beta1: 0.6
 adam_beta2: 0.95
 warmup_steps: 20
 max_grad_norm: 1.0

@@ -18,8 +18,6 @@ max_steps: 250
 
 optimizer: adamw
 learning_rate: 2e-3
-# Micro-batches that arrive a step late act like momentum of their own, so this is lower than on one machine.
-adam_beta1: 0.6
 adam_beta2: 0.95
 warmup_steps: 20
 max_grad_norm: 1.0

@@ -125,6 +125,7 @@ class CollaborativeOptimizer(torch.optim.Optimizer):
         resources.callback(lambda: participants[0].close())
         self._resources = resources.pop_all()
         self._finalizer = weakref.finalize(self, _close_abandoned, self._resources)
+        participant.keep_to_quotas(self._batch_size or 1)
 
     @property
     def _participant(self) -> Participant:
@@ -173,6 +174,17 @@ class CollaborativeOptimizer(torch.optim.Optimizer):
         """The commit applied last, with its `step`, `samples`, `loss`, `learning_rate` and `alive_peers`."""
         return self._participant.last_commit
 
+    def next_batch_size(self, largest: int, multiple_of: int = 1) -> int:
+        """The samples, up to `largest`, that the next micro-batch should have for every peer to finish together.
+
+        A loop that can cut its micro-batches to any size may call this before each one.
+        """
+        _check_batch_size("largest", largest)
+        _check_batch_size("multiple_of", multiple_of)
+        if largest % multiple_of:
+            raise ConfigError(f"largest is {largest}; give a multiple of {multiple_of}")
+        return self._participant.fit_batch(int(largest), int(multiple_of))
+
     def step(
         self,
         closure: Callable[[], Any] | None = None,
@@ -184,9 +196,9 @@ class CollaborativeOptimizer(torch.optim.Optimizer):
         """Contribute the gradients of one micro-batch, and apply the run's new commits.
 
         The gradients are those of a mean loss; `weight` is its denominator, by default `batch_size`. They are used up:
-        each `grad` is None afterwards. Under any strategy but `gradients` they make a local step. While a round is open
-        this blocks until the commit, and while the run is paused until it resumes. An interrupt stops the wait and
-        leaves the peer in the run.
+        each `grad` is None afterwards. Under any strategy but `gradients` they make a local step. Once the step needs
+        no more from this peer, it blocks until the commit, and while the run is paused until it resumes. An interrupt
+        stops the wait, keeps the micro-batch and leaves the peer in the run.
         """
         self._require_open()
         result = None
@@ -254,6 +266,7 @@ class CollaborativeOptimizer(torch.optim.Optimizer):
             self._participants[0] = found_run(context.peer, self._replica, settings, accounts=accounts)
         assert self._participant.contributor is not None
         self._participant.contributor.position = state.get("position", 0)
+        self._participant.keep_to_quotas(self._batch_size or 1)
 
     def _repr_html_(self) -> str:
         return status_card(self._participant)

@@ -128,8 +128,11 @@ class Trial:
 
 def check_speed(speed: Speed, run: RunSettings, seconds_per_step: float | None) -> Finding:
     text = f"{number(speed.batch_size / speed.batch_seconds)} samples/s, in micro-batches of {speed.batch_size}"
-    if seconds_per_step and speed.batch_seconds > seconds_per_step * (run.staleness_limit + 1):
-        fix = "lower --batch_size_per_step" if speed.batch_size > 1 else "use a faster device, or help as --auxiliary"
+    # Under quotas a trainer cuts its micro-batches to fit, down to one sample.
+    least_seconds = speed.batch_seconds / speed.batch_size if run.has_quotas else speed.batch_seconds
+    if seconds_per_step and least_seconds > seconds_per_step * (run.staleness_limit + 1):
+        can_lower = least_seconds > speed.batch_seconds / speed.batch_size
+        fix = "lower --batch_size_per_step" if can_lower else "use a faster device, or help as --auxiliary"
         return Finding(
             "warn",
             f"{text}, which take {number(speed.batch_seconds)} s and would be dropped as late, "

@@ -267,6 +267,9 @@ def _until_full(settings: RunSettings, pace: _Pace, wanted: int, peers: int) -> 
         # A peer that fills a round by itself has nothing in flight.
         working = wanted * pace.batch
         return _Ending(max(working, wait) + pace.apply if settings.overlaps else working + wait + pace.apply, wanted)
+    if settings.has_quotas:
+        # The trainers finish together, and nobody computes during the exchange.
+        return _Ending(wanted / peers * pace.batch + wait + pace.apply, wanted / peers)
     # The micro-batch in flight at the plan either opens the next round or is dropped.
     dropped = int(settings.max_staleness == 0)
     # Peers go on until the plan reaches them, a round trip after the count that filled the round.

@@ -11,6 +11,8 @@ from hivetrain.config.strategy import StrategySettings
 from hivetrain.config.trust import TrustSettings
 from hivetrain.errors import ConfigError
 
+_STEPS_LATE_WITH_QUOTAS = 8
+
 
 class RunSettings(TrustSettings, StrategySettings):
     run_id: str = Field(min_length=1, max_length=200, description="The run's name.")
@@ -24,7 +26,9 @@ class RunSettings(TrustSettings, StrategySettings):
     max_grad_norm: float | None = Field(
         default=None, gt=0, description="Clip the averaged gradient, or that of each local step, to this norm."
     )
-    max_staleness: int = Field(default=1, ge=0, description="Steps by which a micro-batch may be late.")
+    max_staleness: int | None = Field(
+        default=None, ge=0, description="Most steps by which a micro-batch may be late; by default it suits the run."
+    )
     overlap: bool = Field(default=False, description="Go on computing during the exchange; updates come a step late.")
     min_peers: int = Field(default=1, ge=1, description="Training peers that must join before the first step.")
     max_steps: int | None = Field(default=None, gt=0, description="The step that ends the run.")
@@ -49,9 +53,16 @@ class RunSettings(TrustSettings, StrategySettings):
         return self.overlap or self.streams
 
     @property
+    def has_quotas(self) -> bool:
+        """Whether the leader divides each step's samples among the trainers, so that their gradients are on time."""
+        return not (self.steps_locally or self.overlaps)
+
+    @property
     def staleness_limit(self) -> int:
         """With overlap every micro-batch may be a step late, and one in flight is late on top of that."""
-        return self.max_staleness + self.overlaps
+        # Quotas keep late work to a small share, but a validator has to keep the weights of each step allowed.
+        default = _STEPS_LATE_WITH_QUOTAS if self.has_quotas and not self.is_validated else 1
+        return (default if self.max_staleness is None else self.max_staleness) + self.overlaps
 
     @property
     def takes_deposits(self) -> bool:

@@ -15,14 +15,18 @@ class TrustSettings(Settings):
         default="open", description="Who may join: anyone, only allowed_peers, or those and whoever is invited."
     )
     allowed_peers: list[str] | None = Field(default=None, description="Peer ids that a closed run lets in.")
-    max_peer_weight: float = Field(
-        default=16.0, ge=1, le=1e6, description="Most that one peer counts for, as a multiple of a typical one."
+    max_peer_weight: float | None = Field(
+        default=None,
+        ge=1,
+        le=1e6,
+        description="Most that one peer counts for, as a multiple of a typical one; by default 16 among strangers.",
     )
     min_contributors: int = Field(
         default=1, ge=1, description="A round waits for this many peers' work, or for most peers' if that is fewer."
     )
-    clipping: Literal["median", "centered", "none"] = Field(
-        default="median", description="How a reducer limits each part, from three contributors on."
+    clipping: Literal["extreme", "median", "centered", "none"] = Field(
+        default="extreme",
+        description="How a reducer limits each part, from three contributors on; by default median among strangers.",
     )
     clip_factor: float = Field(
         default=10.0, ge=1, le=1e6, description="The multiple of the median at which a part is clipped."
@@ -41,6 +45,16 @@ class TrustSettings(Settings):
     @property
     def is_validated(self) -> bool:
         return bool(self.validators)
+
+    @property
+    def defaults_for_strangers(self) -> dict[str, Any]:
+        """Defences bend honest steps too, so only a run that is set up for strangers gets them unasked."""
+        given = self.model_fields_set
+        has_strangers = self.is_validated or (self.admission == "open" and "admission" in given)
+        defences: dict[str, Any] = {"max_peer_weight": 16.0} if has_strangers else {}
+        if has_strangers or "clip_factor" in given:
+            defences["clipping"] = "median"
+        return {name: value for name, value in defences.items() if name not in given}
 
     @field_validator("allowed_peers", "trusted_peers", "validators", mode="before")
     @classmethod

@@ -7,6 +7,7 @@ from typing import Self
 
 from hivetrain.protocol.commit import Commit
 from hivetrain.protocol.manifest import Manifest
+from hivetrain.protocol.wariness import capped_peers
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,9 @@ class StepMetrics:
     # The committed update as it travelled, and how much more the round would have moved with all values in fp32.
     update_bytes: int | None = None
     bytes_saved: int | None = None
+    # Where the step is not the plain mean by samples: peers whose work was scaled down, or whose weight was lowered.
+    clipped_peers: int | None = None
+    capped_peers: int | None = None
 
     @classmethod
     def of(cls, commit: Commit, manifest: Manifest, samples_per_second: float | None = None) -> Self:
@@ -51,6 +55,8 @@ class StepMetrics:
             time=commit.time or None,
             update_bytes=update_bytes,
             bytes_saved=copies * max(0, 4 * manifest.blueprint.trained_values - update_bytes),
+            clipped_peers=len(commit.clipped_parts),
+            capped_peers=len(capped_peers(commit, manifest.settings)),
             **{f"{phase}_seconds": milliseconds / 1000 for phase, milliseconds in times.items()},
         )
 
@@ -63,6 +69,8 @@ class StepMetrics:
             parts.append(f"{self.samples_per_second:.1f} samples/s")
         if self.bytes_sent is not None:
             parts.append(f"{self.bytes_sent / 1e6:.2f} MB sent")
+        limited = {"clipped": self.clipped_peers, "capped": self.capped_peers}
+        parts += [f"{count} {how}" for how, count in limited.items() if count]
         return ", ".join(parts)
 
 

@@ -1,5 +1,6 @@
 """The signed records of a run's history."""
 
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Annotated, NamedTuple
@@ -172,6 +173,11 @@ class Commit(Record):
     def loss(self) -> float | None:
         losses = [(share.loss, share.weight) for share in self.shares if share.loss is not None]
         return sum(loss * weight for loss, weight in losses) / sum(weight for _, weight in losses) if losses else None
+
+    @property
+    def clipped_parts(self) -> Counter[str]:
+        """By contributor."""
+        return Counter(self.contributors[index] for part in self.parts for index in part.clipped)
 
     @property
     def outcome(self) -> Outcome:

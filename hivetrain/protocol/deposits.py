@@ -17,8 +17,11 @@ _SLOW_FACTOR, _SLOW_MARGIN_MS = 2, 100
 _FEWEST_TO_COMPARE = 3
 
 
-def find_slow(contributors: Sequence[str], timings: Iterable[Sequence[int]]) -> dict[str, bool]:
-    """Whether each contributor that was timed is slow. Medians, since a slow reducer sees everyone arrive late."""
+def find_slow(contributors: Sequence[str], timings: Iterable[Sequence[int]]) -> dict[str, float]:
+    """For each contributor that was timed: the seconds by which it was slower than is typical, or 0 if it is not slow.
+
+    It takes medians, since a slow reducer sees everyone arrive late.
+    """
     seen: dict[str, list[int]] = {}
     for milliseconds in timings:
         for peer, taken in zip(contributors, milliseconds, strict=False):
@@ -27,8 +30,9 @@ def find_slow(contributors: Sequence[str], timings: Iterable[Sequence[int]]) -> 
     if len(seen) < _FEWEST_TO_COMPARE:
         return {}
     usual = {peer: statistics.median_low(times) for peer, times in seen.items()}
-    limit = _SLOW_FACTOR * statistics.median_low(usual.values()) + _SLOW_MARGIN_MS
-    return {peer: taken > limit for peer, taken in usual.items()}
+    typical = statistics.median_low(usual.values())
+    limit = _SLOW_FACTOR * typical + _SLOW_MARGIN_MS
+    return {peer: (taken - typical) / 1000 if taken > limit else 0.0 for peer, taken in usual.items()}
 
 
 @dataclass

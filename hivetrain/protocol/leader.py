@@ -1,5 +1,6 @@
 """The leader's decisions: when a round opens, who is dropped from it, and when it commits."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -9,9 +10,10 @@ from hivetrain.protocol import timing
 from hivetrain.protocol.commit import Doubt, Head, PartRecord, Statement, Term
 from hivetrain.protocol.deposits import Deposits, find_slow
 from hivetrain.protocol.ledger import Ledger
-from hivetrain.protocol.messages import Abandoned, Contact, Enough, Hello, Notice, Plan, Roll, Status
+from hivetrain.protocol.messages import Abandoned, Contact, Encoding, Enough, Hello, Notice, Plan, Roll, Status
 from hivetrain.protocol.partition import Partition
 from hivetrain.protocol.roster import Balance, Roster
+from hivetrain.protocol.scheduler import Demand, Scheduler
 from hivetrain.protocol.wariness import Wariness, require_new_samples
 from hivetrain.protocol.window import Windows
 from hivetrain.protocol.wire import Message
@@ -60,12 +62,16 @@ class _Round:
     statements: dict[str, Statement]
     deposited: tuple[str, ...]
     dense: bool
+    opened_at: float
     # Fixed for the round, so that a validator can tell from its last plan what each reducer was told.
     keys: dict[str, bytes] = field(default_factory=dict)
     trust: dict[str, float] = field(default_factory=dict)
     doubts: list[Doubt] = field(default_factory=list)
     revision: int = 0
     told_enough: bool = False
+    # The contributors that were last seen to be still encoding, and when that was.
+    encoding: tuple[str, ...] = ()
+    encoding_seen_at: float = 0.0
     timings: dict[str, tuple[int, ...]] = field(default_factory=dict)
     dropped: set[str] = field(default_factory=set)
     abstainers: set[str] = field(default_factory=set)
@@ -107,6 +113,8 @@ class Leader:
         self._last_round = term.first_round(me)
         self._round: _Round | None = None
         self._deposits = Deposits()
+        self._scheduler = Scheduler()
+        self._last_closed_at = 0.0
         self.windows = Windows(settings.window_seconds)
         self._started = term.number > 1 and head.step > 0
 
@@ -157,6 +165,7 @@ class Leader:
     def left(self, peer: str, now: float) -> list[Action]:
         seat, current = self.roster.unseat(peer), self._round
         self._deposits.peer_left(peer)
+        self._scheduler.left(peer)
         # A peer may vanish in mid-round once for free, since laptops do close.
         if current is not None and peer in current.contributors and peer not in current.dropped:
             seat.as_contributor.strike(now, first_free=True)
@@ -166,6 +175,7 @@ class Leader:
 
     def reported(self, peer: str, status: Status, now: float) -> list[Action]:
         self.roster.report(peer, status, now)
+        self._scheduler.reported(peer, status, self.roster.seats[peer].samples_since(self._oldest_step()), now)
         if not status.in_sync:
             self._deposits.cancel([peer])
         return self._advance(now)
@@ -247,7 +257,11 @@ class Leader:
             for peer, seat in self.roster.seats.items()
             if peer != self._me and now - seat.last_heard > timing.SILENCE_SECONDS
         ]
+        if self.halted:
+            self._scheduler.restart_clock(now)
+        self._scheduler.tick(self._round is None and self._is_due(now), self._settings.averaging_timeout, now)
         if (current := self._round) is not None:
+            actions += self._wait_for_encoders(current, now)
             # A reducer may itself be waiting for a contributor, and then has to send the part here.
             part_bytes = self._partition.part_bytes(current)
             patience = 2 * timing.part_patience(part_bytes, len(current.progress), self._settings.averaging_timeout)
@@ -257,6 +271,19 @@ class Leader:
                     actions += self.reducer_failed(reducer, current.number, why, now)
         return actions + self._advance(now)
 
+    def _wait_for_encoders(self, current: _Round, now: float) -> list[Action]:
+        """Deadlines allow only for the upload, so they start again while a contributor says that it is encoding."""
+        is_due = now - max(current.opened_at, current.encoding_seen_at) >= timing.HEARTBEAT_SECONDS
+        if not is_due or now - current.opened_at > self._settings.averaging_timeout:
+            return []
+        statuses = {peer: self.roster.seats[peer].status for peer in set(current.contributors) - current.dropped}
+        current.encoding = tuple(peer for peer, its in statuses.items() if its and its.encoding == current.number)
+        current.encoding_seen_at = now
+        if not current.encoding:
+            return []
+        current.progress = dict.fromkeys(current.progress, now)
+        return [Tell(None, Encoding(round=current.number, peers=current.encoding))]
+
     def _current(self, round_number: int) -> _Round | None:
         return self._round if self._round is not None and self._round.number == round_number else None
 
@@ -265,8 +292,29 @@ class Leader:
 
     def _advance(self, now: float) -> list[Action]:
         if (current := self._round) is None:
-            return self._open_if_due(now) + self._start_window(now)
+            return self._open_if_due(now) + self._start_window(now) + self._give_quotas(now)
         return self._close_if_whole(current, now) or self._hold_if_next_is_full(current, now)
+
+    def _give_quotas(self, now: float) -> list[Action]:
+        settings, oldest = self._settings, self._oldest_step()
+        if self._round is not None or self.halted or self.finished or not self._scheduler.is_plan_due(now):
+            return []
+        demand = Demand(
+            samples=settings.round_samples,
+            ends_at=self.windows.ends_at or now + (settings.window_seconds or math.inf),
+            finished=self.roster.waiting_samples(oldest, now),
+            deposited=sum(statement.share.samples for statement in self._deposits.usable(oldest).values()),
+            benched=set(self.roster.benched(now)),
+            most_steps_late=settings.staleness_limit,
+        )
+        has_samples = sum(demand.finished.values()) + demand.deposited >= demand.samples
+        is_refused = has_samples and not self._is_due(now)
+        return [Tell(peer, message) for peer, message in self._scheduler.plan(demand, is_refused, now)]
+
+    @property
+    def _awaits_quotas(self) -> bool:
+        """A leader that is alone keeps to none, which spares it a message for each micro-batch."""
+        return len(self.roster.seats) > 1 and self._scheduler.is_waiting
 
     def _is_full(self, oldest_step: int, now: float) -> bool:
         counts = {peer: statement.share.samples for peer, statement in self._deposits.usable(oldest_step).items()}
@@ -283,7 +331,7 @@ class Leader:
 
     def _start_window(self, now: float) -> list[Action]:
         """When members can begin the next round's work. A window that ends with none is followed by another."""
-        if self.windows.is_over(now):
+        if self.windows.is_over(now) and not self._awaits_quotas:
             self.windows.stop()
         is_going = self._started and not (self.finished or self.halted)
         can_work = is_going and (self._round is None or self._settings.overlaps)
@@ -300,6 +348,8 @@ class Leader:
         oldest, deposits = self._oldest_step(), self._deposits
         if self.paused or self.halted or self.finished or not self._started or not self._is_due(now):
             return []
+        if self._awaits_quotas:
+            return []
         partition = self._partition.for_round(dense := self._settings.is_dense(self.head.step + 1, self.last_step))
         part_values = partition.part_values(self.roster.count_reducers(now), alone=len(self.roster.seats) == 1)
         deal = self.roster.deal(len(partition.parts(part_values)), now)
@@ -312,13 +362,15 @@ class Leader:
         self._last_round += 1
         sealing = self.roster.waiting_samples(oldest, now)
         self.roster.name(sealing, self._last_round)
+        self._scheduler.round_opened(sum(sealing.values()))
         taken = {peer: statement for peer, statement in deposits.usable(oldest).items() if peer not in sealing}
         late = deposits.too_late(oldest)
         deposits.cancel({*sealing, *taken, *late})
         if self._settings.takes_deposits:
             deposits.invite(self.roster.benched(now), self._last_round, part_values, reducers, now)
         progress = dict.fromkeys(reducers, now)
-        self._round = _Round(self._last_round, (*sealing, *taken), part_values, deal, progress, taken, (*taken,), dense)
+        contributors = (*sealing, *taken)
+        self._round = _Round(self._last_round, contributors, part_values, deal, progress, taken, (*taken,), dense, now)
         if self._settings.is_validated:
             signers = (*self._round.contributors, *(peer for peer, _ in deposits.invitations))
             self._round.keys = {peer: key for peer in signers if (key := self.roster.seats[peer].hello.part_key)}
@@ -388,34 +440,33 @@ class Leader:
         evaders = current.abstainers.intersection(present, self.roster.seats) - set(current.deposited)
         for index, peer in enumerate(current.contributors):
             if peer in evaders or (peer not in current.dropped and (index in somewhere or peer in unsigned)):
-                actions.append(self._bench(peer, now, was_refused=index in refused))
+                actions.append(self._bench(current, peer, now, was_refused=index in refused))
         actions += self._bench_the_slow(current, now)
-        self._round = None
+        self._round, self._last_closed_at = None, now
         cut = current.contributors, current.part_values
         return [*actions, Decide(current.number, *cut, parts, statements, current.dense, tuple(current.doubts))]
 
-    def _bench(self, peer: str, now: float, was_refused: bool = False) -> Action:
-        bench = self.roster.seats[peer].as_contributor
+    def _bench(self, current: _Round, peer: str, now: float, was_refused: bool = False) -> Action:
         if was_refused:
-            text = (
-                f"a reducer refused this peer's work as malformed or not finite, so no round waits for it for "
-                f"{bench.strike(now):.0f} s; check its hardware, and that it runs the organiser's hivetrain"
-            )
-            return Tell(peer, Notice(text=text))
-        text = (
-            f"this peer's work did not reach every reducer in time, so no round waits for it for "
-            f"{bench.strike(now):.0f} s; "
-            f"each step it must upload up to {self._partition.update_bytes / 1e6:.1f} MB about as fast as the others"
-        )
-        return Tell(peer, Notice(text=text))
+            cause = "a reducer refused this peer's work as malformed or not finite"
+            advice = "check its hardware, and that it runs the organiser's hivetrain"
+        elif peer in current.encoding:
+            cause = f"this peer was still encoding its work after {self._settings.averaging_timeout:g} s"
+            advice = "ask the organiser to raise averaging_timeout"
+        else:
+            cause = "this peer's work did not reach every reducer in time"
+            megabytes = self._partition.update_bytes / 1e6
+            advice = f"each step it must upload up to {megabytes:.1f} MB about as fast as the others"
+        rest = self.roster.seats[peer].as_contributor.strike(now)
+        return Tell(peer, Notice(text=f"{cause}, so no round waits for it for {rest:.0f} s; {advice}"))
 
     def _bench_the_slow(self, current: _Round, now: float) -> list[Action]:
         """Only where they can deposit instead, which makes their work a step late."""
         actions: list[Action] = []
-        for peer, slow in find_slow(current.contributors, current.timings.values()).items():
+        for peer, delay in find_slow(current.contributors, current.timings.values()).items():
             if (seat := self.roster.seats.get(peer)) is None or not self._settings.takes_deposits:
                 continue
-            seat.slow_rounds = seat.slow_rounds + 1 if slow else 0
+            seat.slow_rounds = seat.slow_rounds + 1 if delay > self._worth_waiting(current, peer) else 0
             if seat.slow_rounds >= _SLOW_ROUNDS_TO_BENCH and seat.as_contributor.until <= now:
                 seat.as_reducer.strike(now)
                 rest = seat.as_contributor.strike(now)
@@ -423,8 +474,16 @@ class Leader:
                 actions.append(Tell(peer, Notice(text=text)))
         return actions
 
+    def _worth_waiting(self, current: _Round, peer: str) -> float:
+        """With quotas little work may be late, so the others would have to do nearly all of a benched peer's."""
+        if not self._settings.has_quotas or peer not in current.statements:
+            return 0.0
+        own = current.statements[peer].share.samples
+        others = sum(statement.share.samples for statement in current.statements.values()) - own
+        return (current.opened_at - self._last_closed_at) * own / max(1, others)
+
     def _abandon(self, current: _Round, now: float) -> list[Action]:
         """Nobody delivered, so there is nothing to step on."""
         self._round = None
         late = [peer for peer in current.contributors if peer not in current.dropped]
-        return [Tell(None, Abandoned(round=current.number)), *(self._bench(peer, now) for peer in late)]
+        return [Tell(None, Abandoned(round=current.number)), *(self._bench(current, peer, now) for peer in late)]

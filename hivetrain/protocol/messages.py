@@ -87,6 +87,17 @@ class Hello(Message):
     name: Name = ""
 
 
+class Speed(Record):
+    """How a trainer computes, by its own clock."""
+
+    # Its usual micro-batch, and the smallest that it can make. The others are multiples of that.
+    batch_samples: Annotated[int, Field(gt=0, le=2**30)]
+    least_samples: Annotated[int, Field(gt=0, le=2**30)]
+    seconds_a_sample: Annotated[float, Field(ge=1e-9, le=1e6)]
+    # The micro-batches that it has timed.
+    batches: Count
+
+
 class Status(Message):
     """Sent when any of it changes, and as a heartbeat."""
 
@@ -102,6 +113,11 @@ class Status(Message):
     can_lead: bool = False
     # Its micro-batches in a row whose gradients were not finite.
     failed_batches: Count = 0
+    # From a trainer that keeps to quotas, and whether it is inside `step()`.
+    speed: Annotated[Speed | None, IfAny] = None
+    is_waiting: Annotated[bool, IfAny] = False
+    # The round whose parts it is still encoding.
+    encoding: Annotated[Count, IfAny] = 0
 
 
 class Attestation(Message):
@@ -203,6 +219,21 @@ class Plan(Message):
 
     def parts_of(self, reducer: str) -> list[int]:
         return [part for part in range(len(self.deal)) if self.reducer_of(part) == reducer]
+
+
+class Quota(Message):
+    """The member may start a micro-batch while it has fewer samples than this. The next plan ends the quota."""
+
+    samples: Count
+    # If so, no round waits for the work, and the quota stands until another comes.
+    may_be_late: bool = False
+
+
+class Encoding(Message):
+    """These contributors are still encoding their parts, so reducers should go on waiting for them."""
+
+    round: Count
+    peers: tuple[PeerId, ...]
 
 
 class Enough(Message):

@@ -1,5 +1,6 @@
 """A reducer's decisions: which contributions go into a part, and when to stop waiting for more."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from hivetrain.protocol import timing
@@ -39,6 +40,8 @@ class Reducer:
         self._refused: set[str] = set()
         self._started = 0.0
         self._progress: dict[str, float] = {}
+        # When each contributor was last said to be still encoding.
+        self._encoding: dict[str, float] = {}
 
     def planned(self, plan: Plan, now: float) -> list[Reduce]:
         self.plan = plan
@@ -70,6 +73,9 @@ class Reducer:
         self._open[contribution.part][peer] = payload, contribution.weight
         return self._ready()
 
+    def still_encoding(self, peers: Iterable[str], now: float) -> None:
+        self._encoding.update(dict.fromkeys(self._awaited.intersection(peers), now))
+
     def gave_up_on(self, peer: str) -> list[Reduce]:
         """It has sent a part that cannot be used."""
         self._refused.add(peer)
@@ -81,11 +87,13 @@ class Reducer:
         if not owing:
             return []
         patience = timing.part_patience(self._part_bytes, len(self.plan.reducers), self._ceiling)
-        late = {peer for peer in owing if now - self._progress[peer] > patience}
+        # A contributor's upload is timed from when it has encoded its parts.
+        ready_at = {peer: max(self._started, self._encoding.get(peer, 0.0)) for peer in owing}
+        late = {peer for peer in owing if now - max(self._progress[peer], ready_at[peer]) > patience}
         if len(done := self._awaited - owing) > len(owing):
             took = max(self._progress[peer] for peer in done) - self._started
-            if now - self._started > timing.GRACE_SECONDS + timing.STRAGGLER_FACTOR * took:
-                late = owing
+            allowed = timing.GRACE_SECONDS + timing.STRAGGLER_FACTOR * took
+            late |= {peer for peer in owing if now - ready_at[peer] > allowed}
         self._awaited -= late
         return self._ready()
 

@@ -5,6 +5,8 @@ HEARTBEAT_SECONDS = 1.0
 SILENCE_SECONDS = 8.0
 # What every wait allows for latency and a busy machine, before counting bytes.
 GRACE_SECONDS = 5.0
+# What a trainer is allowed for its quota, beyond the time in which idle ones could have done the work.
+QUOTA_GRACE_SECONDS = 1.0
 # Bytes a second (1 Mbit/s) below which a link is not waited for.
 MIN_RATE = 125_000
 # Once most contributors have delivered everything, the rest have this many times as long.

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from hivetrain.config.run import RunSettings
 from hivetrain.errors import ProtocolError
-from hivetrain.protocol.commit import Share
+from hivetrain.protocol.commit import Commit, Share
 from hivetrain.protocol.verdicts import TrackRecord
 
 RecordOf = Callable[[str], TrackRecord | None]
@@ -45,7 +45,8 @@ class Wariness:
         self._full_since = now if self._full_since is None else self._full_since
         if working <= 1 or now - self._full_since > settings.averaging_timeout:
             return True
-        most, trust = min(1, settings.max_peer_weight / working) * settings.round_samples, self.trust(counts)
+        most = min(1, (settings.max_peer_weight or math.inf) / working) * settings.round_samples
+        trust = self.trust(counts)
         believed = sum(min(count, math.ceil(most)) * trust.get(peer, 1) for peer, count in counts.items())
         # A round must fill even if few peers are trusted, or none.
         reachable = most * (working - len(trust) + sum(trust.values())) * (1 - 1e-9)
@@ -78,10 +79,18 @@ def believable(shares: Sequence[Share], settings: RunSettings) -> tuple[Share, .
     return tuple(share if share.samples <= most else share.model_copy(update={"samples": most}) for share in shares)
 
 
-def capped_weights(weights: Sequence[float], multiple: float) -> list[float]:
+def capped_weights(weights: Sequence[float], multiple: float | None) -> list[float]:
     """Of two, the lighter may as well be the liar, so the cap is looser."""
+    if multiple is None:
+        return list(weights)
     most = statistics.median_low(weights) * (multiple if len(weights) > 2 else multiple**2)
     return [min(weight, most) for weight in weights]
+
+
+def capped_peers(commit: Commit, settings: RunSettings) -> list[str]:
+    """Those whose work counted for less than its samples."""
+    weights = capped_weights([share.weight for share in commit.shares], settings.max_peer_weight)
+    return [share.peer for share, weight in zip(commit.shares, weights, strict=True) if weight < share.weight]
 
 
 class NormWatch:

@@ -11,7 +11,7 @@ from pydantic_core import CoreSchema
 from hivetrain.config.base import MAX_PEER_NAME
 from hivetrain.errors import ProtocolError
 
-PROTOCOL_VERSION = 2
+PROTOCOL_VERSION = 3
 
 Count = Annotated[int, Field(ge=0, lt=2**62)]
 Digest = Annotated[bytes, Field(min_length=32, max_length=32)]

@@ -103,6 +103,8 @@ class Auxiliary:
                 self._session.count_tokens(commit := Entry.open(signed).commit)
                 self.step = commit.step
                 self._reducing.round_over()
+            case messages.Encoding():
+                self._reducing.still_encoding(message)
             case messages.Abandoned():
                 self._reducing.round_over()
 

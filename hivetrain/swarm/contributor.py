@@ -17,6 +17,8 @@ from hivetrain.swarm.replica import Replica
 logger = logging.getLogger(__name__)
 
 _SECONDS_BETWEEN_WARNINGS = 60.0
+# The first micro-batches also warm up, and so may be late on any machine.
+_DROPS_WITHOUT_WARNING = 2
 
 
 @dataclass
@@ -72,6 +74,8 @@ class Contributor:
         self.tally = Tally()
         self.sealed_round = 0
         self.failed_batches = 0
+        # Whether the leader has allowed the micro-batch in flight to be late.
+        self.may_be_late = False
         # Whether a seal has found this peer's local weights to be ruined.
         self.was_unsendable = False
         self._peer = peer
@@ -109,22 +113,24 @@ class Contributor:
                         tally.count(batch, position)
                         tally.note_batches(Batches(self.ranks, batch.samples // self.ranks, self._replica.step))
                     else:
-                        # An interrupt has left the work half done.
+                        # An error has left the work half done.
                         self.tally = Tally()
                     self._inbox.changed.notify_all()
         return gradients is not None
 
     def _claim(self, settings: RunSettings, seconds: float) -> Tally | None:
         inbox, step, staleness_limit = self._inbox, self._replica.step, settings.staleness_limit
+        # Work that is late by accident may be a large share of a step.
+        most_late = min(1, staleness_limit) if settings.has_quotas and not self.may_be_late else staleness_limit
         self._offered += 1
         with inbox.changed:
             inbox.changed.wait_for(lambda: not self._seals or inbox.error is not None)
             if inbox.sync is not Sync.IN_SYNC or self._seals:
                 return None
-            if (late := inbox.awaited_step - step) > staleness_limit:
+            if (late := inbox.awaited_step - step) > most_late:
                 self._too_late += late > 1
                 # A few are lost on any busy machine.
-                if late > 1 and 4 * self._too_late > self._offered:
+                if late > 1 and self._too_late > max(_DROPS_WITHOUT_WARNING, self._offered / 4):
                     self._warn(
                         "Dropped a micro-batch that took %.2f s, in which the run made %d steps of %.2f s; "
                         "lower batch_size_per_step, or ask the organiser to raise max_staleness",
@@ -142,6 +148,10 @@ class Contributor:
         if time.monotonic() - self._warned.get(text, -math.inf) > _SECONDS_BETWEEN_WARNINGS:
             self._warned[text] = time.monotonic()
             logger.warning(text, *values)
+
+    @property
+    def is_sealing(self) -> bool:
+        return self._seals > 0
 
     def waiting_samples(self, staleness_limit: int) -> int:
         """The samples that a round has yet to seal, and that are fresh enough for it."""

@@ -214,7 +214,7 @@ class Following:
                 self._last_notice = text
             case messages.Plan() | messages.Committed() | messages.Enough() | messages.Abandoned():
                 self._follower.handle(message)
-            case messages.Fingerprinted() | messages.Window():
+            case messages.Fingerprinted() | messages.Window() | messages.Quota() | messages.Encoding():
                 self._follower.handle(message)
             case _:
                 raise ProtocolError(f"the leader sent {type(message).__name__}, which a member does not expect")

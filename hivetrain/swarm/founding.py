@@ -19,13 +19,13 @@ _FIXED_SETTINGS = ("run_id", "strategy", "compression", "fragments", "top_k", "s
 
 def with_defaults(settings: RunSettings, stored: RunSettings | None, trains: bool) -> RunSettings:
     """A restart that leaves out who may join or lead does not thereby open the run."""
-    changes: dict[str, Any] = {}
+    changes = settings.defaults_for_strangers
     was_closed = stored is not None and stored.admission != "open"
     if "admission" not in settings.model_fields_set:
         if stored is not None and was_closed:
-            changes = {"admission": stored.admission, "allowed_peers": settings.allowed_peers or stored.allowed_peers}
+            changes |= {"admission": stored.admission, "allowed_peers": settings.allowed_peers or stored.allowed_peers}
         elif settings.allowed_peers:
-            changes = {"admission": "listed"}
+            changes |= {"admission": "listed"}
     elif was_closed and settings.admission == "open":
         logger.warning("This run was closed until now; if it should stay so, stop, and leave admission out")
     if stored is not None and stored.is_validated and not settings.is_validated:

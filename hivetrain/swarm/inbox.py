@@ -10,9 +10,11 @@ from dataclasses import dataclass, field
 
 from hivetrain.errors import HivetrainError, SyncError
 from hivetrain.protocol.commit import Fingerprint, Update
+from hivetrain.protocol.messages import Quota, Speed
 from hivetrain.swarm.replica import disagreement
 
 NOT_FINITE = "its weights are not finite"
+NO_QUOTA = Quota(samples=0)
 _FINGERPRINTS_KEPT = 64
 
 
@@ -51,6 +53,10 @@ class Inbox:
     held_for: int = 0
     # When the next round is due, on this peer's monotonic clock.
     window_ends: float | None = None
+    quota: Quota = NO_QUOTA
+    # For the leader: the caller's speed, if it keeps to quotas, and whether it is waiting for one.
+    speed: Speed | None = None
+    is_waiting: bool = False
     # A coordinator's weights are not finite. It stays in the run, since it is the one that can roll back.
     diverged: bool = False
     # Work on the replica that the background thread needs, and that only the caller's thread may do.
@@ -80,6 +86,17 @@ class Inbox:
         with self.changed:
             self.window_ends = None if seconds is None else time.monotonic() + seconds
             self.changed.notify_all()
+
+    def set_quota(self, quota: Quota) -> None:
+        with self.changed:
+            self.quota = quota
+            self.changed.notify_all()
+
+    def end_quota(self) -> None:
+        """Call it when a round opens."""
+        with self.changed:
+            if not self.quota.may_be_late:
+                self.quota = NO_QUOTA
 
     def deliver(self, update: Update) -> None:
         with self.changed:

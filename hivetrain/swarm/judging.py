@@ -1,7 +1,7 @@
 """The leader's side of validation: it doubts odd results, takes reports into commits, and tells and bans peers."""
 
 import logging
-from collections import Counter, defaultdict, deque
+from collections import defaultdict, deque
 from collections.abc import Iterator
 
 from hivetrain.errors import ProtocolError
@@ -11,19 +11,20 @@ from hivetrain.protocol.messages import Notice, Plan, Reduced
 from hivetrain.protocol.register import Entries
 from hivetrain.protocol.signing import PublicKey, Signed
 from hivetrain.protocol.verdicts import Rating, Report
-from hivetrain.protocol.wariness import NormWatch
+from hivetrain.protocol.wariness import NormWatch, capped_peers
 from hivetrain.protocol.wire import Payload, printable
 from hivetrain.swarm.context import RunContext
 
 logger = logging.getLogger(__name__)
 
 _REPORTS_WAITING = 16
-# So that a peer that is clipped at every step hears of it now and then.
-_STEPS_BETWEEN_CLIP_NOTICES = 100
+# So that a peer that is limited at every step hears of it now and then.
+_STEPS_BETWEEN_NOTICES = 100
 _CLIPPED = (
     "reducers scaled this peer's work down, since it was far from the others'; "
     "if this goes on, check its data, its loss's scale and its hardware"
 )
+_CAPPED = "this peer's work counts for less than its samples; ask the organiser to raise max_peer_weight"
 
 
 class Judging:
@@ -33,7 +34,8 @@ class Judging:
         self._context = context
         self._reports: deque[tuple[Signed, Report]] = deque(maxlen=_REPORTS_WAITING)
         self._norms: dict[tuple[bool, int], NormWatch] = defaultdict(NormWatch)
-        self._told_of_clipping: dict[str, int] = {}
+        # For a peer and a defence: the first step at which it is reported again.
+        self._reported: dict[tuple[str, str], int] = {}
 
     def doubts(self, plan: Plan, reducer: str, reduced: Reduced, payload: Payload, count: int) -> bool:
         """A forged part would be applied before any validator saw it, so one that could do much harm is not taken."""
@@ -69,14 +71,22 @@ class Judging:
             has_failed = rating.after.failed > (rating.before.failed if rating.before else 0)
             if has_failed and self._context.peer.gate.admits(rating.peer):
                 yield from self._reject(rating)
-        for index, parts in Counter(index for part in commit.parts for index in part.clipped).items():
-            peer = commit.contributors[index]
-            # One reducer's word is not enough.
-            if 2 * parts > len(commit.parts) and commit.step >= self._told_of_clipping.get(peer, 0):
-                self._told_of_clipping = {p: at for p, at in self._told_of_clipping.items() if at > commit.step}
-                self._told_of_clipping[peer] = commit.step + _STEPS_BETWEEN_CLIP_NOTICES
-                logger.info("Step %d: reducers clipped the work of %s", commit.step, peer)
+        self._reported = {key: step for key, step in self._reported.items() if step > commit.step}
+        for peer, parts in commit.clipped_parts.items():
+            if self._is_news(peer, "clipped in a part", commit.step):
+                logger.warning("Step %d: reducers clipped the work of %s in %d parts", commit.step, peer, parts)
+            # One reducer's word is not enough to blame a peer.
+            if 2 * parts > len(commit.parts) and self._is_news(peer, "clipped in most parts", commit.step):
                 yield Tell(peer, Notice(text=_CLIPPED))
+        for peer in capped_peers(commit, self._context.manifest.settings):
+            if self._is_news(peer, "capped", commit.step):
+                logger.warning("Step %d: max_peer_weight lowered the weight of %s", commit.step, peer)
+                yield Tell(peer, Notice(text=_CAPPED))
+
+    def _is_news(self, peer: str, subject: str, step: int) -> bool:
+        is_news = (peer, subject) not in self._reported
+        self._reported.setdefault((peer, subject), step + _STEPS_BETWEEN_NOTICES)
+        return is_news
 
     def _reject(self, rating: Rating) -> Iterator[Tell]:
         gate, peer, record = self._context.peer.gate, rating.peer, rating.after

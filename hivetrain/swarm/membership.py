@@ -16,7 +16,7 @@ from hivetrain.swarm.canvassing import Canvassing
 from hivetrain.swarm.context import RunContext
 from hivetrain.swarm.contributor import Contributor, Tally
 from hivetrain.swarm.following import Following
-from hivetrain.swarm.inbox import NOT_FINITE, Sync
+from hivetrain.swarm.inbox import NO_QUOTA, NOT_FINITE, Sync
 from hivetrain.swarm.rounds import Rounds
 from hivetrain.swarm.runtime import TICK_SECONDS
 
@@ -141,6 +141,9 @@ class Membership:
                 sealed_round=contributor.sealed_round if contributor else 0,
                 can_lead=self.can_lead,
                 failed_batches=contributor.failed_batches if contributor else 0,
+                speed=context.inbox.speed if context.manifest.settings.has_quotas else None,
+                is_waiting=context.inbox.is_waiting,
+                encoding=contributor.sealed_round if contributor and contributor.is_sealing else 0,
             )
         self.tell_leader(status)
 
@@ -246,8 +249,14 @@ class Membership:
         context = self._context
         match message:
             case messages.Plan():
+                if not message.revision:
+                    context.inbox.end_quota()
                 self.rounds.planned(message)
                 context.inbox.set_window(None)
+            case messages.Quota():
+                context.inbox.set_quota(message)
+            case messages.Encoding():
+                self.rounds.reducing.still_encoding(message)
             case messages.Window(seconds=seconds):
                 context.inbox.set_window(seconds)
             case messages.Committed(commit=signed):
@@ -270,5 +279,6 @@ class Membership:
     def lost_leader(self) -> None:
         self.rounds.lost_leader()
         self._context.inbox.set_window(None)
+        self._context.inbox.set_quota(NO_QUOTA)
         if self._context.inbox.sync is not Sync.STALE:
             self._context.log.cut(self.step, set_aside=False)

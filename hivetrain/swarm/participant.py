@@ -51,7 +51,7 @@ class Participant:
         self._resynced_at: deque[int] = deque(maxlen=MAX_RESYNCS)
         # The states from which this peer's local steps last ruined its weights.
         self._ruined_at: deque[Head] = deque(maxlen=MAX_RUINS_IN_A_STEP)
-        self._pacer = Pacer(context.inbox)
+        self.pacer = Pacer(context.inbox)
         self._checked_at: Head | None = None
         self._closed = False
 
@@ -107,20 +107,80 @@ class Participant:
     def commit_at(self, step: int) -> Commit:
         return self.context.log.entry_at(step).commit
 
-    def step(self, batch: MicroBatch) -> None:
-        """Add the micro-batch; then, if a round is open or this peer alone has filled one, wait and apply it.
+    def keep_to_quotas(self, first_batch: int) -> None:
+        """Call it before a loop's first micro-batch. Without it, the leader neither limits nor awaits this peer."""
+        self.pacer.keep_to_quotas(first_batch)
+        self.pacer.start_batch()
+        self._report()
 
-        So too if the window has no time for another. With overlap, an open round is waited for only once the round
-        after it is full.
+    def fit_batch(self, largest: int, least: int) -> int:
+        """The size for the next micro-batch: a multiple of `least`, as `largest` is."""
+        assert self.contributor is not None
+        self.pacer.offer_sizes(largest, least)
+        with self.context.inbox.changed:
+            left = self._quota_left() if self._follows_quotas else 0
+        return min(largest, -(-left // least) * least) if left > 0 else largest
+
+    def step(self, batch: MicroBatch) -> None:
+        """Add the micro-batch, and apply commits until it is time for the next."""
+        context, contributor = self.context, self.contributor
+        assert contributor is not None
+        seconds = self.pacer.batch_seconds
+        self.effort.computing_seconds += seconds
+        self.pacer.finish_batch(batch.samples)
+
+        def add() -> None:
+            if not contributor.add(batch, context.manifest.settings, seconds) or contributor.was_unsendable:
+                contributor.was_unsendable = False
+                self._check_weights()
+
+        try:
+            self._change_state(add)
+            if self._follows_quotas:
+                self._wait_for_quota()
+            else:
+                self._wait_for_round()
+        finally:
+            context.inbox.is_waiting = False
+            self.pacer.start_batch()
+
+    @property
+    def _follows_quotas(self) -> bool:
+        context, leading = self.context, self._roles.leading
+        is_alone = leading is not None and leading.alone
+        return context.manifest.settings.has_quotas and context.inbox.speed is not None and not is_alone
+
+    def _quota_left(self) -> int:
+        assert self.contributor is not None
+        limit = self.context.manifest.settings.staleness_limit
+        return self.context.inbox.quota.samples - self.contributor.waiting_samples(limit)
+
+    def _wait_for_quota(self) -> None:
+        context, inbox = self.context, self.context.inbox
+        assert self.contributor is not None
+
+        def may_start() -> bool:
+            has_the_weights = inbox.quota.may_be_late or inbox.awaited_step <= context.replica.step
+            return self._quota_left() > 0 and has_the_weights and self.in_sync and not context.is_paused
+
+        inbox.is_waiting = True
+        self._report()
+        while True:
+            self._catch_up(inbox.awaited_step)
+            with inbox.changed:
+                if self.finished or may_start():
+                    self.contributor.may_be_late = inbox.quota.may_be_late
+                    return
+                inbox.changed.wait_for(lambda: may_start() or self._has_news() or self.finished)
+
+    def _wait_for_round(self) -> None:
+        """Without quotas: wait if a round is open, this peer alone has filled one, or the window is about to end.
+
+        With overlap, an open round is waited for only once the round after it is full.
         """
         context, inbox, contributor = self.context, self.context.inbox, self.contributor
         assert contributor is not None
         settings = context.manifest.settings
-        self.effort.computing_seconds += self._pacer.batch_seconds
-        if not contributor.add(batch, settings, self._pacer.batch_seconds) or contributor.was_unsendable:
-            contributor.was_unsendable = False
-            context.runtime.change_state(self._check_weights)
-        self._pacer.finish_batch()
 
         def has_filled_a_round() -> bool:
             return contributor.waiting_samples(settings.staleness_limit) >= context.manifest.settings.round_samples
@@ -133,7 +193,7 @@ class Participant:
             if not settings.overlaps and contributor.waiting_samples(settings.staleness_limit):
                 window = inbox.window_ends
                 inbox.changed.wait_for(
-                    lambda: inbox.window_ends != window or self._has_news(), self._pacer.seconds_to_sit_out()
+                    lambda: inbox.window_ends != window or self._has_news(), self.pacer.seconds_to_sit_out()
                 )
             inbox.changed.wait_for(lambda: not has_filled_a_round() or self._has_news())
             # Only the round that is open now: a slow peer that also waited for the next would never compute.
@@ -145,7 +205,17 @@ class Participant:
             with inbox.changed:
                 inbox.changed.wait_for(lambda: not context.is_paused or self._has_news())
             self._catch_up(inbox.awaited_step)
-        self._pacer.start_batch()
+
+    def _change_state(self, change: Callable[[], None]) -> None:
+        """In the state thread, where no interrupt lands, and on the caller's CUDA stream."""
+        device = self.context.replica.trained[0].working.device
+        stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
+
+        def on_the_stream() -> None:
+            with torch.cuda.stream(stream) if stream is not None else contextlib.nullcontext():
+                change()
+
+        self.context.runtime.change_state(on_the_stream)
 
     def _has_news(self) -> bool:
         inbox = self.context.inbox
@@ -195,27 +265,24 @@ class Participant:
 
     def _apply(self, update: Update) -> None:
         context, commit = self.context, update.entry.commit
-        device = context.replica.trained[0].master.device
-        stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
         take_step = context.prepare_to_apply(update)
 
         def apply() -> None:
-            with torch.cuda.stream(stream) if stream is not None else contextlib.nullcontext():
-                try:
-                    take_step()
-                except Exception as error:
-                    # The step may be half taken, so it must not be taken again.
-                    context.inbox.set_sync(Sync.STALE, f"step {commit.step} raised {type(error).__name__}")
-                    raise
-                context.inbox.retire(update)
-                self.last_commit = commit
-                self.effort.count(commit)
-                # A peer that trains finds out from its next gradients, for free.
-                if self.contributor is None:
-                    self._check_weights()
-                if commit.fingerprint_seed is None:
-                    return
-                fingerprint = context.replica.fingerprint(commit.fingerprint_seed)
+            try:
+                take_step()
+            except Exception as error:
+                # The step may be half taken, so it must not be taken again.
+                context.inbox.set_sync(Sync.STALE, f"step {commit.step} raised {type(error).__name__}")
+                raise
+            context.inbox.retire(update)
+            self.last_commit = commit
+            self.effort.count(commit)
+            # A peer that trains finds out from its next gradients, for free.
+            if self.contributor is None:
+                self._check_weights()
+            if commit.fingerprint_seed is None:
+                return
+            fingerprint = context.replica.fingerprint(commit.fingerprint_seed)
             trained = (sketch for kind, sketch in fingerprint.sketches.items() if kind != FROZEN)
             if not all(math.isfinite(sketch[0]) for sketch in trained):
                 self._note_divergence()
@@ -224,7 +291,7 @@ class Participant:
             else:
                 context.inbox.compare(fingerprint, leaders=False)
 
-        context.runtime.change_state(apply)
+        self._change_state(apply)
 
     def _check_weights(self) -> None:
         if not self.context.replica.has_finite_weights():
@@ -300,7 +367,7 @@ class Participant:
             self._report()
         while (update := self._next_update(0)) is not None:
             self._apply(update)
-        self._pacer.start_batch()
+        self.pacer.start_batch()
 
     def roll_back(self, restore: Callable[[], Accounts]) -> None:
         """Lead on from an earlier state, under a term that outranks every other. `restore` loads that state."""

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from hivetrain.errors import ProtocolError
 from hivetrain.network.stream import FRAME_SECONDS, Stream
 from hivetrain.protocol.deposits import Depot
-from hivetrain.protocol.messages import Contribution, GetInputs, Plan, Reduced, Refusal, Stocked, Subscribe
+from hivetrain.protocol.messages import Contribution, Encoding, GetInputs, Plan, Reduced, Refusal, Stocked, Subscribe
 from hivetrain.protocol.reducer import Reduce, Reducer
 from hivetrain.protocol.wire import Message, Payload, encode_message
 from hivetrain.strategies.averaging import Mean, defended_mean
@@ -82,6 +82,10 @@ class Reducing:
             if self._reducer.wants(peer, contribution):
                 self.exhibits.keep_input(peer, contribution, payload)
             self._start(self._reducer.received(peer, contribution, payload, now))
+
+    def still_encoding(self, news: Encoding) -> None:
+        if self._reducer is not None and self._reducer.plan.round == news.round:
+            self._reducer.still_encoding(news.peers, self._context.runtime.now())
 
     def round_over(self) -> None:
         self._reducer = None

@@ -108,11 +108,28 @@ class Runtime:
 
     def change_state(self, change: Callable[[], T]) -> T:
         """Run `change` to its end. An interrupt is raised afterwards: half a step would tear the replica."""
-        future = self.state.submit(change)
+        done, future = threading.Lock(), concurrent.futures.Future[T]()
+        done.acquire()
+        outcome: list[concurrent.futures.Future[T]] = []
+
+        def run_once() -> None:
+            # An interrupt may have hidden whether it was queued, in which case it is queued again.
+            if not outcome:
+                try:
+                    future.set_result(change())
+                except BaseException as error:  # noqa: BLE001
+                    future.set_exception(error)
+                outcome.append(future)
+                done.release()
+
         interrupt: BaseException | None = None
-        while not future.done():
+        while not outcome:
             try:
-                future.exception()
+                self.state.submit(run_once)
+                # A bare lock, since an interrupt inside a future's condition can leave that held.
+                done.acquire()
+            except NetworkError:
+                raise
             except BaseException as caught:  # noqa: BLE001
                 interrupt = caught
         if interrupt is not None:

@@ -28,6 +28,8 @@ class BatchSize:
     def __init__(self, samples: int, device: torch.device) -> None:
         # For each rank.
         self.samples = samples
+        # Whether a micro-batch may be smaller, so as to end when the other trainers' do.
+        self.may_be_cut = True
         self._device = device
 
     def backward(self, computer: Computer, pieces: list[Piece]) -> Result | None:

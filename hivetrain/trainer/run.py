@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 
 from torch import nn
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from hivetrain.checkpoints.contents import load_contents
 from hivetrain.checkpoints.header import Checkpoint
@@ -46,10 +47,11 @@ def train(
     assert optimizer._participant.contributor is not None
     optimizer._participant.contributor.ranks = computer.ranks
     while not optimizer.finished:
-        if (pieces := batches.take(optimizer.position, size.samples, _SECONDS_TO_WAIT_FOR_DATA)) is None:
+        largest = size.samples * computer.ranks
+        samples = optimizer.next_batch_size(largest, computer.ranks if size.may_be_cut else largest)
+        if (pieces := batches.take(optimizer.position, samples // computer.ranks, _SECONDS_TO_WAIT_FOR_DATA)) is None:
             optimizer._participant.keep_up()
         elif (result := size.backward(computer, pieces)) is not None:
-            samples = size.samples * computer.ranks
             optimizer.step(batch_size=samples, weight=result.weight, loss=result.loss)
             reporter.add(result.loss, samples)
 
@@ -89,6 +91,8 @@ class _Trainer:
         self._arguments, self._peer, self._task, self._hardware = arguments, peer, task, hardware
         self._model = task.build_model(initial_weights=False)
         self._size = BatchSize(arguments.batch_size_per_step or task.job.batch_size_per_step, hardware.device)
+        # Batch norm takes its statistics from the micro-batch, so a smaller one would change the recipe.
+        self._size.may_be_cut = not any(isinstance(module, _BatchNorm) for module in self._model.modules())
 
     def take_part(
         self, checkpoint: Checkpoint | None, team: Team | None, workspace: Workspace, deadline: float | None

@@ -56,11 +56,15 @@ def test_a_sparse_download_stops_growing_with_the_peers():
     assert download(4) < download(16) == pytest.approx(download(1000), rel=0.01)
 
 
-def test_the_micro_batch_in_flight_hides_some_of_the_exchange_unless_it_is_dropped():
-    usual, strict = forecast(), forecast(max_staleness=0)
-    assert usual.seconds == pytest.approx(0.9 + usual.exchange_seconds)
-    assert strict.seconds == pytest.approx(1 + usual.exchange_seconds)
+def test_by_default_a_step_takes_its_computing_and_its_exchange_in_turn():
+    usual = forecast()
+    assert usual.seconds == pytest.approx(1 + usual.exchange_seconds)
     assert usual.computing == pytest.approx(1 / usual.seconds)
+
+
+def test_with_local_steps_the_micro_batch_in_flight_hides_some_of_the_exchange_unless_it_is_dropped():
+    usual, strict = (forecast(strategy="slices", dense=True, max_staleness=steps) for steps in (1, 0))
+    assert strict.seconds == pytest.approx(usual.seconds + 0.1)
 
 
 def test_overlap_leaves_the_longer_of_computing_and_exchanging():

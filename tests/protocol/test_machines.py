@@ -36,7 +36,8 @@ def status(samples=0, base_step=5, sealed_round=0):
 
 
 def leader_of(peers="abc", **settings):
-    leader = Leader("L", RunSettings(run_id="x", target_batch_size=30, **settings), HEAD, TERM, PARTITION, evenly)
+    run = RunSettings(run_id="x", **{"target_batch_size": 30, "max_staleness": 1, **settings})
+    leader = Leader("L", run, HEAD, TERM, PARTITION, evenly)
     for peer in "L" + peers:
         hello = Hello(
             public_key=b"", instance=bytes(32), head=None, trains=peer != "L", addresses=("/x",), bandwidth=None
@@ -264,7 +265,7 @@ def test_coming_back_does_not_clear_a_bench():
 def test_a_slow_contributor_is_told_from_a_slow_reducer():
     # Each row is one reducer's. d is slow, and so sees everyone else arrive late.
     timings = [(0, 60, 70, 400), (65, 0, 60, 380), (70, 62, 0, 390), (400, 410, 390, 0)]
-    assert find_slow("abcd", timings) == {"a": False, "b": False, "c": False, "d": True}
+    assert find_slow("abcd", timings) == {"a": 0, "b": 0, "c": 0, "d": 0.32}
     assert find_slow("ad", [(0, 400), (50, 0)]) == {}
 
 

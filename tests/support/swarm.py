@@ -17,6 +17,7 @@ import torch
 from torch import nn
 
 import hivetrain
+from hivetrain.swarm.pacing import Pacer
 from hivetrain.swarm.tree import flatten
 
 LOOPBACK = ["/ip4/127.0.0.1/tcp/0"]
@@ -93,8 +94,18 @@ class Trainer:
             self.states[self.opt.global_step] = state_hash(self.model, self.opt)
 
     def train(self, until=None):
+        """Loop as a user's program does, keeping to the leader's quotas."""
+        self.participant.pacer = Pacer(self.participant.context.inbox)
+        self.participant.keep_to_quotas(self.batch_size)
         while not (self.opt.finished or (until is not None and until(self))):
             self.micro_batch()
+        self.ignore_quotas()
+
+    def ignore_quotas(self):
+        """So that one thread can make several peers' micro-batches, in the order that a test chooses."""
+        self.participant.context.inbox.speed = None
+        with contextlib.suppress(RuntimeError):
+            self.participant._report()
 
     def crash(self):
         """To the others, a dead daemon is a dead peer."""
@@ -154,6 +165,7 @@ class Swarm(contextlib.ExitStack):
             **{"run_id": "test", "host_maddrs": LOOPBACK, **settings},
         )
         self.trainers.append(Trainer(model, self.enter_context(opt), batch_size, loss))
+        self.trainers[-1].ignore_quotas()
         return self.trainers[-1]
 
     def start(self, function, *arguments):

@@ -9,7 +9,17 @@ import torch_optimizer
 from torch import nn
 from torch.optim import lr_scheduler
 
-from tests.support.swarm import WIDTH, assert_identical, build_model, loss_of, samples_of, wait_until
+from hivetrain.coordinator.step_metrics import StepMetrics
+from tests.support.swarm import (
+    WIDTH,
+    assert_identical,
+    build_model,
+    loss_of,
+    one_round,
+    samples_of,
+    wait_until,
+    warnings_in,
+)
 
 OPTIMIZERS = {
     "adamw": lambda model: torch.optim.AdamW(model.parameters(), lr=1e-3, weight_decay=0.1, eps=1e-6),
@@ -34,7 +44,7 @@ def assert_same_weights(model, reference):
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_uncompressed_steps_match_one_process(swarm, name):
-    settings = {"compression": "none", "max_staleness": 0, "max_grad_norm": 0.05, "min_peers": 3, "max_steps": 8}
+    settings = {"compression": "none", "max_grad_norm": 0.05, "min_peers": 3, "max_steps": 8}
     founder = swarm.add(optimizer=OPTIMIZERS[name], scheduler=one_cycle, target_batch_size=96, **settings)
     reference = copy.deepcopy(founder.model)
     swarm.add(optimizer=OPTIMIZERS[name], scheduler=one_cycle, batch_size=5)
@@ -69,6 +79,41 @@ def test_weight_is_the_losses_denominator(swarm):
     OPTIMIZERS["sgd"](reference).step()
     assert trainer.opt.global_step == 1
     assert_same_weights(trainer.model, reference)
+
+
+@pytest.mark.parametrize("peers", [2, 3])
+def test_one_large_contributor_beside_small_ones_counts_by_its_samples(swarm, caplog, peers):
+    settings = {"compression": "none", "target_batch_size": 1100 + 4 * (peers - 1)}
+    large = swarm.add(optimizer=OPTIMIZERS["sgd"], batch_size=1100, **settings)
+    reference = copy.deepcopy(large.model)
+    small = [swarm.add(optimizer=OPTIMIZERS["sgd"], batch_size=4) for _ in range(peers - 1)]
+    commit = one_round([large, *small])
+
+    loss_of(reference, committed_batch(commit)).backward()
+    OPTIMIZERS["sgd"](reference).step()
+    assert sorted(share.samples for share in commit.shares) == [4] * (peers - 1) + [1100]
+    assert_same_weights(large.model, reference)
+    metrics = StepMetrics.of(commit, large.participant.context.manifest)
+    assert (metrics.clipped_peers, metrics.capped_peers, warnings_in(caplog)) == (0, 0, [])
+
+
+def test_a_run_that_is_declared_open_caps_weights_and_says_so(swarm, caplog):
+    large = swarm.add(batch_size=1000, target_batch_size=1008, admission="open")
+    commit = one_round([large, swarm.add(batch_size=4), swarm.add(batch_size=4)])
+    assert StepMetrics.of(commit, large.participant.context.manifest).describe().endswith("1 capped")
+    assert f"max_peer_weight lowered the weight of {large.opt.peer_id}" in caplog.text
+
+
+@pytest.mark.parametrize(("scale", "clipped"), [(300, 0), (1e9, 1)])
+def test_by_default_only_broken_work_is_clipped_and_the_log_and_metrics_say_so(swarm, caplog, scale, clipped):
+    founder = swarm.add(optimizer=OPTIMIZERS["sgd"], target_batch_size=24)
+    reference = copy.deepcopy(founder.model)
+    plain = swarm.add(optimizer=OPTIMIZERS["sgd"])
+    odd = swarm.add(optimizer=OPTIMIZERS["sgd"], loss=lambda model, inputs: scale * loss_of(model, inputs))
+    commit = one_round([founder, plain, odd])
+    assert StepMetrics.of(commit, founder.participant.context.manifest).clipped_peers == clipped
+    assert (f"reducers clipped the work of {odd.opt.peer_id}" in caplog.text) == bool(clipped)
+    assert (founder.model[0].weight - reference[0].weight).abs().max() < 1
 
 
 class Branches(nn.Module):

@@ -35,9 +35,9 @@ def test_a_slow_peer_contributes_less_and_is_not_late(swarm, strategy):
 def test_one_long_pause_does_not_make_a_peer_sit_out_whole_windows(monkeypatch):
     pacer = Pacer(inbox := Inbox(0, 0))
     inbox.set_window(30)
-    for seconds, sits_out in ((0.2, False), (40, False), (40, True)):
+    for seconds, sits_out in ((0.2, False), (0.2, False), (40, False), (40, True)):
         monkeypatch.setattr(Pacer, "batch_seconds", seconds)
-        pacer.finish_batch()
+        pacer.finish_batch(8)
         assert (pacer.seconds_to_sit_out() > 0) == sits_out
 
 
