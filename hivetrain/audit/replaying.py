@@ -14,7 +14,7 @@ from hivetrain.coordinator.saved_model import SavedModel, TaskModel
 from hivetrain.data.files import OwnFiles
 from hivetrain.errors import ConfigError
 from hivetrain.hashing import hash_files
-from hivetrain.protocol.commit import Head, Update
+from hivetrain.protocol.commit import Commit, Head, Update
 from hivetrain.protocol.manifest import Blueprint, Manifest
 from hivetrain.strategies import partition_for
 from hivetrain.swarm.replica import Replica, disagreement
@@ -31,19 +31,24 @@ class Replaying:
         self._saved.keep_initial(folder.initial_path, is_now=False)
         self._replica = self._saved.replica
         self._replica.follow(manifest.settings, trains=False)
+        self._replica.buffers.follow(manifest.blueprint.buffers, trains=False)
         self._partition = partition_for(manifest.settings, [tuple(master.shape) for master in self._replica.masters])
         # The step that the replica set out from, while no update since has been missing.
         self.since: int | None = None
+        # Until a commit has exchanged buffers, the log may be of a release in which each peer kept its own.
+        self._checks_buffers = False
 
     def start_at_step_zero(self, head: Head) -> None:
         self._saved.load_initial(head)
         self.since = 0
 
-    def apply(self, update: Update | None) -> None:
+    def apply(self, commit: Commit, update: Update | None) -> None:
+        """`update` is None if it was not kept."""
+        self._checks_buffers |= bool(commit.buffers)
         if update is None or self.since is None:
             self.since = None
             return
-        parts = self._partition.parts_of(update.entry.commit)
+        parts = self._partition.parts_of(commit)
         self._replica.apply(update, parts, self._replica.strategy.make_room(parts), leads=False, final=False)
 
     def arrive_at(self, checkpoint: Checkpoint) -> int | None:
@@ -51,8 +56,12 @@ class Replaying:
         seed, since, step = secrets.token_bytes(32), self.since, checkpoint.progress.step
         reached = None if since is None else self._replica.fingerprint(seed)
         self._saved.load(checkpoint)
-        if reached is not None and (what := disagreement(self._replica.fingerprint(seed), reached)):
-            raise AuditError(step, f"the checkpoint's {what} is not what the updates since step {since} lead to")
+        if reached is not None:
+            stored = self._replica.fingerprint(seed)
+            if not self._checks_buffers:
+                stored = stored.model_copy(update={"buffers": reached.buffers})
+            if what := disagreement(stored, reached):
+                raise AuditError(step, f"the checkpoint's {what} is not what the updates since step {since} lead to")
         self.since = step
         return since
 
@@ -82,7 +91,7 @@ def _from_shapes(blueprint: Blueprint) -> SavedModel:
         if spec.group is not None:
             groups[spec.group]["params"].append(parameter)
     for spec in blueprint.buffers:
-        model.add(spec.name, torch.zeros(spec.shape))
+        model.add(spec.name, torch.zeros(spec.shape, dtype=getattr(torch, spec.dtype)))
     return SavedModel(model, Replica(kind(groups), model), None, None)
 
 

@@ -39,7 +39,8 @@ class _Audit:
             raise AuditError(0, f"the run was founded by {run.manifest.founder}, not {arguments.founder}")
         self._register = run.register_of(self._state.read_register())
         shapes = [spec.shape for spec in run.manifest.blueprint.parameters if spec.trained]
-        self._cut = partition_for(run.manifest.settings, shapes), codec_for(run.manifest.settings)
+        buffers = run.manifest.blueprint.buffers
+        self._cut = partition_for(run.manifest.settings, shapes, buffers), codec_for(run.manifest.settings)
         names = (re.fullmatch(r"step-([0-9]+)", path.name) for path in self._folder.checkpoints_dir.glob("*"))
         self._checkpoints = {int(name[1]): self._folder.checkpoints_dir / name[0] for name in names if name}
         self._updates = 0
@@ -66,7 +67,7 @@ class _Audit:
                 self._losses.append((entry.commit.loss, entry.commit.samples))
                 update = self._read_update(entry)
                 if self._replaying is not None:
-                    self._replaying.apply(update)
+                    self._replaying.apply(entry.commit, update)
                 self._meet_checkpoint(log, entry.commit.term.rollbacks)
         if later := [step for step in self._checkpoints if step > log.head.step]:
             raise AuditError(

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from hivetrain.errors import MismatchError
+from hivetrain.swarm.model_buffers import persistent_buffers
 
 WEIGHTS_FILE = "model.safetensors"
 ADAPTER_FILE = "adapter_model.safetensors"
@@ -25,7 +26,7 @@ def save_weights(model: Any, folder: Path) -> None:
     if _has_adapter(model):
         # "auto" would ask the Hub about the base.
         model.save_pretrained(str(folder), save_embedding_layers=False)
-        if others := _trained_beside_the_adapter(model):
+        if others := _trained_beside_the_adapter(model) | persistent_buffers(model):
             save_file(unshared(others), folder / BESIDE_ADAPTER_FILE)
     elif isinstance(model, PreTrainedModel | PyTorchModelHubMixin):
         model.save_pretrained(folder)
@@ -44,7 +45,8 @@ def load_weights(model: Any, folder: Path) -> None:
         saved, others = _read(folder, ADAPTER_FILE), _trained_beside_the_adapter(model)
         _compare(folder, saved, _adapter_of(model))
         saved_others = load_file(folder / BESIDE_ADAPTER_FILE) if (folder / BESIDE_ADAPTER_FILE).exists() else {}
-        _compare(folder, saved_others, others)
+        # Checkpoints of earlier releases have no buffers.
+        _compare(folder, saved_others, others | {k: v for k, v in persistent_buffers(model).items() if k in saved_others})
         peft.set_peft_model_state_dict(model, saved)
         model.load_state_dict(saved_others, strict=False)
         return

@@ -11,7 +11,19 @@ from hivetrain.errors import ProtocolError
 from hivetrain.protocol.manifest import Options
 from hivetrain.protocol.signing import Signed
 from hivetrain.protocol.verdicts import Rating
-from hivetrain.protocol.wire import Count, Digest, IfAny, Name, PartValues, Payload, PeerId, Record, Weight, digest
+from hivetrain.protocol.wire import (
+    BufferMask,
+    Count,
+    Digest,
+    IfAny,
+    Name,
+    PartValues,
+    Payload,
+    PeerId,
+    Record,
+    Weight,
+    digest,
+)
 
 MAX_POSITION_RANGES = 1024
 MAX_LOSS = 1e30
@@ -137,6 +149,8 @@ class Commit(Record):
     # Each part but the last has this many values.
     part_values: PartValues
     dense: bool = False
+    # The buffers whose parts follow those of the update.
+    buffers: Annotated[BufferMask, IfAny] = b""
     parts: tuple[PartRecord, ...]
     shares: tuple[Share, ...]
     statement_hashes: tuple[Digest, ...]
@@ -209,6 +223,8 @@ class Fingerprint(Record):
     seed: Digest
     # A hash of the optimizer state's keys and shapes.
     structure: Digest
+    # A hash of the shared buffers.
+    buffers: bytes = b""
     # Not finite if the run has diverged; that must still be sayable.
     sketches: dict[str, tuple[Annotated[float, Field(allow_inf_nan=True)], ...]]
 

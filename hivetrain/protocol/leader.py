@@ -46,6 +46,7 @@ class Decide:
     statements: tuple[Statement, ...]
     dense: bool = False
     doubts: tuple[Doubt, ...] = ()
+    buffers: bytes = b""
 
 
 Action = Tell | Expel | Decide
@@ -63,6 +64,7 @@ class _Round:
     deposited: tuple[str, ...]
     dense: bool
     opened_at: float
+    buffers: bytes = b""
     # Fixed for the round, so that a validator can tell from its last plan what each reducer was told.
     keys: dict[str, bytes] = field(default_factory=dict)
     trust: dict[str, float] = field(default_factory=dict)
@@ -115,6 +117,8 @@ class Leader:
         self._deposits = Deposits()
         self._scheduler = Scheduler()
         self._last_closed_at = 0.0
+        # The buffers that the last plan named, and that deposits therefore hold.
+        self._buffers = b""
         self.windows = Windows(settings.window_seconds)
         self._started = term.number > 1 and head.step > 0
 
@@ -352,7 +356,7 @@ class Leader:
             return []
         partition = self._partition.for_round(dense := self._settings.is_dense(self.head.step + 1, self.last_step))
         part_values = partition.part_values(self.roster.count_reducers(now), alone=len(self.roster.seats) == 1)
-        deal = self.roster.deal(len(partition.parts(part_values)), now)
+        deal = self.roster.deal(len(partition.parts(part_values)), now) + self._deal_buffers(now)
         reducers = tuple(contact.peer for contact in deal)
         deposits.cancel_misplaced(part_values, reducers, invited_before=now - timing.DEPOSIT_SECONDS)
         if not self._is_due(now):
@@ -371,12 +375,27 @@ class Leader:
         progress = dict.fromkeys(reducers, now)
         contributors = (*sealing, *taken)
         self._round = _Round(self._last_round, contributors, part_values, deal, progress, taken, (*taken,), dense, now)
+        self._round.buffers = self._buffers
         if self._settings.is_validated:
             signers = (*self._round.contributors, *(peer for peer, _ in deposits.invitations))
             self._round.keys = {peer: key for peer in signers if (key := self.roster.seats[peer].hello.part_key)}
             self._round.trust = self._wariness.trust(self._round.contributors)
         text = "this peer's upload outlasted a round and was dropped; ask the organiser to raise max_staleness"
         return [self._announce(self._round), *(Tell(peer, Notice(text=text)) for peer in late)]
+
+    def _deal_buffers(self, now: float) -> list[Contact]:
+        """Name the buffers that any trainer has changed, and give each of their parts a reducer."""
+        layout, depositors = self._partition.buffers, [peer for peer, _ in self._deposits.invitations]
+        masks = [seat.status.changed_buffers for seat in self.roster.trainers() if seat.status]
+        # A deposit fits only a round with the same buffers, so none is left out while one is on its way.
+        if (buffers := layout.union([*masks, self._buffers] if depositors else masks)) != self._buffers:
+            self._buffers = buffers
+            self._deposits.cancel(depositors)
+        count = len(layout.parts(buffers))
+        # A forged buffer would stay for good, so among strangers the leader reduces them itself.
+        if self._settings.is_validated or not count:
+            return [self.roster.seats[self._me].contact] * count
+        return self.roster.deal(count, now)
 
     def _announce(self, current: _Round) -> Action:
         reducers = {contact.peer: contact for contact in current.deal}
@@ -390,6 +409,7 @@ class Leader:
             reducers=tuple(reducers.values()),
             part_values=current.part_values,
             dense=current.dense,
+            buffers=current.buffers,
             deal=tuple(index[contact.peer] for contact in current.deal),
             deposited=current.deposited,
             invited=self._deposits.invitations,
@@ -444,7 +464,8 @@ class Leader:
         actions += self._bench_the_slow(current, now)
         self._round, self._last_closed_at = None, now
         cut = current.contributors, current.part_values
-        return [*actions, Decide(current.number, *cut, parts, statements, current.dense, tuple(current.doubts))]
+        doubts = tuple(current.doubts)
+        return [*actions, Decide(current.number, *cut, parts, statements, current.dense, doubts, current.buffers)]
 
     def _bench(self, current: _Round, peer: str, now: float, was_refused: bool = False) -> Action:
         if was_refused:

@@ -64,8 +64,9 @@ class Blueprint(Record):
             if (mine := self.optimizer_attributes[key]) != (theirs := run.optimizer_attributes[key]):
                 yield f"the optimizer's {key} is {mine} here and {theirs} in the run"
         yield from _tensor_differences("parameter", self.parameters, run.parameters)
-        if self.buffers and run.buffers:
-            yield from _tensor_differences("buffer", self.buffers, run.buffers)
+        if self.buffers and not run.buffers:
+            yield f"buffer {self.buffers[0].name} is not in the run, whose founder may have left out model="
+        yield from _tensor_differences("buffer", self.buffers, run.buffers)
         if len(self.groups) != len(run.groups):
             yield f"the optimizer has {len(self.groups)} groups here and {len(run.groups)} in the run"
 

@@ -88,7 +88,7 @@ class Member:
         return self.head.step - len(self._incomplete)
 
     def planned(self, plan: Plan, now: float) -> list[Action]:
-        parts = len(self._partition.parts_of(plan))
+        parts = self._partition.count_parts(plan)
         if plan.parent != self.head or len(plan.deal) != parts or max(plan.deal) >= len(plan.reducers):
             raise ProtocolError("the leader's plan does not fit this peer's history")
         earlier = self.plan if self.plan is not None and self.plan.round == plan.round else None
@@ -128,10 +128,10 @@ class Member:
         self._own[part] = payload, weight, signature
         return [_upload(plan, part, payload, weight, signature)]
 
-    def expects(self, sender: str, reduced: Reduced) -> range | None:
-        """The part's positions, if it is wanted from this sender."""
+    def expects(self, sender: str, reduced: Reduced) -> int | None:
+        """The number of values in the part, if it is wanted from this sender."""
         view = self._awaiting(sender, reduced)
-        return self._partition.parts_of(view.plan)[reduced.part] if view and view.plan else None
+        return self._partition.count_values(view.plan, reduced.part) if view and view.plan else None
 
     def reduced(self, sender: str, reduced: Reduced, part_hash: bytes, payload: Payload) -> list[Action]:
         if (view := self._awaiting(sender, reduced)) is None:
@@ -151,7 +151,7 @@ class Member:
 
     def committed(self, entry: Entry, now: float) -> list[Action]:
         entry.require_child_of(self.head)
-        if (parts := len(entry.commit.parts)) != len(self._partition.parts_of(entry.commit)):
+        if (parts := len(entry.commit.parts)) != self._partition.count_parts(entry.commit):
             raise ProtocolError("the leader's commit does not fit the manifest")
         self.head = entry.head
         watched = self.plan is not None and self.plan.round == entry.commit.round

@@ -14,6 +14,7 @@ from hivetrain.protocol.register import Entries
 from hivetrain.protocol.signing import QuickSignature, Signed
 from hivetrain.protocol.wire import (
     Addresses,
+    BufferMask,
     Count,
     Digest,
     IfAny,
@@ -111,6 +112,8 @@ class Status(Message):
     sealed_round: Count
     # Whether it would take over, if the run allows it to.
     can_lead: bool = False
+    # The buffers that its micro-batches have changed.
+    changed_buffers: Annotated[BufferMask, IfAny] = b""
     # Its micro-batches in a row whose gradients were not finite.
     failed_batches: Count = 0
     # From a trainer that keeps to quotas, and whether it is inside `step()`.
@@ -202,6 +205,8 @@ class Plan(Message):
     part_values: PartValues
     # Whether a run whose rounds take turns over the values covers them all in this one.
     dense: bool = False
+    # The buffers whose parts follow those of the update.
+    buffers: Annotated[BufferMask, IfAny] = b""
     # For each part, an index into `reducers`.
     deal: tuple[Count, ...]
     # Contributors whose parts already lie with the reducers.

@@ -2,8 +2,10 @@
 
 import functools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
+
+from hivetrain.protocol.buffer_layout import BufferLayout, BufferPart
 
 _ALIGNMENT = 4096
 _SMALLEST_PART = 16384
@@ -21,6 +23,9 @@ class Cut(Protocol):
     @property
     def dense(self) -> bool: ...
 
+    @property
+    def buffers(self) -> bytes: ...
+
 
 @dataclass(frozen=True)
 class Partition:
@@ -31,6 +36,12 @@ class Partition:
     update_bytes: int
     # If rounds take turns over the values: that of a dense round, which covers them all.
     whole: "Partition | None" = None
+    buffers: BufferLayout = field(default_factory=BufferLayout)
+
+    @property
+    def most_bytes(self) -> int:
+        """The size of a round that covers every value and every buffer."""
+        return self.for_round(dense=True).update_bytes + self.buffers.most_bytes
 
     def for_round(self, dense: bool) -> "Partition":
         return self.whole if dense and self.whole is not None else self
@@ -45,12 +56,26 @@ class Partition:
         return _cut(self.values, part_values)
 
     def parts_of(self, cut: Cut) -> tuple[range, ...]:
+        """The update's own parts. Those of the round's buffers come after them."""
         return self.for_round(cut.dense).parts(cut.part_values)
+
+    def buffer_part(self, cut: Cut, part: int) -> BufferPart | None:
+        """None if that part of the round is one of the update's own."""
+        parts, index = self.buffers.parts(cut.buffers), part - len(self.parts_of(cut))
+        return parts[index] if 0 <= index < len(parts) else None
+
+    def count_parts(self, cut: Cut) -> int:
+        return len(self.parts_of(cut)) + len(self.buffers.parts(cut.buffers))
+
+    def count_values(self, cut: Cut, part: int) -> int:
+        buffers = self.buffer_part(cut, part)
+        return len(self.parts_of(cut)[part]) if buffers is None else buffers.values
 
     def part_bytes(self, cut: Cut) -> int:
         """Roughly, for deadlines."""
         partition = self.for_round(cut.dense)
-        return partition.update_bytes * min(cut.part_values, partition.values) // partition.values
+        size = partition.update_bytes * min(cut.part_values, partition.values) // partition.values
+        return max([size, *(part.nbytes for part in self.buffers.parts(cut.buffers))])
 
 
 @functools.lru_cache(maxsize=16)

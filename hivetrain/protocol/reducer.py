@@ -24,6 +24,7 @@ class Reduce:
     present: tuple[int, ...]
     trust: tuple[float, ...]
     refused: tuple[int, ...]
+    buffers: bytes = b""
 
 
 class Reducer:
@@ -113,6 +114,7 @@ class Reducer:
             part=part,
             part_values=self.plan.part_values,
             dense=self.plan.dense,
+            buffers=self.plan.buffers,
             payloads=tuple(inputs[peer][0] for peer in present.values()),
             weights=tuple(inputs[peer][1] for peer in present.values()),
             absent=absent,

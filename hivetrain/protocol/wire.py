@@ -19,6 +19,8 @@ PeerId = Annotated[str, Field(pattern=r"^[1-9A-HJ-NP-Za-km-z]{1,64}$")]
 Addresses = Annotated[tuple[Annotated[str, Field(pattern=r"^/[!-~]{1,400}$")], ...], Field(max_length=32)]
 Weight = Annotated[float, Field(gt=0, le=1e15)]
 PartValues = Annotated[int, Field(ge=4096, le=2**22)]
+# A bit for each of the model's buffers.
+BufferMask = Annotated[bytes, Field(max_length=2**15)]
 Text = Annotated[str, Field(max_length=2000)]
 Name = Annotated[str, Field(max_length=MAX_PEER_NAME)]
 # Leaves an empty field out, so that what only some runs use costs the others no bytes.

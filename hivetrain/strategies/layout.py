@@ -12,7 +12,9 @@ from blake3 import blake3
 
 from hivetrain.compression import Codec, SparseCodec, get_codec
 from hivetrain.config.run import RunSettings
+from hivetrain.protocol.buffer_layout import BufferLayout
 from hivetrain.protocol.commit import Commit, Head
+from hivetrain.protocol.manifest import TensorSpec
 from hivetrain.protocol.partition import Partition
 
 _TILE = 64
@@ -25,17 +27,19 @@ def codec_for(settings: RunSettings) -> Codec:
     return get_codec(settings.compression)
 
 
-def partition_for(settings: RunSettings, shapes: Sequence[Shape]) -> Partition:
+def partition_for(settings: RunSettings, shapes: Sequence[Shape], buffers: Sequence[TensorSpec] = ()) -> Partition:
     codec, layout = codec_for(settings), Layout(settings, shapes)
-    whole = Partition(layout.total, codec.part_values, codec.encoded_size(layout.total))
+    whole = Partition(layout.total, codec.part_values, codec.encoded_size(layout.total), None, BufferLayout(buffers))
     if not settings.takes_turns:
         return whole
-    return Partition(layout.turn_values, codec.part_values, codec.encoded_size(layout.turn_values), whole)
+    turn_bytes = codec.encoded_size(layout.turn_values)
+    return Partition(layout.turn_values, codec.part_values, turn_bytes, whole, whole.buffers)
 
 
 def part_sizes(commit: Commit, partition: Partition, codec: Codec) -> list[int]:
-    parts = zip(commit.parts, partition.parts_of(commit), strict=True)
-    return [record.size or codec.encoded_size(len(part)) for record, part in parts]
+    sizes = [codec.encoded_size(len(part)) for part in partition.parts_of(commit)]
+    sizes += [part.nbytes for part in partition.buffers.parts(commit.buffers)]
+    return [record.size or size for record, size in zip(commit.parts, sizes, strict=True)]
 
 
 @dataclass(frozen=True)

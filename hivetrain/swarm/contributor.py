@@ -104,6 +104,7 @@ class Contributor:
         elif (tally := self._claim(settings, seconds)) is not None:
             added = False
             try:
+                self._replica.buffers.capture()
                 self._work.add(gradients, batch, tally.weight, settings)
                 added = True
             finally:
@@ -196,6 +197,9 @@ class Contributor:
             hashes, share = [], tally.share(self._peer, bytes_sent, settings.is_validated)
             for part, payload in enumerate(self._work.encode(order, parts, share, settings)):
                 emit(part, payload, tally.weight)
+                hashes.append(digest(payload))
+            for part, payload in enumerate(self._replica.buffers.seal(plan.buffers, share), len(parts)):
+                emit(part, payload, float(max(tally.samples, 1)))
                 hashes.append(digest(payload))
             return Statement(
                 parent=plan.parent.hash,

@@ -97,6 +97,7 @@ def _participant(
     on_download: Progress | None = None,
 ) -> Participant:
     replica.follow(run.manifest.settings, trains)
+    replica.buffers.follow(run.manifest.blueprint.buffers, trains)
     peer.gate.follow(run)
     term = Term()
     if folder is not None:

@@ -72,11 +72,12 @@ class Judging:
             if has_failed and self._context.peer.gate.admits(rating.peer):
                 yield from self._reject(rating)
         self._reported = {key: step for key, step in self._reported.items() if step > commit.step}
+        update_parts = len(self._context.partition.parts_of(commit))
         for peer, parts in commit.clipped_parts.items():
             if self._is_news(peer, "clipped in a part", commit.step):
                 logger.warning("Step %d: reducers clipped the work of %s in %d parts", commit.step, peer, parts)
             # One reducer's word is not enough to blame a peer.
-            if 2 * parts > len(commit.parts) and self._is_news(peer, "clipped in most parts", commit.step):
+            if 2 * parts > update_parts and self._is_news(peer, "clipped in most parts", commit.step):
                 yield Tell(peer, Notice(text=_CLIPPED))
         for peer in capped_peers(commit, self._context.manifest.settings):
             if self._is_news(peer, "capped", commit.step):

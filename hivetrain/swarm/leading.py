@@ -21,6 +21,7 @@ from hivetrain.protocol.register import Entries
 from hivetrain.protocol.signing import PublicKey
 from hivetrain.protocol.steering import Steer
 from hivetrain.protocol.wire import Message, Payload, encode_message, printable
+from hivetrain.strategies.buffer_parts import check_buffers
 from hivetrain.swarm.context import RunContext
 from hivetrain.swarm.enrolling import Registrar
 from hivetrain.swarm.inbox import Sync
@@ -284,14 +285,18 @@ class Leading:
 
     def _part_held(self, reducer: str, reduced: Reduced, count: int, part_hash: bytes, payload: Payload) -> None:
         context, now = self._context, self._context.runtime.now()
+        plan = self._own.rounds.member.plan
+        buffers = context.partition.buffer_part(plan, reduced.part) if plan else None
         try:
-            if reducer != self._me:
+            if reducer != self._me and buffers is not None:
+                check_buffers(buffers, payload)
+            elif reducer != self._me:
                 context.codec.check_mean(payload, count)
         except ProtocolError as error:
             why = str(error) if payload.nbytes else "no contributor's part reached it"
             self._do(self._leader.reducer_failed(reducer, reduced.round, why, now))
             return
-        if (plan := self._own.rounds.member.plan) and self._judging.doubts(plan, reducer, reduced, payload, count):
+        if plan and buffers is None and self._judging.doubts(plan, reducer, reduced, payload, count):
             doubt = Doubt(reducer=reducer, part=reduced.part, hash=part_hash)
             return self._do(self._leader.doubted(doubt, reduced.round, now))
         if reduced.timings:

@@ -140,6 +140,7 @@ class Membership:
                 base_step=tally.base_step,
                 sealed_round=contributor.sealed_round if contributor else 0,
                 can_lead=self.can_lead,
+                changed_buffers=context.replica.buffers.changed,
                 failed_batches=contributor.failed_batches if contributor else 0,
                 speed=context.inbox.speed if context.manifest.settings.has_quotas else None,
                 is_waiting=context.inbox.is_waiting,

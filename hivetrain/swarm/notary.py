@@ -57,6 +57,7 @@ class Notary:
             contributors=decision.contributors,
             part_values=decision.part_values,
             dense=decision.dense,
+            buffers=decision.buffers,
             parts=decision.parts,
             shares=shares,
             statement_hashes=tuple(digest(statement.to_bytes()) for statement in decision.statements),

@@ -330,7 +330,9 @@ class Participant:
         leading, head = self._roles.leading, self.context.replica.head
         if leading is not None and leading.nobody_has_gradients and head == self.context.log.head != self._checked_at:
             self._checked_at = head
-            if self.context.runtime.change_state(are_usable):
+            has_gradients = self.context.runtime.change_state(are_usable)
+            self.context.runtime.change_state(self.context.replica.buffers.reset_model)
+            if has_gradients:
                 logger.warning("The trainers' gradients are not finite, though this coordinator's are; waiting")
             else:
                 self._note_divergence()

@@ -14,6 +14,7 @@ from hivetrain.protocol.messages import Contribution, Encoding, GetInputs, Plan,
 from hivetrain.protocol.reducer import Reduce, Reducer
 from hivetrain.protocol.wire import Message, Payload, encode_message
 from hivetrain.strategies.averaging import Mean, defended_mean
+from hivetrain.strategies.buffer_parts import check_buffers, mean_of_buffers
 from hivetrain.swarm.channel import Channel
 from hivetrain.swarm.courier import Parcel
 from hivetrain.swarm.exhibits import Exhibits, is_signed
@@ -151,7 +152,9 @@ class Reducing:
 
     def _is_sound(self, peer: str, plan: Plan, part: int, payload: Payload) -> bool:
         try:
-            if peer != self._me:
+            if (buffers := self._context.partition.buffer_part(plan, part)) is not None:
+                check_buffers(buffers, payload)
+            elif peer != self._me:
                 self._context.codec.check(payload, len(self._context.partition.parts_of(plan)[part]))
         except ProtocolError as error:
             logger.warning("Left out a part from %s: %s", peer, error)
@@ -164,7 +167,12 @@ class Reducing:
 
     async def _reduce(self, job: Reduce) -> None:
         context = self._context
-        if len(job.payloads) > 1:
+        if len(job.payloads) > 1 and (buffers := context.partition.buffer_part(job, job.part)) is not None:
+            given = context.manifest.settings, buffers, job.payloads, job.weights, job.trust
+            payload, clipped = await context.runtime.loop.run_in_executor(
+                context.runtime.reducer, mean_of_buffers, *given
+            )
+        elif len(job.payloads) > 1:
             count = len(context.partition.parts_of(job)[job.part])
             inputs = context.manifest.settings, context.codec, job.payloads, job.weights, job.trust, count
             payload, clipped = await context.runtime.loop.run_in_executor(context.runtime.reducer, self.mean, *inputs)

@@ -19,8 +19,9 @@ from hivetrain.strategies.base import Gradients, GradientSource
 from hivetrain.strategies.gradients import OwnGradients
 from hivetrain.swarm.fingerprint import agree, sketch
 from hivetrain.swarm.schedule import OutcomeAt, Schedule, plain_options
+from hivetrain.swarm.shared_buffers import SharedBuffers
 from hivetrain.swarm.tree import flatten, unflatten
-from hivetrain.swarm.weights import describe, persistent_buffers, share_parameters
+from hivetrain.swarm.weights import share_parameters
 
 STATE_VERSION = 1
 FROZEN = "frozen weights"
@@ -48,6 +49,7 @@ class Replica:
         self.trained = [parameter for parameter in self.parameters if parameter.spec.trained]
         self.masters = [parameter.master for parameter in self.trained]
         self.workings = [parameter.working for parameter in self.trained]
+        self.buffers = SharedBuffers(model)
         self.gradients: GradientSource = OwnGradients(self.workings)
         # Rises whenever the model's weights change.
         self.version = 0
@@ -55,7 +57,6 @@ class Replica:
         self.schedule = Schedule(optimizer, scheduler)
         self.head = Head(step=0, hash=bytes(32))
         self.fingerprint_seconds = 0.0
-        self._model = model
         self._settings: RunSettings | None = None
         # Shared weights that were loaded before the strategy was known.
         self._shared_to_load: list[torch.Tensor] | None = None
@@ -95,7 +96,7 @@ class Replica:
         kind = type(self.optimizer)
         return Blueprint(
             parameters=tuple(parameter.spec for parameter in self.parameters),
-            buffers=tuple(describe(name, buffer) for name, buffer in persistent_buffers(self._model).items()),
+            buffers=self.buffers.specs,
             optimizer=kind.__name__,
             optimizer_attributes=plain_options({k: v for k, v in vars(self.optimizer).items() if k[0] != "_"}),
             groups=self.schedule.options(),
@@ -106,7 +107,8 @@ class Replica:
         """Take the committed step, with `room` from the strategy's `make_room`."""
         update.entry.require_child_of(self.head)
         self.schedule.begin(update.entry.commit)
-        self.strategy.apply(update, parts, room, final)
+        self.strategy.apply(Update(update.entry, update.payloads[: len(parts)]), parts, room, final)
+        self.buffers.apply(update.entry.commit, update.payloads[len(parts) :], final)
         self.schedule.finish(update.entry.commit, leads)
         room.clear()
         self.head = update.entry.head
@@ -151,6 +153,7 @@ class Replica:
         if not self._steps_locally or self._are_usable(self.masters):
             return False
         torch._foreach_copy_(self.masters, self.strategy.shared)
+        self.buffers.reset_model()
         self._reset_optimizer_state()
         self._start_strategy(None)
         return True
@@ -177,6 +180,7 @@ class Replica:
             commit_hash=self.head.hash,
             seed=seed,
             structure=digest(repr(structure).encode()),
+            buffers=self.buffers.digest(),
             sketches=sketches,
         )
 
@@ -188,7 +192,7 @@ class Replica:
                 "commit_hash": self.head.hash,
                 "weights": self._shared_weights(),
                 "local_weights": self.strategy.local_weights() if self._steps_locally else None,
-                "buffers": list(persistent_buffers(self._model).values()),
+                "buffers": self.buffers.values,
                 "state": {} if self._steps_locally else self.optimizer.state_dict()["state"],
                 "outer_state": self.outer_state,
                 "group_state": self.schedule.group_state(),
@@ -206,9 +210,7 @@ class Replica:
         head = snapshot_head(snapshot)
         try:
             pairs = list(zip([parameter.master for parameter in self.parameters], snapshot["weights"], strict=True))
-            own_buffers = list(persistent_buffers(self._model).values())
-            if own_buffers and snapshot["buffers"]:
-                pairs += zip(own_buffers, snapshot["buffers"], strict=True)
+            self.buffers.check(snapshot["buffers"])
             if any(own.shape != given.shape or given.isnan().any() for own, given in pairs):
                 raise ValueError("a tensor has the wrong shape, or holds NaN")
             if not all(tensor.isfinite().all() for tensor in flatten(snapshot["state"])[1].values()):
@@ -224,6 +226,7 @@ class Replica:
             raise ProtocolError(f"the snapshot cannot be used: {error}") from None
         for own, given in pairs:
             own.copy_(given)
+        self.buffers.load(snapshot["buffers"])
         self.outer_state = outer_state
         self._start_strategy(None, local)
         self.schedule.seek(head.step, outcome_at)
@@ -249,7 +252,8 @@ class Replica:
         head = {"step": state["step"], "commit_hash": bytes.fromhex(state["commit_hash"])}
         shared = {"state": state["optimizer"]["state"], "group_state": state["group_state"]}
         outer_state = state.get("outer_state", {})
-        self.load_snapshot({**head, **shared, "weights": weights, "buffers": [], "outer_state": outer_state})
+        buffers = self.buffers.values_in(state.get("buffers", {}))
+        self.load_snapshot({**head, **shared, "weights": weights, "buffers": buffers, "outer_state": outer_state})
 
     def _load_optimizer_state(self, state: dict[int, Any]) -> None:
         # This peer's own groups, since the donor's may name a kernel that is not here.
@@ -276,6 +280,7 @@ class Replica:
             "scheduler": scheduler.state_dict() if scheduler is not None else None,
             "group_state": self.schedule.group_state(),
             "masters": {i: p.master.detach() for i, p in enumerate(self.parameters) if p.master is not p.working},
+            "buffers": self.buffers.state(),
             "shared_weights": self.strategy.shared if has_local else None,
             "outer_state": self.outer_state,
         }
@@ -289,6 +294,7 @@ class Replica:
         for index, parameter in enumerate(self.parameters):
             if parameter.master is not parameter.working or index in state["masters"]:
                 parameter.master.copy_(state["masters"].get(index, parameter.working))
+        self.buffers.load_state(state.get("buffers", {}))
         self.outer_state = self._read_outer_state(state.get("outer_state", {}))
         self._start_strategy(state.get("shared_weights"))
         self.schedule.restore(state["step"], state["scheduler"])
@@ -306,6 +312,8 @@ def disagreement(mine: Fingerprint, leaders: Fingerprint) -> str | None:
         return "history"
     if mine.structure != leaders.structure:
         return "optimizer's state"
+    if mine.buffers != leaders.buffers:
+        return "buffers"
     return next((kind for kind, own in mine.sketches.items() if not agree(own, leaders.sketches.get(kind, ()))), None)
 
 

@@ -153,11 +153,11 @@ class Rounds:
         return self.member.expects(sender, reduced) is not None
 
     def _reduced(self, sender: str, reduced: Reduced, payload: Payload) -> None:
-        if (positions := self.member.expects(sender, reduced)) is not None:
+        if (count := self.member.expects(sender, reduced)) is not None:
             part_hash = digest(payload)
             self._do(self.member.reduced(sender, reduced, part_hash, payload))
             if self.on_part is not None:
-                self.on_part(sender, reduced, len(positions), part_hash, payload)
+                self.on_part(sender, reduced, count, part_hash, payload)
 
     def _link_lost(self, reducer: str, round_number: int, was_open: bool) -> None:
         # A member whose open stream breaks may be the slow one itself, but the leader needs every part.

@@ -41,10 +41,10 @@ class Session:
         self._announced: Order | None = None
         self.codec = codec_for(run.manifest.settings)
         shapes = [spec.shape for spec in run.manifest.blueprint.parameters if spec.trained]
-        self.partition = partition_for(run.manifest.settings, shapes)
+        self.partition = partition_for(run.manifest.settings, shapes, run.manifest.blueprint.buffers)
         # The most in a usual round, and in a dense one.
         self.update_bytes = self.partition.update_bytes
-        self.largest_update_bytes = self.partition.for_round(dense=True).update_bytes
+        self.largest_update_bytes = self.partition.most_bytes
         self.tasks = Tasks(on_error)
         self.courier = Courier(peer, run.manifest, self.tasks)
         founder = Contact(peer=run.manifest.founder, addresses=())

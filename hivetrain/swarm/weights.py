@@ -70,11 +70,3 @@ def _make_master(optimizer: torch.optim.Optimizer, working: torch.Tensor, offloa
 def _beside(master: torch.Tensor, state: torch.Tensor) -> torch.Tensor:
     # A step count may be on the CPU whatever the parameter's device, and must stay there.
     return state.float().cpu() if master.is_cpu else state.float()
-
-
-def persistent_buffers(model: nn.Module | None) -> dict[str, torch.Tensor]:
-    """The buffers that a checkpoint would hold. The others are caches, which each peer computes."""
-    if model is None:
-        return {}
-    saved = model.state_dict(keep_vars=True).keys()
-    return {name: buffer for name, buffer in model.named_buffers() if name in saved}

@@ -159,6 +159,7 @@ class _Trainer:
         searches = should_search(arguments.find_batch_size, arguments.batch_size_per_step, hardware.device)
         if searches and arguments.parallelism == "ddp":
             self._size.search(engine, task, run, computer.ranks, arguments.offload_optimizer)
+            replica.buffers.reset_model()
         yield computer
         if captain:
             captain.dismiss()

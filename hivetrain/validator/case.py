@@ -25,8 +25,9 @@ class Case:
     plan: Plan
     # Of every reducer that the round has had.
     contacts: Mapping[str, Contact]
+    # The update's own parts. The leader reduces those of the buffers, so they need no check.
     parts: Sequence[range]
-    # The shared weights at the steps that its work may have started from.
+    # The shared weights, followed by the shared buffers, at the steps that its work may have started from.
     weights: Mapping[int, Weights]
     work: dict[str, Work] = field(default_factory=dict)
     # Each peer whose work looks like another's, and that other.
@@ -46,6 +47,9 @@ class Case:
     @property
     def typical_samples(self) -> float:
         return statistics.median(share.samples for share in self.entry.commit.shares)
+
+    def parts_of(self, reducer: str) -> list[int]:
+        return [part for part in self.plan.parts_of(reducer) if part < len(self.parts)]
 
     def share_of(self, peer: str) -> Share | None:
         return next((share for share in self.entry.commit.shares if share.peer == peer), None)

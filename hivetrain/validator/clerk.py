@@ -56,7 +56,7 @@ class Clerk:
         spots = [(doubt.reducer, doubt.part, doubt.hash, None) for doubt in commit.doubts] + [
             (reducer, part, commit.parts[part].hash, commit.parts[part].absent)
             for reducer in self._reducers.pick(others) or [leader]
-            for part in [self._reducers.any_of(plan.parts_of(reducer))]
+            for part in [self._reducers.any_of(case.parts_of(reducer))]
         ]
         answers = self._fetch(case, [(spot[0], GetInputs(round=plan.round, parts=(spot[1],))) for spot in spots])
         forgeries = {}
@@ -92,8 +92,8 @@ class Clerk:
         picked = self._contributors.pick(case.in_the_mean | flagged, suspects, odd)
         # Only the two together show which is the copy.
         picked = list(dict.fromkeys([*picked, *(case.twins[peer] for peer in picked if peer in case.twins)]))
-        reducers = [contact.peer for contact in plan.reducers]
-        requests = [GetInputs(round=plan.round, parts=(*plan.parts_of(each),), peers=(*picked,)) for each in reducers]
+        reducers = [contact.peer for contact in plan.reducers if case.parts_of(contact.peer)]
+        requests = [GetInputs(round=plan.round, parts=(*case.parts_of(each),), peers=(*picked,)) for each in reducers]
         answers = self._fetch(case, list(zip(reducers, requests, strict=True)))
         case.work = {peer: {} for peer in picked}
         case.totals = {peer: self._context.log.samples_at(peer, commit.step) for peer in picked}

@@ -65,6 +65,7 @@ class Replay:
         """Over the parts that the validator has, and its weight."""
         total = 0.0
         self._accumulator.flat.zero_()
+        self._bench.unload()
         for start, stop, step in _micro_batches(share):
             self._bench.load(case.weights[step])
             while start < stop:

@@ -77,7 +77,8 @@ class Validator:
         replica, limit = self._context.replica, self._context.manifest.settings.staleness_limit
         earlier = self._weights if self._head is not None and self._head.hash == parent else {}
         self._weights = {step: weights for step, weights in earlier.items() if step >= replica.step - limit}
-        self._weights[replica.step] = [tensor.detach().to("cpu", copy=True) for tensor in replica.strategy.shared]
+        trained = [tensor.detach().to("cpu", copy=True) for tensor in replica.strategy.shared]
+        self._weights[replica.step] = [*trained, *replica.buffers.values]
         self._head = replica.head
         return earlier
 

@@ -10,6 +10,7 @@ from torch import nn
 from hivetrain.config.hardware import HardwareSettings
 from hivetrain.errors import ConfigError
 from hivetrain.strategies.base import Gradients
+from hivetrain.swarm.model_buffers import ModelBuffers
 from hivetrain.tasks.base import Batch, LoadedTask, evaluating, to_device
 from hivetrain.trainer.device import Hardware
 from hivetrain.trainer.engine import Engine, Piece
@@ -27,6 +28,7 @@ class Workbench:
         frozen = {id(p): p for p in model.parameters() if not p.requires_grad and p.device == hardware.device}
         self._model, self.trained = copy.deepcopy((model, list(trained)), frozen)
         nn.Module.to(self._model, hardware.device).train()
+        self._buffers = ModelBuffers(task.shared_part(self._model))
         self._engine = Engine(task, self._model, hardware, HardwareSettings())
         self._task, self._hardware = task, hardware
         self._loaded: Weights | None = None
@@ -36,10 +38,16 @@ class Workbench:
 
     @torch.no_grad()
     def load(self, weights: Weights) -> None:
+        """The trained weights, and then the buffers. While they stay loaded, forward passes move the buffers on."""
         if weights is not self._loaded:
-            for own, given in zip(self.trained, weights, strict=True):
+            for own, given in zip(self.trained, weights[: len(self.trained)], strict=True):
                 own.copy_(given)
+            self._buffers.write(dict(enumerate(weights[len(self.trained) :])))
             self._loaded = weights
+
+    def unload(self) -> None:
+        """Make the next `load` put back the buffers that forward passes have moved."""
+        self._loaded = None
 
     def batch(self, peer: str, start: int, size: int) -> Batch:
         if self.stop.is_set():

@@ -21,6 +21,7 @@ from hivetrain.tasks.job import Job
 from hivetrain.tasks.loading import make_task
 from hivetrain.trainer.device import Hardware
 from hivetrain.trainer.engine import Piece, Result
+from hivetrain.trainer.ranks.buffers import RankBuffers
 from hivetrain.trainer.ranks.spread import Copies, Spread
 from hivetrain.trainer.ranks.team import Team
 
@@ -72,6 +73,7 @@ class Rank:
             from hivetrain.trainer.ranks.shards import Shards
 
             self.spread = Shards(team, task, hardware, arguments)
+        self._buffers = RankBuffers(team.orders, task, self.spread.engine.model, source)
         self._mean = Accumulator(self.spread.pieces)
         self._gradients: list[torch.Tensor | None] = []
         self._has_weights = False
@@ -88,7 +90,9 @@ class Rank:
         if order.weights_changed:
             spread.push(self._source, everything=not self._has_weights)
             self._has_weights = True
+        self._buffers.broadcast()
         result = spread.engine.backward([order.piece])
+        self._buffers.average()
         gradients = spread.engine.gradients()
         if result is None or not (result.weight or spread.backward_reduces):
             gradients = [None] * len(gradients)

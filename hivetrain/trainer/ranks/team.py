@@ -58,6 +58,13 @@ class Channel:
         return self.hand_out([order] * self._seat.ranks)
 
     @among_ranks()
+    def gather(self, own: Any) -> list[Any]:
+        """Rank 0 gets an object from each rank, and the others get none."""
+        objects = [] if self._seat.rank else [None] * self._seat.ranks
+        dist.gather_object(own, objects or None, dst=0, group=self._group)
+        return objects
+
+    @among_ranks()
     def share(self, values: Sequence[float]) -> torch.Tensor:
         """A row for each rank."""
         rows = torch.zeros(self._seat.ranks, len(values), dtype=torch.float64)
