@@ -159,6 +159,9 @@ class Commit(Record):
     # Each optimizer group's options for this step, the learning rate among them.
     groups: tuple[Options, ...]
     max_grad_norm: float | None
+    # Whether the step rounds Adam's options and takes norms accurately, so that unlike hardware agrees on it.
+    # The steps in older logs did not, and are replayed as they were taken.
+    portable: Annotated[bool, IfAny] = False
     outer: OuterStep | None = None
     # If set, every replica takes a fingerprint with this seed after the step.
     fingerprint_seed: Digest | None = None
@@ -221,7 +224,7 @@ class Fingerprint(Record):
     step: Count
     commit_hash: Digest
     seed: Digest
-    # A hash of the optimizer state's keys and shapes.
+    # A hash of the optimizer state's keys, shapes and step counts.
     structure: Digest
     # A hash of the shared buffers.
     buffers: bytes = b""

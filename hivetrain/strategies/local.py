@@ -18,6 +18,7 @@ from hivetrain.protocol.member import Seal
 from hivetrain.strategies.base import Gradients, Learner, MicroBatch, UnsendableError, Work
 from hivetrain.strategies.gradients import Accumulator, largest_norm
 from hivetrain.strategies.layout import Layout, Piece, codec_for
+from hivetrain.strategies.norms import total_norm
 
 # Leaves room for the progress of many rounds to add up in an error buffer.
 MAX_WEIGHT_NORM = MAX_MAGNITUDE / 1e4
@@ -123,7 +124,7 @@ def clipped(gradients: Gradients, max_norm: float | None) -> Gradients:
     """In place, as `clip_grad_norm_` would, and without waiting for the device."""
     if max_norm is not None:
         present = [gradient for gradient in gradients if gradient is not None]
-        scale = (max_norm / (torch.nn.utils.get_total_norm(present) + 1e-6)).clamp_(max=1)
+        scale = (max_norm / (total_norm(present) + 1e-6)).clamp_(max=1)
         for device in {gradient.device for gradient in present}:
             torch._foreach_mul_([gradient for gradient in present if gradient.device == device], scale.to(device))
     return gradients

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from blake3 import blake3
 
-# Relative to the norm. Replicas on unlike CPU kernels stay within 4e-7, and an update moves weights by 1e-4 or more.
+# Relative to the norm. Unlike kernels' sketches of the same values differ by about a tenth of this.
 TOLERANCE = 5e-6
 # Some devices flush denormal numbers to zero, so differences this small mean nothing.
 _NEGLIGIBLE = 1e-30
@@ -27,34 +27,45 @@ _SIGNS = 2.0 * (np.arange(256) >> np.arange(8)[:, None] & 1) - 1.0
 
 
 @torch.inference_mode()
-def sketch(tensors: Sequence[torch.Tensor], seed: bytes) -> tuple[float, ...]:
+def sketch(tensors: Sequence[torch.Tensor], seed: bytes, roots: bool = False) -> tuple[float, ...]:
     """Return the L2 norm of all the tensors together, then eight random projections of them.
 
-    `agree` measures differences against that norm, so sketch tensors of very different scales (weights, and each of an
-    optimizer's moments) separately.
+    `distance` measures differences against that norm, so sketch tensors of very different scales (weights, and each of
+    an optimizer's moments) separately. With `roots`, each value counts as its square root, with its sign. That suits
+    an optimizer's moments, whose small values move the weights as much as their large ones.
     """
     randomness = blake3(seed, derive_key_context="hivetrain fingerprint 1")
     gain = 1.0
-    norm, columns = _fold(tensors, randomness, gain)
+    norm, columns = _fold(tensors, randomness, gain, roots)
     if norm == math.inf or (norm < 1e-10 and columns.any()):
-        # The squares left fp32's range, as those of an optimizer's second moments can.
+        # The squares left fp32's range.
         gain = 2.0**-80 if norm == math.inf else 2.0**64
-        norm, columns = _fold(tensors, randomness, gain)
+        norm, columns = _fold(tensors, randomness, gain, roots)
     by_byte = np.bincount(np.frombuffer(randomness.digest(_COLUMNS), np.uint8), weights=columns, minlength=256)
     with np.errstate(invalid="ignore"):
         return (norm / gain, *(_SIGNS * by_byte / gain).sum(axis=1).tolist())
 
 
-def agree(mine: Sequence[float], theirs: Sequence[float]) -> bool:
-    """Whether two sketches, made with one seed, are finite and within `TOLERANCE` of each other."""
+def distance(mine: Sequence[float], theirs: Sequence[float], negligible: float = _NEGLIGIBLE) -> float:
+    """Estimate how far apart two sketches' tensors are, relative to their norm. The sketches must have one seed.
+
+    It is infinite if either sketch is malformed or not finite.
+    """
     if not mine or len(mine) != len(theirs) or not all(map(math.isfinite, (*mine, *theirs))):
-        return False
+        return math.inf
     # Each number differs by about the distance between the two vectors, so their root mean square estimates it.
-    distance = math.dist(mine, theirs) / math.sqrt(len(mine))
-    return distance <= TOLERANCE * min(mine[0], theirs[0]) + _NEGLIGIBLE
+    apart, norm = math.dist(mine, theirs) / math.sqrt(len(mine)), min(mine[0], theirs[0])
+    if apart <= negligible:
+        return 0.0
+    return apart / norm if norm > 0 else math.inf
 
 
-def _fold(tensors: Sequence[torch.Tensor], randomness: blake3, gain: float) -> tuple[float, np.ndarray]:
+def agree(mine: Sequence[float], theirs: Sequence[float]) -> bool:
+    """Whether two sketches are of the same values, as far as rounding lets them tell."""
+    return distance(mine, theirs) <= TOLERANCE
+
+
+def _fold(tensors: Sequence[torch.Tensor], randomness: blake3, gain: float, roots: bool) -> tuple[float, np.ndarray]:
     """Return the norm and the columns of the tensors times `gain`."""
     # Optimizers keep their step counters on the CPU, beside moments on the accelerator.
     device = next((tensor.device for tensor in tensors if not tensor.is_cpu), torch.device("cpu"))
@@ -63,6 +74,8 @@ def _fold(tensors: Sequence[torch.Tensor], randomness: blake3, gain: float) -> t
     first_run = 0
     with np.errstate(invalid="ignore"):
         for values in _slices(tensors, device):
+            if roots:
+                torch.copysign(values.abs().sqrt_(), values, out=values)
             runs = (values if gain == 1 else values.mul_(gain)).view(-1, _RUN_VALUES)
             squared_norm = torch.linalg.vector_norm(runs, dim=1).square_().sum(dim=0, keepdim=True)
             runs.mul_(_moved(_factors(randomness, first_run, runs.shape[0]), device))

@@ -11,9 +11,11 @@ from dataclasses import dataclass, field
 from hivetrain.errors import HivetrainError, SyncError
 from hivetrain.protocol.commit import Fingerprint, Update
 from hivetrain.protocol.messages import Quota, Speed
+from hivetrain.swarm.drift import WEIGHTS, Drift
 from hivetrain.swarm.replica import disagreement
 
 NOT_FINITE = "its weights are not finite"
+DRIFTED = "its hardware rounds otherwise than the leader's, and its weights have slowly drifted"
 NO_QUOTA = Quota(samples=0)
 _FINGERPRINTS_KEPT = 64
 
@@ -59,6 +61,7 @@ class Inbox:
     is_waiting: bool = False
     # A coordinator's weights are not finite. It stays in the run, since it is the one that can roll back.
     diverged: bool = False
+    drift: Drift = field(default_factory=Drift)
     # Work on the replica that the background thread needs, and that only the caller's thread may do.
     chores: deque[tuple[Callable[[], None], Future[None]]] = field(default_factory=deque)
     # Raised in the caller once it has applied what is pending.
@@ -131,7 +134,7 @@ class Inbox:
                 self.history.clear()
                 self._pending_bytes = self._history_bytes = 0
                 self._fingerprints.clear()
-                self.diverged = False
+                self.diverged, self.drift = False, Drift()
             self.changed.notify_all()
 
     def compare(self, fingerprint: Fingerprint, leaders: bool) -> None:
@@ -142,8 +145,18 @@ class Inbox:
                 self._fingerprints[fingerprint.step, leaders] = fingerprint
                 if len(self._fingerprints) > _FINGERPRINTS_KEPT:
                     del self._fingerprints[min(self._fingerprints)]
-            elif self.sync is Sync.IN_SYNC and (what := disagreement(fingerprint, other)):
+            elif self.sync is Sync.IN_SYNC and (what := self.fault_in(fingerprint, other)):
                 self.set_sync(Sync.STALE, f"its {what} did not match the leader's at step {fingerprint.step}")
+
+    def fault_in(self, one: Fingerprint, other: Fingerprint) -> str | None:
+        """What differs between this replica and the leader's, unless it is only drift, which is recorded."""
+        with self.changed:
+            return disagreement(one, other) or (None if self.drift.record(one, other) else WEIGHTS)
+
+    def forget_drift(self) -> None:
+        """A new leader's weights may have drifted from the last one's, so a jump in the distance means nothing."""
+        with self.changed:
+            self.drift = Drift()
 
     def ask_caller(self, chore: Callable[[], None]) -> Future[None]:
         with self.changed:

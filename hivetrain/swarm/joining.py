@@ -14,7 +14,7 @@ from hivetrain.swarm.archived_state import ArchivedStateDownload
 from hivetrain.swarm.context import RunContext
 from hivetrain.swarm.inbox import Sync
 from hivetrain.swarm.membership import Membership
-from hivetrain.swarm.replica import disagreement, snapshot_head
+from hivetrain.swarm.replica import snapshot_head
 from hivetrain.swarm.rounds import TOO_FAR_BEHIND
 from hivetrain.swarm.runtime import TICK_SECONDS
 from hivetrain.swarm.snapshots import SnapshotDownload
@@ -57,7 +57,8 @@ class Joining:
         logger.info("Caught up from the checkpoint of step %d to step %d", step, context.replica.step)
         return True
 
-    def run(self) -> None:
+    def run(self, from_leader: bool = False) -> None:
+        """Download the state. `from_leader` passes over the other members, whose weights may have drifted."""
         context, inbox = self._context, self._context.inbox
         tried: list[str] = []
         term, failure, may_use_archive = None, "", True
@@ -76,7 +77,7 @@ class Joining:
                 inbox.set_sync(Sync.STALE, failure)
                 raise SyncError(f"cannot get the run's state: {failure}")
             untried = [donor for donor in welcome.donors if donor.peer not in (*tried, leader.peer)]
-            donor = untried[0] if untried and len(tried) < _MEMBERS_TRIED else leader
+            donor = untried[0] if untried and len(tried) < _MEMBERS_TRIED and not from_leader else leader
             tried.append(donor.peer)
             started, received = time.monotonic(), context.node.traffic.received
             try:
@@ -135,12 +136,12 @@ class Joining:
         context, replica, inbox = self._context, self._context.replica, self._context.inbox
         try:
             self._apply_until(leaders.step)
-            what = disagreement(context.runtime.change_state(lambda: replica.fingerprint(leaders.seed)), leaders)
+            mine = context.runtime.change_state(lambda: replica.fingerprint(leaders.seed))
         except (RuntimeError, TypeError, LookupError, ArithmeticError) as error:
             raise SyncError(f"the optimizer cannot step from it: {' '.join(str(error).split())}") from error
         with inbox.changed:
             self._require_syncing()
-            if what is not None:
+            if (what := inbox.fault_in(mine, leaders)) is not None:
                 raise SyncError(f"its {what} did not match the leader's")
             if context.manifest.settings.steps_locally:
                 replica.schedule.set_options(self._membership.groups)

@@ -230,6 +230,8 @@ class Membership:
             inbox.set_sync(Sync.STALE, ROLLED_BACK)
         elif welcome.donors and (inbox.sync is not Sync.STALE or inbox.why_stale == OUTWEIGHED):
             inbox.set_sync(Sync.STALE, OUTWEIGHED if welcome.forked else "the run has moved on while it was away")
+        if welcome.term != context.succession.term:
+            inbox.forget_drift()
         accounts_differ = context.folder is None and self._has_all_accounts != context.may_lead(me)
         if accounts_differ or (not self._keeps_whole_log and (wanted or welcome.donors)):
             context.log.restart(welcome.head, welcome.accounts)

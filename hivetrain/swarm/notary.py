@@ -65,6 +65,7 @@ class Notary:
             alive_peers=len(self._roster.trainers()),
             groups=context.replica.schedule.options_after(parent.step, context.log.outcome_at),
             max_grad_norm=context.manifest.settings.max_grad_norm,
+            portable=True,
             leader_bytes_sent=context.take_bytes_sent(),
             total_samples=context.log.ledger.samples + sum(share.samples for share in shares),
             doubts=decision.doubts,

@@ -18,7 +18,7 @@ from hivetrain.strategies.base import MicroBatch
 from hivetrain.swarm.context import RunContext
 from hivetrain.swarm.contributor import Contributor
 from hivetrain.swarm.effort import Effort
-from hivetrain.swarm.inbox import NOT_FINITE, Sync
+from hivetrain.swarm.inbox import DRIFTED, NOT_FINITE, Sync
 from hivetrain.swarm.joining import Joining
 from hivetrain.swarm.leading import Leading
 from hivetrain.swarm.membership import OUTWEIGHED, ROLLED_BACK, Membership
@@ -34,6 +34,8 @@ logger = logging.getLogger(__name__)
 
 MAX_RESYNCS, RESYNC_WINDOW_STEPS = 5, 500
 MAX_RUINS_IN_A_STEP = 20
+# Drift is not mended this close to the run's end, since the leader might leave during the download.
+_LAST_STEPS = 100
 
 
 class Participant:
@@ -292,6 +294,15 @@ class Participant:
                 context.inbox.compare(fingerprint, leaders=False)
 
         self._change_state(apply)
+        self._refresh_if_drifted()
+
+    def _refresh_if_drifted(self) -> None:
+        context, inbox = self.context, self.context.inbox
+        with inbox.changed:
+            has_leader = self.membership.following.stream is not None
+            ends_soon = context.is_last(context.replica.step + _LAST_STEPS)
+            if inbox.drift.needs_refresh and self.in_sync and has_leader and not ends_soon:
+                inbox.set_sync(Sync.STALE, DRIFTED)
 
     def _check_weights(self) -> None:
         if not self.context.replica.has_finite_weights():
@@ -347,6 +358,10 @@ class Participant:
         if inbox.error is not None:
             raise inbox.error
         step, why = self.context.replica.step, inbox.why_stale or "its last download was interrupted"
+        if why == DRIFTED:
+            logger.info("This peer is downloading the run's state again, because %s", why)
+            self.resyncs += 1
+            return self.load_state(from_leader=True)
         if len(self._resynced_at) == MAX_RESYNCS and step - self._resynced_at[0] < RESYNC_WINDOW_STEPS:
             raise SyncError(
                 f"this peer lost the run's state {MAX_RESYNCS + 1} times within {RESYNC_WINDOW_STEPS} steps, lastly "
@@ -360,12 +375,12 @@ class Participant:
         if why not in (OUTWEIGHED, ROLLED_BACK) and term.rollbacks == self.context.succession.term.rollbacks:
             self._resynced_at.append(step)
 
-    def load_state(self) -> None:
+    def load_state(self, from_leader: bool = False) -> None:
         """Replace the replica with the run's state. The leader's is that by definition, so it only catches up."""
         if not (self.context.leads and self.in_sync):
             if self.contributor is not None:
                 self.contributor.discard()
-            self._joining.run()
+            self._joining.run(from_leader)
             self._report()
         while (update := self._next_update(0)) is not None:
             self._apply(update)

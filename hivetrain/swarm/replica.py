@@ -17,7 +17,8 @@ from hivetrain.protocol.wire import digest
 from hivetrain.strategies import Strategy, make_strategy
 from hivetrain.strategies.base import Gradients, GradientSource
 from hivetrain.strategies.gradients import OwnGradients
-from hivetrain.swarm.fingerprint import agree, sketch
+from hivetrain.swarm.drift import OPTIMIZER_STATE, WEIGHTS, is_within_limit
+from hivetrain.swarm.fingerprint import sketch
 from hivetrain.swarm.schedule import OutcomeAt, Schedule, plain_options
 from hivetrain.swarm.shared_buffers import SharedBuffers
 from hivetrain.swarm.tree import flatten, unflatten
@@ -166,14 +167,17 @@ class Replica:
             kinds[f"outer {kind}"] = tensors
         shared_state = {} if self._steps_locally else self.optimizer.state
         for index, (parameter, weights) in enumerate(zip(self.parameters, self._shared_weights(), strict=True)):
-            kinds["weights" if parameter.spec.trained else FROZEN].append(weights)
+            kinds[WEIGHTS if parameter.spec.trained else FROZEN].append(weights)
             for key, value in sorted(shared_state.get(parameter.master, {}).items()):
                 shape = tuple(getattr(value, "shape", ()))
                 structure.append((index, key, shape))
                 # Other single numbers are diagnostics, such as LAMB's norms, which differ more between kernels.
-                if shape or key == "step":
-                    kinds[f"optimizer's {key}"].append(torch.as_tensor(value))
-        sketches = {kind: sketch(tensors, seed) for kind, tensors in kinds.items()}
+                if shape:
+                    kinds[f"{OPTIMIZER_STATE}{key}"].append(torch.as_tensor(value))
+                elif key == "step":
+                    # Compared exactly, so that a missed update shows however small it was.
+                    structure.append(float(value))
+        sketches = {kind: sketch(each, seed, roots=kind.startswith(OPTIMIZER_STATE)) for kind, each in kinds.items()}
         self.fingerprint_seconds = time.perf_counter() - started
         return Fingerprint(
             step=self.step,
@@ -307,14 +311,15 @@ def plain_state(step: int = 0, scheduler: dict[str, Any] | None = None) -> dict[
 
 
 def disagreement(mine: Fingerprint, leaders: Fingerprint) -> str | None:
-    """What differs between two fingerprints of one step, if anything."""
+    """What differs between two fingerprints of one step by more than drift may, if anything."""
     if mine.commit_hash != leaders.commit_hash:
         return "history"
     if mine.structure != leaders.structure:
         return "optimizer's state"
     if mine.buffers != leaders.buffers:
         return "buffers"
-    return next((kind for kind, own in mine.sketches.items() if not agree(own, leaders.sketches.get(kind, ()))), None)
+    pairs = ((kind, own, leaders.sketches.get(kind, ())) for kind, own in mine.sketches.items())
+    return next((kind for kind, own, theirs in pairs if not is_within_limit(kind, own, theirs)), None)
 
 
 def snapshot_head(snapshot: Any) -> Head:

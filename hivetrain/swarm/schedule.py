@@ -1,5 +1,6 @@
 """The optimizer's options over time: the leader decides them, and each commit carries them."""
 
+import contextlib
 import copy
 import math
 import numbers
@@ -14,6 +15,8 @@ from torch.optim.lr_scheduler import LambdaLR, LRScheduler, OneCycleLR, Polynomi
 
 from hivetrain.protocol.commit import Commit, Outcome
 from hivetrain.protocol.manifest import Options
+from hivetrain.strategies.norms import AccurateNorms
+from hivetrain.swarm.rounding import rounded_options
 
 # These choose a kernel or name things. They do not change the step, so each peer keeps its own.
 _LOCAL_OPTIONS = frozenset({"params", "param_names", "foreach", "fused", "capturable", "differentiable"})
@@ -85,12 +88,14 @@ class Schedule:
         self._start = self.options(), copy.deepcopy(scheduler.state_dict()) if scheduler else {}
         # The options that the caller had set, while a commit's stand in for them.
         self._displaced: tuple[Options, ...] | None = None
-        self._unscaled: tuple[Options, ...] | None = None
+        # The groups' options, while scaled and rounded ones stand in for them during a step.
+        self._unadjusted: tuple[Options, ...] | None = None
         self._ahead: tuple[int, LRScheduler] | None = None
         # Whether this peer would have chosen the last commit's rates itself.
         self.is_the_runs = True
         # The organiser's factor on every rate. It stays out of the groups, or a scheduler would build on it.
         self.rate_scale: float | None = None
+        self._is_portable = True
 
     def options(self) -> tuple[Options, ...]:
         return tuple(map(plain_options, self._optimizer.param_groups))
@@ -123,33 +128,41 @@ class Schedule:
         with self._lock:
             self._displaced = self.options()
             self.set_options(commit.groups)
-            self.rate_scale = commit.latest_rate_scale
+            self.rate_scale, self._is_portable = commit.latest_rate_scale, commit.portable
             if commit.outer is None:
                 self.is_the_runs = all(map(_same_rate, self._displaced, commit.groups))
 
     def step_optimizer(self) -> None:
         earlier = self.options()
-        if self.rate_scale is None:
+        # Adam takes no norm, and is spared the cost of watching for one.
+        may_take_norms = self._is_portable and type(self._optimizer) not in (torch.optim.Adam, torch.optim.AdamW)
+        with self._adjusted_options(earlier), AccurateNorms() if may_take_norms else contextlib.nullcontext():
             self._optimizer.step()
-        else:
-            self._step_at_scale(self.rate_scale)
         for before, after in zip(earlier, self.options(), strict=True):
             self.state_keys.update(key for key, _ in after.items() - before.items())
 
-    def _step_at_scale(self, scale: float) -> None:
-        rates = [(group, group["lr"]) for group in self._optimizer.param_groups if group.get("lr") is not None]
-        with self._lock:
-            # So that the leader's loop never reads a scaled rate as the schedule's.
-            self._unscaled = self.options()
+    @contextlib.contextmanager
+    def _adjusted_options(self, unadjusted: tuple[Options, ...]) -> Iterator[None]:
+        """Scale and round the options for one step only, so that neither the caller nor a scheduler builds on them."""
+        groups = self._optimizer.param_groups
+        changes = [self._adjustments(group) for group in groups]
+        originals = [{key: group[key] for key in change} for group, change in zip(groups, changes, strict=True)]
         try:
-            for group, rate in rates:
-                group["lr"] = rate * scale
-            self._optimizer.step()
+            with self._lock:
+                self._unadjusted = unadjusted
+                for group, change in zip(groups, changes, strict=True):
+                    group.update(change)
+            yield
         finally:
             with self._lock:
-                for group, rate in rates:
-                    group["lr"] = rate
-                self._unscaled = None
+                for group, original in zip(groups, originals, strict=True):
+                    group.update(original)
+                self._unadjusted = None
+
+    def _adjustments(self, group: Mapping[str, Any]) -> dict[str, Any]:
+        is_scaled = self.rate_scale is not None and group.get("lr") is not None
+        scaled = {"lr": group["lr"] * self.rate_scale} if is_scaled else {}
+        return scaled | rounded_options(self._optimizer, {**group, **scaled}) if self._is_portable else scaled
 
     def finish(self, commit: Commit, leads: bool) -> None:
         with self._lock:
@@ -211,7 +224,7 @@ class Schedule:
     def options_after(self, step: int, outcome_at: OutcomeAt) -> tuple[Options, ...]:
         """The options for the commit that follows `step`, which the replica may not have reached."""
         with self._lock:
-            current = self._displaced or self._unscaled or self.options()
+            current = self._displaced or self._unadjusted or self.options()
             if self.scheduler is None or step == self.step:
                 self._ahead = None
                 return current

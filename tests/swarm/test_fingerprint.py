@@ -127,3 +127,8 @@ def test_a_gpu_agrees_with_the_cpu():
     with torch.autocast("cuda", torch.bfloat16):
         on_gpu = sketch([step, moments.cuda()], b"seed")
     assert agree(on_gpu, sketch([step, moments], b"seed"))
+
+
+def test_roots_let_small_values_count_and_keep_their_signs():
+    values = normal(50_000)
+    assert agree(sketch([values * values.abs()], b"seed", roots=True), sketch([values], b"seed"))
