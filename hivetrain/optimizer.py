@@ -21,6 +21,7 @@ from hivetrain.protocol.commit import Commit
 from hivetrain.strategies.base import MicroBatch
 from hivetrain.swarm.card import status_card
 from hivetrain.swarm.entering import found_run, join_run
+from hivetrain.swarm.flushing import flush
 from hivetrain.swarm.participant import Participant
 from hivetrain.swarm.peer import Peer
 from hivetrain.swarm.replica import Replica, plain_state
@@ -276,9 +277,13 @@ class CollaborativeOptimizer(torch.optim.Optimizer):
             raise ConfigError("this optimizer is closed; make a new one to join the run again")
 
     def close(self) -> None:
-        """Leave the run, and stop the background thread and the daemon. The model keeps its weights."""
-        self._finalizer.detach()
-        self._resources.close()
+        """Leave the run, and stop the background thread and the daemon. The model keeps its weights.
+
+        Under local steps, if this peer leads or is the last trainer, a last round first averages all local progress.
+        """
+        with self._resources:
+            if self._finalizer.detach():
+                flush(self._participant)
 
     def __enter__(self) -> Self:
         return self

@@ -40,7 +40,7 @@ class _Audit:
         self._register = run.register_of(self._state.read_register())
         shapes = [spec.shape for spec in run.manifest.blueprint.parameters if spec.trained]
         buffers = run.manifest.blueprint.buffers
-        self._cut = partition_for(run.manifest.settings, shapes, buffers), codec_for(run.manifest.settings)
+        self._cut = partition_for(run.manifest.settings, shapes, buffers), run.manifest.settings
         names = (re.fullmatch(r"step-([0-9]+)", path.name) for path in self._folder.checkpoints_dir.glob("*"))
         self._checkpoints = {int(name[1]): self._folder.checkpoints_dir / name[0] for name in names if name}
         self._updates = 0

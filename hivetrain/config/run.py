@@ -79,6 +79,17 @@ class RunSettings(TrustSettings, StrategySettings):
         at_interval = self.strategy == "slices" and self.dense_interval is not None and step % self.dense_interval == 0
         return self.takes_turns and (at_interval or step == last_step)
 
+    @property
+    def flushes_densely(self) -> bool:
+        """Whether a flush is a dense round. A validator reads only the sparse form of `sparse`'s updates."""
+        return self.takes_turns or (self.strategy == "sparse" and not self.is_validated)
+
+    @property
+    def in_dense_rounds(self) -> Self:
+        """The settings that decide a dense round's codec. Under `sparse` it travels as `diloco`'s rounds do."""
+        as_diloco = {"strategy": "diloco", "fragments": 1, "compression": "int8"}
+        return self.model_copy(update=as_diloco) if self.strategy == "sparse" else self
+
     def tokens_in(self, samples: int) -> int | None:
         return None if self.tokens_per_sample is None else samples * self.tokens_per_sample
 

@@ -10,6 +10,7 @@ from hivetrain.config.output import OutputSettings
 from hivetrain.coordinator.publisher import Publisher
 from hivetrain.coordinator.saved_model import SavedModel
 from hivetrain.errors import CheckpointError, ConfigError
+from hivetrain.protocol.commit import Commit
 from hivetrain.protocol.ledger import Accounts
 from hivetrain.protocol.manifest import Manifest
 from hivetrain.swarm.commit_log import CommitLog
@@ -51,7 +52,9 @@ class Checkpointer:
     def is_due(self) -> bool:
         step = self._saved.replica.step
         has_passed_one = step // self.interval > self._tried_step // self.interval
-        return self.enabled and has_passed_one and not self.awaits_a_dense_round(step)
+        # The run may rest at a flush for good.
+        is_a_flush = step > self._tried_step and (commit := self._commit_at(step)) is not None and commit.flush
+        return self.enabled and (has_passed_one or is_a_flush) and not self.awaits_a_dense_round(step)
 
     def save_if_due(self) -> None:
         if self.is_due():
@@ -61,7 +64,14 @@ class Checkpointer:
         """Between those, most of `slices`' shared weights are many rounds old."""
         settings = self._manifest.settings
         has_them = settings.strategy == "slices" and settings.dense_interval is not None
-        return has_them and step > self._log.base.step and not self._log.entry_at(step).commit.dense
+        return has_them and (commit := self._commit_at(step)) is not None and not commit.dense
+
+    def _commit_at(self, step: int) -> Commit | None:
+        """None where the log starts, and where a change of history has just cut it."""
+        try:
+            return self._log.entry_at(step).commit
+        except CheckpointError:
+            return None
 
     def try_to_save(self) -> None:
         self._tried_step = self._saved.replica.step

@@ -16,13 +16,14 @@ from hivetrain.coordinator.throughput import Throughput
 from hivetrain.errors import CheckpointError, ConfigError
 from hivetrain.protocol.commit import Commit
 from hivetrain.signals import DeferredStop
+from hivetrain.swarm.flushing import PendingFlush
 from hivetrain.swarm.orders import take_orders
 from hivetrain.swarm.participant import Participant
 from hivetrain.validator.validator import Validator
 
 logger = logging.getLogger(__name__)
 
-_STOP_CHECK_SECONDS = 0.25
+_STOP_CHECK_SECONDS, _FLUSH_CHECK_SECONDS = 0.25, 0.025
 _FIRST_STALL_SECONDS = 60.0
 _STALLED = (
     "No step for %.0f s, with %d trainers. Either a step takes that long, or min_peers is not met, "
@@ -74,6 +75,8 @@ class Keeper:
 
                 while participant.in_sync and not (must_stop() or self._is_over()):
                     self._take_turn()
+                if must_stop() and self._context.leads and not self._is_over():
+                    self._flush()
                 if must_stop() or participant.in_sync:
                     return self._finish(must_stop)
             # Outside the block, since a download may be long and leaves nothing to save.
@@ -84,7 +87,13 @@ class Keeper:
     def _is_over(self) -> bool:
         return self._participant.finished and not self._participant.diverged
 
-    def _take_turn(self) -> None:
+    def _flush(self) -> None:
+        """Open no more rounds, and bring all that the trainers have done into the replica that will be saved."""
+        pending = PendingFlush(self._participant)
+        while not pending.is_over():
+            self._take_turn(_FLUSH_CHECK_SECONDS)
+
+    def _take_turn(self, timeout: float = _STOP_CHECK_SECONDS) -> None:
         participant, context = self._participant, self._context
         self._mind_duty()
         self._scoring.poll()
@@ -93,7 +102,7 @@ class Keeper:
             return self._roll_back_divergence()
         if participant.diverged and context.replica.step > self._sound_step + _STEPS_PAST_DIVERGENCE:
             return participant.distrust_state()
-        commit = participant.apply_next(timeout=_STOP_CHECK_SECONDS)
+        commit = participant.apply_next(timeout)
         if not participant.in_sync:
             return
         if commit is not None and commit.parent == self._head.hash:
@@ -159,14 +168,21 @@ class Keeper:
             return False
 
     def _take_duty(self) -> None:
-        if not self._signed(self._head.step):
+        if not self._signed(self._head.step) and self._is_worth_saving():
             self._checkpointer.try_to_save()
         self._publisher.take_duty(self._context.succession.term.rollbacks)
+
+    def _is_worth_saving(self) -> bool:
+        """A stale mixture is saved only if the stored updates would not bring a restart back to it."""
+        checkpointer, folder = self._checkpointer, self._context.folder
+        can_replay = folder is not None and folder.has_update(checkpointer.saved_step + 1)
+        return not (can_replay and checkpointer.awaits_a_dense_round(self._head.step))
 
     def _finish(self, must_stop: Callable[[], bool]) -> None:
         participant, context = self._participant, self._context
         if participant.in_sync and not participant.diverged:
-            self._checkpointer.save()
+            if participant.finished or self._is_worth_saving():
+                self._checkpointer.save()
             if participant.finished and context.log.head.step > context.replica.step and not context.leads:
                 raise ConfigError(
                     f"a standby has led the run to step {context.log.head.step}, which is past max_steps; "

@@ -46,7 +46,8 @@ class Share(Record):
     """One contributor's work in a step."""
 
     peer: PeerId
-    samples: Annotated[int, Field(gt=0, lt=2**40)]
+    # 0 only in a flush, and then `positions` is one empty range.
+    samples: Annotated[int, Field(ge=0, lt=2**40)]
     weight: Weight
     loss: Annotated[float, Field(ge=-MAX_LOSS, le=MAX_LOSS)] | None
     # Ranges [start, stop) of the peer's own sequence of samples.
@@ -151,6 +152,8 @@ class Commit(Record):
     dense: bool = False
     # The buffers whose parts follow those of the update.
     buffers: Annotated[BufferMask, IfAny] = b""
+    # Whether it is a short round that took all local progress, because the run was stopping.
+    flush: Annotated[bool, IfAny] = False
     parts: tuple[PartRecord, ...]
     shares: tuple[Share, ...]
     statement_hashes: tuple[Digest, ...]

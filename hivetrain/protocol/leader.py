@@ -9,6 +9,7 @@ from hivetrain.errors import ProtocolError
 from hivetrain.protocol import timing
 from hivetrain.protocol.commit import Doubt, Head, PartRecord, Statement, Term
 from hivetrain.protocol.deposits import Deposits, find_slow
+from hivetrain.protocol.flush import Flushed, Flushes
 from hivetrain.protocol.ledger import Ledger
 from hivetrain.protocol.messages import Abandoned, Contact, Encoding, Enough, Hello, Notice, Plan, Roll, Status
 from hivetrain.protocol.partition import Partition
@@ -47,6 +48,7 @@ class Decide:
     dense: bool = False
     doubts: tuple[Doubt, ...] = ()
     buffers: bytes = b""
+    flush: bool = False
 
 
 Action = Tell | Expel | Decide
@@ -65,6 +67,7 @@ class _Round:
     dense: bool
     opened_at: float
     buffers: bytes = b""
+    flush: bool = False
     # Fixed for the round, so that a validator can tell from its last plan what each reducer was told.
     keys: dict[str, bytes] = field(default_factory=dict)
     trust: dict[str, float] = field(default_factory=dict)
@@ -119,6 +122,7 @@ class Leader:
         self._last_closed_at = 0.0
         # The buffers that the last plan named, and that deposits therefore hold.
         self._buffers = b""
+        self._flushes = Flushes(me)
         self.windows = Windows(settings.window_seconds)
         self._started = term.number > 1 and head.step > 0
 
@@ -144,6 +148,8 @@ class Leader:
         """An open round goes on as it was planned."""
         if halted or settings.window_seconds != self.windows.seconds:
             self.windows.stop()
+        if halted and not self.halted:
+            self._flushes.want()
         self._settings = self._wariness.settings = settings
         self.halted, self.last_step, self.windows.seconds = halted, last_step, settings.window_seconds
         return self._advance(now)
@@ -170,6 +176,7 @@ class Leader:
         seat, current = self.roster.unseat(peer), self._round
         self._deposits.peer_left(peer)
         self._scheduler.left(peer)
+        self._flushes.peer_left(peer)
         # A peer may vanish in mid-round once for free, since laptops do close.
         if current is not None and peer in current.contributors and peer not in current.dropped:
             seat.as_contributor.strike(now, first_free=True)
@@ -184,12 +191,19 @@ class Leader:
             self._deposits.cancel([peer])
         return self._advance(now)
 
+    def asked_to_flush(self, peer: str, now: float) -> list[Action]:
+        waits = self._flushes.ask(peer, [seat.contact.peer for seat in self.roster.trainers()])
+        return self._advance(now) if waits else [Tell(peer, Flushed(step=0))]
+
     def attested(self, peer: str, statement: Statement, now: float) -> list[Action]:
         share, current = statement.share, self._current(statement.round)
         if share.peer != peer or share.base_step > self.head.step:
             raise ProtocolError("its statement is not about this run")
         seat = self.roster.seats[peer]
         require_new_samples(share, max(seat.position, self._ledger.account(peer).position))
+        if not share.samples and (current is None or not current.flush):
+            # Only a flush takes earlier progress without new samples. This one may be late for it.
+            return []
         seat.position = share.positions[-1][1]
         if self._deposits.awaits(peer, statement.round):
             self._deposits.attested(statement)
@@ -296,7 +310,8 @@ class Leader:
 
     def _advance(self, now: float) -> list[Action]:
         if (current := self._round) is None:
-            return self._open_if_due(now) + self._start_window(now) + self._give_quotas(now)
+            actions = self._open_if_due(now) + self._start_window(now) + self._give_quotas(now)
+            return actions + [Tell(peer, Flushed(step=self.head.step)) for peer in self._flushes.take_answered()]
         return self._close_if_whole(current, now) or self._hold_if_next_is_full(current, now)
 
     def _give_quotas(self, now: float) -> list[Action]:
@@ -350,32 +365,45 @@ class Leader:
     def _open_if_due(self, now: float) -> list[Action]:
         self._started = self._started or len(self.roster.trainers()) >= self._settings.min_peers
         oldest, deposits = self._oldest_step(), self._deposits
-        if self.paused or self.halted or self.finished or not self._started or not self._is_due(now):
+        flush = self._flushes.opens(
+            self._settings.steps_locally and not self.finished and self.has_trainers, self.paused
+        )
+        is_held = self.paused or self.halted or self.finished or self._flushes.is_stopping
+        if not flush and (is_held or not self._started or not self._is_due(now)):
             return []
-        if self._awaits_quotas:
+        if self._awaits_quotas and not flush:
             return []
-        partition = self._partition.for_round(dense := self._settings.is_dense(self.head.step + 1, self.last_step))
+        settings = self._settings
+        dense = settings.flushes_densely if flush else settings.is_dense(self.head.step + 1, self.last_step)
+        partition = self._partition.for_round(dense)
         part_values = partition.part_values(self.roster.count_reducers(now), alone=len(self.roster.seats) == 1)
         deal = self.roster.deal(len(partition.parts(part_values)), now) + self._deal_buffers(now)
         reducers = tuple(contact.peer for contact in deal)
         deposits.cancel_misplaced(part_values, reducers, invited_before=now - timing.DEPOSIT_SECONDS)
-        if not self._is_due(now):
+        if not flush and not self._is_due(now):
             return []
         self.windows.stop()
         self._wariness.round_opened()
         self._last_round += 1
         sealing = self.roster.waiting_samples(oldest, now)
+        if flush:
+            # Progress may wait where no samples do. A trainer that has none abstains.
+            passed_over = {*sealing, *self.roster.benched(now)}
+            sealing |= {seat.contact.peer: 0 for seat in self.roster.trainers() if seat.contact.peer not in passed_over}
         self.roster.name(sealing, self._last_round)
         self._scheduler.round_opened(sum(sealing.values()))
         taken = {peer: statement for peer, statement in deposits.usable(oldest).items() if peer not in sealing}
         late = deposits.too_late(oldest)
+        if dense and settings.takes_deposits:
+            # Deposits are in the usual rounds' form.
+            taken = {}
         deposits.cancel({*sealing, *taken, *late})
-        if self._settings.takes_deposits:
+        if self._settings.takes_deposits and not flush:
             deposits.invite(self.roster.benched(now), self._last_round, part_values, reducers, now)
         progress = dict.fromkeys(reducers, now)
         contributors = (*sealing, *taken)
         self._round = _Round(self._last_round, contributors, part_values, deal, progress, taken, (*taken,), dense, now)
-        self._round.buffers = self._buffers
+        self._round.buffers, self._round.flush = self._buffers, flush
         if self._settings.is_validated:
             signers = (*self._round.contributors, *(peer for peer, _ in deposits.invitations))
             self._round.keys = {peer: key for peer in signers if (key := self.roster.seats[peer].hello.part_key)}
@@ -410,6 +438,7 @@ class Leader:
             part_values=current.part_values,
             dense=current.dense,
             buffers=current.buffers,
+            flush=current.flush,
             deal=tuple(index[contact.peer] for contact in current.deal),
             deposited=current.deposited,
             invited=self._deposits.invitations,
@@ -465,7 +494,8 @@ class Leader:
         self._round, self._last_closed_at = None, now
         cut = current.contributors, current.part_values
         doubts = tuple(current.doubts)
-        return [*actions, Decide(current.number, *cut, parts, statements, current.dense, doubts, current.buffers)]
+        kind = current.buffers, current.flush
+        return [*actions, Decide(current.number, *cut, parts, statements, current.dense, doubts, *kind)]
 
     def _bench(self, current: _Round, peer: str, now: float, was_refused: bool = False) -> Action:
         if was_refused:

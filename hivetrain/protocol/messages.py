@@ -207,6 +207,8 @@ class Plan(Message):
     dense: bool = False
     # The buffers whose parts follow those of the update.
     buffers: Annotated[BufferMask, IfAny] = b""
+    # Whether it takes whatever local progress there is, because the run is stopping.
+    flush: Annotated[bool, IfAny] = False
     # For each part, an index into `reducers`.
     deal: tuple[Count, ...]
     # Contributors whose parts already lie with the reducers.

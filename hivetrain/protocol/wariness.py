@@ -59,8 +59,10 @@ class Wariness:
 
 
 def require_new_samples(share: Share, first_unused: int) -> None:
+    if not share.positions:
+        raise ProtocolError("its statement names no samples")
     for start, stop in share.positions:
-        if not first_unused <= start < stop:
+        if not first_unused <= start <= stop or (start == stop and share.samples):
             raise ProtocolError("its statement counts samples that it has used before")
         first_unused = stop
     if share.claimed_samples != share.samples:

@@ -77,6 +77,10 @@ class Work(ABC):
     def encode(self, order: Seal, parts: Sequence[range], share: Share, settings: RunSettings) -> Iterator[memoryview]:
         """Seal the work, part by part. May raise UnsendableError before the first."""
 
+    def has_progress(self, order: Seal) -> bool:
+        """Whether that seal would have something to send, even with no new samples."""
+        return False
+
 
 class Strategy(ABC):
     """One replica's side of a strategy."""

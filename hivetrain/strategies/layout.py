@@ -28,15 +28,18 @@ def codec_for(settings: RunSettings) -> Codec:
 
 
 def partition_for(settings: RunSettings, shapes: Sequence[Shape], buffers: Sequence[TensorSpec] = ()) -> Partition:
-    codec, layout = codec_for(settings), Layout(settings, shapes)
-    whole = Partition(layout.total, codec.part_values, codec.encoded_size(layout.total), None, BufferLayout(buffers))
-    if not settings.takes_turns:
-        return whole
-    turn_bytes = codec.encoded_size(layout.turn_values)
-    return Partition(layout.turn_values, codec.part_values, turn_bytes, whole, whole.buffers)
+    buffer_layout = BufferLayout(buffers)
+
+    def partition(codec: Codec, values: int, whole: Partition | None) -> Partition:
+        return Partition(values, codec.part_values, codec.encoded_size(values), whole, buffer_layout)
+
+    layout, dense = Layout(settings, shapes), settings.in_dense_rounds
+    whole = partition(codec_for(dense), Layout(dense, shapes).total, None) if settings.flushes_densely else None
+    return partition(codec_for(settings), layout.turn_values if settings.takes_turns else layout.total, whole)
 
 
-def part_sizes(commit: Commit, partition: Partition, codec: Codec) -> list[int]:
+def part_sizes(commit: Commit, partition: Partition, settings: RunSettings) -> list[int]:
+    codec = codec_for(settings.in_dense_rounds if commit.dense else settings)
     sizes = [codec.encoded_size(len(part)) for part in partition.parts_of(commit)]
     sizes += [part.nbytes for part in partition.buffers.parts(commit.buffers)]
     return [record.size or size for record, size in zip(commit.parts, sizes, strict=True)]

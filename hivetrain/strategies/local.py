@@ -34,11 +34,11 @@ class LocalWork(Work):
         self._learner = learner
         self._layout = layout
         self._lock = lock
-        self._codec = codec_for(settings)
+        self._dense_codec = codec_for(settings.in_dense_rounds)
         self._masters = learner.masters
         self._anchor = [master.detach().clone(memory_format=torch.contiguous_format) for master in self._masters]
         self._sealed_rounds: deque[int] = deque(maxlen=_SEALS_REMEMBERED)
-        # Where rounds take turns: the last seal and its progress, until a commit shows whether its round was dropped.
+        # The last seal and its progress, until a commit shows whether its round was dropped.
         self._in_doubt: tuple[Seal, torch.Tensor] | None = None
         # For a local step of several micro-batches.
         self._accumulator: Accumulator | None = None
@@ -78,22 +78,28 @@ class LocalWork(Work):
             if not largest_norm(self._masters) < MAX_WEIGHT_NORM:
                 raise UnsendableError
             self._sealed_rounds.append(order.plan.round)
+            self._take_back_if_dropped(order)
             yield from self._seal(order, parts, share, settings)
 
     def _seal(self, order: Seal, parts: Sequence[range], share: Share, settings: RunSettings) -> Iterator[memoryview]:
         progress = torch.zeros(parts[-1].stop, dtype=torch.float32, device=self._masters[0].device)
-        self._take_back_if_dropped(order)
         self._take_progress(order, into=progress)
-        self._in_doubt = (order, progress) if settings.takes_turns else None
+        self._in_doubt = None if order.deposit else (order, progress)
         for part in parts:
-            yield self._codec.encode(progress[part.start : part.stop])
+            yield self._dense_codec.encode(progress[part.start : part.stop])
+
+    def has_progress(self, order: Seal) -> bool:
+        with self._lock:
+            was_dropped = self._in_doubt is not None and self._in_doubt[0].plan.parent == order.plan.parent
+            return was_dropped or not all(map(torch.equal, self._anchor, self._masters))
 
     def _take_back_if_dropped(self, order: Seal) -> None:
-        """A turn's progress is that of many rounds, which is too much to lose with one."""
+        """A round that made no step, as when its leader died, leaves its progress for the next."""
         if self._in_doubt is not None and (plan := self._in_doubt[0].plan).parent == order.plan.parent:
             for piece in self._layout.pieces(plan.parent, plan.dense):
                 anchor = self._anchor[piece.parameter]
                 piece.write(anchor, piece.read(anchor) + self._in_doubt[1][piece.span].to(anchor.device))
+        self._in_doubt = None
 
     def _take_progress(self, order: Seal, into: torch.Tensor) -> None:
         for piece in self._layout.pieces(order.plan.parent, order.plan.dense):

@@ -20,7 +20,7 @@ class LocalSteps(Strategy):
 
     def __init__(self, settings: RunSettings, learner: Learner, trains: bool) -> None:
         self._learner = learner
-        self._codec = codec_for(settings)
+        self._codec, self._dense_codec = codec_for(settings), codec_for(settings.in_dense_rounds)
         self._layout = Layout(settings, [tuple(master.shape) for master in learner.masters])
         self._shares_local_weights = trains and settings.strategy == "slices"
         # A seal may begin, in the background, while an earlier round is being applied.
@@ -37,8 +37,9 @@ class LocalSteps(Strategy):
         commit, (mean,) = update.entry.commit, room
         if commit.outer is None:
             raise ProtocolError(f"the leader's commit {commit.step} has no outer step")
+        codec = self._dense_codec if commit.dense else self._codec
         for part, payload in zip(parts, update.payloads, strict=True):
-            self._codec.decode(payload, mean[part.start : part.stop])
+            codec.decode(payload, mean[part.start : part.stop])
         with self._lock:
             if self.work is not None:
                 self.work.settle(commit, mean)

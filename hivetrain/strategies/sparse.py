@@ -43,16 +43,19 @@ class _Sent:
 
 
 class SparseWork(LocalWork):
-    _codec: SparseCodec
-
     def __init__(self, settings: RunSettings, learner: Learner, layout: Layout, lock: threading.Lock) -> None:
         super().__init__(settings, learner, layout, lock)
+        self._codec = SparseCodec(settings.top_k, settings.mean_top_k)
         self.error = torch.zeros(layout.total, dtype=torch.float32, device=learner.masters[0].device)
         self._unsettled: list[_Sent] = []
 
     def _seal(self, order: Seal, parts: Sequence[range], share: Share, settings: RunSettings) -> Iterator[memoryview]:
         """What is sent leaves the buffer at once, since the next seal may come before this one's commit is applied."""
         self._settings = settings
+        if order.plan.dense:
+            self._move_lookahead_to_progress(order)
+            yield from super()._seal(order, parts, share, settings)
+            return
         self._take_progress(order, into=self.error.mul_(settings.error_decay))
         last_parent = share.base_step + settings.staleness_limit if order.deposit else order.parent_step
         self._unsettled.append(sent := _Sent(order, share, parts, last_parent + 1))
@@ -63,8 +66,20 @@ class SparseWork(LocalWork):
             error.index_add_(0, *sent.entries[-1], alpha=-1)
             yield payload
 
+    def _move_lookahead_to_progress(self, order: Seal) -> None:
+        """A dense round takes all that is in this peer's own weights. The rest of the buffer goes on waiting."""
+        lookahead = self._settings.error_lookahead
+        for piece in self._layout.pieces(order.plan.parent, dense=True):
+            anchor = self._anchor[piece.parameter]
+            piece.write(anchor, piece.read(anchor).add(self.error[piece.span].to(anchor.device), alpha=lookahead))
+        self.error.mul_(1 - lookahead)
+
+    def has_progress(self, order: Seal) -> bool:
+        return super().has_progress(order) or (self._settings.error_lookahead > 0 and bool(self.error.any()))
+
     def settle(self, commit: Commit, mean: torch.Tensor) -> None:
         """Take back the parts that do not list this peer, and the entries that a reducer's own top-k left out."""
+        super().settle(commit, mean)
         waiting = []
         for sent in self._unsettled:
             listed = sent.parts_in(commit)

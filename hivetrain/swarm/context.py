@@ -101,7 +101,7 @@ class RunContext(Session):
             self.runtime.disk.submit(self.folder.drop_updates, is_foreign)
 
     def part_sizes(self, commit: Commit) -> list[int]:
-        return part_sizes(commit, self.partition, self.codec)
+        return part_sizes(commit, self.partition, self.manifest.settings)
 
     def take_bytes_sent(self) -> int:
         """The bytes that this peer has sent since the last call."""

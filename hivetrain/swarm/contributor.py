@@ -85,6 +85,7 @@ class Contributor:
         self._work = replica.strategy.work
         self._adding = False
         self._seals = 0
+        self._sealed_weight = 0.0
         self._offered = self._too_late = 0
         self._warned: dict[str, float] = {}
 
@@ -191,9 +192,18 @@ class Contributor:
             with inbox.changed:
                 inbox.changed.wait_for(lambda: not self._adding)
                 tally, self.tally, self.sealed_round = self.tally, Tally(), plan.round
+                if plan.flush and not tally.samples:
+                    tally = Tally(base_step=self._replica.step, positions=[(self.position, self.position)])
                 fresh = 0 <= order.parent_step - tally.base_step <= settings.staleness_limit
-                if not (tally.samples and fresh and inbox.sync is Sync.IN_SYNC):
+                if not (tally.positions and fresh and inbox.sync is Sync.IN_SYNC):
                     return None
+            if not (tally.samples or self._work.has_progress(order)):
+                return None
+            if plan.flush and (plan.dense or not tally.samples):
+                # Most of that progress is from earlier rounds, so the last of them counts toward its weight.
+                tally.weight = (tally.weight + self._sealed_weight) or 1.0
+            else:
+                self._sealed_weight = tally.weight
             hashes, share = [], tally.share(self._peer, bytes_sent, settings.is_validated)
             for part, payload in enumerate(self._work.encode(order, parts, share, settings)):
                 emit(part, payload, tally.weight)

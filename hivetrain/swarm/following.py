@@ -8,6 +8,7 @@ from typing import Protocol
 from hivetrain.errors import NetworkError, ProtocolError
 from hivetrain.network.stream import FRAME_SECONDS, MAX_LARGE_MESSAGE, Stream
 from hivetrain.protocol import messages, timing
+from hivetrain.protocol.flush import Flushed
 from hivetrain.protocol.messages import Contact, Farewell, Hello, Refusal, Welcome
 from hivetrain.protocol.register import Entries
 from hivetrain.protocol.steering import Steer
@@ -214,7 +215,7 @@ class Following:
                 self._last_notice = text
             case messages.Plan() | messages.Committed() | messages.Enough() | messages.Abandoned():
                 self._follower.handle(message)
-            case messages.Fingerprinted() | messages.Window() | messages.Quota() | messages.Encoding():
+            case messages.Fingerprinted() | messages.Window() | messages.Quota() | messages.Encoding() | Flushed():
                 self._follower.handle(message)
             case _:
                 raise ProtocolError(f"the leader sent {type(message).__name__}, which a member does not expect")

@@ -59,6 +59,8 @@ class Inbox:
     # For the leader: the caller's speed, if it keeps to quotas, and whether it is waiting for one.
     speed: Speed | None = None
     is_waiting: bool = False
+    # The leader's answer to this peer's request for a flush.
+    flushed_step: int | None = None
     # A coordinator's weights are not finite. It stays in the run, since it is the one that can roll back.
     diverged: bool = False
     drift: Drift = field(default_factory=Drift)

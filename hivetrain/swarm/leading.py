@@ -13,6 +13,7 @@ from hivetrain.network.balance import split_by_bandwidth
 from hivetrain.network.stream import FRAME_SECONDS, MAX_LARGE_MESSAGE, Stream
 from hivetrain.protocol import messages, timing
 from hivetrain.protocol.commit import Doubt, Entry, Fingerprint, PartRecord, Statement, Term
+from hivetrain.protocol.flush import Flush
 from hivetrain.protocol.leader import Action, Decide, Expel, Leader, Tell
 from hivetrain.protocol.limits import CONTROL_MESSAGE_RATE, Allowance
 from hivetrain.protocol.messages import Committed, Contact, Farewell, Hello, Reduced
@@ -122,7 +123,10 @@ class Leading:
             logger.info("%s has come as %s", quote(self._context.peer.gate.register.name_of(claim.peer)), claim.peer)
         context, leader = self._context, self._leader
         if news.orders:
-            context.earliest_end = leader.head.step + (not leader.finished)
+            # Where rounds take turns the last one is dense, which an open round was not planned to be.
+            passes_a_round = leader.has_open_round and context.manifest.settings.takes_turns
+            passes_a_round &= leader.last_step != leader.head.step + 1
+            context.earliest_end = leader.head.step + (not leader.finished) + passes_a_round
         self._tell_others(messages.Amendment(entries=news, earliest_end=context.earliest_end if news.orders else 0))
         if news.orders:
             now = context.runtime.now()
@@ -275,6 +279,8 @@ class Leading:
                 self._context.peer.gate.amend(Entries(orders=(signed,)))
             case messages.Abstention():
                 self._do(leader.abstained(peer, message.round, now))
+            case Flush():
+                self._do(leader.asked_to_flush(peer, now))
             case messages.Stocked():
                 self._do(leader.stocked(peer, message.peer, message.round, now))
             case messages.Unreachable():
@@ -285,18 +291,19 @@ class Leading:
 
     def _part_held(self, reducer: str, reduced: Reduced, count: int, part_hash: bytes, payload: Payload) -> None:
         context, now = self._context, self._context.runtime.now()
-        plan = self._own.rounds.member.plan
-        buffers = context.partition.buffer_part(plan, reduced.part) if plan else None
+        if (plan := self._own.rounds.member.plan) is None or plan.round != reduced.round:
+            return
+        buffers = context.partition.buffer_part(plan, reduced.part)
         try:
             if reducer != self._me and buffers is not None:
                 check_buffers(buffers, payload)
             elif reducer != self._me:
-                context.codec.check_mean(payload, count)
+                context.codec_of(plan).check_mean(payload, count)
         except ProtocolError as error:
             why = str(error) if payload.nbytes else "no contributor's part reached it"
             self._do(self._leader.reducer_failed(reducer, reduced.round, why, now))
             return
-        if plan and buffers is None and self._judging.doubts(plan, reducer, reduced, payload, count):
+        if buffers is None and self._judging.doubts(plan, reducer, reduced, payload, count):
             doubt = Doubt(reducer=reducer, part=reduced.part, hash=part_hash)
             return self._do(self._leader.doubted(doubt, reduced.round, now))
         if reduced.timings:

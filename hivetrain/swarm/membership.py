@@ -7,6 +7,7 @@ from collections.abc import Callable
 from hivetrain.errors import NetworkError, ProtocolError, SyncError
 from hivetrain.protocol import messages, timing
 from hivetrain.protocol.commit import Entry, Fingerprint, Head
+from hivetrain.protocol.flush import Flushed
 from hivetrain.protocol.ledger import Account
 from hivetrain.protocol.limits import CONTROL_MESSAGE_RATE, Allowance
 from hivetrain.protocol.manifest import Options
@@ -269,6 +270,9 @@ class Membership:
             case messages.Enough(step=step):
                 with context.inbox.changed:
                     context.inbox.held_for = step
+            case Flushed(step=step):
+                with context.inbox.changed:
+                    context.inbox.flushed_step = step
             case messages.Abandoned():
                 self.rounds.abandoned()
             case messages.Fingerprinted(fingerprint=signed):

@@ -58,6 +58,7 @@ class Notary:
             part_values=decision.part_values,
             dense=decision.dense,
             buffers=decision.buffers,
+            flush=decision.flush,
             parts=decision.parts,
             shares=shares,
             statement_hashes=tuple(digest(statement.to_bytes()) for statement in decision.statements),
@@ -109,7 +110,8 @@ class Notary:
         def outcome_at(step: int) -> Outcome:
             return commit.outcome if step == commit.step else context.log.outcome_at(step)
 
-        learning_rate, momentum = settings.outer_step(settings.expected_steps)
+        # A flush is a plain mean, since a whole step of momentum would overshoot its short round.
+        learning_rate, momentum = (1.0, 0.0) if commit.flush else settings.outer_step(settings.expected_steps)
         next_groups = context.replica.schedule.options_after(commit.step, outcome_at)
         scale = context.manifest.rate_scale_under(self._order)
         return OuterStep(learning_rate=learning_rate, momentum=momentum, next_groups=next_groups, next_rate_scale=scale)

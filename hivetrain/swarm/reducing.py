@@ -155,7 +155,7 @@ class Reducing:
             if (buffers := self._context.partition.buffer_part(plan, part)) is not None:
                 check_buffers(buffers, payload)
             elif peer != self._me:
-                self._context.codec.check(payload, len(self._context.partition.parts_of(plan)[part]))
+                self._context.codec_of(plan).check(payload, len(self._context.partition.parts_of(plan)[part]))
         except ProtocolError as error:
             logger.warning("Left out a part from %s: %s", peer, error)
             return False
@@ -174,7 +174,7 @@ class Reducing:
             )
         elif len(job.payloads) > 1:
             count = len(context.partition.parts_of(job)[job.part])
-            inputs = context.manifest.settings, context.codec, job.payloads, job.weights, job.trust, count
+            inputs = context.manifest.settings, context.codec_of(job), job.payloads, job.weights, job.trust, count
             payload, clipped = await context.runtime.loop.run_in_executor(context.runtime.reducer, self.mean, *inputs)
         else:
             payload, clipped = Mean(job.payloads[0] if job.payloads else memoryview(b""), ())

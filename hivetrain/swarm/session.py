@@ -4,11 +4,13 @@ import dataclasses
 import logging
 from collections.abc import Callable, Iterable
 
+from hivetrain.compression import Codec
 from hivetrain.errors import AdmissionError, MismatchError
 from hivetrain.protocol.commit import Commit, Term
 from hivetrain.protocol.limits import MAX_STANDBYS
 from hivetrain.protocol.manifest import Manifest
 from hivetrain.protocol.messages import Contact
+from hivetrain.protocol.partition import Cut
 from hivetrain.protocol.register import Entries
 from hivetrain.protocol.signing import Signed
 from hivetrain.protocol.steering import Order
@@ -42,6 +44,7 @@ class Session:
         self.codec = codec_for(run.manifest.settings)
         shapes = [spec.shape for spec in run.manifest.blueprint.parameters if spec.trained]
         self.partition = partition_for(run.manifest.settings, shapes, run.manifest.blueprint.buffers)
+        self._dense_codec = codec_for(run.manifest.settings.in_dense_rounds)
         # The most in a usual round, and in a dense one.
         self.update_bytes = self.partition.update_bytes
         self.largest_update_bytes = self.partition.most_bytes
@@ -53,6 +56,9 @@ class Session:
         self._on_error = on_error
         peer.gate.listeners += [self._enforce, self._announce_order]
         self._announce_order(Entries())
+
+    def codec_of(self, cut: Cut) -> Codec:
+        return self._dense_codec if cut.dense else self.codec
 
     def _announce_order(self, news: Entries) -> None:
         if (order := self.order) is not None and (changes := order.changes_from(self._announced)):

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from hivetrain.display import duration
 from hivetrain.errors import HivetrainError
 from hivetrain.signals import DeferredStop
+from hivetrain.swarm.flushing import flush
 from hivetrain.swarm.participant import Participant
 
 logger = logging.getLogger(__name__)
@@ -23,11 +24,16 @@ def leaving_in_good_order(participant: Participant, deadline: float | None) -> I
 
     An interrupt raised at just any line could leave a lock held that the peer needs in order to close.
     """
-    context = participant.context
+    context, inbox, is_leaving = participant.context, participant.context.inbox, False
+
+    def end_the_block() -> None:
+        with inbox.changed:
+            if not is_leaving:
+                inbox.fail(_LeavingError("this peer is leaving"))
 
     def leave_in(seconds: float) -> None:
         loop = context.runtime.loop
-        loop.call_soon_threadsafe(loop.call_later, seconds, context.inbox.fail, _LeavingError("this peer is leaving"))
+        loop.call_soon_threadsafe(loop.call_later, seconds, end_the_block)
 
     if deadline is not None:
         leave_in(deadline - time.monotonic())
@@ -36,6 +42,9 @@ def leaving_in_good_order(participant: Participant, deadline: float | None) -> I
             yield
         except _LeavingError:
             logger.info("Leaving the run%s", "" if stop.requested else ", since --max_hours is up")
+            with inbox.changed:
+                is_leaving, inbox.error = True, None
+            flush(participant)
             participant.bow_out()
         except (RuntimeError, HivetrainError):
             # Under torchrun the other ranks got the signal too, and have gone.
