@@ -17,6 +17,8 @@ from torch.optim.lr_scheduler import LRScheduler
 from hivetrain.config.peer import PeerSettings
 from hivetrain.config.run import RunSettings
 from hivetrain.errors import ConfigError, ProtocolError
+from hivetrain.loop.checks import LoopChecks
+from hivetrain.loop.views import param_groups_of, state_of
 from hivetrain.protocol.commit import Commit
 from hivetrain.strategies.base import MicroBatch
 from hivetrain.swarm.card import status_card
@@ -43,6 +45,9 @@ class CollaborativeOptimizer(torch.optim.Optimizer):
     founder's, and a joiner may leave them out. Peer settings, such as `host_maddrs`, `identity_path`, `client_mode` and
     `bucket`, are each peer's own. docs/library.md describes them all.
     """
+
+    # None in hivetrain's own trainer, whose loop needs no checking.
+    _checks: LoopChecks | None = None
 
     def __init__(
         self,
@@ -78,6 +83,8 @@ class CollaborativeOptimizer(torch.optim.Optimizer):
                 _warn_of_overruled(run_settings, peer.find_run(run_settings.run_id).settings, given)
                 peer.find_reach()
             self._enter(self._join(peer, None) if joins else found_run(peer, self._replica, run_settings), resources)
+        self._checks = LoopChecks(self._participant, model)
+        self._resources.callback(self._checks.close)
 
     @classmethod
     def from_peer(
@@ -134,11 +141,11 @@ class CollaborativeOptimizer(torch.optim.Optimizer):
 
     @property
     def param_groups(self) -> list[dict[str, Any]]:  # type: ignore[override]
-        return self._replica.optimizer.param_groups
+        return param_groups_of(self._replica)
 
     @property
     def state(self) -> dict[torch.Tensor, Any]:  # type: ignore[override]
-        return self._replica.optimizer.state
+        return state_of(self._replica)
 
     @property
     def addresses(self) -> list[str]:
@@ -209,10 +216,18 @@ class CollaborativeOptimizer(torch.optim.Optimizer):
         batch = self._micro_batch(batch_size, weight, result if loss is None else loss)
         try:
             if not self.finished:
-                self._participant.step(batch)
+                with self._checked(batch):
+                    self._participant.step(batch)
         finally:
             self._replica.drop_gradients()
         return result
+
+    def _checked(self, batch: MicroBatch) -> contextlib.AbstractContextManager[None]:
+        return self._checks.around_step(self._participant, batch.samples) if self._checks else contextlib.nullcontext()
+
+    def _return_to_loop(self) -> None:
+        if self._checks is not None:
+            self._checks.remember()
 
     def _micro_batch(self, batch_size: int | None, weight: Any, loss: Any) -> MicroBatch:
         samples = self._batch_size if batch_size is None else batch_size
@@ -228,6 +243,8 @@ class CollaborativeOptimizer(torch.optim.Optimizer):
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Drop the gradients of the micro-batch in progress. Those that `step()` has taken are safe."""
         self._replica.drop_gradients()
+        if not set_to_none and self._checks is not None:
+            self._checks.fill_gradients_with_zeros()
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         raise ConfigError("a run's parameters are fixed when it is founded; add the group to the optimizer first")
@@ -235,7 +252,10 @@ class CollaborativeOptimizer(torch.optim.Optimizer):
     def load_state_from_peers(self) -> None:
         """Replace this peer's weights and optimizer state with the run's. `step()` does so itself when it must."""
         self._require_open()
-        self._participant.load_state()
+        try:
+            self._participant.load_state()
+        finally:
+            self._return_to_loop()
 
     def state_dict(self) -> dict[str, Any]:
         """The inner optimizer's `state_dict`, with the step, the schedule and any fp32 masters under "hivetrain"."""
@@ -253,7 +273,7 @@ class CollaborativeOptimizer(torch.optim.Optimizer):
         context = self._participant.context
         if state["commit_hash"] == self._replica.commit_hash:
             context.runtime.change_state(lambda: self._replica.load_training_state(state))
-            return
+            return self._return_to_loop()
         if not context.leads or self._participant.members or context.log.head != context.log.base:
             raise ConfigError(
                 "a run that has begun cannot load another state; load it on the founder before anyone joins, "
@@ -265,6 +285,7 @@ class CollaborativeOptimizer(torch.optim.Optimizer):
         finally:
             settings, accounts = context.run.manifest.settings, state.get("accounts")
             self._participants[0] = found_run(context.peer, self._replica, settings, accounts=accounts)
+            self._return_to_loop()
         assert self._participant.contributor is not None
         self._participant.contributor.position = state.get("position", 0)
         self._participant.keep_to_quotas(self._batch_size or 1)

@@ -1,20 +1,38 @@
 """A Lightning strategy that makes its trainer a peer."""
 
+import contextlib
+import copy
+import inspect
+import math
+import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
+from torch.utils.data import DataLoader
 
 from hivetrain import extras
+from hivetrain.config.run import RunSettings
 from hivetrain.errors import ConfigError
-from hivetrain.integrations.entering import Stepped, enter_run, founds, resume, settings_of
+from hivetrain.integrations.batch_size import count_samples
+from hivetrain.integrations.entering import Stepped, enter_run, founds, overrides, resume, settings_of
+from hivetrain.integrations.rotation import rotated
+from hivetrain.integrations.seeding import new_seed, reseed_globals, reseed_loader
 from hivetrain.optimizer import CollaborativeOptimizer
 
 extras.require("lightning", "CollaborativeStrategy")
 
-from lightning.pytorch import Trainer  # noqa: E402
+from lightning.pytorch import LightningModule, Trainer, callbacks  # noqa: E402
 from lightning.pytorch.strategies import SingleDeviceStrategy  # noqa: E402
-from lightning.pytorch.utilities.data import extract_batch_size  # noqa: E402
+from lightning.pytorch.trainer.states import TrainerFn  # noqa: E402
+
+_REFUSED_CALLBACKS = {
+    callbacks.StochasticWeightAveraging: "changes the schedule by one peer's epochs; use WeightAveraging",
+    callbacks.GradientAccumulationScheduler: "cannot size a run's steps; use `hivetrain set` on target_batch_size",
+    callbacks.ModelPruning: "prunes by one peer's epochs; prune before or after the run",
+    callbacks.LearningRateFinder: "takes trial steps, which a run cannot undo; find the rate on one machine first",
+    callbacks.BatchSizeFinder: "takes trial steps, which a run cannot undo; find the size on one machine first",
+}
 
 
 class CollaborativeStrategy(SingleDeviceStrategy):
@@ -35,31 +53,104 @@ class CollaborativeStrategy(SingleDeviceStrategy):
         self.parallel_devices: list[torch.device] = []
         self._settings = settings
         self._samples, self._loss = 0, torch.zeros(())
-        self._clip_value: float | None = None
+        # The number of the last batch that went to the run and left its step unfinished.
+        self._batch_within_a_step: int | None = None
+        self._undo = contextlib.ExitStack()
 
     @property
     def root_device(self) -> torch.device:
         return self.parallel_devices[0] if self.parallel_devices else torch.device("cpu")
 
+    def setup(self, trainer: Trainer) -> None:
+        """After the module's own `setup`, so that a seeded split of the data is the same on every peer."""
+        if trainer.state.fn == TrainerFn.FITTING:
+            reseed_globals(new_seed())
+        super().setup(trainer)
+
+    def process_dataloader(self, dataloader: object) -> object:
+        if not self._trainer.training:
+            return dataloader
+        own = copy.copy(dataloader) if isinstance(dataloader, DataLoader) else dataloader
+        reseed_loader(own, new_seed())
+        return own if founds(self._settings) else rotated(own, new_seed())
+
     def setup_optimizers(self, trainer: Trainer) -> None:
+        self._configure_optimizers(trainer)
+        self._refuse_what_a_run_cannot_obey(trainer)
+        inner, schedules = self.optimizers[0], self.lr_scheduler_configs
+        scheduler: Any = schedules[0].scheduler if schedules else None
+        own: dict[str, Any] = {"max_steps": trainer.max_steps if trainer.max_steps > 0 else None}
+        clip_step = self._take_over_clipping(trainer, inner)
+        own["max_grad_norm"] = None if clip_step else trainer.gradient_clip_val or None
+        self.peer = enter_run(inner, trainer.lightning_module, scheduler, self._settings, own, clip_step)
+        self._undo.enter_context(self.peer)
+        self.optimizers = [self.peer]
+        for each in schedules:
+            each.scheduler, each.frequency = Stepped(scheduler), sys.maxsize  # type: ignore[assignment]
+            # At that frequency Lightning never steps it, and the peer refuses a module that does.
+            vars(each.scheduler)["step"] = scheduler.step
+        self._loss = torch.zeros((), device=self.root_device)
+        self._count_the_runs_steps(trainer)
+
+    def _configure_optimizers(self, trainer: Trainer) -> None:
+        """The module may size its schedule by the trainer's length, which must then be the run's."""
+        if asked := RunSettings.parse({"run_id": "any", "max_steps": self._settings.get("max_steps")}).max_steps:
+            trainer.fit_loop.epoch_loop.max_steps = asked
+        had_data = trainer.train_dataloader is not None
         super().setup_optimizers(trainer)
+        # Lightning loads the data this early only for a module that asks how many batches there are.
+        has_counted_batches = trainer.train_dataloader is not None and not had_data
+        if self.lr_scheduler_configs and has_counted_batches and 0 < trainer.estimated_stepping_batches < math.inf:
+            # The schedule needs that many steps, however many of this peer's epochs they take.
+            self._undo.callback(setattr, trainer.fit_loop, "max_epochs", trainer.max_epochs)
+            trainer.fit_loop.epoch_loop.max_steps = int(trainer.estimated_stepping_batches)
+            trainer.fit_loop.max_epochs = -1
+
+    def _count_the_runs_steps(self, trainer: Any) -> None:
+        """To loggers and callbacks, a batch that does not finish the run's step is one that accumulates."""
+        loop = trainer.fit_loop.epoch_loop
+        accumulates, self._batch_within_a_step = loop._should_accumulate, None
+        vars(loop)["_should_accumulate"] = lambda: self._batch_within_a_step == loop.total_batch_idx or accumulates()
+        self._undo.callback(vars(loop).pop, "_should_accumulate")
+        trainer.callbacks.append(saver := _SavePassedSteps())
+        self._undo.callback(trainer.callbacks.remove, saver)
+
+    def _refuse_what_a_run_cannot_obey(self, trainer: Trainer) -> None:
         module, schedules = trainer.lightning_module, self.lr_scheduler_configs
+        if len(self.parallel_devices) > 1 or trainer._accelerator_connector._num_nodes_flag > 1:
+            raise ConfigError("CollaborativeStrategy uses one device; start a peer for each, with devices=[index]")
         if len(self.optimizers) != 1 or not module.automatic_optimization:
             raise ConfigError("CollaborativeStrategy needs one optimizer, and automatic optimization")
         if len(schedules) > 1 or any(each.interval != "step" or each.frequency != 1 for each in schedules):
             raise ConfigError('a run has steps and no epochs; give it at most one scheduler, with "interval": "step"')
-        clips_norm = trainer.gradient_clip_algorithm in (None, "norm")
-        self._clip_value = trainer.gradient_clip_val
-        own = {"max_steps": trainer.max_steps if trainer.max_steps > 0 else None}
-        own |= {"max_grad_norm": (clips_norm and self._clip_value) or None}  # type: ignore[dict-item]
-        scheduler: Any = schedules[0].scheduler if schedules else None
-        self.peer = enter_run(self.optimizers[0], module, scheduler, self._settings, own)
-        self.optimizers = [self.peer]
-        for each in schedules:
-            each.scheduler = Stepped(each.scheduler)  # type: ignore[assignment]
-        self._loss = torch.zeros((), device=self.root_device)
-        if clips_norm:
-            trainer.gradient_clip_val = None
+        if schedules and overrides(module, LightningModule, "lr_scheduler_step"):
+            raise ConfigError(
+                "a run steps its scheduler itself, and cannot call lr_scheduler_step; "
+                "remove it, and write the schedule as a LambdaLR or a SequentialLR"
+            )
+        if "dataloader_iter" in inspect.signature(module.training_step).parameters:
+            raise ConfigError("a run cannot count the samples taken from dataloader_iter; take a batch instead")
+        for kind, why in _REFUSED_CALLBACKS.items():
+            if any(isinstance(callback, kind) for callback in trainer.callbacks):  # type: ignore[attr-defined]
+                raise ConfigError(f"{kind.__name__} {why}")
+
+    def _take_over_clipping(self, trainer: Trainer, inner: torch.optim.Optimizer) -> Callable[[int], None] | None:
+        """Stops Lightning from clipping each micro-batch. Returns what clips a step, unless `max_grad_norm` can."""
+        module, plugin = trainer.lightning_module, self.precision_plugin
+        limit, algorithm, clip = trainer.gradient_clip_val, trainer.gradient_clip_algorithm, plugin._clip_gradients
+        vars(plugin)["_clip_gradients"] = lambda *_, **__: None
+        self._undo.callback(vars(plugin).pop, "_clip_gradients")
+
+        def clip_step(steps_taken: int) -> None:
+            self._step_counts.completed = steps_taken
+            clip(module, inner, limit, gradient_clip_algorithm=algorithm)
+
+        method = "by value" if limit and algorithm == "value" else None
+        if overrides(module, LightningModule, "configure_gradient_clipping"):
+            method = "by configure_gradient_clipping"
+        # A joiner's optimizer must have the founder's attributes, so one that clips otherwise is refused by name.
+        vars(inner)["gradient_clipping"] = f"{method} ({limit})" if method else "left to max_grad_norm"
+        return clip_step if method else None
 
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
         if self.peer is not None and founds(self._settings):
@@ -71,7 +162,16 @@ class CollaborativeStrategy(SingleDeviceStrategy):
         self._follow(self.peer, about_to_count=0)
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
-        self._samples += extract_batch_size(batch)
+        if batch_idx % self._trainer.accumulate_grad_batches == 0:
+            # Lightning is about to zero the gradients, also those that a module's `optimizer_step` has passed over.
+            self._forget_batches()
+        loaders = self._trainer.fit_loop._combined_loader
+        assert loaders is not None
+        self._samples += count_samples(batch, loaders.flattened[0])
+
+    def _forget_batches(self) -> None:
+        self._samples = 0
+        self._loss.zero_()
 
     def backward(self, closure_loss: torch.Tensor, optimizer: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
         # Lightning has divided it by the number of batches that it accumulates.
@@ -80,18 +180,28 @@ class CollaborativeStrategy(SingleDeviceStrategy):
 
     def optimizer_step(self, optimizer: Any, closure: Callable[[], Any], model: Any = None, **kwargs: Any) -> Any:
         """The closure adds the last batch's loss before the peer reads it."""
-        samples, self._samples = self._samples, 0
-        result = super().optimizer_step(optimizer, closure, model, batch_size=samples, loss=self._loss, **kwargs)
-        self._loss.zero_()
+        began_at = optimizer.global_step
+        result = super().optimizer_step(optimizer, closure, model, batch_size=self._samples, loss=self._loss, **kwargs)
+        self._forget_batches()
         self._follow(optimizer, about_to_count=1)
+        if optimizer.global_step == began_at:
+            loop = self._trainer.fit_loop.epoch_loop
+            self._batch_within_a_step, loop._batches_that_stepped = loop.total_batch_idx, began_at
         return result
 
     def _follow(self, peer: CollaborativeOptimizer, about_to_count: int) -> None:
-        steps = self._trainer.fit_loop.epoch_loop.automatic_optimization.optim_progress.optimizer.step.total
-        steps.ready, steps.completed = peer.global_step, peer.global_step - about_to_count
-        # The organiser can move the run's end.
-        self._trainer.fit_loop.epoch_loop.max_steps = settings_of(peer).max_steps or -1
+        self._step_counts.ready, self._step_counts.completed = peer.global_step, peer.global_step - about_to_count
+        loop = self._trainer.fit_loop.epoch_loop
+        # The step that loggers show.
+        loop._batches_that_stepped = peer.global_step - about_to_count
+        # The organiser can move the run's end, and `max_tokens` can end it sooner than `min_steps` would allow.
+        loop.max_steps = peer.global_step if peer.finished else settings_of(peer).max_steps or -1
         self._trainer.should_stop |= peer.finished
+
+    @property
+    def _step_counts(self) -> Any:
+        """Its `completed` is the trainer's `global_step`."""
+        return self._trainer.fit_loop.epoch_loop.automatic_optimization.optim_progress.optimizer.step.total
 
     @property
     def _trainer(self) -> Trainer:
@@ -100,7 +210,27 @@ class CollaborativeStrategy(SingleDeviceStrategy):
 
     def teardown(self) -> None:
         """Lightning calls it after an error too."""
-        if self.peer is not None:
-            self.peer.close()
-            self._trainer.gradient_clip_val, self.peer = self._clip_value, None
+        self.peer = None
+        self._undo.close()
         super().teardown()
+
+
+class _SavePassedSteps(callbacks.Callback):
+    """A slow peer takes several steps at once, and may pass the one at which a checkpoint was due."""
+
+    def on_train_batch_start(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+        self._began_at = trainer.global_step
+
+    def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+        for saver in trainer.checkpoint_callbacks:
+            if isinstance(saver, callbacks.ModelCheckpoint) and self._has_passed(trainer, saver._every_n_train_steps):
+                metrics = saver._monitor_candidates(trainer)
+                if saver.monitor is not None and saver.monitor not in metrics:
+                    saver._defer_save_until_validation = True
+                elif not saver._should_skip_saving_checkpoint(trainer):
+                    saver._save_topk_checkpoint(trainer, metrics)
+                    saver._save_last_checkpoint(trainer, metrics)
+
+    def _has_passed(self, trainer: Trainer, interval: int) -> bool:
+        step = trainer.global_step
+        return interval > 0 and step % interval > 0 and step // interval > self._began_at // interval

@@ -1,24 +1,30 @@
 """`transformers.Trainer`, as a peer."""
 
+import contextlib
 import itertools
 import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
 import torch
 from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
-from transformers.trainer_pt_utils import find_batch_size
+from transformers.trainer_pt_utils import LayerWiseDummyOptimizer
 
 from hivetrain import extras
 from hivetrain.config.run import RunSettings
 from hivetrain.errors import ConfigError
-from hivetrain.integrations.entering import Stepped, enter_run, founds, own_seed, resume, settings_of
+from hivetrain.integrations.batch_size import count_samples
+from hivetrain.integrations.entering import Stepped, enter_run, founds, outcome_at, overrides, resume, settings_of
+from hivetrain.integrations.rotation import rotated
+from hivetrain.integrations.seeding import new_seed, reseed_globals, reseed_loader
+from hivetrain.loop.checksums import checksum, has_changed
 from hivetrain.optimizer import CollaborativeOptimizer
 
 _NO_END = 10**9
+# Of a micro-batch with nothing to predict. With a weight of 0 its samples would not count toward the step.
+_NEGLIGIBLE_WEIGHT = 1e-9
 
 
 class CollaborativeTrainer(Trainer):
@@ -39,15 +45,16 @@ class CollaborativeTrainer(Trainer):
             raise ConfigError("auto_find_batch_size starts training again, which a peer cannot; set the batch size")
         self._collaboration = dict(collaboration)
         self._resumed_from: str | None = None
-        self._batches: Iterator[Any] = iter(())
+        self._batches: Iterator[Any] | None = None
+        self._undo = contextlib.ExitStack()
         # First, so that the progress bar and the loggers begin with the run's step and length.
-        self.callback_handler.callbacks.insert(0, _FollowTheRun(self))
+        self._follower = _FollowTheRun(self)
+        self.callback_handler.callbacks.insert(0, self._follower)
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
-        try:
+        with self._undo:
+            self._batches = self._resumed_from = None
             return super().train(*args, **kwargs)
-        finally:
-            self._leave()
 
     def _enter(self, state: TrainerState) -> None:
         own = {"max_steps": state.max_steps, "max_grad_norm": self.args.max_grad_norm or None}
@@ -55,55 +62,120 @@ class CollaborativeTrainer(Trainer):
             own["target_batch_size"] = self.get_total_train_batch_size(self.args)
         # Accelerate has wrapped it.
         inner, schedule = self.optimizer.optimizer, self.lr_scheduler  # type: ignore[union-attr]
+        _require_ordinary_steps(inner)
         schedule.optimizer = inner  # type: ignore[union-attr]
         self.peer = enter_run(inner, self.model, schedule, self._collaboration, own)  # type: ignore[arg-type]
-        self._own = inner, schedule
+        self._undo.enter_context(self.peer)
+        self._undo.callback(vars(self).update, optimizer=inner, lr_scheduler=schedule)
         self.optimizer, self.lr_scheduler = Stepped(self.peer), Stepped(schedule)  # type: ignore[assignment]
-        # The peer's own groups may hold masters, which have no gradients.
-        self._scaled = SimpleNamespace(
-            param_groups=[{"params": list(self.accelerator.unwrap_model(self.model).parameters())}]
-        )
-        if (folder := self._resumed_from) is not None and founds(self._collaboration):
-            saved = (
-                torch.load(Path(folder, name), "cpu", weights_only=True) for name in (OPTIMIZER_NAME, SCHEDULER_NAME)
-            )
-            resume(self.peer, next(saved), state.global_step, next(saved))
-        self._batches = _endless(self.callback_handler.train_dataloader, own_seed(self.peer))
+        # On the instance, so that a subclass's `training_step` is called for each micro-batch.
+        self._replace(self, "training_step", self._take_step)
+        self._gradient_callbacks = _GradientCallbacks(self)
+        if self._gradient_callbacks.are_present:
+            self._undo.callback(inner.register_step_pre_hook(self._gradient_callbacks.call).remove)
+            self._replace(self.callback_handler, "on_pre_optimizer_step", lambda args, state, control: control)
+        if self._resumed_from is not None and founds(self._collaboration):
+            self._resume(Path(self._resumed_from), inner, state.global_step)
+        self._samples_seen = outcome_at(self.peer, self.peer.global_step).total_samples
+        if not founds(self._collaboration):
+            # Its first step counts the tokens of the whole run so far.
+            state.num_input_tokens_seen = self._initial_num_input_tokens_seen = self._samples_seen = 0
         state.max_steps = settings_of(self.peer).max_steps or _NO_END
         state.global_step = self._initial_global_step = self._globalstep_last_logged = self.peer.global_step
 
-    def _leave(self) -> None:
-        if isinstance(self.optimizer, Stepped):
-            self.peer.close()
-            self.optimizer, self.lr_scheduler = self._own
-            self._resumed_from = None
+    def _replace(self, owner: object, method: str, function: Any) -> None:
+        vars(owner)[method] = function
+        self._undo.callback(vars(owner).pop, method)
+
+    def _resume(self, folder: Path, inner: torch.optim.Optimizer, step: int) -> None:
+        """After `save_only_model` the optimizer and the schedule start afresh, as they do in `Trainer`."""
+        files = [folder / OPTIMIZER_NAME, folder / SCHEDULER_NAME]
+        if all(file.is_file() for file in files):
+            optimizer_state, scheduler_state = (torch.load(file, "cpu", weights_only=True) for file in files)
+        else:
+            optimizer_state, scheduler_state = inner.state_dict(), None
+        resume(self.peer, optimizer_state, step, scheduler_state)
 
     def set_initial_training_values(self, args: TrainingArguments, dataloader: Any) -> Any:
         """The run decides when to stop, and not a count of epochs. The schedule is built for the last value."""
-        _, *counts, own_steps = super().set_initial_training_values(args, dataloader)
+        _, self._steps_in_an_epoch, *counts, own_steps = super().set_initial_training_values(args, dataloader)
         asked = RunSettings.parse({"run_id": "any", "max_steps": self._collaboration.get("max_steps")}).max_steps
-        return sys.maxsize, *counts, asked or own_steps
+        return sys.maxsize, self._steps_in_an_epoch, *counts, asked or own_steps
 
     def get_batch_samples(self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device) -> Any:
+        """One micro-batch, from a stream that goes on through the epochs."""
+        if self._batches is None:
+            self._batches = self._endless_batches(epoch_iterator)
         return super().get_batch_samples(self._batches, 1, device)
 
-    def training_step(self, model: torch.nn.Module, inputs: Any, num_items_in_batch: Any = None) -> torch.Tensor:
+    def _endless_batches(self, first_epoch: Iterator[Any]) -> Iterator[Any]:
+        """The founder reads what `Trainer` would. A joiner has seeds and a starting place of its own."""
+        loader = self.callback_handler.train_dataloader
+        if founds(self._collaboration):
+            return itertools.chain(first_epoch, _epochs(loader, self.state.global_step // self._steps_in_an_epoch + 1))
+        reseed_globals(seed := new_seed())
+        reseed_loader(getattr(loader, "base_dataloader", loader), seed)
+        # Accelerate's sampler seeds itself with the epoch.
+        return _epochs(rotated(loader, seed), first=seed)
+
+    def _take_step(self, model: torch.nn.Module, inputs: Any, num_items_in_batch: Any = None) -> torch.Tensor:
         """Contributes micro-batches until the run has stepped."""
-        peer, began_at, losses = self.peer, self.peer.global_step, []
+        peer, state, began_at = self.peer, self.state, self.peer.global_step
+        # The loop takes this call for one micro-batch, and announces only one in `gradient_accumulation_steps`.
+        if not self._follower.is_within_a_step:
+            self.control = self.callback_handler.on_step_begin(self.args, state, self.control)
+        tokens_before, own_samples, own_loss, own_weight = state.num_input_tokens_seen, 0, 0.0, 0.0
         while True:
-            losses.append(super().training_step(model, inputs, num_items_in_batch))
-            if (scaler := self.accelerator.scaler) is not None:
-                scaler.unscale_(self._scaled)
-                scaler.update()
-            peer.step(batch_size=find_batch_size(inputs), weight=num_items_in_batch, loss=losses[-1])
+            samples = count_samples(inputs, self.callback_handler.train_dataloader)
+            loss, weight = self._contribute(model, inputs, samples, num_items_in_batch)
+            own_samples, own_loss, own_weight = own_samples + samples, own_loss + loss * weight, own_weight + weight
+            super()._track_num_input_tokens(inputs)
+            # The loop counts the first one's.
+            self.current_flos += 0 if own_samples == samples else float(self.floating_point_ops(inputs))
             if peer.global_step != began_at or peer.finished:
                 break
-            (inputs,), num_items_in_batch = self.get_batch_samples(self._batches, 1, self.args.device)
+            self.control = self.callback_handler.on_substep_end(self.args, state, self.control)
+            if self.control.should_training_stop:
+                break
+            (inputs,), num_items_in_batch = self.get_batch_samples(iter(()), 1, self.args.device)
+        self._count_the_runs_tokens(tokens_before, own_samples)
         # The organiser can move the run's end.
-        self.state.max_steps = settings_of(peer).max_steps or _NO_END
+        state.max_steps = settings_of(peer).max_steps or _NO_END
         # The loop adds one, and divides the sum of its losses by its count of steps.
-        self.state.global_step = peer.global_step - 1
-        return torch.stack(losses).mean() * max(1, peer.global_step - began_at)
+        state.global_step = peer.global_step - 1
+        losses = (outcome_at(peer, step + 1).loss for step in range(began_at, peer.global_step))
+        total = sum(own_loss / own_weight if loss is None else loss for loss in losses)
+        return torch.tensor(float(total), device=self.args.device)
+
+    def _contribute(self, model: torch.nn.Module, inputs: Any, samples: int, items: Any) -> tuple[float, float]:
+        """Returns the micro-batch's loss and weight."""
+        weight = float(samples)
+        # `Trainer` takes the mean over tokens if it has counted them, unless it is told that the loss ignores that.
+        if items is not None and getattr(self, "loss_is_scaled_for_ga", None) is not False:
+            weight = float(items) or _NEGLIGIBLE_WEIGHT
+            items = items if weight > _NEGLIGIBLE_WEIGHT else items + 1
+        # The run takes the mean over micro-batches, so a subclass must not divide by their number too.
+        accumulation_steps, self.args.gradient_accumulation_steps = self.args.gradient_accumulation_steps, 1
+        try:
+            loss = float(type(self).training_step(self, model, inputs, items))
+        finally:
+            self.args.gradient_accumulation_steps = accumulation_steps
+        if (scaler := self.accelerator.scaler) is not None:
+            scaler.unscale_(self.peer)
+            scaler.update()
+        self.peer.step(batch_size=samples, weight=weight, loss=loss)
+        self._gradient_callbacks.require_no_edit()
+        return loss, weight
+
+    def _count_the_runs_tokens(self, tokens_before: int, own_samples: int) -> None:
+        """Other peers' samples count as being as long as this peer's."""
+        total = max(outcome_at(self.peer, self.peer.global_step).total_samples, self._samples_seen)
+        own_tokens, new_samples = self.state.num_input_tokens_seen - tokens_before, total - self._samples_seen
+        self.state.num_input_tokens_seen = tokens_before + own_tokens * new_samples // own_samples
+        self._samples_seen = total
+
+    def _track_num_input_tokens(self, inputs: Any) -> None:
+        """`_take_step` has counted them."""
 
     def _get_learning_rate(self) -> float:
         """That of the step just taken, as the loop logs by itself."""
@@ -113,39 +185,95 @@ class CollaborativeTrainer(Trainer):
     def _clip_grad_norm(self, model: torch.nn.Module) -> None:
         """The run clips the mean."""
 
-    def _get_grad_norm(self, model: torch.nn.Module, grad_norm: Any = None) -> None:
+    def _get_grad_norm(self, model: torch.nn.Module, grad_norm: Any = None) -> float | None:
         """The gradients have gone to the run."""
+        return self.peer._replica.strategy.gradient_norm
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         self._resumed_from = checkpoint
 
+    def _load_rng_state(self, checkpoint: str | None) -> None:
+        """A joiner's checkpoint may be a copy of another peer's."""
+        if founds(self._collaboration):
+            super()._load_rng_state(checkpoint)
 
-def _endless(loader: Any, seed: int) -> Iterator[Any]:
-    for epoch in itertools.count(seed):
-        loader.set_epoch(epoch)
+
+def _require_ordinary_steps(optimizer: torch.optim.Optimizer) -> None:
+    name = type(optimizer).__name__
+    if isinstance(optimizer, LayerWiseDummyOptimizer) or hasattr(optimizer, "fused_backward"):
+        raise ConfigError(f"{name} steps within the backward pass, before any peer has averaged; choose another optim")
+    if hasattr(optimizer, "eval"):
+        raise ConfigError(f"{name} changes the weights for each evaluation, on one peer alone; choose another optim")
+
+
+def _epochs(loader: Any, first: int) -> Iterator[Any]:
+    for epoch in itertools.count(first):
+        if hasattr(loader, "set_epoch"):
+            loader.set_epoch(epoch)
         batches = iter(loader)
-        if (first := next(batches, None)) is None:
+        if (batch := next(batches, None)) is None:
             raise ConfigError("the training set gives no batch; if it is a generator, it must start again each epoch")
-        yield first
+        yield batch
         yield from batches
+
+
+class _GradientCallbacks:
+    """Calls `on_pre_optimizer_step` within the run's step, where the model has the mean gradient, clipped.
+
+    A joiner applies steps before its callbacks have begun, and a coordinator has none, so they may only read it.
+    """
+
+    def __init__(self, trainer: CollaborativeTrainer) -> None:
+        self._trainer, self._has_edited = trainer, False
+        callbacks = trainer.callback_handler.callbacks
+        self.are_present = any(overrides(each, TrainerCallback, "on_pre_optimizer_step") for each in callbacks)
+
+    def call(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
+        trainer, handler = self._trainer, self._trainer.callback_handler
+        parameters = [each for each in handler.model.parameters() if each.grad is not None]
+        before = [checksum(each.grad) for each in parameters]
+        trainer.state.global_step = trainer.peer.global_step
+        trainer.control = type(handler).on_pre_optimizer_step(handler, trainer.args, trainer.state, trainer.control)
+        pairs = zip(parameters, before, strict=True)
+        self._has_edited |= any(each.grad is None or has_changed(each.grad, earlier) for each, earlier in pairs)
+
+    def require_no_edit(self) -> None:
+        if self._has_edited:
+            raise ConfigError(
+                "a callback's on_pre_optimizer_step edits the gradients, which not every replica would; "
+                "make that edit on every peer, in a register_step_pre_hook of the optimizer"
+            )
 
 
 class _FollowTheRun(TrainerCallback):
     def __init__(self, trainer: CollaborativeTrainer) -> None:
         self._trainer, self._last_step = trainer, 0
+        self.is_within_a_step = self._has_ended_epoch = False
 
     def on_train_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         self._trainer._enter(state)
-        self._last_step = state.global_step
+        self._last_step, self.is_within_a_step = state.global_step, False
+        state.epoch = state.global_step / self._trainer._steps_in_an_epoch
+
+    def on_step_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        self.is_within_a_step = True
 
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         """A slow peer takes several steps at once, and may pass the one at which something was due."""
 
-        def has_passed(strategy: str, interval: int) -> bool:
-            return strategy == "steps" and interval > 0 and state.global_step // interval > self._last_step // interval
+        def has_passed(interval: int) -> bool:
+            return interval > 0 and state.global_step // interval > self._last_step // interval
 
-        control.should_log |= has_passed(args.logging_strategy, state.logging_steps)
-        control.should_evaluate |= has_passed(args.eval_strategy, state.eval_steps)
-        control.should_save |= has_passed(args.save_strategy, state.save_steps)
+        control.should_log |= args.logging_strategy == "steps" and has_passed(state.logging_steps)
+        control.should_save |= args.save_strategy == "steps" and has_passed(state.save_steps)
+        if args.eval_strategy == "steps" and args.eval_delay <= state.global_step:
+            control.should_evaluate |= has_passed(state.eval_steps)
+        state.epoch = state.global_step / self._trainer._steps_in_an_epoch
+        self._has_ended_epoch = has_passed(self._trainer._steps_in_an_epoch)
+        control.should_epoch_stop |= self._has_ended_epoch
         control.should_training_stop |= self._trainer.peer.finished
-        self._last_step = state.global_step
+        self._last_step, self.is_within_a_step = state.global_step, False
+
+    def on_epoch_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        if control.should_epoch_stop and not (self._has_ended_epoch or control.should_training_stop):
+            raise ConfigError("a callback sets should_epoch_stop, but one peer cannot cut the run's epoch short")

@@ -91,6 +91,8 @@ class Strategy(ABC):
     shared: list[torch.Tensor]
     # Shared weights with a larger norm are of no more use than infinite ones.
     largest_norm = math.inf
+    # The norm of the last step's mean gradient, if the run clips that.
+    gradient_norm: float | None = None
 
     @abstractmethod
     def make_room(self, parts: Sequence[range]) -> list[torch.Tensor]:

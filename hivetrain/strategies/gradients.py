@@ -62,7 +62,7 @@ class MeanGradient(Strategy):
 
     def apply(self, update: Update, parts: Sequence[range], room: list[torch.Tensor], final: bool) -> None:
         commit = update.entry.commit
-        decode_gradients(room, self._codec, parts, update.payloads, commit.max_grad_norm)
+        self.gradient_norm = decode_gradients(room, self._codec, parts, update.payloads, commit.max_grad_norm)
         touched = unpack_bits(commit.touched, len(room))
         self._learner.descend([gradient if had else None for gradient, had in zip(room, touched, strict=True)])
 
@@ -134,8 +134,11 @@ def decode_gradients(
     parts: Sequence[range],
     payloads: Sequence[memoryview],
     max_norm: float | None,
-) -> None:
-    """Fill contiguous fp32 `gradients` with the committed average, clipped as `clip_grad_norm_` would."""
+) -> float | None:
+    """Fill contiguous fp32 `gradients` with the committed average, clipped as `clip_grad_norm_` would.
+
+    Given `max_norm`, it returns the norm before clipping.
+    """
     flat = [gradient.view(-1) for gradient in gradients]
     starts = [0, *itertools.accumulate(values.numel() for values in flat)]
     scratch = torch.empty(_whole_rows(len(parts[0])), dtype=torch.float32, device=flat[0].device)
@@ -154,6 +157,8 @@ def decode_gradients(
         norm = math.sqrt(torch.cat(row_norms).cpu().double().square().numpy().sum())
         if (scale := max_norm / (norm + 1e-6)) < 1:
             torch._foreach_mul_(flat, scale)
+        return norm
+    return None
 
 
 def _whole_rows(count: int) -> int:

@@ -33,8 +33,8 @@ def partition_for(settings: RunSettings, shapes: Sequence[Shape], buffers: Seque
     def partition(codec: Codec, values: int, whole: Partition | None) -> Partition:
         return Partition(values, codec.part_values, codec.encoded_size(values), whole, buffer_layout)
 
-    layout, dense = Layout(settings, shapes), settings.in_dense_rounds
-    whole = partition(codec_for(dense), Layout(dense, shapes).total, None) if settings.flushes_densely else None
+    layout = Layout(settings, shapes)
+    whole = partition(codec_for(settings.in_dense_rounds), layout.total, None) if settings.flushes_densely else None
     return partition(codec_for(settings), layout.turn_values if settings.takes_turns else layout.total, whole)
 
 

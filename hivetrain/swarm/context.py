@@ -6,6 +6,7 @@ from collections.abc import Callable
 from hivetrain.errors import CheckpointError
 from hivetrain.protocol.commit import Commit, Entry, Term, Update
 from hivetrain.protocol.register import Entries
+from hivetrain.protocol.samples import SampleHashes
 from hivetrain.strategies.layout import part_sizes
 from hivetrain.swarm.archive import Archive
 from hivetrain.swarm.commit_log import CommitLog
@@ -38,6 +39,7 @@ class RunContext(Session):
             history_budget=_MEMBER_HISTORY_BYTES,
         )
         self._bytes_reported = 0
+        self.sample_hashes = SampleHashes(peer.peer_id)
         super().__init__(peer, run, term, self.inbox.fail)
         self.archive = Archive(self)
         self.recount_tokens()
@@ -70,6 +72,7 @@ class RunContext(Session):
         """Call it in the thread that runs backward, and what it returns through `runtime.change_state`."""
         commit = update.entry.commit
         parts = self.partition.parts_of(commit)
+        self.replica.before_commit()
         self.replica.drop_gradients()
         room = self.replica.strategy.make_room(parts)
         return functools.partial(self.replica.apply, update, parts, room, self.leads, self.is_last(commit.step))

@@ -2,7 +2,7 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -21,6 +21,7 @@ from hivetrain.swarm.drift import OPTIMIZER_STATE, WEIGHTS, is_within_limit
 from hivetrain.swarm.fingerprint import sketch
 from hivetrain.swarm.schedule import OutcomeAt, Schedule, plain_options
 from hivetrain.swarm.shared_buffers import SharedBuffers
+from hivetrain.swarm.step_hooks import masters_in_model
 from hivetrain.swarm.tree import flatten, unflatten
 from hivetrain.swarm.weights import share_parameters
 
@@ -54,6 +55,8 @@ class Replica:
         self.gradients: GradientSource = OwnGradients(self.workings)
         # Rises whenever the model's weights change.
         self.version = 0
+        # Called in the caller's thread before a commit is applied. If it raises, the commit stays pending.
+        self.before_commit: Callable[[], None] = lambda: None
         self.outer_state: dict[str, list[torch.Tensor]] = {}
         self.schedule = Schedule(optimizer, scheduler)
         self.head = Head(step=0, hash=bytes(32))
@@ -117,7 +120,8 @@ class Replica:
     def descend(self, gradients: Gradients) -> None:
         for master, gradient in zip(self.masters, gradients, strict=True):
             master.grad = None if gradient is None else self._as_optimizer_wants(master, gradient)
-        self.schedule.step_optimizer()
+        with masters_in_model(self.optimizer, self.trained):
+            self.schedule.step_optimizer()
         self.drop_gradients()
         self.refresh_model()
 

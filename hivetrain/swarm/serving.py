@@ -27,6 +27,7 @@ from hivetrain.protocol.messages import (
     Stored,
 )
 from hivetrain.protocol.probe import Probe
+from hivetrain.protocol.samples import CompareSamples
 from hivetrain.swarm.archived_state import ArchivedStateServer
 from hivetrain.swarm.context import RunContext
 from hivetrain.swarm.inbox import Sync
@@ -55,6 +56,7 @@ class Serving:
                 GetArchivedState: self._archived_state,
                 GetFingerprint: self._fingerprint,
                 GetAccounts: self._accounts,
+                CompareSamples: self._compare_samples,
                 Probe: ProbeServer().answer,
             }
         )
@@ -130,6 +132,10 @@ class Serving:
     async def _accounts(self, stream: Stream, request: GetAccounts) -> None:
         log = self._context.log
         stream.send(AccountsAt(step=log.head.step, accounts=log.ledger.accounts) if self._context.leads else NOT_HERE)
+
+    async def _compare_samples(self, stream: Stream, request: CompareSamples) -> None:
+        context = self._context
+        stream.send(context.sample_hashes.compare(stream.peer, request.hashes) if context.leads else NOT_HERE)
 
     async def _reaches(self, step: int) -> bool:
         """Give the caller's `step()` a moment to bring the replica there."""

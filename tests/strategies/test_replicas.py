@@ -9,6 +9,7 @@ from torch import nn
 from hivetrain.config.run import RunSettings
 from hivetrain.protocol.member import Seal
 from hivetrain.protocol.messages import Plan
+from tests.support.faults import as_if_by_a_step
 from tests.support.swarm import STRATEGIES, WIDTH, adamw, assert_identical, build_model, one_round, state_hash
 
 LOCAL = {
@@ -77,6 +78,7 @@ def test_local_steps_that_blow_up_never_reach_the_run(swarm, settings, caplog):
     founder, member = swarm.add(target_batch_size=16, **settings), swarm.add()
     founder.micro_batch()
     founder.model[0].weight.data[0, 0] = float("nan")
+    as_if_by_a_step(founder)
     founder.opt.state[founder.model[0].weight]["exp_avg"].fill_(float("nan"))
     commit = one_round([member], [founder])
     assert [share.peer for share in commit.shares] == [member.opt.peer_id]
@@ -91,6 +93,7 @@ def test_a_lone_founder_whose_local_steps_blow_up_goes_back_to_the_shared_weight
     founder = swarm.add(target_batch_size=16, max_steps=3, **settings)
     founder.micro_batch()
     founder.model[0].bias.data[0] = ruin
+    as_if_by_a_step(founder)
     founder.opt.state[founder.model[0].bias]["exp_avg"].fill_(1e30)
     founder.train()
     assert founder.participant.resyncs == 0 and founder.model[0].bias.abs().max() < 1

@@ -9,6 +9,7 @@ from hivetrain.errors import NetworkError, SyncError
 from hivetrain.network.identity import KeyFile
 from hivetrain.protocol.messages import Committed
 from tests.support.durable_leader import Leader
+from tests.support.faults import as_if_by_a_step
 from tests.support.swarm import assert_identical, one_round, state_hash, wait_until
 
 pytestmark = pytest.mark.usefixtures("every_strategy")
@@ -123,6 +124,7 @@ def test_a_leader_whose_own_weights_break_gets_the_runs_back(swarm, every_strate
     wait_for_roll(swarm.trainers, 1)
     one_round([founder], [member])
     founder.model[0].weight.data.fill_(float("nan"))
+    as_if_by_a_step(founder)
     founder.micro_batch()
     downloads = int(every_strategy == "gradients")
     assert (founder.participant.resyncs, state_hash(founder.model, founder.opt)) == (downloads, member.states[1])

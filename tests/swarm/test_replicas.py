@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from hivetrain.errors import SyncError
+from tests.support.faults import as_if_by_a_step
 from tests.support.swarm import WIDTH, assert_identical, build_model, state_hash, wait_until
 
 
@@ -57,6 +58,7 @@ def test_a_tampered_peer_is_caught_and_recovers(swarm, tamper, caplog):
     founder, honest, victim = swarm.add(min_peers=3), swarm.add(), swarm.add()
     swarm.train(until=lambda trainer: trainer.opt.global_step >= 3)
     tamper(victim)
+    as_if_by_a_step(victim)
     victim.states.clear()
     swarm.train(until=lambda _: victim.participant.resyncs)
     victim.states.clear()
