@@ -11,6 +11,8 @@ import zlib
 
 import pytest
 
+from tests.support.simulated_cuda import FAULTS_VARIABLE
+
 # Held and never listened on, so that a request that misses the fake Hub or the S3 server is refused here.
 _no_hub = socket.socket()
 _no_hub.bind(("127.0.0.1", 0))
@@ -44,6 +46,17 @@ gc.set_threshold(50_000)
 
 def pytest_addoption(parser):
     parser.addoption("--all_combinations", action="store_true", help="run each case of a test under every strategy")
+    parser.addoption("--only_cuda", action="store_true", help="run only the cuda tests, and fail without a device")
+
+
+def _has_cuda_tests(path):
+    return "mark.cuda" in path.read_text()
+
+
+def pytest_ignore_collect(collection_path, config):
+    """A GPU machine need not have the packages that the other test files import."""
+    if config.getoption("only_cuda") and collection_path.match("test_*.py") and not _has_cuda_tests(collection_path):
+        return True
 
 
 def _sample(name, rows):
@@ -64,6 +77,8 @@ def pytest_collection_modifyitems(config, items):
         if len(grid) > 1 and not config.getoption("all_combinations"):
             kept = _sample(name, list(grid.values()))
             spare += [item for row in grid.values() for item in row if item not in kept]
+    if config.getoption("only_cuda"):
+        spare += [item for item in items if not item.get_closest_marker("cuda") and item not in spare]
     config.hook.pytest_deselected(items=spare)
     items[:] = [item for item in items if item not in spare]
 
@@ -80,6 +95,10 @@ def pytest_configure(config):
 def pytest_itemcollected(item):
     if "internet" in item.fixturenames:
         item.add_marker("internet")
+    if item.get_closest_marker("cuda"):
+        if not _has_cuda_tests(item.path):
+            raise pytest.UsageError(f"--only_cuda would miss {item.nodeid}; write pytest.mark.cuda in its own file")
+        item.fixturenames.insert(0, "cuda_rules")
 
 
 def pytest_runtest_setup(item):
@@ -87,7 +106,29 @@ def pytest_runtest_setup(item):
         import torch
 
         if not torch.cuda.is_available():
-            pytest.skip("no CUDA device")
+            stop = pytest.fail if item.config.getoption("only_cuda") else pytest.skip
+            stop("no CUDA device; `make test-cuda` simulates one")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def cuda_faults(tmp_path_factory):
+    """The file in which the simulated device lists its broken rules, for this process and its children."""
+    path = tmp_path_factory.mktemp("cuda") / "faults"
+    path.touch()
+    os.environ[FAULTS_VARIABLE] = str(path)
+    return path
+
+
+@pytest.fixture
+def cuda_rules(cuda_faults):
+    """Every cuda test gets this. It fails the test on a broken rule, even one whose error was swallowed."""
+    import torch
+
+    # A trainer turns TF32 on for the whole process, and this test should not inherit that.
+    torch.backends.cuda.matmul.allow_tf32 = False
+    cuda_faults.write_text("")
+    yield
+    assert cuda_faults.read_text() == ""
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -183,4 +183,4 @@ def test_gpu_peers_are_identical_and_a_cpu_peer_stays_in(swarm, compression, dty
     swarm.train()
     assert_identical(on_gpu)
     assert [trainer.participant.resyncs for trainer in swarm.trainers] == [0, 0, 0]
-    assert on_gpu[0].participant.contributor._work._accumulator._flat.is_cuda
+    assert on_gpu[0].participant.contributor._work._accumulator.flat.is_cuda
