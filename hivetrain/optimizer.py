@@ -24,6 +24,7 @@ from hivetrain.strategies.base import MicroBatch
 from hivetrain.swarm.card import status_card
 from hivetrain.swarm.entering import found_run, join_run
 from hivetrain.swarm.flushing import flush
+from hivetrain.swarm.local_state import local_state, restore_local_state
 from hivetrain.swarm.participant import Participant
 from hivetrain.swarm.peer import Peer
 from hivetrain.swarm.replica import Replica, plain_state
@@ -259,21 +260,39 @@ class CollaborativeOptimizer(torch.optim.Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         """The inner optimizer's `state_dict`, with the step, the schedule and any fp32 masters under "hivetrain"."""
-        state = self._replica.training_state()
-        log = self._participant.context.log
-        accounts = log.accounts_at(self.global_step) if self._finalizer.alive else log.ledger.accounts
-        totals = {peer: (account.samples, account.position) for peer, account in accounts.items()}
-        return {**state.pop("optimizer"), "hivetrain": {**state, "position": self.position, "accounts": totals}}
+        context = self._participant.context
+
+        def gather() -> dict[str, Any]:
+            state = self._replica.training_state()
+            totals = {peer: (its.samples, its.position) for peer, its in context.accounts_of_replica().items()}
+            own = {"position": self.position, "accounts": totals, "local": local_state(context)}
+            return {**state.pop("optimizer"), "hivetrain": {**state, **own}}
+
+        # A signal handler may call this in the middle of a step, which the state thread then finishes first.
+        return context.runtime.change_state(gather) if self._finalizer.alive else gather()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Go on from a saved state. Only a founder may, before anyone joins; load the model's weights first."""
+        """On a founder before anyone joins: go on from a saved state. Load the model's weights first.
+
+        Under local steps a joiner may call it too, to take up what is still valid of its own earlier state.
+        """
         self._require_open()
         inner = {key: value for key, value in state_dict.items() if key != "hivetrain"}
         state = {**state_dict.get("hivetrain", plain_state()), "optimizer": inner}
+        context, local = self._participant.context, state.get("local")
+        is_a_joiners = local is not None and local["run"] == context.manifest.genesis and not context.leads
+        try:
+            if state["commit_hash"] == self._replica.commit_hash and not is_a_joiners:
+                context.runtime.change_state(lambda: self._replica.load_training_state(state))
+            elif not is_a_joiners:
+                self._found_again(state)
+            if local and context.manifest.settings.steps_locally:
+                context.runtime.change_state(lambda: restore_local_state(self._participant.context, local))
+        finally:
+            self._return_to_loop()
+
+    def _found_again(self, state: dict[str, Any]) -> None:
         context = self._participant.context
-        if state["commit_hash"] == self._replica.commit_hash:
-            context.runtime.change_state(lambda: self._replica.load_training_state(state))
-            return self._return_to_loop()
         if not context.leads or self._participant.members or context.log.head != context.log.base:
             raise ConfigError(
                 "a run that has begun cannot load another state; load it on the founder before anyone joins, "
@@ -285,7 +304,6 @@ class CollaborativeOptimizer(torch.optim.Optimizer):
         finally:
             settings, accounts = context.run.manifest.settings, state.get("accounts")
             self._participants[0] = found_run(context.peer, self._replica, settings, accounts=accounts)
-            self._return_to_loop()
         assert self._participant.contributor is not None
         self._participant.contributor.position = state.get("position", 0)
         self._participant.keep_to_quotas(self._batch_size or 1)

@@ -20,7 +20,7 @@ from hivetrain.hashing import hash_files
 from hivetrain.protocol.commit import Entry, Update
 from hivetrain.protocol.ledger import Account, Ledger
 from hivetrain.protocol.steering import Order
-from hivetrain.strategies import codec_for, partition_for
+from hivetrain.strategies import partition_for
 from hivetrain.strategies.layout import part_sizes
 from hivetrain.swarm.folder import StateFolder
 

@@ -46,7 +46,9 @@ def load_weights(model: Any, folder: Path) -> None:
         _compare(folder, saved, _adapter_of(model))
         saved_others = load_file(folder / BESIDE_ADAPTER_FILE) if (folder / BESIDE_ADAPTER_FILE).exists() else {}
         # Checkpoints of earlier releases have no buffers.
-        _compare(folder, saved_others, others | {k: v for k, v in persistent_buffers(model).items() if k in saved_others})
+        _compare(
+            folder, saved_others, others | {k: v for k, v in persistent_buffers(model).items() if k in saved_others}
+        )
         peft.set_peft_model_state_dict(model, saved)
         model.load_state_dict(saved_others, strict=False)
         return

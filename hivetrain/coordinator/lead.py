@@ -21,6 +21,8 @@ from hivetrain.coordinator.throughput import Throughput
 from hivetrain.dashboard import Dashboard
 from hivetrain.dashboard.recorder import Source
 from hivetrain.devices import pick_device
+from hivetrain.errors import ConfigError
+from hivetrain.swarm.deferred import SINGLE_THREADED_DEVICES
 from hivetrain.swarm.membership import StrandedError
 from hivetrain.swarm.participant import Participant
 from hivetrain.trainer.device import Hardware
@@ -79,7 +81,13 @@ def _take_part(
         )
         scoring = stack.enter_context(closing(Scoring(saved, arguments, reporter, publisher)))
         keeper = Keeper(participant, saved, checkpointer, scoring, publisher, reporter, throughput)
-        if context.manifest.may_validate(peer.peer_id) and isinstance(saved, TaskModel):
+        validates = context.manifest.may_validate(peer.peer_id)
+        if arguments.eval_device in SINGLE_THREADED_DEVICES and (validates or context.reader is context.deferred):
+            raise ConfigError(
+                f"evaluation has a thread of its own, and cannot share {arguments.eval_device} with a validator "
+                "or with the coordinator's model; set eval_device to cpu"
+            )
+        if validates and isinstance(saved, TaskModel):
             hardware = Hardware(pick_device(arguments.eval_device, "--eval_device"))
             keeper.validator = stack.enter_context(closing(Validator(participant, saved.task, saved.model, hardware)))
         keeper.start(downloaded)

@@ -131,7 +131,7 @@ class CollaborativeTrainer(Trainer):
             own_samples, own_loss, own_weight = own_samples + samples, own_loss + loss * weight, own_weight + weight
             super()._track_num_input_tokens(inputs)
             # The loop counts the first one's.
-            self.current_flos += 0 if own_samples == samples else float(self.floating_point_ops(inputs))
+            self.current_flos += 0 if own_samples == samples else int(self.floating_point_ops(inputs))
             if peer.global_step != began_at or peer.finished:
                 break
             self.control = self.callback_handler.on_substep_end(self.args, state, self.control)

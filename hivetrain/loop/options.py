@@ -29,6 +29,7 @@ class OptionChecks:
 
     def remember(self) -> None:
         self._options, self._scheduler_steps = self._read_options(), self._read_scheduler_steps()
+        self._remembered_at = self._schedule.step
 
     def _read_options(self) -> dict[Key, Any]:
         groups = self._schedule.options()
@@ -38,6 +39,9 @@ class OptionChecks:
         return getattr(self._schedule.scheduler, "last_epoch", None)
 
     def check(self, context: RunContext, last_commit: Commit | None, is_part_of_a_step: bool) -> None:
+        if self._schedule.step != self._remembered_at:
+            # The run itself has moved the schedule, outside `step()`.
+            self.remember()
         if self._read_scheduler_steps() != self._scheduler_steps:
             raise ConfigError("the loop steps the scheduler, which the run steps too; remove scheduler.step()")
         if context.manifest.settings.steps_locally:

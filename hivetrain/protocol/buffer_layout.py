@@ -40,6 +40,9 @@ class BufferLayout:
         self.most_bytes = sum(size * _VALUE_BYTES[dtype] for size, dtype in zip(self._sizes, self._dtypes, strict=True))
         self.parts = functools.lru_cache(maxsize=4)(self._cut)
 
+    def __repr__(self) -> str:
+        return f"BufferLayout({len(self._sizes)} buffers)"
+
     def union(self, masks: Iterable[bytes]) -> bytes:
         """The mask of the buffers that any of `masks` names. Bits that stand for no buffer are left out."""
         bits = functools.reduce(operator.or_, (int.from_bytes(mask, "little") for mask in masks), 0)

@@ -56,7 +56,7 @@ class AccurateNorms(TorchFunctionMode):
 
 
 def _is_whole_l2_norm(function: Callable[..., Any], tensor: torch.Tensor, *others: Any, **named: Any) -> bool:
-    order, *others = others or (named.pop("p", named.pop("ord", None)),)
+    order, *rest = others or (named.pop("p", named.pop("ord", None)),)
     # Of a matrix, `linalg.norm` of order 2 is the largest singular value.
     is_l2 = order in (None, "fro") or (order == 2 and (function is not torch.linalg.norm or tensor.ndim == 1))
-    return is_l2 and all(option is None or option is False for option in (*others, *named.values()))
+    return is_l2 and all(option is None or option is False for option in (*rest, *named.values()))

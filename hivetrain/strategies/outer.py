@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
@@ -23,6 +24,7 @@ class LocalSteps(Strategy):
         self._codec, self._dense_codec = codec_for(settings), codec_for(settings.in_dense_rounds)
         self._layout = Layout(settings, [tuple(master.shape) for master in learner.masters])
         self._shares_local_weights = trains and settings.strategy == "slices"
+        self._takes_turns = settings.takes_turns
         # A seal may begin, in the background, while an earlier round is being applied.
         self._lock = threading.Lock()
         kind = SparseWork if settings.strategy == "sparse" else LocalWork
@@ -78,6 +80,34 @@ class LocalSteps(Strategy):
                     own.copy_(given)
             if self.work is not None:
                 self.work.restart(self.shared)
+
+    @torch.no_grad()
+    def unsent_progress(self) -> dict[str, Any]:
+        """What this trainer has learnt and the run has yet to take: an error buffer, or the weights between turns."""
+        if isinstance(self.work, SparseWork):
+            with self._lock:
+                return {"error": self.work.error.clone()}
+        masters = [master.detach() for master in self._learner.masters]
+        return {"local": masters, "shared": self.shared} if self._takes_turns else {}
+
+    @torch.no_grad()
+    def restore_progress(self, unsent: dict[str, Any], age: int, has_sent: bool) -> list[str]:
+        """Take up an `unsent_progress` from `age` steps ago, and name what was of use."""
+        masters, kept = self._learner.masters, []
+        with self._lock:
+            if isinstance(self.work, SparseWork) and not has_sent:
+                self.work.restore_error(unsent["error"], age, self.shared)
+                kept = ["error buffer"]
+            # Local weights that came with the run's state are a live trainer's, and so are newer.
+            elif self._takes_turns and all(map(torch.equal, masters, self.shared)):
+                for master, now, local, then in zip(
+                    masters, self.shared, unsent["local"], unsent["shared"], strict=True
+                ):
+                    # A value that has had its turn since then is newer in the shared weights.
+                    master.copy_(torch.where(now == then.to(now), local.to(now), now))
+                kept = ["local weights"]
+            self._learner.refresh_model()
+        return kept
 
     def local_weights(self) -> list[torch.Tensor] | None:
         """Most of `slices`' shared weights are many rounds old, and a joiner with those would pull the others back."""

@@ -8,11 +8,14 @@ import torch
 
 from hivetrain.compression import SparseCodec
 from hivetrain.config.run import RunSettings
-from hivetrain.protocol.commit import Commit, Share
+from hivetrain.protocol.commit import Commit, Head, Share
 from hivetrain.protocol.member import Seal
 from hivetrain.strategies.base import Learner
 from hivetrain.strategies.layout import Layout, Piece
 from hivetrain.strategies.local import LocalWork
+
+# This strategy's layout is the same at every step.
+_ANY_PARENT = Head(step=0, hash=bytes(32))
 
 
 @dataclass
@@ -96,6 +99,18 @@ class SparseWork(LocalWork):
         """A peer that started each round without its unsent progress would make much of it again, and overshoot."""
         unsent = self.error[piece.span].to(shared.device)
         super().rebase(piece, shared.sub(unsent, alpha=self._settings.error_lookahead), commit)
+
+    def restore_error(self, error: torch.Tensor, age: int, shared: Sequence[torch.Tensor]) -> None:
+        """The buffer has faded over the `age` steps that it missed. Progress since the anchor is kept."""
+        self.error.copy_(error.view(self.error.shape)).mul_(self._settings.error_decay**age)
+        for piece in self._layout.pieces(_ANY_PARENT, dense=True):
+            master, anchor = self._masters[piece.parameter], self._anchor[piece.parameter]
+            unsent = self.error[piece.span].to(anchor.device)
+            ahead = piece.read(shared[piece.parameter]).sub(unsent, alpha=self._settings.error_lookahead)
+            # Weights that were saved with this buffer are ahead by that much already.
+            if torch.equal(piece.read(master), piece.read(anchor)):
+                piece.write(master, ahead)
+            piece.write(anchor, ahead)
 
     def restart(self, shared: Sequence[torch.Tensor]) -> None:
         super().restart(shared)

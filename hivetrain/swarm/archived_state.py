@@ -90,7 +90,7 @@ class ArchivedStateServer:
 
     async def _write(self) -> _Copy:
         context = self._context
-        state = await context.runtime.loop.run_in_executor(context.runtime.state, copy_state, context.replica)
+        state = await context.runtime.loop.run_in_executor(context.reader, copy_state, context.replica)
         copy = _Copy(state.head, state.header, await in_thread(_spans, state.chunks))
         try:
             await context.courier.write(copy.name, state.chunks)

@@ -112,6 +112,11 @@ class CommitLog:
             self._take_back(step, ledger)
         return ledger.accounts
 
+    def accounts_if_known(self, head: Head) -> Accounts | None:
+        """None if the log does not pass through `head`, or is closed."""
+        with self._lock:
+            return self.accounts_at(head.step) if not self._file.closed and head in self else None
+
     def samples_at(self, peer: str, step: int) -> int:
         with self._lock:
             later = (share for entry in self.entries_after(step) for share in entry.commit.shares)

@@ -2,14 +2,17 @@
 
 import functools
 from collections.abc import Callable
+from concurrent.futures import Executor
 
 from hivetrain.errors import CheckpointError
-from hivetrain.protocol.commit import Commit, Entry, Term, Update
+from hivetrain.protocol.commit import Commit, Entry, Head, Term, Update
+from hivetrain.protocol.ledger import Accounts
 from hivetrain.protocol.register import Entries
 from hivetrain.protocol.samples import SampleHashes
 from hivetrain.strategies.layout import part_sizes
 from hivetrain.swarm.archive import Archive
 from hivetrain.swarm.commit_log import CommitLog
+from hivetrain.swarm.deferred import SINGLE_THREADED_DEVICES, DeferredExecutor
 from hivetrain.swarm.discovery import Run
 from hivetrain.swarm.folder import StateFolder
 from hivetrain.swarm.inbox import Inbox
@@ -41,6 +44,14 @@ class RunContext(Session):
         self._bytes_reported = 0
         self.sample_hashes = SampleHashes(peer.peer_id)
         super().__init__(peer, run, term, self.inbox.fail)
+        self.deferred = DeferredExecutor(self.inbox, self.runtime)
+        defers = any(each.working.device.type in SINGLE_THREADED_DEVICES for each in replica.parameters)
+        # Where background tasks encode this peer's work, and where they read its replica.
+        self.encoder: Executor = self.deferred if defers else self.runtime.encoder
+        self.reader: Executor = self.deferred if defers else self.runtime.state
+        # The rollbacks in the history that the replica is of, which a stale replica does not share with the run.
+        self.replica_rollbacks = term.rollbacks
+        self._known_accounts: tuple[Head, Accounts] | None = None
         self.archive = Archive(self)
         self.recount_tokens()
         peer.gate.listeners.append(lambda news: self.inbox.wake())
@@ -54,6 +65,13 @@ class RunContext(Session):
             self.folder.write_register(self.peer.gate.register.whole())
         except CheckpointError as error:
             self.inbox.fail(error)
+
+    def accounts_of_replica(self) -> Accounts:
+        """Every peer's totals at the replica's step. Call it before the log starts again or closes, to keep them."""
+        head = self.replica.head
+        if (accounts := self.log.accounts_if_known(head)) is not None:
+            self._known_accounts = head, accounts
+        return self._known_accounts[1] if self._known_accounts else self.log.ledger.accounts
 
     def recount_tokens(self) -> None:
         """From the log, which a rollback may have cut."""

@@ -11,6 +11,7 @@ from hivetrain.protocol.commit import MAX_LOSS, MAX_POSITION_RANGES, Batches, Sh
 from hivetrain.protocol.member import Seal
 from hivetrain.protocol.wire import Payload, digest
 from hivetrain.strategies.base import MicroBatch, UnsendableError
+from hivetrain.swarm.deferred import DeferredExecutor
 from hivetrain.swarm.inbox import Inbox, Sync
 from hivetrain.swarm.replica import Replica
 
@@ -66,7 +67,7 @@ class Tally:
 class Contributor:
     """The caller adds and the encoder seals, never at once. The inbox's condition guards the fields."""
 
-    def __init__(self, peer: str, replica: Replica, inbox: Inbox) -> None:
+    def __init__(self, peer: str, replica: Replica, inbox: Inbox, deferred: DeferredExecutor) -> None:
         # The index of this peer's next sample.
         self.position = 0
         # Each of a peer's ranks computes an equal piece of a micro-batch.
@@ -81,6 +82,7 @@ class Contributor:
         self._peer = peer
         self._replica = replica
         self._inbox = inbox
+        self._deferred = deferred
         assert replica.strategy.work is not None
         self._work = replica.strategy.work
         self._adding = False
@@ -126,7 +128,7 @@ class Contributor:
         most_late = min(1, staleness_limit) if settings.has_quotas and not self.may_be_late else staleness_limit
         self._offered += 1
         with inbox.changed:
-            inbox.changed.wait_for(lambda: not self._seals or inbox.error is not None)
+            self._wait_for_seals()
             if inbox.sync is not Sync.IN_SYNC or self._seals:
                 return None
             if (late := inbox.awaited_step - step) > most_late:
@@ -145,6 +147,19 @@ class Contributor:
                 self.tally = Tally(base_step=step)
             self._adding = True
             return self.tally
+
+    def _wait_for_seals(self) -> None:
+        """Call it holding the inbox's condition. A deferred seal is this thread's to make, so it cannot be awaited."""
+        inbox = self._inbox
+        while self._seals and inbox.error is None:
+            if not self._deferred.has_jobs:
+                inbox.changed.wait()
+                continue
+            inbox.changed.release()
+            try:
+                self._deferred.run_jobs()
+            finally:
+                inbox.changed.acquire()
 
     def _warn(self, text: str, *values: float) -> None:
         if time.monotonic() - self._warned.get(text, -math.inf) > _SECONDS_BETWEEN_WARNINGS:

@@ -146,6 +146,7 @@ class Joining:
             if context.manifest.settings.steps_locally:
                 replica.schedule.set_options(self._membership.groups)
                 replica.schedule.rate_scale = context.manifest.rate_scale_under(context.order)
+            context.replica_rollbacks = context.succession.term.rollbacks
             inbox.set_sync(Sync.IN_SYNC)
 
     async def _leaders_fingerprint(self, min_step: int) -> Fingerprint:

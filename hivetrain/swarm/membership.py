@@ -206,6 +206,8 @@ class Membership:
     def catch_up(self, message: Message) -> None:
         """A peer that keeps the whole log first gets the commits that it missed."""
         log = self._context.log
+        if isinstance(message, messages.Rewind):
+            self._context.accounts_of_replica()
         if isinstance(message, messages.Rewind) and not self._log_is_the_runs:
             log.restart(message.head, message.accounts)
             self._log_is_the_runs = True
@@ -233,6 +235,7 @@ class Membership:
             inbox.set_sync(Sync.STALE, OUTWEIGHED if welcome.forked else "the run has moved on while it was away")
         if welcome.term != context.succession.term:
             inbox.forget_drift()
+        context.accounts_of_replica()
         accounts_differ = context.folder is None and self._has_all_accounts != context.may_lead(me)
         if accounts_differ or (not self._keeps_whole_log and (wanted or welcome.donors)):
             context.log.restart(welcome.head, welcome.accounts)

@@ -21,6 +21,7 @@ from hivetrain.swarm.effort import Effort
 from hivetrain.swarm.inbox import DRIFTED, NOT_FINITE, Sync
 from hivetrain.swarm.joining import Joining
 from hivetrain.swarm.leading import Leading
+from hivetrain.swarm.local_state import keeping_local_state
 from hivetrain.swarm.membership import OUTWEIGHED, ROLLED_BACK, Membership
 from hivetrain.swarm.overseeing import ask_leader_for_overview
 from hivetrain.swarm.pacing import Pacer
@@ -43,11 +44,12 @@ class Participant:
 
     def __init__(self, context: RunContext, trains: bool, accounts: Accounts, on_download: Progress | None) -> None:
         self.context = context
-        self.contributor = Contributor(context.peer.peer_id, context.replica, context.inbox) if trains else None
+        me = context.peer.peer_id
+        self.contributor = Contributor(me, context.replica, context.inbox, context.deferred) if trains else None
         self.membership = Membership(context, self.contributor)
         self.last_commit: Commit | None = None
         self.resyncs = 0
-        self.effort = Effort(context.peer.peer_id)
+        self.effort = Effort(me)
         self._roles = Roles(context, self.membership, accounts)
         self._joining = Joining(context, self.membership, self._apply_until, on_download)
         self._resynced_at: deque[int] = deque(maxlen=MAX_RESYNCS)
@@ -233,6 +235,11 @@ class Participant:
         """Apply the commits that have come, for a trainer that has no micro-batch yet."""
         self._catch_up(0)
 
+    def apply_received(self) -> None:
+        """Apply the commits that have come, and download nothing."""
+        while (update := self._next_update(0)) is not None:
+            self._apply(update)
+
     def apply_next(self, timeout: float) -> Commit | None:
         """Apply one commit, for a peer that does not train. Returns None if none comes in time."""
         inbox = self.context.inbox
@@ -277,7 +284,7 @@ class Participant:
                 context.inbox.set_sync(Sync.STALE, f"step {commit.step} raised {type(error).__name__}")
                 raise
             context.inbox.retire(update)
-            self.last_commit = commit
+            self.last_commit, context.replica_rollbacks = commit, commit.term.rollbacks
             self.effort.count(commit)
             # A peer that trains finds out from its next gradients, for free.
             if self.contributor is None:
@@ -361,7 +368,8 @@ class Participant:
         if why == DRIFTED:
             logger.info("This peer is downloading the run's state again, because %s", why)
             self.resyncs += 1
-            return self.load_state(from_leader=True)
+            with keeping_local_state(self.context):
+                return self.load_state(from_leader=True)
         if len(self._resynced_at) == MAX_RESYNCS and step - self._resynced_at[0] < RESYNC_WINDOW_STEPS:
             raise SyncError(
                 f"this peer lost the run's state {MAX_RESYNCS + 1} times within {RESYNC_WINDOW_STEPS} steps, lastly "
@@ -370,7 +378,8 @@ class Participant:
         logger.warning("This peer is downloading the run's state again, because %s", why)
         self.resyncs += 1
         term = self.context.succession.term
-        self.load_state()
+        with keeping_local_state(self.context) if why != NOT_FINITE else contextlib.nullcontext():
+            self.load_state()
         # Losing a partition or being rolled back is not this peer's fault.
         if why not in (OUTWEIGHED, ROLLED_BACK) and term.rollbacks == self.context.succession.term.rollbacks:
             self._resynced_at.append(step)
@@ -382,8 +391,7 @@ class Participant:
                 self.contributor.discard()
             self._joining.run(from_leader)
             self._report()
-        while (update := self._next_update(0)) is not None:
-            self._apply(update)
+        self.apply_received()
         self.pacer.start_batch()
 
     def roll_back(self, restore: Callable[[], Accounts]) -> None:
@@ -416,6 +424,7 @@ class Participant:
 
     def bow_out(self) -> None:
         """Before `close`: take no part in later rounds, and give the open one a moment, so that it loses nothing."""
+        self.context.runtime.change_state(self.context.deferred.run_jobs)
         self.context.runtime.run(self.membership.bow_out())
 
     def close(self) -> None:
@@ -441,4 +450,5 @@ class Participant:
             context.inbox.fail(ConfigError("this peer has left the run; make a new optimizer to join again"))
             await context.tasks.cancel()
             self.membership.rounds.lost_leader()
+            context.accounts_of_replica()
             context.log.close()

@@ -159,7 +159,7 @@ class Replica:
             return False
         torch._foreach_copy_(self.masters, self.strategy.shared)
         self.buffers.reset_model()
-        self._reset_optimizer_state()
+        self.reset_optimizer_state()
         self._start_strategy(None)
         return True
 
@@ -226,9 +226,9 @@ class Replica:
             local = snapshot.get("local_weights") and self._like_masters(snapshot["local_weights"])
             outer_state = self._read_outer_state(snapshot.get("outer_state", {}))
             if self._steps_locally:
-                self._reset_optimizer_state()
+                self.reset_optimizer_state()
             else:
-                self._load_optimizer_state(snapshot["state"])
+                self.load_optimizer_state(snapshot["state"])
                 self.schedule.load_group_state(snapshot["group_state"])
         except (ValueError, TypeError, LookupError, AttributeError, RuntimeError) as error:
             raise ProtocolError(f"the snapshot cannot be used: {error}") from None
@@ -249,7 +249,7 @@ class Replica:
     def _read_outer_state(self, state: Any) -> dict[str, list[torch.Tensor]]:
         return {str(kind): self._like_masters(tensors) for kind, tensors in state.items()}
 
-    def _reset_optimizer_state(self) -> None:
+    def reset_optimizer_state(self) -> None:
         """What ruined the weights may have ruined it too. Zeroed, since some optimizers make theirs only once."""
         for tensor in flatten(self.optimizer.state_dict()["state"])[1].values():
             tensor.zero_()
@@ -263,7 +263,7 @@ class Replica:
         buffers = self.buffers.values_in(state.get("buffers", {}))
         self.load_snapshot({**head, **shared, "weights": weights, "buffers": buffers, "outer_state": outer_state})
 
-    def _load_optimizer_state(self, state: dict[int, Any]) -> None:
+    def load_optimizer_state(self, state: dict[int, Any]) -> None:
         # This peer's own groups, since the donor's may name a kernel that is not here.
         self.optimizer.load_state_dict({"state": state, "param_groups": self.optimizer.state_dict()["param_groups"]})
         for group in self.optimizer.param_groups:

@@ -140,7 +140,7 @@ class Rounds:
             self._tell_leader(await asyncio.shield(sealed))
 
         contributor.expect_seal()
-        context.tasks.spawn(report(context.runtime.loop.run_in_executor(context.runtime.encoder, seal)))
+        context.tasks.spawn(report(context.runtime.loop.run_in_executor(context.encoder, seal)))
 
     def _encoded(self, order: Seal, part: int, payload: Payload, weight: float) -> None:
         signature = b""

@@ -35,6 +35,10 @@ class Worker(concurrent.futures.Executor):
         self._jobs.put((future, functools.partial(function, *args, **kwargs)))
         return future
 
+    @property
+    def is_current(self) -> bool:
+        return threading.current_thread() is self._thread
+
     def _work(self) -> None:
         while (job := self._jobs.get()) is not None:
             if job[0].set_running_or_notify_cancel():
@@ -108,6 +112,8 @@ class Runtime:
 
     def change_state(self, change: Callable[[], T]) -> T:
         """Run `change` to its end. An interrupt is raised afterwards: half a step would tear the replica."""
+        if self.state.is_current:
+            return change()
         done, future = threading.Lock(), concurrent.futures.Future[T]()
         done.acquire()
         outcome: list[concurrent.futures.Future[T]] = []

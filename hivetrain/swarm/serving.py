@@ -125,7 +125,7 @@ class Serving:
         # The seed is drawn only now, so no donor can have made a state to fit it.
         async with self._fingerprints:
             fingerprint = await context.runtime.loop.run_in_executor(
-                context.runtime.state, context.replica.fingerprint, secrets.token_bytes(32)
+                context.reader, context.replica.fingerprint, secrets.token_bytes(32)
             )
         stream.send(Fingerprinted(fingerprint=context.node.identity.sign(fingerprint)))
 

@@ -95,7 +95,7 @@ class SnapshotServer:
         idle = [offer for offer in self._offers if not offer.readers]
         while idle and len(self._offers) >= _SNAPSHOTS_AT_ONCE:
             self._drop(idle.pop(0))
-        offer = await context.runtime.loop.run_in_executor(context.runtime.state, copy_state, context.replica)
+        offer = await context.runtime.loop.run_in_executor(context.reader, copy_state, context.replica)
         self._offers.append(offer)
         return offer
 

@@ -3,7 +3,7 @@
 import contextlib
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from hivetrain.display import duration
 from hivetrain.errors import HivetrainError
@@ -19,10 +19,11 @@ class _LeavingError(HivetrainError):
 
 
 @contextlib.contextmanager
-def leaving_in_good_order(participant: Participant, deadline: float | None) -> Iterator[None]:
+def leaving_in_good_order(participant: Participant, deadline: float | None, save: Callable[[], None]) -> Iterator[None]:
     """At `deadline` or a stop signal, the block ends in its next `step()`. The signal then goes to its handler.
 
     An interrupt raised at just any line could leave a lock held that the peer needs in order to close.
+    `save` is called once the peer has stopped training, also if it has lost the run.
     """
     context, inbox, is_leaving = participant.context, participant.context.inbox, False
 
@@ -46,10 +47,15 @@ def leaving_in_good_order(participant: Participant, deadline: float | None) -> I
                 is_leaving, inbox.error = True, None
             flush(participant)
             participant.bow_out()
+            # The last commit may hold this peer's work, and the saved state should be of the step after it.
+            with contextlib.suppress(HivetrainError):
+                participant.apply_received()
         except (RuntimeError, HivetrainError):
             # Under torchrun the other ranks got the signal too, and have gone.
             if not stop.requested:
+                save()
                 raise
+        save()
 
 
 def contribution(participant: Participant) -> str:

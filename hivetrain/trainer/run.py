@@ -29,6 +29,7 @@ from hivetrain.trainer.device import Hardware, pick_hardware
 from hivetrain.trainer.engine import Computer, Engine
 from hivetrain.trainer.final_model import keep_final_model
 from hivetrain.trainer.leaving import contribution, leaving_in_good_order
+from hivetrain.trainer.local_state_file import LocalStateFile
 from hivetrain.trainer.prefetch import Prefetcher
 from hivetrain.trainer.ranks.captain import Captain
 from hivetrain.trainer.ranks.rank import follow_orders
@@ -42,7 +43,12 @@ _SECONDS_TO_WAIT_FOR_DATA = 0.25
 
 
 def train(
-    optimizer: CollaborativeOptimizer, computer: Computer, batches: Prefetcher, size: BatchSize, reporter: Reporter
+    optimizer: CollaborativeOptimizer,
+    computer: Computer,
+    batches: Prefetcher,
+    size: BatchSize,
+    reporter: Reporter,
+    local_state: LocalStateFile,
 ) -> None:
     assert optimizer._participant.contributor is not None
     optimizer._participant.contributor.ranks = computer.ranks
@@ -54,6 +60,7 @@ def train(
         elif (result := size.backward(computer, pieces)) is not None:
             optimizer.step(batch_size=samples, weight=result.weight, loss=result.loss)
             reporter.add(result.loss, samples)
+            local_state.save_if_due()
 
 
 def run_trainer(arguments: TrainerArguments) -> None:
@@ -128,17 +135,19 @@ class _Trainer:
         deadline: float | None,
     ) -> None:
         peer, participant, run = self._peer, optimizer._participant, self._peer.run_settings()
+        local_state = LocalStateFile(workspace.local_state, participant)
+        local_state.restore()
         with (
             Loggers(self._arguments, Source(run.run_id, peer.peer_id, workspace.folder, "trainer")) as loggers,
             StepDisplay(lambda: peer.run_settings().expected_steps) as display,
             closing(Prefetcher(self._task, optimizer.peer_id, computer.ranks)) as batches,
-            leaving_in_good_order(participant, deadline),
+            leaving_in_good_order(participant, deadline, local_state.save),
         ):
             logger.info("Joined at step %d as %s", optimizer.global_step, optimizer.peer_id)
             if optimizer.global_step == 0 and run.min_peers > 1:
                 logger.info("The first step waits until %d trainers have joined", run.min_peers)
             reporter = Reporter(optimizer, board, display, self._hardware, loggers)
-            train(optimizer, computer, batches, self._size, reporter)
+            train(optimizer, computer, batches, self._size, reporter, local_state)
             if participant.context.leads:
                 keep_final_model(participant.context, self._model, self._task, workspace.checkpoints)
 

@@ -27,6 +27,10 @@ class Workspace(NamedTuple):
     def folder(self) -> Path:
         return self.identity.parent
 
+    @property
+    def local_state(self) -> Path:
+        return self.folder / "local_state.safetensors"
+
 
 @contextmanager
 def open_workspace(arguments: JoinerArguments) -> Iterator[Workspace]:

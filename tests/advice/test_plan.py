@@ -50,7 +50,7 @@ def no_tokenizers(monkeypatch):
 @pytest.mark.parametrize(
     ("name", "flags", "strategy", "reason"),
     [
-        ("tiny", "--samples_per_second 2", "gradients", "Peers compute 100%"),
+        ("tiny", "--samples_per_second 2", "gradients", "Peers compute 93%"),
         ("tiny", "--samples_per_second 100 --target_batch_size 512", "gradients", "the strategy can stay"),
         ("tiny", "--samples_per_second 100 --max_steps 5000", "diloco", "diloco sends less"),
         ("tiny", "--samples_per_second 100 --max_steps 5000 --bandwidth 0.5", "sparse", "sparse sends less"),

@@ -113,7 +113,9 @@ def test_a_killed_coordinator_goes_on_from_the_step_that_the_run_had_reached(org
     coordinator = organiser.coordinator(*flags, f"--max_steps={last}")
     coordinator.expect(f"Loaded the checkpoint of step {len(lines)}\n")
     assert [command.wait() for command in (coordinator, *trainers)] == [0, 0, 0]
-    assert (len(organiser.metrics()), organiser.metrics()[: len(lines)]) == (last, lines)
+    # The checkpoint of the stop may have been scored since.
+    assert all(line.items() <= now.items() for line, now in zip(lines, organiser.metrics(), strict=False))
+    assert len(organiser.metrics()) == last
     for trainer in trainers:
         # At the last step, if not before, each compares its weights and optimizer state with the coordinator's.
         assert not re.search("state again|not the run's", trainer.output)

@@ -50,7 +50,7 @@ def fit(folder, run=None, kind=Line, checkpoint=None, loader=None, **changes):
 
 def test_it_trains_saves_and_resumes_as_it_does_alone(tmp_path):
     def saved_by(run):
-        fit(folder := tmp_path / ("peer" if run else "alone"), run, max_steps=4)
+        fit(folder := tmp_path / ("peer" if run else "alone"), run, max_steps=3)
         return next(folder.rglob("*.ckpt"))
 
     plain = saved_by(None)

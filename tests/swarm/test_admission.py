@@ -152,9 +152,9 @@ def test_a_listed_run_and_a_pinned_founder(swarm, tmp_path, caplog):
     assert one_round([member]).samples == 8 and "run is open" not in caplog.text
 
 
-def test_an_open_run_says_so_and_clips_a_hundredfold_gradient_by_default(swarm, caplog):
+def test_a_run_that_is_declared_open_says_so_and_clips_a_hundredfold_gradient(swarm, caplog):
     caplog.set_level(logging.INFO)
-    swarm.add(target_batch_size=24), swarm.add()
+    swarm.add(target_batch_size=24, admission="open"), swarm.add()
     loud = swarm.add(loss=lambda model, inputs: 100 * loss_of(model, inputs))
     commit = one_round(swarm.trainers)
     assert {part.clipped for part in commit.parts} == {(commit.contributors.index(loud.opt.peer_id),)}

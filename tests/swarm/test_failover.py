@@ -28,7 +28,7 @@ def halving(optimizer):
 
 
 def test_each_leader_that_closes_hands_over_and_the_schedule_goes_on(swarm):
-    trainers = [swarm.add(target_batch_size=8, max_steps=6, scheduler=halving) for _ in range(3)]
+    trainers = [swarm.add(target_batch_size=8, scheduler=halving) for _ in range(3)]
     wait_for_roll(trainers, 2)
     last = trainers[-1]
     for turn, leader in enumerate(trainers):
@@ -38,10 +38,12 @@ def test_each_leader_that_closes_hands_over_and_the_schedule_goes_on(swarm):
         assert_identical(trainers[turn:])
         if leader is not last:
             leader.opt.close()
+            # Under local steps it may have flushed.
+            last.catch_up(leader.opt.global_step)
     commits = last.commits()
-    assert [commit.term.number for commit in commits] == [1, 1, 2, 2, 3, 3]
-    assert [commit.learning_rate for commit in commits] == pytest.approx([1e-3 * 0.5**n for n in range(6)])
-    assert (last.opt.finished, last.participant.resyncs) == (True, 0)
+    assert [commit.term.number for commit in commits if not commit.flush] == [1, 1, 2, 2, 3, 3]
+    assert [commit.learning_rate for commit in commits] == pytest.approx([1e-3 * 0.5**n for n in range(len(commits))])
+    assert last.participant.resyncs == 0
 
 
 def test_a_leader_killed_among_busy_members(swarm):

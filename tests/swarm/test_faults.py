@@ -208,10 +208,13 @@ def test_a_member_that_stops_stepping_resyncs_rather_than_hoards(swarm, backlog_
 
 def test_a_micro_batch_that_outlasts_rounds_is_explained(swarm, caplog):
     founder, slow = swarm.add(target_batch_size=8), swarm.add()
-    slow.backward()
-    founder.train(until=lambda trainer: trainer.opt.global_step == 3)
-    wait_until(lambda: slow.participant.context.inbox.awaited_step == 3)
-    slow.opt.step()
+    # The first few may be a warm-up.
+    for step in (3, 6, 9):
+        assert "Dropped" not in caplog.text
+        slow.backward()
+        founder.train(until=lambda trainer, step=step: trainer.opt.global_step == step)
+        wait_until(lambda step=step: slow.participant.context.inbox.awaited_step == step)
+        slow.opt.step()
     assert "in which the run made 3 steps" in caplog.text
     assert_identical(swarm.trainers)
 

@@ -86,7 +86,7 @@ def test_a_different_peer_is_refused_before_training(swarm, founder, joiner, mes
 def test_another_protocol_version_is_named(swarm, monkeypatch):
     swarm.add()
     monkeypatch.setattr(Run, "description", lambda self, *_: Description(version=1))
-    with pytest.raises(MismatchError, match="the run speaks protocol 1 and this peer 2"):
+    with pytest.raises(MismatchError, match="the run speaks protocol 1 and this peer 3"):
         swarm.add()
 
 

@@ -88,6 +88,7 @@ def test_a_peer_that_keeps_drifting_gives_up(swarm):
 
     def drift(trainer):
         nudge_a_weight(trainer)
+        as_if_by_a_step(trainer)
 
     drifting = swarm.start(victim.train, drift)
     founder.train(until=lambda _: drifting.done())

@@ -25,7 +25,9 @@ def organiser(warm, tmp_path):
     ("run_flags", "trainer_flags"),
     [
         pytest.param([], [], id="defaults"),
-        pytest.param(["--optimizer=lamb", "--learning_rate=0.1", "--eval_device=cuda"], ["--precision=fp16"], id="lamb"),
+        pytest.param(
+            ["--optimizer=lamb", "--learning_rate=0.1", "--eval_device=cuda"], ["--precision=fp16"], id="lamb"
+        ),
         pytest.param([f"--config={ROOT}/configs/diloco.yaml"], ["--offload_optimizer"], id="diloco"),
         pytest.param([f"--config={ROOT}/configs/sparse.yaml"], ["--gradient_checkpointing"], id="sparse"),
         pytest.param([f"--config={ROOT}/configs/slices.yaml"], ["--precision=fp32"], id="slices"),

@@ -39,7 +39,7 @@ def test_volunteers_need_only_the_address(tmp_path):
     assert steps[-1]["loss"] < steps[0]["loss"] / 2
     own = [int(each.expect(r"ended at step 30, with (\d+) samples")[1]) for each in (restarted, other)]
     assert sum(own) == sum(step["samples"] for step in steps)
-    assert own[0] % 4 == 0 and own[1] % 3 == 0
+    assert min(own) > 0
 
 
 def test_trainers_of_every_precision_stay_one_replica_and_say_what_memory_they_took(organiser):

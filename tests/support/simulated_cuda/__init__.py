@@ -19,7 +19,7 @@ import os
 
 # Environment variables, so that child processes inherit them.
 LIBRARY_VARIABLE = "SIMULATED_CUDA_LIBRARY"
-# Names a file to which every broken rule is added, in case the program swallows the error. By default they go to stderr.
+# Names a file that lists every broken rule, in case the program swallows the error. By default they go to stderr.
 FAULTS_VARIABLE = "SIMULATED_CUDA_FAULTS"
 
 

@@ -10,7 +10,7 @@ from tests.support.simulated_cuda import LIBRARY_VARIABLE
 
 
 class _TorchFinder:
-    """Waits for that import, so that programs can set torch's variables first, and those without torch start quickly."""
+    """Waits for that import, so that programs can set torch's variables first, and others start quickly."""
 
     def find_spec(self, name, *_):
         if name != "torch":

@@ -1,0 +1,78 @@
+"""Keeps a trainer's local state in its folder, so that a restart goes on with it."""
+
+import json
+import logging
+import time
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+
+from hivetrain.durable import sync
+from hivetrain.errors import ProtocolError
+from hivetrain.swarm.local_state import local_state, on_the_cpu, restore_local_state
+from hivetrain.swarm.participant import Participant
+from hivetrain.swarm.tree import flatten, unflatten
+
+logger = logging.getLogger(__name__)
+
+FORMAT_VERSION = "1"
+# Saves are this far apart at least, and take at most this share of the trainer's time.
+LEAST_SECONDS_BETWEEN_SAVES, SHARE_OF_TIME = 60.0, 0.01
+
+
+def read_local_state(path: Path) -> dict[str, Any]:
+    with safe_open(path, "pt") as file:
+        header, names = file.metadata() or {}, file.keys()
+        if header.get("version") != FORMAT_VERSION:
+            raise ProtocolError("a newer hivetrain wrote it")
+        # Cloned, because the optimizer adopts these tensors and they would keep the file mapped.
+        return dict(unflatten(json.loads(header["tree"]), {name: file.get_tensor(name).clone() for name in names}))
+
+
+class LocalStateFile:
+    """Does nothing under `gradients`, where the run has all of a trainer's state. No fault here stops training."""
+
+    def __init__(self, path: Path, participant: Participant) -> None:
+        self._path, self._participant, self._context = path, participant, participant.context
+        self._is_used = self._context.manifest.settings.steps_locally
+        self._next_save = time.monotonic() + LEAST_SECONDS_BETWEEN_SAVES
+
+    def restore(self) -> None:
+        """Call it once the peer has joined."""
+        if not (self._is_used and self._path.exists()):
+            return
+        try:
+            state = read_local_state(self._path)
+            kept = self._context.runtime.change_state(lambda: restore_local_state(self._context, state))
+        except (OSError, SafetensorError, ProtocolError, ValueError, LookupError) as error:
+            logger.warning("Cannot use %s (%s); the inner optimizer starts afresh", self._path, error)
+        else:
+            what = f"Going on with the {' and '.join(kept)}" if kept else "The run has moved on from the local state"
+            logger.info("%s that this trainer saved at step %d", what, state["step"])
+
+    def save_if_due(self) -> None:
+        """For a crash. Call it between micro-batches."""
+        if self._is_used and (started := time.monotonic()) >= self._next_save:
+            self.save()
+            seconds = time.monotonic() - started
+            self._next_save = started + max(LEAST_SECONDS_BETWEEN_SAVES, seconds / SHARE_OF_TIME)
+            self._participant.pacer.start_batch()
+
+    def save(self) -> None:
+        """A run that has ended needs no file."""
+        if not self._is_used:
+            return
+        partial = self._path.with_suffix(".partial")
+        try:
+            if self._participant.finished:
+                return self._path.unlink(missing_ok=True)
+            state = self._context.runtime.change_state(lambda: on_the_cpu(local_state(self._context) or {}))
+            skeleton, tensors = flatten(state)
+            save_file(tensors, partial, {"version": FORMAT_VERSION, "tree": json.dumps(skeleton)})
+            sync(partial)
+            partial.replace(self._path)
+        except (OSError, SafetensorError) as error:
+            partial.unlink(missing_ok=True)
+            logger.warning("Cannot save %s (%s); a restart would lose the inner optimizer", self._path, error)
