@@ -6,11 +6,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
 
 from benchmarks.crew import Report, Seat
 from benchmarks.job import MAX_GRAD_NORM, Job
-from benchmarks.ours import join
+from benchmarks.ours import ignore_quotas, join
 from hivetrain.optimizer import CollaborativeOptimizer
 
 # Along the way, fewer samples than the whole held-out text.
@@ -59,10 +58,7 @@ def one_machine(seat: Seat, job: dict[str, Any], marks: list[int]) -> Report:
     work, curve = Job(**job, seed=seat.rank), Curve(marks)
     for step in range(1, work.steps + 1):
         work.backward()
-        nn.utils.clip_grad_norm_(work.model.parameters(), MAX_GRAD_NORM)
-        work.optimizer.step()
-        work.scheduler.step()
-        work.optimizer.zero_grad()
+        work.step_alone()
         if curve.is_due(step):
             curve.keep(step, parameters_of(work), samples=step * work.batch_size)
     return {"loss": work.task.held_out_loss(work.model), "curve": curve.points(work)}
@@ -74,6 +70,7 @@ def in_lockstep(seat: Seat, job: dict[str, Any], local_steps: int, marks: list[i
     samples = local_steps * work.batch_size * seat.peers
     settings.update(max_grad_norm=MAX_GRAD_NORM, max_steps=work.steps, batch_size_per_step=work.batch_size)
     with join(seat, work.optimizer, scheduler=work.scheduler, target_batch_size=samples, **settings) as opt:
+        ignore_quotas(opt)
         seat.barrier.wait()
         for step in range(1, work.steps + 1):
             for _ in range(local_steps):

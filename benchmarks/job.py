@@ -1,5 +1,6 @@
 """The reference job, its larger sibling, and a record of each micro-batch's time."""
 
+import bisect
 import tempfile
 import time
 from dataclasses import dataclass, field
@@ -38,8 +39,10 @@ class Job:
     warmup_steps: int = 60
     # Sleep after each micro-batch, to act as a machine this many times slower.
     slowdown: float = 1
-    # The seconds that each micro-batch took, in order.
+    # The seconds that each micro-batch took, and the index of its first sample.
     durations: list[float] = field(default_factory=list)
+    starts: list[int] = field(default_factory=list)
+    position: int = 0
 
     def __post_init__(self) -> None:
         recipe: dict[str, Any] = {"adam_beta1": self.beta1, "adam_beta2": 0.95, "weight_decay": 0.1}
@@ -51,12 +54,25 @@ class Job:
         self.optimizer = self.task.build_optimizer(self.model)
         self.scheduler = self.task.build_scheduler(self.optimizer, lambda: Ends(self.steps or None))
 
-    def backward(self) -> torch.Tensor:
-        started = time.monotonic()
-        batch = self.task.batch(f"peer {self.rank}", len(self.durations) * self.batch_size, self.batch_size)
+    def backward(self, size: int | None = None) -> torch.Tensor:
+        started, size = time.monotonic(), size or self.batch_size
+        batch = self.task.batch(f"peer {self.rank}", self.position, size)
+        self.starts.append(self.position)
+        self.position += size
         loss, _ = self.task.loss(self.model, batch)
         loss.backward()
         if self.slowdown > 1:
             time.sleep((self.slowdown - 1) * (time.monotonic() - started))
         self.durations.append(time.monotonic() - started)
         return loss
+
+    def seconds_computing(self, start: int, stop: int) -> float:
+        """For the micro-batches that made those samples."""
+        return sum(self.durations[bisect.bisect_left(self.starts, start) : bisect.bisect_left(self.starts, stop)])
+
+    def step_alone(self) -> None:
+        """What one machine does with the gradients."""
+        torch.nn.utils.clip_grad_norm_(self.model.parameters(), MAX_GRAD_NORM)
+        self.optimizer.step()
+        self.scheduler.step()
+        self.optimizer.zero_grad()

@@ -30,6 +30,12 @@ def join(seat: Seat, optimizer: torch.optim.Optimizer, **settings: Any) -> Colla
     return opt
 
 
+def ignore_quotas(opt: CollaborativeOptimizer) -> None:
+    """For a trial that decides itself how much each peer computes, and when."""
+    opt._participant.context.inbox.speed = None
+    opt._participant._report()
+
+
 def train(
     seat: Seat,
     job: dict[str, Any],
@@ -37,19 +43,24 @@ def train(
     slowdown: float = 1,
     evaluate: bool = False,
     lockstep: bool = False,
+    sized: bool = False,
     **settings: Any,
 ) -> Report:
     """Reports, for the steps after `warm_up`: their wall time, and this peer's committed samples and seconds.
 
     In `lockstep` each peer does an equal share of each step and then waits, so that runs see the same fresh batches.
+    A `sized` loop cuts its micro-batches to `next_batch_size`, as `trainer.py` does.
     """
     work = Job(**job, rank=seat.rank, slowdown=slowdown if seat.rank == seat.peers - 1 else 1)
     settings.update(max_grad_norm=MAX_GRAD_NORM, max_steps=work.steps, batch_size_per_step=work.batch_size)
-    reached: dict[int, float] = {}
+    reached = {0: time.monotonic()}
     with join(seat, work.optimizer, model=work.model, scheduler=work.scheduler, **settings) as opt:
+        if lockstep:
+            ignore_quotas(opt)
         seat.barrier.wait()
         while not opt.finished:
-            opt.step(loss=work.backward())
+            size = opt.next_batch_size(work.batch_size) if sized else work.batch_size
+            opt.step(loss=work.backward(size), batch_size=size)
             opt.zero_grad()
             while lockstep and opt.global_step < opt.position * seat.peers // settings["target_batch_size"]:
                 opt._participant.apply_next(1)
@@ -62,14 +73,28 @@ def train(
             commits = [opt._participant.commit_at(step) for step in range(first + 1, work.steps + 1)]
             seat.from_first((first, commits))
     shares = [(commit.step, share) for commit in commits for share in commit.shares if share.peer == opt.peer_id]
-    spans = [span for _, share in shares for span in share.positions]
+    spans = [(step, *span) for step, share in shares for span in share.positions]
     return {
         "steps": work.steps - first,
         "seconds": reached[work.steps] - reached[first] if seat.rank == 0 else None,
         "samples": sum(share.samples for _, share in shares),
-        "computing": sum(sum(work.durations[a // work.batch_size : b // work.batch_size]) for a, b in spans),
+        "computing": sum(work.seconds_computing(start, stop) for _, start, stop in spans),
+        "spans": spans,
+        "late": sum(share.samples for step, share in shares if share.base_step < step - 1),
         "loss": work.task.held_out_loss(work.model) if seat.rank == 0 and evaluate else None,
     }
+
+
+def replay(seat: Seat, jobs: list[dict[str, Any]], spans: list[list[list[tuple[int, int, int]]]]) -> Report:
+    """Plain PyTorch on the samples of each step of a run. The seat's rank chooses the job, and its peers' `spans`."""
+    work = Job(**jobs[seat.rank])
+    for step in range(1, work.steps + 1):
+        own = [(rank, a, b) for rank, its in enumerate(spans[seat.rank]) for at, a, b in its if at == step]
+        for rank, start, stop in own:
+            loss, _ = work.task.loss(work.model, work.task.batch(f"peer {rank}", start, stop - start))
+            (loss * (stop - start) / sum(b - a for _, a, b in own)).backward()
+        work.step_alone()
+    return {"loss": work.task.held_out_loss(work.model)}
 
 
 def alone(seat: Seat, data: str, turns: int) -> Report:
@@ -79,10 +104,7 @@ def alone(seat: Seat, data: str, turns: int) -> Report:
     def plain_step() -> None:
         for _ in range(4):
             plain.backward()
-        nn.utils.clip_grad_norm_(plain.model.parameters(), MAX_GRAD_NORM)
-        plain.optimizer.step()
-        plain.scheduler.step()
-        plain.optimizer.zero_grad()
+        plain.step_alone()
 
     def shared_step() -> None:
         for _ in range(4):
@@ -109,6 +131,7 @@ def exchange(seat: Seat, values: int, rounds: int, compression: str) -> Report:
     settings = {"target_batch_size": seat.peers, "batch_size_per_step": 1, "compression": compression}
     with join(seat, torch.optim.SGD([parameter]), **settings) as opt:
         participant = opt._participant
+        ignore_quotas(opt)
         _note_calls(participant.membership.rounds, "planned", report["start"])
         _note_calls(participant.context.inbox, "deliver", report["end"])
         for step in range(1, rounds + 1):

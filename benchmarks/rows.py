@@ -201,19 +201,36 @@ def compression_loss(bench: Bench) -> Iterator[Line]:
     yield _loss_line("int8, 600 steps", int8, "uncompressed", exact)
 
 
+def _against_one_machine(bench: Bench, name: str, **settings: Any) -> Line:
+    """Three peers' run, and then plain PyTorch with the same recipe on the samples of each of its steps."""
+    jobs = [{"data": bench.data, "steps": 250, "seed": seed} for seed in (0, 1)]
+    work: dict[str, Any] = {"warm_up": 0, "evaluate": True, "target_batch_size": 64, "min_peers": 3, **settings}
+    trials = [bench.trial("ours:train", 3, job=job, **work) for job in jobs]
+    spans = [[report["spans"] for report in reports] for reports in trials]
+    alone = [report["loss"] for report in bench.trial("ours:replay", len(jobs), jobs=jobs, spans=spans)]
+    ours, batch = [reports[0]["loss"] for reports in trials], mean(Training.of(reports).batch for reports in trials)
+    late, samples = (sum(report[key] for reports in trials for report in reports) for key in ("late", "samples"))
+    third = mean(Training.of(reports).last_peers_share for reports in trials)
+    name += f" ({late / samples:.1%} of the samples late, {third:.1%} from the third peer)"
+    return _loss_line(name, (ours, batch), "one machine", (alone, batch))
+
+
 def lateness_loss(bench: Bench) -> Iterator[Line]:
-    work: dict[str, Any] = {"steps": 250, "target_batch_size": 64}
-    fresh = _held_out_losses(bench, lockstep=True, **work)
-    for name, overlap in (("max_staleness 1", False), ("overlap", True)):
-        late = _held_out_losses(bench, links=LINKS[:2], overlap=overlap, **work)
-        yield _loss_line(f"{name} on the links, 250 steps", late, "nothing late", fresh)
+    for network, rates in (("loopback", None), ("the links", LINKS[:3])):
+        yield _against_one_machine(bench, f"equal peers on {network}", links=rates)
+        yield _against_one_machine(bench, f"one ten times slower on {network}", links=rates, slowdown=10)
+        yield _against_one_machine(bench, "the same with sized micro-batches", links=rates, slowdown=10, sized=True)
+
+
+def overlap_loss(bench: Bench) -> Iterator[Line]:
+    yield _against_one_machine(bench, "overlap on the links", links=LINKS[:3], overlap=True)
 
 
 ROWS: dict[str, Callable[[Bench], Iterator[Line]]] = {
     row.__name__: row
     for row in (
         *(exchange, codec, computing, alone, links, stragglers),
-        *(memory, startup, compression_loss, lateness_loss),
+        *(memory, startup, compression_loss, lateness_loss, overlap_loss),
     )
 }
-SHAPED_ROWS = {"links", "stragglers", "lateness_loss"}
+SHAPED_ROWS = {"links", "stragglers", "lateness_loss", "overlap_loss"}

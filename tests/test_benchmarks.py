@@ -31,6 +31,15 @@ def test_peers_train_across_shaped_links():
     assert [(report["steps"], report["samples"]) for report in reports] == [(3, 6), (3, 6)]
 
 
+def test_one_machine_on_a_runs_samples_reaches_its_loss():
+    job = {"data": str(ROOT / "LICENSE"), "steps": 6, "batch_size": 4, "warmup_steps": 1}
+    work = {"warm_up": 0, "evaluate": True, "sized": True, "target_batch_size": 6, "compression": "none"}
+    reports = run_trial("benchmarks.ours:train", 2, job=job, **work)
+    (alone,) = run_trial("benchmarks.ours:replay", 1, jobs=[job], spans=[[report["spans"] for report in reports]])
+    # A micro-batch may be late on a busy machine.
+    assert reports[0]["loss"] == pytest.approx(alone["loss"], rel=0.05 if any(r["late"] for r in reports) else 1e-4)
+
+
 @pytest.mark.skipif(bool(links.why_unavailable()), reason=str(links.why_unavailable()))
 def test_a_strategys_curve_counts_its_samples_and_the_bytes_on_its_own_network():
     job = {"data": str(ROOT / "LICENSE"), "steps": 2, "batch_size": 2, "warmup_steps": 1}
