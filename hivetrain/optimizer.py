@@ -132,6 +132,7 @@ class CollaborativeOptimizer(torch.optim.Optimizer):
         # In a list, so that the finalizer closes the current one without keeping this object alive.
         participants = self._participants = [participant]
         resources.callback(lambda: participants[0].close())
+        resources.callback(lambda: flush(participants[0]))
         self._resources = resources.pop_all()
         self._finalizer = weakref.finalize(self, _close_abandoned, self._resources)
         participant.keep_to_quotas(self._batch_size or 1)
@@ -217,14 +218,15 @@ class CollaborativeOptimizer(torch.optim.Optimizer):
         batch = self._micro_batch(batch_size, weight, result if loss is None else loss)
         try:
             if not self.finished:
-                with self._checked(batch):
-                    self._participant.step(batch)
+                self._participant.step(batch, lambda: self._check_loop(batch))
         finally:
             self._replica.drop_gradients()
+            self._return_to_loop()
         return result
 
-    def _checked(self, batch: MicroBatch) -> contextlib.AbstractContextManager[None]:
-        return self._checks.around_step(self._participant, batch.samples) if self._checks else contextlib.nullcontext()
+    def _check_loop(self, batch: MicroBatch) -> None:
+        if self._checks is not None:
+            self._checks.before_step(self._participant, batch.samples)
 
     def _return_to_loop(self) -> None:
         if self._checks is not None:
@@ -274,7 +276,8 @@ class CollaborativeOptimizer(torch.optim.Optimizer):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """On a founder before anyone joins: go on from a saved state. Load the model's weights first.
 
-        Under local steps a joiner may call it too, to take up what is still valid of its own earlier state.
+        Under local steps a joiner may call it too, to take up what is still valid of its own earlier state. It must
+        leave the model's weights as the run gave them.
         """
         self._require_open()
         inner = {key: value for key, value in state_dict.items() if key != "hivetrain"}
@@ -286,6 +289,9 @@ class CollaborativeOptimizer(torch.optim.Optimizer):
                 context.runtime.change_state(lambda: self._replica.load_training_state(state))
             elif not is_a_joiners:
                 self._found_again(state)
+            else:
+                # A joiner that has loaded its old weights too would pull the run back to them.
+                self._replica.before_commit()
             if local and context.manifest.settings.steps_locally:
                 context.runtime.change_state(lambda: restore_local_state(self._participant.context, local))
         finally:
@@ -320,9 +326,8 @@ class CollaborativeOptimizer(torch.optim.Optimizer):
 
         Under local steps, if this peer leads or is the last trainer, a last round first averages all local progress.
         """
-        with self._resources:
-            if self._finalizer.detach():
-                flush(self._participant)
+        self._finalizer.detach()
+        self._resources.close()
 
     def __enter__(self) -> Self:
         return self

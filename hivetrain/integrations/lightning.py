@@ -161,6 +161,11 @@ class CollaborativeStrategy(SingleDeviceStrategy):
         assert self.peer is not None
         self._follow(self.peer, about_to_count=0)
 
+    def on_validation_end(self) -> None:
+        """The time that it took says nothing of this peer's speed."""
+        if self.peer is not None:
+            self.peer._participant.pacer.start_batch()
+
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
         if batch_idx % self._trainer.accumulate_grad_batches == 0:
             # Lightning is about to zero the gradients, also those that a module's `optimizer_step` has passed over.

@@ -121,6 +121,8 @@ class CollaborativeTrainer(Trainer):
     def _take_step(self, model: torch.nn.Module, inputs: Any, num_items_in_batch: Any = None) -> torch.Tensor:
         """Contributes micro-batches until the run has stepped."""
         peer, state, began_at = self.peer, self.state, self.peer.global_step
+        # An evaluation or a save since the last step says nothing of this peer's speed.
+        peer._participant.pacer.start_batch()
         # The loop takes this call for one micro-batch, and announces only one in `gradient_accumulation_steps`.
         if not self._follower.is_within_a_step:
             self.control = self.callback_handler.on_step_begin(self.args, state, self.control)

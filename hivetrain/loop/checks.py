@@ -1,8 +1,5 @@
 """All the checks on a user's loop, in the order that `CollaborativeOptimizer` needs them."""
 
-import contextlib
-from collections.abc import Iterator
-
 import torch
 from torch import nn
 
@@ -34,24 +31,20 @@ class LoopChecks:
         self._parameters.remember_weights()
         self._options.remember()
 
-    @contextlib.contextmanager
-    def around_step(self, participant: Participant, samples: int) -> Iterator[None]:
+    def before_step(self, participant: Participant, samples: int) -> None:
         context, settings = participant.context, participant.context.manifest.settings
         step_samples = (settings.local_batch_size or 1) if settings.steps_locally else settings.round_samples
         is_part_of_a_step = samples < step_samples
         self._parameters.require_same_parameters()
         self._options.check(context, participant.last_commit, is_part_of_a_step)
-        try:
-            if settings.steps_locally:
-                self._parameters.require_same_weights()
-            if is_part_of_a_step:
-                self._clipping.require_no_clipping()
-            self._same_samples.check(context)
-            pairs = zip(self._has_had_gradient, self._replica.workings, strict=True)
-            self._has_had_gradient = [had or parameter.grad is not None for had, parameter in pairs]
-            yield
-        finally:
-            self.remember()
+        participant.pacer.sets_options = self._options.has_seen_a_change
+        if settings.steps_locally:
+            self._parameters.require_same_weights()
+        if is_part_of_a_step:
+            self._clipping.require_no_clipping()
+        self._same_samples.check(context)
+        pairs = zip(self._has_had_gradient, self._replica.workings, strict=True)
+        self._has_had_gradient = [had or parameter.grad is not None for had, parameter in pairs]
 
     def fill_gradients_with_zeros(self) -> None:
         """After `zero_grad(set_to_none=False)`, torch steps each parameter that has ever had a gradient."""

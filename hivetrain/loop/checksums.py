@@ -1,5 +1,6 @@
 """Tells whether tensors have changed, without keeping a copy of them."""
 
+import numpy as np
 import torch
 
 # A prime, so that the last row is partial. Negating or doubling whole rows can cancel out in a wrapping sum.
@@ -12,6 +13,11 @@ def checksum(tensor: torch.Tensor) -> torch.Tensor:
     values = tensor.detach().to_dense().flatten()
     bits = values.view(_INTEGER_OF_SIZE[values.element_size()])
     whole_rows = len(bits) - len(bits) % _COLUMNS
+    if bits.is_cpu:
+        # numpy's sum is two or three times as fast.
+        array = bits.numpy()
+        sums = array[:whole_rows].reshape(-1, _COLUMNS).sum(0, dtype=array.dtype)
+        return torch.from_numpy(np.concatenate([sums, array[whole_rows:]]))
     return torch.cat([bits[:whole_rows].view(-1, _COLUMNS).sum(0, dtype=bits.dtype), bits[whole_rows:]])
 
 

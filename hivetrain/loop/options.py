@@ -27,6 +27,10 @@ class OptionChecks:
         self._last_changed_at: dict[Key, int] = {}
         self.remember()
 
+    @property
+    def has_seen_a_change(self) -> bool:
+        return bool(self._last_changed_at)
+
     def remember(self) -> None:
         self._options, self._scheduler_steps = self._read_options(), self._read_scheduler_steps()
         self._remembered_at = self._schedule.step
@@ -39,17 +43,14 @@ class OptionChecks:
         return getattr(self._schedule.scheduler, "last_epoch", None)
 
     def check(self, context: RunContext, last_commit: Commit | None, is_part_of_a_step: bool) -> None:
-        if self._schedule.step != self._remembered_at:
-            # The run itself has moved the schedule, outside `step()`.
-            self.remember()
-        if self._read_scheduler_steps() != self._scheduler_steps:
+        # If the run has stepped since, it has moved the scheduler itself.
+        if self._schedule.step == self._remembered_at and self._read_scheduler_steps() != self._scheduler_steps:
             raise ConfigError("the loop steps the scheduler, which the run steps too; remove scheduler.step()")
-        if context.manifest.settings.steps_locally:
-            # A peer takes its local steps with the options that its own loop has set.
-            return
+        # Each local step takes the options that the peer's own loop has set.
+        must_be_steady = is_part_of_a_step and not context.manifest.settings.steps_locally
         step, options = context.replica.step, self._read_options()
         for key in (key for key, value in options.items() if self._options.get(key, value) != value):
-            if is_part_of_a_step and self._last_changed_at.get(key) == step:
+            if must_be_steady and self._last_changed_at.get(key) == step:
                 raise ConfigError(
                     f"the loop changes {key[1]} with each micro-batch, and a step of the run has several; "
                     "pass the scheduler as scheduler= and remove its step(), or compute the value from global_step"
@@ -68,7 +69,7 @@ class OptionChecks:
         if context.manifest.durable and context.manifest.is_coordinator(leader):
             leaders_step = commit.step
         for (group, name), change in list(self._unused.items()):
-            if commit.groups[group].get(name) != change.replaced:
+            if commit.latest_groups[group].get(name) != change.replaced:
                 del self._unused[group, name]
             elif leaders_step > change.step:
                 del self._unused[group, name]

@@ -325,6 +325,7 @@ class Leader:
             deposited=sum(statement.share.samples for statement in self._deposits.usable(oldest).values()),
             benched=set(self.roster.benched(now)),
             most_steps_late=settings.staleness_limit,
+            leader=self._me,
         )
         has_samples = sum(demand.finished.values()) + demand.deposited >= demand.samples
         is_refused = has_samples and not self._is_due(now)

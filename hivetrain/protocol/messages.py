@@ -97,6 +97,8 @@ class Speed(Record):
     seconds_a_sample: Annotated[float, Field(ge=1e-9, le=1e6)]
     # The micro-batches that it has timed.
     batches: Count
+    # Whether its loop sets the optimizer's options. A leader's such loop must get control at every step.
+    sets_options: Annotated[bool, IfAny] = False
 
 
 class Status(Message):

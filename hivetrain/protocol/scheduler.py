@@ -17,6 +17,9 @@ from hivetrain.protocol.messages import Notice, Quota, Speed, Status
 LATE_SHARE = 1 / 32
 # Each step that a trainer has sat out allows a step to take this much longer in order to include it.
 _WAIT_A_MISSED_STEP = 0.02
+# A trainer that seems to need several steps for a micro-batch is timed again after sitting out this many, since it may
+# only have paused. No round waits for that micro-batch, and it is dropped if the first timing was right.
+_MISSED_STEPS_TO_PROBE, _STEPS_A_PROBE_MUST_TAKE = (2, 8, 32, 128, 512), 3
 _MISSED_STEPS_TO_TELL, _STEPS_BETWEEN_NOTICES = 20, 1000
 # A window that is shorter than every micro-batch lasts this many times the quickest, so that like trainers all fit.
 _STRETCHED_WINDOW = 1.25
@@ -38,6 +41,7 @@ class Demand(NamedTuple):
     # Trainers that no round waits for.
     benched: Collection[str]
     most_steps_late: int
+    leader: str | None = None
 
 
 @dataclass
@@ -54,6 +58,7 @@ class _Load:
     # When it would finish its quota if only computing took time. None unless that is being timed.
     ideal_end: float | None = None
     late_quota: int = 0
+    probe: int = 0
     is_overdue: bool = False
     told: Quota | None = None
     missed_steps: int = 0
@@ -110,7 +115,7 @@ def _finish_time(slots: Sequence[_Slot], samples: float) -> float:
         return math.inf
     low = min(slot.start for slot in slots)
     high = min(slot.start + slot.seconds * (samples / slot.samples + 2) for slot in slots)
-    for _ in range(32):
+    for _ in range(16):
         middle = (low + high) / 2
         low, high = (low, middle) if sum(slot.samples_by(middle) for slot in slots) >= samples else (middle, high)
     return high
@@ -171,7 +176,7 @@ class Scheduler:
         self._began, self._extra_seconds, self._due_since, self._is_plan_due = None, 0.0, math.inf, True
         for load in self._loads.values():
             load.missed_steps = 0 if load.finished or load.late_quota or load.is_overdue else load.missed_steps + 1
-            load.quota = load.finished = load.late_quota = 0
+            load.quota = load.finished = load.late_quota = load.probe = 0
             load.told = load.ideal_end = None
             while load.lags and load.lags[0][0] <= self._step - _STEPS_OF_LAG:
                 load.lags.popleft()
@@ -260,7 +265,11 @@ class Scheduler:
             # A first micro-batch also warms up, so its time is no reason to leave a trainer out.
             is_new = load.speed.batches < 2 and not is_benched
             is_too_slow = is_benched or (seconds > span and not is_new)
-            if is_too_slow and slot.samples <= late_room and seconds < span * demand.most_steps_late:
+            is_needed = peer == demand.leader and load.speed.sets_options and not is_benched
+            if is_needed and not (load.finished or load.left):
+                load.grant(slot.samples, now)
+                self._extra_seconds = max(self._extra_seconds, seconds - span)
+            elif is_too_slow and slot.samples <= late_room and seconds < span * demand.most_steps_late:
                 load.late_quota = slot.samples
                 late_room -= slot.samples
             elif is_benched or load.finished or load.left or self._needed(demand) <= 0:
@@ -270,6 +279,8 @@ class Scheduler:
             elif load.missed_steps and seconds <= span * (1 + _WAIT_A_MISSED_STEP * load.missed_steps):
                 load.grant(slot.samples, now)
                 self._extra_seconds = max(self._extra_seconds, seconds - span)
+            elif load.missed_steps in _MISSED_STEPS_TO_PROBE and seconds > _STEPS_A_PROBE_MUST_TAKE * span:
+                load.probe = slot.samples
             is_left_out = load.missed_steps >= _MISSED_STEPS_TO_TELL and not load.late_quota
             if is_left_out and self._step >= load.next_notice:
                 load.next_notice = self._step + _STEPS_BETWEEN_NOTICES
@@ -277,7 +288,7 @@ class Scheduler:
 
     def _changed_quotas(self) -> Iterator[tuple[str, Quota]]:
         for peer, load in self._loads.items():
-            samples, may_be_late = load.late_quota or load.quota, bool(load.late_quota)
+            samples, may_be_late = load.late_quota or load.quota or load.probe, bool(load.late_quota)
             if load.told is None or (load.told.samples, load.told.may_be_late) != (samples, may_be_late):
                 load.told = Quota(samples=samples, may_be_late=may_be_late)
                 yield peer, load.told

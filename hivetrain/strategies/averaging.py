@@ -16,7 +16,7 @@ from hivetrain.protocol.wariness import capped_weights
 _FEWEST_TO_CLIP = 3
 _CENTERING_STEPS = 8
 # A hard batch among easy ones passes the first of these, and a loss of any scale the second. A fault passes both.
-_EXTREME_FACTOR, _EXTREME_NORM = 10.0, 1000.0
+EXTREME_FACTOR, EXTREME_NORM = 10.0, 1000.0
 # Of the heaviest. It keeps every fraction, and the leeway that a small batch gets, within bounds.
 _LEAST_WEIGHT = 1e-6
 _MOST_LEEWAY = 32.0
@@ -49,7 +49,7 @@ def defended_mean(
         scales = _median_scales(norms, leeway)
         if settings.clipping == "extreme":
             pairs = zip(scales, norms, strict=True)
-            scales = [scale if scale < 1 / _EXTREME_FACTOR and norm > _EXTREME_NORM else 1.0 for scale, norm in pairs]
+            scales = [scale if scale < 1 / EXTREME_FACTOR and norm > EXTREME_NORM else 1.0 for scale, norm in pairs]
         clipped = {index for index, scale in enumerate(scales) if scale < 1}
         if settings.clipping == "centered" and settings.strategy == "sparse":
             # Such parts share few positions, so they have no centre. One past the limit ends as far below it instead.

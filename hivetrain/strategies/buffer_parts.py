@@ -15,7 +15,7 @@ import torch
 from hivetrain.config.run import RunSettings
 from hivetrain.errors import ProtocolError
 from hivetrain.protocol.buffer_layout import BufferPart
-from hivetrain.strategies.averaging import Mean
+from hivetrain.strategies.averaging import EXTREME_FACTOR, EXTREME_NORM, Mean
 
 # With fewer contributors, the median may be the liar's.
 _FEWEST_TO_CLIP = 3
@@ -81,7 +81,7 @@ def mean_of_buffers(
     if len(rows) >= _FEWEST_TO_CLIP and (settings.clipping == "centered" or settings.is_validated):
         rows = _winsorized(rows)
     elif len(rows) >= _FEWEST_TO_CLIP and settings.clipping != "none" and is_float:
-        wild = _find_wild(rows, weights, settings.clip_factor)
+        wild = _find_wild(rows, weights, settings)
         rows[wild] = math.nan
     mean = _weighted_mean(rows, weights) if is_float else rows[weights.argmax()].copy()
     return Mean(mean.view(np.uint8).data, tuple(wild))
@@ -96,14 +96,16 @@ def _winsorized(rows: np.ndarray) -> np.ndarray:
     return np.asarray(np.clip(rows, ordered[outliers], ordered[-1 - outliers]))
 
 
-def _find_wild(rows: np.ndarray, weights: np.ndarray, factor: float) -> list[int]:
+def _find_wild(rows: np.ndarray, weights: np.ndarray, settings: RunSettings) -> list[int]:
     """The rows whose largest value is far above the median row's. A peer with more samples has moved further."""
     sizes = np.fmax.reduce(np.abs(rows), axis=1, initial=0).tolist()
     if sum(map(bool, sizes)) < _FEWEST_TO_CLIP:
         return []
+    is_extreme = settings.clipping == "extreme"
+    factor, floor = settings.clip_factor * (EXTREME_FACTOR if is_extreme else 1), EXTREME_NORM * is_extreme
     limit, ratios = factor * statistics.median_low(filter(None, sizes)), weights / np.median(weights)
     leeway = np.minimum(np.maximum(ratios, ratios**-0.5), _MOST_LEEWAY).tolist()
-    return [index for index, size in enumerate(sizes) if size > limit * leeway[index]]
+    return [index for index, size in enumerate(sizes) if size > max(limit * leeway[index], floor)]
 
 
 def _weighted_mean(rows: np.ndarray, weights: np.ndarray) -> np.ndarray:

@@ -86,7 +86,7 @@ class Contributor:
         assert replica.strategy.work is not None
         self._work = replica.strategy.work
         self._adding = False
-        self._seals = 0
+        self._seals = self._last_seal = 0
         self._sealed_weight = 0.0
         self._offered = self._too_late = 0
         self._warned: dict[str, float] = {}
@@ -107,7 +107,7 @@ class Contributor:
         elif (tally := self._claim(settings, seconds)) is not None:
             added = False
             try:
-                self._replica.buffers.capture()
+                self._replica.buffers.capture(is_first_of_a_step=not tally.samples)
                 self._work.add(gradients, batch, tally.weight, settings)
                 added = True
             finally:
@@ -167,8 +167,9 @@ class Contributor:
             logger.warning(text, *values)
 
     @property
-    def is_sealing(self) -> bool:
-        return self._seals > 0
+    def round_being_sealed(self) -> int:
+        """0 if none is."""
+        return self._last_seal if self._seals else 0
 
     def waiting_samples(self, staleness_limit: int) -> int:
         """The samples that a round has yet to seal, and that are fresh enough for it."""
@@ -188,10 +189,10 @@ class Contributor:
             self.position = max(self.position, position)
             self._inbox.changed.notify_all()
 
-    def expect_seal(self) -> None:
+    def expect_seal(self, round_number: int) -> None:
         """From now until `seal` returns, a finished micro-batch waits, and then counts toward the next round."""
         with self._inbox.changed:
-            self._seals += 1
+            self._seals, self._last_seal = self._seals + 1, round_number
 
     def seal(
         self,

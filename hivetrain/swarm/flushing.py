@@ -53,8 +53,12 @@ def flush(participant: Participant) -> None:
     context = participant.context
     if context.manifest.settings.steps_locally and context.inbox.error is None and not participant.finished:
         try:
+            # A loop may have loaded its best weights before it closes, and that is not progress.
+            context.replica.before_commit()
             pending = PendingFlush(participant)
             while not pending.is_over():
                 participant.apply_next(TICK_SECONDS / 10)
         except HivetrainError as error:
+            if participant.contributor is not None:
+                participant.contributor.discard()
             logger.info("Stopping without a last round: %s", error)

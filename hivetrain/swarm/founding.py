@@ -15,11 +15,16 @@ logger = logging.getLogger(__name__)
 
 # Members that wait for a restarted leader follow a change to any other setting.
 _FIXED_SETTINGS = ("run_id", "strategy", "compression", "fragments", "top_k", "slice_fraction")
+_DEFENSIVE = ("median", "centered")
 
 
 def with_defaults(settings: RunSettings, stored: RunSettings | None, trains: bool) -> RunSettings:
-    """A restart that leaves out who may join or lead does not thereby open the run."""
+    """A restart that leaves out who may join or lead, or a defence, does not thereby open the run."""
     changes = settings.defaults_for_strangers
+    if stored is not None:
+        kept = {"max_peer_weight": stored.max_peer_weight, "clipping": stored.clipping}
+        is_stronger = {"max_peer_weight": bool(stored.max_peer_weight), "clipping": stored.clipping in _DEFENSIVE}
+        changes |= {name: kept[name] for name in kept.keys() - settings.model_fields_set if is_stronger[name]}
     was_closed = stored is not None and stored.admission != "open"
     if "admission" not in settings.model_fields_set:
         if stored is not None and was_closed:

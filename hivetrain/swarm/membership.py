@@ -145,7 +145,7 @@ class Membership:
                 failed_batches=contributor.failed_batches if contributor else 0,
                 speed=context.inbox.speed if context.manifest.settings.has_quotas else None,
                 is_waiting=context.inbox.is_waiting,
-                encoding=contributor.sealed_round if contributor and contributor.is_sealing else 0,
+                encoding=contributor.round_being_sealed if contributor else 0,
             )
         self.tell_leader(status)
 

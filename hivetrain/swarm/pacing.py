@@ -29,6 +29,8 @@ class Pacer:
         self._inbox = inbox
         self._timings: deque[_Timing] = deque(maxlen=_RECENT_BATCHES)
         self._batches = 0
+        # Whether the loop has set an option of the optimizer, such as the learning rate.
+        self.sets_options = False
         self._started: float | None = None
         # The largest and the smallest micro-batch, if the caller sizes each to fit its quota.
         self._sizes: tuple[int, int] | None = None
@@ -47,9 +49,9 @@ class Pacer:
         """Since the last `step()` returned."""
         return 0.0 if self._started is None else time.monotonic() - self._started
 
-    def finish_batch(self, samples: int) -> None:
-        latest = _Timing(self.batch_seconds, samples)
-        if self._batches == 1 or (self._timings and 2 * latest.seconds_a_sample < self._seconds_a_sample()):
+    def finish_batch(self, samples: int, seconds: float) -> None:
+        latest = _Timing(seconds, samples)
+        if 2 * latest.seconds_a_sample < self._seconds_a_sample():
             # The earlier ones included a warm-up, or were made while the machine was busy.
             self._timings.clear()
         self._timings.append(latest)
@@ -70,7 +72,7 @@ class Pacer:
         seconds = min(max(self._seconds_a_sample(), _LEAST_SECONDS_A_SAMPLE), _MOST_SECONDS_A_SAMPLE)
         speed = Speed(batch_samples=largest, least_samples=least, seconds_a_sample=seconds, batches=self._batches)
         with self._inbox.changed:
-            self._inbox.speed = speed
+            self._inbox.speed = speed.model_copy(update={"sets_options": True}) if self.sets_options else speed
 
     def seconds_to_sit_out(self) -> float:
         """How long to wait for the window's round, at most, if another micro-batch might not be done in time."""

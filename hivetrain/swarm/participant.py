@@ -125,15 +125,16 @@ class Participant:
             left = self._quota_left() if self._follows_quotas else 0
         return min(largest, -(-left // least) * least) if left > 0 else largest
 
-    def step(self, batch: MicroBatch) -> None:
-        """Add the micro-batch, and apply commits until it is time for the next."""
+    def step(self, batch: MicroBatch, check: Callable[[], None] = lambda: None) -> None:
+        """Add the micro-batch unless `check` raises, and apply commits until it is time for the next."""
         context, contributor = self.context, self.contributor
         assert contributor is not None
         seconds = self.pacer.batch_seconds
         self.effort.computing_seconds += seconds
-        self.pacer.finish_batch(batch.samples)
 
         def add() -> None:
+            check()
+            self.pacer.finish_batch(batch.samples, seconds)
             if not contributor.add(batch, context.manifest.settings, seconds) or contributor.was_unsendable:
                 contributor.was_unsendable = False
                 self._check_weights()

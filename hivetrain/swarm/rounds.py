@@ -139,7 +139,7 @@ class Rounds:
         async def report(sealed: asyncio.Future[Message]) -> None:
             self._tell_leader(await asyncio.shield(sealed))
 
-        contributor.expect_seal()
+        contributor.expect_seal(plan.round)
         context.tasks.spawn(report(context.runtime.loop.run_in_executor(context.encoder, seal)))
 
     def _encoded(self, order: Seal, part: int, payload: Payload, weight: float) -> None:

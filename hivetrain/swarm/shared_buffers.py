@@ -57,9 +57,10 @@ class SharedBuffers:
             self._sealed.clear()
         self._live.set_baseline(dict(enumerate(self.values)))
 
-    def capture(self) -> None:
+    def capture(self, is_first_of_a_step: bool) -> None:
         """Copy the buffers that have changed, since the next forward pass may write to them during a seal."""
-        self._live.refuse_new()
+        if is_first_of_a_step:
+            self._live.refuse_new()
         captured = self._live.read(self._live.changed())
         with self._lock:
             self._captured, self.changed = captured, mask_of(captured)

@@ -32,6 +32,8 @@ class LoadedTask(ABC):
     builds_on_meta = True
     # Whether the seed alone is known to decide the initial weights.
     is_reproducible = True
+    # Whether a micro-batch may be cut to any size, because no sample's loss depends on the others.
+    has_independent_samples = True
 
     def __init__(self, job: Job, files: RunFiles) -> None:
         self.job, self.files = job, files

@@ -29,6 +29,9 @@ class Task(ABC):
     `options` are the run's `task_options`, and `data` is a copy of the file that its organiser gave as `--data`.
     """
 
+    # Set it if no sample's loss depends on the rest of its batch. Trainers then cut micro-batches to fit a step.
+    has_independent_samples = False
+
     def __init__(self, options: dict[str, Any], data: Path | None) -> None:
         self.options, self.data = options, data
 
@@ -89,6 +92,7 @@ class OwnTask(LoadedTask):
         super().__init__(job, files)
         data = next((files.path(label) for label in files.labels if label.startswith(OWN_DATA_FILE)), None)
         self._task = kind(dict(job.task_options), data)
+        self.has_independent_samples = self._task.has_independent_samples
 
     def architecture(self) -> nn.Module:
         if not isinstance(model := self._task.build_model(), nn.Module):

@@ -99,7 +99,8 @@ class _Trainer:
         self._model = task.build_model(initial_weights=False)
         self._size = BatchSize(arguments.batch_size_per_step or task.job.batch_size_per_step, hardware.device)
         # Batch norm takes its statistics from the micro-batch, so a smaller one would change the recipe.
-        self._size.may_be_cut = not any(isinstance(module, _BatchNorm) for module in self._model.modules())
+        has_batch_norm = any(isinstance(module, _BatchNorm) for module in self._model.modules())
+        self._size.may_be_cut = task.has_independent_samples and not has_batch_norm
 
     def take_part(
         self, checkpoint: Checkpoint | None, team: Team | None, workspace: Workspace, deadline: float | None

@@ -55,7 +55,8 @@ class LossGain:
         self._habits: dict[str, tuple[float, float]] = {}
 
     def check(self, case: Case, share: Share) -> Result:
-        if (weights := case.weights.get(share.base_step)) is None:
+        # A flush may take earlier progress with no new samples.
+        if not share.samples or (weights := case.weights.get(share.base_step)) is None:
             return UNCHECKED
         gains = self.measure(share, weights, self._stepped(case, share, weights))
         others = [habits for peer, habits in self._habits.items() if peer != share.peer]

@@ -246,3 +246,11 @@ def test_a_rate_that_only_a_joiner_sets_is_refused_and_one_that_the_leader_sets_
     joiner.opt.param_groups[0]["lr"] = 0.125
     with pytest.raises(ConfigError, match="changed lr at step 8"):
         take_turns()
+
+
+def test_under_local_steps_too_a_rate_that_only_a_joiner_sets_is_refused(swarm):
+    founder, joiner = swarm.add(small(), target_batch_size=16, strategy="diloco"), swarm.add(small())
+    joiner.opt.param_groups[0]["lr"] = 0.25
+    with pytest.raises(ConfigError, match="changed lr at step 0"):
+        for _ in range(3):
+            one_round([joiner, founder])

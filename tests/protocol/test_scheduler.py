@@ -20,6 +20,9 @@ class Worker:
     least: int = 16
     # What it tells the leader, if not the truth.
     claimed_seconds: float | None = None
+    # What it tells the leader until it has made this many micro-batches.
+    claims_until: float = float("inf")
+    sets_options: bool = False
     # It stops computing for good after this many micro-batches.
     lifetime: float = float("inf")
     quota: Quota = field(default_factory=lambda: Quota(samples=0))
@@ -74,17 +77,18 @@ class Run:
     def _finish(self, name, samples, step, seconds):
         worker = self.workers[name]
         worker.is_busy, worker.batches = False, worker.batches + 1
-        worker.samples += samples
-        worker.late_samples += samples * (step < len(self.steps))
+        if worker.quota.may_be_late or step + 1 >= len(self.steps):
+            worker.samples += samples
+            worker.late_samples += samples * (step < len(self.steps))
         worker.computing += seconds
         self._report(name)
 
     def _report(self, name):
         worker = self.workers[name]
-        seconds = worker.claimed_seconds or worker.seconds_a_sample
+        seconds = (worker.batches < worker.claims_until and worker.claimed_seconds) or worker.seconds_a_sample
         speed = Speed(
             batch_samples=worker.batch, least_samples=worker.least, seconds_a_sample=seconds, batches=worker.batches
-        )
+        ).model_copy(update={"sets_options": worker.sets_options})
         status = Status(
             in_sync=True, applied_step=0, held_step=0, samples=0, base_step=0, sealed_round=0, speed=speed
         ).model_copy(update={"is_waiting": not worker.is_busy})
@@ -99,7 +103,7 @@ class Run:
                 worker.samples = worker.late_samples = 0
         if self.scheduler.is_plan_due(self.now):
             finished = {name: worker.samples for name, worker in self.workers.items()}
-            demand = Demand(self.target, float("inf"), finished, deposited=0, benched=(), most_steps_late=8)
+            demand = Demand(self.target, float("inf"), finished, deposited=0, benched=(), most_steps_late=8, leader=0)
             for name, message in self.scheduler.plan(demand, False, self.now):
                 if isinstance(message, Notice):
                     self.workers[name].notices.append(message.text)
@@ -159,3 +163,16 @@ def test_a_crowd_larger_than_the_step_takes_turns():
     run = Run([Worker(0.002 * (1 + index / 100)) for index in range(12)], 64).train(90)
     assert {sum(step.values()) for step in run.steps[4:]} == {64}
     assert min(sum(step[name] for step in run.steps[4:]) for name in run.workers) >= 10 * 16
+
+
+def test_a_trainer_that_was_timed_during_a_pause_is_soon_timed_again():
+    run = Run([Worker(0.001), Worker(0.001, claimed_seconds=1.0, claims_until=3)], 64).train(20)
+    assert [step[1] for step in run.steps[10:]] == [32] * 10
+
+
+@pytest.mark.parametrize("setter", [0, 1], ids=["leader", "member"])
+def test_only_a_leader_whose_loop_sets_the_rate_is_waited_for_in_every_step(setter):
+    workers = [Worker(0.001), Worker(0.001)]
+    workers[setter] = Worker(0.1, sets_options=True)
+    run = Run(workers, 64).train(30)
+    assert {step[setter] for step in run.steps[10:]} == {16 if setter == 0 else 0}

@@ -65,3 +65,8 @@ def test_median_clipping_leaves_out_and_names_a_peer_whose_values_are_wild():
 def test_two_liars_among_seven_cannot_leave_the_range_of_the_rest_whatever_samples_they_claim(dtype):
     rows = [[value, value] for value in range(1, 6)] + [[-1e9, 1e9]] * 2
     assert all(1 <= value <= 5 for value in mean(rows, [1] * 5 + [1e15] * 2, dtype, clipping="centered")[0])
+
+
+@pytest.mark.parametrize(("largest", "wild"), [(500.0, ()), (1e9, (1,))])
+def test_the_default_guard_leaves_out_only_values_that_are_plainly_broken(largest, wild):
+    assert mean([[1.0, 2.0], [largest, 0.0], [3.0, 4.0]], [8, 8, 8], clipping="extreme")[1] == wild

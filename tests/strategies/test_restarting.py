@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from hivetrain.errors import ConfigError, NetworkError
 from hivetrain.swarm import local_state
 from hivetrain.swarm.inbox import Sync
 from hivetrain.trainer.local_state_file import LocalStateFile, read_local_state
@@ -40,13 +41,24 @@ def test_a_lone_trainer_that_stops_and_returns_takes_one_machines_steps(swarm, t
         assert_same(weights_of(second.model), on_one_machine(first.opt.peer_id, 11))
 
 
+def test_a_joiner_that_loads_its_old_weights_too_is_refused(swarm, tmp_path):
+    with coordinate(tmp_path, strategy="slices")[0] as coordinator:
+        take_steps(first := join(swarm, coordinator), 2)
+        weights, state = weights_of(first.model), copy.deepcopy(first.opt.state_dict())
+        take_steps(first, 4)
+        first.opt.close()
+        (second := join(swarm, coordinator)).model.load_state_dict(weights)
+        with pytest.raises(ConfigError, match="was edited outside"):
+            second.opt.load_state_dict(state)
+
+
 def test_after_a_crash_of_everything_slices_goes_on_from_the_trainers_saved_weights(swarm, tmp_path):
     settings = {"strategy": "slices", **PLAIN_MEAN}
     with coordinate(tmp_path / "run", **settings)[0] as coordinator:
         take_steps(first := join(swarm, coordinator, identity_path=tmp_path / "key"), 12)
         file_of(first, tmp_path).save()
         first.crash()
-        with pytest.raises(Exception, match="daemon"):
+        with pytest.raises(NetworkError, match="daemon"):
             first.train()
         first.opt.close()
     with coordinate(tmp_path / "run", **settings)[0] as coordinator:

@@ -144,3 +144,20 @@ def test_a_stale_mixture_is_not_saved_and_the_run_still_resumes(swarm, tmp_path)
     assert checkpoints(tmp_path) == [2]
     with coordinate(tmp_path, save_checkpoint_step_interval=2, **LOCAL["slices"])[0] as coordinator:
         assert coordinator.global_step == 3
+
+
+def test_weights_that_a_loop_loads_before_it_closes_stay_its_own(swarm, tmp_path):
+    with coordinate(tmp_path, strategy="diloco")[0] as coordinator:
+        take_steps(trainer := join(swarm, coordinator), 6)
+        trainer.model.load_state_dict(best := weights_of(small_model(seed=5)))
+        trainer.opt.close()
+    assert checkpoints(tmp_path) == [1]
+    assert_same(weights_of(trainer.model), best)
+
+
+def test_a_trainer_that_is_never_closed_flushes_too(swarm, tmp_path):
+    with coordinate(tmp_path, **LOCAL["slices"])[0] as coordinator:
+        take_steps(trainer := join(swarm, coordinator), 6)
+        # As the interpreter does at exit.
+        trainer.opt._finalizer()
+    assert_same(checkpoint_at(tmp_path, 2), on_one_machine(trainer.opt.peer_id, 6))

@@ -6,12 +6,14 @@ import logging
 import pytest
 
 from hivetrain.config.peer import PeerSettings
+from hivetrain.config.run import RunSettings
 from hivetrain.errors import AdmissionError, ConfigError, MismatchError, NetworkError
 from hivetrain.network.identity import KeyFile
 from hivetrain.network.stream import RefusedError
 from hivetrain.protocol import messages
 from hivetrain.protocol.register import Entries
 from hivetrain.swarm import requests
+from hivetrain.swarm.founding import with_defaults
 from hivetrain.swarm.metrics import PeerMetrics
 from hivetrain.swarm.peer import Peer
 from tests.support.strangers import identity, invitation
@@ -175,3 +177,12 @@ def test_a_run_that_is_declared_open_says_so_and_clips_a_hundredfold_gradient(sw
 def test_a_bad_setting_is_named(swarm, settings, message):
     with pytest.raises(ConfigError, match=message):
         swarm.add(**settings)
+
+
+@pytest.mark.parametrize(
+    ("given", "wanted"), [({}, (16, "median")), ({"max_peer_weight": None, "clipping": "extreme"}, (None, "extreme"))]
+)
+def test_a_restart_keeps_the_defences_unless_it_names_them(given, wanted):
+    stored = with_defaults(RunSettings(run_id="test", admission="open"), None, trains=False)
+    settings = with_defaults(RunSettings(run_id="test", **given), stored, trains=False)
+    assert (settings.max_peer_weight, settings.clipping) == wanted

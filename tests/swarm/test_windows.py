@@ -37,7 +37,7 @@ def test_one_long_pause_does_not_make_a_peer_sit_out_whole_windows(monkeypatch):
     inbox.set_window(30)
     for seconds, sits_out in ((0.2, False), (0.2, False), (40, False), (40, True)):
         monkeypatch.setattr(Pacer, "batch_seconds", seconds)
-        pacer.finish_batch(8)
+        pacer.finish_batch(8, pacer.batch_seconds)
         assert (pacer.seconds_to_sit_out() > 0) == sits_out
 
 
