@@ -219,7 +219,7 @@ def lateness_loss(bench: Bench) -> Iterator[Line]:
     for network, rates in (("loopback", None), ("the links", LINKS[:3])):
         yield _against_one_machine(bench, f"equal peers on {network}", links=rates)
         yield _against_one_machine(bench, f"one ten times slower on {network}", links=rates, slowdown=10)
-        yield _against_one_machine(bench, "the same with sized micro-batches", links=rates, slowdown=10, sized=True)
+    yield _against_one_machine(bench, "the same with sized micro-batches", links=LINKS[:3], slowdown=10, sized=True)
 
 
 def overlap_loss(bench: Bench) -> Iterator[Line]:

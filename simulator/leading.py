@@ -5,8 +5,9 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from hivetrain.protocol import messages
+from hivetrain.protocol.actions import Action, Decide, Expel, Tell
 from hivetrain.protocol.commit import Commit, Entry, Head, PartRecord, Statement, Term
-from hivetrain.protocol.leader import Action, Decide, Expel, Leader, Tell
+from hivetrain.protocol.leader import Leader
 from hivetrain.protocol.ledger import Account
 from hivetrain.protocol.messages import Contact, Farewell, Hello, Plan, Reduced, Refusal, Status, Welcome
 from hivetrain.protocol.signing import Signed

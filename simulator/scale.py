@@ -7,8 +7,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from hivetrain.config.run import RunSettings
+from hivetrain.protocol.actions import Action, Decide, Tell
 from hivetrain.protocol.commit import PartRecord, Share, Statement, Term, Update
-from hivetrain.protocol.leader import Action, Decide, Leader, Tell
+from hivetrain.protocol.leader import Leader
 from hivetrain.protocol.member import Member, Seal, ToReducer
 from hivetrain.protocol.messages import Attestation, Committed, Contribution, Hello, Plan, Reduced, Status
 from hivetrain.protocol.partition import Partition

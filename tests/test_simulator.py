@@ -5,8 +5,9 @@ from collections import Counter
 
 import pytest
 
+from hivetrain.protocol.actions import Decide
 from hivetrain.protocol.commit import PartRecord, Term
-from hivetrain.protocol.leader import Decide, Leader
+from hivetrain.protocol.leader import Leader
 from hivetrain.protocol.member import Fetch, Member
 from hivetrain.protocol.messages import Contact, Plan, Reduced
 from hivetrain.protocol.partition import Partition

@@ -2,89 +2,23 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
 
 from hivetrain.config.run import RunSettings
 from hivetrain.errors import ProtocolError
 from hivetrain.protocol import timing
+from hivetrain.protocol.actions import Action, Expel, Tell
+from hivetrain.protocol.benching import bench_slow_links, why_missing
 from hivetrain.protocol.commit import Doubt, Head, PartRecord, Statement, Term
-from hivetrain.protocol.deposits import Deposits, find_slow
+from hivetrain.protocol.deposits import Deposits
 from hivetrain.protocol.flush import Flushed, Flushes
 from hivetrain.protocol.ledger import Ledger
-from hivetrain.protocol.messages import Abandoned, Contact, Encoding, Enough, Hello, Notice, Plan, Roll, Status
+from hivetrain.protocol.messages import Abandoned, Contact, Encoding, Enough, Hello, Notice, Roll, Status
+from hivetrain.protocol.open_round import Round
 from hivetrain.protocol.partition import Partition
 from hivetrain.protocol.roster import Balance, Roster
 from hivetrain.protocol.scheduler import Demand, Scheduler
 from hivetrain.protocol.wariness import Wariness, require_new_samples
 from hivetrain.protocol.window import Windows
-from hivetrain.protocol.wire import Message
-
-_SLOW_ROUNDS_TO_BENCH = 3
-
-
-@dataclass(frozen=True)
-class Tell:
-    """Send to one member, or to all if `peer` is None."""
-
-    peer: str | None
-    message: Message
-
-
-@dataclass(frozen=True)
-class Expel:
-    peer: str
-    reason: str
-
-
-@dataclass(frozen=True)
-class Decide:
-    """Sign and send this round's commit, then call `Leader.committed`."""
-
-    round: int
-    contributors: tuple[str, ...]
-    part_values: int
-    parts: tuple[PartRecord, ...]
-    statements: tuple[Statement, ...]
-    dense: bool = False
-    doubts: tuple[Doubt, ...] = ()
-    buffers: bytes = b""
-    flush: bool = False
-
-
-Action = Tell | Expel | Decide
-
-
-@dataclass
-class _Round:
-    number: int
-    contributors: tuple[str, ...]
-    part_values: int
-    deal: list[Contact]
-    # When each reducer was last dealt a part or delivered one.
-    progress: dict[str, float]
-    statements: dict[str, Statement]
-    deposited: tuple[str, ...]
-    dense: bool
-    opened_at: float
-    buffers: bytes = b""
-    flush: bool = False
-    # Fixed for the round, so that a validator can tell from its last plan what each reducer was told.
-    keys: dict[str, bytes] = field(default_factory=dict)
-    trust: dict[str, float] = field(default_factory=dict)
-    doubts: list[Doubt] = field(default_factory=list)
-    revision: int = 0
-    told_enough: bool = False
-    # The contributors that were last seen to be still encoding, and when that was.
-    encoding: tuple[str, ...] = ()
-    encoding_seen_at: float = 0.0
-    timings: dict[str, tuple[int, ...]] = field(default_factory=dict)
-    dropped: set[str] = field(default_factory=set)
-    abstainers: set[str] = field(default_factory=set)
-    failed_reducers: set[str] = field(default_factory=set)
-    held: dict[int, PartRecord] = field(default_factory=dict)
-
-    def open_parts(self, reducer: str) -> list[int]:
-        return [part for part, contact in enumerate(self.deal) if contact.peer == reducer and part not in self.held]
 
 
 class Leader:
@@ -116,7 +50,7 @@ class Leader:
         self._partition = partition
         self.roll = Roll()
         self._last_round = term.first_round(me)
-        self._round: _Round | None = None
+        self._round: Round | None = None
         self._deposits = Deposits()
         self._scheduler = Scheduler()
         self._last_closed_at = 0.0
@@ -289,7 +223,7 @@ class Leader:
                     actions += self.reducer_failed(reducer, current.number, why, now)
         return actions + self._advance(now)
 
-    def _wait_for_encoders(self, current: _Round, now: float) -> list[Action]:
+    def _wait_for_encoders(self, current: Round, now: float) -> list[Action]:
         """Deadlines allow only for the upload, so they start again while a contributor says that it is encoding."""
         is_due = now - max(current.opened_at, current.encoding_seen_at) >= timing.HEARTBEAT_SECONDS
         if not is_due or now - current.opened_at > self._settings.averaging_timeout:
@@ -302,7 +236,7 @@ class Leader:
         current.progress = dict.fromkeys(current.progress, now)
         return [Tell(None, Encoding(round=current.number, peers=current.encoding))]
 
-    def _current(self, round_number: int) -> _Round | None:
+    def _current(self, round_number: int) -> Round | None:
         return self._round if self._round is not None and self._round.number == round_number else None
 
     def _oldest_step(self) -> int:
@@ -357,7 +291,7 @@ class Leader:
         can_work = is_going and (self._round is None or self._settings.overlaps)
         return [Tell(None, window)] if can_work and (window := self.windows.start(now)) else []
 
-    def _hold_if_next_is_full(self, current: _Round, now: float) -> list[Action]:
+    def _hold_if_next_is_full(self, current: Round, now: float) -> list[Action]:
         if not self._settings.overlaps or current.told_enough or not self._is_full(self._oldest_step() + 1, now):
             return []
         current.told_enough = True
@@ -403,7 +337,7 @@ class Leader:
             deposits.invite(self.roster.benched(now), self._last_round, part_values, reducers, now)
         progress = dict.fromkeys(reducers, now)
         contributors = (*sealing, *taken)
-        self._round = _Round(self._last_round, contributors, part_values, deal, progress, taken, (*taken,), dense, now)
+        self._round = Round(self._last_round, contributors, part_values, deal, progress, taken, (*taken,), dense, now)
         self._round.buffers, self._round.flush = self._buffers, flush
         if self._settings.is_validated:
             signers = (*self._round.contributors, *(peer for peer, _ in deposits.invitations))
@@ -426,28 +360,8 @@ class Leader:
             return [self.roster.seats[self._me].contact] * count
         return self.roster.deal(count, now)
 
-    def _announce(self, current: _Round) -> Action:
-        reducers = {contact.peer: contact for contact in current.deal}
-        index = {peer: position for position, peer in enumerate(reducers)}
-        plan = Plan(
-            round=current.number,
-            revision=current.revision,
-            parent=self.head,
-            contributors=current.contributors,
-            dropped=tuple(sorted(current.dropped)),
-            reducers=tuple(reducers.values()),
-            part_values=current.part_values,
-            dense=current.dense,
-            buffers=current.buffers,
-            flush=current.flush,
-            deal=tuple(index[contact.peer] for contact in current.deal),
-            deposited=current.deposited,
-            invited=self._deposits.invitations,
-            keys=current.keys,
-            signed_for={peer: current.statements[peer].round for peer in current.deposited if current.keys},
-            trust=current.trust,
-        )
-        return Tell(None, plan)
+    def _announce(self, current: Round) -> Action:
+        return Tell(None, current.plan(self.head, self._deposits.invitations))
 
     def _drop(self, now: float, contributor: str | None = None, reducer: str | None = None) -> list[Action]:
         """Stop waiting for a contributor, and deal a reducer's open parts again. The round itself goes on."""
@@ -470,7 +384,7 @@ class Leader:
         current.revision += 1
         return [self._announce(current)]
 
-    def _close_if_whole(self, current: _Round, now: float) -> list[Action]:
+    def _close_if_whole(self, current: Round, now: float) -> list[Action]:
         if len(current.held) < len(current.deal):
             return []
         parts = tuple(current.held[part] for part in range(len(current.deal)))
@@ -490,51 +404,17 @@ class Leader:
         evaders = current.abstainers.intersection(present, self.roster.seats) - set(current.deposited)
         for index, peer in enumerate(current.contributors):
             if peer in evaders or (peer not in current.dropped and (index in somewhere or peer in unsigned)):
-                actions.append(self._bench(current, peer, now, was_refused=index in refused))
-        actions += self._bench_the_slow(current, now)
+                actions.append(self._bench(current, peer, now, index in refused))
+        actions += bench_slow_links(current, self.roster, self._settings, current.opened_at - self._last_closed_at, now)
         self._round, self._last_closed_at = None, now
-        cut = current.contributors, current.part_values
-        doubts = tuple(current.doubts)
-        kind = current.buffers, current.flush
-        return [*actions, Decide(current.number, *cut, parts, statements, current.dense, doubts, *kind)]
+        return [*actions, current.decision(parts, statements)]
 
-    def _bench(self, current: _Round, peer: str, now: float, was_refused: bool = False) -> Action:
-        if was_refused:
-            cause = "a reducer refused this peer's work as malformed or not finite"
-            advice = "check its hardware, and that it runs the organiser's hivetrain"
-        elif peer in current.encoding:
-            cause = f"this peer was still encoding its work after {self._settings.averaging_timeout:g} s"
-            advice = "ask the organiser to raise averaging_timeout"
-        else:
-            cause = "this peer's work did not reach every reducer in time"
-            megabytes = self._partition.update_bytes / 1e6
-            advice = f"each step it must upload up to {megabytes:.1f} MB about as fast as the others"
+    def _bench(self, current: Round, peer: str, now: float, was_refused: bool = False) -> Action:
+        why = why_missing(current, peer, was_refused, self._settings.averaging_timeout, self._partition.update_bytes)
         rest = self.roster.seats[peer].as_contributor.strike(now)
-        return Tell(peer, Notice(text=f"{cause}, so no round waits for it for {rest:.0f} s; {advice}"))
+        return Tell(peer, Notice(text=f"{why.cause}, so no round waits for it for {rest:.0f} s; {why.advice}"))
 
-    def _bench_the_slow(self, current: _Round, now: float) -> list[Action]:
-        """Only where they can deposit instead, which makes their work a step late."""
-        actions: list[Action] = []
-        for peer, delay in find_slow(current.contributors, current.timings.values()).items():
-            if (seat := self.roster.seats.get(peer)) is None or not self._settings.takes_deposits:
-                continue
-            seat.slow_rounds = seat.slow_rounds + 1 if delay > self._worth_waiting(current, peer) else 0
-            if seat.slow_rounds >= _SLOW_ROUNDS_TO_BENCH and seat.as_contributor.until <= now:
-                seat.as_reducer.strike(now)
-                rest = seat.as_contributor.strike(now)
-                text = f"this peer's link is much slower than the others', so for {rest:.0f} s it sends its work ahead"
-                actions.append(Tell(peer, Notice(text=text)))
-        return actions
-
-    def _worth_waiting(self, current: _Round, peer: str) -> float:
-        """With quotas little work may be late, so the others would have to do nearly all of a benched peer's."""
-        if not self._settings.has_quotas or peer not in current.statements:
-            return 0.0
-        own = current.statements[peer].share.samples
-        others = sum(statement.share.samples for statement in current.statements.values()) - own
-        return (current.opened_at - self._last_closed_at) * own / max(1, others)
-
-    def _abandon(self, current: _Round, now: float) -> list[Action]:
+    def _abandon(self, current: Round, now: float) -> list[Action]:
         """Nobody delivered, so there is nothing to step on."""
         self._round = None
         late = [peer for peer in current.contributors if peer not in current.dropped]

@@ -5,8 +5,8 @@ from collections import defaultdict, deque
 from collections.abc import Iterator
 
 from hivetrain.errors import ProtocolError
+from hivetrain.protocol.actions import Tell
 from hivetrain.protocol.commit import Commit, Head
-from hivetrain.protocol.leader import Tell
 from hivetrain.protocol.messages import Notice, Plan, Reduced
 from hivetrain.protocol.register import Entries
 from hivetrain.protocol.signing import PublicKey, Signed

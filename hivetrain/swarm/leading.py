@@ -12,9 +12,10 @@ from hivetrain.errors import NetworkError, ProtocolError
 from hivetrain.network.balance import split_by_bandwidth
 from hivetrain.network.stream import FRAME_SECONDS, MAX_LARGE_MESSAGE, Stream
 from hivetrain.protocol import messages, timing
+from hivetrain.protocol.actions import Action, Decide, Expel, Tell
 from hivetrain.protocol.commit import Doubt, Entry, Fingerprint, PartRecord, Statement, Term
 from hivetrain.protocol.flush import Flush
-from hivetrain.protocol.leader import Action, Decide, Expel, Leader, Tell
+from hivetrain.protocol.leader import Leader
 from hivetrain.protocol.limits import CONTROL_MESSAGE_RATE, Allowance
 from hivetrain.protocol.messages import Committed, Contact, Farewell, Hello, Reduced
 from hivetrain.protocol.overview import GetOverview

@@ -7,8 +7,8 @@ import time
 from collections.abc import Iterable
 
 from hivetrain.config.run import RunSettings
+from hivetrain.protocol.actions import Decide
 from hivetrain.protocol.commit import Commit, Entry, Outcome, OuterStep, Share, Term
-from hivetrain.protocol.leader import Decide
 from hivetrain.protocol.pace import Stopwatch
 from hivetrain.protocol.roster import Roster
 from hivetrain.protocol.wariness import believable

@@ -5,9 +5,10 @@ import pytest
 from hivetrain.config.run import RunSettings
 from hivetrain.errors import ProtocolError
 from hivetrain.protocol import timing
+from hivetrain.protocol.actions import Decide, Expel, Tell
 from hivetrain.protocol.commit import Commit, Entry, Head, PartRecord, Share, Statement, Term, Update
 from hivetrain.protocol.deposits import find_slow
-from hivetrain.protocol.leader import Decide, Expel, Leader, Tell
+from hivetrain.protocol.leader import Leader
 from hivetrain.protocol.member import Fetch, Member, Seal, ToReducer
 from hivetrain.protocol.messages import Abandoned, Contact, Contribution, Enough, Hello, Plan, Reduced, Status, Window
 from hivetrain.protocol.partition import Partition
