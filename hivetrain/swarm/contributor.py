@@ -137,8 +137,9 @@ class Contributor:
                 if late > 1 and self._too_late > max(_DROPS_WITHOUT_WARNING, self._offered / 4):
                     self._warn(
                         "Dropped a micro-batch that took %.2f s, in which the run made %d steps of %.2f s; "
-                        "lower batch_size_per_step, or ask the organiser to raise max_staleness",
+                        "lower batch_size_per_step, or ask the organiser to raise %s",
                         *(seconds, late, seconds / late),
+                        "target_batch_size" if settings.has_quotas else "max_staleness",
                     )
                 return None
             if inbox.next_parent - step > staleness_limit:
@@ -161,7 +162,7 @@ class Contributor:
             finally:
                 inbox.changed.acquire()
 
-    def _warn(self, text: str, *values: float) -> None:
+    def _warn(self, text: str, *values: object) -> None:
         if time.monotonic() - self._warned.get(text, -math.inf) > _SECONDS_BETWEEN_WARNINGS:
             self._warned[text] = time.monotonic()
             logger.warning(text, *values)
