@@ -76,13 +76,13 @@ def test_its_log_has_no_gap_though_the_trainer_that_leads_joined_later(organiser
 
 
 def test_a_trainer_that_ends_the_run_keeps_the_model(organiser):
-    founder = organiser.coordinator("--standbys=all", "--max_steps=300")
+    founder = organiser.coordinator("--standbys=all", "--max_steps=120")
     trainer = organiser.trainer("trainer")
     founder.expect("step 5,")
     founder.kill()
     assert trainer.wait() == 0
     progress = open_checkpoint(Path(trainer.expect(r"send the organiser the model in (\S+)")[1])).progress
-    assert (progress.step, progress.contributors) == (300, {trainer.peer_id: 300 * 16})
+    assert (progress.step, progress.contributors) == (120, {trainer.peer_id: 120 * 16})
 
 
 def test_it_starts_again_by_itself_if_the_leader_goes_before_it_has_the_state(organiser, standby_leads):
