@@ -2,6 +2,8 @@
 
 import signal
 
+import pytest
+
 from hivetrain.checkpoints.header import open_checkpoint
 from tests.support.fake_hub import REPO, FakeHub
 from tests.support.organiser import next_step
@@ -14,6 +16,7 @@ def pushed_steps(hub):
     return [int(title.split()[-1]) for title in hub.titles]
 
 
+@pytest.mark.timeout(300)
 def test_a_standby_takes_over_the_run_the_checkpoints_and_the_hub_and_gives_them_back(organiser, tmp_path):
     with FakeHub() as hub:
         flags = [*SAVING, f"--hub_repo={REPO}"]
@@ -33,7 +36,7 @@ def test_a_standby_takes_over_the_run_the_checkpoints_and_the_hub_and_gives_them
         last = next_step(standby) + 400
         first = organiser.coordinator(*flags, named, f"--max_steps={last}", hub_url=hub.url)
         standby.expect("Handing the run back to its founder")
-        assert [command.wait() for command in (first, standby, trainer)] == [0, 0, 0]
+        assert [command.wait(seconds=200) for command in (first, standby, trainer)] == [0, 0, 0]
 
     assert pushed_steps(hub) == sorted(set(pushed_steps(hub)))
     published = open_checkpoint(hub.download(f"step-{last}", tmp_path / "from-the-hub")).progress
