@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from benchmarks.crew import Report, Seat
-from benchmarks.ours import ignore_quotas, join
+from benchmarks.ours import join
 from hivetrain.config.peer import PeerSettings
 from hivetrain.config.run import RunSettings
 from hivetrain.network.stream import Stream
@@ -46,7 +46,7 @@ def rounds(seat: Seat, values: int, steps: int) -> Report:
     if seat.rank:
         opt = join(seat, optimizer, batch_size_per_step=1, join_timeout=300)
         participant = opt._participant
-        ignore_quotas(opt)
+        opt._participant.ignore_quotas()
     else:
         peer = Peer(PeerSettings(host_maddrs=seat.host_maddrs, port_mapping=False))
         settings = RunSettings(run_id="benchmark", target_batch_size=members)

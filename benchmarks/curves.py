@@ -9,7 +9,7 @@ import torch
 
 from benchmarks.crew import Report, Seat
 from benchmarks.job import MAX_GRAD_NORM, Job
-from benchmarks.ours import ignore_quotas, join
+from benchmarks.ours import join
 from hivetrain.optimizer import CollaborativeOptimizer
 
 # Along the way, fewer samples than the whole held-out text.
@@ -70,7 +70,7 @@ def in_lockstep(seat: Seat, job: dict[str, Any], local_steps: int, marks: list[i
     samples = local_steps * work.batch_size * seat.peers
     settings.update(max_grad_norm=MAX_GRAD_NORM, max_steps=work.steps, batch_size_per_step=work.batch_size)
     with join(seat, work.optimizer, scheduler=work.scheduler, target_batch_size=samples, **settings) as opt:
-        ignore_quotas(opt)
+        opt._participant.ignore_quotas()
         seat.barrier.wait()
         for step in range(1, work.steps + 1):
             for _ in range(local_steps):

@@ -30,12 +30,6 @@ def join(seat: Seat, optimizer: torch.optim.Optimizer, **settings: Any) -> Colla
     return opt
 
 
-def ignore_quotas(opt: CollaborativeOptimizer) -> None:
-    """For a trial that decides itself how much each peer computes, and when."""
-    opt._participant.context.inbox.speed = None
-    opt._participant._report()
-
-
 def train(
     seat: Seat,
     job: dict[str, Any],
@@ -56,7 +50,7 @@ def train(
     reached = {0: time.monotonic()}
     with join(seat, work.optimizer, model=work.model, scheduler=work.scheduler, **settings) as opt:
         if lockstep:
-            ignore_quotas(opt)
+            opt._participant.ignore_quotas()
         seat.barrier.wait()
         while not opt.finished:
             size = opt.next_batch_size(work.batch_size) if sized else work.batch_size
@@ -131,7 +125,7 @@ def exchange(seat: Seat, values: int, rounds: int, compression: str) -> Report:
     settings = {"target_batch_size": seat.peers, "batch_size_per_step": 1, "compression": compression}
     with join(seat, torch.optim.SGD([parameter]), **settings) as opt:
         participant = opt._participant
-        ignore_quotas(opt)
+        opt._participant.ignore_quotas()
         _note_calls(participant.membership.rounds, "planned", report["start"])
         _note_calls(participant.context.inbox, "deliver", report["end"])
         for step in range(1, rounds + 1):

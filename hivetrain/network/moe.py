@@ -38,6 +38,7 @@ Compute = Callable[[Direction, Sequence[torch.Tensor], Callable[[], Any]], Await
 _CALLS_A_PEER, _CALLS_IN_ALL = 4, 64
 _DTYPES = ("float32", "int64")
 _SECONDS_TO_SEND = 120.0
+_SECONDS_TO_SEND_IF_REFUSED = 5.0
 _FRAMING_BYTES = 1 << 17
 
 
@@ -99,6 +100,14 @@ async def _gather(messages: AsyncIterator[Any], most_bytes: int, check: Callable
     return kept
 
 
+async def _discard(messages: AsyncIterator[Any]) -> None:
+    """Let a refused caller finish sending, or it would see a broken pipe in place of the reason."""
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(_SECONDS_TO_SEND_IF_REFUSED):
+            async for _ in messages:
+                pass
+
+
 def _check_pieces(pieces: Sequence[Any], most_bytes: int) -> None:
     """Before they are decoded."""
     for piece in pieces:
@@ -158,7 +167,12 @@ class ExpertService:
     async def _guard_stream(
         self, handler: Any, requests: AsyncIterator[Any], context: P2PContext
     ) -> AsyncIterator[Any]:
-        with self._seat_for(context):
+        with contextlib.ExitStack() as seat:
+            try:
+                seat.enter_context(self._seat_for(context))
+            except ProtocolError:
+                await _discard(requests)
+                raise
             async with asyncio.timeout(_SECONDS_TO_SEND):
                 whole = await _gather(requests, self._most_bytes, self._checked)
             async for response in handler(as_aiter(*whole), context):

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from concurrent.futures import Executor
 
 from hivetrain.errors import CheckpointError
-from hivetrain.protocol.commit import Commit, Entry, Head, Term, Update
+from hivetrain.protocol.commit import Commit, Entry, Term, Update
 from hivetrain.protocol.ledger import Accounts
 from hivetrain.protocol.register import Entries
 from hivetrain.protocol.samples import SampleHashes
@@ -51,7 +51,7 @@ class RunContext(Session):
         self.reader: Executor = self.deferred if defers else self.runtime.state
         # The rollbacks in the history that the replica is of, which a stale replica does not share with the run.
         self.replica_rollbacks = term.rollbacks
-        self._known_accounts: tuple[Head, Accounts] | None = None
+        self._known_accounts: Accounts | None = None
         self.archive = Archive(self)
         self.recount_tokens()
         peer.gate.listeners.append(lambda news: self.inbox.wake())
@@ -68,10 +68,9 @@ class RunContext(Session):
 
     def accounts_of_replica(self) -> Accounts:
         """Every peer's totals at the replica's step. Call it before the log starts again or closes, to keep them."""
-        head = self.replica.head
-        if (accounts := self.log.accounts_if_known(head)) is not None:
-            self._known_accounts = head, accounts
-        return self._known_accounts[1] if self._known_accounts else self.log.ledger.accounts
+        if (accounts := self.log.accounts_if_known(self.replica.head)) is not None:
+            self._known_accounts = accounts
+        return self.log.ledger.accounts if self._known_accounts is None else self._known_accounts
 
     def recount_tokens(self) -> None:
         """From the log, which a rollback may have cut."""

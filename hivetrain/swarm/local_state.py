@@ -9,7 +9,7 @@ import torch
 from hivetrain.errors import ProtocolError
 from hivetrain.strategies.outer import LocalSteps
 from hivetrain.swarm.context import RunContext
-from hivetrain.swarm.tree import flatten, unflatten
+from hivetrain.swarm.tree import copy_to_cpu, flatten
 
 # After this many steps the saved moments describe other weights than the run's.
 MAX_AGE_STEPS = 100
@@ -31,13 +31,6 @@ def local_state(context: RunContext) -> dict[str, Any] | None:
         "optimizer": replica.optimizer.state_dict()["state"],
         "unsent": strategy.unsent_progress(),
     }
-
-
-def on_the_cpu(state: dict[str, Any]) -> dict[str, Any]:
-    """A copy that later steps do not change."""
-    skeleton, tensors = flatten(state)
-    copies = {name: t.to("cpu", memory_format=torch.contiguous_format, copy=True) for name, t in tensors.items()}
-    return dict(unflatten(skeleton, copies))
 
 
 @torch.no_grad()
@@ -68,7 +61,7 @@ def restore_local_state(context: RunContext, state: dict[str, Any]) -> list[str]
 @contextlib.contextmanager
 def keeping_local_state(context: RunContext) -> Iterator[None]:
     """Around a download of the run's state, which would start the local state afresh."""
-    state = context.runtime.change_state(lambda: (own := local_state(context)) and on_the_cpu(own))
+    state = context.runtime.change_state(lambda: (own := local_state(context)) and copy_to_cpu(own))
     yield
     if state:
         # Whatever put this peer out of sync may have ruined that state too.

@@ -117,6 +117,11 @@ class Participant:
         self.pacer.start_batch()
         self._report()
 
+    def ignore_quotas(self) -> None:
+        """For a caller that decides itself how much each peer computes, and when."""
+        self.context.inbox.speed = None
+        self._report()
+
     def fit_batch(self, largest: int, least: int) -> int:
         """The size for the next micro-batch: a multiple of `least`, as `largest` is."""
         assert self.contributor is not None

@@ -22,7 +22,7 @@ from hivetrain.swarm.fingerprint import sketch
 from hivetrain.swarm.schedule import OutcomeAt, Schedule, plain_options
 from hivetrain.swarm.shared_buffers import SharedBuffers
 from hivetrain.swarm.step_hooks import masters_in_model
-from hivetrain.swarm.tree import flatten, unflatten
+from hivetrain.swarm.tree import copy_to_cpu, flatten
 from hivetrain.swarm.weights import share_parameters
 
 STATE_VERSION = 1
@@ -194,7 +194,7 @@ class Replica:
 
     def snapshot(self) -> dict[str, Any]:
         """A copy on the CPU of all that a joiner needs."""
-        skeleton, tensors = flatten(
+        return copy_to_cpu(
             {
                 "step": self.step,
                 "commit_hash": self.head.hash,
@@ -206,11 +206,6 @@ class Replica:
                 "group_state": self.schedule.group_state(),
             }
         )
-        copies = {
-            name: tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
-            for name, tensor in tensors.items()
-        }
-        return dict(unflatten(skeleton, copies))
 
     @torch.no_grad()
     def load_snapshot(self, snapshot: Any, outcome_at: OutcomeAt = lambda step: Outcome(None, 0)) -> None:

@@ -36,6 +36,16 @@ def unflatten(skeleton: Any, tensors: Mapping[str, torch.Tensor]) -> Any:
     return _unpack(skeleton, 0, dict(tensors))
 
 
+def copy_to_cpu(tree: dict[str, Any]) -> dict[str, Any]:
+    """A copy that later steps do not change."""
+    skeleton, tensors = flatten(tree)
+    copies = {
+        name: tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
+        for name, tensor in tensors.items()
+    }
+    return dict(unflatten(skeleton, copies))
+
+
 def _pack(node: Any, path: tuple[Any, ...], tensors: dict[str, torch.Tensor]) -> Any:
     if len(path) > MAX_DEPTH:
         raise _unstorable(path[:4], f"is nested more than {MAX_DEPTH} deep or contains itself")

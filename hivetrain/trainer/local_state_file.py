@@ -11,9 +11,9 @@ from safetensors.torch import save_file
 
 from hivetrain.durable import sync
 from hivetrain.errors import ProtocolError
-from hivetrain.swarm.local_state import local_state, on_the_cpu, restore_local_state
+from hivetrain.swarm.local_state import local_state, restore_local_state
 from hivetrain.swarm.participant import Participant
-from hivetrain.swarm.tree import flatten, unflatten
+from hivetrain.swarm.tree import copy_to_cpu, flatten, unflatten
 
 logger = logging.getLogger(__name__)
 
@@ -68,7 +68,7 @@ class LocalStateFile:
         try:
             if self._participant.finished:
                 return self._path.unlink(missing_ok=True)
-            state = self._context.runtime.change_state(lambda: on_the_cpu(local_state(self._context) or {}))
+            state = self._context.runtime.change_state(lambda: copy_to_cpu(local_state(self._context) or {}))
             skeleton, tensors = flatten(state)
             save_file(tensors, partial, {"version": FORMAT_VERSION, "tree": json.dumps(skeleton)})
             sync(partial)

@@ -248,8 +248,10 @@ def test_a_peer_that_the_run_does_not_admit_is_not_served_and_one_that_does_not_
     banned = experts.add(experts.text)
     gate = served.peer.gate
     gate.register._add_ruling(gate.register.ruling(banned.peer.peer_id, True, "no"))
-    with pytest.raises(HivetrainError, match="does not admit"):
-        call(banned, served, "forward", torch.ones(1, 8, dtype=torch.int64))
+    # The larger call is still being sent when the expert decides to refuse it.
+    for samples in (1, 100_000):
+        with pytest.raises(HivetrainError, match="does not admit"):
+            call(banned, served, "forward", torch.ones(samples, 8, dtype=torch.int64))
 
     signed = banned.peer.node.identity.sign(banned._announcement())
     selfish = banned._announcement().model_copy(update={"ranking": {banned.peer.peer_id: 1.0}})

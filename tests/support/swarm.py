@@ -103,9 +103,8 @@ class Trainer:
 
     def ignore_quotas(self):
         """So that one thread can make several peers' micro-batches, in the order that a test chooses."""
-        self.participant.context.inbox.speed = None
         with contextlib.suppress(RuntimeError):
-            self.participant._report()
+            self.participant.ignore_quotas()
 
     def crash(self):
         """To the others, a dead daemon is a dead peer."""
