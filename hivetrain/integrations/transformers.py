@@ -1,6 +1,7 @@
 """`transformers.Trainer`, as a peer."""
 
 import contextlib
+import functools
 import itertools
 import sys
 from collections.abc import Iterator, Mapping
@@ -48,8 +49,7 @@ class CollaborativeTrainer(Trainer):
         self._batches: Iterator[Any] | None = None
         self._undo = contextlib.ExitStack()
         # First, so that the progress bar and the loggers begin with the run's step and length.
-        self._follower = _FollowTheRun(self)
-        self.callback_handler.callbacks.insert(0, self._follower)
+        self.callback_handler.callbacks.insert(0, _FollowTheRun(self))
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
         with self._undo:
@@ -64,6 +64,10 @@ class CollaborativeTrainer(Trainer):
         inner, schedule = self.optimizer.optimizer, self.lr_scheduler  # type: ignore[union-attr]
         _require_ordinary_steps(inner)
         schedule.optimizer = inner  # type: ignore[union-attr]
+        if not hasattr(inner.step, "_wrapped_by_lr_sched"):
+            # The scheduler marked the wrapper's `step`, and would warn that it has been overridden.
+            self._replace(inner, "step", functools.partial(inner.step))
+            inner.step._wrapped_by_lr_sched = True
         self.peer = enter_run(inner, self.model, schedule, self._collaboration, own)  # type: ignore[arg-type]
         self._undo.enter_context(self.peer)
         self._undo.callback(vars(self).update, optimizer=inner, lr_scheduler=schedule)
@@ -103,10 +107,13 @@ class CollaborativeTrainer(Trainer):
         return sys.maxsize, self._steps_in_an_epoch, *counts, asked or own_steps
 
     def get_batch_samples(self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device) -> Any:
-        """One micro-batch, from a stream that goes on through the epochs."""
+        """One micro-batch, which the loop is to take for a whole step."""
         if self._batches is None:
             self._batches = self._endless_batches(epoch_iterator)
-        return super().get_batch_samples(self._batches, 1, device)
+        batch = super().get_batch_samples(self._batches, 1, device)
+        # The loop reads this next, to tell whether a step begins and ends here. `on_step_begin` puts it back.
+        self.args.gradient_accumulation_steps = 1
+        return batch
 
     def _endless_batches(self, first_epoch: Iterator[Any]) -> Iterator[Any]:
         """The founder reads what `Trainer` would. A joiner has seeds and a starting place of its own."""
@@ -121,11 +128,9 @@ class CollaborativeTrainer(Trainer):
     def _take_step(self, model: torch.nn.Module, inputs: Any, num_items_in_batch: Any = None) -> torch.Tensor:
         """Contributes micro-batches until the run has stepped."""
         peer, state, began_at = self.peer, self.state, self.peer.global_step
+        assert self._batches is not None
         # An evaluation or a save since the last step says nothing of this peer's speed.
         peer._participant.pacer.start_batch()
-        # The loop takes this call for one micro-batch, and announces only one in `gradient_accumulation_steps`.
-        if not self._follower.is_within_a_step:
-            self.control = self.callback_handler.on_step_begin(self.args, state, self.control)
         tokens_before, own_samples, own_loss, own_weight = state.num_input_tokens_seen, 0, 0.0, 0.0
         while True:
             samples = count_samples(inputs, self.callback_handler.train_dataloader)
@@ -139,7 +144,7 @@ class CollaborativeTrainer(Trainer):
             self.control = self.callback_handler.on_substep_end(self.args, state, self.control)
             if self.control.should_training_stop:
                 break
-            (inputs,), num_items_in_batch = self.get_batch_samples(iter(()), 1, self.args.device)
+            (inputs,), num_items_in_batch = super().get_batch_samples(self._batches, 1, self.args.device)
         self._count_the_runs_tokens(tokens_before, own_samples)
         # The organiser can move the run's end.
         state.max_steps = settings_of(peer).max_steps or _NO_END
@@ -249,16 +254,16 @@ class _GradientCallbacks:
 
 class _FollowTheRun(TrainerCallback):
     def __init__(self, trainer: CollaborativeTrainer) -> None:
-        self._trainer, self._last_step = trainer, 0
-        self.is_within_a_step = self._has_ended_epoch = False
+        self._trainer, self._last_step, self._accumulation_steps = trainer, 0, 1
+        self._has_ended_epoch = False
 
     def on_train_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         self._trainer._enter(state)
-        self._last_step, self.is_within_a_step = state.global_step, False
+        self._last_step, self._accumulation_steps = state.global_step, args.gradient_accumulation_steps
         state.epoch = state.global_step / self._trainer._steps_in_an_epoch
 
     def on_step_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
-        self.is_within_a_step = True
+        args.gradient_accumulation_steps = self._accumulation_steps
 
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         """A slow peer takes several steps at once, and may pass the one at which something was due."""
@@ -274,7 +279,7 @@ class _FollowTheRun(TrainerCallback):
         self._has_ended_epoch = has_passed(self._trainer._steps_in_an_epoch)
         control.should_epoch_stop |= self._has_ended_epoch
         control.should_training_stop |= self._trainer.peer.finished
-        self._last_step, self.is_within_a_step = state.global_step, False
+        self._last_step = state.global_step
 
     def on_epoch_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         if control.should_epoch_stop and not (self._has_ended_epoch or control.should_training_stop):

@@ -28,7 +28,9 @@ def _listed(module: nn.Module) -> Iterator[nn.Module]:
 
 def recompute_activations(model: nn.Module) -> None:
     if getattr(model, "supports_gradient_checkpointing", False):
-        return model.activation_checkpointing_enable({"use_reentrant": False})  # type: ignore[operator]
+        # The oldest transformers that we support has only the second name, which the newest deprecates.
+        enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
+        return enable({"use_reentrant": False})  # type: ignore[operator]
     if not (blocks := blocks_of(model)):
         raise ConfigError("this model has no list of layers to recompute; leave --gradient_checkpointing out")
     for block in blocks:

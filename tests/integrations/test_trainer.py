@@ -10,6 +10,8 @@ from tests.support.faults import take_steps
 from tests.support.jobs import SMALL_LLAMA
 from tests.support.swarm import LOOPBACK
 
+pytestmark = pytest.mark.filterwarnings("error:.*lr_scheduler.step:UserWarning")
+
 RUN = {"run_id": "own", "host_maddrs": LOOPBACK, "compression": "none"}
 TOKENS = torch.randint(1, 32, (256, 12), generator=torch.Generator().manual_seed(0))
 # Every third sample has nothing to predict, and the others have unequal numbers of labels.
