@@ -8,11 +8,21 @@ import sys
 from importlib.metadata import version
 from pathlib import Path
 
-from benchmarks import expert_rows, fault_rows, links, plan_rows, rows, stranger_rows, strategy_rows, task_rows
+from benchmarks import (
+    data_rows,
+    expert_rows,
+    fault_rows,
+    links,
+    plan_rows,
+    rows,
+    stranger_rows,
+    strategy_rows,
+    task_rows,
+)
 from benchmarks.rows import Bench
 
 ROWS = rows.ROWS | fault_rows.ROWS | strategy_rows.ROWS | task_rows.ROWS | stranger_rows.ROWS | plan_rows.ROWS
-ROWS |= expert_rows.ROWS
+ROWS |= expert_rows.ROWS | data_rows.ROWS
 SHAPED_ROWS = rows.SHAPED_ROWS | fault_rows.SHAPED_ROWS | strategy_rows.SHAPED_ROWS | plan_rows.SHAPED_ROWS
 _BASELINE_REQUIREMENTS = Path(__file__).with_name("baseline-requirements.txt")
 

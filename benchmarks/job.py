@@ -11,6 +11,7 @@ import torch
 import transformers.models.llama.modeling_llama  # noqa: F401  (imported once, before the peers are forked)
 
 from hivetrain.config.job import JobSettings
+from hivetrain.data.order import own_indices
 from hivetrain.tasks import load_task, prepare_job
 from hivetrain.tasks.schedules import Ends
 
@@ -56,7 +57,7 @@ class Job:
 
     def backward(self, size: int | None = None) -> torch.Tensor:
         started, size = time.monotonic(), size or self.batch_size
-        batch = self.task.batch(f"peer {self.rank}", self.position, size)
+        batch = self.task.batch(own_indices(f"peer {self.rank}", self.position, size))
         self.starts.append(self.position)
         self.position += size
         loss, _ = self.task.loss(self.model, batch)

@@ -15,6 +15,7 @@ from hivetrain.config.job import JobSettings
 from hivetrain.config.peer import PeerSettings
 from hivetrain.config.run import RunSettings
 from hivetrain.coordinator.saved_model import TaskModel
+from hivetrain.data.order import own_indices
 from hivetrain.protocol.commit import Commit
 from hivetrain.protocol.roster import Seat
 from hivetrain.protocol.verdicts import TrackRecord
@@ -74,11 +75,13 @@ class Player:
         self._held = self._compute() if self.is_stale else None
 
     def _compute(self) -> MicroBatch:
-        assert self.participant.contributor is not None
-        position = self.participant.contributor.position
-        batch = self.saved.task.batch(self.data_of or self.peer_id, position, self.batch_size)
-        loss, weight = self.engine.run(Piece(batch, dropout_seed(self.peer_id, position) ^ self.salt))
-        return MicroBatch(self.batch_size * self.inflation, weight * self.inflation, loss)
+        size = self.batch_size * self.inflation
+        while not (claimed := self.participant.next_samples(size, size, _PATIENCE_SECONDS).batch):
+            self.participant.keep_up()
+        indices = list(claimed)[: self.batch_size]
+        batch = self.saved.task.batch(own_indices(self.data_of, indices[0], len(indices)) if self.data_of else indices)
+        loss, weight = self.engine.run(Piece(batch, dropout_seed(indices[0]) ^ self.salt))
+        return MicroBatch(len(claimed), weight * self.inflation, loss, claimed)
 
 
 def _is_up_to_date(seat: Seat, player: Player) -> bool:
@@ -105,7 +108,14 @@ class League(contextlib.ExitStack):
         with contextlib.ExitStack() as on_failure:
             on_failure.callback(self.close)
             self.saved = self._model(initial_weights=True)
-            leader = found_run(self._peer("leader"), self.saved.replica, self.settings, job=self._job, trains=False)
+            leader = found_run(
+                self._peer("leader"),
+                self.saved.replica,
+                self.settings,
+                job=self._job,
+                dataset=self.task.dataset,
+                trains=False,
+            )
             self.leader = self.enter_context(contextlib.closing(leader))
             self.validator = None
             if self.settings.is_validated:

@@ -13,6 +13,7 @@ from torch import nn
 from benchmarks.crew import Report, Seat
 from benchmarks.job import MAX_GRAD_NORM, Job
 from hivetrain.config.peer import PeerSettings
+from hivetrain.data.order import own_indices
 from hivetrain.network.node import contacts_of
 from hivetrain.network.stream import MAX_PAYLOAD, Stream
 from hivetrain.optimizer import CollaborativeOptimizer
@@ -85,7 +86,7 @@ def replay(seat: Seat, jobs: list[dict[str, Any]], spans: list[list[list[tuple[i
     for step in range(1, work.steps + 1):
         own = [(rank, a, b) for rank, its in enumerate(spans[seat.rank]) for at, a, b in its if at == step]
         for rank, start, stop in own:
-            loss, _ = work.task.loss(work.model, work.task.batch(f"peer {rank}", start, stop - start))
+            loss, _ = work.task.loss(work.model, work.task.batch(own_indices(f"peer {rank}", start, stop - start)))
             (loss * (stop - start) / sum(b - a for _, a, b in own)).backward()
         work.step_alone()
     return {"loss": work.task.held_out_loss(work.model)}

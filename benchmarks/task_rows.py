@@ -26,12 +26,12 @@ from hivetrain.config.job import JobSettings
 from hivetrain.tasks import load_task, prepare_job
 settings = JobSettings(model={"model_type": "gpt2"}, data=sys.argv[1], sequence_length=1024)
 task = load_task(*prepare_job(settings, pathlib.Path(sys.argv[2])))
-for position in range(0, task.index.training_tokens // 1025, 16):
-    task.batch("reader", position, 16)
+for position in range(0, task.dataset.samples, 16):
+    task.batch(range(position, position + 16))
 """
 
 
-def _config(name: str) -> str:
+def config_flag(name: str) -> str:
     return f"--config={ROOT / 'configs' / name}.yaml"
 
 
@@ -51,7 +51,7 @@ def peak_bytes(process: subprocess.Popen[str]) -> int:
     return usage.ru_maxrss * 1024
 
 
-def _demo(*flags: str) -> list[dict[str, Any]]:
+def run_demo(*flags: str) -> list[dict[str, Any]]:
     with tempfile.TemporaryDirectory() as folder:
         peak_bytes(start_python("-m", "hivetrain", "demo", f"--output_dir={folder}", *flags))
         (metrics,) = Path(folder).rglob("metrics.jsonl")
@@ -63,22 +63,22 @@ def images(bench: Bench) -> Iterator[Line]:
         yield "Fashion-MNIST", f"skipped: there is no {FASHION_MNIST}", "", ""
         return
     for seed in range(2):
-        flags = [_config("mnist"), f"--data={FASHION_MNIST}", f"--seed={seed}"]
-        ours, alone = (_demo(*flags, way)[-1]["eval_accuracy"] for way in ("--peers=3", "--baseline"))
+        flags = [config_flag("mnist"), f"--data={FASHION_MNIST}", f"--seed={seed}"]
+        ours, alone = (run_demo(*flags, way)[-1]["eval_accuracy"] for way in ("--peers=3", "--baseline"))
         yield f"Fashion-MNIST, 3 peers, seed {seed}", f"{ours:.2%}", f"--baseline {alone:.2%}", ""
 
 
 def fine_tuning(bench: Bench) -> Iterator[Line]:
     flags = [f"--data={bench.data}", "--peers=2", *FINE_TUNING]
     untrained = ["--baseline", "--max_steps=1", "--learning_rate=1e-30"]
-    before = _demo(_config("distilgpt2-lora"), *flags, *untrained)[-1]["eval_loss"]
+    before = run_demo(config_flag("distilgpt2-lora"), *flags, *untrained)[-1]["eval_loss"]
     for name in ("distilgpt2", "distilgpt2-lora"):
-        *_, usual, last = _demo(_config(name), *flags)
+        *_, usual, last = run_demo(config_flag(name), *flags)
         ours = f"held-out loss {last['eval_loss']:.3f}, {usual['bytes_sent'] / 1e6:.1f} MB a step"
         yield f"Fine-tuning: {name}", ours, f"before {before:.3f}", ""
 
 
-def _write_corpus(path: Path, text: str, size: int) -> None:
+def write_corpus(path: Path, text: str, size: int) -> None:
     """JSON Lines. The records are numbered, so that no two shards are the same."""
     paragraphs, number = text.split("\n\n"), 0
     with path.open("w") as file:
@@ -88,14 +88,14 @@ def _write_corpus(path: Path, text: str, size: int) -> None:
 
 
 def _corpus_peaks(bench: Bench, size: int, folder: Path) -> tuple[dict[str, int], float]:
-    _write_corpus(corpus := folder / "corpus.jsonl", Path(bench.data).read_text(), size)
+    write_corpus(corpus := folder / "corpus.jsonl", Path(bench.data).read_text(), size)
     shards, started = folder / "shards", time.monotonic()
     peaks = {
         "prepare": peak_bytes(start_python("-m", "hivetrain", "prepare", "--data", corpus, "--output_dir", shards))
     }
     speed = size / (time.monotonic() - started)
     corpus.unlink()
-    flags = [_config("tiny"), f"--data={shards}", "--max_steps=50", f"--output_dir={folder / 'run'}", LOOPBACK]
+    flags = [config_flag("tiny"), f"--data={shards}", "--max_steps=50", f"--output_dir={folder / 'run'}", LOOPBACK]
     coordinator = start_python("-m", "hivetrain", "coordinator", *flags)
     assert coordinator.stdout is not None
     joining = re.findall(r"--initial_peers \S+", coordinator.stdout.readline())[0].split()

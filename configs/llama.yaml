@@ -1,4 +1,4 @@
-# A Llama of 124M parameters, from scratch, on 2.5 billion tokens of FineWeb-Edu. Trainers read it from the Hub by page.
+# A Llama of 124M parameters, from scratch, on 2.5 billion tokens of FineWeb-Edu. The coordinator tokenises those first.
 version: 1
 run_id: llama
 

@@ -12,13 +12,15 @@ from hivetrain.config.arguments import BaselineArguments
 from hivetrain.config.output import OutputSettings
 from hivetrain.coordinator.folder import RunFolder
 from hivetrain.coordinator.publisher import Publisher
-from hivetrain.coordinator.reporter import Reporter
+from hivetrain.coordinator.reporter import Reporter, report_data
 from hivetrain.coordinator.saved_model import TaskModel
 from hivetrain.coordinator.scoring import Scoring
 from hivetrain.coordinator.step_metrics import StepMetrics, finite
 from hivetrain.errors import CheckpointError, ConfigError
 from hivetrain.loggers import require_packages
 from hivetrain.protocol.commit import Head, Outcome
+from hivetrain.protocol.dataset import DataProgress
+from hivetrain.protocol.ranges import Ranges
 from hivetrain.signals import DeferredStop
 from hivetrain.strategies.gradients import Accumulator
 from hivetrain.strategies.local import clipped
@@ -51,9 +53,12 @@ def run_baseline(arguments: BaselineArguments) -> None:
 class _Baseline:
     def __init__(self, arguments: BaselineArguments, hardware: Hardware, folder: RunFolder, stack: ExitStack) -> None:
         self._arguments, self._run = arguments, arguments.run_settings()
-        job, files = prepare_job(arguments.job_settings(), folder.files_dir, arguments.cache_gb * 1e9)
+        job, files = prepare_job(arguments.job_settings(), folder.files_dir, self._run.most_samples)
         stack.callback(files.cache.close)
         task = load_task(job, files, arguments.task)
+        self._run = self._run.with_epoch(task.dataset.samples)
+        self._run.require_countable_end()
+        report_data(task.dataset)
         # It pushes nowhere, or it would write over the run's own model.
         self._publisher = Publisher(OutputSettings(keep_checkpoints=arguments.keep_checkpoints), folder.checkpoints_dir)
         newest = self._publisher.store.newest()
@@ -64,6 +69,8 @@ class _Baseline:
         folder.remember([])
         self._saved, self._replica = saved, saved.replica
         self._position = newest.progress.contributors.get(_NAME, 0) if newest else 0
+        self._dataset = task.dataset
+        self._tokens = Outcome(None, self._position, saved.replica.data).progress(self._run).tokens
         self._saved_step = saved.replica.step
         self._losses: list[float] = []
         self._mean = Accumulator(saved.replica.workings)
@@ -71,7 +78,7 @@ class _Baseline:
         self._size = BatchSize(arguments.batch_size_per_step, hardware.device)
         if arguments.find_batch_size:
             self._size.search(self._engine, task, self._run, 1, arguments.offload_optimizer)
-        self._batches = stack.enter_context(closing(Prefetcher(task, _NAME)))
+        self._batches = stack.enter_context(closing(Prefetcher(task)))
         self._reporter = stack.enter_context(Reporter(folder, f"{arguments.run_id} ({_NAME})", _NAME, arguments))
         self._scoring = stack.enter_context(closing(Scoring(saved, arguments, self._reporter, self._publisher)))
         logger.info("Training alone from step %d, on %s, in %s", self._saved_step, hardware, folder.path)
@@ -80,6 +87,7 @@ class _Baseline:
         arguments, replica, scoring = self._arguments, self._replica, self._scoring
         self._reporter.resume_at(replica.step, replica.step, _no_log)
         scoring.realign()
+        scoring.score_the_start(self._dataset)
         if self._is_over():
             logger.info("This baseline has reached its end; to train with other settings, pass a new --output_dir")
         with DeferredStop() as stop:
@@ -95,13 +103,15 @@ class _Baseline:
                 pass
 
     def _is_over(self) -> bool:
-        return self._replica.step >= (self._run.max_steps or math.inf) or self._run.has_spent_tokens(self._position)
+        run = self._run
+        return self._replica.step >= (run.max_steps or math.inf) or run.is_spent(self._position, self._tokens)
 
     def _take_step(self) -> StepMetrics:
         """Where peers would take local steps, it steps as often as one of them, on all of the round's samples."""
         run, replica, started, first = self._run, self._replica, time.monotonic(), self._position
         rate = float(replica.optimizer.param_groups[0]["lr"])
         ends_at, last = started + (run.window_seconds or math.inf), first + (run.target_batch_size or math.inf)
+        last = min(last, run.max_samples or math.inf)
         loss_sum = weight = held_weight = 0.0
         stepped_at = first
         while True:
@@ -120,21 +130,25 @@ class _Baseline:
         samples = self._position - first
         self._losses.append(loss_sum / weight)
         replica.head = Head(step=replica.step + 1, hash=replica.head.hash)
-        replica.schedule.advance(Outcome(self._losses[-1], self._position))
+        done, tokens = self._position, self._tokens
+        replica.data = DataProgress(dataset=self._dataset.id, samples=done, tokens=tokens, used=((0, done),))
+        replica.schedule.advance(Outcome(self._losses[-1], done, replica.data))
         speed = samples / (time.monotonic() - started)
-        return StepMetrics(
-            replica.step, finite(self._losses[-1]), samples, 1, None, rate, speed, run.tokens_in(self._position)
-        )
+        counts = tokens if run.tokens_per_sample else None, run.epoch_at(done)
+        return StepMetrics(replica.step, finite(self._losses[-1]), samples, 1, None, rate, speed, *counts)
 
     def _next_gradients(self, held_weight: float, most: float) -> tuple[float, float]:
         """Adds one micro-batch to the mean, passing over any that a run would drop."""
         for _ in range(_MOST_FAILURES_IN_A_ROW):
             size = int(min(self._size.samples, most)) if most > 0 else self._size.samples
-            pieces = self._batches.take(self._position, size)
+            pieces = self._batches.take(
+                Ranges([(self._position, self._position + size)]), Ranges([(self._position, 2**61)])
+            )
             if pieces is None or (result := self._size.backward(self._engine, pieces)) is None:
                 continue
             self._position += size
             if result.weight and (gradients := self._replica.gradients.take()) is not None:
+                self._tokens += max(0, (self._run.tokens_in(size) or 0) - pieces[0].padding)
                 self._mean.add(gradients, result.weight / (held_weight + result.weight), first=not held_weight)
                 return result
         raise ConfigError(

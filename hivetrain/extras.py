@@ -7,11 +7,9 @@ from hivetrain.errors import ConfigError
 # By module: its package, and the extra of hivetrain that holds it.
 _PACKAGES = {
     "accelerate": ("accelerate", "trainer"),
-    "datasets": ("datasets", "data"),
     "lightning": ("lightning", "lightning"),
     "peft": ("peft", "lora"),
     "PIL": ("pillow", "data"),
-    "pyarrow": ("pyarrow", "data"),
     "tensorboard": ("tensorboard", "tensorboard"),
     "wandb": ("wandb", "wandb"),
 }

@@ -1,6 +1,7 @@
 """CollaborativeOptimizer, the library's front door."""
 
 import contextlib
+import dataclasses
 import logging
 import math
 import numbers
@@ -20,6 +21,7 @@ from hivetrain.errors import ConfigError, ProtocolError
 from hivetrain.loop.checks import LoopChecks
 from hivetrain.loop.views import param_groups_of, state_of
 from hivetrain.protocol.commit import Commit
+from hivetrain.protocol.ranges import Ranges
 from hivetrain.strategies.base import MicroBatch
 from hivetrain.swarm.card import status_card
 from hivetrain.swarm.entering import found_run, join_run
@@ -165,7 +167,7 @@ class CollaborativeOptimizer(torch.optim.Optimizer):
 
     @property
     def finished(self) -> bool:
-        """Whether this peer has applied the commit that reaches `max_steps` or `max_tokens`."""
+        """Whether this peer has applied the commit that reaches the run's end."""
         return self._participant.finished
 
     @property
@@ -215,14 +217,22 @@ class CollaborativeOptimizer(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 result = closure()
-        batch = self._micro_batch(batch_size, weight, result if loss is None else loss)
+        self._contribute(self._micro_batch(batch_size, weight, result if loss is None else loss))
+        return result
+
+    def step_on_dealt(self, indices: Ranges, weight: float, loss: float, padding: int) -> MicroBatch:
+        """For hivetrain's own trainer, whose samples the leader deals. Not a public interface."""
+        batch = dataclasses.replace(self._micro_batch(len(indices), weight, loss), indices=indices, padding=padding)
+        self._contribute(batch)
+        return batch
+
+    def _contribute(self, batch: MicroBatch) -> None:
         try:
             if not self.finished:
                 self._participant.step(batch, lambda: self._check_loop(batch))
         finally:
             self._replica.drop_gradients()
             self._return_to_loop()
-        return result
 
     def _check_loop(self, batch: MicroBatch) -> None:
         if self._checks is not None:

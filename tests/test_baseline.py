@@ -28,7 +28,7 @@ def test_it_is_plain_training_on_the_same_config(organiser, command, strategy, s
     assert baseline(organiser, *flags, command=command).wait() == 0
     model, saved = task.build_model(True), task.build_model(False)
     for position in range(0, 64, step_samples):
-        descend(task, model, [task.batch("baseline", position, step_samples)], 0.02)
+        descend(task, model, [task.batch(range(position, position + step_samples))], 0.02)
     load_weights(saved, organiser.folder / "baseline" / "best")
     torch.testing.assert_close(saved.state_dict(), model.state_dict())
     lines = organiser.metrics("run/baseline")

@@ -9,15 +9,7 @@ from hivetrain.errors import ConfigError
 from tests.support.jobs import small_task
 from tests.support.swarm import ROOT
 
-
-def read_parquet(folder):
-    (folder / "a.parquet").write_bytes(b"PAR1")
-    small_task(folder, data=folder / "a.parquet")
-
-
 USES = {
-    "pyarrow": read_parquet,
-    "datasets": lambda folder: small_task(folder, data="owner/corpus"),
     "peft": lambda folder: small_task(folder, model=str(folder / "pretrained"), lora_rank=2).build_model(True),
     "accelerate": lambda _: hivetrain.CollaborativeTrainer(collaboration={}),
     "lightning": lambda _: hivetrain.CollaborativeStrategy,

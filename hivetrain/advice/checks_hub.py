@@ -16,7 +16,6 @@ _SECONDS = 10.0
 
 
 class Repository(NamedTuple):
-    kind: str
     name: str
     revision: str
 
@@ -40,22 +39,16 @@ def check_hub(task: "LoadedTask | None", use_login: bool) -> Finding:
 
 def _repositories(task: "LoadedTask") -> list[Repository]:
     """Those that a trainer reads. It gets any other pretrained weights from its peers."""
-    from hivetrain.tasks.text import TextTask
-
-    found = []
-    if (base := task.job.pretrained) is not None and task.job.lora_rank and not base.is_folder:
-        found.append(Repository("model", base.name, base.revision))
-    if isinstance(task, TextTask) and (pages := task.index.hub) is not None:
-        found.append(Repository("dataset", pages.repository, pages.revision))
-    return found
+    base = task.job.pretrained
+    return [Repository(base.name, base.revision)] if base and task.job.lora_rank and not base.is_folder else []
 
 
 def _look_up(repository: Repository, use_login: bool) -> None:
     from hivetrain.data.hub import asking_the_hub
 
-    (kind, name, revision), token = repository, None if use_login else False
+    (name, revision), token = repository, None if use_login else False
     with asking_the_hub(name, "if it is gated or private, log in with `hf auth login` and pass --use_hub_login"):
-        HfApi().repo_info(name, repo_type=kind, revision=revision, token=token, timeout=_SECONDS)
+        HfApi().model_info(name, revision=revision, token=token, timeout=_SECONDS)
 
 
 def _trouble_with(host: str | None) -> str | None:

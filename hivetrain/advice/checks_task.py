@@ -74,8 +74,8 @@ class Room:
 class Trial:
     """Micro-batches of the run's task, computed as a trainer does. Their gradients go nowhere."""
 
-    def __init__(self, task: LoadedTask, hardware: Hardware, arguments: DoctorArguments, peer_id: str) -> None:
-        self._task, self._hardware, self._arguments, self._peer_id = task, hardware, arguments, peer_id
+    def __init__(self, task: LoadedTask, hardware: Hardware, arguments: DoctorArguments) -> None:
+        self._task, self._hardware, self._arguments = task, hardware, arguments
         self.model = task.build_model(initial_weights=False)
         nn.Module.to(self.model, hardware.device)
         self._engine = Engine(task, self.model, hardware, arguments)
@@ -102,7 +102,7 @@ class Trial:
             return tensor.detach()
 
         with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-            if self._engine.backward(build_pieces(self._task, self._peer_id, 0, samples)) is None:
+            if self._engine.backward(build_pieces(self._task, range(samples))) is None:
                 raise ConfigError(
                     f"{self._hardware.device} ran out of memory on a micro-batch of {samples}; "
                     "try --gradient_checkpointing"
@@ -117,7 +117,7 @@ class Trial:
         durations: list[float] = []
         # The first warms up, and may compile.
         while sum(durations[1:]) < arguments.trial_seconds:
-            pieces = build_pieces(self._task, self._peer_id, len(durations) * batch.samples, batch.samples)
+            pieces = build_pieces(self._task, range(first := len(durations) * batch.samples, first + batch.samples))
             started = time.perf_counter()
             result = batch.backward(self._engine, pieces)
             durations = [] if result is None else [*durations, time.perf_counter() - started]

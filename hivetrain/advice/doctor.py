@@ -188,7 +188,7 @@ class _Examination:
                 room, activations = Room(visit.run.manifest, hardware, arguments), None
                 if task is not None and room.fits and "hub" not in report.failed:
                     with report.checking("speed"):
-                        built = Trial(task, hardware, arguments, visit.peer.peer_id)
+                        built = Trial(task, hardware, arguments)
                         room.make_room_for(built.model)
                         if room.fits:
                             activations, trial = built.fit_into(room.spare), built

@@ -30,6 +30,7 @@ def make_plan(arguments: PlanArguments) -> Plan:
     return Plan(
         trained_values=workload.trained_values,
         frozen_values=workload.frozen_values,
+        dataset=workload.dataset,
         swarm=swarm,
         speed=speed,
         given=planner.given,

@@ -52,6 +52,7 @@ class Option:
     # Where rounds take turns, the occasional one that covers everything.
     dense_round: Round | None
     memory: Memory
+    epoch_samples: int | None = None
 
     @property
     def flags(self) -> list[str]:
@@ -65,10 +66,17 @@ class Option:
     @property
     def rounds(self) -> int | None:
         """In the whole run, if it has an end."""
-        settings = self.arguments.run_settings()
+        settings = self.arguments.run_settings().with_epoch(self.epoch_samples)
         tokens = self.round.samples * (settings.tokens_per_sample or 0)
         by_tokens = math.ceil(settings.max_tokens / tokens) if settings.max_tokens and tokens else None
-        return min(filter(None, (settings.max_steps, by_tokens)), default=None)
+        by_epochs = settings.max_samples and math.ceil(settings.max_samples / self.round.samples)
+        return min(filter(None, (settings.max_steps, by_tokens, by_epochs)), default=None)
+
+    @property
+    def epochs(self) -> float | None:
+        if self.rounds is None or self.epoch_samples is None:
+            return None
+        return min(self.rounds * self.round.samples / self.epoch_samples, self.arguments.num_train_epochs or math.inf)
 
     @property
     def mean_seconds(self) -> float:
@@ -193,6 +201,7 @@ class Planner:
             trainer_memory(
                 settings, workload.shapes, workload.frozen_values, given.optimizer, workload.activation_bytes
             ),
+            workload.dataset.samples if workload.dataset else None,
         )
 
 

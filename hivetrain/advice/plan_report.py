@@ -9,6 +9,7 @@ from hivetrain.advice.forecast import Round, Swarm
 from hivetrain.advice.plan_options import FEWEST_OUTER_STEPS, Option, Recommendation
 from hivetrain.advice.plan_speed import FoundSpeed
 from hivetrain.display import duration, table
+from hivetrain.protocol.dataset import Dataset
 
 JSON_VERSION = 1
 _WIDTH = 110
@@ -19,6 +20,7 @@ _HEADINGS = ("", "Samples", "Sent", "Received", "Exchange", "Round", "Computing"
 class Plan:
     trained_values: int
     frozen_values: int
+    dataset: Dataset | None
     swarm: Swarm
     speed: FoundSpeed
     given: Option
@@ -34,6 +36,7 @@ def as_fields(plan: Plan) -> dict[str, Any]:
     return {
         "version": JSON_VERSION,
         "parameters": {"trained": plan.trained_values, "frozen": plan.frozen_values},
+        "data": plan.dataset and plan.dataset.model_dump(mode="json", exclude={"id"}),
         "swarm": dataclasses.asdict(plan.swarm),
         "speed": {"samples_per_second": speed.batch_size / speed.batch_seconds, "source": plan.speed.source},
         "given": _option_fields(plan.given),
@@ -53,6 +56,7 @@ def _option_fields(option: Option) -> dict[str, Any]:
         "computing": option.computing,
         "memory_bytes": dataclasses.asdict(option.memory) | {"total": option.memory.total},
         "rounds": option.rounds,
+        "epochs": option.epochs,
         "run_seconds": option.run_seconds,
         "too_short": option.is_too_short,
     }
@@ -88,9 +92,12 @@ def as_text(plan: Plan) -> str:
 def _inputs(plan: Plan) -> list[str]:
     swarm, speed = plan.swarm, plan.speed.speed
     frozen = f" and {plan.frozen_values:,} frozen" if plan.frozen_values else ""
+    data = plan.dataset.describe() if plan.dataset else ""
+    epochs = "" if plan.given.epochs is None else f"; the run takes {plan.given.epochs:.3g} epochs"
     clients = f", {swarm.clients} in client mode" if swarm.clients else ""
     return [
         f"Model  {plan.trained_values:,} trained parameters{frozen}",
+        *([f"Data   {data}{epochs}"] if data else []),
         f"Peers  {swarm.peers}{clients}, with {swarm.download_mbps:g} Mbit/s down and {swarm.upload_mbps:g} up, "
         f"and round trips of {swarm.round_trip_seconds * 1000:g} ms",
         f"Speed  {_time(speed.batch_seconds)} for a micro-batch of {speed.batch_size}, {plan.speed.basis}",

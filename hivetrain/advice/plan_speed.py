@@ -77,7 +77,7 @@ def _measure(workload: Workload, hardware: Hardware, settings: HardwareSettings)
     """With the trainer's own engine, on random weights. None if memory runs out."""
     task, size = workload.task, workload.task.job.batch_size_per_step
     model = task.architecture().train().to(hardware.device)
-    engine, pieces = Engine(task, model, hardware, settings), build_pieces(task, "plan", 0, size)
+    engine, pieces = Engine(task, model, hardware, settings), build_pieces(task, range(size))
     if engine.backward(pieces) is None:
         return None
     batch_seconds = _time(lambda: engine.backward(pieces), hardware.device)

@@ -1,4 +1,4 @@
-"""A job's model and micro-batch, sized without its data and with no memory behind the weights."""
+"""A job's model and micro-batch, sized on stand-in data and with no memory behind the weights."""
 
 import logging
 import struct
@@ -16,8 +16,10 @@ from hivetrain.config.base import quote
 from hivetrain.config.data import BYTE_TOKENIZER, hub_name
 from hivetrain.config.job import TEXT_TASKS, JobSettings
 from hivetrain.data.prepared import open_prepared
+from hivetrain.data.sources import find_sources
 from hivetrain.data.tokenizers import find_tokenizer
 from hivetrain.errors import ConfigError, HivetrainError
+from hivetrain.protocol.dataset import Dataset
 from hivetrain.strategies.layout import Shape
 from hivetrain.tasks import load_task, prepare_job
 from hivetrain.tasks.base import Batch, LoadedTask, to_device
@@ -30,6 +32,7 @@ logger = logging.getLogger(__name__)
 _IMAGE_SIDE, _IMAGE_CLASSES = 28, 10
 # Forward and backward, for each weight and token.
 _FLOPS_A_WEIGHT = 6
+_MOST_TEXT_BYTES = 100_000_000
 
 
 @dataclass(frozen=True)
@@ -42,6 +45,8 @@ class Workload:
     flops: float
     activation_bytes: int
     assumptions: list[str]
+    # None if the data was not read.
+    dataset: Dataset | None = None
 
     @property
     def trained_values(self) -> int:
@@ -54,8 +59,8 @@ def size_up(settings: JobSettings, folder: Path) -> Workload:
     stand_ins: dict[str, Any] = {}
     if settings.task in TEXT_TASKS:
         stand_ins = _text_stand_ins(settings, folder, assumptions)
-    elif settings.task == "image_classification" and settings.data is not None and hub_name(settings.data):
-        stand_ins = {"data": str(_write_blank_images(folder / "images"))}
+    elif settings.task == "image_classification" and _is_on_the_hub(settings.data):
+        stand_ins = {"data": [str(_write_blank_images(folder / "images"))], "eval_data": None}
         assumptions.append(f"The images were not fetched: {_IMAGE_SIDE}x{_IMAGE_SIDE}, in {_IMAGE_CLASSES} classes.")
     # Preparing an adapter would copy its base's weights.
     job, files = prepare_job(settings.model_copy(update=stand_ins | {"lora_rank": None}), folder / "files")
@@ -65,7 +70,7 @@ def size_up(settings: JobSettings, folder: Path) -> Workload:
     if not any(map(all, shapes)):
         raise ConfigError("the model has no parameters to train; check the task's build_model")
     frozen = sum(parameter.numel() for parameter in model.parameters() if not parameter.requires_grad)
-    batch = task.batch("plan", 0, settings.batch_size_per_step)
+    batch = task.batch(range(settings.batch_size_per_step))
     try:
         flops, activation_bytes = _trace(task, model, batch)
     except HivetrainError:
@@ -77,7 +82,29 @@ def size_up(settings: JobSettings, folder: Path) -> Workload:
         assumptions.append("The model cannot be traced without its values, so memory leaves out the activations.")
     tokens = settings.batch_size_per_step * (settings.sequence_length if settings.task in TEXT_TASKS else 1)
     flops = flops or _FLOPS_A_WEIGHT * tokens * sum(parameter.numel() for parameter in model.parameters())
-    return Workload(task, shapes, frozen, flops, activation_bytes, assumptions)
+    dataset = _read_data(settings, stand_ins, folder / "data", assumptions) if stand_ins else task.dataset
+    return Workload(task, shapes, frozen, flops, activation_bytes, assumptions, dataset)
+
+
+def _read_data(
+    settings: JobSettings, stand_ins: dict[str, Any], folder: Path, assumptions: list[str]
+) -> Dataset | None:
+    """Only text that is here and takes seconds to tokenise."""
+    if settings.task not in TEXT_TASKS or "tokenizer" in stand_ins:
+        return None
+    own = settings.model_copy(
+        update={"lora_rank": None, "eval_data": None if _is_on_the_hub(settings.eval_data) else settings.eval_data}
+    )
+    if _is_on_the_hub(own.data) or sum(each.size for each in find_sources(own, folder).training) > _MOST_TEXT_BYTES:
+        assumptions.append(
+            "The data was not read. To see its tokens and epochs, plan with what `hivetrain prepare` makes of it."
+        )
+        return None
+    return load_task(*prepare_job(own, folder)).dataset
+
+
+def _is_on_the_hub(data: list[str] | None) -> bool:
+    return any(map(hub_name, data or ()))
 
 
 def _text_stand_ins(settings: JobSettings, folder: Path, assumptions: list[str]) -> dict[str, Any]:
@@ -86,11 +113,11 @@ def _text_stand_ins(settings: JobSettings, folder: Path, assumptions: list[str])
     if open_prepared(settings.data) is not None:
         return {}
     (text := folder / "text.txt").write_text("a b " * (settings.sequence_length + 100))
-    stand_ins: dict[str, Any] = {"data": str(text), "split_text": "files"}
+    stand_ins: dict[str, Any] = {"data": [str(text)], "eval_data": None, "split_text": "files", "packing": True}
     if not isinstance(settings.model, dict) or settings.tokenizer is None or Path(settings.tokenizer).exists():
         return stand_ins
     try:
-        find_tokenizer(settings.tokenizer)
+        find_tokenizer(settings.tokenizer, settings.special_tokens)
     except ConfigError:
         # Only the size of its vocabulary matters here.
         head = TEXT_CLASSES[settings.task].head

@@ -5,9 +5,10 @@ from pathlib import Path
 from typing import BinaryIO
 
 from hivetrain.errors import CheckpointError, ProtocolError
-from hivetrain.protocol.commit import Commit, Entry, Head
+from hivetrain.protocol.commit import Commit, Entry, Head, Share
 from hivetrain.protocol.ledger import Ledger
 from hivetrain.protocol.manifest import Manifest
+from hivetrain.protocol.ranges import Ranges
 from hivetrain.protocol.register import Register
 from hivetrain.protocol.steering import Order
 from hivetrain.protocol.verdicts import Report
@@ -39,6 +40,7 @@ class LogAudit:
         self._signed_orders: dict[int, Order] = {}
         # Not the ledger's, since those that a log starts with may be ahead of its first commits.
         self._positions: dict[str, int] = {}
+        self._used = Ranges()
         self._hashes = [self.head.hash]
 
     def _check_origin(self, origin: Origin) -> None:
@@ -92,6 +94,13 @@ class LogAudit:
         elif commit.order_count > len(self._signed_orders) and not self.origin.head.step:
             raise ProtocolError("it follows an order that is not in the log")
 
+    def _repeats_samples(self, share: Share) -> bool:
+        if share.dealt:
+            before, self._used = len(self._used), self._used | Ranges(share.positions)
+            return len(self._used) < before + share.claimed_samples
+        before, self._positions[share.peer] = self._positions.get(share.peer, 0), share.positions[-1][1]
+        return share.positions[0][0] < before
+
     def _check_credit(self, entry: Entry) -> None:
         commit, reports = entry.commit, [signed.signer.open(Report, signed) for signed in entry.commit.reports]
         for report in reports:
@@ -103,9 +112,12 @@ class LogAudit:
         for share in commit.shares:
             if share.peer not in commit.contributors or share.samples > share.claimed_samples:
                 raise ProtocolError(f"it credits {share.peer} with samples that it did not contribute")
-            if share.positions[0][0] < self._positions.get(share.peer, 0):
+            if self._repeats_samples(share):
                 raise ProtocolError(f"it credits {share.peer} with samples a second time")
-            self._positions[share.peer] = share.positions[-1][1]
+        if commit.data is not None:
+            if not (used := Ranges(commit.data.used)).covers(self._used):
+                raise ProtocolError("it leaves out samples that the run has used, which could then be dealt again")
+            self._used = used
         self.ledger.add(commit)
         if commit.total_samples != self.ledger.samples:
             raise ProtocolError(

@@ -1,14 +1,14 @@
 """Turns a model and its training state into a checkpoint's files, and back."""
 
 import json
+import os
 import shutil
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import PreTrainedTokenizerBase
 
 from hivetrain.checkpoints.header import FORMAT_VERSION, HEADER_FILE, Checkpoint, Header, Progress, digest_file
 from hivetrain.checkpoints.weights import load_weights, save_weights, unshared
@@ -20,10 +20,16 @@ STATE_TREE_FILE = "training_state.json"
 STATE_TENSORS_FILE = "training_state.safetensors"
 
 
+class Saveable(Protocol):
+    """A tokenizer, or whatever else writes its files beside the weights."""
+
+    def save_pretrained(self, folder: str | os.PathLike[str], /) -> object: ...
+
+
 def write_contents(
     folder: Path,
     model: torch.nn.Module,
-    tokenizer: PreTrainedTokenizerBase | None,
+    tokenizer: Saveable | None,
     training_state: dict[str, Any],
     progress: Progress,
 ) -> Header:

@@ -16,7 +16,8 @@ from hivetrain.errors import CheckpointError
 
 if TYPE_CHECKING:
     from torch import nn
-    from transformers import PreTrainedTokenizerBase
+
+    from hivetrain.checkpoints.contents import Saveable
 
 logger = logging.getLogger(__name__)
 
@@ -46,7 +47,7 @@ class CheckpointStore:
     def save(
         self,
         model: "nn.Module",
-        tokenizer: "PreTrainedTokenizerBase | None",
+        tokenizer: "Saveable | None",
         training_state: dict[str, Any],
         progress: Progress,
     ) -> Checkpoint:

@@ -1,13 +1,15 @@
 """Writes each kind of model as its own library opens it, and reads it back."""
 
 import json
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from huggingface_hub import PyTorchModelHubMixin
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
-from transformers import PreTrainedModel
+from torch.nn.parallel import DistributedDataParallel
+from transformers import AutoConfig, PreTrainedModel
 
 from hivetrain.errors import MismatchError
 from hivetrain.swarm.model_buffers import persistent_buffers
@@ -22,10 +24,22 @@ def _has_adapter(model: nn.Module) -> bool:
     return any(kind.__name__ == "PeftModel" for kind in type(model).__mro__)
 
 
-def save_weights(model: Any, folder: Path) -> None:
+def _as_written(module: nn.Module) -> nn.Module:
+    """The model without the wrappers that only change how it runs, at any depth. It shares the original's tensors."""
+    if isinstance(module, DistributedDataParallel | nn.DataParallel) or "_orig_mod" in module._modules:
+        return _as_written(next(module.children()))
+    children = {name: None if child is None else _as_written(child) for name, child in module._modules.items()}
+    if all(children[name] is child for name, child in module._modules.items()):
+        return module
+    plain = object.__new__(type(module))
+    plain.__dict__.update(vars(module), _modules=children)
+    return plain
+
+
+def save_weights(wrapped: nn.Module, folder: Path) -> None:
+    model: Any = _as_written(wrapped)
     if _has_adapter(model):
-        # "auto" would ask the Hub about the base.
-        model.save_pretrained(str(folder), save_embedding_layers=False)
+        model.save_pretrained(str(folder), save_embedding_layers=_was_resized(model))
         if others := _trained_beside_the_adapter(model) | persistent_buffers(model):
             save_file(unshared(others), folder / BESIDE_ADAPTER_FILE)
     elif isinstance(model, PreTrainedModel | PyTorchModelHubMixin):
@@ -37,28 +51,48 @@ def save_weights(model: Any, folder: Path) -> None:
     (folder / "README.md").unlink(missing_ok=True)
 
 
-def load_weights(model: Any, folder: Path) -> None:
-    """Raises MismatchError before it changes anything."""
-    if _has_adapter(model):
-        import peft
-
-        saved, others = _read(folder, ADAPTER_FILE), _trained_beside_the_adapter(model)
-        _compare(folder, saved, _adapter_of(model))
-        saved_others = load_file(folder / BESIDE_ADAPTER_FILE) if (folder / BESIDE_ADAPTER_FILE).exists() else {}
-        # Checkpoints of earlier releases have no buffers.
-        _compare(
-            folder, saved_others, others | {k: v for k, v in persistent_buffers(model).items() if k in saved_others}
+def _was_resized(model: Any) -> bool:
+    """Whether an adapter's embeddings are not its base's. peft's own way to tell would ask the Hub."""
+    base = model.active_peft_config
+    with suppress(OSError, ValueError, AttributeError):
+        config = AutoConfig.from_pretrained(
+            base.base_model_name_or_path, revision=base.revision, local_files_only=True, trust_remote_code=False
         )
-        peft.set_peft_model_state_dict(model, saved)
-        model.load_state_dict(saved_others, strict=False)
-        return
+        return bool(config.get_text_config().vocab_size != model.config.get_text_config().vocab_size)
+    return False
+
+
+def load_weights(wrapped: nn.Module, folder: Path) -> None:
+    """Raises MismatchError before it changes anything."""
+    model: Any = _as_written(wrapped)
+    if _has_adapter(model):
+        return _load_adapter(model, folder)
     wanted = model.state_dict()
-    converted = _as_transformers_reads_it(model, folder) if isinstance(model, PreTrainedModel) else None
-    saved = converted or _read(folder, "model*.safetensors")
+    # The first release saved a wrapped model as a plain module, under its wrappers' names.
+    own_names = dict(zip(wrapped.state_dict(), wanted, strict=False))
+    is_plain = not isinstance(model, PreTrainedModel) or (
+        model is not wrapped and not (folder / "config.json").exists()
+    )
+    saved = (None if is_plain else _as_transformers_reads_it(model, folder)) or _read(folder, "model*.safetensors")
+    if saved.keys() == own_names.keys():
+        saved = {own_names[name]: tensor for name, tensor in saved.items()}
     # A library may keep one name for tied weights.
     covered = {wanted[name].data_ptr() for name in saved.keys() & wanted.keys()}
     _compare(folder, saved, {k: v for k, v in wanted.items() if k in saved or v.data_ptr() not in covered})
     model.load_state_dict(saved, strict=False)
+
+
+def _load_adapter(model: Any, folder: Path) -> None:
+    import peft
+
+    saved, others = _read(folder, ADAPTER_FILE), _trained_beside_the_adapter(model)
+    # Resized embeddings are saved under their own names.
+    _compare(folder, saved, _adapter_of(model) | {k: v for k, v in model.state_dict().items() if k in saved})
+    saved_others = load_file(folder / BESIDE_ADAPTER_FILE) if (folder / BESIDE_ADAPTER_FILE).exists() else {}
+    # Checkpoints of earlier releases have no buffers.
+    _compare(folder, saved_others, others | {k: v for k, v in persistent_buffers(model).items() if k in saved_others})
+    peft.set_peft_model_state_dict(model, saved)
+    model.load_state_dict(saved_others, strict=False)
 
 
 def _as_transformers_reads_it(model: PreTrainedModel, folder: Path) -> dict[str, Tensor] | None:

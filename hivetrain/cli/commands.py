@@ -82,10 +82,8 @@ def _prepare(arguments: PrepareArguments) -> None:
     from hivetrain.data.prepared import prepare_folder
 
     index = prepare_folder(arguments, arguments.output_dir)
-    counts = f"{index.training_tokens:,} tokens in {index.pages:,} shard{'s' * (index.pages > 1)}"
-    print(
-        f"Prepared {counts}, and {index.held_out_tokens:,} held out. Train on them with --data {arguments.output_dir}"
-    )
+    shards = f"{len(index.shards):,} shard{'s' * (len(index.shards) > 1)}"
+    print(f"Prepared {index.dataset.describe()}, in {shards}. Train on them with --data {arguments.output_dir}")
 
 
 def _loaded_late(module: str, function: str) -> Callable[[Any], None]:

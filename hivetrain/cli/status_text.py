@@ -19,6 +19,8 @@ def describe_run(run: Overview) -> str:
         "Speed": run.seconds_per_step
         and f"{run.samples_per_second:,.1f} samples/s, {run.seconds_per_step:.3g} s a step",
         "Samples": f"{run.total_samples:,}" + (f" ({run.total_tokens:,} tokens)" if run.total_tokens else ""),
+        "Data": run.data,
+        "Epoch": run.epoch is not None and f"{run.epoch:.2f}",
         "Orders": run.order and run.order.changes_from(None),
         "Leader": run.leader,
     }

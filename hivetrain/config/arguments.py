@@ -51,7 +51,7 @@ class CacheSettings(Settings):
 
     cache_gb: float = Field(default=10.0, gt=0, le=1e6, description="Gigabytes of the run's data to keep on the disk.")
     use_hub_login: bool = Field(
-        default=False, description="Read the Hub data set or base model that the run names with your own login."
+        default=False, description="Read the base model of a LoRA run from the Hub with your own login."
     )
 
 
@@ -169,7 +169,10 @@ class CoordinatorArguments(KeeperArguments, LogFileSettings, JobSettings):
             raise ValueError("repo_path would replace the weights that the run starts from; name another folder")
         if self.warmup_tokens and self.run_settings().tokens_per_sample is None:
             raise ValueError("warmup_tokens needs to know how many tokens a sample has; set tokens_per_sample")
-        self.run_settings().require_countable_tokens()
+        if self.max_tokens and self.run_settings().tokens_per_sample is None:
+            raise ValueError("max_tokens needs to know how many tokens a sample has; set tokens_per_sample")
+        if self.samples_per_epoch is not None:
+            raise ValueError("samples_per_epoch is for a loop of your own, and a task counts its own; leave it out")
         return self
 
     def run_settings(self) -> RunSettings:

@@ -1,10 +1,12 @@
 """The base of all settings, and validation that fails with one line."""
 
 import difflib
+import itertools
+import json
 import os
 import re
 import reprlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from types import NoneType, UnionType
@@ -17,6 +19,7 @@ from hivetrain.errors import ConfigError
 
 TOKEN_PREFIX = "hivetrain1_"
 MAX_PEER_NAME = 64
+_MOST_LEVELS, _MOST_VALUES = 32, 1_000_000
 
 _QUOTER = reprlib.Repr()
 _QUOTER.maxstring = _QUOTER.maxother = 200
@@ -39,6 +42,32 @@ def check_line(text: str) -> str:
     if TOKEN_PREFIX in text:
         raise ValueError("it holds an invitation's token, which must stay secret; use other words")
     return text
+
+
+def read_json(value: Any) -> Any:
+    """A nested setting, which a flag or a variable gives as JSON."""
+    if isinstance(value, str) and value.lstrip().startswith("{"):
+        try:
+            value = json.loads(value)
+        except RecursionError:
+            raise ValueError(f"it is nested more than {_MOST_LEVELS} deep; flatten it") from None
+        except ValueError as error:
+            raise ValueError(f"not valid JSON ({error}); mend it, or put it in a config file") from None
+    require_bounded(
+        value, lambda each: each.values() if isinstance(each, dict) else each if isinstance(each, list) else ()
+    )
+    return value
+
+
+def require_bounded(root: Any, children_of: Callable[[Any], Iterable[Any]]) -> None:
+    """It counts a value each time that it appears, since a few YAML aliases can stand for billions of values."""
+    level, left = [root], _MOST_VALUES
+    for _ in range(_MOST_LEVELS):
+        level = list(itertools.islice(itertools.chain.from_iterable(map(children_of, level)), left + 1))
+        if (left := left - len(level)) < 0:
+            raise ValueError(f"it has more than {_MOST_VALUES:,} values; shorten it")
+    if level:
+        raise ValueError(f"it is nested more than {_MOST_LEVELS} deep; flatten it")
 
 
 def did_you_mean(word: str, known: Iterable[str], otherwise: str, prefix: str = "") -> str:

@@ -42,6 +42,8 @@ _SECTIONS: dict[str, type[Settings]] = {
 }
 _METAVARS = {int: "N", float: "X", Path: "PATH", list: "ADDRESS", bool: "True|False"}
 _OWN_METAVARS = {
+    "data": "PATH",
+    "eval_data": "PATH",
     "lora_targets": "NAME",
     "invite": "TOKEN",
     "reason": "TEXT",
@@ -112,6 +114,9 @@ def _shape(command: type[Arguments], name: str) -> dict:
     metavar = _OWN_METAVARS.get(name) or next((word for kind, word in _METAVARS.items() if kind in types), "NAME")
     if bool in types:
         return {"metavar": metavar, "nargs": "?", "const": True}
+    if name in ("data", "eval_data"):
+        # A later flag replaces an earlier one, as for any other setting.
+        return {"metavar": metavar, "nargs": "+"}
     if list in types:
         return {"metavar": metavar, "nargs": "*", "action": "extend"}
     return {"metavar": metavar}

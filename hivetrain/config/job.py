@@ -1,12 +1,11 @@
 """What a run trains, on what, and how."""
 
-import json
 import re
 from typing import Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from hivetrain.config.base import quote
+from hivetrain.config.base import quote, read_json
 from hivetrain.config.data import DataSettings, check_source
 from hivetrain.config.schedule import ScheduleSettings
 
@@ -64,7 +63,7 @@ class Recipe(ScheduleSettings):
     @field_validator("task_options", mode="before")
     @classmethod
     def _read_options(cls, value: Any) -> Any:
-        return _from_json(value)
+        return read_json(value)
 
     @field_validator("lora_targets", mode="before")
     @classmethod
@@ -91,7 +90,7 @@ class JobSettings(DataSettings, Recipe):
     @field_validator("model", mode="before")
     @classmethod
     def _read_model(cls, value: Any) -> Any:
-        if (value := _from_json(value)) is not None and not isinstance(value, str | dict):
+        if (value := read_json(value)) is not None and not isinstance(value, str | dict):
             raise ValueError(f"{quote(value)} will not do; give a name, or `name: value` lines that include model_type")
         return value
 
@@ -118,12 +117,3 @@ class JobSettings(DataSettings, Recipe):
     def require_model(self) -> None:
         if self.task in TEXT_TASKS and self.model is None and self.model_config_path is None:
             raise ValueError("there is no model; pass --model_config_path, --model, or a --config that has one")
-
-
-def _from_json(value: Any) -> Any:
-    if isinstance(value, str) and value.lstrip().startswith("{"):
-        try:
-            return json.loads(value)
-        except ValueError as error:
-            raise ValueError(f"not valid JSON ({error}); mend it, or put it in a config file") from None
-    return value

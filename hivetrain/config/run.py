@@ -33,6 +33,15 @@ class RunSettings(TrustSettings, StrategySettings):
     min_peers: int = Field(default=1, ge=1, description="Training peers that must join before the first step.")
     max_steps: int | None = Field(default=None, gt=0, description="The step that ends the run.")
     max_tokens: int | None = Field(default=None, gt=0, lt=2**60, description="End the run after this many tokens.")
+    num_train_epochs: float | None = Field(
+        default=None, gt=0, le=1e9, description="End the run after this many passes over the data."
+    )
+    samples_per_epoch: int | None = Field(
+        default=None,
+        gt=0,
+        lt=2**50,
+        description="For a loop of your own: the samples in its data. A task counts its own.",
+    )
     tokens_per_sample: int | None = Field(
         default=None,
         gt=0,
@@ -93,19 +102,45 @@ class RunSettings(TrustSettings, StrategySettings):
     def tokens_in(self, samples: int) -> int | None:
         return None if self.tokens_per_sample is None else samples * self.tokens_per_sample
 
-    def has_spent_tokens(self, samples: int) -> bool:
-        return self.max_tokens is not None and (self.tokens_in(samples) or 0) >= self.max_tokens
+    def epoch_at(self, samples: int) -> float | None:
+        return None if self.samples_per_epoch is None else samples / self.samples_per_epoch
+
+    @property
+    def max_samples(self) -> int | None:
+        if self.num_train_epochs is None or self.samples_per_epoch is None:
+            return None
+        return max(1, round(self.num_train_epochs * self.samples_per_epoch))
+
+    def is_spent(self, samples: int, tokens: int) -> bool:
+        """Whether the run has trained on all the epochs or the tokens that it was to."""
+        return samples >= (self.max_samples or math.inf) or tokens >= (self.max_tokens or math.inf)
 
     @property
     def expected_steps(self) -> int | None:
         """About how long the run is, if its settings tell."""
-        step_tokens = self.tokens_in(self.target_batch_size or 0)
-        by_tokens = -(-self.max_tokens // step_tokens) if self.max_tokens and step_tokens else None
-        return min(filter(None, (self.max_steps, by_tokens)), default=None)
+        step_samples = self.target_batch_size or 0
+        ends = (self.max_tokens, self.tokens_in(step_samples)), (self.max_samples, step_samples), (self.max_steps, 1)
+        return min((-(-end // each_step) for end, each_step in ends if end and each_step), default=None)
 
-    def require_countable_tokens(self) -> None:
+    @property
+    def most_samples(self) -> int | None:
+        """About how many samples the run trains on, if that is known before its data is."""
+        by_tokens = self.max_tokens and self.tokens_per_sample and self.max_tokens // self.tokens_per_sample
+        by_steps = self.max_steps and self.target_batch_size and self.max_steps * self.target_batch_size
+        return None if self.num_train_epochs else min(filter(None, (by_tokens, by_steps)), default=None)
+
+    def with_epoch(self, samples: int | None) -> Self:
+        """With the length of a task's epoch, if it has one."""
+        return self if samples is None else self.model_copy(update={"samples_per_epoch": samples})
+
+    def require_countable_end(self) -> None:
         if self.max_tokens is not None and self.tokens_per_sample is None:
             raise ConfigError("max_tokens needs to know how many tokens a sample has; set tokens_per_sample")
+        if self.num_train_epochs is not None and self.samples_per_epoch is None:
+            raise ConfigError(
+                "num_train_epochs needs to know how many samples the data has; "
+                "set num_samples in a task of your own, or samples_per_epoch for a loop of your own"
+            )
 
     @field_validator("run_id")
     @classmethod

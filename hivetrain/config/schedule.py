@@ -9,7 +9,7 @@ from hivetrain.config.base import Settings
 
 class ScheduleSettings(Settings):
     schedule: Literal["cosine", "linear", "cosine_restarts", "step", "wsd", "constant"] = Field(
-        default="cosine", description="How the learning rate falls toward max_steps or max_tokens."
+        default="cosine", description="How the learning rate falls toward the run's end."
     )
     warmup_steps: int = Field(default=0, ge=0, description="Steps over which the learning rate rises.")
     warmup_tokens: int = Field(default=0, ge=0, description="Tokens over which it rises, in place of warmup_steps.")

@@ -52,6 +52,7 @@ def parse_arguments(command: type[A], argv: Sequence[str] | None = None, *, prog
         # Pretrained weights come with their own tokenizer.
         if not given["model"].value.lstrip().startswith("{"):
             base.pop("tokenizer", None)
+            base.pop("special_tokens", None)
     if "model_config_path" in given:
         base.pop("model", None)
     entries = base | given

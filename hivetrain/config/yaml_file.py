@@ -1,13 +1,14 @@
 """Reads a YAML config into values, each with the place where it was written."""
 
+import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import yaml
 
-from hivetrain.config.base import quote
+from hivetrain.config.base import quote, require_bounded
 from hivetrain.config.text_files import read_text
 from hivetrain.errors import ConfigError
 
@@ -41,27 +42,20 @@ def _construct_int(loader: _Loader, node: Any) -> int:
 
 _Loader.add_constructor("tag:yaml.org,2002:int", _construct_int)
 _Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
-_Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), None)
+_Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[-+]?(\d+(\.\d*)?|\.\d+)[eE][-+]?\d+$"), None)
 
 
 def read_config(path: Path) -> list[Entry]:
-    # Text copied from a web page is indented with no-break spaces.
-    text = read_text(path).replace("\xa0", " ")
-    text = re.sub(r"[ \t]+$", "", text, flags=re.MULTILINE)
-    text = re.sub(r"^([ \t]*[\w-]+:)[ \t]*\t", r"\1 ", text, flags=re.MULTILINE).replace("\t#", " #")
-    # Where tabs and spaces both indent, only their author knows what is under what.
-    if not re.search(r"^\t* +[^\s#]", text, flags=re.MULTILINE):
-        text = re.sub(r"^\t+", lambda tabs: "  " * len(tabs[0]), text, flags=re.MULTILINE)
+    # YAML allows no tabs, and text that is copied from a web page is indented with no-break spaces.
+    text = read_text(path).expandtabs().replace("\xa0", " ")
     try:
         entries = list(_entries(_Loader(text), path))
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        if "'\\t'" in str(error.problem):
-            raise ConfigError(f"{path}, line {line}: YAML allows no tab here; use spaces") from None
         advice = error.note or "mend the YAML on or before that line"
         raise ConfigError(f"{path}, line {line}: {error.problem}; {advice}") from None
     except (yaml.YAMLError, ValueError, RecursionError) as error:
-        raise ConfigError(f"{path} is not valid YAML: {str(error).splitlines()[0]}; mend or remove that") from None
+        raise ConfigError(f"{path} cannot be read: {str(error).splitlines()[0]}") from None
     for entry in entries:
         if entry.name == "version" and entry.value != str(CONFIG_VERSION):
             raise ConfigError(
@@ -71,10 +65,17 @@ def read_config(path: Path) -> list[Entry]:
     return [entry for entry in entries if entry.name != "version"]
 
 
+def _children(node: yaml.Node) -> Iterable[yaml.Node]:
+    if isinstance(node, yaml.MappingNode):
+        return itertools.chain.from_iterable(node.value)
+    return node.value if isinstance(node, yaml.SequenceNode) else ()
+
+
 def _entries(loader: _Loader, path: Path) -> Iterator[Entry]:
     root = loader.get_single_node()
     if not isinstance(root, yaml.MappingNode):
         raise ConfigError(f"{path} has no settings; write one `name: value` a line, as in configs/tiny.yaml")
+    require_bounded(root, _children)
     typed = loader.construct_mapping(root, deep=True)
     for key, node in root.value:
         # Scalars stay text, like flags, so that the setting's type decides what `1.10` or `no` is.

@@ -17,6 +17,8 @@ from hivetrain.swarm.commit_log import CommitLog
 
 logger = logging.getLogger(__name__)
 
+SKIPS_SAMPLES = "The samples of the undone steps are skipped in this epoch, since they may have done the harm"
+
 
 class Checkpointer:
     """Call it only between steps, and `realign` first."""

@@ -5,7 +5,7 @@ import threading
 import time
 from collections.abc import Callable
 
-from hivetrain.coordinator.checkpointer import Checkpointer
+from hivetrain.coordinator.checkpointer import SKIPS_SAMPLES, Checkpointer
 from hivetrain.coordinator.divergence import Divergences
 from hivetrain.coordinator.publisher import Publisher
 from hivetrain.coordinator.reporter import Reporter
@@ -147,6 +147,7 @@ class Keeper:
         self._scoring.realign()
         if participant.diverged or not participant.in_sync:
             return
+        self._scoring.score_the_start(manifest.dataset)
         # The stored updates do not lead to a state that was downloaded, so a restart needs a checkpoint of it.
         (checkpointer.try_to_save if downloaded else checkpointer.save_if_due)()
         if self._head.step == checkpointer.saved_step:
@@ -210,4 +211,6 @@ class Keeper:
     def _roll_back(self, step: int, cause: str) -> None:
         self._reporter.report_rollback(self._head.step, step, cause, self._context.succession.term.rollbacks + 1)
         self._participant.roll_back(lambda: self._checkpointer.restore(step))
+        if self._context.manifest.dataset is not None:
+            logger.info(SKIPS_SAMPLES)
         self._realign(downloaded=False)

@@ -12,7 +12,7 @@ from hivetrain.coordinator.folder import RunFolder
 from hivetrain.coordinator.join_line import join_command, join_line
 from hivetrain.coordinator.keeper import Keeper
 from hivetrain.coordinator.publisher import Publisher
-from hivetrain.coordinator.reporter import Reporter
+from hivetrain.coordinator.reporter import Reporter, report_data
 from hivetrain.coordinator.saved_model import TaskModel
 from hivetrain.coordinator.scoring import Scoring
 from hivetrain.coordinator.starting import Starting
@@ -90,6 +90,7 @@ def _take_part(
         if validates and isinstance(saved, TaskModel):
             hardware = Hardware(pick_device(arguments.eval_device, "--eval_device"))
             keeper.validator = stack.enter_context(closing(Validator(participant, saved.task, saved.model, hardware)))
+        report_data(context.manifest.dataset)
         keeper.start(downloaded)
         source = Source(
             peer.peer_id, context.log, participant.overview, lambda: context.leads, lambda: participant.finished
@@ -102,7 +103,7 @@ def _take_part(
 def print_join_line(participant: Participant, standby: bool) -> None:
     peer, step = participant.context.peer, participant.context.replica.step
     if participant.finished:
-        logger.info("This run has reached its end; raise --max_steps or --max_tokens to train on")
+        logger.info("This run has reached its end; raise --max_steps, --max_tokens or --num_train_epochs to train on")
         return
     if standby:
         logger.info("Standing by at step %d as %s", step, peer.peer_id)

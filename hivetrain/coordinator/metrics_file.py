@@ -39,7 +39,7 @@ class MetricsFile:
         return max(lines, default=None)
 
     def resume_at(self, step: int, trusted_step: int, from_log: Callable[[int], StepMetrics]) -> list[StepMetrics]:
-        """Leave exactly the lines of steps 1 to `step`, and return those that had to be added.
+        """Leave exactly the lines up to `step`, and return those that had to be added.
 
         Lines after `trusted_step` may come from a history that was rolled back, so they must agree with the log.
         """
@@ -54,10 +54,10 @@ class MetricsFile:
                 continue  # a log that was lost begins again at a checkpoint
             # The log knows neither the speed nor the scores.
             line = {key: value for key, value in lines.get(number, {}).items() if not key.startswith(_SCORE_PREFIX)}
-            if line != asdict(replace(logged, samples_per_second=line.get("samples_per_second"))):
+            if {"epoch": None, **line} != asdict(replace(logged, samples_per_second=line.get("samples_per_second"))):
                 lines[number] = asdict(logged)
                 added.append(logged)
-        self._resume_with([lines[number] for number in range(1, step + 1) if number in lines])
+        self._resume_with([lines[number] for number in range(step + 1) if number in lines])
         return added
 
     def keep_through(self, step: int) -> None:

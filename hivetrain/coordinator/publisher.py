@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any, Self
 
 from torch import nn
-from transformers import PreTrainedTokenizerBase
 
+from hivetrain.checkpoints.contents import Saveable
 from hivetrain.checkpoints.header import Checkpoint, Progress
 from hivetrain.checkpoints.hub import HubRepo
 from hivetrain.checkpoints.mirror import Mirror
@@ -66,9 +66,7 @@ class Publisher:
         if pushed and all(pushed) and self._has_pruned:
             self.store.prune()
 
-    def save(
-        self, model: nn.Module, tokenizer: PreTrainedTokenizerBase | None, state: dict[str, Any], progress: Progress
-    ) -> None:
+    def save(self, model: nn.Module, tokenizer: Saveable | None, state: dict[str, Any], progress: Progress) -> None:
         """Raises CheckpointError only if the checkpoint did not reach the run's folder."""
         checkpoint = self.store.save(model, tokenizer, state, progress)
         logger.info("Saved %s", checkpoint.folder)

@@ -11,12 +11,19 @@ from hivetrain.coordinator.metrics_file import MetricsFile
 from hivetrain.coordinator.step_metrics import StepMetrics
 from hivetrain.dashboard import Dashboard
 from hivetrain.loggers import Loggers, Source
+from hivetrain.protocol.dataset import Dataset
+from hivetrain.protocol.wire import printable
 
 logger = logging.getLogger(__name__)
 
 
 def describe_scores(scores: dict[str, float]) -> str:
     return ", ".join(f"{name.replace('_', ' ')} {score:.4f}" for name, score in scores.items())
+
+
+def report_data(dataset: Dataset | None) -> None:
+    if dataset is not None and (description := printable(dataset.describe())):
+        logger.info("The run's data: %s", description)
 
 
 class Reporter:
@@ -55,6 +62,13 @@ class Reporter:
             self._loggers.log({"step": step} | {f"eval_{name}": score for name, score in scores.items()})
         if self._dashboard and "loss" in scores:
             self._dashboard.add_held_out_loss(step, scores["loss"])
+
+    def report_start(self) -> None:
+        """The line of step 0, which waits for its scores."""
+        self._file.keep_through(-1)
+        self._file.append(start := StepMetrics(0, None, 0, 0, None, None, None), awaits_scores=True)
+        if self._dashboard:
+            self._dashboard.add_step(asdict(start))
 
     def report_rollback(self, step: int, target: int, cause: str, rollbacks: int) -> None:
         """Before it is carried out. `rollbacks` counts it."""

@@ -5,7 +5,7 @@ from contextlib import closing
 
 from hivetrain.checkpoints.store import CheckpointStore
 from hivetrain.config.organiser import RollbackArguments
-from hivetrain.coordinator.checkpointer import find_rollback_point, set_aside_after
+from hivetrain.coordinator.checkpointer import SKIPS_SAMPLES, find_rollback_point, set_aside_after
 from hivetrain.coordinator.folder import RunFolder
 from hivetrain.coordinator.office import open_office
 from hivetrain.errors import ConfigError
@@ -24,9 +24,12 @@ def run_rollback(arguments: RollbackArguments) -> None:
     with open_office(arguments) as office:
         office.run.manifest.require_rounds()
         if office.peer is None:
-            return _roll_folder_back(office.folder, arguments.step)
-        order_rollback(office.peer, office.founder, arguments.step)
-    logger.info("The run is back at step %d, and goes on from there", arguments.step)
+            _roll_folder_back(office.folder, arguments.step)
+        else:
+            order_rollback(office.peer, office.founder, arguments.step)
+            logger.info("The run is back at step %d, and goes on from there", arguments.step)
+        if office.run.manifest.dataset is not None:
+            logger.info(SKIPS_SAMPLES)
 
 
 def _roll_folder_back(folder: RunFolder, step: int) -> None:
@@ -38,6 +41,7 @@ def _roll_folder_back(folder: RunFolder, step: int) -> None:
         find_rollback_point(step, store, log)
         term = state.read_term()
         rollbacks = max(term.rollbacks, log.rollbacks_at(log.head.step)) + _UNSEEN_ROLLBACKS
+        state.skip_samples(log.outcome_at(log.head.step).data, term.rollbacks, rollbacks)
         set_aside_after(step, store)
         log.cut(step)
         state.write_term(Term(number=term.number, rollbacks=rollbacks))

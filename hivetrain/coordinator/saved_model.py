@@ -8,11 +8,11 @@ from typing import Any, Protocol
 import torch
 from safetensors.torch import load_file, save_file
 from torch import nn
-from transformers import PreTrainedTokenizerBase
 
-from hivetrain.checkpoints.contents import load_contents
+from hivetrain.checkpoints.contents import Saveable, load_contents
 from hivetrain.checkpoints.header import Checkpoint
 from hivetrain.checkpoints.weights import unshared
+from hivetrain.coordinator.phases import begin_phase_if_new, require_same_tokenizer
 from hivetrain.durable import sync, writing_to
 from hivetrain.errors import CheckpointError, MismatchError
 from hivetrain.protocol.commit import Head
@@ -30,16 +30,21 @@ class SavedModel:
     """A caller's own model. Nothing could draw its initial weights again, so they are kept in a file."""
 
     def __init__(
-        self, model: nn.Module, replica: Replica, tokenizer: PreTrainedTokenizerBase | None, evaluate: Evaluate | None
+        self, model: nn.Module, replica: Replica, tokenizer: Saveable | None, evaluate: Evaluate | None
     ) -> None:
         self.model, self.replica, self.tokenizer, self.evaluate = model, replica, tokenizer, evaluate
         self._untrained: dict[str, Any] = copy.deepcopy(replica.training_state())
         self._options = replica.schedule.options()
         self._initial_path: Path | None = None
+        # A coordinator sets it, so that a checkpoint of another run can be told from this run's own.
+        self.lineage: str | None = None
 
     def load(self, checkpoint: Checkpoint) -> None:
+        self._load_state(checkpoint, load_contents(checkpoint, self.model))
+
+    def _load_state(self, checkpoint: Checkpoint, state: dict[str, Any]) -> None:
         """The optimizer's options stay this run's, since the checkpoint may be of a run that had others."""
-        replica, state = self.replica, load_contents(checkpoint, self.model)
+        replica = self.replica
         try:
             if replica.schedule.scheduler is not None and replica.schedule.is_a_function:
                 state["scheduler"]["base_lrs"] = self._untrained["scheduler"]["base_lrs"]
@@ -98,11 +103,20 @@ class TaskModel(SavedModel):
         device: torch.device | None = None,
         offload: bool = False,
     ) -> None:
-        self.task = task
+        self.task, self._ends = task, ends
         model = nn.Module.to(task.build_model(initial_weights), device or "cpu")
         optimizer = task.build_optimizer(model)
         replica = Replica(optimizer, task.shared_part(model), task.build_scheduler(optimizer, ends), offload)
-        super().__init__(model, replica, task.tokenizer, task.evaluate)
+        super().__init__(model, replica, task.saved_files, task.evaluate)
+
+    def load(self, checkpoint: Checkpoint) -> None:
+        if self.lineage in (None, checkpoint.progress.lineage):
+            return super().load(checkpoint)
+        require_same_tokenizer(checkpoint, self.task)
+        state = load_contents(checkpoint, self.model)
+        saved_rate = state["optimizer"]["param_groups"][0]["lr"]
+        self._load_state(checkpoint, state)
+        begin_phase_if_new(self.replica, checkpoint, self.task, saved_rate, self._ends().tokens_per_sample)
 
     def has_usable_gradients(self) -> bool:
         """Tried on one sample, which costs about the memory that a step does."""

@@ -9,6 +9,7 @@ from hivetrain.coordinator.publisher import Publisher
 from hivetrain.coordinator.reporter import Reporter
 from hivetrain.coordinator.saved_model import SavedModel
 from hivetrain.devices import pick_device
+from hivetrain.protocol.dataset import Dataset
 
 logger = logging.getLogger(__name__)
 
@@ -33,6 +34,15 @@ class Scoring:
         """When the replica has moved other than by a step: `abandon`, bring the metrics there, and then call this."""
         losses = self._publisher.store.held_out_losses = {**self._reporter.held_out_losses()}
         self._started_step = max(losses, default=0)
+
+    def score_the_start(self, dataset: Dataset | None) -> None:
+        """If the organiser gave data to evaluate on, the untrained model's score is what the later ones are read by."""
+        is_wanted = dataset is not None and dataset.has_eval_data and self._replica.step == 0
+        if is_wanted and self._evaluator is not None and 0 not in self._publisher.store.held_out_losses:
+            self._reporter.report_start()
+            # Like a checkpoint's, so that no later step displaces it.
+            self._is_of_a_checkpoint = True
+            self._evaluator.start(0)
 
     def is_due(self) -> bool:
         return bool(self._interval) and self._replica.step // self._interval > self._started_step // self._interval

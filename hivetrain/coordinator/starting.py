@@ -57,6 +57,7 @@ class Starting:
 
     def found(self) -> Started:
         job, settings = self._subject.prepare(self._folder.files_dir), self._arguments.run_settings()
+        settings = settings.with_epoch(dataset.samples if (dataset := self._subject.dataset) else None)
         manifest = self._stored.manifest if self._stored else None
         steered, participant = self._as_last_ordered(settings), None
 
@@ -79,8 +80,17 @@ class Starting:
             peer.gate.follow(self._stored)
         files = self._subject.share(peer)
         participant = found_run(
-            peer, saved.replica, settings, job=job, files=files, folder=self._state, accounts=accounts, trains=False
+            peer,
+            saved.replica,
+            settings,
+            job=job,
+            files=files,
+            dataset=dataset,
+            folder=self._state,
+            accounts=accounts,
+            trains=False,
         )
+        saved.lineage = lineage_of(participant.context.manifest)
         return Started(participant, saved, participant.resyncs > 0)
 
     def _as_last_ordered(self, settings: RunSettings) -> RunSettings:
@@ -145,6 +155,7 @@ class Starting:
                 self._folder.path,
             )
         saved = self._subject.build(ends, initial_weights=founds and checkpoint is None)
+        saved.lineage = lineage_of(manifest) if manifest else "new"
         if checkpoint is not None:
             saved.load(checkpoint)
             logger.info("Loaded the checkpoint of step %d", saved.replica.step)

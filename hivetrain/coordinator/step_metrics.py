@@ -21,8 +21,9 @@ class StepMetrics:
     bytes_sent: int | None
     learning_rate: float | None
     samples_per_second: float | None
-    # In the whole run.
+    # In the whole run, without padding.
     tokens: int | None = None
+    epoch: float | None = None
     # Unix time, by the leader's clock.
     time: int | None = None
     # Where the time since the last step went.
@@ -39,6 +40,7 @@ class StepMetrics:
 
     @classmethod
     def of(cls, commit: Commit, manifest: Manifest, samples_per_second: float | None = None) -> Self:
+        progress = commit.outcome.progress(manifest.settings)
         times = commit.times._asdict() if commit.times else {}
         update_bytes = sum(part.size or 0 for part in commit.parts)
         # As in any all-reduce, each contributor sends a copy and each peer gets one, but for what it reduces itself.
@@ -51,7 +53,8 @@ class StepMetrics:
             bytes_sent=commit.bytes_sent,
             learning_rate=finite(commit.learning_rate),
             samples_per_second=samples_per_second,
-            tokens=manifest.settings.tokens_in(commit.total_samples),
+            tokens=progress.tokens if manifest.settings.tokens_per_sample else None,
+            epoch=manifest.settings.epoch_at(progress.samples) if commit.data or not manifest.dataset else None,
             time=commit.time or None,
             update_bytes=update_bytes,
             bytes_saved=copies * max(0, 4 * manifest.blueprint.trained_values - update_bytes),
@@ -62,6 +65,8 @@ class StepMetrics:
 
     def describe(self) -> str:
         parts = [f"step {self.step}"]
+        if self.epoch is not None:
+            parts.append(f"epoch {self.epoch:.2f}")
         if self.loss is not None:
             parts.append(f"loss {self.loss:.4f}")
         parts += [f"{self.samples} samples", f"{self.alive_peers} {'peer' if self.alive_peers == 1 else 'peers'}"]

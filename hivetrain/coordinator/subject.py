@@ -13,6 +13,7 @@ from hivetrain.coordinator.saved_model import SavedModel, TaskModel
 from hivetrain.data.shards import SHARD_SUFFIX
 from hivetrain.errors import MismatchError
 from hivetrain.protocol.commit import Head
+from hivetrain.protocol.dataset import Dataset
 from hivetrain.protocol.manifest import FileRef
 from hivetrain.swarm.peer import Peer
 from hivetrain.tasks import LoadedTask, load_task, prepare_job
@@ -25,6 +26,8 @@ logger = logging.getLogger(__name__)
 
 class Subject(ABC):
     """A founder calls `prepare` before `build`, and a standby calls `fetch`."""
+
+    dataset: Dataset | None = None
 
     def prepare(self, folder: Path) -> dict[str, Any]:
         """The run's job."""
@@ -59,15 +62,17 @@ class TaskSubject(Subject):
     _task: LoadedTask
 
     def __init__(self, arguments: CoordinatorArguments) -> None:
-        self._settings = arguments.job_settings()
+        self._arguments, self._settings = arguments, arguments.job_settings()
 
     def prepare(self, folder: Path) -> dict[str, Any]:
-        job, self._files = prepare_job(self._settings, folder)
+        job, self._files = prepare_job(self._settings, folder, self._arguments.run_settings().most_samples)
         self._task = load_task(job, self._files, self._settings.task)
+        self.dataset = self._task.dataset
         return job
 
     def share(self, peer: Peer) -> dict[str, FileRef]:
-        peer.files.share_folder(self._files.shard_folder, SHARD_SUFFIX)
+        for folder in self._files.shard_folders:
+            peer.files.share_folder(folder, SHARD_SUFFIX)
         return {label: peer.files.share(path) for label, path in self._files.paths.items()}
 
     def fetch(self, peer: Peer, folder: Path, stack: ExitStack) -> None:

@@ -19,7 +19,7 @@ SortKey = Literal["samples", "name", "verified_share", "samples_per_second", "la
 _OF_THE_OVERVIEW = (
     "run_id", "strategy", "compression", "parameters", "leader", "step", "last_step", "seconds_left", "round_samples",
     "target_batch_size", "window_seconds", "window_left", "min_peers", "trainers", "total_samples", "total_tokens",
-    "loss", "learning_rate", "samples_per_second", "seconds_per_step",
+    "loss", "learning_rate", "samples_per_second", "seconds_per_step", "data", "epoch",
 )  # fmt: skip
 _STATES_IN_ORDER = ("training", "slow", "idle", "joining", "serving", "left", "banned")
 

@@ -19,11 +19,11 @@ _FETCHES_AT_ONCE = 4
 class Cache:
     """The least recently used file goes first. The two newest stay whatever their size, since they may be in use."""
 
-    def __init__(self, folder: Path, budget: float, suffixes: tuple[str, ...]) -> None:
+    def __init__(self, folder: Path, budget: float, suffix: str) -> None:
         self.folder = folder
         self.closed = threading.Event()
         self._budget = budget
-        found = {path: path.stat() for suffix in suffixes for path in folder.glob(f"*{suffix}")}
+        found = {path: path.stat() for path in folder.glob(f"*{suffix}")}
         oldest_first = sorted(found, key=lambda path: found[path].st_mtime_ns)
         self._sizes = OrderedDict((path, found[path].st_size) for path in oldest_first)
         self._total = sum(self._sizes.values())

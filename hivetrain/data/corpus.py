@@ -1,89 +1,72 @@
-"""Cuts samples from a corpus's pages, so that anyone can rebuild any peer's batch."""
+"""A run's text as samples, which anyone can rebuild from their indices."""
 
 import functools
 from collections.abc import Callable, Iterator
-from pathlib import Path
-from typing import Literal
 
 import numpy as np
+from blake3 import blake3
 
+from hivetrain.data.cutting import Samples
 from hivetrain.data.files import RunFiles
-from hivetrain.data.order import LANES, Order, Place, Shuffle, draw
-from hivetrain.data.sharding import HELD_OUT_PERCENT
-from hivetrain.data.shards import Index, Page, shard_bytes
-from hivetrain.data.tokenizers import TokenizerSpec
-from hivetrain.data.tokens import Encoder
+from hivetrain.data.order import SHARDS_A_BLOCK, Order
+from hivetrain.data.shards import DATA_VERSION, Index, Shard
 from hivetrain.errors import ConfigError
 
-# Tokens in a row; the longest stretch of those that is in one document; or the start of a document.
-Cut = Literal["window", "passage", "document"]
+Cut = Callable[[Shard], Samples]
 
-_MOST_DOCUMENT_LENGTHS = 100
+_MOST_TOKENS_LOST_A_SAMPLE = 100
+
+
+def count_samples(index: Index, files: RunFiles, cut: Cut, recipe: str, length: int) -> Index:
+    """The organiser's side. `recipe` holds all else that decides which sample an index stands for."""
+    counts, tokens, cut_samples, cut_tokens = [], 0, 0, 0
+    name = blake3(recipe.encode())
+    for ref in index.shards:
+        samples = cut(shard := Shard(files.shard(ref)))
+        counts.append(samples.count)
+        tokens += shard.size - samples.cut_tokens
+        cut_samples, cut_tokens = cut_samples + samples.cut_samples, cut_tokens + samples.cut_tokens
+        name.update(ref.hash.encode())
+    if not (total := sum(counts)):
+        raise ConfigError(f"the text has only {tokens} tokens to train on; give --data a longer one")
+    if cut_tokens > _MOST_TOKENS_LOST_A_SAMPLE * length * total:
+        raise ConfigError(
+            f"with packing off, a sample is the start of a document, and these have {cut_tokens // total + length:,} "
+            "tokens each; pass --split_text paragraphs or lines, or turn packing on"
+        )
+    counted = {"samples": total, "tokens": tokens, "cut_samples": cut_samples, "cut_tokens": cut_tokens}
+    dataset = index.dataset.model_copy(update={"id": name.hexdigest(length=8), **counted})
+    return index.model_copy(update={"version": DATA_VERSION, "samples": counts, "dataset": dataset})
 
 
 class Corpus:
-    """A sample has at most `length` tokens. It may have fewer, or none."""
+    def __init__(self, index: Index, files: RunFiles, cut: Cut, seed: int) -> None:
+        if len(index.samples) != len(index.shards) or not any(index.samples):
+            raise ConfigError("the run's index does not count its samples; its organiser must start it again")
+        self._index, self._files, self._cut, self._order = index, files, cut, Order(index.samples, seed)
+        self._samples_of = functools.lru_cache(2 * SHARDS_A_BLOCK)(self._open)
+        self._fetched: set[int] = set()
 
-    def __init__(
-        self, index: Index, files: RunFiles, tokenizer: TokenizerSpec, seed: int, length: int, cut: Cut
-    ) -> None:
-        if index.held_out_tokens < 2 or (cut == "window" and index.training_tokens < length):
-            raise ConfigError(
-                f"the text has only {index.training_tokens + index.held_out_tokens} tokens, too few for samples of "
-                f"{length} with {HELD_OUT_PERCENT}% held out; give --data a longer text, or lower --sequence_length"
-            )
-        if cut == "document" and index.document_tokens > _MOST_DOCUMENT_LENGTHS * length:
-            raise ConfigError(
-                f"with packing off, a sample is the start of a document, and these have {index.document_tokens:,.0f} "
-                "tokens each; pass --split_text paragraphs or lines, or turn packing on"
-            )
-        self._index, self._files, self._seed, self._length, self._cut = index, files, seed, length, cut
-        sample_tokens = index.document_tokens if cut == "document" else length
-        sizes = (max(1, int(tokens / sample_tokens)) for tokens in (index.page_tokens, index.last_page_tokens))
-        self._order = Order(index.pages, *sizes)
-        self._encoder: Callable[[], Encoder] = functools.cache(lambda: Encoder(tokenizer))
-        self._page = functools.lru_cache(2 * LANES)(lambda number: Page(self._fetch(number)))
+    def _open(self, shard: int) -> Samples:
+        samples = self._cut(Shard(self._files.shard(self._index.shards[shard])))
+        if samples.count != self._index.samples[shard]:
+            raise ConfigError("a shard does not have the samples that the run's index says; tell its organiser")
+        return samples
 
-    def sample(self, peer_id: str, index: int) -> np.ndarray:
-        key = f"{self._seed}/{peer_id}"
-        if self._index.pages == 1 and self._cut != "document":
-            # So small a text is seen many times over, and then it is best that a sample can begin anywhere.
-            page = self._page(0)
-            return self._from(page, draw(f"{key}/{index}") % max(1, page.size - self._length + 1))
-        place = self._order.place(key, index)
-        if place.turn == place.turns // 2:
-            following = self._order.place(key, index + LANES * (place.turns - place.turn)).page
-            self._files.cache.in_background(lambda: self._fetch(following))
-        return self._at(self._page(place.page), place)
+    def sample(self, index: int) -> np.ndarray:
+        shard, number = self._order.place(index)
+        return self._samples_of(shard)[number]
 
-    def _at(self, page: Page, place: Place) -> np.ndarray:
-        if self._cut == "document":
-            return page.document(Shuffle(len(page.starts), place.visit)[place.turn], self._length)
-        windows, spare = divmod(max(page.size, self._length), self._length)
-        return self._from(
-            page, draw(place.visit) % (spare + 1) + Shuffle(windows, place.visit)[place.turn] * self._length
-        )
+    def fetch_ahead(self, start: int, stop: int) -> None:
+        """Fetch in the background the shards that a peer needs next, if it is to work through these samples."""
+        soon = min(stop - 1, start + self._order.samples // len(self._index.shards))
+        shards = set(self._order.shards_for(soon))
+        for shard in shards - self._fetched:
+            self._files.cache.in_background(functools.partial(self._files.shard, self._index.shards[shard]))
+        self._fetched = shards
 
-    def _from(self, page: Page, start: int) -> np.ndarray:
-        return (page.read if self._cut == "window" else page.longest_passage)(start, start + self._length)
-
-    def held_out(self, limit: int | None, overlap: int = 0) -> Iterator[np.ndarray]:
-        """Samples that `sample` never reaches; at most `limit`, evenly spread. Neighbours share `overlap` tokens."""
-        page = Page(self._files.shard(self._index.held_out))
-        if self._cut == "document":
-            places = range(len(page.starts))
-        else:
-            length = min(self._length, page.size)
-            places = range(0, page.size - length + 1, length - overlap)
-        for place in places[:: -(-len(places) // limit) if limit else 1]:
-            yield page.document(place, self._length) if self._cut == "document" else self._from(page, place)
-
-    def _fetch(self, number: int) -> Path:
-        if (hub := self._index.hub) is None:
-            return self._files.shard(self._index.shards[number])
-        from hivetrain.data.hub import read_page
-
-        def make() -> bytes:
-            return shard_bytes(read_page(hub, number, self._encoder(), self._files.use_hub_login))
-
-        return self._files.page(number, make)
+    def held_out(self, limit: int | None) -> Iterator[np.ndarray]:
+        """Samples that `sample` never reaches; at most `limit`, evenly spread."""
+        samples = self._cut(Shard(self._files.shard(self._index.held_out)))
+        count = min(limit or samples.count, samples.count)
+        return (samples[number * samples.count // count] for number in range(count))

@@ -1,30 +1,31 @@
 """Turns a file of any of the formats into a stream of documents, in bounded memory."""
 
+import io
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import PurePath
-from typing import BinaryIO, NamedTuple
+from typing import NamedTuple, TextIO
 
-from hivetrain.config.text_files import text_blocks, unix_lines
+from hivetrain.config.data import DataSettings
+from hivetrain.config.text_files import open_text
 from hivetrain.data import records, tables
-from hivetrain.data.unpacking import COMPRESSED_SUFFIXES, first_bytes, unpacked
+from hivetrain.data.unpacking import COMPRESSED_SUFFIXES, unpacked
 
-# Text, or None where a document ends.
-Pieces = Iterator[str | None]
-
-# Part of the data's format: where a text is cut can change its tokens.
-_PIECE_LENGTH = 1 << 16
 _FORMATS = {
     **dict.fromkeys((".txt", ".text", ".md", ".rst", ".raw"), "text"),
-    **dict.fromkeys((".jsonl", ".ndjson", ".json"), "jsonl"),
-    **dict.fromkeys((".csv", ".tsv"), "csv"),
+    **dict.fromkeys((".jsonl", ".ndjson", ".json"), "json"),
+    **dict.fromkeys((".csv", ".tsv"), "table"),
     ".parquet": "parquet",
 }
 
 
-class Reading(NamedTuple):
-    text_column: str = "text"
-    split_text: str = "files"
+class Chunk(NamedTuple):
+    """A document, or the next part of a long one."""
+
+    text: str
+    is_last: bool = True
+    # False in a whole file of plain text, which may be of any length and may be cut anywhere.
+    is_record: bool = True
 
 
 def format_of(name: str) -> str | None:
@@ -32,54 +33,39 @@ def format_of(name: str) -> str | None:
     return _FORMATS.get((path.with_suffix("") if path.suffix in COMPRESSED_SUFFIXES else path).suffix)
 
 
-def read_documents(file: BinaryIO, name: str, reading: Reading, row_group: int | None = None) -> Pieces:
-    """`row_group` picks one of a Parquet file's, counting round and round."""
-    kind = format_of(name)
-    if kind == "parquet" or (kind is None and first_bytes(file).startswith(b"PAR1")):
-        yield from _of_records(records.from_parquet(file, name, reading.text_column, row_group))
-        return
+def read_documents(file: io.BufferedReader, name: str, settings: DataSettings) -> Iterator[Chunk]:
+    column = settings.text_column
     with unpacked(file, name) as stream:
-        blocks = text_blocks(stream, name)
-        if kind in ("jsonl", "csv"):
-            read = records.from_json_lines if kind == "jsonl" else tables.from_csv
-            yield from _of_records(read(blocks, name, reading.text_column))
-        else:
-            yield from _of_text(_cut(blocks), reading.split_text)
+        kind = format_of(name) or _format_by_content(stream.peek(), column)
+        if kind == "parquet":
+            yield from _of_records(records.from_parquet(stream, name, column))
+            return
+        # A table's cells keep their own line ends.
+        with open_text(stream, name, settings.encoding, newline="" if kind == "table" else None) as text:
+            if kind == "text":
+                yield from _of_text(text, name, settings.split_text)
+            else:
+                yield from _of_records((records.from_json if kind == "json" else tables.from_table)(text, name, column))
 
 
-def _of_records(texts: Iterable[str]) -> Pieces:
-    for text in texts:
-        if text.strip():
-            yield from _cut([unix_lines(text)])
-            yield None
+def _format_by_content(start: bytes, column: str) -> str:
+    """For a name such as `dump.zst`."""
+    if start.startswith(b"PAR1"):
+        return "parquet"
+    if re.match(rb'(\xef\xbb\xbf)?\s*(\[\s*)?\{\s*"', start):
+        return "json"
+    return "text" if column == DataSettings.model_fields["text_column"].default else "table"
 
 
-def _of_text(pieces: Iterable[str], split: str) -> Pieces:
-    at_line_start = True
-    for piece in pieces:
-        if split == "files":
-            yield piece
-            continue
-        if split == "paragraphs" and at_line_start and re.match(r"[ \t]*\n", piece):
-            yield None
-        *whole, rest = piece.split("\n") if split == "lines" else re.split(r"(?<=\n)(?:[ \t]*\n)+", piece)
-        for text in whole:
-            yield from (text if text.strip() else None, None)
-        if rest.strip():
-            yield rest
-        at_line_start = piece.endswith("\n")
-    yield None
+def _of_records(texts: Iterable[str]) -> Iterator[Chunk]:
+    return (Chunk(text) for text in texts if text and not text.isspace())
 
 
-def _cut(blocks: Iterable[str]) -> Iterator[str]:
-    """After a line break where there is one, and at the same places however the blocks fall."""
-    text = ""
-    for block in blocks:
-        text, start = text + block, 0
-        while (limit := start + _PIECE_LENGTH) < len(text):
-            stop = text.rfind("\n", start, limit) + 1 or limit
-            yield text[start:stop]
-            start = stop
-        text = text[start:]
-    if text:
-        yield text
+def _of_text(text: TextIO, name: str, split: str) -> Iterator[Chunk]:
+    if split == "lines":
+        yield from _of_records(line.removesuffix("\n") for line in records.lines_of(text, name))
+    elif split == "paragraphs":
+        yield from (Chunk("") if line.isspace() else Chunk(line, False) for line in records.lines_of(text, name))
+    else:
+        yield from (Chunk(block, False, is_record=False) for block in iter(lambda: text.read(1 << 20), ""))
+    yield Chunk("", is_record=split != "files")

@@ -1,33 +1,27 @@
-"""Data sets on the Hugging Face Hub, at one commit, read a page at a time."""
+"""Data sets on the Hugging Face Hub, at one commit. `datasets` says which files make up each split."""
 
 import functools
-import os
+import io
+import re
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
-from huggingface_hub import HfApi, HfFileSystem
+from huggingface_hub import HfApi, RepoFile, hf_hub_download
 from huggingface_hub.errors import HfHubHTTPError
 
-from hivetrain import extras
 from hivetrain.config.base import quote
 from hivetrain.config.data import DataSettings, hub_name
-from hivetrain.data.documents import Reading, format_of, read_documents
-from hivetrain.data.patience import PatientFile
-from hivetrain.data.records import open_parquet
-from hivetrain.data.sharding import HELD_OUT_PERCENT, most_held_out, reading_of
-from hivetrain.data.shards import HubPages, Index, write_shard
+from hivetrain.data.documents import format_of
+from hivetrain.data.order import draw
 from hivetrain.data.sources import Source
-from hivetrain.data.tokenizers import TokenizerSpec
-from hivetrain.data.tokens import Encoder, Tokens
-from hivetrain.durable import writing_to
 from hivetrain.errors import ConfigError, HivetrainError, NetworkError
 
-HELD_OUT_SPLITS = ("validation", "valid", "dev", "test")
-_FILES_MEASURED = 8
-_LARGEST_WHOLE_FILE = 64_000_000
-_STREAM_BLOCK_BYTES = 1 << 22
+# The Hub's own Parquet copy of a data set. It has no card, and its paths are CONFIG/SPLIT/0000.parquet.
+_CONVERSION = "refs/convert/parquet"
+_CONVERTED_FILE = re.compile(r"(?P<config>.+)/(?P<partial>partial[-/])?(?P<split>[^/]+?)(-part\d+)?/[^/]+\.parquet")
 
 
 @contextmanager
@@ -44,113 +38,77 @@ def asking_the_hub(repository: str, advice: str) -> Iterator[None]:
         raise (ConfigError(f"{cause}; {advice}") if lasts else NetworkError(f"{cause}; try again")) from error
 
 
-def _open(repository: str, revision: str, path: str, use_login: bool) -> BinaryIO:
-    # Parquet asks for just the bytes that it needs, and reading ahead would fetch its other columns.
-    options = {"cache_type": "none"} if format_of(path) == "parquet" else {"block_size": _STREAM_BLOCK_BYTES}
-    hub = HfFileSystem(token=None if use_login else False)
-    return hub.open(f"datasets/{repository}@{revision}/{path}", "rb", **options)
-
-
-def read_page(pages: HubPages, number: int, encoder: Encoder, use_login: bool) -> Tokens:
-    path, group = pages.files[number // pages.pages_a_file], number % pages.pages_a_file
-    advice = "if it is gated or private, log in with `hf auth login` and pass --use_hub_login"
-    with asking_the_hub(pages.repository, advice), _open(pages.repository, pages.revision, path, use_login) as file:
-        reading = Reading(pages.text_column, pages.split_text)
-        tokens = Tokens.join(encoder.encode(read_documents(file, path, reading, group)))
-    is_the_first = number < pages.pages_a_file and group % pages.first_file_pages == 0
-    return tokens.between(pages.held_out_tokens, len(tokens.ids)) if is_the_first else tokens
-
-
 class HubDataset:
-    """The organiser's side. `datasets` says which files make up each split."""
-
-    def __init__(self, settings: DataSettings) -> None:
-        extras.require("datasets", "a data set on the Hub")
-        import datasets
-
-        named = hub_name(settings.data or "")
+    def __init__(self, data: str, settings: DataSettings) -> None:
+        named = hub_name(data)
         assert named is not None
-        self._settings, self.name = settings, named.name
+        self.name, self._config, self._asked = (
+            named.name,
+            settings.data_config,
+            named.revision or settings.data_revision,
+        )
         with self.asking():
-            self.revision = str(HfApi().dataset_info(self.name, revision=named.revision or settings.data_revision).sha)
-            self.builder: Any = datasets.load_dataset_builder(self.name, settings.data_config, revision=self.revision)
-        self._splits = {str(split): urls for split, urls in self.builder.config.data_files.items()}
-        if settings.data_split not in self._splits:
-            raise ConfigError(
-                f"{self.name} has no split {quote(settings.data_split)}; "
-                f"set --data_split to one of {quote([*self._splits])}"
-            )
-        others = (split for split in HELD_OUT_SPLITS if split != settings.data_split)
-        self.held_out_split = next((split for split in others if split in self._splits), None)
+            self._commit = str(HfApi().dataset_info(self.name, revision=self._asked).sha)
 
     def asking(self) -> Any:
         return asking_the_hub(self.name, "check the name, --data_revision, --data_config and your access")
 
-    def _files(self, split: str) -> list[str]:
-        files = [url.partition(f"@{self.revision}/")[2] for url in self._splits[split]]
-        if odd := [url for url, path in zip(self._splits[split], files, strict=True) if format_of(path) is None]:
-            raise ConfigError(
-                f"{quote(odd[0])} is not text, JSON Lines, CSV or Parquet; try --data_revision refs/convert/parquet"
-            )
-        return files
+    def builder(self) -> Any:
+        import datasets
 
-    def _open(self, path: str) -> BinaryIO:
-        return _open(self.name, self.revision, path, use_login=True)
+        return datasets.load_dataset_builder(self.name, self._config, revision=self._commit)
 
-    def sources(self) -> list[Source]:
-        """The whole training split."""
+    def sources(self, download_folder: Path) -> dict[str, list[Source]]:
+        """By split. They are shuffled, since a run may read only the first few."""
         with self.asking():
-            sizes = HfFileSystem().sizes([str(url) for url in self._splits[self._settings.data_split]])
-        files = zip(self._files(self._settings.data_split), sizes, strict=True)
-        return [Source(path, size, functools.partial(self._open_patiently, path)) for path, size in files]
+            tree = HfApi().list_repo_tree(self.name, repo_type="dataset", revision=self._commit, recursive=True)
+            sizes = {entry.path: entry.size for entry in tree if isinstance(entry, RepoFile)}
+            is_converted = self._asked == _CONVERSION or all(map(_is_of_a_conversion, sizes))
+            splits = self._converted_files(sizes) if is_converted else self._listed_files()
+        origin = f"{self.name}@{self._commit}"
+        return {
+            split: [
+                Source(path, sizes[path], functools.partial(self._open, path, download_folder), origin)
+                for path in sorted(paths, key=draw)
+            ]
+            for split, paths in splits.items()
+        }
 
-    def _open_patiently(self, path: str) -> Any:
-        return PatientFile(functools.partial(self._open, path), self.asking)
+    def _listed_files(self) -> dict[str, list[str]]:
+        urls = self.builder().config.data_files
+        splits = {str(split): [url.partition(f"@{self._commit}/")[2] for url in urls[split]] for split in urls}
+        if odd := [path for paths in splits.values() for path in paths if format_of(path) is None]:
+            raise ConfigError(f"{quote(odd[0])} is not text, JSON, CSV or Parquet; try --data_revision {_CONVERSION}")
+        return splits
 
-    def index(self, tokenizer: TokenizerSpec, folder: Path) -> Index:
-        """Reads the first page, to learn how large one is, and the tokens that are held out."""
-        settings, encoder, files = self._settings, Encoder(tokenizer), self._files(self._settings.data_split)
-        with self.asking():
-            measured = files[:: -(-len(files) // _FILES_MEASURED)]
-            counts = [max(1, self._count_pages(path)) for path in measured]
-        pages_a_file = max(counts)
-        place = {"repository": self.name, "revision": self.revision, "pages_a_file": pages_a_file}
-        pages = HubPages.model_validate({**place, "files": files, **reading_of(settings)._asdict()})
-        first = read_page(pages, 0, encoder, use_login=True)
-        if not (size := len(first.ids)):
-            raise ConfigError(f"{quote(files[0])} in {self.name} begins with no text; check --text_column")
-        if self.held_out_split is not None:
-            held_out = self._read_start(self._files(self.held_out_split)[0], encoder)
-        else:
-            share = size * len(files) * pages_a_file * HELD_OUT_PERCENT // 100
-            held_out = first.between(0, min(share, size // 2, most_held_out(settings)))
-            pages = pages.model_copy(update={"held_out_tokens": len(held_out.ids), "first_file_pages": counts[0]})
-        with writing_to(folder):
-            return Index(
-                page_tokens=size,
-                last_page_tokens=size,
-                document_tokens=max(1.0, size / len(first.starts)),
-                held_out=write_shard(held_out, folder),
-                held_out_tokens=len(held_out.ids),
-                hub=pages,
-            )
-
-    def _count_pages(self, path: str) -> int:
-        with self._open(path) as file:
-            if format_of(path) == "parquet":
-                return int(open_parquet(file, path).num_row_groups)
-            if (size := file.seek(0, os.SEEK_END)) > _LARGEST_WHOLE_FILE:
+    def _converted_files(self, paths: dict[str, int]) -> dict[str, list[str]]:
+        found = list(filter(None, map(_CONVERTED_FILE.fullmatch, paths)))
+        configs = sorted({each["config"].removesuffix("/partial") for each in found})
+        config = self._config or (configs[0] if len(configs) == 1 else "default")
+        if config not in configs:
+            raise ConfigError(f"{self.name} has the configurations {quote(configs)}; name one as --data_config")
+        splits: dict[str, list[str]] = {}
+        for each in found:
+            if each["config"] == f"{config}/partial" or (each["config"] == config and each["partial"]):
                 raise ConfigError(
-                    f"every trainer would have to hold all {size / 1e6:.0f} MB of {quote(path)} in {self.name}; "
-                    "pass --data_revision refs/convert/parquet, or use `hivetrain prepare`"
+                    f"the Hub has converted only the start of {self.name} to Parquet; leave --data_revision out"
                 )
-        return 1
+            if each["config"] == config:
+                splits.setdefault(each["split"], []).append(each[0])
+        return splits
 
-    def _read_start(self, path: str, encoder: Encoder) -> Tokens:
-        parts, wanted = [], most_held_out(self._settings)
-        with self.asking(), self._open(path) as file:
-            for part in encoder.encode(read_documents(file, path, reading_of(self._settings))):
-                parts.append(part)
-                if sum(len(each.ids) for each in parts) >= wanted:
-                    break
-        return Tokens.join(parts).between(0, wanted)
+    @contextmanager
+    def _open(self, path: str, folder: Path) -> Iterator[io.BufferedReader]:
+        """One file is on the disk at a time. A download that fails stays there, and goes on at the next start."""
+        with self.asking():
+            local = hf_hub_download(self.name, path, repo_type="dataset", revision=self._commit, local_dir=folder)
+        try:
+            with open(local, "rb") as file:
+                yield file
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+def _is_of_a_conversion(path: str) -> bool:
+    """For a run that names the conversion by its commit."""
+    return path == ".gitattributes" or bool(re.fullmatch(r"[^/]+/.+/\d{4}\.parquet", path))

@@ -3,7 +3,7 @@
 import glob
 import re
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,14 +16,15 @@ from hivetrain import extras
 from hivetrain.config.base import quote
 from hivetrain.config.data import DataSettings, hub_name
 from hivetrain.config.text_files import unreadable
-from hivetrain.data.order import draw
+from hivetrain.data.order import Order
 from hivetrain.data.sharding import HELD_OUT_PERCENT
-from hivetrain.data.shards import DATA_VERSION
+from hivetrain.data.sources import choose_split, held_out_split
 from hivetrain.data.unpacking import unpacked
 from hivetrain.errors import ConfigError
 
 _IDX_NAME = re.compile(r"(?P<split>train|t10k|test)[-_](?P<kind>images|labels)[-_.]idx[13][-_.]ubyte(\.\w+)?$", re.I)
 _MOST_BYTES = 1 << 31
+_IMAGES_VERSION = "1"
 
 
 class Labelled(NamedTuple):
@@ -40,7 +41,10 @@ class ImageFile(NamedTuple):
 def pack_images(settings: DataSettings) -> ImageFile:
     if settings.data is None:
         raise ConfigError("image_classification has no data; pass --data ylecun/mnist, or a folder of IDX files")
-    training, test = _from_the_hub(settings) if hub_name(settings.data) else _from_idx(settings.data)
+    training, test = _read(settings.data, settings)
+    if settings.eval_data:
+        given, its_test = _read(settings.eval_data, DataSettings())
+        test = its_test or given
     if test is None:
         # Every twentieth, since such files are often sorted by class.
         held = np.arange(len(training.labels)) % (100 // HELD_OUT_PERCENT) == 0
@@ -49,12 +53,17 @@ def pack_images(settings: DataSettings) -> ImageFile:
         raise ConfigError(f"{quote(settings.data)} needs training and test images of one size; check --data")
     tensors = {"images": training.images, "labels": training.labels}
     tensors |= {"test_images": test.images, "test_labels": test.labels}
-    content = safetensors.numpy.save(tensors, {"hivetrain_data": str(DATA_VERSION)})
+    content = safetensors.numpy.save(tensors, {"hivetrain_data": _IMAGES_VERSION})
     return ImageFile(content, list(test.images.shape[1:]), 1 + int(max(training.labels.max(), test.labels.max())))
 
 
-def _from_idx(data: str) -> tuple[Labelled, Labelled | None]:
-    paths = sorted(Path(data).iterdir()) if Path(data).is_dir() else sorted(map(Path, glob.glob(data)))
+def _read(data: list[str], settings: DataSettings) -> tuple[Labelled, Labelled | None]:
+    return _from_the_hub(data[0], settings) if len(data) == 1 and hub_name(data[0]) else _from_idx(data)
+
+
+def _from_idx(data: list[str]) -> tuple[Labelled, Labelled | None]:
+    groups = (Path(each).iterdir() if Path(each).is_dir() else map(Path, glob.glob(each)) for each in data)
+    paths = sorted(path for group in groups for path in group)
     found: dict[tuple[bool, str], Path] = {}
     for path in paths:
         if path.is_file() and (name := _IDX_NAME.search(path.name)):
@@ -94,16 +103,17 @@ def read_idx(path: Path) -> np.ndarray:
         raise ConfigError(f"{quote(path)} is not a whole IDX file of bytes; fetch it again") from None
 
 
-def _from_the_hub(settings: DataSettings) -> tuple[Labelled, Labelled | None]:
+def _from_the_hub(data: str, settings: DataSettings) -> tuple[Labelled, Labelled | None]:
     from hivetrain.data.hub import HubDataset
 
     extras.require("PIL", "an image data set on the Hub")
-    dataset = HubDataset(settings)
+    dataset = HubDataset(data, settings)
     with dataset.asking():
-        splits = dataset.builder.as_streaming_dataset()
-        held_out = "test" if "test" in splits and settings.data_split != "test" else dataset.held_out_split
+        splits = dataset.builder().as_streaming_dataset()
+        training = choose_split(splits, settings.data_split)
+        held_out = "test" if "test" in splits and training != "test" else held_out_split(splits, training)
         test = _decode(splits[held_out], dataset.name) if held_out else None
-        return _decode(splits[settings.data_split], dataset.name), test
+        return _decode(splits[training], dataset.name), test
 
 
 def _decode(split: Any, name: str) -> Labelled:
@@ -138,14 +148,14 @@ class Images:
         except (OSError, SafetensorError, KeyError, ValueError, TypeError) as error:
             raise ConfigError(f"the run's images cannot be read ({quote(str(error))}); tell its organiser") from None
 
-    def batch(
-        self, peer_id: str, position: int, size: int, among: int | None = None
-    ) -> tuple[torch.Tensor, torch.Tensor]:
+    @property
+    def count(self) -> int:
+        return len(self._training.labels)
+
+    def batch(self, indices: Iterable[int], among: int | None = None) -> tuple[torch.Tensor, torch.Tensor]:
         """`among` keeps to that many images, evenly spaced since files are often sorted by class."""
-        total = len(self._training.labels)
-        count = min(among or total, total)
-        draws = (draw(f"{self._seed}/{peer_id}/{index}") for index in range(position, position + size))
-        return _rows(self._training, [each % count * total // count for each in draws])
+        order = Order([count := min(among or self.count, self.count)], self._seed)
+        return _rows(self._training, [order.place(index)[1] * self.count // count for index in indices])
 
     def held_out(self, limit: int | None, size: int) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
         count = len(self._test.labels)

@@ -1,11 +1,13 @@
-"""Which sample a peer takes next. It is all hashes and whole numbers, so every release and machine agrees."""
+"""Which sample an index stands for. It is all hashes and whole numbers, so every release and machine agrees."""
 
+import functools
 import hashlib
-import math
-from typing import NamedTuple
+import itertools
+from bisect import bisect_right
+from collections.abc import Sequence
 
-# A peer reads this many pages side by side, so that a batch is not all of one topic.
-LANES = 4
+# The samples of this many shards are shuffled together, so that a batch is not all of one topic.
+SHARDS_A_BLOCK = 4
 
 
 def draw(key: str) -> int:
@@ -13,48 +15,51 @@ def draw(key: str) -> int:
     return int.from_bytes(hashlib.blake2b(key.encode(), digest_size=8).digest(), "little")
 
 
-class Shuffle:
-    """An order of `count` things that takes no memory: each is a fixed stride on from the last."""
-
-    def __init__(self, count: int, key: str) -> None:
-        self._count, self._first, self._stride = count, draw(f"{key}/first") % count, draw(f"{key}/stride") % count
-        while math.gcd(self._stride, count) != 1:
-            self._stride += 1
-
-    def __getitem__(self, turn: int) -> int:
-        return (self._first + turn * self._stride) % self._count
-
-    def turn_of(self, thing: int) -> int:
-        return (thing - self._first) * pow(self._stride, -1, self._count) % self._count
+def own_indices(name: str, position: int, size: int) -> range:
+    """For a learner that is in no run's deal: samples from epochs of its own."""
+    start = (draw(name) >> 8) + position
+    return range(start, start + size)
 
 
-class Place(NamedTuple):
-    page: int
-    # Names this pass over the page.
-    visit: str
-    turn: int
-    turns: int
+def shuffled(place: int, count: int, key: str) -> int:
+    """Where a random permutation of `range(count)` takes `place`. It is a Feistel network, and needs no memory."""
+    bits = (count.bit_length() + 1) // 2
+    while True:
+        left, right = divmod(place, 1 << bits)
+        for turn in range(4):
+            left, right = right, left ^ draw(f"{key}/{turn}/{right}") % (1 << bits)
+        if (place := left << bits | right) < count:
+            return place
 
 
-class Order(NamedTuple):
-    """Each peer has an order of the pages of its own, and goes through all of them before it repeats one."""
+class Order:
+    """Each epoch takes the shards in an order of its own, a block at a time, and has each of their samples once."""
 
-    pages: int
-    page_samples: int
-    last_page_samples: int
+    def __init__(self, shard_samples: Sequence[int], seed: int) -> None:
+        self._sizes, self._seed, self.samples = shard_samples, seed, sum(shard_samples)
+        self._shards_in = functools.lru_cache(4)(self._shuffle_shards)
 
-    def place(self, key: str, index: int) -> Place:
-        usual, last = self.page_samples, self.last_page_samples
-        total = (self.pages - 1) * usual + last
-        epoch, done = divmod(index, total)
-        # The lanes share the epoch between them, and the first few take a sample more.
-        along, lane = divmod(done, LANES)
-        position = lane * (total // LANES) + min(lane, total % LANES) + along
-        pages = Shuffle(self.pages, f"{key}/{epoch}")
-        last_begins = pages.turn_of(self.pages - 1) * usual
-        if last_begins <= position < last_begins + last:
-            page, turn, turns = self.pages - 1, position - last_begins, last
-        else:
-            number, turn = divmod(position if position < last_begins else position - last + usual, usual)
-            page, turns = pages[number], usual
-        return Place(page, f"{key}/{epoch}/{page}", turn, turns)
+    def _shuffle_shards(self, epoch: int) -> tuple[list[int], list[int]]:
+        """The shards in that epoch's order, and how many samples come before each."""
+        shards = sorted(range(len(self._sizes)), key=lambda shard: draw(f"{self._seed}/{epoch}/shard/{shard}"))
+        return shards, [0, *itertools.accumulate(self._sizes[shard] for shard in shards)]
+
+    def _block(self, index: int) -> tuple[int, int, int]:
+        """Its epoch, and the places of its first shard and of the one after its last."""
+        shards, before = self._shards_in(epoch := index // self.samples)
+        first = (bisect_right(before, index % self.samples) - 1) // SHARDS_A_BLOCK * SHARDS_A_BLOCK
+        return epoch, first, min(first + SHARDS_A_BLOCK, len(shards))
+
+    def shards_for(self, index: int) -> list[int]:
+        """Those that a peer needs in order to go on from there."""
+        epoch, first, stop = self._block(index)
+        return self._shards_in(epoch)[0][first:stop]
+
+    def place(self, index: int) -> tuple[int, int]:
+        """The shard, and the sample's number in it."""
+        epoch, first, stop = self._block(index)
+        shards, before = self._shards_in(epoch)
+        start, key = before[first], f"{self._seed}/{epoch}/{first}"
+        place = start + shuffled(index % self.samples - start, before[stop] - start, key)
+        turn = bisect_right(before, place) - 1
+        return shards[turn], place - before[turn]

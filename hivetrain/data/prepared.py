@@ -5,16 +5,16 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from hivetrain.config.base import quote
-from hivetrain.config.data import BYTE_TOKENIZER, DataSettings, hub_name
+from hivetrain.config.data import BYTE_TOKENIZER, DataSettings
 from hivetrain.data.sharding import shard_corpus
 from hivetrain.data.shards import Index, shard_path
-from hivetrain.data.sources import local_sources
-from hivetrain.data.tokenizers import TokenizerSpec, find_tokenizer
-from hivetrain.durable import replace_text, writing_to
+from hivetrain.data.sources import DOWNLOAD_FOLDER, find_sources
+from hivetrain.data.tokenizers import TOKENIZER_JSON, TokenizerSpec, find_tokenizer, read_saved_files
+from hivetrain.durable import replace_bytes, replace_text, writing_to
 from hivetrain.errors import ConfigError
 
 _INDEX_FILE = "hivetrain-data.json"
-_TOKENIZER_FILE = "tokenizer.json"
+_TOKENIZER_FOLDER = "tokenizer-files"
 
 
 @dataclass(frozen=True)
@@ -28,36 +28,38 @@ def prepare_folder(settings: DataSettings, folder: Path) -> Index:
     """The index is written last, so a folder that has one is whole."""
     if (folder / _INDEX_FILE).exists():
         raise ConfigError(f"{quote(folder)} holds prepared data already; delete it, or choose another --output_dir")
-    if settings.data is not None and (Path(settings.data) / _INDEX_FILE).exists():
-        raise ConfigError(f"{quote(settings.data)} is prepared already; give it to the coordinator as --data")
-    tokenizer = find_tokenizer(settings.tokenizer or BYTE_TOKENIZER)
-    if (kept := folder / _TOKENIZER_FILE).exists() and kept.read_text(errors="replace") != tokenizer.description:
-        raise ConfigError(f"{quote(folder)} holds another {_TOKENIZER_FILE}; choose another --output_dir")
-    if settings.data is not None and hub_name(settings.data):
-        from hivetrain.data.hub import HubDataset
-
-        sources = HubDataset(settings).sources()
-    else:
-        sources = local_sources(settings.data)
-    index = shard_corpus(sources, settings, tokenizer, folder)
-    fields = index.model_dump(mode="json", exclude={"hub"})
+    if (prepared := open_prepared(settings.data)) is not None:
+        raise ConfigError(f"{quote(prepared.folder)} is prepared already; give it to the coordinator as --data")
+    tokenizer = find_tokenizer(settings.tokenizer or BYTE_TOKENIZER, settings.special_tokens)
+    if (kept := folder / TOKENIZER_JSON).exists() and kept.read_text(errors="replace") != tokenizer.description:
+        raise ConfigError(f"{quote(folder)} holds another {TOKENIZER_JSON}; choose another --output_dir")
+    index = shard_corpus(find_sources(settings, folder / DOWNLOAD_FOLDER), settings, tokenizer, folder)
+    fields = index.model_dump(mode="json", exclude={"samples", "is_partial"})
     fields |= {"tokenizer": "file" if tokenizer.description else "bytes", "special_tokens": tokenizer.special_tokens}
     with writing_to(folder):
         if tokenizer.description:
-            replace_text(folder / _TOKENIZER_FILE, tokenizer.description)
+            replace_text(folder / TOKENIZER_JSON, tokenizer.description)
+        for name, content in tokenizer.files.items():
+            (path := folder / _TOKENIZER_FOLDER / name).parent.mkdir(parents=True, exist_ok=True)
+            replace_bytes(path, content)
         replace_text(folder / _INDEX_FILE, json.dumps(fields) + "\n")
     return index
 
 
-def open_prepared(data: str | None) -> Prepared | None:
+def open_prepared(data: list[str] | None) -> Prepared | None:
     """None if `data` is anything else."""
-    if data is None or not (path := (folder := Path(data)) / _INDEX_FILE).is_file():
+    if (folder := next((Path(each) for each in data or () if Path(each, _INDEX_FILE).is_file()), None)) is None:
         return None
+    if len(data or ()) > 1:
+        raise ConfigError(f"{quote(folder)} is prepared, and cannot be joined to other data; prepare them together")
+    path = folder / _INDEX_FILE
     index = Index.read(path)
     try:
         fields = json.loads(path.read_bytes())
-        description = (folder / _TOKENIZER_FILE).read_text(encoding="utf-8") if fields["tokenizer"] == "file" else None
-        tokenizer = TokenizerSpec(description, dict(fields["special_tokens"]))
+        description = (folder / TOKENIZER_JSON).read_text(encoding="utf-8") if fields["tokenizer"] == "file" else None
+        tokenizer = TokenizerSpec(
+            description, dict(fields["special_tokens"]), read_saved_files(folder / _TOKENIZER_FOLDER)
+        )
         for ref in (*index.shards, index.held_out):
             if shard_path(folder, ref).stat().st_size != ref.size:
                 raise ValueError(f"{shard_path(folder, ref).name} has the wrong size")

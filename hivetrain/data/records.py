@@ -1,15 +1,18 @@
-"""Takes the text out of each record of a JSON Lines or Parquet file."""
+"""Takes the text out of each record of a JSON or Parquet file."""
 
+import itertools
 import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, TextIO
 
-from hivetrain import extras
+import ijson
+
 from hivetrain.config.base import quote
 from hivetrain.errors import ConfigError
 
 LONGEST_RECORD = 1 << 26
+_BLOCK_CHARACTERS = 1 << 20
 _PARQUET_ROWS = 256
 
 
@@ -20,72 +23,92 @@ def find_column(names: Sequence[str], wanted: str) -> int | None:
     return folded.index(key) if (key := wanted.strip().casefold()) in folded else None
 
 
-def refusal(name: str, line: int, cause: str, advice: str) -> ConfigError:
-    return ConfigError(f"{quote(name)}, line {line}: {cause}; {advice}")
+def refusal(name: str, place: str, cause: str, advice: str) -> ConfigError:
+    return ConfigError(f"{quote(name)}, {place}: {cause}; {advice}")
 
 
-def lines_of(blocks: Iterable[str], name: str) -> Iterator[str]:
-    rest, count = "", 0
-    for block in blocks:
-        *whole, rest = (rest + block).split("\n")
-        yield from (line + "\n" for line in whole)
-        count += len(whole)
-        if len(rest) > LONGEST_RECORD:
-            raise refusal(name, count + 1, f"over {LONGEST_RECORD:,} characters long", "put one record on each line")
-    if rest:
-        yield rest
+def lines_of(text: TextIO, name: str, start: str = "") -> Iterator[str]:
+    """`start` has been read from the first line already."""
+    for number in itertools.count(1):
+        line, start = start if start.endswith("\n") else start + text.readline(LONGEST_RECORD), ""
+        if not line:
+            return
+        if len(line) >= LONGEST_RECORD:
+            raise refusal(name, f"line {number}", f"over {LONGEST_RECORD:,} characters long", "split it into records")
+        # Joining files leaves their byte-order marks at the starts of lines.
+        yield line.removeprefix("\ufeff")
 
 
-def from_json_lines(blocks: Iterable[str], name: str, column: str) -> Iterator[str]:
-    for number, line in enumerate(lines_of(blocks, name), 1):
-        if not line.strip():
-            continue
-        try:
-            record = json.loads(line, strict=False)
-        except (ValueError, RecursionError) as error:
-            cause = f"not valid JSON ({getattr(error, 'msg', 'it is too deep or too long')})"
-            raise refusal(name, number, cause, "write one whole object on each line") from None
-        if isinstance(record, list):
-            raise refusal(name, number, "a JSON array", "write one object on each line, as `jq -c '.[]'` does")
-        if isinstance(record, dict):
+def from_json(text: TextIO, name: str, column: str) -> Iterator[str]:
+    """JSON Lines, or one array of records."""
+    blank_lines = 0
+    while (start := text.readline(_BLOCK_CHARACTERS)).isspace():
+        blank_lines += 1
+    if start.lstrip().startswith("["):
+        found = _of_an_array(itertools.chain([start], iter(lambda: text.read(_BLOCK_CHARACTERS), "")), name)
+    else:
+        found = _of_lines(enumerate(lines_of(text, name, start), blank_lines + 1), name)
+    for place, record in found:
+        if isinstance(record, dict) and column in record:
+            record = record[column]
+        elif isinstance(record, dict):
             if (index := find_column(keys := list(record), column)) is None:
-                raise refusal(name, number, f"no key {quote(column)} among {quote(keys)}", "set --text_column")
+                raise refusal(name, place, f"no key {quote(column)} among {quote(keys)}", "set --text_column")
             record = record[keys[index]]
         if isinstance(record, str):
             # Scraped text has halves of surrogate pairs, which are not characters.
-            yield re.sub("[\ud800-\udfff]", "\ufffd", record) if "\\ud" in line.lower() else record
+            yield record if record.isascii() else re.sub("[\ud800-\udfff]", "\ufffd", record)
         elif record is not None:
-            raise refusal(name, number, f"{quote(record)} is not text", "mend it, or set --text_column")
+            raise refusal(name, place, f"{quote(record)} is not text", "mend it, or set --text_column")
 
 
-def open_parquet(file: BinaryIO, name: str) -> Any:
-    extras.require("pyarrow", f"the Parquet file {quote(name)}")
+def _of_lines(lines: Iterable[tuple[int, str]], name: str) -> Iterator[tuple[str, Any]]:
+    for number, line in lines:
+        try:
+            yield f"line {number}", json.loads(line, strict=False) if line.strip() else None
+        except (ValueError, RecursionError) as error:
+            cause = f"not valid JSON ({getattr(error, 'msg', 'it is too deep or too long')})"
+            raise refusal(name, f"line {number}", cause, "write one object on each line, or one array") from None
+
+
+def _of_an_array(blocks: Iterable[str], name: str) -> Iterator[tuple[str, Any]]:
+    number = 0
+    try:
+        events = ijson.basic_parse(ijson.from_iter(block.encode() for block in blocks), multiple_values=True)
+        for number, record in enumerate(_items(events), 1):
+            yield f"record {number}", record
+    except (ijson.JSONError, UnicodeDecodeError) as error:
+        cause = f"not valid JSON ({quote(str(error).splitlines()[0])})"
+        raise refusal(name, f"after record {number}", cause, "mend the array, or fetch the file again") from None
+
+
+def _items(events: Iterable[tuple[str, Any]]) -> Iterator[Any]:
+    """`ijson.items` keeps the whole path of every level, which takes gigabytes if a file is deeply nested."""
+    depth, item = 0, ijson.ObjectBuilder()
+    for event, value in events:
+        is_in_an_item = depth > 1 or (depth == 1 and event != "end_array")
+        depth += event.startswith("start") - event.startswith("end")
+        if is_in_an_item:
+            item.event(event, value)
+        if is_in_an_item and depth == 1:
+            yield item.value
+            item = ijson.ObjectBuilder()
+
+
+def from_parquet(file: BinaryIO, name: str, column: str) -> Iterator[str]:
     import pyarrow.parquet
 
     try:
         # With a buffer, a large row group is not read whole.
-        return pyarrow.parquet.ParquetFile(file, buffer_size=1 << 22, pre_buffer=False)
-    except pyarrow.ArrowException as error:
-        raise _not_parquet(name, error) from None
-
-
-def from_parquet(file: BinaryIO, name: str, column: str, row_group: int | None) -> Iterator[str]:
-    table = open_parquet(file, name)
-    import pyarrow
-
-    if (index := find_column(names := table.schema_arrow.names, column)) is None:
-        raise ConfigError(f"{quote(name)} has no column {quote(column)} among {quote(names)}; set --text_column")
-    count = table.num_row_groups
-    try:
-        for group in range(count) if row_group is None or not count else [row_group % count]:
-            for batch in table.iter_batches(_PARQUET_ROWS, [group], [names[index]], use_threads=False):
-                for value in batch.column(0).to_pylist():
-                    if not isinstance(text := value.decode() if isinstance(value, bytes) else value, str | None):
-                        raise ConfigError(f"{quote(name)} has {quote(value)} for text; set --text_column")
-                    yield text or ""
+        table = pyarrow.parquet.ParquetFile(file, buffer_size=1 << 22, pre_buffer=False)
+        if (index := find_column(names := table.schema_arrow.names, column)) is None:
+            raise ConfigError(f"{quote(name)} has no column {quote(column)} among {quote(names)}; set --text_column")
+        for batch in table.iter_batches(_PARQUET_ROWS, columns=[names[index]], use_threads=False):
+            for value in batch.column(0).to_pylist():
+                if not isinstance(text := value.decode() if isinstance(value, bytes) else value, str | None):
+                    raise ConfigError(f"{quote(name)} has {quote(value)} for text; set --text_column")
+                yield text or ""
     except (pyarrow.ArrowException, UnicodeDecodeError) as error:
-        raise _not_parquet(name, error) from None
-
-
-def _not_parquet(name: str, error: Exception) -> ConfigError:
-    return ConfigError(f"{quote(name)} is not whole, plain Parquet ({quote(str(error))}); fetch or write it again")
+        raise ConfigError(
+            f"{quote(name)} is not whole, plain Parquet ({quote(str(error))}); fetch or write it again"
+        ) from None

@@ -1,104 +1,157 @@
 """Tokenises a corpus once, into shards."""
 
 import json
-import logging
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
+import os
+from collections.abc import Generator, Sequence
+from contextlib import closing, suppress
 from pathlib import Path
+from typing import NamedTuple
 
+import numpy as np
 from blake3 import blake3
 
 from hivetrain.config.base import quote
 from hivetrain.config.data import DataSettings
 from hivetrain.config.text_files import unreadable
-from hivetrain.data.documents import Reading, read_documents
+from hivetrain.data.documents import Chunk, read_documents
 from hivetrain.data.shards import DATA_VERSION, Index, shard_path, write_shard
-from hivetrain.data.sources import Source
+from hivetrain.data.sources import Source, Splits
 from hivetrain.data.tokenizers import TokenizerSpec
 from hivetrain.data.tokens import Encoder, Tokens
 from hivetrain.display import ByteDisplay
 from hivetrain.durable import replace_text, writing_to
 from hivetrain.errors import ConfigError
 from hivetrain.hashing import hash_files
-
-logger = logging.getLogger(__name__)
+from hivetrain.protocol.dataset import MAX_LISTED_FILES, Dataset
+from hivetrain.protocol.manifest import FileRef
 
 HELD_OUT_PERCENT = 5
+# Shards grow with the corpus, so that the index of a trillion tokens has under 40,000.
+_SHARDS_OF_ONE_SIZE, _MOST_DOUBLINGS = 2048, 4
 
 
-def reading_of(settings: DataSettings) -> Reading:
-    return Reading(settings.text_column, settings.split_text)
+class Enough(NamedTuple):
+    """As much of a data set on the Hub as a run can train on. No more of it is read."""
+
+    tokens: int
+    documents: int
 
 
-def most_held_out(settings: DataSettings) -> int:
-    return settings.shard_tokens // 4
-
-
-def shard_corpus(sources: Sequence[Source], settings: DataSettings, tokenizer: TokenizerSpec, folder: Path) -> Index:
-    """Holds out the corpus's end: 5% of it, up to a quarter of a shard."""
-    size, shards, documents = settings.shard_tokens, [], 0
-    waiting: list[Tokens] = []
-    count = 0
-    with writing_to(folder), ByteDisplay("Tokenising the text", sum(source.size for source in sources)) as display:
-        for tokens in _tokens_of(sources, reading_of(settings), Encoder(tokenizer), display):
-            waiting.append(tokens)
-            count, documents = count + len(tokens.ids), documents + len(tokens.starts)
-            # Half a shard stays behind, so that the last has something left beside the held-out tokens.
-            while 2 * count >= 3 * size:
-                joined = Tokens.join(waiting) if len(waiting) > 1 else waiting[0]
-                shards.append(write_shard(joined.between(0, size), folder))
-                waiting, count = [joined.between(size, count)], count - size
-        if not (total := len(shards) * size + count):
-            raise ConfigError(f"{quote(settings.data)} has no text; check --data and --text_column")
-        rest, split = Tokens.join(waiting), count - min(total * HELD_OUT_PERCENT // 100, most_held_out(settings))
+def shard_corpus(
+    splits: Splits, settings: DataSettings, tokenizer: TokenizerSpec, folder: Path, enough: Enough | None = None
+) -> Index:
+    encoder, writer, opened = Encoder(tokenizer), _ShardWriter(settings.shard_tokens, folder), list[Source]()
+    held_out = read_held_out(splits.held_out, settings, encoder) if splits.held_out else None
+    may_stop, is_partial = enough is not None and all(source.origin for source in splits.training), False
+    with writing_to(folder), closing(_documents(splits.training, settings, opened)) as documents:
+        for tokens in encoder.encode(documents):
+            writer.add(tokens)
+            if is_partial := bool(may_stop and enough and writer.has(enough)):
+                break
+        if not writer.tokens:
+            raise ConfigError(f"{quote(splits.training[0].name)} has no text; check --data and --text_column")
+        held_out = held_out or writer.cut_held_out()
+        names = tuple(quote(os.path.basename(source.name)).strip("'") for source in opened[:MAX_LISTED_FILES])
+        made_of = {"files": len(opened), "first_files": names, "has_eval_data": bool(splits.held_out)}
         return Index(
-            page_tokens=size,
-            last_page_tokens=split,
-            document_tokens=max(1.0, total / documents),
-            held_out=write_shard(rest.between(split, count), folder),
-            held_out_tokens=count - split,
-            shards=[*shards, write_shard(rest.between(0, split), folder)],
+            shards=writer.finish(),
+            held_out=write_shard(held_out, folder),
+            dataset=Dataset.model_validate({"id": "", "tokens": writer.tokens, **made_of}),
+            is_partial=is_partial,
         )
 
 
-def _tokens_of(sources: Iterable[Source], reading: Reading, encoder: Encoder, display: ByteDisplay) -> Iterator[Tokens]:
+def read_held_out(sources: Sequence[Source], settings: DataSettings, encoder: Encoder) -> Tokens:
+    """Up to about a shard of them."""
+    parts, most = [], settings.shard_tokens
+    with closing(_documents(sources, settings, [])) as documents:
+        for part in encoder.encode(documents):
+            parts.append(part)
+            if sum(len(each.ids) for each in parts) > 2 * most:
+                break
+    if not len((tokens := Tokens.join(parts)).ids):
+        raise ConfigError(f"{quote(sources[0].name)} has no text to evaluate on; check --eval_data and --text_column")
+    return tokens.between(0, _cut_near(tokens, most) or len(tokens.ids))
+
+
+def _cut_near(tokens: Tokens, place: int) -> int | None:
+    """The start of a document if one is near, or if these are records. None if the last record goes past it."""
+    if place >= len(tokens.ids):
+        return None
+    before, after = np.split(tokens.starts, [np.searchsorted(tokens.starts, place, "right")])
+    if len(before) and before[-1] > place // 2:
+        return int(before[-1])
+    return place if not tokens.ends_in_a_record else int(after[0]) if len(after) else None
+
+
+class _ShardWriter:
+    def __init__(self, shard_tokens: int, folder: Path) -> None:
+        self.tokens = self._documents = 0
+        self._shard_tokens, self._folder = shard_tokens, folder
+        self._shards: list[FileRef] = []
+        self._rest = Tokens.join([])
+
+    def has(self, enough: Enough) -> bool:
+        return self.tokens >= enough.tokens + self._shard_tokens and self._documents >= enough.documents
+
+    def add(self, tokens: Tokens) -> None:
+        self.tokens, self._documents = self.tokens + len(tokens.ids), self._documents + len(tokens.starts)
+        self._rest = Tokens.join([self._rest, tokens])
+        while True:
+            size = self._shard_tokens << min(len(self._shards) // _SHARDS_OF_ONE_SIZE, _MOST_DOUBLINGS)
+            # Half a shard stays behind, so that the held-out tokens can be cut from the end.
+            if (cut := _cut_near(self._rest, size)) is None or len(self._rest.ids) - cut < size // 2:
+                return
+            self._shards.append(write_shard(self._rest.between(0, cut), self._folder))
+            self._rest = self._rest.between(cut, len(self._rest.ids))
+
+    def cut_held_out(self) -> Tokens:
+        """The corpus's end: 5% of it, up to a quarter of a shard, in whole records. One record alone gives none."""
+        rest, count = self._rest, len(self._rest.ids)
+        wanted = min(self.tokens * HELD_OUT_PERCENT // 100, self._shard_tokens // 4)
+        starts = rest.starts if self._shards else rest.starts[1:]
+        cut = int(starts[np.abs(count - starts - wanted).argmin()]) if len(starts) else count
+        if not rest.ends_in_a_record and abs(count - cut - wanted) > wanted // 2:
+            cut = count - wanted
+        self._rest, self.tokens, held_out = rest.between(0, cut), self.tokens - count + cut, rest.between(cut, count)
+        return held_out._replace(starts=np.union1d(held_out.starts, [0])) if cut < count else held_out
+
+    def finish(self) -> list[FileRef]:
+        return self._shards + ([write_shard(self._rest, self._folder)] if len(self._rest.ids) else [])
+
+
+def _documents(sources: Sequence[Source], settings: DataSettings, opened: list[Source]) -> Generator[Chunk, None, None]:
     done = 0
-    for source in sources:
-        try:
-            with source.open() as file:
-                for tokens in encoder.encode(read_documents(file, source.name, reading)):
-                    yield tokens
-                    # A pipe has no place, and a decompressor may have closed its file.
-                    with suppress(OSError, ValueError):
-                        display.show(done + min(file.tell(), source.size - 1))
-        except OSError as error:
-            raise unreadable(source.name, error) from None
-        done += source.size
-    display.show(done)
+    with ByteDisplay("Tokenising the text", sum(source.size for source in sources)) as display:
+        for source in sources:
+            opened.append(source)
+            try:
+                with source.open() as file:
+                    for number, chunk in enumerate(read_documents(file, source.name, settings)):
+                        yield chunk
+                        if (number % 256 == 0 or not chunk.is_record) and file.seekable():
+                            display.show(done + min(file.tell(), source.size - 1))
+            except OSError as error:
+                raise unreadable(source.name, error) from None
+            done += source.size
+        display.show(done)
 
 
 def shard_unless_done(
-    sources: Sequence[Source], settings: DataSettings, tokenizer: TokenizerSpec, folder: Path
+    splits: Splits, settings: DataSettings, tokenizer: TokenizerSpec, folder: Path, enough: Enough | None
 ) -> Index:
     """A coordinator's restart finds the shards that its first start made of the same files."""
-    if not all(Path(source.name).is_file() for source in sources):
-        return shard_corpus(sources, settings, tokenizer, folder)
-    options = [
-        DATA_VERSION,
-        reading_of(settings),
-        settings.shard_tokens,
-        tokenizer.description,
-        tokenizer.special_tokens,
-    ]
-    key = blake3(json.dumps(options, sort_keys=True).encode())
-    for source in sources:
-        key.update("".join(Path(source.name).suffixes).encode() + _hash_of(Path(source.name)).encode())
-    note = folder / f"made-from-{key.hexdigest(length=16)}.json"
+    if not all(source.origin or Path(source.name).is_file() for sources in splits for source in sources):
+        return shard_corpus(splits, settings, tokenizer, folder, enough)
+    reading = settings.model_dump(include={"text_column", "split_text", "encoding", "shard_tokens"})
+    contents = [[(Path(s.name).name, s.origin or _hash_of(Path(s.name))) for s in sources] for sources in splits]
+    key = [DATA_VERSION, reading, contents, tokenizer.description, tokenizer.special_tokens]
+    note = folder / f"made-from-{blake3(json.dumps(key, sort_keys=True).encode()).hexdigest(length=16)}.json"
     with suppress(ConfigError):
         index = Index.read(note)
         if all(_hash_of(shard_path(folder, ref)) == ref.hash for ref in (*index.shards, index.held_out)):
             return index
-    index = shard_corpus(sources, settings, tokenizer, folder)
+    index = shard_corpus(splits, settings, tokenizer, folder, enough)
     with writing_to(folder):
         replace_text(note, index.model_dump_json())
     return index

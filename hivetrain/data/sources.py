@@ -1,46 +1,121 @@
-"""Finds the files that `--data` names."""
+"""Finds the files that `--data` and `--eval_data` name."""
 
 import functools
 import glob
 import io
 import logging
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import NamedTuple
 
 from hivetrain.config.base import quote
+from hivetrain.config.data import DataSettings, hub_name
 from hivetrain.data.documents import format_of
 from hivetrain.errors import ConfigError
 
 logger = logging.getLogger(__name__)
 
+# Below an output folder, for the file of a Hub data set that is being read.
+DOWNLOAD_FOLDER = ".download"
+_HELD_OUT_SPLITS = ("validation", "valid", "dev", "test")
+_HUB_CHOICES = ("data_revision", "data_config")
+
 
 class Source(NamedTuple):
     name: str
     size: int
-    open: Callable[[], BinaryIO]
+    open: Callable[[], AbstractContextManager[io.BufferedReader]]
+    # For a file on the Hub, its data set and commit.
+    origin: str | None = None
 
 
-def local_sources(data: str | None) -> list[Source]:
-    """In the order of their names. Without `data`, the language reference that comes with Python."""
-    if data is None:
-        text = _python_manual().encode()
-        return [Source("Python's manual", len(text), functools.partial(io.BytesIO, text))]
-    if os.path.exists(data) and not os.path.isdir(data):
-        return [_source(Path(data))]
-    found = [Path(data)] if os.path.isdir(data) else [Path(each) for each in glob.glob(data, recursive=True)]
-    # A file that the pattern itself names is wanted, whatever it is called.
-    named = {path for path in found if not path.is_dir()}
-    inside = {path for folder in found if folder.is_dir() for path in _files_in(folder)} - named
-    if skipped := sorted(path for path in inside if format_of(path.name) is None):
+class Splits(NamedTuple):
+    training: list[Source]
+    # Empty if the held-out text is to be cut from the training text.
+    held_out: list[Source]
+
+
+def find_sources(settings: DataSettings, download_folder: Path) -> Splits:
+    """Without `data`, the language reference that comes with Python."""
+    found = [_splits_of(each, settings, download_folder) for each in settings.data or ()]
+    training = [source for splits in found for source in splits[choose_split(splits, settings.data_split)]]
+    held_out = [source for splits in found for source in splits.get(held_out_split(splits, settings.data_split), ())]
+    if settings.eval_data:
+        # These two choose within `data`.
+        own = settings.model_copy(update={} if settings.eval_data == settings.data else dict.fromkeys(_HUB_CHOICES))
+        found = [_splits_of(each, own, download_folder) for each in settings.eval_data]
+        held_out = [source for each in found for source in each[held_out_split(each, "") or next(iter(each))]]
+    # A file that is named twice is read once, and one that is evaluated on is never trained on.
+    unique = {_identity(source): source for source in training}
+    for source in held_out:
+        unique.pop(_identity(source), None)
+    if training and not unique:
+        raise ConfigError("--eval_data names every file of --data; give it text that is not to be trained on")
+    return Splits(list(unique.values()) or [_python_manual()], held_out)
+
+
+def _identity(source: Source) -> tuple[str | None, str]:
+    return source.origin, source.name if source.origin else os.path.realpath(source.name)
+
+
+def choose_split(splits: Mapping[str, object], wanted: str) -> str:
+    if wanted not in splits:
+        raise ConfigError(f"the data has no split {quote(wanted)}; set --data_split to one of {quote([*splits])}")
+    return wanted
+
+
+def held_out_split(splits: Mapping[str, object], training: str) -> str:
+    """Empty if there is none."""
+    return next((split for split in _HELD_OUT_SPLITS if split in splits and split != training), "")
+
+
+def _splits_of(data: str, settings: DataSettings, download_folder: Path) -> dict[str, list[Source]]:
+    if hub_name(data):
+        from hivetrain.data.hub import HubDataset
+
+        return HubDataset(data, settings).sources(download_folder)
+    if os.path.isdir(data):
+        splits = _split_folder(Path(data))
+    else:
+        found = [Path(data)] if os.path.exists(data) else sorted(map(Path, glob.glob(data, recursive=True)))
+        # A file that the pattern itself names is wanted, whatever it is called.
+        named = {path for path in found if not path.is_dir()}
+        inside = {path for folder in found if folder.is_dir() for path in _files_in(folder)} - named
+        splits = {settings.data_split: sorted([*named, *_with_text(inside)])}
+    if not any(splits.values()):
+        raise ConfigError(f"{quote(data)} holds no text, JSON, CSV or Parquet file; check the path")
+    return {split: [_source(path) for path in paths] for split, paths in splits.items()}
+
+
+def _split_folder(folder: Path) -> dict[str, list[Path]]:
+    """As `datasets` does by the files' names. If no name says "train", the files of no other split are trained on."""
+    from datasets.data_files import DEFAULT_PATTERNS_ALL, DataFilesDict, get_data_patterns
+
+    paths, base = _with_text(set(_files_in(folder))), glob.escape(str(folder.absolute()))
+    try:
+        patterns = get_data_patterns(base)
+        named = {} if patterns == DEFAULT_PATTERNS_ALL else DataFilesDict.from_patterns(patterns, base_path=base)
+    except FileNotFoundError:
+        named = {}
+    split_of = {Path(path): str(split) for split, files in named.items() for path in files}
+    unnamed = "" if "train" in named else "train"
+    splits: dict[str, list[Path]] = {}
+    for path in paths:
+        splits.setdefault(split_of.get(Path(os.path.abspath(path)), unnamed), []).append(path)
+    if left_out := [path for path in splits.pop("", ()) if path.name != "README.md"]:
+        logger.warning("Left out %d files, such as %s, whose names show no split", len(left_out), quote(left_out[0]))
+    return splits
+
+
+def _with_text(paths: set[Path]) -> list[Path]:
+    if skipped := sorted(path for path in paths if format_of(path.name) is None):
         logger.warning(
             "Left out %d of the folder's files, such as %s, whose names do not show text; name them with a glob",
             *(len(skipped), quote(skipped[0])),
         )
-    if not (paths := sorted(named | inside - set(skipped))):
-        raise ConfigError(f"{quote(data)} holds no text, JSON Lines, CSV or Parquet file; check --data")
-    return [_source(path) for path in paths]
+    return sorted(paths.difference(skipped))
 
 
 def _files_in(folder: Path) -> Iterator[Path]:
@@ -58,12 +133,13 @@ def _files_in(folder: Path) -> Iterator[Path]:
 
 
 def _source(path: Path) -> Source:
-    return Source(str(path), path.stat().st_size if path.exists() else 0, lambda: path.open("rb"))
+    return Source(str(path), path.stat().st_size if path.exists() else 0, functools.partial(open, path, "rb"))
 
 
-def _python_manual() -> str:
+def _python_manual() -> Source:
     try:
         from pydoc_data.topics import topics
     except ImportError:
         raise ConfigError("this Python has no pydoc_data, the default text; pass --data with a text file") from None
-    return "\n".join(topics[name] for name in sorted(topics))
+    text = "\n".join(topics[name] for name in sorted(topics)).encode()
+    return Source("Python's manual", len(text), lambda: io.BufferedReader(io.BytesIO(text)))

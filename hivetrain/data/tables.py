@@ -3,9 +3,8 @@
 import csv
 import itertools
 import logging
-import re
-from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from collections.abc import Iterator
+from typing import Literal, NamedTuple, TextIO
 
 from hivetrain.config.base import quote
 from hivetrain.data.records import LONGEST_RECORD, find_column, lines_of, refusal
@@ -13,11 +12,8 @@ from hivetrain.data.records import LONGEST_RECORD, find_column, lines_of, refusa
 logger = logging.getLogger(__name__)
 
 _LINES_BEFORE_A_HEADER = 50
-_DELIMITERS = ",;\t|"
-# For a file of one column, whose commas a spreadsheet that writes semicolons has not quoted.
-_NO_DELIMITER = "\x1f"
-_WELL_QUOTED = re.compile(r'"(?:[^"]|"")*"')
-_NUMBER = re.compile(r"[-+]?\d[\d.,]*")
+# The first is for a file of one column, whose commas a spreadsheet that writes semicolons has not quoted.
+_DELIMITERS = "\x1f,;\t|"
 
 
 class _Header(NamedTuple):
@@ -27,89 +23,72 @@ class _Header(NamedTuple):
     text_at: int
 
 
-def from_csv(blocks: Iterable[str], name: str, column: str) -> Iterator[str]:
-    lines = lines_of(blocks, name)
-    top = list(itertools.islice(lines, _LINES_BEFORE_A_HEADER))
-    if not "".join(top).strip():
-        return
-    header, last_line = _find_header(top, name, column), ""
-    width, body = len(header.cells), itertools.chain(top[header.line :], lines)
+def from_table(text: TextIO, name: str, column: str) -> Iterator[str]:
     csv.field_size_limit(max(csv.field_size_limit(), LONGEST_RECORD))
-    given = (last_line := each for each in (_keep_bare_quotes(body, width) if header.delimiter == "\t" else body))
-    rows = csv.reader(given, delimiter=header.delimiter, skipinitialspace=True, strict=True)
-    while True:
-        line = header.line + rows.line_num + 1
-        try:
-            if (row := next(rows, None)) is None:
-                return
-        except csv.Error as error:
-            raise refusal(name, line, f"a stray or unclosed quote ({error})", 'write a quote in a cell as ""') from None
-        cells = [cell.strip() for cell in row]
-        # Joined exports repeat their header.
-        if cells == header.cells or not "".join(cells).strip(_DELIMITERS):
-            continue
-        cause = f"{len(cells)} cells, where the header has {width}"
-        if any(cells[width:]) or len(cells) <= header.text_at:
-            raise refusal(name, line, cause, f"quote a cell that holds {quote(header.delimiter)}, or remove the line")
-        if len(cells) < width and not last_line.endswith("\n"):
-            raise refusal(name, line, cause, "the file seems cut short, so fetch it again")
-        yield row[header.text_at].rstrip(" ")
+    lines = lines_of(text, name)
+    top = list(itertools.islice(lines, _LINES_BEFORE_A_HEADER))
+    if not any(map(str.strip, top)):
+        return
+    header = _find_header(top, name, column)
+    body: Iterator[str] = itertools.chain(top[header.line :], lines)
+    quoting: Literal[0, 3] = csv.QUOTE_MINIMAL
+    if (header.delimiter == "\t" or ".tsv" in name.lower()) and text.seekable():
+        quoting = csv.QUOTE_MINIMAL if _is_quoted(body, header) else csv.QUOTE_NONE
+        text.seek(0)
+        body = itertools.islice(lines_of(text, name), header.line, None)
+    last_line, width = "", len(header.cells)
+    rows = csv.reader(((last_line := each) for each in body), delimiter=header.delimiter, quoting=quoting, strict=True)
+    place = f"line {header.line + 1}"
+    try:
+        for row in rows:
+            cells = [cell.strip() for cell in row]
+            # Joined exports repeat their header.
+            if cells != header.cells and "".join(cells).strip(_DELIMITERS):
+                cause = f"{len(cells)} cells, where the header has {width}"
+                if any(cells[width:]) or len(cells) <= header.text_at:
+                    raise refusal(
+                        name, place, cause, f"quote a cell that holds {header.delimiter!r}, or remove the line"
+                    )
+                if len(cells) < width and last_line[-1] not in "\r\n":
+                    raise refusal(name, place, cause, "the file seems cut short, so fetch it again")
+                yield row[header.text_at]
+            place = f"line {header.line + rows.line_num + 1}"
+    except csv.Error as error:
+        raise refusal(name, place, f"a stray or unclosed quote ({error})", 'write a quote in a cell as ""') from None
 
 
-def _keep_bare_quotes(lines: Iterable[str], width: int) -> Iterator[str]:
-    """Most TSV has no quoting. A quote opens a cell of several lines only if what follows is not a row itself."""
-    is_in_a_cell = False
-    for line, following in itertools.pairwise(itertools.chain(lines, [""])):
-        if is_in_a_cell or '"' not in line:
-            is_in_a_cell ^= bool(line.count('"') % 2)
-        elif line.count("\t") == width - 1 and (not following or following.count("\t") == width - 1):
-            text = line.removesuffix("\n")
-            line = "\t".join(map(_as_quoted, text.split("\t"))) + line[len(text) :]
-        else:
-            is_in_a_cell = any(cell.startswith('"') and cell.count('"') % 2 for cell in line.split("\t"))
-        yield line
+def _is_quoted(body: Iterator[str], header: _Header) -> bool:
+    """Most TSV has no quoting, and then a quote is text. It has if all its quotes are in order, and join no rows."""
+    lines = whole_lines = 0
 
+    def counted() -> Iterator[str]:
+        nonlocal lines, whole_lines
+        for line in filter(str.strip, body):
+            lines, whole_lines = lines + 1, whole_lines + (line.count("\t") == len(header.cells) - 1 > 0)
+            yield line
 
-def _as_quoted(cell: str) -> str:
-    is_bare = cell.startswith('"') and not _WELL_QUOTED.fullmatch(cell)
-    return '"' + cell.replace('"', '""') + '"' if is_bare else cell
+    try:
+        rows = sum(1 for _ in csv.reader(counted(), delimiter="\t", strict=True))
+    except csv.Error:
+        return False
+    return rows == lines or whole_lines < lines
 
 
 def _find_header(top: list[str], name: str, column: str) -> _Header:
-    """A title may hold the column's name, and so may a row."""
-    best: _Header | None = None
-    for number, line in enumerate(top, 1):
-        found = _as_header(number, line, column)
-        if found is None or _continues_a_table(found, top):
-            continue
-        if best is None or (_filled(found) > _filled(best) and not any(map(_NUMBER.fullmatch, found.cells))):
-            best = found
-    number, line = next((number, line) for number, line in enumerate(top, 1) if line.strip())
-    if best is None:
+    """The widest line that has the column and does not continue a table, since a title or a row may hold its name."""
+    found = []
+    for delimiter in _DELIMITERS:
+        rows = [[cell.strip() for cell in next(csv.reader([line[:65536]], delimiter=delimiter), [])] for line in top]
+        for number, cells in enumerate(rows):
+            above = itertools.takewhile(any, reversed(rows[:number]))
+            is_a_row = any(len(row) == len(cells) > 1 and all(row) for row in above)
+            if not is_a_row and (index := find_column(cells, column)) is not None:
+                found.append(_Header(number + 1, delimiter, cells, index))
+    first, line = next((number, line) for number, line in enumerate(top, 1) if line.strip())
+    if not found:
         cause = f"no header with a column {quote(column)} in {quote(line.strip())} or the lines after it"
-        raise refusal(name, number, cause, "set --text_column, add a header, or remove what is above it")
-    if best.line > number:
+        raise refusal(name, f"line {first}", cause, "set --text_column, add a header, or remove what is above it")
+    best = max(found, key=lambda each: (sum(cell[:1].isalpha() for cell in each.cells), -each.line, len(each.cells)))
+    if best.line > first:
         logger.warning("Took line %d of %s for its header, and left out what is above it", best.line, quote(name))
     return best
-
-
-def _as_header(number: int, line: str, column: str) -> _Header | None:
-    splits = {delimiter: _cells(line, delimiter) for delimiter in (_NO_DELIMITER, *_DELIMITERS)}
-    for delimiter, cells in sorted(splits.items(), key=lambda split: -len(split[1])):
-        if (index := find_column(cells, column)) is not None:
-            return _Header(number, delimiter, cells, index)
-    return None
-
-
-def _continues_a_table(header: _Header, top: list[str]) -> bool:
-    """Whether a full row of its width stands above it, with no blank line between."""
-    above = itertools.takewhile(any, (_cells(line, header.delimiter) for line in reversed(top[: header.line - 1])))
-    return any(len(cells) == len(header.cells) > 1 and all(cells) for cells in above)
-
-
-def _filled(header: _Header) -> int:
-    return sum(map(bool, header.cells))
-
-
-def _cells(line: str, delimiter: str) -> list[str]:
-    return [cell.strip() for cell in next(csv.reader([line[:4096]], delimiter=delimiter, skipinitialspace=True), [])]

@@ -1,17 +1,27 @@
 """Tokenizers as plain data: a `tokenizer.json` and the names of its special tokens, which can name no code."""
 
+import dataclasses
+import json
+import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+import numpy as np
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import AutoTokenizer, PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
 from hivetrain.config.base import quote
-from hivetrain.config.data import BYTE_TOKENIZER
+from hivetrain.config.data import BYTE_TOKENIZER, SPECIAL_TOKENS
 from hivetrain.errors import ConfigError
 
-SPECIAL_TOKENS = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
+TOKENIZER_JSON, _CONFIG_JSON = "tokenizer.json", "tokenizer_config.json"
+# A bare tokenizer.json does not say what its special tokens are for, so they are known by their usual spellings.
+_USUAL_TOKENS = {
+    "bos_token": "<|begin_of_text|> <|startoftext|> <bos> <|bos|> [BOS] <s>",
+    "eos_token": "<|end_of_text|> <|endoftext|> <eos> <|eos|> [EOS] </s>",
+    **{f"{role}_token": f"[{role.upper()}] <{role}> <|{role}|>" for role in ("unk", "sep", "pad", "cls", "mask")},
+}
 
 
 @dataclass(frozen=True)
@@ -20,15 +30,59 @@ class TokenizerSpec:
     description: str | None = None
     # By role. One that the vocabulary lacks is added at its end.
     special_tokens: Mapping[str, str] = field(default_factory=dict)
+    # The other files that its `save_pretrained` writes, such as a chat template. They are copied and never loaded.
+    files: Mapping[str, bytes] = field(default_factory=dict)
 
     def open(self) -> PreTrainedTokenizerFast:
         special = {role: self.special_tokens[role] for role in SPECIAL_TOKENS if role in self.special_tokens}
         try:
             backend = _byte_backend() if self.description is None else Tokenizer.from_str(self.description)
             backend.add_special_tokens([token for token in special.values() if backend.token_to_id(token) is None])
+            if {"cls_token", "sep_token"} <= special.keys() and not backend.num_special_tokens_to_add(False):
+                sep, cls = ((special[role], backend.token_to_id(special[role])) for role in ("sep_token", "cls_token"))
+                backend.post_processor = processors.BertProcessing(sep, cls)
             return PreTrainedTokenizerFast(tokenizer_object=backend, clean_up_tokenization_spaces=False, **special)
         except Exception as error:  # the tokenizers library raises plain Exception
             raise ConfigError(f"the run's tokenizer does not load: {quote(str(error))}; upgrade hivetrain") from error
+
+    def with_special_tokens(self, tokens: Mapping[str, str]) -> "TokenizerSpec":
+        if tokens.items() <= self.special_tokens.items():
+            return self
+        files = dict(self.files)
+        if _CONFIG_JSON in files:
+            # A model's own tokenizer class would set its special tokens up again in its own way.
+            generic = {"tokenizer_class": PreTrainedTokenizerFast.__name__}
+            files[_CONFIG_JSON] = json.dumps(
+                {**json.loads(files[_CONFIG_JSON]), **tokens, **generic}, indent=2
+            ).encode()
+        return TokenizerSpec(self.description, {**self.special_tokens, **tokens}, files)
+
+
+class Template:
+    """The special tokens that a tokenizer puts around one text, or around a pair."""
+
+    def __init__(self, tokenizer: PreTrainedTokenizerFast, is_pair: bool = False) -> None:
+        probe = Tokenizer(models.WordLevel({"a": 0}, "a"))
+        if (processor := tokenizer.backend_tokenizer.post_processor) is not None:
+            probe.post_processor = processor
+        found = probe.encode("a", "a" if is_pair else None)
+        # For each place: its token, or else the number of the text that goes there; and its segment.
+        self._places = list(zip(found.ids, found.sequence_ids, found.type_ids, strict=True))
+        first = found.sequence_ids.index(0)
+        self.prefix: list[int] = found.ids[:first]
+        self.suffix: list[int] = found.ids[first + 1 :]
+        self.tokens: list[int] = [token for token, text, _ in self._places if text is None]
+
+    def fill(self, *texts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The tokens, and the segment of each."""
+        parts = [np.array([token]) if text is None else texts[text] for token, text, _ in self._places]
+        return np.concatenate(parts), np.repeat([segment for *_, segment in self._places], [len(p) for p in parts])
+
+
+def document_end(tokenizer: PreTrainedTokenizerFast) -> list[int]:
+    """What the tokenizer itself puts after a text, or else its end or separator token. It may have none."""
+    end = tokenizer.sep_token_id if tokenizer.eos_token_id is None else tokenizer.eos_token_id
+    return Template(tokenizer).suffix or ([] if end is None else [end])
 
 
 def _byte_backend() -> Tokenizer:
@@ -43,17 +97,37 @@ def _byte_backend() -> Tokenizer:
     return backend
 
 
-def find_tokenizer(name: str, revision: str | None = None) -> TokenizerSpec:
-    """`bytes`, or a tokenizer on the Hub or on disk."""
-    if name == BYTE_TOKENIZER:
-        return TokenizerSpec()
+def find_tokenizer(name: str, named_tokens: Mapping[str, str], revision: str | None = None) -> TokenizerSpec:
+    """`bytes`, or a tokenizer on the Hub or on disk. A start token that the user has named begins every text."""
+    spec = (TokenizerSpec() if name == BYTE_TOKENIZER else _load(name, revision)).with_special_tokens(named_tokens)
+    if not named_tokens:
+        return spec
+    tokenizer = spec.open()
+    if "bos_token" in named_tokens and not Template(tokenizer).prefix:
+        tokenizer.add_eos_token, tokenizer.add_bos_token = bool(Template(tokenizer).suffix), True
+    return dataclasses.replace(spec, description=tokenizer.backend_tokenizer.to_str())
+
+
+def _load(name: str, revision: str | None) -> TokenizerSpec:
+    path = Path(name)
+    if path.name == TOKENIZER_JSON and path.with_name(_CONFIG_JSON).is_file():
+        path = path.parent
+    elif (path / TOKENIZER_JSON).is_file() and not any(
+        (path / each).exists() for each in (_CONFIG_JSON, "config.json")
+    ):
+        path = path / TOKENIZER_JSON
     tokenizer: PreTrainedTokenizerBase
     try:
-        if Path(name).is_file():
-            tokenizer = PreTrainedTokenizerFast(tokenizer_file=name)
+        if path.is_file():
+            tokenizer = PreTrainedTokenizerFast(tokenizer_file=str(path))
         else:
-            tokenizer = AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=False)
+            tokenizer = AutoTokenizer.from_pretrained(str(path), revision=revision, trust_remote_code=False)
         backend = tokenizer.backend_tokenizer
+        backend.no_truncation()
+        backend.no_padding()
+        with tempfile.TemporaryDirectory(prefix="hivetrain-") as folder:
+            tokenizer.save_pretrained(folder)
+            files = read_saved_files(Path(folder))
     except Exception as error:  # the tokenizers library raises plain Exception
         raise ConfigError(
             f"cannot load the tokenizer {quote(name)}: {quote(str(error))}; "
@@ -63,6 +137,13 @@ def find_tokenizer(name: str, revision: str | None = None) -> TokenizerSpec:
     # Given a model's folder with no tokenizer in it, transformers makes up an empty one.
     if len(tokenizer) <= len(special) + 1:
         raise ConfigError(f"{quote(name)} has no tokenizer; give --tokenizer one that has, or `bytes`")
-    backend.no_truncation()
-    backend.no_padding()
-    return TokenizerSpec(backend.to_str(), special)
+    spec = TokenizerSpec(backend.to_str(), special, files)
+    if special.keys() - {"pad_token", "unk_token"}:
+        return spec
+    usual = ((role, token) for role, tokens in _USUAL_TOKENS.items() for token in reversed(tokens.split()))
+    return spec.with_special_tokens({r: t for r, t in usual if backend.token_to_id(t) is not None} | special)
+
+
+def read_saved_files(folder: Path) -> dict[str, bytes]:
+    paths = (path for path in sorted(folder.rglob("*")) if path.is_file() and path.name != TOKENIZER_JSON)
+    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}

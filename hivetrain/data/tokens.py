@@ -1,67 +1,91 @@
-"""Turns documents into tokens, a bounded amount at a time."""
+"""Turns documents into tokens on every core, a bounded amount at a time."""
 
+import re
+from collections import deque
 from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple
 
 import numpy as np
 
 from hivetrain.config.base import quote
-from hivetrain.data.documents import Pieces
-from hivetrain.data.tokenizers import TokenizerSpec
+from hivetrain.data.documents import Chunk
+from hivetrain.data.tokenizers import TokenizerSpec, document_end
 from hivetrain.errors import ConfigError
 
-# An encoding is many times its text's size.
-_CHARACTERS_AT_ONCE = 1 << 19
-_PIECES_AT_ONCE = 4096
+# An encoding is many times its text's size, so a long document is tokenised in pieces.
+_PIECE_LENGTH = 1 << 13
+_CHARACTERS_AT_ONCE, _PIECES_AT_ONCE = 1 << 20, 4096
+# The tokenizer works on one batch while Python reads the next and collects the last.
+_BATCHES_IN_FLIGHT = 2
+# Where a cut changes no token, best first. Each comes with a text that stands in for what is before the cut, since
+# many tokenizers treat the start of a text in a way of its own.
+_CUTS = {"a": re.compile(r"(?<=\w)(?= \w)"), "a\n": re.compile(r"(?<=\S\n)(?=\S)")}
 
 
 class Tokens(NamedTuple):
     ids: np.ndarray
     # Where documents begin.
     starts: np.ndarray
+    # Whether the last of them is a record, which is never divided between shards or splits.
+    ends_in_a_record: bool = True
 
     @classmethod
     def join(cls, parts: Iterable["Tokens"]) -> "Tokens":
-        ids, starts, offset = [np.empty(0, np.uint8)], [np.empty(0, np.int64)], 0
+        ids, starts, offset, is_record = [np.empty(0, np.uint8)], [np.empty(0, np.int64)], 0, True
         for part in parts:
             ids.append(part.ids)
             starts.append(part.starts + offset)
-            offset += len(part.ids)
-        return cls(np.concatenate(ids), np.concatenate(starts))
+            offset, is_record = offset + len(part.ids), part.ends_in_a_record
+        return cls(np.concatenate(ids), np.concatenate(starts), is_record)
 
     def between(self, start: int, stop: int) -> "Tokens":
-        return Tokens(self.ids[start:stop], self.starts[(start <= self.starts) & (self.starts < stop)] - start)
+        starts = self.starts[(start <= self.starts) & (self.starts < stop)] - start
+        return self._replace(ids=self.ids[start:stop], starts=starts)
+
+
+class _Piece(NamedTuple):
+    text: str
+    # None at a document's start.
+    context: str | None
+    is_last: bool
+    is_record: bool
 
 
 class Encoder:
-    """A document ends with the tokenizer's end or separator token or, if it has neither, with a line break."""
+    """A document ends with the tokenizer's own end or, if it has none, with a line break."""
 
     def __init__(self, spec: TokenizerSpec) -> None:
         tokenizer = spec.open()
         self._backend = None if spec.description is None else tokenizer.backend_tokenizer
         self._dtype = np.min_scalar_type(max(tokenizer.get_vocab().values()))
-        end = tokenizer.sep_token_id if tokenizer.eos_token_id is None else tokenizer.eos_token_id
-        self._ends_with_line_break = end is None
-        self._end = self._encode(["\n"])[0] if end is None else np.array([end], self._dtype)
+        self._end = np.array(document_end(tokenizer), self._dtype)
+        self._contexts = dict(zip(_CUTS, self._encode(list(_CUTS)), strict=True))
 
-    def encode(self, pieces: Pieces) -> Iterator[Tokens]:
-        # The piece before, if its document has not ended.
-        last: str | None = None
-        for batch in _batches(pieces):
-            encoded = iter(self._encode([piece for piece in batch if piece]))
-            ids, starts, count = [], [], 0
-            for piece in batch:
-                if piece:
-                    starts += [count] if last is None else []
-                    ids.append(next(encoded))
-                elif last is not None and not (self._ends_with_line_break and last.endswith("\n")):
-                    ids.append(self._end)
-                else:
-                    last = None
-                    continue
-                last, count = piece or None, count + len(ids[-1])
-            if count:
-                yield Tokens(np.concatenate(ids), np.array(starts, np.int64))
+    def encode(self, chunks: Iterable[Chunk]) -> Iterator[Tokens]:
+        with ThreadPoolExecutor(_BATCHES_IN_FLIGHT, "hivetrain-tokenizer") as pool:
+            coming: deque[Future[Tokens]] = deque()
+            for batch in _batches(_pieces(chunks)):
+                coming.append(pool.submit(self._encode_batch, batch))
+                if len(coming) > _BATCHES_IN_FLIGHT:
+                    yield coming.popleft().result()
+            yield from (future.result() for future in coming)
+
+    def _encode_batch(self, pieces: list[_Piece]) -> Tokens:
+        adds_a_break = [each.is_last and not len(self._end) and not each.text.endswith("\n") for each in pieces]
+        texts = [
+            (each.context or "") + each.text + "\n" * adds for each, adds in zip(pieces, adds_a_break, strict=True)
+        ]
+        parts, starts, count = [np.empty(0, self._dtype)], [], 0
+        for piece, ids in zip(pieces, self._encode(texts), strict=True):
+            if piece.context is None and (len(ids) or len(self._end)):
+                starts.append(count)
+            elif piece.context:
+                context = self._contexts[piece.context][: len(ids)]
+                ids = ids[int(np.cumprod(context == ids[: len(context)]).sum()) :]
+            parts += [ids, self._end] if piece.is_last else [ids]
+            count += len(ids) + len(self._end) * piece.is_last
+        return Tokens(np.concatenate(parts), np.array(starts, np.int64), pieces[-1].is_record)
 
     def _encode(self, texts: list[str]) -> list[np.ndarray]:
         if self._backend is None:
@@ -73,13 +97,29 @@ class Encoder:
         return [np.array(encoding.ids, self._dtype) for encoding in encodings]
 
 
-def _batches(pieces: Pieces) -> Iterator[list[str | None]]:
-    batch: list[str | None] = []
+def _pieces(chunks: Iterable[Chunk]) -> Iterator[_Piece]:
+    text, context = "", None
+    for chunk in chunks:
+        text, start = text + chunk.text, 0
+        while (limit := start + 2 * _PIECE_LENGTH) < len(text):
+            found = ((each, cut.search(text, start + _PIECE_LENGTH, limit)) for each, cut in _CUTS.items())
+            following, stop = next(((each, match.start()) for each, match in found if match), ("", limit))
+            yield _Piece(text[start:stop], context, False, chunk.is_record)
+            start, context = stop, following
+        text = text[start:]
+        if chunk.is_last and text:
+            yield _Piece(text, context, True, chunk.is_record)
+            text, context = "", None
+
+
+def _batches(pieces: Iterable[_Piece]) -> Iterator[list[_Piece]]:
+    batch: list[_Piece] = []
     characters = 0
     for piece in pieces:
         batch.append(piece)
-        characters += len(piece or "")
+        characters += len(piece.text)
         if characters >= _CHARACTERS_AT_ONCE or len(batch) >= _PIECES_AT_ONCE:
             yield batch
             batch, characters = [], 0
-    yield batch
+    if batch:
+        yield batch

@@ -2,52 +2,43 @@
 
 import bz2
 import gzip
+import io
 import lzma
+import re
+import sys
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, BinaryIO
+from typing import Any
 
-from hivetrain import extras
 from hivetrain.config.base import quote
 from hivetrain.errors import ConfigError
 
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
+
 COMPRESSED_SUFFIXES = (".gz", ".bz2", ".xz", ".zst", ".zstd")
 
-
-def first_bytes(file: Any) -> bytes:
-    """Without using them up."""
-    if not file.seekable():
-        return file.peek(10)[:10]
-    start = file.read(10)
-    file.seek(0)
-    return start
+# By how such a file begins. Large dumps use Zstandard's longest window, and pzstd begins with a frame to skip.
+_OPENERS: dict[bytes, Callable[[Any], Any]] = {
+    rb"\x1f\x8b": gzip.open,
+    rb"BZh\d1AY&SY": bz2.open,
+    rb"\xfd7zXZ": lzma.open,
+    rb"\x28\xb5\x2f\xfd|[P-_]\*M\x18": lambda file: zstd.open(
+        file, options={zstd.DecompressionParameter.window_log_max: 31}
+    ),
+}
 
 
 @contextmanager
-def unpacked(file: BinaryIO, name: str) -> Iterator[BinaryIO]:
-    stream = _open(file, name)
+def unpacked(file: io.BufferedReader, name: str) -> Iterator[Any]:
+    start = file.peek()
     try:
-        yield stream
-    except (EOFError, OSError, zlib.error, lzma.LZMAError) as error:
-        # An error of the disk has a number, and one of the network a class of its own.
-        is_foreign = isinstance(error, OSError) and (error.errno or type(error) not in (OSError, gzip.BadGzipFile))
-        if stream is file or is_foreign:
+        yield next((opener(file) for magic, opener in _OPENERS.items() if re.match(magic, start)), file)
+    except (EOFError, OSError, zlib.error, lzma.LZMAError, zstd.ZstdError) as error:
+        # An error of the disk has a number.
+        if getattr(error, "errno", None):
             raise
         raise ConfigError(f"{quote(name)} is damaged or cut short ({error}); fetch it again") from None
-
-
-def _open(file: BinaryIO, name: str) -> Any:
-    start = first_bytes(file)
-    if start.startswith(b"\x1f\x8b"):
-        return gzip.open(file)
-    if start.startswith(b"BZh") and start[4:] == b"1AY&SY":
-        return bz2.open(file)
-    if start.startswith(b"\xfd7zXZ"):
-        return lzma.open(file)
-    if start.startswith(b"\x28\xb5\x2f\xfd"):
-        extras.require("pyarrow", f"the Zstandard file {quote(name)}")
-        import pyarrow
-
-        return pyarrow.CompressedInputStream(file, "zstd")
-    return file

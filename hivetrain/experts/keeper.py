@@ -86,5 +86,5 @@ class Keeper:
         progress = Progress(
             run_id=arguments.run_id, step=learner.step, commit_hash="00" * 32, loss=scores.get("loss"), contributors={}
         )
-        self._publisher.save(learner.model, learner.task.tokenizer, learner.state(), progress)
+        self._publisher.save(learner.model, learner.task.saved_files, learner.state(), progress)
         self._saved_step, self._reloads, self.ranking = learner.step, 0, learner.ranking

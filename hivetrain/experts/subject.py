@@ -11,11 +11,13 @@ from torch import nn
 
 from hivetrain.config.expert import ExpertArguments
 from hivetrain.data.files import OwnFiles
+from hivetrain.data.order import own_indices
 from hivetrain.errors import ConfigError
 from hivetrain.experts.charter import PADDING, Charter
 from hivetrain.protocol.wire import digest
 from hivetrain.tasks import LoadedTask, load_task, prepare_job
 from hivetrain.tasks.base import Batch
+from hivetrain.tasks.causal_lm import next_tokens
 from hivetrain.tasks.images import ImageClassification, ImageClassifier
 from hivetrain.tasks.loading import make_task
 from hivetrain.tasks.prepare import job_without_data
@@ -34,14 +36,15 @@ def open_task(arguments: ExpertArguments, files_dir: Path, saved: Path | None, j
     """Without data, an image's shape is the one in its checkpoint, its run or its arguments."""
     settings = arguments.job_settings()
     if not arguments.serve_only:
-        return load_task(*prepare_job(settings, files_dir))
+        run_samples = arguments.max_steps and arguments.max_steps * arguments.batch_size_per_step
+        return load_task(*prepare_job(settings, files_dir, run_samples))
     shape: Sequence[int] = [int(size) for size in arguments.image_shape.split("x")] if arguments.image_shape else []
     images = {"shape": list(joined.shape if joined and not joined.is_of_text else shape), "classes": 1}
     if saved is not None and settings.task == "image_classification":
         images = {key: json.loads((saved / "config.json").read_bytes()).get(key) for key in images}
     if settings.task == "image_classification" and not images["shape"]:
         raise ConfigError("with --serve_only there are no images to measure; pass --image_shape, as 28x28")
-    files = OwnFiles(files_dir, 0)
+    files = OwnFiles(files_dir)
     if isinstance(task := make_task(job_without_data(settings, files, images), files, None), TextTask):
         task.check_fit()
     return task
@@ -57,15 +60,15 @@ def charter_for(task: LoadedTask, arguments: ExpertArguments) -> Charter:
 
 
 def lesson_of(task: LoadedTask, peer: str, position: int, labelled_samples: int | None) -> Lesson:
-    batch = task.batch(peer, position, size := task.job.batch_size_per_step)
+    batch = task.batch(indices := own_indices(peer, position, task.job.batch_size_per_step))
     if isinstance(task, ImageClassification) and labelled_samples:
-        labelled = task.batch_among(labelled_samples, peer, position, size)
+        labelled = task.batch_among(labelled_samples, indices)
         return Lesson(labelled, torch.cat([labelled[0], batch[0]]).float(), labelled[1])
     if isinstance(task, ImageClassification):
         return Lesson(batch, batch[0].float(), batch[1])
     if isinstance(batch, dict):
         return Lesson(batch, batch["input_ids"].masked_fill(batch["attention_mask"] == 0, PADDING), batch["labels"])
-    return Lesson(batch, batch[:, :-1].masked_fill(batch[:, :-1] == IGNORED, PADDING), batch[:, 1:])
+    return Lesson(batch, batch.masked_fill(batch == IGNORED, PADDING), next_tokens(batch))
 
 
 class _CutShortError(Exception):

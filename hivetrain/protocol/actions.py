@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from hivetrain.protocol.commit import Doubt, PartRecord, Statement
+from hivetrain.protocol.dataset import DataProgress
 from hivetrain.protocol.wire import Message
 
 
@@ -33,6 +34,7 @@ class Decide:
     doubts: tuple[Doubt, ...] = ()
     buffers: bytes = b""
     flush: bool = False
+    data: DataProgress | None = None
 
 
 Action = Tell | Expel | Decide

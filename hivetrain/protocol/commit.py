@@ -1,13 +1,16 @@
 """The signed records of a run's history."""
 
+import itertools
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Annotated, NamedTuple
 
 from pydantic import Field
 
+from hivetrain.config.run import RunSettings
 from hivetrain.errors import ProtocolError
+from hivetrain.protocol.dataset import DataProgress
 from hivetrain.protocol.manifest import Options
 from hivetrain.protocol.signing import Signed
 from hivetrain.protocol.verdicts import Rating
@@ -50,8 +53,11 @@ class Share(Record):
     samples: Annotated[int, Field(ge=0, lt=2**40)]
     weight: Weight
     loss: Annotated[float, Field(ge=-MAX_LOSS, le=MAX_LOSS)] | None
-    # Ranges [start, stop) of the peer's own sequence of samples.
+    # Ranges [start, stop) of the run's samples if they were `dealt`, and otherwise of the peer's own.
     positions: Annotated[tuple[tuple[Count, Count], ...], Field(max_length=MAX_POSITION_RANGES)]
+    dealt: Annotated[bool, IfAny] = False
+    # The tokens by which its samples fall short of `tokens_per_sample`.
+    padding: Annotated[Count, IfAny] = 0
     # The step of the oldest weights that the work was computed on.
     base_step: Count
     bytes_sent: Annotated[int, Field(ge=0, lt=2**50)] = 0
@@ -62,6 +68,13 @@ class Share(Record):
     def claimed_samples(self) -> int:
         """More than `samples`, if the leader did not believe the count."""
         return sum(stop - start for start, stop in self.positions)
+
+    def indices(self) -> Iterator[int]:
+        """In the order in which they were computed."""
+        return itertools.chain.from_iterable(itertools.starmap(range, self.positions))
+
+    def tokens(self, settings: RunSettings) -> int:
+        return max(0, (settings.tokens_in(self.samples) or 0) - self.padding)
 
 
 class Statement(Record):
@@ -139,6 +152,11 @@ class Outcome(NamedTuple):
 
     loss: float | None
     total_samples: int
+    data: DataProgress | None = None
+
+    def progress(self, settings: RunSettings) -> DataProgress:
+        """Where nothing is dealt, every sample counts and is taken to be full."""
+        return self.data or DataProgress(samples=self.total_samples, tokens=settings.tokens_in(self.total_samples) or 0)
 
 
 class Commit(Record):
@@ -171,6 +189,8 @@ class Commit(Record):
     leader_bytes_sent: Count = 0
     # In the whole run, this step included.
     total_samples: Count = 0
+    # After this step, in a run that deals its samples.
+    data: Annotated[DataProgress | None, IfAny] = None
     doubts: Annotated[tuple[Doubt, ...], IfAny] = ()
     # Validators' reports on earlier steps, and what follows from them.
     reports: Annotated[tuple[Signed, ...], IfAny] = ()
@@ -201,7 +221,7 @@ class Commit(Record):
 
     @property
     def outcome(self) -> Outcome:
-        return Outcome(self.loss, self.total_samples)
+        return Outcome(self.loss, self.total_samples, self.data)
 
     @property
     def latest_groups(self) -> tuple[Options, ...]:

@@ -59,6 +59,10 @@ class Deposits:
     def invitations(self) -> tuple[tuple[str, int], ...]:
         return tuple((peer, deposit.round) for peer, deposit in self._open.items())
 
+    @property
+    def statements(self) -> list[Statement]:
+        return [deposit.statement for deposit in self._open.values() if deposit.statement]
+
     def invite(
         self, peers: Iterable[str], round_number: int, part_values: int, deal: tuple[str, ...], now: float
     ) -> None:

@@ -9,6 +9,7 @@ from hivetrain.protocol import timing
 from hivetrain.protocol.actions import Action, Expel, Tell
 from hivetrain.protocol.benching import bench_slow_links, why_missing
 from hivetrain.protocol.commit import Doubt, Head, PartRecord, Statement, Term
+from hivetrain.protocol.dealer import Dealer
 from hivetrain.protocol.deposits import Deposits
 from hivetrain.protocol.flush import Flushed, Flushes
 from hivetrain.protocol.ledger import Ledger
@@ -19,6 +20,9 @@ from hivetrain.protocol.roster import Balance, Roster
 from hivetrain.protocol.scheduler import Demand, Scheduler
 from hivetrain.protocol.wariness import Wariness, require_new_samples
 from hivetrain.protocol.window import Windows
+
+# No trainer holds more dealt samples than the larger of these, so none can take the data from the rest.
+_ROUNDS_HELD, _SAMPLES_ALWAYS_ALLOWED = 4, 4096
 
 
 class Leader:
@@ -34,7 +38,9 @@ class Leader:
         balance: Balance,
         ledger: Ledger | None = None,
         founder: str | None = None,
+        dealer: Dealer | None = None,
     ) -> None:
+        self._dealer = dealer
         self.head = head
         self._ledger = ledger or Ledger({})
         self._wariness = Wariness(settings, founder or me, lambda peer: self._ledger.account(peer).record)
@@ -59,6 +65,13 @@ class Leader:
         self._flushes = Flushes(me)
         self.windows = Windows(settings.window_seconds)
         self._started = term.number > 1 and head.step > 0
+        self._set_dealers_limits()
+
+    def _set_dealers_limits(self) -> None:
+        if self._dealer is not None:
+            self._dealer.last_sample = self._settings.max_samples or math.inf
+            if (target := self._settings.target_batch_size) is not None:
+                self._dealer.most_held = max(_ROUNDS_HELD * target, _SAMPLES_ALWAYS_ALLOWED)
 
     @property
     def finished(self) -> bool:
@@ -85,6 +98,7 @@ class Leader:
         if halted and not self.halted:
             self._flushes.want()
         self._settings = self._wariness.settings = settings
+        self._set_dealers_limits()
         self.halted, self.last_step, self.windows.seconds = halted, last_step, settings.window_seconds
         return self._advance(now)
 
@@ -110,6 +124,8 @@ class Leader:
         seat, current = self.roster.unseat(peer), self._round
         self._deposits.peer_left(peer)
         self._scheduler.left(peer)
+        if self._dealer is not None:
+            self._dealer.left(peer)
         self._flushes.peer_left(peer)
         # A peer may vanish in mid-round once for free, since laptops do close.
         if current is not None and peer in current.contributors and peer not in current.dropped:
@@ -119,11 +135,19 @@ class Leader:
         return self._drop(now, contributor=peer, reducer=peer) + self._advance(now)
 
     def reported(self, peer: str, status: Status, now: float) -> list[Action]:
+        deals: list[Action] = []
+        if self._dealer is not None and status.holding is not None:
+            deals += [Tell(*each) for each in self._dealer.reported(peer, status.holding, status.in_sync, now)]
+            if not self._dealer.is_heard(peer):
+                status = status.model_copy(update={"samples": 0})
+            if self._dealer.has_run_out(peer):
+                # It could never fill a quota.
+                status = status.model_copy(update={"speed": None})
         self.roster.report(peer, status, now)
         self._scheduler.reported(peer, status, self.roster.seats[peer].samples_since(self._oldest_step()), now)
         if not status.in_sync:
             self._deposits.cancel([peer])
-        return self._advance(now)
+        return deals + self._advance(now)
 
     def asked_to_flush(self, peer: str, now: float) -> list[Action]:
         waits = self._flushes.ask(peer, [seat.contact.peer for seat in self.roster.trainers()])
@@ -134,18 +158,28 @@ class Leader:
         if share.peer != peer or share.base_step > self.head.step:
             raise ProtocolError("its statement is not about this run")
         seat = self.roster.seats[peer]
-        require_new_samples(share, max(seat.position, self._ledger.account(peer).position))
+        if share.dealt != (self._dealer is not None) and (share.dealt or self._settings.is_validated):
+            raise ProtocolError("its statement is not of this run's samples")
+        if not share.dealt or not share.positions:
+            require_new_samples(share, max(seat.position, self._ledger.account(peer).position))
         if not share.samples and (current is None or not current.flush):
             # Only a flush takes earlier progress without new samples. This one may be late for it.
             return []
-        seat.position = share.positions[-1][1]
+        if not share.dealt:
+            seat.position = share.positions[-1][1]
         if self._deposits.awaits(peer, statement.round):
+            self._take_samples(statement)
             self._deposits.attested(statement)
         elif current is not None and peer in current.contributors and peer not in current.statements:
             if statement.parent != self.head.hash or share.base_step < self._oldest_step():
                 raise ProtocolError(f"its work for step {self.head.step + 1} started from step {share.base_step}")
+            self._take_samples(statement)
             current.statements[peer] = statement
         return self._advance(now)
+
+    def _take_samples(self, statement: Statement) -> None:
+        if self._dealer is not None and statement.share.dealt:
+            self._dealer.attested(statement)
 
     def stocked(self, reducer: str, peer: str, round_number: int, now: float) -> list[Action]:
         self._deposits.stocked(reducer, peer, round_number)
@@ -201,7 +235,7 @@ class Leader:
 
     def committed(self, head: Head, now: float) -> list[Action]:
         self.head = head
-        return self._advance(now)
+        return self._deal_again(now) + self._advance(now)
 
     def tick(self, now: float) -> list[Action]:
         actions: list[Action] = [
@@ -221,7 +255,23 @@ class Leader:
                 if now - current.progress[reducer] > patience + 1:
                     why = f"it reduced nothing for {patience:.0f} s"
                     actions += self.reducer_failed(reducer, current.number, why, now)
-        return actions + self._advance(now)
+        return actions + self._deal_again(now) + self._advance(now)
+
+    def _deal_again(self, now: float) -> list[Action]:
+        """Give out the samples that no commit will take, and those of trainers that hold up the rest."""
+        if (dealer := self._dealer) is None or self._round is not None or self.finished:
+            return []
+        if self.halted or self.paused or not self._started:
+            dealer.restart_clock(now)
+        if dealer.is_drained and not self._is_due(now):
+            # No other round will come to take these deposits, or to cancel them.
+            self._deposits.cancel([statement.share.peer for statement in self._deposits.statements])
+        recalls = dealer.recall_idle(self._settings.staleness_limit + 1, self._settings.averaging_timeout, now)
+        for peer, _ in recalls:
+            self._deposits.cancel([peer])
+            self.roster.forget_samples(peer)
+        dealer.keep_pending(self._deposits.statements)
+        return [Tell(*each) for each in (*recalls, *dealer.deal_to_waiting())]
 
     def _wait_for_encoders(self, current: Round, now: float) -> list[Action]:
         """Deadlines allow only for the upload, so they start again while a contributor says that it is encoding."""
@@ -279,7 +329,7 @@ class Leader:
 
     def _is_due(self, now: float) -> bool:
         oldest = self._oldest_step()
-        if self.windows.is_over(now):
+        if self.windows.is_over(now) or (self._dealer is not None and self._dealer.is_drained):
             return bool(self.roster.waiting_samples(oldest, now) or self._deposits.usable(oldest))
         return self._is_full(oldest, now)
 
@@ -310,6 +360,8 @@ class Leader:
             return []
         settings = self._settings
         dense = settings.flushes_densely if flush else settings.is_dense(self.head.step + 1, self.last_step)
+        # Once all samples are dealt any round may be the last, and none could follow it to cover every value.
+        dense |= settings.takes_turns and self._dealer is not None and self._dealer.has_dealt_all
         partition = self._partition.for_round(dense)
         part_values = partition.part_values(self.roster.count_reducers(now), alone=len(self.roster.seats) == 1)
         deal = self.roster.deal(len(partition.parts(part_values)), now) + self._deal_buffers(now)
@@ -407,7 +459,7 @@ class Leader:
                 actions.append(self._bench(current, peer, now, index in refused))
         actions += bench_slow_links(current, self.roster, self._settings, current.opened_at - self._last_closed_at, now)
         self._round, self._last_closed_at = None, now
-        return [*actions, current.decision(parts, statements)]
+        return [*actions, current.decision(parts, statements, self._dealer and self._dealer.commit(statements))]
 
     def _bench(self, current: Round, peer: str, now: float, was_refused: bool = False) -> Action:
         why = why_missing(current, peer, was_refused, self._settings.averaging_timeout, self._partition.update_bytes)

@@ -10,7 +10,7 @@ from hivetrain.protocol.wire import Count, Name, PeerId
 
 class Account(NamedTuple):
     samples: Count = 0
-    # Of its next sample.
+    # The index of its next sample, if its loop draws its own.
     position: Count = 0
     # None until a validator has spoken of it.
     record: TrackRecord | None = None
@@ -44,7 +44,8 @@ class Ledger:
     def add(self, commit: Commit) -> None:
         for share in commit.shares:
             samples, position, record, name = self.account(share.peer)
-            position = max([position, *(stop for _, stop in share.positions)])
+            if not share.dealt:
+                position = max([position, *(stop for _, stop in share.positions)])
             self.accounts[share.peer] = Account(
                 samples + share.samples, position, record, commit.names.get(share.peer, name)
             )

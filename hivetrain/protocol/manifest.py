@@ -11,6 +11,7 @@ from pydantic import Field
 from hivetrain.config.run import RunSettings
 from hivetrain.config.trust import COORDINATOR
 from hivetrain.errors import MismatchError, ProtocolError
+from hivetrain.protocol.dataset import Dataset
 from hivetrain.protocol.steering import Order
 from hivetrain.protocol.wire import Count, PeerId, Record, printable
 
@@ -97,6 +98,7 @@ class Manifest(Record):
     blueprint: Blueprint
     job: dict[str, Any]
     files: dict[str, FileRef]
+    dataset: Dataset | None = None
     # Counts the founder's starts, at each of which it may change the settings.
     revision: Count = 0
     # Whether the founder keeps the run on disk, and so may come back.

@@ -45,6 +45,7 @@ Contacts = Annotated[tuple[Contact, ...], Field(max_length=2 * MAX_STANDBYS)]
 ObjectName = Annotated[str, Field(pattern=r"^(parts|history|state)/[0-9a-f-]{1,64}$")]
 MAX_SPAN = 4 << 20
 Indices = Annotated[tuple[Count, ...], Field(max_length=4096)]
+SampleSpans = Annotated[tuple[tuple[Count, Count], ...], Field(max_length=8192)]
 Role = Literal["following", "seeking", "claiming", "leading"]
 
 
@@ -101,6 +102,19 @@ class Speed(Record):
     sets_options: Annotated[bool, IfAny] = False
 
 
+class Holding(Record):
+    """The dealt samples that a trainer has. The leader deals again any that are no longer listed."""
+
+    # The last deal that it has had from this leader.
+    serial: Count
+    held: SampleSpans
+    # How many of those it has yet to compute, and how many more it asks for.
+    unfinished: Count
+    wanted: Count
+    # Those that it has given up since its last report, because they gave no usable gradient.
+    failed: Annotated[SampleSpans, IfAny] = ()
+
+
 class Status(Message):
     """Sent when any of it changes, and as a heartbeat."""
 
@@ -123,6 +137,7 @@ class Status(Message):
     is_waiting: Annotated[bool, IfAny] = False
     # The round whose parts it is still encoding.
     encoding: Annotated[Count, IfAny] = 0
+    holding: Annotated[Holding | None, IfAny] = None
 
 
 class Attestation(Message):
@@ -177,7 +192,7 @@ class Welcome(Message):
     groups: tuple[Options, ...]
     # Whether the leader would put the state in its bucket, beside the steps after it.
     archives: bool = False
-    # The step at which `max_tokens` ends the run, if the leader knows it yet.
+    # The step at which `max_tokens` or `num_train_epochs` ends the run, if the leader knows it yet.
     token_end: Count | None = None
     # The founder's, since they may have moved the run's end.
     orders: tuple[Signed, ...] = ()
@@ -236,6 +251,19 @@ class Quota(Message):
     samples: Count
     # If so, no round waits for the work, and the quota stands until another comes.
     may_be_late: bool = False
+
+
+class Deal(Message):
+    """More samples for the trainer to compute, by their indices in the run."""
+
+    serial: Count
+    samples: SampleSpans = ()
+    # Whether the leader has no more for now, so that the trainer should not wait for a full micro-batch.
+    is_short: Annotated[bool, IfAny] = False
+    # The range that later deals will probably come from, so that its shards can be fetched in time.
+    ahead: tuple[Count, Count] | None = None
+    # Whether it takes back every earlier sample that is not in a statement, computed or not.
+    recalls: Annotated[bool, IfAny] = False
 
 
 class Encoding(Message):

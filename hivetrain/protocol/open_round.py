@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from hivetrain.protocol.actions import Decide
 from hivetrain.protocol.commit import Doubt, Head, PartRecord, Statement
+from hivetrain.protocol.dataset import DataProgress
 from hivetrain.protocol.messages import Contact, Plan
 
 
@@ -62,7 +63,9 @@ class Round:
             trust=self.trust,
         )
 
-    def decision(self, parts: tuple[PartRecord, ...], statements: tuple[Statement, ...]) -> Decide:
+    def decision(
+        self, parts: tuple[PartRecord, ...], statements: tuple[Statement, ...], data: DataProgress | None
+    ) -> Decide:
         return Decide(
             round=self.number,
             contributors=self.contributors,
@@ -73,4 +76,5 @@ class Round:
             doubts=tuple(self.doubts),
             buffers=self.buffers,
             flush=self.flush,
+            data=data,
         )

@@ -61,10 +61,13 @@ class Overview(Message):
     term: Term
     phase: Phase
     step: Count
-    # About, if the run ends by tokens.
+    # About, if the run ends by tokens or epochs.
     last_step: Count | None
     total_samples: Count
     total_tokens: Count | None
+    # What the run trains on, in a sentence, and how many times it has been through that.
+    data: Text = ""
+    epoch: Amount | None = None
     # Toward the next step.
     round_samples: Count
     target_batch_size: Count | None

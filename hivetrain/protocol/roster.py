@@ -106,6 +106,10 @@ class Roster:
             seat.last_worked = now
         self._counts[peer] = seat.samples_since(0)
 
+    def forget_samples(self, peer: str) -> None:
+        if (status := (seat := self.seats[peer]).status) is not None:
+            seat.status, self._counts[peer] = status.model_copy(update={"samples": 0}), 0
+
     def name(self, peers: Iterable[str], round_number: int) -> None:
         for peer in peers:
             self.seats[peer].named_in, self._counts[peer] = round_number, 0

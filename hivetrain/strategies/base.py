@@ -12,6 +12,7 @@ from hivetrain.compression import Codec
 from hivetrain.config.run import RunSettings
 from hivetrain.protocol.commit import Share, Update
 from hivetrain.protocol.member import Seal
+from hivetrain.protocol.ranges import Ranges
 
 Gradients = Sequence[torch.Tensor | None]
 
@@ -21,6 +22,9 @@ class MicroBatch:
     samples: int
     weight: float
     loss: float | None
+    # The run's indices of its samples, if they were dealt, and the tokens by which they are not full.
+    indices: Ranges | None = None
+    padding: int = 0
 
 
 class Accumulating(Protocol):

@@ -5,8 +5,11 @@ from collections.abc import Callable
 from concurrent.futures import Executor
 
 from hivetrain.errors import CheckpointError
-from hivetrain.protocol.commit import Commit, Entry, Term, Update
+from hivetrain.protocol.commit import Commit, Entry, Outcome, Term, Update
+from hivetrain.protocol.dataset import DataProgress
+from hivetrain.protocol.dealer import Dealer
 from hivetrain.protocol.ledger import Accounts
+from hivetrain.protocol.ranges import Ranges
 from hivetrain.protocol.register import Entries
 from hivetrain.protocol.samples import SampleHashes
 from hivetrain.strategies.layout import part_sizes
@@ -77,8 +80,24 @@ class RunContext(Session):
         log, self.token_end = self.log, None
         if log.head != log.base:
             self.count_tokens(log.entry_at(log.head.step).commit)
-        elif self.manifest.settings.has_spent_tokens(log.ledger.samples):
+        elif self.manifest.settings.is_spent((progress := self.data_progress()).samples, progress.tokens):
             self.token_end = log.head.step
+
+    def data_progress(self) -> DataProgress:
+        """At the log's head."""
+        log = self.log
+        data = log.entry_at(log.head.step).commit.data if log.head != log.base else self.replica.data
+        return Outcome(None, log.ledger.samples, data).progress(self.manifest.settings)
+
+    def new_dealer(self, term: Term) -> Dealer | None:
+        """The first leader after a rollback skips the samples of the steps that were undone."""
+        if (dataset := self.manifest.dataset) is None:
+            return None
+        progress = self.data_progress().model_copy(update={"dataset": dataset.id})
+        if self.folder is not None and self.log.rollbacks_at(self.log.head.step) < term.rollbacks:
+            used = Ranges(progress.used) | Ranges(self.folder.read_skipped(term.rollbacks))
+            progress = progress.model_copy(update={"used": used.spans})
+        return Dealer(progress, dataset.samples, self.log.head.step)
 
     def keep_history_for(self, leading: bool) -> None:
         self.inbox.history_budget = (

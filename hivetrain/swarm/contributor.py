@@ -3,14 +3,18 @@
 import logging
 import math
 import time
+from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from hivetrain.config.run import RunSettings
 from hivetrain.protocol.commit import MAX_LOSS, MAX_POSITION_RANGES, Batches, Share, Statement, pack_bits
 from hivetrain.protocol.member import Seal
+from hivetrain.protocol.messages import Deal, Holding
+from hivetrain.protocol.ranges import Ranges, Spans
 from hivetrain.protocol.wire import Payload, digest
 from hivetrain.strategies.base import MicroBatch, UnsendableError
+from hivetrain.swarm.dealt_samples import DealtSamples
 from hivetrain.swarm.deferred import DeferredExecutor
 from hivetrain.swarm.inbox import Inbox, Sync
 from hivetrain.swarm.replica import Replica
@@ -22,42 +26,52 @@ _SECONDS_BETWEEN_WARNINGS = 60.0
 _DROPS_WITHOUT_WARNING = 2
 
 
+def piece_sizes(samples: int, ranks: int) -> list[int]:
+    """How a micro-batch is divided among a peer's ranks. Only the run's last may be uneven."""
+    return [samples // ranks + (rank < samples % ranks) for rank in range(ranks)]
+
+
 @dataclass
 class Tally:
     """The micro-batches that wait for a seal."""
 
     base_step: int = 0
     samples: int = 0
+    padding: int = 0
     weight: float = 0.0
     loss_sum: float = 0.0
     loss_weight: float = 0.0
     positions: list[tuple[int, int]] = field(default_factory=list)
     batches: list[Batches] = field(default_factory=list)
 
-    def is_full(self, is_validated: bool) -> bool:
-        return max(len(self.positions), len(self.batches) * is_validated) >= MAX_POSITION_RANGES
+    def has_room_for(self, spans: Spans, is_validated: bool) -> bool:
+        return max(len(self.positions) + len(spans), (len(self.batches) + 2) * is_validated) <= MAX_POSITION_RANGES
 
     def note_batches(self, new: Batches) -> None:
         """In any run, since a founder that restarts may bring a validator."""
         is_alike = bool(self.batches) and (self.batches[-1].size, self.batches[-1].step) == (new.size, new.step)
         self.batches.append(new._replace(number=new.number + self.batches.pop().number) if is_alike else new)
 
-    def count(self, batch: MicroBatch, position: int) -> None:
+    def count(self, batch: MicroBatch, spans: Spans) -> None:
         self.samples += batch.samples
+        self.padding += batch.padding
         self.weight += batch.weight
         if batch.loss is not None and abs(batch.loss) < MAX_LOSS / 2:
             self.loss_sum += batch.loss * batch.weight
             self.loss_weight += batch.weight
-        start = self.positions.pop()[0] if self.positions and self.positions[-1][1] == position else position
-        self.positions.append((start, position + batch.samples))
+        for start, stop in spans:
+            follows_on = bool(self.positions) and self.positions[-1][1] == start
+            self.positions.append((self.positions.pop()[0] if follows_on else start, stop))
 
-    def share(self, peer: str, bytes_sent: int, is_validated: bool) -> Share:
+    def share(self, peer: str, dealt: bool, bytes_sent: int, is_validated: bool) -> Share:
         return Share(
             peer=peer,
             samples=self.samples,
             weight=self.weight,
             loss=self.loss_sum / self.loss_weight if self.loss_weight else None,
             positions=tuple(self.positions),
+            dealt=dealt,
+            padding=self.padding,
             base_step=self.base_step,
             bytes_sent=bytes_sent,
             batches=tuple(self.batches[:MAX_POSITION_RANGES]) if is_validated else (),
@@ -68,9 +82,12 @@ class Contributor:
     """The caller adds and the encoder seals, never at once. The inbox's condition guards the fields."""
 
     def __init__(self, peer: str, replica: Replica, inbox: Inbox, deferred: DeferredExecutor) -> None:
-        # The index of this peer's next sample.
+        # A loop that draws its own samples counts them in `position`. hivetrain's trainer is dealt them.
         self.position = 0
-        # Each of a peer's ranks computes an equal piece of a micro-batch.
+        self.dealt: DealtSamples | None = None
+        # The samples of seals whose statements the leader has not been sent yet.
+        self._unattested: deque[Ranges] = deque()
+        # Each of a peer's ranks computes a piece of a micro-batch.
         self.ranks = 1
         self.tally = Tally()
         self.sealed_round = 0
@@ -94,17 +111,20 @@ class Contributor:
     def add(self, batch: MicroBatch, settings: RunSettings, seconds: float) -> bool:
         """Add the parameters' gradients, which took `seconds`, unless they are late. Tells if they are finite."""
         with self._inbox.changed:
-            position = self.position
+            spans = batch.indices.spans if batch.indices else ((self.position, self.position + batch.samples),)
             self.position += batch.samples
         if batch.weight == 0:
+            self._give_up(batch)
             return True
         gradients = self._replica.gradients.take()
         self.failed_batches = self.failed_batches + 1 if gradients is None else 0
         if gradients is None:
             self._warn("Dropped a micro-batch whose gradients are not finite; check the data and the learning rate")
+            self._give_up(batch)
         elif all(gradient is None for gradient in gradients):
             self._warn("step() found no gradients; call backward() before it")
-        elif (tally := self._claim(settings, seconds)) is not None:
+            self._give_up(batch)
+        elif (tally := self._claim(spans, settings, seconds)) is not None:
             added = False
             try:
                 self._replica.buffers.capture(is_first_of_a_step=not tally.samples)
@@ -114,15 +134,24 @@ class Contributor:
                 with self._inbox.changed:
                     self._adding = False
                     if added:
-                        tally.count(batch, position)
-                        tally.note_batches(Batches(self.ranks, batch.samples // self.ranks, self._replica.step))
+                        tally.count(batch, spans)
+                        for size in piece_sizes(batch.samples, self.ranks):
+                            if size:
+                                tally.note_batches(Batches(1, size, self._replica.step))
+                        if self.dealt is not None and tally is self.tally:
+                            self.dealt.finish(Ranges(spans))
                     else:
                         # An error has left the work half done.
                         self.tally = Tally()
                     self._inbox.changed.notify_all()
         return gradients is not None
 
-    def _claim(self, settings: RunSettings, seconds: float) -> Tally | None:
+    def _give_up(self, batch: MicroBatch) -> None:
+        with self._inbox.changed:
+            if self.dealt is not None and batch.indices:
+                self.dealt.fail(batch.indices)
+
+    def _claim(self, spans: Spans, settings: RunSettings, seconds: float) -> Tally | None:
         inbox, step, staleness_limit = self._inbox, self._replica.step, settings.staleness_limit
         # Work that is late by accident may be a large share of a step.
         most_late = min(1, staleness_limit) if settings.has_quotas and not self.may_be_late else staleness_limit
@@ -130,6 +159,9 @@ class Contributor:
         with inbox.changed:
             self._wait_for_seals()
             if inbox.sync is not Sync.IN_SYNC or self._seals:
+                return None
+            if self.dealt is not None and not self.dealt.unfinished.covers(Ranges(spans)):
+                # The leader has taken them back.
                 return None
             if (late := inbox.awaited_step - step) > most_late:
                 self._too_late += late > 1
@@ -144,7 +176,7 @@ class Contributor:
                 return None
             if inbox.next_parent - step > staleness_limit:
                 return None
-            if not self.waiting_samples(staleness_limit) or self.tally.is_full(settings.is_validated):
+            if not self.waiting_samples(staleness_limit) or not self.tally.has_room_for(spans, settings.is_validated):
                 self.tally = Tally(base_step=step)
             self._adding = True
             return self.tally
@@ -182,10 +214,38 @@ class Contributor:
         with self._inbox.changed:
             self.tally, self.failed_batches, self.was_unsendable = Tally(), 0, False
 
-    def skip_to(self, position: int) -> None:
-        """The run has this peer's samples up to there, perhaps from an earlier process."""
+    def receive(self, deal: Deal) -> None:
         with self._inbox.changed:
-            if self.tally.positions and self.tally.positions[0][0] < position:
+            if self.dealt is not None:
+                self.dealt.receive(deal)
+                self.tally = Tally() if deal.recalls else self.tally
+                self._inbox.changed.notify_all()
+
+    def holding(self, staleness_limit: int) -> Holding | None:
+        """For the leader. Work that is too old for any round is dropped first, so that it is dealt again."""
+        with self._inbox.changed:
+            if self.dealt is None:
+                return None
+            if self.tally.samples and not (self._adding or self._seals or self.waiting_samples(staleness_limit)):
+                self.tally = Tally()
+            sealed = (span for samples in self._unattested for span in samples.spans)
+            return self.dealt.report(Ranges([*self.tally.positions, *sealed]))
+
+    def attested(self) -> None:
+        """Call it once for each seal, when its result has gone to the leader."""
+        with self._inbox.changed:
+            self._unattested.popleft()
+
+    def lost_leader(self) -> None:
+        with self._inbox.changed:
+            self.sealed_round = 0
+            if self.dealt is not None:
+                self.dealt.lost_leader()
+
+    def skip_to(self, position: int) -> None:
+        """The run has this peer's own samples up to there, perhaps from an earlier process."""
+        with self._inbox.changed:
+            if self.dealt is None and self.tally.positions and self.tally.positions[0][0] < position:
                 self.tally = Tally()
             self.position = max(self.position, position)
             self._inbox.changed.notify_all()
@@ -209,6 +269,7 @@ class Contributor:
             with inbox.changed:
                 inbox.changed.wait_for(lambda: not self._adding)
                 tally, self.tally, self.sealed_round = self.tally, Tally(), plan.round
+                self._unattested.append(Ranges(tally.positions))
                 if plan.flush and not tally.samples:
                     tally = Tally(base_step=self._replica.step, positions=[(self.position, self.position)])
                 fresh = 0 <= order.parent_step - tally.base_step <= settings.staleness_limit
@@ -221,7 +282,7 @@ class Contributor:
                 tally.weight = (tally.weight + self._sealed_weight) or 1.0
             else:
                 self._sealed_weight = tally.weight
-            hashes, share = [], tally.share(self._peer, bytes_sent, settings.is_validated)
+            hashes, share = [], tally.share(self._peer, self.dealt is not None, bytes_sent, settings.is_validated)
             for part, payload in enumerate(self._work.encode(order, parts, share, settings)):
                 emit(part, payload, tally.weight)
                 hashes.append(digest(payload))

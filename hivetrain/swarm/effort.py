@@ -3,12 +3,15 @@
 import time
 from dataclasses import dataclass, field
 
+from hivetrain.config.run import RunSettings
 from hivetrain.protocol.commit import Commit
 
 
 @dataclass
 class Effort:
     peer: str
+    settings: RunSettings
+    tokens: int = 0
     # Its committed samples, the steps that had any, and everyone's samples in the steps that it has seen.
     samples: int = 0
     steps: int = 0
@@ -21,6 +24,7 @@ class Effort:
     def count(self, commit: Commit) -> None:
         own = sum(share.samples for share in commit.shares if share.peer == self.peer)
         self.samples += own
+        self.tokens += sum(share.tokens(self.settings) for share in commit.shares if share.peer == self.peer)
         self.steps += own > 0
         self.run_samples += commit.samples
 

@@ -9,6 +9,7 @@ from typing import Any
 from hivetrain.config.run import RunSettings
 from hivetrain.errors import ConfigError, MismatchError
 from hivetrain.protocol.commit import Head, Term
+from hivetrain.protocol.dataset import Dataset
 from hivetrain.protocol.ledger import Accounts
 from hivetrain.protocol.manifest import FileRef
 from hivetrain.protocol.register import Entries
@@ -32,6 +33,7 @@ def found_run(
     *,
     job: dict[str, Any] | None = None,
     files: dict[str, FileRef] | None = None,
+    dataset: Dataset | None = None,
     folder: StateFolder | None = None,
     accounts: Accounts | None = None,
     trains: bool = True,
@@ -42,14 +44,15 @@ def found_run(
     """
     if peer.settings.client_mode:
         raise ConfigError("a peer in client mode cannot found a run, since nobody could reach it; drop client_mode")
-    settings.require_countable_tokens()
+    settings.require_countable_end()
     stored = folder.read_run() if folder is not None else None
     settings = with_defaults(settings, stored.manifest.settings if stored else None, trains)
-    if settings.is_validated and not job:
+    if settings.is_validated and dataset is None:
         raise ConfigError("a validator rebuilds batches from a task, and this run has its own loop; drop validators")
     if unread := settings.unread():
         logger.warning("The %s strategy has no use for %s", settings.strategy, ", ".join(unread))
     manifest = draft_manifest(peer.peer_id, replica, settings, job or {}, files or {}, durable=folder is not None)
+    manifest = manifest.model_copy(update={"dataset": dataset})
     if folder is not None and stored is not None:
         manifest = resume_manifest(manifest, stored.manifest, str(folder.path))
         register = stored.register_of(folder.read_register())

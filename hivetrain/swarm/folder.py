@@ -9,9 +9,11 @@ from pathlib import Path
 
 import numpy as np
 
-from hivetrain.durable import replace_bytes, replace_text
+from hivetrain.durable import replace_bytes, replace_text, writing_to
 from hivetrain.errors import CheckpointError, ProtocolError
 from hivetrain.protocol.commit import Entry, Term, Update
+from hivetrain.protocol.dataset import DataProgress
+from hivetrain.protocol.ranges import Ranges, Spans
 from hivetrain.protocol.register import Entries
 from hivetrain.protocol.signing import Signed
 from hivetrain.protocol.wire import digest
@@ -33,6 +35,7 @@ class StateFolder:
         self._update_budget = update_budget
         self.log_path = path / "commits.log"
         self._register_path = path / "register.bin"
+        self._skipped_path = path / "skipped.json"
         self._updates = path / "updates"
         try:
             if create:
@@ -86,6 +89,24 @@ class StateFolder:
         except OSError as error:
             raise CheckpointError(f"cannot write in {self.path} ({error.strerror}); free some space") from None
         self._stored = run, term
+
+    def skip_samples(self, data: DataProgress | None, rollbacks_before: int, rollbacks: int) -> None:
+        """Call it before a rollback, so that the run does not meet the samples that it has used so far again."""
+        if data is not None:
+            used = Ranges(data.used) | Ranges(self.read_skipped(rollbacks_before))
+            fields = {"version": FOLDER_VERSION, "rollbacks": rollbacks, "used": used.spans}
+            with writing_to(self.path):
+                replace_text(self._skipped_path, json.dumps(fields))
+
+    def read_skipped(self, rollbacks: int) -> Spans:
+        """The samples to skip in the history that has that many rollbacks."""
+        try:
+            stored = json.loads(self._skipped_path.read_bytes())
+            return DataProgress(used=stored["used"]).used if stored["rollbacks"] == rollbacks else ()
+        except FileNotFoundError:
+            return ()
+        except (OSError, ValueError, LookupError, TypeError):
+            raise CheckpointError(f"{self._skipped_path} is damaged; restore it, or move it away") from None
 
     def read_register(self) -> Entries:
         """A damaged one is an error, since going on without it would lift every ban."""

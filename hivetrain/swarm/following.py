@@ -213,7 +213,7 @@ class Following:
                 level = logging.DEBUG if text == self._last_notice else logging.WARNING
                 logger.log(level, "The leader says: %s", printable(text))
                 self._last_notice = text
-            case messages.Plan() | messages.Committed() | messages.Enough() | messages.Abandoned():
+            case messages.Plan() | messages.Committed() | messages.Enough() | messages.Abandoned() | messages.Deal():
                 self._follower.handle(message)
             case messages.Fingerprinted() | messages.Window() | messages.Quota() | messages.Encoding() | Flushed():
                 self._follower.handle(message)

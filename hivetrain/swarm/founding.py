@@ -1,6 +1,7 @@
 """Writes a new run's manifest, or checks a resumed one's against what is stored."""
 
 import logging
+import re
 import secrets
 from collections.abc import Iterator
 from typing import Any
@@ -15,6 +16,8 @@ logger = logging.getLogger(__name__)
 
 # Members that wait for a restarted leader follow a change to any other setting.
 _FIXED_SETTINGS = ("run_id", "strategy", "compression", "fragments", "top_k", "slice_fraction")
+# The labels of files that decide what is trained, beside the data set. Others may change with a library's release.
+_TRAINING_FILE = re.compile("tokenizer|data|base-|images")
 _DEFENSIVE = ("median", "centered")
 
 
@@ -80,10 +83,17 @@ def _differences(draft: Manifest, stored: Manifest) -> Iterator[str]:
         yield f"this peer's identity is {draft.founder}, and the run was founded by {stored.founder}"
     for name in _FIXED_SETTINGS:
         yield from changes_between(name, getattr(draft.settings, name), getattr(stored.settings, name))
-    for name in sorted(draft.files.keys() | stored.files.keys()):
+    # A later version of the job may spell the same model out differently. The blueprint still has to match.
+    respelt = ("version", "model", "special_tokens") if draft.job.get("version") != stored.job.get("version") else ()
+    yield from changes_between("", {key: draft.job[key] for key in draft.job.keys() - respelt}, stored.job)
+    if (now := draft.job.get("task_options")) != (before := stored.job.get("task_options")):
+        yield f"task_options is {now!r} here and {before!r} in the run"
+    # A run that did not deal its samples has its data in an earlier form, which is prepared again.
+    if stored.dataset is not None and (draft.dataset and draft.dataset.id) != stored.dataset.id:
+        yield "the data is not what the run began with"
+    for name in sorted(filter(_TRAINING_FILE.match, draft.files.keys() | stored.files.keys())):
         if draft.files.get(name) != stored.files.get(name):
             yield f"the file {name} is not the one that the run began with"
-    yield from changes_between("", draft.job, stored.job)
     if (difference := draft.blueprint.first_difference(stored.blueprint)) is not None:
         yield difference
 

@@ -63,6 +63,7 @@ class Leading:
             split_by_bandwidth,
             log.ledger,
             manifest.founder,
+            context.new_dealer(term),
         )
         self._notary = Notary(context, term, self._judging, self._leader.roster)
         self.overseeing = Overseeing(context, self._leader)

@@ -132,6 +132,7 @@ class Membership:
                 context.runtime.loop.call_later(self._reports.wait(now), self._report_late)
             return
         with context.inbox.changed:
+            holding = contributor.holding(context.manifest.settings.staleness_limit) if contributor else None
             tally = contributor.tally if contributor else Tally()
             status = Status(
                 in_sync=context.inbox.sync is Sync.IN_SYNC and not self._is_bowing_out,
@@ -146,6 +147,7 @@ class Membership:
                 speed=context.inbox.speed if context.manifest.settings.has_quotas else None,
                 is_waiting=context.inbox.is_waiting,
                 encoding=contributor.round_being_sealed if contributor else 0,
+                holding=holding,
             )
         self.tell_leader(status)
 
@@ -262,6 +264,9 @@ class Membership:
                 context.inbox.set_window(None)
             case messages.Quota():
                 context.inbox.set_quota(message)
+            case messages.Deal() if self._contributor is not None:
+                self._contributor.receive(message)
+                self.report()
             case messages.Encoding():
                 self.rounds.reducing.still_encoding(message)
             case messages.Window(seconds=seconds):

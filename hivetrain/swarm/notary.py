@@ -30,6 +30,7 @@ class Notary:
         self._last_seeded = context.runtime.now()
         log = context.log
         self._last = log.entry_at(log.head.step).commit if log.head != log.base else None
+        self._tokens = context.data_progress().tokens
         # The orders that the open round was planned under, and their sum.
         self._orders, self._order = context.peer.gate.register.orders, context.order
         # Earlier terms' are taken to be in the log if their number is right. If not, all go in again.
@@ -49,6 +50,7 @@ class Notary:
         last = self._last
         shares = believable([statement.share for statement in decision.statements], self._settings_for_counts())
         reports, ratings = self._judging.take_reports()
+        self._tokens += sum(share.tokens(context.manifest.settings) for share in shares)
         commit = Commit(
             parent=parent.hash,
             step=parent.step + 1,
@@ -69,6 +71,7 @@ class Notary:
             portable=True,
             leader_bytes_sent=context.take_bytes_sent(),
             total_samples=context.log.ledger.samples + sum(share.samples for share in shares),
+            data=decision.data and decision.data.model_copy(update={"tokens": self._tokens}),
             doubts=decision.doubts,
             reports=reports,
             ratings=ratings,

@@ -7,6 +7,7 @@ from hivetrain.errors import NetworkError, ProtocolError
 from hivetrain.network.stream import Stream
 from hivetrain.protocol import timing
 from hivetrain.protocol.commit import Commit
+from hivetrain.protocol.dataset import DataProgress
 from hivetrain.protocol.leader import Leader
 from hivetrain.protocol.ledger import Account
 from hivetrain.protocol.overview import MAX_LISTED_PEERS, GetOverview, Overview, PeerRole, PeerState, PeerView, Phase
@@ -47,7 +48,8 @@ class Overseeing:
     def overview(self) -> Overview:
         context, leader, pace, last = self._context, self._leader, self._pace, self._last
         settings, now, samples = context.manifest.settings, context.runtime.now(), context.log.ledger.samples
-        steps_left, window = self._steps_left(), leader.windows.rest(now)
+        progress = last.outcome.progress(settings) if last else context.data_progress()
+        steps_left, window, dataset = self._steps_left(progress), leader.windows.rest(now), context.manifest.dataset
         return Overview(
             run_id=settings.run_id,
             strategy=settings.strategy,
@@ -59,7 +61,9 @@ class Overseeing:
             step=leader.head.step,
             last_step=None if steps_left is None else leader.head.step + steps_left,
             total_samples=samples,
-            total_tokens=settings.tokens_in(samples),
+            total_tokens=progress.tokens if settings.tokens_per_sample else None,
+            data=printable(dataset.describe())[:2000] if dataset else "",
+            epoch=settings.epoch_at(progress.samples),
             round_samples=min(leader.samples_toward_the_step(now), 2**61),
             target_batch_size=settings.target_batch_size,
             window_seconds=settings.window_seconds,
@@ -83,13 +87,17 @@ class Overseeing:
             return "exchanging"
         return "paused" if leader.halted else "computing" if leader.has_trainers else "waiting"
 
-    def _steps_left(self) -> int | None:
+    def _steps_left(self, progress: DataProgress) -> int | None:
         context, pace, settings = self._context, self._pace, self._context.manifest.settings
         left = math.inf if context.last_step is None else context.last_step - self._leader.head.step
         step_samples = (pace.samples_per_second or 0) * (pace.seconds_per_step or 0) or settings.target_batch_size
         if settings.max_tokens and settings.tokens_per_sample and step_samples and context.token_end is None:
-            samples_left = settings.max_tokens / settings.tokens_per_sample - context.log.ledger.samples
-            left = min(left, math.ceil(samples_left / step_samples))
+            # The run's samples so far tell how much of each is padding.
+            samples = context.log.ledger.samples
+            sample_tokens = progress.tokens / samples if progress.tokens and samples else settings.tokens_per_sample
+            left = min(left, math.ceil((settings.max_tokens - progress.tokens) / sample_tokens / step_samples))
+        if settings.max_samples and step_samples and context.token_end is None:
+            left = min(left, math.ceil((settings.max_samples - progress.samples) / step_samples))
         return None if left == math.inf else max(0, int(left))
 
     def _peers(self, now: float) -> tuple[PeerView, ...]:

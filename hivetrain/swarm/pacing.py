@@ -51,7 +51,7 @@ class Pacer:
 
     def finish_batch(self, samples: int, seconds: float) -> None:
         latest = _Timing(seconds, samples)
-        if 2 * latest.seconds_a_sample < self._seconds_a_sample():
+        if 2 * latest.seconds_a_sample < self.seconds_a_sample():
             # The earlier ones included a warm-up, or were made while the machine was busy.
             self._timings.clear()
         self._timings.append(latest)
@@ -63,13 +63,13 @@ class Pacer:
         """Without the slowest, which may be a pause in which the caller evaluated or saved."""
         return sorted(self._timings, key=lambda each: each.seconds_a_sample)[: max(1, len(self._timings) - 1)]
 
-    def _seconds_a_sample(self) -> float:
+    def seconds_a_sample(self) -> float:
         usual = self._usual()
         return sum(each.seconds for each in usual) / sum(each.samples for each in usual) if usual else 0.0
 
     def _publish(self, last_batch: int) -> None:
         largest, least = self._sizes or (last_batch, last_batch)
-        seconds = min(max(self._seconds_a_sample(), _LEAST_SECONDS_A_SAMPLE), _MOST_SECONDS_A_SAMPLE)
+        seconds = min(max(self.seconds_a_sample(), _LEAST_SECONDS_A_SAMPLE), _MOST_SECONDS_A_SAMPLE)
         speed = Speed(batch_samples=largest, least_samples=least, seconds_a_sample=seconds, batches=self._batches)
         with self._inbox.changed:
             self._inbox.speed = speed.model_copy(update={"sets_options": True}) if self.sets_options else speed

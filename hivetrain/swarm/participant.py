@@ -17,6 +17,7 @@ from hivetrain.protocol.overview import Overview
 from hivetrain.strategies.base import MicroBatch
 from hivetrain.swarm.context import RunContext
 from hivetrain.swarm.contributor import Contributor
+from hivetrain.swarm.dealt_samples import DealtSamples, NextSamples
 from hivetrain.swarm.effort import Effort
 from hivetrain.swarm.inbox import DRIFTED, NOT_FINITE, Sync
 from hivetrain.swarm.joining import Joining
@@ -49,7 +50,7 @@ class Participant:
         self.membership = Membership(context, self.contributor)
         self.last_commit: Commit | None = None
         self.resyncs = 0
-        self.effort = Effort(me)
+        self.effort = Effort(me, context.manifest.settings)
         self._roles = Roles(context, self.membership, accounts)
         self._joining = Joining(context, self.membership, self._apply_until, on_download)
         self._resynced_at: deque[int] = deque(maxlen=MAX_RESYNCS)
@@ -129,6 +130,20 @@ class Participant:
         with self.context.inbox.changed:
             left = self._quota_left() if self._follows_quotas else 0
         return min(largest, -(-left // least) * least) if left > 0 else largest
+
+    def next_samples(self, size: int, largest: int, timeout: float) -> NextSamples:
+        """Its `batch` has fewer than `size` only at the end of the data, and none if they do not come in time."""
+        inbox, contributor = self.context.inbox, self.contributor
+        assert contributor is not None
+        with inbox.changed:
+            dealt = contributor.dealt = contributor.dealt or DealtSamples()
+            dealt.expect_batches(largest, self.pacer.seconds_a_sample(), self.context.manifest.settings.round_samples)
+            if dealt.should_ask:
+                self._report()
+            if not dealt.next_batch(size):
+                inbox.changed.wait_for(lambda: dealt.next_batch(size) or inbox.pending or inbox.error, timeout)
+                self.pacer.start_batch()
+            return NextSamples(dealt.next_batch(size), dealt.unfinished, dealt.ahead)
 
     def step(self, batch: MicroBatch, check: Callable[[], None] = lambda: None) -> None:
         """Add the micro-batch unless `check` raises, and apply commits until it is time for the next."""
@@ -407,6 +422,11 @@ class Participant:
         self._checked_at = None
         context.inbox.set_sync(Sync.SYNCING)
         try:
+            if context.folder is not None:
+                rollbacks = context.succession.term.rollbacks
+                context.folder.skip_samples(
+                    context.log.outcome_at(context.log.head.step).data, rollbacks, rollbacks + 1
+                )
             accounts = context.runtime.change_state(restore)
             context.log.go_to(context.replica.head, accounts)
         except BaseException as error:

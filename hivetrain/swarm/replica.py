@@ -12,6 +12,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from hivetrain.config.run import RunSettings
 from hivetrain.errors import CheckpointError, ConfigError, ProtocolError
 from hivetrain.protocol.commit import Fingerprint, Head, Outcome, Update
+from hivetrain.protocol.dataset import DataProgress
 from hivetrain.protocol.manifest import Blueprint
 from hivetrain.protocol.wire import digest
 from hivetrain.strategies import Strategy, make_strategy
@@ -19,7 +20,7 @@ from hivetrain.strategies.base import Gradients, GradientSource
 from hivetrain.strategies.gradients import OwnGradients
 from hivetrain.swarm.drift import OPTIMIZER_STATE, WEIGHTS, is_within_limit
 from hivetrain.swarm.fingerprint import sketch
-from hivetrain.swarm.schedule import OutcomeAt, Schedule, plain_options
+from hivetrain.swarm.schedule import OutcomeAt, Schedule, plain_options, scheduler_state
 from hivetrain.swarm.shared_buffers import SharedBuffers
 from hivetrain.swarm.step_hooks import masters_in_model
 from hivetrain.swarm.tree import copy_to_cpu, flatten
@@ -60,6 +61,8 @@ class Replica:
         self.outer_state: dict[str, list[torch.Tensor]] = {}
         self.schedule = Schedule(optimizer, scheduler)
         self.head = Head(step=0, hash=bytes(32))
+        # How far the run is through its data at that step, if it deals its samples.
+        self.data: DataProgress | None = None
         self.fingerprint_seconds = 0.0
         self._settings: RunSettings | None = None
         # Shared weights that were loaded before the strategy was known.
@@ -115,7 +118,11 @@ class Replica:
         self.buffers.apply(update.entry.commit, update.payloads[len(parts) :], final)
         self.schedule.finish(update.entry.commit, leads)
         room.clear()
-        self.head = update.entry.head
+        self.head, self.data = update.entry.head, update.entry.commit.data
+
+    def set_data(self, data: DataProgress | None) -> None:
+        self.data = data
+        self.schedule.set_data(data)
 
     def descend(self, gradients: Gradients) -> None:
         for master, gradient in zip(self.masters, gradients, strict=True):
@@ -166,7 +173,7 @@ class Replica:
     def fingerprint(self, seed: bytes) -> Fingerprint:
         started = time.perf_counter()
         kinds: dict[str, list[torch.Tensor]] = defaultdict(list)
-        structure: list[object] = [*sorted(self.outer_state)]
+        structure: list[object] = [*sorted(self.outer_state), self.data]
         for kind, tensors in sorted(self.outer_state.items()):
             kinds[f"outer {kind}"] = tensors
         shared_state = {} if self._steps_locally else self.optimizer.state
@@ -204,6 +211,7 @@ class Replica:
                 "state": {} if self._steps_locally else self.optimizer.state_dict()["state"],
                 "outer_state": self.outer_state,
                 "group_state": self.schedule.group_state(),
+                "data": self.data and self.data.model_dump(mode="json"),
             }
         )
 
@@ -220,6 +228,7 @@ class Replica:
                 raise ValueError("the optimizer's state is not finite")
             local = snapshot.get("local_weights") and self._like_masters(snapshot["local_weights"])
             outer_state = self._read_outer_state(snapshot.get("outer_state", {}))
+            data = _data_in(snapshot)
             if self._steps_locally:
                 self.reset_optimizer_state()
             else:
@@ -233,6 +242,7 @@ class Replica:
         self.outer_state = outer_state
         self._start_strategy(None, local)
         self.schedule.seek(head.step, outcome_at)
+        self.set_data(data)
         self.head = head
 
     def _like_masters(self, tensors: Any) -> list[torch.Tensor]:
@@ -252,7 +262,7 @@ class Replica:
     def load_checkpoint(self, state: dict[str, Any]) -> None:
         """Take another peer's `training_state` as a snapshot would be taken. Load the model's weights first."""
         weights = [parameter.working.detach() for parameter in self.parameters]
-        head = {"step": state["step"], "commit_hash": bytes.fromhex(state["commit_hash"])}
+        head = {"step": state["step"], "commit_hash": bytes.fromhex(state["commit_hash"]), "data": state.get("data")}
         shared = {"state": state["optimizer"]["state"], "group_state": state["group_state"]}
         outer_state = state.get("outer_state", {})
         buffers = self.buffers.values_in(state.get("buffers", {}))
@@ -280,12 +290,13 @@ class Replica:
             "step": self.step,
             "commit_hash": self.commit_hash,
             "optimizer": self.optimizer.state_dict(),
-            "scheduler": scheduler.state_dict() if scheduler is not None else None,
+            "scheduler": scheduler_state(scheduler) if scheduler is not None else None,
             "group_state": self.schedule.group_state(),
             "masters": {i: p.master.detach() for i, p in enumerate(self.parameters) if p.master is not p.working},
             "buffers": self.buffers.state(),
             "shared_weights": self.strategy.shared if has_local else None,
             "outer_state": self.outer_state,
+            "data": self.data and self.data.model_dump(mode="json"),
         }
 
     @torch.no_grad()
@@ -301,7 +312,12 @@ class Replica:
         self.outer_state = self._read_outer_state(state.get("outer_state", {}))
         self._start_strategy(state.get("shared_weights"))
         self.schedule.restore(state["step"], state["scheduler"])
+        self.set_data(_data_in(state))
         self.head = Head(step=state["step"], hash=bytes.fromhex(state["commit_hash"]))
+
+
+def _data_in(state: Any) -> DataProgress | None:
+    return DataProgress.model_validate(state["data"]) if state.get("data") else None
 
 
 def plain_state(step: int = 0, scheduler: dict[str, Any] | None = None) -> dict[str, Any]:

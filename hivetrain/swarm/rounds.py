@@ -95,7 +95,7 @@ class Rounds:
         self._uplinks.close_all()
         self._fetches.abandon()
         if self._contributor is not None:
-            self._contributor.sealed_round = 0
+            self._contributor.lost_leader()
         self._publish_awaited()
 
     def tick(self, now: float) -> None:
@@ -138,6 +138,7 @@ class Rounds:
 
         async def report(sealed: asyncio.Future[Message]) -> None:
             self._tell_leader(await asyncio.shield(sealed))
+            contributor.attested()
 
         contributor.expect_seal(plan.round)
         context.tasks.spawn(report(context.runtime.loop.run_in_executor(context.encoder, seal)))

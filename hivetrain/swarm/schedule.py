@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import inspect
 import math
 import numbers
 import threading
@@ -14,6 +15,7 @@ import torch
 from torch.optim.lr_scheduler import LambdaLR, LRScheduler, OneCycleLR, PolynomialLR, ReduceLROnPlateau
 
 from hivetrain.protocol.commit import Commit, Outcome
+from hivetrain.protocol.dataset import DataProgress
 from hivetrain.protocol.manifest import Options
 from hivetrain.strategies.norms import AccurateNorms
 from hivetrain.swarm.rounding import rounded_options
@@ -25,17 +27,24 @@ OutcomeAt = Callable[[int], Outcome]
 
 
 class SampleScheduler(LRScheduler):
-    """Scales each group's rate by `factor(steps, samples)`, of the steps and samples that the run has made."""
+    """Scales each group's rate by `factor(steps, outcome)`, where the outcome is that of the run's last step."""
 
-    def __init__(self, optimizer: torch.optim.Optimizer, factor: Callable[[int, int], float]) -> None:
+    def __init__(self, optimizer: torch.optim.Optimizer, factor: Callable[[int, Outcome], float]) -> None:
         self.factor, self.samples = factor, 0
+        self.data: DataProgress | None = None
         super().__init__(optimizer)
 
     def get_lr(self) -> list[Any]:
-        return [base * self.factor(self.last_epoch, self.samples) for base in self.base_lrs]
+        return [base * self.factor(self.last_epoch, Outcome(None, self.samples, self.data)) for base in self.base_lrs]
 
     def state_dict(self) -> dict[str, Any]:
-        return {key: value for key, value in super().state_dict().items() if key != "factor"}
+        # The replica saves the data's progress.
+        return {key: value for key, value in super().state_dict().items() if key not in ("factor", "data")}
+
+
+def scheduler_state(scheduler: LRScheduler) -> dict[str, Any]:
+    """Without functions, which each peer has of its own. torch 2.9 leaves one in the state of `SWALR`."""
+    return {key: value for key, value in scheduler.state_dict().items() if not inspect.isfunction(value)}
 
 
 def plain_options(values: Mapping[str, Any]) -> Options:
@@ -68,7 +77,7 @@ def _same_rate(one: Options, other: Options) -> bool:
 
 def _advance(scheduler: LRScheduler, outcome: Outcome) -> None:
     if isinstance(scheduler, SampleScheduler):
-        scheduler.samples = outcome.total_samples
+        scheduler.samples, scheduler.data = outcome.total_samples, outcome.data
     if not isinstance(scheduler, ReduceLROnPlateau):
         scheduler.step()
     elif outcome.loss is not None:
@@ -206,6 +215,12 @@ class Schedule:
                 # The function is not saved, and may have changed, as it does when `max_steps` is raised.
                 with warnings.catch_warnings(action="ignore"):
                     self.set_options([{"lr": float(rate)} for rate in scheduler.get_lr()])
+
+    def set_data(self, data: DataProgress | None) -> None:
+        """After `restore` or `seek`, which do not know how far the run is through its data."""
+        if isinstance(self.scheduler, SampleScheduler):
+            self.scheduler.data = data
+            self.restore(self.step, None)
 
     def seek(self, step: int, outcome_at: OutcomeAt) -> None:
         """Run the scheduler to `step`. Its state is never taken from a peer, because no fingerprint covers it."""

@@ -35,7 +35,7 @@ class Session:
         self.run = run
         # A restarted founder follows the standbys that it had named, until it leads and can tell the run of a change.
         self.former: Manifest | None = None
-        # The step at which `max_tokens` ends the run, once a commit has shown it.
+        # The step at which `max_tokens` or `num_train_epochs` ends the run, once a commit has shown it.
         self.token_end: int | None = None
         # An order that comes late ends the run here, so that no replica stops short of the others.
         self.earliest_end = 0
@@ -121,7 +121,8 @@ class Session:
     def count_tokens(self, commit: Commit) -> None:
         """A run whose rounds take turns needs one more, which covers every value."""
         settings = self.manifest.settings
-        if self.token_end is None and settings.has_spent_tokens(commit.total_samples):
+        progress = commit.outcome.progress(settings)
+        if self.token_end is None and settings.is_spent(progress.samples, progress.tokens):
             self.token_end = commit.step + (settings.takes_turns and not commit.dense)
 
     def adopt(self, signed: Signed) -> None:

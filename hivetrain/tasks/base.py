@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -13,8 +13,10 @@ from torch.optim.lr_scheduler import LRScheduler
 from transformers import PreTrainedTokenizerFast
 
 from hivetrain.data.files import RunFiles
+from hivetrain.protocol.dataset import Dataset
 from hivetrain.tasks import optimizers, schedules
 from hivetrain.tasks.job import Job
+from hivetrain.tasks.saved_files import SavedFiles
 
 # Tensors, alone or in tuples, lists and dicts.
 Batch = Any
@@ -40,6 +42,10 @@ class LoadedTask(ABC):
 
     @property
     def tokenizer(self) -> PreTrainedTokenizerFast | None:
+        return None
+
+    @property
+    def saved_files(self) -> SavedFiles | None:
         return None
 
     def open_data(self) -> None:  # noqa: B027
@@ -72,13 +78,24 @@ class LoadedTask(ABC):
     def build_scheduler(self, optimizer: torch.optim.Optimizer, ends: Callable[[], schedules.Ends]) -> LRScheduler:
         return schedules.build_scheduler(optimizer, self.job, ends)
 
+    @property
     @abstractmethod
-    def batch(self, peer_id: str, position: int, size: int) -> Batch:
-        """Samples `position` to `position + size` of a peer. Each depends on the seed, the peer and its index alone."""
+    def dataset(self) -> Dataset: ...
+
+    @abstractmethod
+    def batch(self, indices: Sequence[int]) -> Batch:
+        """Each sample depends on the run's seed and its index alone. Indices run on through the epochs."""
+
+    def padding_in(self, batch: Batch) -> int:
+        """The tokens by which its samples fall short of the sequence length."""
+        return 0
+
+    def fetch_ahead(self, start: int, stop: int) -> None:  # noqa: B027
+        """Those samples will probably be wanted, in order."""
 
     def any_batch(self) -> Batch:
-        """A small one, that needs no download."""
-        return self.batch("coordinator", 0, 1)
+        """A small one."""
+        return self.batch([0])
 
     @abstractmethod
     def loss(self, model: nn.Module, batch: Batch) -> Loss:

@@ -29,7 +29,8 @@ class FetchedFiles(RunFiles):
 
     def __init__(self, peer: Peer, folder: Path, settings: CacheSettings) -> None:
         assert peer.run is not None
-        super().__init__(folder, settings.cache_gb * 1e9, settings.use_hub_login, peer.settings.leader_timeout)
+        super().__init__(folder, settings.cache_gb * 1e9, settings.use_hub_login)
+        self._patience = peer.settings.leader_timeout
         self._shared, self._folder, self._refs = peer.files, folder, peer.run.manifest.files
         self._paths: dict[str, Path] = {}
         self._shared.share_folder(folder, SHARD_SUFFIX)
@@ -52,7 +53,7 @@ class FetchedFiles(RunFiles):
     def shard(self, ref: FileRef) -> Path:
         def fill(path: Path) -> None:
             self._require_room(ref, path)
-            self._shared.fetch(ref, path, patience=self.patience)
+            self._shared.fetch(ref, path, patience=self._patience)
 
         return self.cache.get(f"{ref.hash}{SHARD_SUFFIX}", fill)
 

@@ -14,6 +14,8 @@ from torch import nn
 from hivetrain.config.base import Settings
 from hivetrain.data.files import RunFiles
 from hivetrain.data.images import Images
+from hivetrain.hashing import hash_files
+from hivetrain.protocol.dataset import Dataset
 from hivetrain.tasks.base import LoadedTask, Loss, Scores, mean_scores
 from hivetrain.tasks.job import IMAGES_FILE, Job
 from hivetrain.tasks.model_config import require_memory
@@ -69,12 +71,17 @@ class ImageClassification(LoadedTask):
         require_memory(sum(map(math.prod, itertools.pairwise(widths))))
         return ImageClassifier(**config.model_dump())
 
-    def batch(self, peer_id: str, position: int, size: int) -> ImageBatch:
-        return self._images.batch(peer_id, position, size)
+    @functools.cached_property
+    def dataset(self) -> Dataset:
+        name = f"{hash_files(self.files.path(IMAGES_FILE))[:16]}/{self.job.seed}"
+        return Dataset(id=name, samples=self._images.count)
 
-    def batch_among(self, count: int, peer_id: str, position: int, size: int) -> ImageBatch:
+    def batch(self, indices: Sequence[int]) -> ImageBatch:
+        return self._images.batch(indices)
+
+    def batch_among(self, count: int, indices: Sequence[int]) -> ImageBatch:
         """From only that many of the images, which are the same for every peer."""
-        return self._images.batch(peer_id, position, size, count)
+        return self._images.batch(indices, count)
 
     def loss(self, model: nn.Module, batch: ImageBatch) -> Loss:
         means, count = _measure(model, batch)

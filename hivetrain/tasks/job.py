@@ -10,9 +10,12 @@ from hivetrain.config.job import TEXT_TASKS, Recipe
 from hivetrain.data.files import INDEX_FILE
 from hivetrain.errors import ConfigError, MismatchError
 
-JOB_VERSION = 2
+JOB_VERSION = 3
+# A version 2 job describes its model in the same way. Its data is prepared again before it is trained on.
+_OLDEST_JOB_VERSION = 2
 TOKENIZER_FILE = "tokenizer"
 IMAGES_FILE = "images"
+SAVED_FILES = "saved"
 # These two begin a label, which goes on with the file's own name or suffix.
 BASE_FILES = "base-"
 OWN_DATA_FILE = "data"
@@ -24,6 +27,8 @@ class Pretrained(Settings):
     name: str
     revision: str  # a commit on the Hub, or the hash of a folder's weights
     is_folder: bool = False
+    # A LoRA adapter on those weights, from which the run starts.
+    adapter: "Pretrained | None" = None
 
 
 class Job(Recipe):
@@ -44,7 +49,7 @@ def read_job(job: Mapping[str, Any]) -> Job:
     """Validate a stranger's job."""
     if not job:
         raise MismatchError("this run trains its founder's own model and names no task; join it with their script")
-    if job.get("version") != JOB_VERSION:
+    if job.get("version") not in range(_OLDEST_JOB_VERSION, JOB_VERSION + 1):
         raise MismatchError(
             f"the run's job has version {quote(job.get('version'))} and this hivetrain reads {JOB_VERSION}; "
             "install the version of hivetrain that the organiser uses"

@@ -1,11 +1,16 @@
 """Freezes a pretrained model, and gives it a LoRA adapter to train."""
 
+from safetensors.torch import load_file
 from torch import nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from hivetrain.tasks.job import Job
+from hivetrain import extras
+from hivetrain.config.base import quote
+from hivetrain.errors import ConfigError
+from hivetrain.tasks.job import Job, Pretrained
 from hivetrain.tasks.model_config import blaming_the_model
+from hivetrain.tasks.pretrained import ADAPTER_WEIGHTS, adapter_folder
 
 
 def adapted(model: PreTrainedModel, job: Job) -> nn.Module:
@@ -28,3 +33,22 @@ def adapted(model: PreTrainedModel, job: Job) -> nn.Module:
         return peft.get_peft_model(
             model, config, revision=None if job.pretrained.is_folder else job.pretrained.revision
         )
+
+
+def from_adapter(model: PreTrainedModel, job: Job, source: Pretrained) -> nn.Module:
+    """A LoRA run goes on training a saved adapter. Any other run merges it into the weights."""
+    extras.require("peft", "a LoRA adapter")
+    import peft
+
+    with blaming_the_model(f"cannot load the adapter {quote(source.name)}", "it needs safetensors weights"):
+        folder = adapter_folder(source)
+        if job.lora_rank is None:
+            return peft.PeftModel.from_pretrained(model, folder).merge_and_unload().requires_grad_()
+        wrapped = adapted(model, job)
+        saved = load_file(folder / ADAPTER_WEIGHTS)
+        if saved.keys() != peft.get_peft_model_state_dict(wrapped, save_embedding_layers=False).keys():
+            raise ConfigError(
+                f"{quote(source.name)} holds more than a plain LoRA adapter; leave lora_rank out to merge it"
+            )
+        peft.set_peft_model_state_dict(wrapped, saved)
+        return wrapped

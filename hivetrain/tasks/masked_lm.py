@@ -9,8 +9,10 @@ import numpy as np
 import torch
 from torch import nn
 
+from hivetrain.data.cutting import Documents, Passages, Samples, Windows
 from hivetrain.data.order import draw
-from hivetrain.data.tokenizers import TokenizerSpec
+from hivetrain.data.shards import Shard
+from hivetrain.data.tokenizers import Template, TokenizerSpec, document_end
 from hivetrain.errors import ConfigError
 from hivetrain.tasks.model_config import ALBERT, MASKED
 from hivetrain.tasks.text import IGNORED, Sample, TextTask, padded, token_loss
@@ -24,29 +26,45 @@ class MaskedLM(TextTask):
     """As in BERT: of the chosen tokens, 80% are masked, 10% swapped for others, and 10% left as they are."""
 
     head = MASKED
-    extra_tokens = -2
 
     @classmethod
     def complete(cls, spec: TokenizerSpec) -> TokenizerSpec:
-        return TokenizerSpec(spec.description, _NEEDED_TOKENS | dict(spec.special_tokens))
+        return spec.with_special_tokens(_NEEDED_TOKENS | dict(spec.special_tokens))
 
     @functools.cached_property
     def _ids(self) -> dict[str, int]:
-        return {role: getattr(self.tokenizer, f"{role}_token_id") for role in ("pad", "cls", "sep", "mask")}
+        return {role: getattr(self.tokenizer, f"{role}_token_id") for role in ("pad", "mask")}
+
+    def _added_tokens(self) -> list[int]:
+        return [*self._ids.values(), *self._template.tokens]
+
+    @functools.cached_property
+    def _document_end(self) -> list[int]:
+        return document_end(self._spec.open())
 
     @functools.cached_property
     def _is_ordinary(self) -> np.ndarray:
-        return ~np.isin(np.arange(self._vocabulary_size), self.tokenizer.all_special_ids)
+        return ~np.isin(np.arange(self._vocabulary_size), [*self.tokenizer.all_special_ids, *self._added_tokens()])
 
     @functools.cached_property
     def _ordinary(self) -> np.ndarray:
         return np.flatnonzero(self._is_ordinary)
 
-    def _collate(self, samples: Sequence[Sample]) -> Tensors:
-        return self._masked([(self._framed(tokens), key) for tokens, key in samples])
+    def _cut(self, shard: Shard) -> Samples:
+        room = self._room(len(self._template.tokens))
+        return Windows(shard, room, ()) if self.job.packing else Documents(shard, room, len(self._document_end))
 
-    def _framed(self, *passages: np.ndarray) -> np.ndarray:
-        return np.concatenate([[self._ids["cls"]], *(np.append(passage, self._ids["sep"]) for passage in passages)])
+    def _collate(self, samples: Sequence[Sample]) -> Tensors:
+        return self._masked([(self._template.fill(self._without_end(tokens))[0], key) for tokens, key in samples])
+
+    def _without_end(self, tokens: np.ndarray) -> np.ndarray:
+        """A sample's own frame ends it, and in a pair a document's end would give the order away."""
+        while len(tokens) and tokens[-1] in self._document_end:
+            tokens = tokens[:-1]
+        return tokens
+
+    def padding_in(self, batch: Tensors) -> int:
+        return len(batch["attention_mask"]) * self.job.sequence_length - int(batch["attention_mask"].sum())
 
     def _masked(self, samples: Sequence[Sample]) -> Tensors:
         inputs, labels = zip(*(self._mask(tokens, key) for tokens, key in samples), strict=True)
@@ -85,18 +103,24 @@ class Albert(MaskedLM):
     """A sample is a passage of one document, cut in two. Half of the time the pieces change places."""
 
     head = ALBERT
-    extra_tokens = -3
-    packed_cut = "passage"
+
+    @functools.cached_property
+    def _template(self) -> Template:
+        return Template(self.tokenizer, is_pair=True)
+
+    def _cut(self, shard: Shard) -> Samples:
+        return Passages(shard, self._room(len(self._template.tokens))) if self.job.packing else super()._cut(shard)
 
     def _collate(self, samples: Sequence[Sample]) -> Tensors:
         framed, segments, orders = [], [], []
-        for tokens, key in samples:
-            # A document's end token is never masked, and would give the order away.
-            tokens = tokens[:-1] if len(tokens) and not self._is_ordinary[tokens[-1]] else tokens
+        for whole, key in samples:
+            tokens = self._without_end(whole)
             cut, is_swapped = divmod(draw(f"{self.job.seed}/{key}/order"), 2)
-            first, second = np.split(tokens, [1 + cut % max(1, len(tokens) - 1)])[:: -1 if is_swapped else 1]
-            framed.append((self._framed(first, second), key))
-            segments.append(np.repeat([0, 1], [len(first) + 2, len(second) + 1]))
+            pair, segment = self._template.fill(
+                *np.split(tokens, [_place_to_cut(tokens, cut)])[:: -1 if is_swapped else 1]
+            )
+            framed.append((pair, key))
+            segments.append(segment)
             orders.append(is_swapped if len(tokens) > 1 else IGNORED)
         return self._masked(framed) | {"token_type_ids": padded(segments, 0), "order": torch.tensor(orders)}
 
@@ -110,6 +134,10 @@ class Albert(MaskedLM):
         means["loss"] = means["loss"] + (order_losses * shares).sum()
         means["order_accuracy"] = ((output.sop_logits.argmax(-1) == batch["order"]) * shares).sum()
         return means, count
+
+
+def _place_to_cut(tokens: np.ndarray, random: int) -> int:
+    return 1 + random % max(1, len(tokens) - 1)
 
 
 def _of_masked_tokens(model: nn.Module, logits: torch.Tensor, labels: torch.Tensor) -> tuple[Tensors, torch.Tensor]:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from huggingface_hub import hf_hub_download
+from huggingface_hub.errors import EntryNotFoundError
 from transformers import PreTrainedTokenizerFast
 
 from hivetrain.config.base import did_you_mean, quote
@@ -16,9 +17,12 @@ from hivetrain.errors import ConfigError
 from hivetrain.hashing import hash_files
 from hivetrain.tasks.job import Pretrained
 from hivetrain.tasks.model_config import CAUSAL, Head, blaming_the_model, build_config, config_class, portable
+from hivetrain.tasks.pretrained import ADAPTER_CONFIG
 
 # Older spellings, which transformers converts but no config class declares.
 _LEGACY_KEYS = {"model_type", "rope_theta", "rope_scaling", "partial_rotary_factor", "tie_word_embeddings"}
+# Their configs have an `is_decoder` that the models do not need.
+_ALWAYS_CAUSAL = ("gpt_neox", "gpt_neox_japanese")
 
 
 def find_model(settings: JobSettings, head: Head) -> tuple[dict[str, Any], Pretrained | None]:
@@ -34,11 +38,51 @@ def find_model(settings: JobSettings, head: Head) -> tuple[dict[str, Any], Pretr
         raise ConfigError("there is no model; set model or model_config_path")
     if Path(settings.model).is_file():
         raise ConfigError(f"model: {quote(settings.model)} is a file; name its folder, or use model_config_path")
-    path = _find_config(settings.model, settings.model_revision)
+    if (adapter := find_file(settings.model, ADAPTER_CONFIG, settings.model_revision)) is None:
+        return _find_pretrained(settings.model, settings.model_revision)
+    if not isinstance(base := (its := _read_json(adapter)).get("base_model_name_or_path"), str):
+        raise ConfigError(f"{quote(adapter)} names no base model; set its base_model_name_or_path")
+    values, pretrained = _find_pretrained(base, its.get("revision"))
+    return values, pretrained.model_copy(update={"adapter": _pinned(settings.model, adapter)})
+
+
+def _find_pretrained(name: str, revision: str | None) -> tuple[dict[str, Any], Pretrained]:
+    return _read_json(path := _find_config(name, revision)), _pinned(name, path)
+
+
+def _pinned(name: str, its_file: Path) -> Pretrained:
     # The Hub's cache keeps each file in a folder named after its commit.
-    is_folder = Path(settings.model).is_dir()
-    revision = _hash_weights(path.parent) if is_folder else path.parent.name
-    return _read_json(path), Pretrained(name=settings.model, revision=revision, is_folder=is_folder)
+    is_folder = Path(name).is_dir()
+    revision = _hash_weights(its_file.parent) if is_folder else its_file.parent.name
+    return Pretrained(name=name, revision=revision, is_folder=is_folder)
+
+
+def find_file(source: str, name: str, revision: str | None) -> Path | None:
+    """One that a model's folder or repository may lack."""
+    if Path(source).is_dir():
+        return path if (path := Path(source, name)).is_file() else None
+    with blaming_the_model(f"{quote(source)} is neither on disk nor on the Hub", "check the name and your access"):
+        try:
+            return Path(hf_hub_download(source, name, revision=revision))
+        except EntryNotFoundError:
+            return None
+
+
+def adapter_settings(settings: JobSettings, adapter: Pretrained) -> dict[str, Any]:
+    """For a LoRA run that goes on training that adapter."""
+    path = find_file(adapter.name, ADAPTER_CONFIG, adapter.revision)
+    assert path is not None
+    its = _read_json(path)
+    is_plain = not any(its.get(key) for key in ("use_rslora", "use_dora", "rank_pattern", "alpha_pattern"))
+    if not (is_plain and isinstance(its.get("target_modules"), list)):
+        raise ConfigError(f"{quote(adapter.name)} is not a plain LoRA adapter; leave lora_rank out to merge it")
+    saved = {"lora_rank": its["r"], "lora_alpha": its["lora_alpha"], "lora_targets": sorted(its["target_modules"])}
+    for name in ("lora_rank", "lora_alpha"):
+        if getattr(settings, name) not in (None, saved[name]):
+            raise ConfigError(
+                f"the adapter {quote(adapter.name)} has a {name} of {saved[name]}; use that, to train it on"
+            )
+    return saved
 
 
 def _find_config(source: str, revision: str | None) -> Path:
@@ -87,10 +131,16 @@ def fit_to_tokenizer(values: dict[str, Any], head: Head, tokenizer: PreTrainedTo
     return fitted
 
 
+def with_balancing_loss(values: dict[str, Any], head: Head) -> dict[str, Any]:
+    """transformers leaves it off, and then a new mixture of experts sends most tokens to a few of them."""
+    is_a_mixture = "output_router_logits" in config_class(values, head).__dataclass_fields__
+    return {"output_router_logits": True, **values} if is_a_mixture else values
+
+
 def resolve(values: dict[str, Any], head: Head) -> dict[str, Any]:
     """Write out every default, so that peers with other releases of transformers build the same model."""
     config = build_config(portable(values), head)
-    if head is CAUSAL and hasattr(config, "is_decoder"):
+    if head is CAUSAL and hasattr(config, "is_decoder") and config.model_type not in _ALWAYS_CAUSAL:
         config.is_decoder = True  # or BERT and its kin would see the token that they are to predict
     return portable(json.loads(config.to_json_string()))
 

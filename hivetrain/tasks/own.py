@@ -1,6 +1,8 @@
 """A user's own task: the interface, and how a peer comes by the code. A run can name it, but never supply it."""
 
+import functools
 import importlib
+import json
 import os
 import sys
 from abc import ABC, abstractmethod
@@ -15,8 +17,10 @@ from torch import nn
 from hivetrain.config.base import did_you_mean, quote
 from hivetrain.config.job import BUILT_IN_TASKS
 from hivetrain.data.files import RunFiles
-from hivetrain.data.order import draw
+from hivetrain.data.order import Order, draw
 from hivetrain.errors import ConfigError, MismatchError
+from hivetrain.hashing import hash_files
+from hivetrain.protocol.dataset import Dataset
 from hivetrain.tasks.base import LoadedTask, Loss, Scores, evaluating
 from hivetrain.tasks.job import OWN_DATA_FILE, Job
 
@@ -31,6 +35,8 @@ class Task(ABC):
 
     # Set it if no sample's loss depends on the rest of its batch. Trainers then cut micro-batches to fit a step.
     has_independent_samples = False
+    # Set it if the data is a fixed list. The seeds are then 0 to `num_samples - 1`, each once in an epoch.
+    num_samples: int | None = None
 
     def __init__(self, options: dict[str, Any], data: Path | None) -> None:
         self.options, self.data = options, data
@@ -99,9 +105,22 @@ class OwnTask(LoadedTask):
             raise ConfigError(f"the task's build_model gave {quote(model)}; return a torch.nn.Module")
         return model
 
-    def batch(self, peer_id: str, position: int, size: int) -> tuple[Any, int]:
-        seeds = [draw(f"{self.job.seed}/{peer_id}/{index}") >> 1 for index in range(position, position + size)]
-        return self._task.batch(seeds), size
+    @functools.cached_property
+    def dataset(self) -> Dataset:
+        count = self._task.num_samples
+        if count is not None and not (isinstance(count, int) and 0 < count < 2**50):
+            raise ConfigError(f"the task's num_samples is {quote(count)}; give a whole number above 0, or None")
+        content = self._task.data and hash_files(self._task.data)
+        recipe = json.dumps([self.job.seed, self.job.task_options, content, count], sort_keys=True)
+        return Dataset(id=f"{draw(recipe):016x}", samples=count)
+
+    def batch(self, indices: Sequence[int]) -> tuple[Any, int]:
+        if (count := self.dataset.samples) is None:
+            seeds = [draw(f"{self.job.seed}/{index}") >> 1 for index in indices]
+        else:
+            order = Order([count], self.job.seed)
+            seeds = [order.place(index)[1] for index in indices]
+        return self._task.batch(seeds), len(seeds)
 
     def loss(self, model: nn.Module, batch: tuple[Any, int]) -> Loss:
         samples, size = batch

@@ -1,81 +1,128 @@
 """The organiser's side: turns settings into a job and files that mean the same on every machine."""
 
+import logging
+import math
 from pathlib import Path
 from typing import Any
 
 from hivetrain.config.base import quote
-from hivetrain.config.data import BYTE_TOKENIZER, hub_name
+from hivetrain.config.data import BYTE_TOKENIZER
 from hivetrain.config.job import JobSettings, Recipe
 from hivetrain.data.files import INDEX_FILE, OwnFiles
 from hivetrain.data.images import pack_images
-from hivetrain.data.prepared import Prepared, open_prepared
-from hivetrain.data.sharding import shard_unless_done
-from hivetrain.data.shards import Index
-from hivetrain.data.sources import local_sources
+from hivetrain.data.prepared import open_prepared
+from hivetrain.data.sharding import Enough, read_held_out, shard_unless_done
+from hivetrain.data.shards import Index, write_shard
+from hivetrain.data.sources import DOWNLOAD_FOLDER, find_sources
 from hivetrain.data.tokenizers import TokenizerSpec, find_tokenizer
+from hivetrain.data.tokens import Encoder
+from hivetrain.durable import writing_to
 from hivetrain.errors import ConfigError
 from hivetrain.tasks.images import NetSettings
-from hivetrain.tasks.job import BASE_FILES, IMAGES_FILE, JOB_VERSION, OWN_DATA_FILE, TOKENIZER_FILE, Job, Pretrained
+from hivetrain.tasks.job import (
+    BASE_FILES,
+    IMAGES_FILE,
+    JOB_VERSION,
+    OWN_DATA_FILE,
+    SAVED_FILES,
+    TOKENIZER_FILE,
+    Job,
+    Pretrained,
+)
 from hivetrain.tasks.loading import TEXT_CLASSES
-from hivetrain.tasks.model_source import find_model, fit_to_tokenizer, resolve
+from hivetrain.tasks.model_source import (
+    adapter_settings,
+    find_file,
+    find_model,
+    fit_to_tokenizer,
+    resolve,
+    with_balancing_loss,
+)
 from hivetrain.tasks.own import find_task
 from hivetrain.tasks.pretrained import WEIGHT_FILES
+from hivetrain.tasks.saved_files import GENERATION_CONFIG, pack_files
+
+logger = logging.getLogger(__name__)
+
+# So that a short run does not take all its text from the start of one file.
+_LEAST_HUB_TOKENS = 2**27
 
 
-def prepare_job(settings: JobSettings, folder: Path, cache_bytes: float = 10e9) -> tuple[dict[str, Any], OwnFiles]:
+def prepare_job(settings: JobSettings, folder: Path, run_samples: int | None = None) -> tuple[dict[str, Any], OwnFiles]:
     """Resolve `settings` to plain JSON, and put the files that trainers need into `folder`.
 
-    The same settings and sources give the same result.
+    The same settings and sources give the same result. `run_samples` limits what is read of a data set on the Hub.
     """
-    files = OwnFiles(folder, cache_bytes)
+    files = OwnFiles(folder)
     if settings.task in TEXT_CLASSES:
-        fields = _prepare_text(settings, files)
+        job, tokenizer = _prepare_model(settings, files)
+        # Before the data, which may take long.
+        (task := TEXT_CLASSES[job.task](job, files)).check_fit()
+        index = task.counted(_index_of(settings, tokenizer, files, run_samples))
+        if index.is_partial and (run_samples or math.inf) > sum(index.samples):
+            logger.warning("This run read only the start of its data, for a shorter run, and will repeat that")
+        files.keep(INDEX_FILE, index.model_dump_json().encode(), ".json")
     else:
-        fields = (_prepare_images if settings.task == "image_classification" else _prepare_own)(settings, files)
-    return _job(settings, fields).model_dump(mode="json"), files
+        job = _job(
+            settings, (_prepare_images if settings.task == "image_classification" else _prepare_own)(settings, files)
+        )
+    return job.model_dump(mode="json"), files
 
 
 def job_without_data(settings: JobSettings, files: OwnFiles, images: dict[str, Any]) -> Job:
     """Enough to build the model. `images` gives the `shape` and `classes` that the data would have."""
     if settings.task in TEXT_CLASSES:
-        return _job(settings, _prepare_text(settings, files, with_data=False))
+        return _prepare_model(settings, files)[0]
     return _job(settings, {"model": _net_of(settings).model_dump() | images})
 
 
 def _job(settings: JobSettings, fields: dict[str, Any]) -> Job:
-    return Job(**{name: getattr(settings, name) for name in Recipe.model_fields}, version=JOB_VERSION, **fields)
+    return Job(**{name: getattr(settings, name) for name in Recipe.model_fields} | fields, version=JOB_VERSION)
 
 
-def _prepare_text(settings: JobSettings, files: OwnFiles, with_data: bool = True) -> dict[str, Any]:
-    kind, prepared = TEXT_CLASSES[settings.task], open_prepared(settings.data)
+def _prepare_model(settings: JobSettings, files: OwnFiles) -> tuple[Job, TokenizerSpec]:
+    kind, fields = TEXT_CLASSES[settings.task], {}
     values, pretrained = find_model(settings, kind.head)
-    tokenizer = _choose_tokenizer(settings, pretrained, prepared)
+    tokenizer = _choose_tokenizer(settings, pretrained)
+    saved = dict(tokenizer.files)
     if pretrained is None:
-        values = fit_to_tokenizer(values, kind.head, kind.complete(tokenizer).open())
+        values = with_balancing_loss(fit_to_tokenizer(values, kind.head, kind.complete(tokenizer).open()), kind.head)
         values |= {} if settings.tie_embeddings is None else {"tie_word_embeddings": settings.tie_embeddings}
-    elif settings.lora_rank and pretrained.is_folder:
-        for path in (path for pattern in WEIGHT_FILES for path in Path(pretrained.name).glob(pattern)):
-            files.keep_copy(f"{BASE_FILES}{path.name}", path)
-    # Before the data, which may take long.
-    model = resolve(values, kind.head)
+    else:
+        found = (find_file(each.name, GENERATION_CONFIG, each.revision) for each in _sources(pretrained))
+        if (generation := next(filter(None, found), None)) is not None:
+            saved[GENERATION_CONFIG] = generation.read_bytes()
+        if settings.lora_rank and pretrained.adapter:
+            fields = adapter_settings(settings, pretrained.adapter)
+        if settings.lora_rank and pretrained.is_folder:
+            for path in (path for pattern in WEIGHT_FILES for path in Path(pretrained.name).glob(pattern)):
+                files.keep_copy(f"{BASE_FILES}{path.name}", path)
     if tokenizer.description is not None:
         files.keep(TOKENIZER_FILE, tokenizer.description.encode(), ".json")
-    if with_data:
-        files.keep(INDEX_FILE, _index_of(settings, tokenizer, prepared, files).model_dump_json().encode(), ".json")
-    return {
-        "model": model,
+    if saved:
+        files.keep(SAVED_FILES, pack_files(saved), ".msgpack")
+    fields |= {
+        "model": resolve(values, kind.head),
         "pretrained": pretrained,
-        "tokenizer": "bytes" if tokenizer.description is None else "file",
         "special_tokens": tokenizer.special_tokens,
     }
+    return _job(settings, fields | {"tokenizer": "bytes" if tokenizer.description is None else "file"}), tokenizer
 
 
-def _choose_tokenizer(settings: JobSettings, pretrained: Pretrained | None, prepared: Prepared | None) -> TokenizerSpec:
-    name = settings.tokenizer or (pretrained and pretrained.name)
-    if not name:
-        return prepared.tokenizer if prepared else find_tokenizer(BYTE_TOKENIZER)
-    is_pinned = pretrained is not None and name == pretrained.name and not pretrained.is_folder
-    tokenizer = find_tokenizer(name, pretrained.revision if pretrained and is_pinned else None)
+def _sources(pretrained: Pretrained) -> list[Pretrained]:
+    """An adapter's files come before its base's."""
+    return [pretrained.adapter, pretrained] if pretrained.adapter else [pretrained]
+
+
+def _choose_tokenizer(settings: JobSettings, pretrained: Pretrained | None) -> TokenizerSpec:
+    name, revision, prepared = settings.tokenizer, None, open_prepared(settings.data)
+    if pretrained is not None and name in (None, settings.model):
+        own = (each for each in _sources(pretrained) if find_file(each.name, "tokenizer_config.json", each.revision))
+        source = next(own, pretrained)
+        name, revision = source.name, None if source.is_folder else source.revision
+    if name is None and prepared is not None and not settings.special_tokens:
+        return prepared.tokenizer
+    tokenizer = find_tokenizer(name or BYTE_TOKENIZER, settings.special_tokens, revision)
     if prepared and prepared.tokenizer.open().get_vocab() != tokenizer.open().get_vocab():
         raise ConfigError(
             f"{quote(prepared.folder)} was prepared with another tokenizer than {quote(name)}; prepare it again"
@@ -83,15 +130,20 @@ def _choose_tokenizer(settings: JobSettings, pretrained: Pretrained | None, prep
     return tokenizer
 
 
-def _index_of(settings: JobSettings, tokenizer: TokenizerSpec, prepared: Prepared | None, files: OwnFiles) -> Index:
-    if prepared is not None:
-        files.shard_folder = prepared.folder
+def _index_of(settings: JobSettings, tokenizer: TokenizerSpec, files: OwnFiles, run_samples: int | None) -> Index:
+    downloads = files.folder / DOWNLOAD_FOLDER
+    if (prepared := open_prepared(settings.data)) is None:
+        tokens = max(_LEAST_HUB_TOKENS, (run_samples or 0) * settings.sequence_length)
+        enough = Enough(tokens, 0 if settings.packing else run_samples) if run_samples else None
+        return shard_unless_done(find_sources(settings, downloads), settings, tokenizer, files.folder, enough)
+    files.shard_folders.append(prepared.folder)
+    if not settings.eval_data:
         return prepared.index
-    if settings.data is not None and hub_name(settings.data):
-        from hivetrain.data.hub import HubDataset
-
-        return HubDataset(settings).index(tokenizer, files.folder)
-    return shard_unless_done(local_sources(settings.data), settings, tokenizer, files.folder)
+    sources = find_sources(settings.model_copy(update={"data": None}), downloads).held_out
+    with writing_to(files.folder):
+        held_out = write_shard(read_held_out(sources, settings, Encoder(tokenizer)), files.folder)
+    dataset = prepared.index.dataset.model_copy(update={"has_eval_data": True})
+    return prepared.index.model_copy(update={"held_out": held_out, "dataset": dataset})
 
 
 def _net_of(settings: JobSettings) -> NetSettings:
@@ -108,8 +160,10 @@ def _prepare_images(settings: JobSettings, files: OwnFiles) -> dict[str, Any]:
 
 def _prepare_own(settings: JobSettings, files: OwnFiles) -> dict[str, Any]:
     find_task(settings.task, allowed=settings.task)
+    if settings.eval_data:
+        raise ConfigError("a task of your own evaluates itself, and reads no eval_data; name that in task_options")
     if settings.data is not None:
-        if not (path := Path(settings.data)).is_file():
+        if len(settings.data) > 1 or not (path := Path(settings.data[0])).is_file():
             raise ConfigError("a task of your own takes one file as --data; name other sources in task_options")
         files.keep_copy(OWN_DATA_FILE + "".join(path.suffixes[-2:]), path)
     return {}

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 from huggingface_hub import snapshot_download
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
 
 from hivetrain.config.base import quote
 from hivetrain.data.files import RunFiles
@@ -17,6 +17,7 @@ from hivetrain.tasks.model_config import Head, blaming_the_model
 
 _INDEX_FILE = "model.safetensors.index.json"
 WEIGHT_FILES = ("model*.safetensors", _INDEX_FILE)
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _WEIGHT_FILE = re.compile(r"[\w.-]+\.safetensors", re.ASCII)
 
 
@@ -30,13 +31,24 @@ def load_pretrained(
         blaming_the_model(f"cannot load the weights of {quote(source.name)}", advice),
     ):
         if not source.is_folder:
-            folder = _download(source, files.use_hub_login)
+            folder = _download(source, files.use_hub_login, [*WEIGHT_FILES, "config.json"])
         else:
             folder = _link_run_files(files, config, Path(scratch)) if is_base else Path(source.name)
         _check_index(folder / _INDEX_FILE)
-        return head.auto_class.from_pretrained(
+        model = head.auto_class.from_pretrained(
             folder, config=config, dtype=torch.float32, use_safetensors=True, trust_remote_code=False
         )
+    if model.can_generate():
+        # Checkpoints get the published one as a file. `save_pretrained` refuses many that load well.
+        model.generation_config = GenerationConfig.from_model_config(config)
+    return model
+
+
+def adapter_folder(source: Pretrained) -> Path:
+    folder = Path(source.name) if source.is_folder else _download(source, True, [ADAPTER_CONFIG, ADAPTER_WEIGHTS])
+    if not (folder / ADAPTER_WEIGHTS).is_file():
+        raise ValueError(f"it has no {ADAPTER_WEIGHTS}")
+    return folder
 
 
 def _check_index(path: Path) -> None:
@@ -45,10 +57,10 @@ def _check_index(path: Path) -> None:
         raise ValueError(f"{path.name} names other files")
 
 
-def _download(source: Pretrained, use_login: bool) -> Path:
+def _download(source: Pretrained, use_login: bool, names: list[str]) -> Path:
     if not re.fullmatch(r"[0-9a-f]{40}", source.revision):
         raise ConfigError(f"the run does not pin {quote(source.name)} to a commit; tell its organiser")
-    token, names = None if use_login else False, [*WEIGHT_FILES, "config.json", "generation_config.json"]
+    token = None if use_login else False
     return Path(snapshot_download(source.name, revision=source.revision, token=token, allow_patterns=names))
 
 

@@ -1,4 +1,4 @@
-"""A recipe's learning rate, as a function of how far the run has come in steps or in tokens."""
+"""A recipe's learning rate, as a function of how far the run has come in steps, epochs or tokens."""
 
 import math
 from collections.abc import Callable
@@ -8,6 +8,7 @@ import torch
 
 from hivetrain.config.run import RunSettings
 from hivetrain.config.schedule import ScheduleSettings
+from hivetrain.protocol.dataset import DataProgress, PhaseStart
 from hivetrain.swarm.schedule import SampleScheduler
 
 # So that rounding does not put a stage's first step in the stage before.
@@ -21,6 +22,7 @@ class Ends(NamedTuple):
     max_tokens: int | None = None
     tokens_per_sample: int | None = None
     target_batch_size: int | None = None
+    max_samples: int | None = None
 
     @classmethod
     def of(cls, settings: RunSettings) -> Self:
@@ -30,12 +32,18 @@ class Ends(NamedTuple):
 def build_scheduler(
     optimizer: torch.optim.Optimizer, settings: ScheduleSettings, ends: Callable[[], Ends]
 ) -> SampleScheduler:
-    return SampleScheduler(optimizer, lambda steps, samples: rate_factor(settings, ends(), steps, samples))
+    return SampleScheduler(
+        optimizer, lambda steps, last: rate_factor(settings, ends(), steps, last.total_samples, last.data)
+    )
 
 
-def rate_factor(settings: ScheduleSettings, ends: Ends, steps: int, samples: int) -> float:
-    """For the step after these. With two ends, it follows the one that is nearer."""
-    tokens = samples * (ends.tokens_per_sample or 0)
+def rate_factor(
+    settings: ScheduleSettings, ends: Ends, steps: int, samples: int, data: DataProgress | None = None
+) -> float:
+    """For the step after these. With several ends, it follows the one that is nearest."""
+    data = data or DataProgress(samples=samples, tokens=samples * (ends.tokens_per_sample or 0))
+    start = data.phase or PhaseStart()
+    steps, samples, tokens = steps - start.step, data.samples - start.samples, data.tokens - start.tokens
     if settings.warmup_tokens:
         step_tokens = tokens / steps if steps else (ends.target_batch_size or 1) * (ends.tokens_per_sample or 0)
         done, stride, warmup = tokens, step_tokens, settings.warmup_tokens
@@ -43,7 +51,12 @@ def rate_factor(settings: ScheduleSettings, ends: Ends, steps: int, samples: int
         done, stride, warmup = steps, 1, settings.warmup_steps
     if done < warmup:
         return min(1.0, (done + stride) / warmup)
-    of_the_run = max(steps / (ends.max_steps or math.inf), tokens / (ends.max_tokens or math.inf))
+    of_the_run = max(
+        count / max(1, (end or math.inf) - first)
+        for count, end, first in zip(
+            (steps, samples, tokens), (ends.max_steps, ends.max_samples, ends.max_tokens), start, strict=True
+        )
+    )
     warmup_share = of_the_run * warmup / done if warmup else 0.0
     return _decayed(settings, 1.0 if of_the_run >= 1 else (of_the_run - warmup_share) / (1 - warmup_share))
 

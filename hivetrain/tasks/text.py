@@ -3,7 +3,7 @@
 import functools
 import itertools
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
@@ -12,17 +12,21 @@ from torch import nn
 from transformers import PreTrainedTokenizerFast
 
 from hivetrain import extras
-from hivetrain.data.corpus import Corpus, Cut
+from hivetrain.config.base import quote
+from hivetrain.data.corpus import Corpus, count_samples
+from hivetrain.data.cutting import Samples
 from hivetrain.data.files import INDEX_FILE, RunFiles
-from hivetrain.data.shards import Index
-from hivetrain.data.tokenizers import TokenizerSpec
+from hivetrain.data.shards import Index, Shard
+from hivetrain.data.tokenizers import Template, TokenizerSpec
 from hivetrain.errors import ConfigError
+from hivetrain.protocol.dataset import Dataset
 from hivetrain.tasks import lora
 from hivetrain.tasks.base import Batch, LoadedTask, Loss, Scores, evaluating, mean_scores
 from hivetrain.tasks.initialization import initialize_as_gpt_neox
-from hivetrain.tasks.job import TOKENIZER_FILE, Job
+from hivetrain.tasks.job import SAVED_FILES, TOKENIZER_FILE, Job
 from hivetrain.tasks.model_config import Head, blaming_the_model, build_config, new_model
 from hivetrain.tasks.pretrained import load_pretrained
+from hivetrain.tasks.saved_files import SavedFiles, unpack_files
 
 IGNORED = -100
 
@@ -32,9 +36,6 @@ Sample = tuple[np.ndarray, str]
 
 class TextTask(LoadedTask):
     head: ClassVar[Head]
-    # What a sample takes from the corpus beyond `sequence_length`; less, if it adds tokens of its own.
-    extra_tokens: ClassVar[int]
-    packed_cut: ClassVar[Cut] = "window"
 
     def __init__(self, job: Job, files: RunFiles) -> None:
         super().__init__(job, files)
@@ -51,11 +52,16 @@ class TextTask(LoadedTask):
     def _spec(self) -> TokenizerSpec:
         is_file = self.job.tokenizer == "file"
         description = self.files.path(TOKENIZER_FILE).read_bytes().decode(errors="replace") if is_file else None
-        return TokenizerSpec(description, self.job.special_tokens)
+        saved = unpack_files(self.files.path(SAVED_FILES)) if SAVED_FILES in self.files.labels else {}
+        return TokenizerSpec(description, self.job.special_tokens, saved)
 
     @functools.cached_property
     def tokenizer(self) -> PreTrainedTokenizerFast:
         return self.complete(self._spec).open()
+
+    @property
+    def saved_files(self) -> SavedFiles:
+        return SavedFiles(self.complete(self._spec))
 
     @property
     def base_vocabulary(self) -> dict[str, int]:
@@ -63,35 +69,74 @@ class TextTask(LoadedTask):
         return self._spec.open().get_vocab()
 
     @functools.cached_property
-    def _vocabulary_size(self) -> int:
+    def _template(self) -> Template:
+        return Template(self.tokenizer)
+
+    @functools.cached_property
+    def _tokenizer_size(self) -> int:
         return 1 + max(self.tokenizer.get_vocab().values())
+
+    @functools.cached_property
+    def _vocabulary_size(self) -> int:
+        """The tokens that both the tokenizer and the model have."""
+        rows = getattr(self._config.get_text_config(), "vocab_size", None)
+        return min(rows, self._tokenizer_size) if isinstance(rows, int) else self._tokenizer_size
 
     @functools.cached_property
     def index(self) -> Index:
         return Index.read(self.files.path(INDEX_FILE))
 
+    @property
+    def dataset(self) -> Dataset:
+        return self.index.dataset
+
     @functools.cached_property
     def _corpus(self) -> Corpus:
+        return Corpus(self.index, self.files, self._cut, self.job.seed)
+
+    @abstractmethod
+    def _cut(self, shard: Shard) -> Samples: ...
+
+    def _room(self, added: int) -> int:
+        """For the text of a sample that has that many tokens added to it."""
+        if self.job.sequence_length < added + 2:
+            raise ConfigError(f"sequence_length leaves no room for text; make it at least {added + 2}")
+        return self.job.sequence_length - added
+
+    def counted(self, index: Index) -> Index:
+        """The organiser's side: the run's index, having checked that the model has every token of the text."""
+        if self._vocabulary_size < self._tokenizer_size:
+            for shard in (Shard(self.files.shard(ref)) for ref in (*index.shards, index.held_out)):
+                self._require_known(shard.read(0, shard.size))
         job = self.job
-        if (length := job.sequence_length + self.extra_tokens) < 2:
-            raise ConfigError(f"sequence_length leaves no room for text; make it at least {2 - self.extra_tokens}")
-        return Corpus(
-            self.index, self.files, self._spec, job.seed, length, self.packed_cut if job.packing else "document"
-        )
+        recipe = repr((job.task, job.seed, job.sequence_length, job.packing))
+        return count_samples(index, self.files, self._cut, recipe, job.sequence_length)
+
+    def _require_known(self, tokens: np.ndarray) -> None:
+        if (largest := int(tokens.max(initial=0))) >= self._vocabulary_size:
+            token = self.tokenizer.convert_ids_to_tokens(largest)
+            raise ConfigError(
+                f"the token {quote(token or largest)} is needed, and the model has only the first "
+                f"{self._vocabulary_size}; resize its embeddings, or choose another tokenizer"
+            )
 
     def open_data(self) -> None:
         self.check_fit()
         self._corpus  # noqa: B018
 
     def check_fit(self) -> None:
-        config = self._config.get_text_config()
-        vocab_size = getattr(config, "vocab_size", None)
-        if isinstance(vocab_size, int) and vocab_size < self._vocabulary_size:
+        # A pretrained model's tokenizer may have spare tokens, as for images, which text never holds.
+        if self.job.pretrained is None and self._vocabulary_size < self._tokenizer_size:
             raise ConfigError(
-                f"the tokenizer has {self._vocabulary_size} tokens and the model only {vocab_size}; "
+                f"the tokenizer has {self._tokenizer_size} tokens and the model only {self._vocabulary_size}; "
                 "raise the model's vocab_size, or leave it out"
             )
-        self._check_positions(getattr(config, "max_position_embeddings", None))
+        self._require_known(np.array(self._added_tokens()))
+        self._check_positions(getattr(self._config.get_text_config(), "max_position_embeddings", None))
+
+    def _added_tokens(self) -> list[int]:
+        """Those that the task puts into samples."""
+        return self._template.prefix
 
     def _check_positions(self, positions: object) -> None:
         if isinstance(positions, int) and 0 < positions < self.job.sequence_length:
@@ -119,7 +164,8 @@ class TextTask(LoadedTask):
         with blaming_the_model("the model cannot run"), evaluating(model):
             if not self._try_out(model).isfinite().all():
                 raise ConfigError("the model's output is not finite before any training; check the model's settings")
-        return lora.adapted(model, job)
+        adapter = job.pretrained.adapter if job.pretrained and initial_weights else None
+        return lora.adapted(model, job) if adapter is None else lora.from_adapter(model, job, adapter)
 
     @abstractmethod
     def _try_out(self, model: nn.Module) -> torch.Tensor:
@@ -128,16 +174,14 @@ class TextTask(LoadedTask):
     def shared_part(self, model: nn.Module) -> nn.Module | None:
         return None if self.job.lora_rank else model
 
-    def batch(self, peer_id: str, position: int, size: int) -> Batch:
-        indices = range(position, position + size)
-        return self._checked_batch([(self._corpus.sample(peer_id, i), f"{peer_id}/{i}") for i in indices])
+    def batch(self, indices: Sequence[int]) -> Batch:
+        return self._checked_batch([(self._corpus.sample(index), str(index)) for index in indices])
 
-    def any_batch(self) -> Batch:
-        return self._checked_batch([(next(self._corpus.held_out(1)), "")])
+    def fetch_ahead(self, start: int, stop: int) -> None:
+        self._corpus.fetch_ahead(start, stop)
 
     def _checked_batch(self, samples: Sequence[Sample]) -> Batch:
-        if np.concatenate([tokens for tokens, _ in samples]).max(initial=0) >= self._vocabulary_size:
-            raise ConfigError("the run's data has tokens that its tokenizer lacks; the organiser must prepare it again")
+        self._require_known(np.concatenate([tokens for tokens, _ in samples]))
         return self._collate(samples)
 
     @abstractmethod
@@ -151,11 +195,13 @@ class TextTask(LoadedTask):
     @abstractmethod
     def _measure(self, model: nn.Module, batch: Batch) -> tuple[Mapping[str, Any], torch.Tensor]: ...
 
-    def evaluate(self, model: nn.Module, max_samples: int | None) -> Scores:
-        held_out = self._corpus.held_out(max_samples, overlap=max(0, self.extra_tokens))
-        samples = ((tokens, f"held out/{number}") for number, tokens in enumerate(held_out))
+    def held_out_batches(self, max_samples: int | None) -> Iterator[Batch]:
+        samples = ((tokens, f"held out/{number}") for number, tokens in enumerate(self._corpus.held_out(max_samples)))
         groups = iter(lambda: list(itertools.islice(samples, self.job.batch_size_per_step)), [])
-        return mean_scores(model, map(self._checked_batch, groups), self._measure)
+        return map(self._checked_batch, groups)
+
+    def evaluate(self, model: nn.Module, max_samples: int | None) -> Scores:
+        return mean_scores(model, self.held_out_batches(max_samples), self._measure)
 
 
 def padded(rows: Sequence[np.ndarray], filler: int, least_width: int = 2) -> torch.Tensor:

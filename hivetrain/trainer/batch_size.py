@@ -76,7 +76,7 @@ def _most_samples(run: RunSettings) -> int:
 
 def _time(engine: Engine, task: LoadedTask, size: int) -> float | None:
     """The quickest of a few, since the first also warms up."""
-    pieces, durations = build_pieces(task, "trial", 0, size), []
+    pieces, durations = build_pieces(task, range(size)), []
     for _ in range(_TRIALS):
         started = time.perf_counter()
         if engine.backward(pieces) is None:

@@ -24,6 +24,9 @@ class Piece(NamedTuple):
     batch: Batch
     # For dropout, so that it follows the samples and no two peers share it.
     seed: int
+    padding: int = 0
+    # False for one that only keeps its rank in step with the others.
+    counts: bool = True
 
 
 class Result(NamedTuple):
@@ -75,6 +78,7 @@ class Engine:
             with self._blaming_the_compiler():
                 with self.hardware.autocast():
                     loss, weight = self._task.loss(self.model, batch)
+                weight = weight if piece.counts else 0.0
                 factor = self.scale * self._share(weight)
                 (loss if factor == 1 else loss * factor).backward()
             result = Result(loss.item(), float(weight))

@@ -16,5 +16,5 @@ logger = logging.getLogger(__name__)
 def keep_final_model(context: RunContext, model: nn.Module, task: LoadedTask, folder: Path) -> None:
     replica = context.replica
     progress = progress_at(replica.step, replica.step - 1, context.log, context.manifest)
-    saved = CheckpointStore(folder, keep=1).save(model, task.tokenizer, replica.training_state(), progress)
+    saved = CheckpointStore(folder, keep=1).save(model, task.saved_files, replica.training_state(), progress)
     logger.warning("The run ended while its coordinator was away; send the organiser the model in %s", saved.folder)

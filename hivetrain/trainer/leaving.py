@@ -60,8 +60,7 @@ def leaving_in_good_order(participant: Participant, deadline: float | None, save
 
 def contribution(participant: Participant) -> str:
     effort, context = participant.effort, participant.context
-    tokens = context.manifest.settings.tokens_in(effort.samples)
-    gave = f"{effort.samples:,} samples" + (f" ({tokens:,} tokens)" if tokens else "")
+    gave = f"{effort.samples:,} samples" + (f" ({effort.tokens:,} tokens)" if effort.tokens else "")
     share = f", {effort.share_of_run:.1%} of the run's work in that time" if effort.samples else ""
     earlier = participant.committed_samples > effort.samples
     total = f" With earlier visits, you have given {participant.committed_samples:,} samples." if earlier else ""

@@ -1,9 +1,12 @@
 """Builds a peer's next micro-batches while it computes."""
 
 import concurrent.futures
-from collections import OrderedDict
+import itertools
+from collections.abc import Iterable
 
 from hivetrain.data.order import draw
+from hivetrain.protocol.ranges import Ranges
+from hivetrain.swarm.contributor import piece_sizes
 from hivetrain.swarm.runtime import Worker
 from hivetrain.tasks.base import LoadedTask
 from hivetrain.trainer.engine import Piece
@@ -11,32 +14,41 @@ from hivetrain.trainer.engine import Piece
 _AHEAD = 2
 
 
-def dropout_seed(peer_id: str, position: int) -> int:
-    return draw(f"{peer_id}/{position}/dropout") >> 1
+def dropout_seed(first_index: int) -> int:
+    return draw(f"{first_index}/dropout") >> 1
 
 
-def build_pieces(task: LoadedTask, peer_id: str, position: int, size: int, ranks: int = 1) -> list[Piece]:
-    starts = range(position, position + ranks * size, size)
-    return [Piece(task.batch(peer_id, start, size), dropout_seed(peer_id, start)) for start in starts]
+def build_pieces(task: LoadedTask, samples: Iterable[int], ranks: int = 1) -> list[Piece]:
+    """A rank that is left without a sample repeats one, at no weight, since all ranks must compute together."""
+    indices = list(samples)
+    edges = itertools.pairwise([0, *itertools.accumulate(piece_sizes(len(indices), ranks))])
+    pieces = []
+    for own in (indices[start:stop] for start, stop in edges):
+        batch = task.batch(computed := own or indices[:1])
+        pieces.append(Piece(batch, dropout_seed(computed[0]), task.padding_in(batch) if own else 0, counts=bool(own)))
+    return pieces
 
 
 class Prefetcher:
-    def __init__(self, task: LoadedTask, peer_id: str, ranks: int = 1) -> None:
-        self._task, self._peer_id, self._ranks = task, peer_id, ranks
+    def __init__(self, task: LoadedTask, ranks: int = 1) -> None:
+        self.task, self._ranks = task, ranks
         self._worker = Worker("hivetrain-batches")
-        self._coming: OrderedDict[tuple[int, int], concurrent.futures.Future[list[Piece]]] = OrderedDict()
+        self._coming: dict[Ranges, concurrent.futures.Future[list[Piece]]] = {}
 
-    def take(self, position: int, size: int, timeout: float | None = None) -> list[Piece] | None:
-        """`size` samples for each rank. None if they are not there in time, as while a shard is on its way."""
-        wanted = [(position + turn * size * self._ranks, size) for turn in range(1 + _AHEAD)]
+    def take(self, samples: Ranges, later: Ranges, timeout: float | None = None) -> list[Piece] | None:
+        """A piece for each rank. None if they are not there in time, as while a shard is on its way."""
+        wanted, later = [samples], later - samples
+        while len(wanted) <= _AHEAD and len(following := later.lowest(len(samples))) == len(samples):
+            wanted.append(following)
+            later -= following
         for key in self._coming.keys() - wanted:
             self._coming.pop(key).cancel()
         for key in wanted:
             if key not in self._coming:
-                self._coming[key] = self._worker.submit(build_pieces, self._task, self._peer_id, *key, self._ranks)
-        if not concurrent.futures.wait([self._coming[wanted[0]]], timeout).done:
+                self._coming[key] = self._worker.submit(build_pieces, self.task, key, self._ranks)
+        if not concurrent.futures.wait([self._coming[samples]], timeout).done:
             return None
-        return self._coming.pop(wanted[0]).result()
+        return self._coming.pop(samples).result()
 
     def close(self) -> None:
         """One that is being built may be waiting for the network, so it gets only a moment."""

@@ -8,6 +8,7 @@ from hivetrain.display import StepDisplay
 from hivetrain.loggers import Loggers
 from hivetrain.optimizer import CollaborativeOptimizer
 from hivetrain.protocol.commit import Commit
+from hivetrain.strategies.base import MicroBatch
 from hivetrain.swarm.metrics import MetricsBoard, PeerMetrics
 from hivetrain.trainer.device import Hardware
 
@@ -22,6 +23,7 @@ class Reporter:
 
     _loss_sum: float
     _samples: int
+    _padding: int
     _mini_steps: int
 
     def __init__(
@@ -40,10 +42,11 @@ class Reporter:
         self._recent_samples = self._recent_seconds = 0.0
         self._start_step()
 
-    def add(self, loss: float, samples: int) -> None:
+    def add(self, loss: float, batch: MicroBatch) -> None:
         """Count a micro-batch, after the optimizer's `step()`."""
         self._loss_sum += loss
-        self._samples += samples
+        self._samples += batch.samples
+        self._padding += batch.padding
         self._mini_steps += 1
         if self._optimizer.global_step != self._step:
             self._report()
@@ -54,7 +57,7 @@ class Reporter:
         self._started = time.perf_counter()
         self._computed_before = self._effort.computing_seconds
         self._loss_sum = 0.0
-        self._samples = self._mini_steps = 0
+        self._samples = self._padding = self._mini_steps = 0
 
     def _report(self) -> None:
         seconds = time.perf_counter() - self._started
@@ -93,7 +96,7 @@ class Reporter:
                 "own_loss": self._loss_sum / self._mini_steps,
                 "learning_rate": commit.learning_rate,
                 "samples_per_second": self._samples / seconds,
-                "tokens_per_second": tokens and tokens / seconds,
+                "tokens_per_second": tokens and max(0, tokens - self._padding) / seconds,
                 "computing_share": min(1.0, (self._effort.computing_seconds - self._computed_before) / seconds),
                 "own_samples": self._optimizer.committed_samples,
                 "alive_peers": commit.alive_peers,

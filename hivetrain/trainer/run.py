@@ -17,6 +17,7 @@ from hivetrain.display import DownloadDisplay, StepDisplay
 from hivetrain.errors import ConfigError
 from hivetrain.loggers import Loggers, Source, require_packages
 from hivetrain.optimizer import CollaborativeOptimizer
+from hivetrain.protocol.wire import printable
 from hivetrain.swarm.metrics import MetricsBoard
 from hivetrain.swarm.peer import Peer
 from hivetrain.swarm.replica import Replica
@@ -50,16 +51,20 @@ def train(
     reporter: Reporter,
     local_state: LocalStateFile,
 ) -> None:
-    assert optimizer._participant.contributor is not None
-    optimizer._participant.contributor.ranks = computer.ranks
+    participant = optimizer._participant
+    assert participant.contributor is not None
+    participant.contributor.ranks = computer.ranks
     while not optimizer.finished:
         largest = size.samples * computer.ranks
-        samples = optimizer.next_batch_size(largest, computer.ranks if size.may_be_cut else largest)
-        if (pieces := batches.take(optimizer.position, samples // computer.ranks, _SECONDS_TO_WAIT_FOR_DATA)) is None:
-            optimizer._participant.keep_up()
+        wanted = optimizer.next_batch_size(largest, computer.ranks if size.may_be_cut else largest)
+        samples, later, ahead = participant.next_samples(wanted, largest, _SECONDS_TO_WAIT_FOR_DATA)
+        if ahead is not None:
+            batches.task.fetch_ahead(*ahead)
+        if not samples or (pieces := batches.take(samples, later, _SECONDS_TO_WAIT_FOR_DATA)) is None:
+            participant.keep_up()
         elif (result := size.backward(computer, pieces)) is not None:
-            optimizer.step(batch_size=samples, weight=result.weight, loss=result.loss)
-            reporter.add(result.loss, samples)
+            batch = optimizer.step_on_dealt(samples, result.weight, result.loss, sum(each.padding for each in pieces))
+            reporter.add(result.loss, batch)
             local_state.save_if_due()
 
 
@@ -141,10 +146,12 @@ class _Trainer:
         with (
             Loggers(self._arguments, Source(run.run_id, peer.peer_id, workspace.folder, "trainer")) as loggers,
             StepDisplay(lambda: peer.run_settings().expected_steps) as display,
-            closing(Prefetcher(self._task, optimizer.peer_id, computer.ranks)) as batches,
+            closing(Prefetcher(self._task, computer.ranks)) as batches,
             leaving_in_good_order(participant, deadline, local_state.save),
         ):
             logger.info("Joined at step %d as %s", optimizer.global_step, optimizer.peer_id)
+            if description := printable(self._task.dataset.describe()):
+                logger.info("The run's data: %s", description)
             if optimizer.global_step == 0 and run.min_peers > 1:
                 logger.info("The first step waits until %d trainers have joined", run.min_peers)
             reporter = Reporter(optimizer, board, display, self._hardware, loggers)

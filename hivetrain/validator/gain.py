@@ -101,27 +101,28 @@ class LossGain:
     def measure(self, share: Share, before: Weights, after: Weights) -> Gains:
         """On twice as many batches each time, until the answer is plain.
 
-        The other batches are ones that the peer has yet to reach, so they come from the same pages as its own.
+        The other batches follow the peer's own in the run's order, so they come from the same shards.
         """
-        # No larger than any range, or a peer could keep samples out of the test by how it lists them.
-        shortest = min(stop - start for start, stop in share.positions)
-        size = max(1, min(_LARGEST_BATCH, shortest, share.samples // (2 * _FIRST_BATCHES)))
-        starts = [first for start, stop in share.positions for first in range(start, stop - size + 1, size)]
-        starts = self._random.sample(starts, min(len(starts), _MOST_SAMPLES // size))
-        ahead = share.positions[-1][1] + self._random.randrange(4 * share.samples)
+        indices = list(share.indices())
+        size = max(1, min(_LARGEST_BATCH, share.samples // (2 * _FIRST_BATCHES)))
+        starts = range(0, len(indices) - size + 1, size)
+        tested = [
+            indices[at : at + size] for at in self._random.sample(starts, min(len(starts), _MOST_SAMPLES // size))
+        ]
+        ahead = max(indices) + 1 + self._random.randrange(4 * share.samples)
         own = other = torch.empty(0, dtype=torch.float64)
         while True:
             batches = max(_FIRST_BATCHES, len(other))
-            theirs = starts[len(own) : len(own) + batches]
+            theirs = tested[len(own) : len(own) + batches]
             unseen = range(ahead + len(other) * size, ahead + (len(other) + batches) * size, size)
-            gains = self._gains(share.peer, [*theirs, *unseen], size, before, after)
+            gains = self._gains([*theirs, *(range(first, first + size) for first in unseen)], before, after)
             own, other = torch.cat([own, gains[: len(theirs)]]), torch.cat([other, gains[len(theirs) :]])
             result = _summed_up(own, other, is_exhaustive=share.samples <= _MOST_SAMPLES)
-            if len(own) == len(starts) or result.advantage > _BEYOND_DOUBT or result.benefit < -_BEYOND_DOUBT:
+            if len(own) == len(tested) or result.advantage > _BEYOND_DOUBT or result.benefit < -_BEYOND_DOUBT:
                 return result
 
-    def _gains(self, peer: str, starts: Sequence[int], size: int, before: Weights, after: Weights) -> torch.Tensor:
-        batches = [self._bench.batch(peer, start, size) for start in starts]
+    def _gains(self, samples: Sequence[Sequence[int]], before: Weights, after: Weights) -> torch.Tensor:
+        batches = [self._bench.batch(indices) for indices in samples]
         self._bench.load(before)
         losses = self._bench.losses(batches)
         self._bench.load(after)

@@ -1,5 +1,6 @@
 """The check for `gradients`: compute the peer's gradient again, and compare the two."""
 
+import itertools
 import secrets
 from collections.abc import Iterator
 
@@ -55,7 +56,7 @@ class Replay:
             )
         # Another kind of device draws other dropout, so the yardstick is how far apart two honest results can be.
         noise = _norm(self._gradient(case, share, salt=1 + secrets.randbits(60))[0] - own)
-        spread = _norm(self._gradient(case, share, shift=share.positions[-1][1] - share.positions[0][0])[0] - own)
+        spread = _norm(self._gradient(case, share, shift=share.claimed_samples)[0] - own)
         if error <= allowed + max(_NOISE_MARGIN * noise, noise + _WAY_TO_OTHER_DATA * (spread - noise)):
             return PASSED
         cosine = float(torch.cosine_similarity(sent.double(), own.double(), dim=0, eps=1e-60))
@@ -66,13 +67,13 @@ class Replay:
         total = 0.0
         self._accumulator.flat.zero_()
         self._bench.unload()
-        for start, stop, step in _micro_batches(share):
+        for indices, step in _micro_batches(share):
             self._bench.load(case.weights[step])
-            while start < stop:
-                gradients, weight, done = self._bench.gradients(share.peer, start + shift, stop - start, salt)
+            while indices:
+                gradients, weight, done = self._bench.gradients([index + shift for index in indices], salt)
                 if weight:
                     self._accumulator.add(gradients, weight / (total + weight), first=not total)
-                start, total = start + done, total + weight
+                indices, total = indices[done:], total + weight
         flat = self._accumulator.flat.to("cpu", copy=True)
         for part, positions in enumerate(case.parts):
             if part not in case.work[share.peer]:
@@ -92,20 +93,12 @@ def _norm(values: torch.Tensor) -> float:
 
 
 def _is_consistent(share: Share) -> bool:
-    if sum(each.number * each.size for each in share.batches) != share.claimed_samples:
-        return False
-    return sum(1 for _ in _micro_batches(share)) == sum(each.number for each in share.batches)
+    return sum(each.number * each.size for each in share.batches) == share.claimed_samples
 
 
-def _micro_batches(share: Share) -> Iterator[tuple[int, int, int]]:
-    """Each one's start, stop and step. It ends early at one that would not lie within a range of the positions."""
-    ranges = iter(share.positions)
-    start = stop = 0
+def _micro_batches(share: Share) -> Iterator[tuple[list[int], int]]:
+    """Each one's indices, and the step of its weights."""
+    indices = share.indices()
     for number, size, step in share.batches:
         for _ in range(number):
-            if start == stop:
-                start, stop = next(ranges)
-            if start + size > stop:
-                return
-            yield start, start + size, step
-            start += size
+            yield list(itertools.islice(indices, size)), step

@@ -49,16 +49,16 @@ class Workbench:
         """Make the next `load` put back the buffers that forward passes have moved."""
         self._loaded = None
 
-    def batch(self, peer: str, start: int, size: int) -> Batch:
+    def batch(self, indices: Sequence[int]) -> Batch:
         if self.stop.is_set():
             raise StoppedError
-        return self._task.batch(peer, start, size)
+        return self._task.batch(indices)
 
-    def gradients(self, peer: str, start: int, size: int, salt: int) -> tuple[Gradients, float, int]:
+    def gradients(self, indices: Sequence[int], salt: int) -> tuple[Gradients, float, int]:
         """And their weight, and how many of the samples fitted. With no `salt`, dropout is drawn as the peer's was."""
         while True:
-            size = min(size, self._most_samples)
-            result = self._engine.backward([Piece(self.batch(peer, start, size), dropout_seed(peer, start) ^ salt)])
+            size = min(len(indices), self._most_samples)
+            result = self._engine.backward([Piece(self.batch(indices[:size]), dropout_seed(indices[0]) ^ salt)])
             if result is not None:
                 return [parameter.grad for parameter in self.trained], result.weight, size
             if size == 1:

@@ -41,7 +41,7 @@ def arguments(name, flags=""):
 
 @pytest.fixture
 def no_tokenizers(monkeypatch):
-    def fail(name):
+    def fail(name, special_tokens):
         raise ConfigError("offline")
 
     monkeypatch.setattr("hivetrain.advice.plan_workload.find_tokenizer", fail)

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from safetensors.torch import save_file
 from transformers import AutoConfig, LlamaForCausalLM
 
 from hivetrain.checkpoints.weights import load_weights, save_weights
@@ -53,3 +54,51 @@ def test_every_trained_weight_comes_back(tmp_path, build):
     torch.testing.assert_close({name: fresh.get_parameter(name) for name in wanted}, wanted, rtol=0, atol=0)
     with pytest.raises(MismatchError, match="another model"):
         load_weights(torch.nn.Linear(2, 2), tmp_path)
+
+
+def compiled(module):
+    return torch.compile(module, backend="eager")
+
+
+def with_compiled_layers(model):
+    model.model.layers[0] = compiled(model.model.layers[0])
+    return model
+
+
+@pytest.mark.parametrize("wrap", [compiled, torch.nn.DataParallel, with_compiled_layers])
+def test_a_wrapped_and_resized_model_is_saved_as_the_plain_one(tmp_path, wrap):
+    plain, other = LlamaForCausalLM(config()), LlamaForCausalLM(config())
+    for model in (plain, other):
+        model.resize_token_embeddings(11, mean_resizing=False)
+    plain.generation_config.eos_token_id, wanted = [2, 5], list(plain.state_dict().items())
+    save_weights(wrap(plain), tmp_path)
+    opened = LlamaForCausalLM.from_pretrained(tmp_path)
+    torch.testing.assert_close(opened.state_dict(), dict(wanted))
+    assert opened.generation_config.eos_token_id == [2, 5]
+    load_weights(wrap(other), tmp_path)
+    torch.testing.assert_close(list(other.state_dict().values()), [tensor for _, tensor in wanted])
+
+
+def test_a_checkpoint_under_a_wrappers_names_still_loads(tmp_path):
+    saved, other = (compiled(LlamaForCausalLM(config())) for _ in range(2))
+    save_file(saved.state_dict(), tmp_path / "model.safetensors")
+    load_weights(other, tmp_path)
+    torch.testing.assert_close(other.state_dict(), saved.state_dict())
+
+
+def test_an_adapter_on_a_resized_base_keeps_the_new_rows(tmp_path):
+    import peft
+
+    def adapted():
+        base = LlamaForCausalLM.from_pretrained(tmp_path / "base")
+        base.resize_token_embeddings(11, mean_resizing=False)
+        return peft.get_peft_model(base, peft.LoraConfig(r=1, target_modules=["q_proj"], init_lora_weights=False))
+
+    LlamaForCausalLM(config()).save_pretrained(tmp_path / "base")
+    model, again = adapted(), adapted()
+    save_weights(compiled(model), tmp_path / "saved")
+    load_weights(again, tmp_path / "saved")
+    torch.testing.assert_close(again.state_dict(), model.state_dict())
+    torch.testing.assert_close(
+        peft.PeftModel.from_pretrained(adapted().unload(), tmp_path / "saved").state_dict(), model.state_dict()
+    )

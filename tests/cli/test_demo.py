@@ -15,7 +15,7 @@ def test_the_demo_trains_and_shows_its_checkpoint_and_a_sample(tmp_path):
     checkpoint = tmp_path / demo.expect(r"Checkpoint: (runs/\S+/checkpoints/step-30)\n")[1]
     steps = [json.loads(line) for line in (checkpoint.parents[1] / "metrics.jsonl").read_text().splitlines()]
     assert (len(steps), steps[0]["alive_peers"]) == (30, 2)
-    assert float(demo.expect(r"Held-out loss: (\S+)")[1]) < float(demo.expect(r"step 1, loss ([\d.]+)")[1]) - 1
+    assert float(demo.expect(r"Held-out loss: (\S+)")[1]) < float(demo.expect(r"step 1, .*loss (\S+),")[1]) - 1
     demo.expect(r"wrote:\n\n    The .")
 
 

@@ -155,7 +155,7 @@ def test_albert_large_has_the_known_recipe():
         (MINIMAL + "run_id: again\n", "line 5: 'run_id' is also set on line 1"),
         (MINIMAL + "  model_type: gpt2\n", "line 5: 'model_type' is also set on line 4"),
         (MINIMAL + "run-id: again\n", "line 5: run-id repeats"),
-        (MINIMAL + "\thidden_size: 8\n", "line 5: YAML allows no tab"),
+        (MINIMAL + "\thidden_size: 8\n", "line 5: mapping values are not allowed"),
         (MINIMAL + "learnig_rate: 0.1\n", "line 5: learnig_rate: no such setting; did you mean learning_rate"),
         (MINIMAL + "max_steps: 1,000\n", "line 5: max_steps: '1,000'"),
         (MINIMAL + "version: 2\n", "upgrade hivetrain"),

@@ -49,7 +49,8 @@ def test_max_tokens_ends_the_run_and_its_schedule_and_a_restart_can_raise_it(org
         trainers = [organiser.trainer(name, f"--batch_size_per_step={size}", wait=False) for name, size in ("a3", "b5")]
         assert {command.wait() for command in (*trainers, coordinator)} == {0}
         lines = organiser.metrics()
-        assert lines[-1]["tokens"] == 16 * sum(line["samples"] for line in lines)
+        # The text's last sample has 3 tokens of padding, and a little over one epoch is trained on.
+        assert 16 * sum(line["samples"] for line in lines) - lines[-1]["tokens"] in (0, 3, 6)
         # Rounds that take turns need one more, to cover every value.
         before, reaching = lines[-3:-1] if strategy == "slices" else lines[-2:]
         assert before["tokens"] < budget <= reaching["tokens"]

@@ -60,7 +60,9 @@ def test_reports_each_step_of_a_stock_run(tmp_path, warm):
             "samples": record["samples_accumulated"],
             "alive_peers": 1,
             "bytes_sent": None,
-            **dict.fromkeys(["tokens", "time", "update_bytes", "bytes_saved", "clipped_peers", "capped_peers"]),
+            **dict.fromkeys(
+                ["tokens", "epoch", "time", "update_bytes", "bytes_saved", "clipped_peers", "capped_peers"]
+            ),
             **dict.fromkeys(f"{phase}_seconds" for phase in ("idle", "computing", "encoding", "exchanging")),
             "learning_rate": None,
             "samples_per_second": record["samples_per_second"],

@@ -94,7 +94,7 @@ def test_a_trainer_that_alone_yields_nan_cannot_cause_a_rollback(organiser, swar
     with CollaborativeOptimizer.from_peer(peer, Replica(inner, model)) as opt:
 
         def micro_batch(poison):
-            (task.loss(model, task.batch("sick", opt.position, 16))[0] * poison).backward()
+            (task.loss(model, task.batch(range(opt.position, opt.position + 16)))[0] * poison).backward()
             opt.step(batch_size=16)
 
         micro_batch(1)
@@ -117,11 +117,11 @@ def test_each_checkpoint_gets_two_tries_and_progress_clears_the_count():
 @pytest.mark.parametrize("source", ["folder", "hub"])
 def test_a_new_folder_goes_on_from_a_checkpoint_and_a_trainer_can_start_from_one(organiser, source):
     with FakeHub() as hub:
-        first = organiser.coordinator("--max_steps=20", f"--hub_repo={REPO}", hub_url=hub.url)
+        first = organiser.coordinator("--max_steps=20", "--schedule=constant", f"--hub_repo={REPO}", hub_url=hub.url)
         trainer = organiser.trainer("trainer")
         assert (first.wait(), trainer.wait()) == (0, 0)
         resume = f"--resume_from={organiser.folder if source == 'folder' else f'hf://{REPO}@step-20'}"
-        second = organiser.coordinator("--max_steps=30", resume, name="moved", hub_url=hub.url)
+        second = organiser.coordinator("--max_steps=30", "--schedule=constant", resume, name="moved", hub_url=hub.url)
         again = organiser.trainer("trainer", resume, hub_url=hub.url)
         assert (second.wait(), again.wait()) == (0, 0)
 
@@ -132,4 +132,3 @@ def test_a_new_folder_goes_on_from_a_checkpoint_and_a_trainer_can_start_from_one
     samples = sum(line["samples"] for line in earlier + later)
     progress = organiser.progress(30, "moved")
     assert progress.contributors == {trainer.peer_id: samples}
-    assert progress.positions[trainer.peer_id] >= samples

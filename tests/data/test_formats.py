@@ -12,9 +12,10 @@ import pytest
 
 from hivetrain.config.data import DataSettings
 from hivetrain.data.sharding import shard_corpus
-from hivetrain.data.shards import Page, shard_path
-from hivetrain.data.sources import local_sources
+from hivetrain.data.shards import Shard, shard_path
+from hivetrain.data.sources import find_sources
 from hivetrain.data.tokenizers import TokenizerSpec
+from hivetrain.data.unpacking import zstd
 from hivetrain.errors import ConfigError
 from tests.support.dataset_hub import parquet
 
@@ -33,22 +34,39 @@ def as_jsonl(key="text"):
 
 
 @pytest.fixture
-def read(tmp_path):
-    def text_of(files, data=None, **settings):
+def split(tmp_path):
+    """The text that is trained on, and the text that is held out."""
+
+    def texts_of(files, data=None, eval_data=None, **settings):
         for name, content in files.items():
             (path := tmp_path / "in" / name).parent.mkdir(parents=True, exist_ok=True)
             path.write_bytes(content if isinstance(content, bytes) else content.encode())
-        parsed = DataSettings.parse(
-            {"data": tmp_path / "in" / (next(iter(files)) if data is None else data), **settings}
+        names = [next(iter(files))] if data is None else data if isinstance(data, list) else [data]
+        paths = {
+            "data": [tmp_path / "in" / name for name in names],
+            "eval_data": eval_data and tmp_path / "in" / eval_data,
+        }
+        parsed = DataSettings.parse(paths | settings)
+        index = shard_corpus(find_sources(parsed, tmp_path), parsed, TokenizerSpec(), tmp_path / "out")
+        groups = (
+            [Shard(shard_path(tmp_path / "out", ref)) for ref in refs] for refs in (index.shards, [index.held_out])
         )
-        index = shard_corpus(local_sources(parsed.data), parsed, TokenizerSpec(), tmp_path / "out")
-        pages = [Page(shard_path(tmp_path / "out", ref)) for ref in (*index.shards, index.held_out)]
-        return b"".join(bytes(page.read(0, page.size).tolist()) for page in pages).decode()
+        return tuple(b"".join(bytes(s.read(0, s.size).tolist()) for s in shards) for shards in groups)
 
-    return text_of
+    return texts_of
 
 
-FORMATS = {"a.txt": CLEAN, "a.jsonl": as_jsonl(), "a.csv": as_csv()}
+@pytest.fixture
+def read(split):
+    return lambda *files, **settings: b"".join(split(*files, **settings)).decode()
+
+
+FORMATS = {
+    "a.txt": CLEAN,
+    "a.jsonl": as_jsonl(),
+    "a.csv": as_csv(),
+    "a.json": json.dumps([{"text": t} for t in TEXTS], indent=2, ensure_ascii=False) + "\n",
+}
 SAVINGS = {
     "plain": str.encode,
     "mark": lambda text: text.encode("utf-8-sig"),
@@ -68,7 +86,9 @@ SAVINGS = {
 @pytest.mark.parametrize("saving", SAVINGS)
 @pytest.mark.parametrize("name", FORMATS)
 def test_however_it_was_saved(read, name, saving):
-    assert read({name: SAVINGS[saving](FORMATS[name])}) == CLEAN
+    # A line break in a table's cell arrives as it was saved.
+    inner = {"crlf": "\r\n", "utf-16": "\r\n", "cr": "\r"}.get(saving, "\n") if name == "a.csv" else "\n"
+    assert read({name: SAVINGS[saving](FORMATS[name])}) == CLEAN.replace("means\n", f"means{inner}")
 
 
 LAYOUTS = {
@@ -83,6 +103,16 @@ LAYOUTS = {
     "blank-rows.csv": as_csv().replace("\n3,", "\n\n,\n3,") + ",\n\n",
     "capital.jsonl": as_jsonl("Text"),
     "blank-rows.jsonl.gz": gzip.compress(as_jsonl().replace("}\n", "}\n \n").encode()),
+    "one-line.json": json.dumps([{"id": [[1]], "text": text} for text in TEXTS]),
+    "strings.json": "\n " + json.dumps([*TEXTS, None]),
+    "dump.zst": zstd.compress(as_jsonl().encode()),
+    "long-window.jsonl.zst": b"\x28\xb5\x2f\xfd\x00\xa8"
+    + (len(as_jsonl().encode()) << 3 | 1).to_bytes(3, "little")
+    + as_jsonl().encode(),
+    "frames.jsonl.zst": b"".join(
+        b"P*M\x18\x01\0\0\0!" + zstd.compress(each.encode()) for each in as_jsonl().splitlines(True)
+    ),
+    "joined.jsonl": b"".join(line.encode("utf-8-sig") for line in as_jsonl().splitlines(True)),
     "groups.parquet": parquet({"id": range(13), "Text": [*TEXTS, None]}, row_group_size=5),
     "no-suffix": parquet({"text": TEXTS}),
 }
@@ -113,8 +143,69 @@ def test_quotes_in_a_plain_tsv_are_text(read):
     assert read({"a.tsv": "id\ttext\n" + "".join(f"1\t{text}\n" for text in texts)}).splitlines() == texts
 
 
-def test_a_quoted_cell_keeps_its_indentation(read):
-    assert read({"a.csv": 'id,text\n1,"  if x:\n    y"\n2, bare \n'}) == "  if x:\n    y\nbare\n"
+@pytest.mark.parametrize("name", ["a.csv", "a.tsv", "a.jsonl", "a.json", "a.parquet"])
+def test_a_cell_arrives_unchanged(read, name):
+    texts = ["  if x:\r\n\ty\n", " bare \n", 'NA, "null"\r\r\n', "a\ufeffb\u2028\n"]
+    csv.writer(table := io.StringIO(), delimiter="\t" if name == "a.tsv" else ",").writerows(
+        enumerate(["text", *texts])
+    )
+    content = {
+        "a.jsonl": "\n".join(map(json.dumps, texts)),
+        "a.json": json.dumps(texts),
+        "a.parquet": parquet({"text": texts}),
+    }
+    assert read({name: content.get(name, table.getvalue())}) == "".join(texts)
+
+
+def test_spaces_around_a_bare_cell_stay(read):
+    assert read({"a.csv": "id,text\n2, bare \n"}) == " bare \n"
+
+
+LEGACY = {
+    "cp1250": "Pszczoły tańczą, żeby powiedzieć innym, gdzie rosną kwiaty i skąd wziąć świeży pyłek.\n",
+    "cp1254": "Arılar çiçeklerin nerede olduğunu göstermek için dans eder ve kışın kovanda yaşar.\n",  # noqa: RUF001
+    "cp1251": "Пчёлы танцуют, чтобы показать дорогу.\n",
+}
+
+
+@pytest.mark.parametrize("encoding", LEGACY)
+def test_a_legacy_code_page_is_detected(read, encoding):
+    assert read({"a.txt": (LEGACY[encoding] * 3).encode(encoding)}) == LEGACY[encoding] * 3
+
+
+def test_the_encoding_setting_overrides_detection(read):
+    assert read({"a.txt": b"\xe9\n"}, encoding="cp1253") == "\u03b9\n"
+
+
+def test_utf8_that_begins_with_megabytes_of_ascii(read):
+    text = "bees\n" * 1_000_000 + "caf\xe9\n"
+    assert read({"a.txt": text}) == text
+
+
+@pytest.mark.parametrize(
+    ("files", "trained", "held_out"),
+    [
+        (["train.txt", "validation.txt", "test.txt", "README.md"], ["train.txt"], ["validation.txt"]),
+        (["train/a.txt", "train/b.txt", "test/a.txt"], ["train/a.txt", "train/b.txt"], ["test/a.txt"]),
+        (["wiki.train.txt", "wiki.dev.txt", "notes.txt"], ["wiki.train.txt"], ["wiki.dev.txt"]),
+        (["contest.txt", "latest.txt", "test.txt"], ["contest.txt", "latest.txt"], ["test.txt"]),
+    ],
+)
+def test_a_folder_is_split_as_datasets_splits_it(split, files, trained, held_out):
+    assert [text.decode().split() for text in split({name: name for name in files}, "")] == [trained, held_out]
+
+
+def test_several_files_are_read_once_each_and_eval_data_is_never_trained_on(split):
+    files = {name: name for name in ("a.txt", "b.txt", "c.txt")}
+    assert split(files, ["b.txt", "*.txt"], "c.txt") == (b"b.txt\na.txt\n", b"c.txt\n")
+
+
+@pytest.mark.parametrize("sizes", [[50] * 100, [5] * 50 + [3000], [3000, 3000], [3000], [700] * 30])
+def test_a_held_out_cut_never_falls_inside_a_record(split, sizes):
+    texts = [f"<{'x' * size}>\n" for size in sizes]
+    trained, held_out = split({"a.json": json.dumps(texts)}, shard_tokens=1024)
+    assert trained + held_out == "".join(texts).encode() and trained.endswith(b">\n")
+    assert bool(held_out) == (len(sizes) > 1)
 
 
 def test_windows_1252_that_is_utf8_here_and_there_by_chance(read):
@@ -133,15 +224,18 @@ def test_a_long_text_loses_nothing_between_blocks_pieces_and_shards(read):
         ("a.jsonl", as_jsonl() + '{"text": "cut', "line 13: not valid JSON"),
         ("a.jsonl", as_jsonl("body"), r"line 1: no key 'text' among \['id', 'body'\]; set --text_column"),
         ("a.jsonl", '{"text": "a"}\n{"text": 5}\n', "line 2: 5 is not text"),
-        ("a.json", '[{"text": "a"}]', "line 1: a JSON array"),
+        ("a.json", '[{"text": "a"}, {"text": "cut', "after record 1: not valid JSON"),
+        ("a.json", '[{"text": "a"}, {"body": "b"}]', "record 2: no key 'text'"),
+        ("a.jsonl.zst", zstd.compress(as_jsonl().encode())[:-5], "damaged or cut short"),
         ("a.csv", as_csv(header=("id", "body")), "line 1: no header with a column 'text'"),
         ("a.csv", "id,text\n1,fine\n2,a comma, unquoted\n", "line 3: 3 cells, where the header has 2"),
         ("a.csv", 'id,text\n1,fine\n2,"never closed\n3,lost\n', "line 3: a stray or unclosed quote"),
-        ("a.txt", "caf\xe9\n".encode() + b"fine\n\xff\n", "line 3: not valid UTF-8"),
+        ("a.txt", CLEAN.encode("utf-16")[:-1], "not valid UTF-16 at .*--encoding"),
         ("a.txt.gz", gzip.compress(CLEAN.encode())[:-20], "damaged or cut short"),
+        ("long.txt.gz", gzip.compress(b"Bees dance.\n" * 500_000)[:-20], "damaged or cut short"),
         ("a.parquet", parquet({"text": TEXTS})[:-20], "not whole, plain Parquet"),
         ("a.parquet", parquet({"body": TEXTS}), "no column 'text'"),
-        ("a.csv", b"PK\x03\x04 a spreadsheet", "an office document"),
+        ("a.csv", b"PK\x03\x04 a spreadsheet", "is binary"),
         ("a.csv", "id,text\n", "has no text"),
         ("a.csv", "type,body\nimage,A bee\ntext,Hello\n", "line 1: no header with a column 'text'"),
         ("a.csv", "text,id\nwhole,1\nThis is cut o", "line 3: 1 cells.*cut short"),

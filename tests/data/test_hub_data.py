@@ -9,7 +9,7 @@ from PIL import Image
 
 from hivetrain.config.data import DataSettings
 from hivetrain.data.prepared import prepare_folder
-from hivetrain.errors import ConfigError, NetworkError
+from hivetrain.errors import ConfigError, HivetrainError
 from hivetrain.tasks import load_task, prepare_job
 from tests.support.dataset_hub import DATASET, parquet
 from tests.support.images import striped
@@ -32,25 +32,41 @@ def text_of(batch):
     return [bytes(row[row >= 0].tolist()).decode() for row in batch]
 
 
-def test_only_the_pages_that_are_used_are_downloaded(dataset_hub, tmp_path):
-    dataset_hub.commit(files := corpus_files(count=3, rows=3000))
-    task = small_task(tmp_path, data=DATASET, packing=False)
-    sent_to_start, whole = dataset_hub.sent.total(), sum(map(len, files.values()))
-    texts = text_of(task.batch("a", 0, 16))
-    assert len(set(texts)) == 16 and all(text.startswith("train") for text in texts)
-    assert sent_to_start < whole / 10 and dataset_hub.sent.total() - sent_to_start < whole / 15
+def epoch_of(folder, **settings):
+    task = small_task(folder, **{"data": DATASET, "packing": False, "sequence_length": 32} | settings)
+    return sorted(text_of(task.batch(range(task.dataset.samples))))
+
+
+def test_an_epoch_has_every_row_once_however_unequal_the_files_and_row_groups(dataset_hub, tmp_path):
+    groups = {"a": (900, 900), "b": (300, 7), "c": (1, 1), "d": (50, 20)}
+    rows = {name: [f"{name}{number}\n" for number in range(count)] for name, (count, _) in groups.items()}
+    files = {f"train-{name}.parquet": parquet({"text": rows[name]}, row_group_size=groups[name][1]) for name in rows}
+    dataset_hub.commit(files | {"test.parquet": parquet({"text": ["held out"]})})
+    assert epoch_of(tmp_path) == sorted(text for texts in rows.values() for text in texts)
+    assert not list(tmp_path.rglob("*.parquet"))
+
+
+def test_a_run_reads_no_more_than_it_can_train_on_and_a_restart_reads_nothing(
+    dataset_hub, tmp_path, monkeypatch, caplog
+):
+    monkeypatch.setattr("hivetrain.tasks.prepare._LEAST_HUB_TOKENS", 0)
+    monkeypatch.setattr("hivetrain.data.tokens._CHARACTERS_AT_ONCE", 20_000)
+    dataset_hub.commit(corpus_files())
+    settings = small_settings(data=DATASET, shard_tokens=4096)
+    first = load_task(*prepare_job(settings, tmp_path, run_samples=1000)).dataset
+    assert first.samples >= 1000 and first.files == 1 == sum(map(bool, dataset_hub.sent.values()))
     sent = dataset_hub.sent.total()
-    assert text_of(load_task(task.job.model_dump(), task.files).batch("a", 4, 8)) == texts[4:12]
-    assert dataset_hub.sent.total() == sent
+    assert load_task(*prepare_job(settings, tmp_path, run_samples=10**6)).dataset == first
+    assert dataset_hub.sent.total() == sent and "will repeat" in caplog.text
 
 
-def test_a_run_keeps_to_its_commit_when_the_branch_moves(dataset_hub, tmp_path):
+def test_a_run_can_keep_to_its_commit_when_the_branch_moves(dataset_hub, tmp_path):
     first = dataset_hub.commit(corpus_files("old", 2))
-    job, files = prepare_job(small_settings(data=DATASET, packing=False), tmp_path / "run")
+    _, files = prepare_job(small_settings(data=DATASET), tmp_path / "run")
     dataset_hub.commit(corpus_files("new", 2))
-    assert {text[:3] for text in text_of(load_task(job, files).batch("a", 0, 8))} == {"old"}
-    pinned = prepare_job(small_settings(data=f"hf://datasets/{DATASET}@{first}", packing=False), tmp_path / "run")[1]
-    assert pinned.paths == files.paths
+    assert (
+        prepare_job(small_settings(data=f"hf://datasets/{DATASET}@{first}"), tmp_path / "run")[1].paths == files.paths
+    )
 
 
 def test_a_validation_split_is_what_is_held_out(dataset_hub, tmp_path):
@@ -59,45 +75,42 @@ def test_a_validation_split_is_what_is_held_out(dataset_hub, tmp_path):
 
     dataset_hub.commit({"train.jsonl.gz": lines("train"), "validation.jsonl.gz": lines("valid")})
     task = small_task(tmp_path, data=DATASET, packing=False)
-    assert [text[:5] for text in text_of(task.any_batch()) + text_of(task.batch("a", 0, 1))] == ["valid", "train"]
+    assert {bytes(tokens[:5].tolist()) for tokens in task._corpus.held_out(None)} == {b"valid"}
+    assert {text[:5] for text in text_of(task.batch(range(20)))} == {"train"} and task.dataset.samples == 20
 
 
-def test_without_one_nobody_trains_on_what_is_held_out(dataset_hub, tmp_path):
-    """The first file has fewer pages than the second, so its first page is read again."""
-    tables = {"train-0.parquet": documents("a", 20), "train-1.parquet": documents("b", 30)}
-    dataset_hub.commit({name: parquet({"text": texts}, row_group_size=10) for name, texts in tables.items()})
-    task = small_task(tmp_path, data=DATASET, packing=False)
-    trained_on = set(text_of(task.batch("a", 0, 200)))
-    assert text_of(task.any_batch())[0] not in trained_on and len(trained_on) > 35
+@pytest.fixture
+def converted(dataset_hub):
+    names = [
+        "en/train/0000",
+        "en/train/0001",
+        "en/test/0000",
+        "fr/train-part0/0000",
+        "fr/train-part1/0000",
+        "fr/test/0000",
+    ]
+    files = {f"{name}.parquet": parquet({"text": [name]}) for name in (*names, "de/partial-train/0000")}
+    dataset_hub.branches["refs/convert/parquet"] = dataset_hub.commit(files)
+    dataset_hub.commit({"loader.py": b""})
+    return {"data_revision": "refs/convert/parquet"}
 
 
-def test_a_failing_hub_is_asked_again_until_patience_ends(dataset_hub, tmp_path):
-    dataset_hub.commit(corpus_files(count=1))
-    task = small_task(tmp_path, data=DATASET)
-    dataset_hub.failures_left = 1
-    assert task.batch("a", 0, 1).shape == (1, 17) and not dataset_hub.failures_left
-    dataset_hub.failures_left, task.files.patience = 100, 0
-    with pytest.raises(NetworkError, match=f"cannot read '{DATASET}'"):
-        task.batch("b", 0, 4)
+def test_the_hubs_conversion_gives_one_configuration_and_only_a_whole_one(converted, tmp_path):
+    assert epoch_of(tmp_path, **converted, data_config="en") == ["en/train/0000\n", "en/train/0001\n"]
+    assert epoch_of(tmp_path, **converted, data_config="fr") == ["fr/train-part0/0000\n", "fr/train-part1/0000\n"]
+    with pytest.raises(ConfigError, match=r"\['de', 'en', 'fr'\]; name one as --data_config"):
+        epoch_of(tmp_path, **converted)
+    with pytest.raises(ConfigError, match="only the start"):
+        epoch_of(tmp_path, **converted, data_config="de")
 
 
-@pytest.mark.parametrize("name", ["train.jsonl.gz", "train.parquet"])
-def test_preparing_goes_on_after_a_failure_in_mid_file(dataset_hub, tmp_path, monkeypatch, name):
-    texts = documents("train", 3000)
-    lines = "".join(json.dumps({"text": text}) + "\n" for text in texts).encode()
-    dataset_hub.commit({name: gzip.compress(lines) if "gz" in name else parquet({"text": texts}, row_group_size=500)})
-    monkeypatch.setattr("hivetrain.data.hub._STREAM_BLOCK_BYTES", 100_000)
-    dataset_hub.failures_left, dataset_hub.fails_after = 1, 1_000_000
-    index = prepare_folder(DataSettings(data=DATASET), tmp_path / "shards")
-    assert index.training_tokens + index.held_out_tokens == sum(len(text) + 1 for text in texts)
-    assert not dataset_hub.failures_left
-
-
-def test_a_file_that_is_too_large_for_a_page_is_refused(dataset_hub, tmp_path, monkeypatch):
-    dataset_hub.commit({"train.txt": b"bees " * 1000})
-    monkeypatch.setattr("hivetrain.data.hub._LARGEST_WHOLE_FILE", 4000)
-    with pytest.raises(ConfigError, match="refs/convert/parquet"):
-        small_task(tmp_path, data=DATASET)
+def test_a_hub_that_fails_leaves_no_prepared_folder_and_the_next_try_works(dataset_hub, tmp_path):
+    dataset_hub.commit(corpus_files(count=2))
+    dataset_hub.failures_left, dataset_hub.fails_after = 100, 1
+    with pytest.raises(HivetrainError, match=f"cannot read '{DATASET}'"):
+        prepare_folder(DataSettings(data=DATASET), tmp_path / "shards")
+    dataset_hub.failures_left = 0
+    assert prepare_folder(DataSettings(data=DATASET), tmp_path / "shards").dataset.files == 2
 
 
 @pytest.mark.parametrize(
@@ -141,12 +154,10 @@ dataset_info:
     assert torch.equal(images, torch.from_numpy(striped(30, 1)[0])) and labels.tolist() == striped(30, 1)[1].tolist()
 
 
-def test_trainers_read_pages_themselves_and_without_their_login(dataset_hub, organiser):
+def test_trainers_get_the_text_from_the_run_and_never_ask_the_hub(dataset_hub, organiser):
     dataset_hub.commit(corpus_files(count=2))
     coordinator = organiser.coordinator(f"--data={DATASET}", "--max_steps=20", dataset_hub=dataset_hub.url)
     dataset_hub.authorizations.clear()
     trainer = organiser.trainer("a", dataset_hub=dataset_hub.url, environment={"HF_TOKEN": "hf_aVolunteersOwn"})
     assert (trainer.wait(), coordinator.wait()) == (0, 0)
-    assert dataset_hub.authorizations == {None}
-    assert len(list((organiser.root / "a" / "downloads").glob("*.page"))) >= 4
-    assert organiser.metrics()[-1]["eval_loss"] < 4
+    assert not dataset_hub.authorizations and organiser.metrics()[-1]["eval_loss"] < 4

@@ -20,7 +20,7 @@ def test_accuracy_is_measured_on_the_test_files(tmp_path):
     model, (images, labels) = task.build_model(True), map(torch.from_numpy, striped(200, 1))
     right = (model(images).argmax(1) == labels).float().mean().item()
     assert task.evaluate(model, None)["accuracy"] == pytest.approx(right)
-    assert torch.equal(task.batch("a", 0, 9)[0][4:], task.batch("a", 4, 5)[0])
+    assert torch.equal(task.batch(range(9))[0][4:], task.batch(range(4, 9))[0])
 
 
 def test_without_test_files_a_twentieth_is_held_out(tmp_path):
@@ -29,7 +29,7 @@ def test_without_test_files_a_twentieth_is_held_out(tmp_path):
     ((held_out, _),) = task._images.held_out(None, 100)
     assert (
         len(held_out) == 10
-        and len(torch.cat([held_out, task.batch("a", 0, 3000)[0].unique(dim=0)]).unique(dim=0)) == 200
+        and len(torch.cat([held_out, task.batch(range(3000))[0].unique(dim=0)]).unique(dim=0)) == 200
     )
 
 

@@ -22,7 +22,7 @@ def test_prepared_data_gives_the_batches_that_its_source_does(tmp_path, prepare,
     assert status == 0 and f"--data {tmp_path / 'shards'}" in output
     direct = small_task(tmp_path / "a", data=tmp_path / "corpus.txt", tokenizer=str(pretrained), shard_tokens=512)
     prepared = small_task(tmp_path / "b", data=tmp_path / "shards")
-    assert torch.equal(direct.batch("a", 0, 200), prepared.batch("a", 0, 200))
+    assert torch.equal(direct.batch(range(200)), prepared.batch(range(200)))
     assert prepared.tokenizer.eos_token == "<end>" and not list((tmp_path / "b").glob("*.shard"))
 
 

@@ -1,6 +1,7 @@
 import pytest
 from transformers import AutoConfig, AutoTokenizer
 
+from hivetrain.data.documents import Chunk
 from hivetrain.data.tokenizers import TokenizerSpec, find_tokenizer
 from hivetrain.data.tokens import Encoder, Tokens
 from hivetrain.errors import ConfigError
@@ -19,7 +20,11 @@ def test_a_saved_byte_tokenizer_gives_utf8_bytes(tmp_path, model_type):
 
 
 def test_each_document_ends_with_the_tokenizers_end(pretrained):
-    tokens = Tokens.join(Encoder(find_tokenizer(str(pretrained))).encode(["Bees", " dance", None, None, "honey", None]))
+    tokens = Tokens.join(
+        Encoder(find_tokenizer(str(pretrained), {})).encode(
+            [Chunk("Bees", False), *map(Chunk, [" dance", "", "honey"])]
+        )
+    )
     tokenizer = AutoTokenizer.from_pretrained(pretrained)
     assert tokenizer.decode(tokens.ids) == "Bees dance<end>honey<end>"
     assert [tokenizer.decode(tokens.ids[start:])[:4] for start in tokens.starts] == ["Bees", "hone"]
@@ -28,7 +33,7 @@ def test_each_document_ends_with_the_tokenizers_end(pretrained):
 def test_a_folder_without_a_tokenizer_is_refused(tmp_path):
     AutoConfig.for_model("gpt2").save_pretrained(tmp_path)
     with pytest.raises(ConfigError, match="--tokenizer"):
-        find_tokenizer(str(tmp_path))
+        find_tokenizer(str(tmp_path), {})
 
 
 def test_a_malformed_tokenizer_is_refused():

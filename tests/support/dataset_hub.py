@@ -34,7 +34,7 @@ def parquet(columns, **options):
 
 class DatasetHub:
     def __init__(self):
-        self.commits = {}
+        self.commits, self.branches = {}, {}
         self.sent = Counter()
         self.authorizations = set()
         # That many requests for a file fail, once this many bytes have been sent.
@@ -62,8 +62,10 @@ class DatasetHub:
         found = re.fullmatch(rf"(?:/api)?/datasets/{DATASET}(?:/([\w-]+)/([^/]+)/?(.*))?", path)
         if not found:
             return 404, {"X-Error-Code": "RepoNotFound"}, b""
-        route, revision, name = found[1], found[2] or "main", unquote(found[3] or "")
-        if (files := self.commits.get(sha := self.main if revision == "main" else revision)) is None:
+        route, revision, name = found[1], unquote(found[2] or "main"), unquote(found[3] or "")
+        if (
+            files := self.commits.get(sha := self.main if revision == "main" else self.branches.get(revision, revision))
+        ) is None:
             return 404, {"X-Error-Code": "RevisionNotFound"}, b""
         entries = _entries(files)
         if route in (None, "revision"):

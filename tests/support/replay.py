@@ -14,11 +14,11 @@ def commits_in(folder):
 
 
 def batches_of(task, commit, size=None):
-    """Each range of positions as one batch, or in batches of `size`."""
+    """Each share as one batch, or in batches of `size`."""
     for share in commit.shares:
-        for start, stop in share.positions:
-            for first in range(start, stop, size or stop - start):
-                yield task.batch(share.peer, first, size or stop - start)
+        indices = list(share.indices())
+        for first in range(0, len(indices), size or len(indices)):
+            yield task.batch(indices[first : first + (size or len(indices))])
 
 
 def descend(task, model, batches, rate):

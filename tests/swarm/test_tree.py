@@ -12,6 +12,7 @@ from torch.optim import lr_scheduler as schedules
 from torch.optim.swa_utils import SWALR
 
 from hivetrain.errors import ConfigError, ProtocolError
+from hivetrain.swarm.schedule import scheduler_state
 from hivetrain.swarm.tree import MAX_DEPTH, flatten, unflatten
 
 
@@ -114,8 +115,8 @@ def test_a_schedule_carries_on_exactly(kind):
 
     original, twin = build(), build()
     list(rates(*original))
-    for source, target in zip(original, twin, strict=True):
-        target.load_state_dict(through_bytes(source.state_dict()))
+    for state, target in zip((original[0].state_dict(), scheduler_state(original[1])), twin, strict=True):
+        target.load_state_dict(through_bytes(state))
     assert list(rates(*twin)) == list(rates(*original))
 
 

@@ -30,18 +30,18 @@ def test_initial_weights_follow_the_seed_and_leave_the_callers_generator(tmp_pat
 @pytest.mark.parametrize("config", MODELS, ids=lambda config: config["model_type"])
 def test_the_loss_is_the_one_that_transformers_computes(tmp_path, config):
     task = small_task(tmp_path, model=config)
-    model, batch = task.build_model(True).eval(), task.batch("a", 0, 3)
+    model, batch = task.build_model(True).eval(), task.batch(range(3))
     loss, weight = task.loss(model, batch)
     torch.testing.assert_close(loss, model(input_ids=batch, labels=batch, use_cache=False).loss)
-    assert weight == 3 * 16
+    assert weight == 3 * 15
 
 
 def test_padding_is_in_neither_the_loss_nor_the_weight(tmp_path):
-    (tmp_path / "lines.txt").write_text("".join("b" + "z" * (number % 30) + "\n" for number in range(300)))
+    (tmp_path / "lines.txt").write_text("".join("b" + "z" * (number % 18) + "\n" for number in range(300)))
     task = small_task(tmp_path, data=tmp_path / "lines.txt", split_text="lines", packing=False)
     model = task.build_model(True)
-    loss, weight = task.loss(model, task.batch("a", 0, 12))
-    alone = [task.batch("a", index, 1) for index in range(12)]
+    loss, weight = task.loss(model, task.batch(range(12)))
+    alone = [task.batch(range(index, index + 1)) for index in range(12)]
     assert len({row.numel() for row in alone}) > 3
     assert weight == sum(row.numel() - 1 for row in alone)
     torch.testing.assert_close(loss * weight, sum(model(row, labels=row).loss * (row.numel() - 1) for row in alone))
@@ -58,20 +58,21 @@ def test_perplexity_is_that_of_the_held_out_loss(tmp_path):
 
 @pytest.mark.parametrize(("optimizer", "rate"), [("adamw", 0.02), ("lamb", 0.1), ("sgd", 0.3)])
 def test_each_optimizer_learns_a_text_and_writes_it(tmp_path, optimizer, rate):
-    (tmp_path / "text.txt").write_text("The bug flys. " * 200)
+    # Its length is odd, so that samples begin at every place in it.
+    (tmp_path / "text.txt").write_text("The owls fund. " * 200)
     task = small_task(tmp_path, data=tmp_path / "text.txt", optimizer=optimizer, learning_rate=rate, warmup_steps=5)
     model = task.build_model(True)
     inner = task.build_optimizer(model)
     scheduler = task.build_scheduler(inner, lambda: Ends(100))
     assert task.held_out_loss(model) > 5
     for step in range(100):
-        task.loss(model, task.batch("a", 8 * step, 8))[0].backward()
+        task.loss(model, task.batch(range(8 * step, 8 * step + 8)))[0].backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         inner.step()
         inner.zero_grad()
         scheduler.step()
     assert task.held_out_loss(model) < 0.5
-    assert task.sample(model, length=24, temperature=0.05) == "The bug flys. " * 2
+    assert task.sample(model, length=26, temperature=0.05) == "The owls fund. " * 2
     assert model.training
 
 
@@ -98,7 +99,7 @@ def test_a_run_cannot_name_code(tmp_path, extra):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"version": 3}, "version 3"),
+        ({"version": 4}, "version 4"),
         ({"task": "theirs:Task"}, "task"),
         ({"optimizer": "theirs.Optimizer"}, "optimizer"),
         ({"sequence_length": -1}, "sequence_length"),

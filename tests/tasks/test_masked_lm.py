@@ -13,20 +13,20 @@ def originals(batch):
 
 def test_it_masks_fifteen_percent_as_bert_does_and_the_same_again(tmp_path):
     task = small_task(tmp_path, task="masked_lm", model=SMALL_BERT, sequence_length=102)
-    batch, tokenizer = task.batch("a", 0, 400), task.tokenizer
+    batch, tokenizer = task.batch(range(400)), task.tokenizer
     chosen = batch["labels"] >= 0
     assert set(chosen.sum(1).tolist()) == {15} and not chosen[:, [0, -1]].any() and chosen[:, 1:-1].any(0).all()
     assert batch["input_ids"][:, [0, -1]].unique(dim=0).tolist() == [[tokenizer.cls_token_id, tokenizer.sep_token_id]]
     shown = batch["input_ids"][chosen]
     masked, kept = (shown == tokenizer.mask_token_id).float().mean(), (shown == batch["labels"][chosen]).float().mean()
     assert (masked, kept) == pytest.approx((0.8, 0.1), abs=0.02)
-    assert torch.equal(task.batch("a", 7, 3)["input_ids"], batch["input_ids"][7:10])
+    assert torch.equal(task.batch(range(7, 10))["input_ids"], batch["input_ids"][7:10])
 
 
 @pytest.mark.parametrize("model", [SMALL_BERT, SMALL_XLM], ids=["bert", "xlm"])
 def test_the_loss_is_the_one_that_transformers_computes(tmp_path, model):
     task = small_task(tmp_path, task="masked_lm", model=model)
-    model, batch = task.build_model(True).eval(), task.batch("a", 0, 3)
+    model, batch = task.build_model(True).eval(), task.batch(range(3))
     torch.testing.assert_close(task.loss(model, batch)[0], model(**batch).loss)
 
 
@@ -38,8 +38,8 @@ def test_the_weighted_mean_does_not_depend_on_padding_or_on_micro_batches(tmp_pa
     data = {"data": tmp_path / "lines.txt", "split_text": "lines", "packing": False, "sequence_length": 32}
     task = small_task(tmp_path, task=name, model=model, **data)
     model = task.build_model(True).eval()
-    loss, weight = task.loss(model, task.batch("a", 0, 12))
-    alone = [task.loss(model, task.batch("a", index, 1)) for index in range(12)]
+    loss, weight = task.loss(model, task.batch(range(12)))
+    alone = [task.loss(model, task.batch(range(index, index + 1))) for index in range(12)]
     assert weight == sum(count for _, count in alone) and len({int(count) for _, count in alone}) > 1
     torch.testing.assert_close(loss * weight, sum(each * count for each, count in alone))
 
@@ -47,7 +47,7 @@ def test_the_weighted_mean_does_not_depend_on_padding_or_on_micro_batches(tmp_pa
 def test_albert_swaps_half_of_its_pairs_and_says_which(tmp_path):
     (tmp_path / "lines.txt").write_bytes((ALPHABET + b"\n") * 100)
     task = small_task(tmp_path, task="albert", model=SMALL_ALBERT, data=tmp_path / "lines.txt", split_text="lines")
-    batch = task.batch("a", 0, 200)
+    batch = task.batch(range(200))
     for tokens, segments, is_swapped in zip(originals(batch), batch["token_type_ids"], batch["order"], strict=True):
         first, second = (bytes(tokens[(segments == side) & (tokens < 256)].tolist()) for side in (0, 1))
         assert first and second and (second + first if is_swapped else first + second) in ALPHABET + b"\n"
@@ -58,12 +58,12 @@ def test_a_documents_end_does_not_give_the_order_away(tmp_path, pretrained):
     (tmp_path / "lines.txt").write_text("Bees dance\n" * 200)
     data = {"data": tmp_path / "lines.txt", "split_text": "lines", "tokenizer": str(pretrained)}
     task = small_task(tmp_path / "run", task="albert", model=SMALL_ALBERT, **data)
-    assert task.tokenizer.eos_token_id not in originals(task.batch("a", 0, 50))
+    assert task.tokenizer.eos_token_id not in originals(task.batch(range(50)))
 
 
 def test_alberts_loss_is_the_one_that_transformers_computes(tmp_path):
     task = small_task(tmp_path, task="albert", model=SMALL_ALBERT)
-    model, batch = task.build_model(True).eval(), task.batch("a", 0, 3)
+    model, batch = task.build_model(True).eval(), task.batch(range(3))
     loss, _ = task.loss(model, batch)
     torch.testing.assert_close(loss, model(sentence_order_label=batch.pop("order"), **batch).loss)
 

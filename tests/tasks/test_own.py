@@ -1,4 +1,5 @@
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -21,6 +22,9 @@ class Lookup(hivetrain.Task):
     def loss(self, model, batch):
         return model(batch["x"]).square().mean(), 7
 
+class Listed(Lookup):
+    num_samples = 5
+
 class Unfinished(hivetrain.Task):
     pass
 """
@@ -40,8 +44,8 @@ def test_it_gets_its_options_its_data_and_seeds_that_follow_the_samples(tmp_path
     task = small_task(tmp_path / "run", task="theirs:Lookup", **theirs)
     model = task.build_model(True)
     assert model.out_features == 3 and task._task.data.suffix == ".csv"
-    assert torch.equal(task.batch("a", 0, 9)[0]["x"][4:], task.batch("a", 4, 5)[0]["x"])
-    assert (task.loss(model, task.batch("a", 0, 2))[1], task.evaluate(model, None)) == (7, {})
+    assert torch.equal(task.batch(range(9))[0]["x"][4:], task.batch(range(4, 9))[0]["x"])
+    assert (task.loss(model, task.batch(range(2)))[1], task.evaluate(model, None)) == (7, {})
 
 
 def test_a_run_cannot_make_a_volunteer_import_anything(tmp_path, theirs):
@@ -76,3 +80,18 @@ def test_an_installed_task_needs_no_flag(tmp_path, theirs, monkeypatch):
 def test_a_task_that_cannot_be_used_is_named(tmp_path, theirs, name, message):
     with pytest.raises(ConfigError, match=message):
         small_task(tmp_path / "run", task=name, **theirs)
+
+
+def test_a_task_with_a_fixed_list_gets_each_number_once_an_epoch(tmp_path, theirs):
+    task = small_task(tmp_path / "run", task="theirs:Listed", **theirs)
+    assert task.dataset.samples == 5
+    assert sorted(task.batch(range(10))[0]["x"].flatten().tolist()) == [1, 1, 2, 2, 3, 3, 4, 4, 5, 5]
+
+
+@pytest.mark.parametrize("options", ['{"old": 1, "new": 1}', "{}"])
+def test_a_restart_with_an_option_added_or_removed_is_refused(organiser, options):
+    flags, cwd = ["--task=own_task:Sums"], Path(__file__).parents[2] / "examples"
+    (first := organiser.coordinator(*flags, '--task_options={"old": 1}', cwd=cwd)).process.terminate()
+    first.wait()
+    second = organiser.coordinator(*flags, f"--task_options={options}", cwd=cwd, wait=False)
+    assert second.wait() == 2 and "task_options is" in second.output

@@ -82,7 +82,7 @@ def test_a_trainer_needs_only_the_runs_files(tmp_path, pretrained):
     shutil.rmtree(pretrained)
     task = load_task(job, files)
     model = task.build_model(initial_weights=False)
-    assert task.loss(model, task.batch("a", 0, 2))[0].isfinite()
+    assert task.loss(model, task.batch(range(2)))[0].isfinite()
     model.save_pretrained(tmp_path / "saved")
     task.tokenizer.save_pretrained(tmp_path / "saved")
     saved = AutoTokenizer.from_pretrained(tmp_path / "saved")

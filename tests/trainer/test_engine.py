@@ -8,6 +8,7 @@ import torch
 from hivetrain.config.hardware import HardwareSettings
 from hivetrain.config.run import RunSettings
 from hivetrain.errors import ConfigError
+from hivetrain.protocol.ranges import Ranges
 from hivetrain.trainer.batch_size import BatchSize
 from hivetrain.trainer.device import pick_hardware
 from hivetrain.trainer.engine import Engine
@@ -24,7 +25,7 @@ def engine_for(task, **settings):
 
 
 def gradient_of(engine):
-    engine.backward(build_pieces(engine._task, "a", 0, 4))
+    engine.backward(build_pieces(engine._task, range(4)))
     return torch.cat([each.flatten() for each in engine.gradients() if each is not None])
 
 
@@ -101,10 +102,10 @@ def cramped(task, fits, device="cpu"):
 def test_the_micro_batch_is_halved_until_it_fits(tmp_path, device):
     task, size = small_task(tmp_path), BatchSize(16, torch.device(device))
     engine = cramped(task, 5, device)
-    results = [size.backward(engine, build_pieces(task, "a", 0, size.samples)) for _ in range(3)]
-    assert [result and result.weight for result in results] == [None, None, 4 * 16]
+    results = [size.backward(engine, build_pieces(task, range(size.samples))) for _ in range(3)]
+    assert [result and result.weight for result in results] == [None, None, 4 * 15]
     with pytest.raises(ConfigError, match="on a single sample"):
-        BatchSize(1, torch.device(device)).backward(cramped(task, 0, device), build_pieces(task, "a", 0, 1))
+        BatchSize(1, torch.device(device)).backward(cramped(task, 0, device), build_pieces(task, range(1)))
 
 
 @pytest.mark.parametrize(
@@ -135,9 +136,9 @@ def test_batches_are_built_ahead_and_a_slow_one_does_not_block(tmp_path, monkeyp
     task, may_build, built = small_task(tmp_path), threading.Event(), threading.Semaphore(0)
     build = task.batch
     monkeypatch.setattr(task, "batch", lambda *place: (may_build.wait(), build(*place), built.release())[1])
-    with closing(Prefetcher(task, "a")) as batches:
-        assert batches.take(0, 4, timeout=0) is None
+    with closing(Prefetcher(task)) as batches:
+        assert batches.take(Ranges([(0, 4)]), Ranges([(0, 200)]), timeout=0) is None
         may_build.set()
         assert all(built.acquire(timeout=30) for _ in range(3))
-        for position, size in [(0, 4), (4, 4), (8, 2), (100, 2)]:
-            assert torch.equal(batches.take(position, size)[0].batch, build("a", position, size))
+        for samples in map(Ranges, [[(0, 4)], [(4, 8)], [(8, 10)], [(3, 4), (100, 102)]]):
+            assert torch.equal(batches.take(samples, Ranges([(0, 200)]))[0].batch, build(list(samples)))

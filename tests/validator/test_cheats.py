@@ -22,11 +22,7 @@ MODEL = SMALL_LLAMA | {"hidden_size": 64, "intermediate_size": 64}
 
 def league_of(folder, model=MODEL, **settings):
     job = {"model": model, "sequence_length": 16, "learning_rate": 3e-3, "warmup_steps": 2, "adam_beta1": 0.6}
-    league = League(folder, job, **(DEFENDED | {"max_grad_norm": 1, "checks_per_round": 4} | settings))
-    # The check of local steps is statistical, so a peer's batches follow from its turn and not from its new key.
-    batch, turns = league.task.batch, {}
-    league.task.batch = lambda peer, *rest: batch(str(turns.setdefault(peer, len(turns))), *rest)
-    return league
+    return League(folder, job, **(DEFENDED | {"max_grad_norm": 1, "checks_per_round": 4} | settings))
 
 
 @pytest.fixture(autouse=True)

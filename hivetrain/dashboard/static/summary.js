@@ -113,7 +113,9 @@ function tilesOf(run) {
     [
       "Samples",
       format.compact(run.total_samples),
-      run.total_tokens ? `${format.compact(run.total_tokens)} tokens` : null,
+      [run.total_tokens && `${format.compact(run.total_tokens)} tokens`, run.epoch && `epoch ${run.epoch.toFixed(2)}`]
+        .filter(Boolean)
+        .join(" · ") || null,
     ],
     [
       "Saved by compression",
@@ -133,6 +135,7 @@ export function showHeader(run) {
   const facts = new Set([`${format.compact(run.parameters)} parameters`, run.strategy, run.compression, ...role]);
   facts.delete("none");
   fill(byId("run-facts"), run.leader && [...facts].join(" · "));
+  fill(byId("run-data"), run.data && `Data: ${run.data}`);
   fill(byId("version"), `hivetrain ${run.version}`);
 }
 

@@ -1,0 +1,61 @@
+"""What a run knows of its data, and how far through it the run has come."""
+
+from typing import Annotated, NamedTuple
+
+from pydantic import Field
+
+from hivetrain.protocol.wire import Count, IfAny, Record, Text
+
+MAX_LISTED_FILES = 5
+
+
+class Dataset(Record):
+    """A run whose manifest has one deals its samples out. Sample `i` of the run is in epoch `i // samples`."""
+
+    # Changes whenever an index would stand for another sample.
+    id: Annotated[str, Field(max_length=64)]
+    # In one epoch. None if the task makes up its samples and never repeats one.
+    samples: Annotated[int, Field(gt=0, lt=2**50)] | None = None
+    # In one epoch, without padding.
+    tokens: Count | None = None
+    # Documents that are longer than a sample, and the tokens that they lose.
+    cut_samples: Count = 0
+    cut_tokens: Count = 0
+    files: Count = 0
+    first_files: Annotated[tuple[Text, ...], Field(max_length=MAX_LISTED_FILES)] = ()
+    # Whether the organiser gave data to evaluate on, in place of a cut from the training data.
+    has_eval_data: bool = False
+
+    def describe(self) -> str:
+        more = f" and {self.files - len(self.first_files):,} more" if self.files > len(self.first_files) else ""
+        parts = [f"{self.files:,} file{'s' * (self.files != 1)} ({', '.join(self.first_files)}{more})"] * bool(
+            self.files
+        )
+        if self.tokens is not None:
+            parts.append(f"{self.tokens:,} tokens")
+        if self.samples is not None:
+            parts.append(f"{self.samples:,} samples an epoch")
+        if self.cut_samples:
+            parts.append(f"of which {self.cut_samples:,} are cut short and lose {self.cut_tokens:,} tokens")
+        return ", ".join(parts)
+
+
+class PhaseStart(NamedTuple):
+    """Where the learning rate's schedule began."""
+
+    step: Count = 0
+    samples: Count = 0
+    tokens: Count = 0
+
+
+class DataProgress(Record):
+    """It is in each commit, snapshot and checkpoint, so that any leader can go on dealing."""
+
+    dataset: Annotated[str, Field(max_length=64)] = ""
+    # Trained on, from that data set.
+    samples: Count = 0
+    # Trained on in the whole run, without padding.
+    tokens: Count = 0
+    # The indices that have been trained on or skipped, as ranges [start, stop).
+    used: tuple[tuple[Count, Count], ...] = ()
+    phase: Annotated[PhaseStart | None, IfAny] = None
