@@ -20,6 +20,8 @@ _WAIT_A_MISSED_STEP = 0.02
 # A trainer that seems to need several steps for a micro-batch is timed again after sitting out this many, since it may
 # only have paused. No round waits for that micro-batch, and it is dropped if the first timing was right.
 _MISSED_STEPS_TO_PROBE, _STEPS_A_PROBE_MUST_TAKE = (2, 8, 32, 128, 512), 3
+# A quicker one is simply waited for until it has been timed this often, since one early timing can be far off.
+_BATCHES_TO_TRUST = 6
 _MISSED_STEPS_TO_TELL, _STEPS_BETWEEN_NOTICES = 20, 1000
 # A window that is shorter than every micro-batch lasts this many times the quickest, so that like trainers all fit.
 _STRETCHED_WINDOW = 1.25
@@ -276,7 +278,7 @@ class Scheduler:
                 pass
             elif is_new:
                 load.grant(slot.samples, now)
-            elif load.missed_steps and seconds <= span * (1 + _WAIT_A_MISSED_STEP * load.missed_steps):
+            elif load.missed_steps and seconds <= span * _steps_worth_waiting(load):
                 load.grant(slot.samples, now)
                 self._extra_seconds = max(self._extra_seconds, seconds - span)
             elif load.missed_steps in _MISSED_STEPS_TO_PROBE and seconds > _STEPS_A_PROBE_MUST_TAKE * span:
@@ -292,6 +294,11 @@ class Scheduler:
             if load.told is None or (load.told.samples, load.told.may_be_late) != (samples, may_be_late):
                 load.told = Quota(samples=samples, may_be_late=may_be_late)
                 yield peer, load.told
+
+
+def _steps_worth_waiting(load: _Load) -> float:
+    least = _STEPS_A_PROBE_MUST_TAKE if load.speed.batches < _BATCHES_TO_TRUST else 1
+    return max(least, 1 + _WAIT_A_MISSED_STEP * load.missed_steps)
 
 
 def _instalment(load: _Load, share: int) -> int:

@@ -165,8 +165,9 @@ def test_a_crowd_larger_than_the_step_takes_turns():
     assert min(sum(step[name] for step in run.steps[4:]) for name in run.workers) >= 10 * 16
 
 
-def test_a_trainer_that_was_timed_during_a_pause_is_soon_timed_again():
-    run = Run([Worker(0.001), Worker(0.001, claimed_seconds=1.0, claims_until=3)], 64).train(20)
+@pytest.mark.parametrize("first_timing", [0.01, 1.0])
+def test_a_trainer_that_was_timed_during_a_pause_is_soon_timed_again(first_timing):
+    run = Run([Worker(0.001), Worker(0.001, claimed_seconds=first_timing, claims_until=3)], 64).train(20)
     assert [step[1] for step in run.steps[10:]] == [32] * 10
 
 
