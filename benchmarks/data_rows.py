@@ -8,7 +8,6 @@ from statistics import median
 
 import numpy as np
 import torch
-from tokenizers import BertWordPieceTokenizer
 
 from benchmarks.rows import Bench, Line
 from benchmarks.task_rows import config_flag, run_demo, start_python, write_corpus
@@ -45,7 +44,6 @@ datasets.Dataset.from_json(data, cache_dir=folder).map(
 )
 print(time.monotonic() - started)
 """
-_WORD_PIECES = 1000
 _SCORED_SAMPLES = 2000
 
 
@@ -78,10 +76,7 @@ def _guesses(flags: list[str], folder: Path) -> tuple[float, float]:
 
 def albert(bench: Bench) -> Iterator[Line]:
     with tempfile.TemporaryDirectory() as root:
-        pieces = BertWordPieceTokenizer()
-        pieces.train(bench.data, vocab_size=_WORD_PIECES, show_progress=False)
-        pieces.save(tokenizer := f"{root}/tokenizer.json")
-        flags = [config_flag("albert"), f"--data={bench.data}", f"--tokenizer={tokenizer}", "--seed=1"]
+        flags = [config_flag("albert"), f"--data={bench.data}", "--seed=1"]
         flags += [f"--eval_samples={_SCORED_SAMPLES}", "--save_checkpoint_step_interval=100000"]
         guesses = _guesses(flags, Path(root, "files"))
         ours, alone = (run_demo(*flags, way)[-1] for way in ("--peers=2", "--baseline"))

@@ -8,7 +8,7 @@ from pathlib import Path
 
 CONFIGS = Path(__file__).parents[1] / "configs" / "experts"
 HIVETRAIN = [sys.executable, "-m", "hivetrain"]
-FLAGS = ["--host_maddrs=/ip4/127.0.0.1/tcp/0", "--max_steps=100", "--save_checkpoint_step_interval=50", *sys.argv[1:]]
+FLAGS = ["--host_maddrs=/ip4/127.0.0.1/tcp/0", "--max_steps=300", "--save_checkpoint_step_interval=50", *sys.argv[1:]]
 
 Path("runs").mkdir(exist_ok=True)
 folder = Path(tempfile.mkdtemp(prefix="experts-", dir="runs"))

@@ -2,8 +2,8 @@
 version: 1
 run_id: text-experts
 width: 128
-sequence_length: 64
-batch_size_per_step: 16
+sequence_length: 16
+batch_size_per_step: 64
 max_steps: 2000
 learning_rate: 2e-3
 warmup_steps: 50

@@ -19,9 +19,18 @@ ADAPTER_FILE = "adapter_model.safetensors"
 BESIDE_ADAPTER_FILE = "unfrozen.safetensors"
 
 
-def _has_adapter(model: nn.Module) -> bool:
+def _is_wrapped_by_peft(model: nn.Module) -> bool:
     # By name, since peft is an extra.
     return any(kind.__name__ == "PeftModel" for kind in type(model).__mro__)
+
+
+def _has_adapter(model: nn.Module) -> bool:
+    """Given by peft, or by transformers' own `add_adapter`."""
+    return _is_wrapped_by_peft(model) or getattr(model, "_hf_peft_config_loaded", False)
+
+
+def _adapter_name(model: Any) -> str:
+    return "default" if "default" in model.peft_config else next(iter(model.peft_config))
 
 
 def _as_written(module: nn.Module) -> nn.Module:
@@ -39,7 +48,8 @@ def _as_written(module: nn.Module) -> nn.Module:
 def save_weights(wrapped: nn.Module, folder: Path) -> None:
     model: Any = _as_written(wrapped)
     if _has_adapter(model):
-        model.save_pretrained(str(folder), save_embedding_layers=_was_resized(model))
+        options = {"save_embedding_layers": _was_resized(model)} if _is_wrapped_by_peft(model) else {}
+        model.save_pretrained(str(folder), **options)
         if others := _trained_beside_the_adapter(model) | persistent_buffers(model):
             save_file(unshared(others), folder / BESIDE_ADAPTER_FILE)
     elif isinstance(model, PreTrainedModel | PyTorchModelHubMixin):
@@ -53,7 +63,7 @@ def save_weights(wrapped: nn.Module, folder: Path) -> None:
 
 def _was_resized(model: Any) -> bool:
     """Whether an adapter's embeddings are not its base's. peft's own way to tell would ask the Hub."""
-    base = model.active_peft_config
+    base = model.peft_config[_adapter_name(model)]
     with suppress(OSError, ValueError, AttributeError):
         config = AutoConfig.from_pretrained(
             base.base_model_name_or_path, revision=base.revision, local_files_only=True, trust_remote_code=False
@@ -85,13 +95,19 @@ def load_weights(wrapped: nn.Module, folder: Path) -> None:
 def _load_adapter(model: Any, folder: Path) -> None:
     import peft
 
-    saved, others = _read(folder, ADAPTER_FILE), _trained_beside_the_adapter(model)
-    # Resized embeddings are saved under their own names.
-    _compare(folder, saved, _adapter_of(model) | {k: v for k, v in model.state_dict().items() if k in saved})
+    name, others = _adapter_name(model), _trained_beside_the_adapter(model)
+    # peft saves an adapter that has a name of its own in a folder of that name.
+    saved = _read(folder / name if (folder / name).is_dir() else folder, ADAPTER_FILE)
+    if not _is_wrapped_by_peft(model):
+        saved = {key.removeprefix("base_model.model."): tensor for key, tensor in saved.items()}
+    wanted = _adapter_of(model)
+    if saved.keys() - wanted.keys():
+        wanted |= {k: v for k, v in _adapter_of(model, with_embeddings=True).items() if k in saved}
+    _compare(folder, saved, wanted)
     saved_others = load_file(folder / BESIDE_ADAPTER_FILE) if (folder / BESIDE_ADAPTER_FILE).exists() else {}
     # Checkpoints of earlier releases have no buffers.
     _compare(folder, saved_others, others | {k: v for k, v in persistent_buffers(model).items() if k in saved_others})
-    peft.set_peft_model_state_dict(model, saved)
+    peft.set_peft_model_state_dict(model, saved, name)
     model.load_state_dict(saved_others, strict=False)
 
 
@@ -108,10 +124,12 @@ def _as_transformers_reads_it(model: PreTrainedModel, folder: Path) -> dict[str,
     return saved if saved.keys() == model.state_dict().keys() else None
 
 
-def _adapter_of(model: nn.Module) -> dict[str, Tensor]:
+def _adapter_of(model: nn.Module, with_embeddings: bool = False) -> dict[str, Tensor]:
     import peft
 
-    return peft.get_peft_model_state_dict(model, save_embedding_layers=False)
+    return peft.get_peft_model_state_dict(
+        model, adapter_name=_adapter_name(model), save_embedding_layers=with_embeddings
+    )
 
 
 def _trained_beside_the_adapter(model: nn.Module) -> dict[str, Tensor]:

@@ -47,6 +47,8 @@ def parse_arguments(command: type[A], argv: Sequence[str] | None = None, *, prog
         base = _for_preparing(base)
     if "data" in given:
         base = {name: entry for name, entry in base.items() if name not in ("data_revision", "data_config")}
+    if "num_train_epochs" in given:
+        base = {name: entry for name, entry in base.items() if name not in ("max_steps", "max_tokens")}
     if "model" in given:
         base.pop("model_config_path", None)
         # Pretrained weights come with their own tokenizer.

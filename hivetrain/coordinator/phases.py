@@ -2,17 +2,29 @@
 
 import logging
 import math
+from typing import Any, NamedTuple
 
 from tokenizers import Tokenizer
 
 from hivetrain.checkpoints.header import Checkpoint
 from hivetrain.data.tokenizers import TOKENIZER_JSON
 from hivetrain.errors import MismatchError
-from hivetrain.protocol.dataset import DataProgress, PhaseStart
+from hivetrain.protocol.dataset import DataProgress, Dataset, PhaseStart
 from hivetrain.swarm.replica import Replica
 from hivetrain.tasks.base import LoadedTask
+from hivetrain.tasks.schedules import Ends
 
 logger = logging.getLogger(__name__)
+
+
+class SavedSchedule(NamedTuple):
+    next_rate: float
+    # None in a checkpoint of the first release.
+    settings: dict[str, Any] | None
+
+    def is_continued_by(self, replica: Replica) -> bool:
+        is_alike = self.settings in (None, getattr(replica.schedule.scheduler, "settings", None))
+        return is_alike and math.isclose(replica.optimizer.param_groups[0]["lr"], self.next_rate, rel_tol=1e-6)
 
 
 def require_same_tokenizer(checkpoint: Checkpoint, task: LoadedTask) -> None:
@@ -27,16 +39,20 @@ def require_same_tokenizer(checkpoint: Checkpoint, task: LoadedTask) -> None:
 
 
 def begin_phase_if_new(
-    replica: Replica, checkpoint: Checkpoint, task: LoadedTask, saved_rate: float, tokens_per_sample: int | None
+    replica: Replica, checkpoint: Checkpoint, dataset: Dataset, saved: SavedSchedule, ends: Ends
 ) -> None:
-    """Call it once the replica has the checkpoint and this run's schedule. `saved_rate` is the checkpoint's next."""
+    """Call it once the replica has the checkpoint and this run's schedule."""
     samples = sum(checkpoint.progress.contributors.values())
-    data = replica.data or DataProgress(samples=samples, tokens=samples * (tokens_per_sample or 0))
-    has_other_data = data.dataset not in ("", task.dataset.id)
-    if not has_other_data and math.isclose(replica.optimizer.param_groups[0]["lr"], saved_rate, rel_tol=1e-6):
+    data = replica.data or DataProgress(samples=samples, tokens=samples * (ends.tokens_per_sample or 0))
+    has_other_data = data.dataset not in ("", dataset.id)
+    if not has_other_data and saved.is_continued_by(replica):
         return
-    if data.dataset != task.dataset.id:
-        data = DataProgress(dataset=task.dataset.id, tokens=data.tokens)
+    if data.dataset != dataset.id:
+        data = DataProgress(dataset=dataset.id, tokens=data.tokens)
+    elif ends.max_samples and dataset.samples and data.used:
+        # A phase that is measured in epochs has whole ones of its own.
+        next_epoch = math.ceil(data.used[-1][1] / dataset.samples) * dataset.samples
+        data = DataProgress(dataset=dataset.id, tokens=data.tokens, used=((0, next_epoch),))
     replica.set_data(data.model_copy(update={"phase": PhaseStart(replica.step, data.samples, data.tokens)}))
     what = "data" if has_other_data else "schedule"
     logger.info("The %s is not the checkpoint's, so the schedule and its warm-up begin at step %d", what, replica.step)

@@ -63,10 +63,10 @@ class Reporter:
         if self._dashboard and "loss" in scores:
             self._dashboard.add_held_out_loss(step, scores["loss"])
 
-    def report_start(self) -> None:
-        """The line of step 0, which waits for its scores."""
-        self._file.keep_through(-1)
-        self._file.append(start := StepMetrics(0, None, 0, 0, None, None, None), awaits_scores=True)
+    def report_start(self, step: int) -> None:
+        """The line before the first step, which waits for its scores."""
+        self._file.keep_through(step - 1)
+        self._file.append(start := StepMetrics(step, None, 0, 0, None, None, None), awaits_scores=True)
         if self._dashboard:
             self._dashboard.add_step(asdict(start))
 

@@ -12,7 +12,7 @@ from torch import nn
 from hivetrain.checkpoints.contents import Saveable, load_contents
 from hivetrain.checkpoints.header import Checkpoint
 from hivetrain.checkpoints.weights import unshared
-from hivetrain.coordinator.phases import begin_phase_if_new, require_same_tokenizer
+from hivetrain.coordinator.phases import SavedSchedule, begin_phase_if_new, require_same_tokenizer
 from hivetrain.durable import sync, writing_to
 from hivetrain.errors import CheckpointError, MismatchError
 from hivetrain.protocol.commit import Head
@@ -114,9 +114,9 @@ class TaskModel(SavedModel):
             return super().load(checkpoint)
         require_same_tokenizer(checkpoint, self.task)
         state = load_contents(checkpoint, self.model)
-        saved_rate = state["optimizer"]["param_groups"][0]["lr"]
+        saved = SavedSchedule(state["optimizer"]["param_groups"][0]["lr"], (state["scheduler"] or {}).get("settings"))
         self._load_state(checkpoint, state)
-        begin_phase_if_new(self.replica, checkpoint, self.task, saved_rate, self._ends().tokens_per_sample)
+        begin_phase_if_new(self.replica, checkpoint, self.task.dataset, saved, self._ends())
 
     def has_usable_gradients(self) -> bool:
         """Tried on one sample, which costs about the memory that a step does."""

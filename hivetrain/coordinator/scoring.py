@@ -36,13 +36,16 @@ class Scoring:
         self._started_step = max(losses, default=0)
 
     def score_the_start(self, dataset: Dataset | None) -> None:
-        """If the organiser gave data to evaluate on, the untrained model's score is what the later ones are read by."""
-        is_wanted = dataset is not None and dataset.has_eval_data and self._replica.step == 0
-        if is_wanted and self._evaluator is not None and 0 not in self._publisher.store.held_out_losses:
-            self._reporter.report_start()
+        """If the organiser gave data to evaluate on, score it before the run or its phase has trained."""
+        step, data = self._replica.step, self._replica.data
+        is_wanted = (
+            dataset is not None and dataset.has_eval_data and step == (data.phase.step if data and data.phase else 0)
+        )
+        if is_wanted and self._evaluator is not None and step not in self._publisher.store.held_out_losses:
+            self._reporter.report_start(step)
             # Like a checkpoint's, so that no later step displaces it.
-            self._is_of_a_checkpoint = True
-            self._evaluator.start(0)
+            self._is_of_a_checkpoint, self._started_step = True, step
+            self._evaluator.start(step)
 
     def is_due(self) -> bool:
         return bool(self._interval) and self._replica.step // self._interval > self._started_step // self._interval

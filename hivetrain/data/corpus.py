@@ -35,7 +35,8 @@ def count_samples(index: Index, files: RunFiles, cut: Cut, recipe: str, length: 
             "tokens each; pass --split_text paragraphs or lines, or turn packing on"
         )
     counted = {"samples": total, "tokens": tokens, "cut_samples": cut_samples, "cut_tokens": cut_tokens}
-    dataset = index.dataset.model_copy(update={"id": name.hexdigest(length=8), **counted})
+    hashes = {"id": name.hexdigest(length=8), "held_out": index.held_out.hash[:16]}
+    dataset = index.dataset.model_copy(update=hashes | counted)
     return index.model_copy(update={"version": DATA_VERSION, "samples": counts, "dataset": dataset})
 
 

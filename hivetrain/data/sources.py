@@ -5,8 +5,9 @@ import glob
 import io
 import logging
 import os
+import tempfile
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -77,7 +78,7 @@ def _splits_of(data: str, settings: DataSettings, download_folder: Path) -> dict
 
         return HubDataset(data, settings).sources(download_folder)
     if os.path.isdir(data):
-        splits = _split_folder(Path(data))
+        splits = _split_folder(Path(data), evaluates=data not in (settings.data or ()))
     else:
         found = [Path(data)] if os.path.exists(data) else sorted(map(Path, glob.glob(data, recursive=True)))
         # A file that the pattern itself names is wanted, whatever it is called.
@@ -89,22 +90,26 @@ def _splits_of(data: str, settings: DataSettings, download_folder: Path) -> dict
     return {split: [_source(path) for path in paths] for split, paths in splits.items()}
 
 
-def _split_folder(folder: Path) -> dict[str, list[Path]]:
+def _split_folder(folder: Path, evaluates: bool) -> dict[str, list[Path]]:
     """As `datasets` does by the files' names. If no name says "train", the files of no other split are trained on."""
-    from datasets.data_files import DEFAULT_PATTERNS_ALL, DataFilesDict, get_data_patterns
+    from datasets.data_files import FILES_TO_IGNORE, DataFilesDict, get_data_patterns
 
-    paths, base = _with_text(set(_files_in(folder))), glob.escape(str(folder.absolute()))
-    try:
-        patterns = get_data_patterns(base)
-        named = {} if patterns == DEFAULT_PATTERNS_ALL else DataFilesDict.from_patterns(patterns, base_path=base)
-    except FileNotFoundError:
-        named = {}
-    split_of = {Path(path): str(split) for split, files in named.items() for path in files}
-    unnamed = "" if "train" in named else "train"
+    paths = _with_text({path for path in _files_in(folder) if path.name not in FILES_TO_IGNORE})
+    split_of = {}
+    # It is shown empty files of the same names, since it follows no links and would count files that are not text.
+    with tempfile.TemporaryDirectory() as names, suppress(FileNotFoundError):
+        stand_ins = {Path(names, path.relative_to(folder)): path for path in paths}
+        for each in stand_ins:
+            each.parent.mkdir(parents=True, exist_ok=True)
+            each.touch()
+        for split, files in DataFilesDict.from_patterns(get_data_patterns(names), base_path=names).items():
+            split_of |= {stand_ins[Path(file)]: str(split) for file in files}
+    names_training = "train" in split_of.values()
     splits: dict[str, list[Path]] = {}
     for path in paths:
-        splits.setdefault(split_of.get(Path(os.path.abspath(path)), unnamed), []).append(path)
-    if left_out := [path for path in splits.pop("", ()) if path.name != "README.md"]:
+        split = "test" if evaluates and not names_training else split_of.get(path, "" if names_training else "train")
+        splits.setdefault(split, []).append(path)
+    if left_out := splits.pop("", ()):
         logger.warning("Left out %d files, such as %s, whose names show no split", len(left_out), quote(left_out[0]))
     return splits
 

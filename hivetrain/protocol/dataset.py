@@ -25,6 +25,8 @@ class Dataset(Record):
     first_files: Annotated[tuple[Text, ...], Field(max_length=MAX_LISTED_FILES)] = ()
     # Whether the organiser gave data to evaluate on, in place of a cut from the training data.
     has_eval_data: bool = False
+    # The hash of the text that is evaluated on.
+    held_out: Annotated[str, Field(max_length=64)] = ""
 
     def describe(self) -> str:
         more = f" and {self.files - len(self.first_files):,} more" if self.files > len(self.first_files) else ""

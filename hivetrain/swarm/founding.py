@@ -91,6 +91,8 @@ def _differences(draft: Manifest, stored: Manifest) -> Iterator[str]:
     # A run that did not deal its samples has its data in an earlier form, which is prepared again.
     if stored.dataset is not None and (draft.dataset and draft.dataset.id) != stored.dataset.id:
         yield "the data is not what the run began with"
+    elif draft.dataset and stored.dataset and draft.dataset.held_out != stored.dataset.held_out:
+        yield "the text to evaluate on is not what the run began with, so the scores could not be compared"
     for name in sorted(filter(_TRAINING_FILE.match, draft.files.keys() | stored.files.keys())):
         if draft.files.get(name) != stored.files.get(name):
             yield f"the file {name} is not the one that the run began with"

@@ -29,8 +29,11 @@ OutcomeAt = Callable[[int], Outcome]
 class SampleScheduler(LRScheduler):
     """Scales each group's rate by `factor(steps, outcome)`, where the outcome is that of the run's last step."""
 
-    def __init__(self, optimizer: torch.optim.Optimizer, factor: Callable[[int, Outcome], float]) -> None:
-        self.factor, self.samples = factor, 0
+    def __init__(
+        self, optimizer: torch.optim.Optimizer, factor: Callable[[int, Outcome], float], settings: dict[str, Any]
+    ) -> None:
+        """`settings` describe the factor. A checkpoint keeps them, so that another run can tell if its own differ."""
+        self.factor, self.settings, self.samples = factor, settings, 0
         self.data: DataProgress | None = None
         super().__init__(optimizer)
 
@@ -40,6 +43,9 @@ class SampleScheduler(LRScheduler):
     def state_dict(self) -> dict[str, Any]:
         # The replica saves the data's progress.
         return {key: value for key, value in super().state_dict().items() if key not in ("factor", "data")}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        super().load_state_dict(state_dict | {"settings": self.settings})
 
 
 def scheduler_state(scheduler: LRScheduler) -> dict[str, Any]:

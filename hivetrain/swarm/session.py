@@ -119,11 +119,12 @@ class Session:
         return (last := self.last_step) is not None and step >= last
 
     def count_tokens(self, commit: Commit) -> None:
-        """A run whose rounds take turns needs one more, which covers every value."""
+        """A run whose rounds take turns needs one more, which covers every value, if there are samples left to deal."""
         settings = self.manifest.settings
         progress = commit.outcome.progress(settings)
         if self.token_end is None and settings.is_spent(progress.samples, progress.tokens):
-            self.token_end = commit.step + (settings.takes_turns and not commit.dense)
+            can_go_on = self.manifest.dataset is None or not settings.is_spent(progress.samples, tokens=0)
+            self.token_end = commit.step + (settings.takes_turns and not commit.dense and can_go_on)
 
     def adopt(self, signed: Signed) -> None:
         """A restarted founder may have changed settings such as `max_steps`."""

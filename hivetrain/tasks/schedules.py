@@ -33,7 +33,9 @@ def build_scheduler(
     optimizer: torch.optim.Optimizer, settings: ScheduleSettings, ends: Callable[[], Ends]
 ) -> SampleScheduler:
     return SampleScheduler(
-        optimizer, lambda steps, last: rate_factor(settings, ends(), steps, last.total_samples, last.data)
+        optimizer,
+        lambda steps, last: rate_factor(settings, ends(), steps, last.total_samples, last.data),
+        settings.model_dump(include=set(ScheduleSettings.model_fields)),
     )
 
 

@@ -12,6 +12,7 @@ from hivetrain.config.hardware import HardwareSettings
 from hivetrain.errors import ConfigError
 from hivetrain.strategies.gradients import largest_norm
 from hivetrain.tasks.base import Batch, LoadedTask, to_device
+from hivetrain.trainer.batch_norm import allow_single_samples
 from hivetrain.trainer.blocks import recompute_activations
 from hivetrain.trainer.device import Hardware, is_out_of_memory
 
@@ -55,6 +56,8 @@ class Engine:
         self._batches_at_scale = 0
         if settings.gradient_checkpointing:
             recompute_activations(model)
+        if task.job.batch_size_per_step > 1:
+            allow_single_samples(model)
         if settings.compile:
             model.compile()
 

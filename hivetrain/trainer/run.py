@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 
 from torch import nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from hivetrain.checkpoints.contents import load_contents
 from hivetrain.checkpoints.header import Checkpoint
@@ -25,6 +24,7 @@ from hivetrain.tasks import LoadedTask
 from hivetrain.tasks.fetch import FetchedFiles, fetch_task
 from hivetrain.tasks.schedules import Ends
 from hivetrain.trainer.arrival import arrive
+from hivetrain.trainer.batch_norm import has_batch_norm
 from hivetrain.trainer.batch_size import BatchSize, explaining_lack_of_memory, should_search
 from hivetrain.trainer.device import Hardware, pick_hardware
 from hivetrain.trainer.engine import Computer, Engine
@@ -103,9 +103,7 @@ class _Trainer:
         self._arguments, self._peer, self._task, self._hardware = arguments, peer, task, hardware
         self._model = task.build_model(initial_weights=False)
         self._size = BatchSize(arguments.batch_size_per_step or task.job.batch_size_per_step, hardware.device)
-        # Batch norm takes its statistics from the micro-batch, so a smaller one would change the recipe.
-        has_batch_norm = any(isinstance(module, _BatchNorm) for module in self._model.modules())
-        self._size.may_be_cut = task.has_independent_samples and not has_batch_norm
+        self._size.may_be_cut = task.has_independent_samples and not has_batch_norm(self._model)
 
     def take_part(
         self, checkpoint: Checkpoint | None, team: Team | None, workspace: Workspace, deadline: float | None

@@ -43,7 +43,23 @@ def subclass():
     return WithAnArgument(config(tie_word_embeddings=True), 1)
 
 
-@pytest.mark.parametrize("build", [with_a_new_head, with_an_adapter_and_unfrozen_norms, plain_and_tied, subclass])
+def with_a_named_adapter():
+    import peft
+
+    return peft.get_peft_model(LlamaForCausalLM(config()), peft.LoraConfig(r=1), adapter_name="mine")
+
+
+def with_transformers_own_adapter():
+    import peft
+
+    (model := LlamaForCausalLM(config())).add_adapter(peft.LoraConfig(r=1))
+    return model
+
+
+ADAPTED = [with_an_adapter_and_unfrozen_norms, with_a_named_adapter, with_transformers_own_adapter]
+
+
+@pytest.mark.parametrize("build", [with_a_new_head, *ADAPTED, plain_and_tied, subclass])
 def test_every_trained_weight_comes_back(tmp_path, build):
     trained, fresh = build(), build()
     wanted = {name: weight for name, weight in trained.named_parameters() if weight.requires_grad}
@@ -86,19 +102,20 @@ def test_a_checkpoint_under_a_wrappers_names_still_loads(tmp_path):
     torch.testing.assert_close(other.state_dict(), saved.state_dict())
 
 
-def test_an_adapter_on_a_resized_base_keeps_the_new_rows(tmp_path):
+@pytest.mark.parametrize("more", [{}, {"modules_to_save": ["lm_head"]}, {"trainable_token_indices": [9]}], ids=str)
+def test_an_adapter_on_a_resized_base_keeps_the_new_rows(tmp_path, more):
     import peft
 
     def adapted():
         base = LlamaForCausalLM.from_pretrained(tmp_path / "base")
         base.resize_token_embeddings(11, mean_resizing=False)
-        return peft.get_peft_model(base, peft.LoraConfig(r=1, target_modules=["q_proj"], init_lora_weights=False))
+        return peft.get_peft_model(base, peft.LoraConfig(r=1, init_lora_weights=False, **more))
 
     LlamaForCausalLM(config()).save_pretrained(tmp_path / "base")
     model, again = adapted(), adapted()
     save_weights(compiled(model), tmp_path / "saved")
     load_weights(again, tmp_path / "saved")
     torch.testing.assert_close(again.state_dict(), model.state_dict())
-    torch.testing.assert_close(
-        peft.PeftModel.from_pretrained(adapted().unload(), tmp_path / "saved").state_dict(), model.state_dict()
-    )
+    (base := LlamaForCausalLM.from_pretrained(tmp_path / "base")).resize_token_embeddings(11, mean_resizing=False)
+    opened, tokens = peft.PeftModel.from_pretrained(base, tmp_path / "saved"), torch.tensor([[1, 9, 10]])
+    torch.testing.assert_close(opened(tokens).logits, model(tokens).logits)

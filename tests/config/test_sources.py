@@ -180,3 +180,11 @@ def test_the_demos_default_is_the_tiny_config():
 def test_every_setting_is_documented():
     documented = set(re.findall(r"`(\w+)`", (ROOT / "docs/settings.md").read_text()))
     assert {name for command, _ in _COMMANDS.values() for name in command.model_fields} - documented == set()
+
+
+def test_epochs_on_the_command_line_replace_the_configs_end(tmp_path):
+    (path := tmp_path / "run.yaml").write_text(
+        "run_id: r\nmodel: gpt2\ntarget_batch_size: 8\nmax_steps: 200\nmax_tokens: 5000\n"
+    )
+    arguments = parse_arguments(CoordinatorArguments, [f"--config={path}", "--num_train_epochs=3"])
+    assert (arguments.max_steps, arguments.max_tokens, arguments.num_train_epochs) == (None, None, 3)

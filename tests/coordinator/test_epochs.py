@@ -50,6 +50,15 @@ def test_an_epoch_is_every_record_once(organiser, flags, strategy):
     assert said in coordinator.output and said in trainers[0].output
 
 
+def test_a_run_whose_rounds_take_turns_ends_if_a_restart_asks_for_fewer_epochs(organiser):
+    coordinator = organiser.coordinator("--strategy=slices", "--num_train_epochs=300")
+    organiser.trainer("a")
+    coordinator.expect(r"step \d+, epoch [1-9]")
+    coordinator.process.kill()
+    coordinator.process.wait()
+    assert organiser.coordinator("--strategy=slices", "--num_train_epochs=0.1", wait=False).wait() == 0
+
+
 def test_deaths_a_restart_and_a_takeover_lose_and_repeat_nothing(organiser, flags):
     flags += ["--num_train_epochs=12", "--save_checkpoint_step_interval=20", "--standbys=all"]
     coordinator = organiser.coordinator(*flags)

@@ -31,6 +31,23 @@ def test_a_second_phase_has_its_own_schedule_and_keeps_the_count_of_tokens(organ
     assert restarted[8]["learning_rate"] == pytest.approx(1e-3 / 2)
 
 
+def test_a_phase_that_peaks_at_the_last_rate_warms_up_and_has_its_own_epoch_and_first_score(organiser):
+    (held_out := organiser.root / "eval.txt").write_text("Bees dance to tell the flowers.\n" * 9)
+    train(organiser, "--max_steps=6", "--schedule=constant", f"--eval_data={held_out}")
+    phase = [f"--resume_from={organiser.folder}", f"--eval_data={held_out}", "--schedule=wsd", "--warmup_steps=4"]
+    start, first, *_, last = train(organiser, *phase, "--num_train_epochs=1", name="second")
+    assert (start["step"], first["learning_rate"], last["epoch"]) == (6, pytest.approx(0.02 / 4), 1)
+    assert start["eval_loss"] > last["eval_loss"]
+
+    again = [f"--resume_from={organiser.root / 'second'}", *phase[1:3], "--num_train_epochs=1", "--warmup_steps=3"]
+    _, first, *_, end = train(organiser, *again, name="third")
+    assert first["learning_rate"] == pytest.approx(0.02 / 3) and end["tokens"] - last["tokens"] == 5100
+
+    held_out.write_text("Other text.\n" * 9)
+    restarted = organiser.coordinator(*phase, "--num_train_epochs=2", name="second", wait=False)
+    assert restarted.wait() == 2 and "the text to evaluate on" in restarted.output
+
+
 def test_another_tokenizer_of_the_same_size_is_refused(organiser, pretrained):
     train(organiser, "--max_steps=1", f"--tokenizer={pretrained}")
     path = pretrained / "tokenizer.json"

@@ -195,6 +195,21 @@ def test_a_folder_is_split_as_datasets_splits_it(split, files, trained, held_out
     assert [text.decode().split() for text in split({name: name for name in files}, "")] == [trained, held_out]
 
 
+def test_a_folder_is_split_through_links_and_from_any_place(tmp_path, monkeypatch):
+    for name in ("x/a.txt", "y/b.txt", "set/README.md", "set/test.py", "more/math.txt", "more/dev-chat.txt"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(name)
+    (tmp_path / "set/train").symlink_to(tmp_path / "x")
+    (tmp_path / "set/test").symlink_to(tmp_path / "y")
+    monkeypatch.chdir(tmp_path / "x")
+
+    def names(**settings):
+        return [[source.name for source in each] for each in find_sources(DataSettings(**settings), tmp_path)]
+
+    assert names(data="../set") == [["../set/train/a.txt"], ["../set/test/b.txt"]]
+    assert names(data="../set", eval_data="../more")[1] == ["../more/dev-chat.txt", "../more/math.txt"]
+
+
 def test_several_files_are_read_once_each_and_eval_data_is_never_trained_on(split):
     files = {name: name for name in ("a.txt", "b.txt", "c.txt")}
     assert split(files, ["b.txt", "*.txt"], "c.txt") == (b"b.txt\na.txt\n", b"c.txt\n")
