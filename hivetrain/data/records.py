@@ -78,7 +78,8 @@ def _of_an_array(blocks: Iterable[str], name: str) -> Iterator[tuple[str, Any]]:
         for number, record in enumerate(_items(events), 1):
             yield f"record {number}", record
     except (ijson.JSONError, UnicodeDecodeError) as error:
-        cause = f"not valid JSON ({quote(str(error).splitlines()[0])})"
+        said = error.args[0].decode(errors="replace") if isinstance(error.args[0], bytes) else str(error)
+        cause = f"not valid JSON ({quote(said.splitlines()[0])})"
         raise refusal(name, f"after record {number}", cause, "mend the array, or fetch the file again") from None
 
 

@@ -4,7 +4,7 @@ import csv
 import itertools
 import logging
 from collections.abc import Iterator
-from typing import Literal, NamedTuple, TextIO
+from typing import Any, Literal, NamedTuple, TextIO
 
 from hivetrain.config.base import quote
 from hivetrain.data.records import LONGEST_RECORD, find_column, lines_of, refusal
@@ -37,7 +37,10 @@ def from_table(text: TextIO, name: str, column: str) -> Iterator[str]:
         text.seek(0)
         body = itertools.islice(lines_of(text, name), header.line, None)
     last_line, width = "", len(header.cells)
-    rows = csv.reader(((last_line := each) for each in body), delimiter=header.delimiter, quoting=quoting, strict=True)
+    # A header typed as "id, text" shows that such spaces are not part of the cells.
+    is_spaced = width > 1 and top[header.line - 1].count(f"{header.delimiter} ") == width - 1
+    dialect: dict[str, Any] = {"delimiter": header.delimiter, "quoting": quoting, "skipinitialspace": is_spaced}
+    rows = csv.reader(((last_line := each) for each in body), strict=True, **dialect)
     place = f"line {header.line + 1}"
     try:
         for row in rows:

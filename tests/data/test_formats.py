@@ -210,6 +210,11 @@ def test_a_folder_is_split_through_links_and_from_any_place(tmp_path, monkeypatc
     assert names(data="../set", eval_data="../more")[1] == ["../more/dev-chat.txt", "../more/math.txt"]
 
 
+def test_a_space_after_a_separator_is_text_unless_the_header_has_it_too(read):
+    assert read({"a.csv": 'id, text\n1, "a, b"\n2, c\n'}) == "a, b\nc\n"
+    assert read({"a.csv": "id,text\n1, a\n"}) == " a\n"
+
+
 def test_several_files_are_read_once_each_and_eval_data_is_never_trained_on(split):
     files = {name: name for name in ("a.txt", "b.txt", "c.txt")}
     assert split(files, ["b.txt", "*.txt"], "c.txt") == (b"b.txt\na.txt\n", b"c.txt\n")
