@@ -14,6 +14,8 @@ from hivetrain.errors import ConfigError
 LONGEST_RECORD = 1 << 26
 _BLOCK_CHARACTERS = 1 << 20
 _PARQUET_ROWS = 256
+# Given an option, `json.loads` would build a decoder for each line.
+_JSON = json.JSONDecoder(strict=False)
 
 
 def find_column(names: Sequence[str], wanted: str) -> int | None:
@@ -65,7 +67,7 @@ def from_json(text: TextIO, name: str, column: str) -> Iterator[str]:
 def _of_lines(lines: Iterable[tuple[int, str]], name: str) -> Iterator[tuple[str, Any]]:
     for number, line in lines:
         try:
-            yield f"line {number}", json.loads(line, strict=False) if line.strip() else None
+            yield f"line {number}", _JSON.decode(line) if line.strip() else None
         except (ValueError, RecursionError) as error:
             cause = f"not valid JSON ({getattr(error, 'msg', 'it is too deep or too long')})"
             raise refusal(name, f"line {number}", cause, "write one object on each line, or one array") from None
