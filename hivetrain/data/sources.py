@@ -1,6 +1,5 @@
 """Finds the files that `--data` and `--eval_data` name."""
 
-import functools
 import glob
 import io
 import logging
@@ -95,7 +94,7 @@ def _split_folder(folder: Path, evaluates: bool) -> dict[str, list[Path]]:
     from datasets.data_files import FILES_TO_IGNORE, DataFilesDict, get_data_patterns
 
     paths = _with_text({path for path in _files_in(folder) if path.name not in FILES_TO_IGNORE})
-    split_of = {}
+    split_of: dict[Path, str] = {}
     # It is shown empty files of the same names, since it follows no links and would count files that are not text.
     with tempfile.TemporaryDirectory() as names, suppress(FileNotFoundError):
         stand_ins = {Path(names, path.relative_to(folder)): path for path in paths}
@@ -138,7 +137,7 @@ def _files_in(folder: Path) -> Iterator[Path]:
 
 
 def _source(path: Path) -> Source:
-    return Source(str(path), path.stat().st_size if path.exists() else 0, functools.partial(open, path, "rb"))
+    return Source(str(path), path.stat().st_size if path.exists() else 0, lambda: path.open("rb"))
 
 
 def _python_manual() -> Source:

@@ -39,7 +39,7 @@ class TokenizerSpec:
             backend = _byte_backend() if self.description is None else Tokenizer.from_str(self.description)
             backend.add_special_tokens([token for token in special.values() if backend.token_to_id(token) is None])
             if {"cls_token", "sep_token"} <= special.keys() and not backend.num_special_tokens_to_add(False):
-                sep, cls = ((special[role], backend.token_to_id(special[role])) for role in ("sep_token", "cls_token"))
+                sep, cls = ((special[role], backend.get_vocab()[special[role]]) for role in ("sep_token", "cls_token"))
                 backend.post_processor = processors.BertProcessing(sep, cls)
             return PreTrainedTokenizerFast(tokenizer_object=backend, clean_up_tokenization_spaces=False, **special)
         except Exception as error:  # the tokenizers library raises plain Exception
@@ -104,7 +104,8 @@ def find_tokenizer(name: str, named_tokens: Mapping[str, str], revision: str | N
         return spec
     tokenizer = spec.open()
     if "bos_token" in named_tokens and not Template(tokenizer).prefix:
-        tokenizer.add_eos_token, tokenizer.add_bos_token = bool(Template(tokenizer).suffix), True
+        has_end = bool(Template(tokenizer).suffix)
+        tokenizer.add_eos_token, tokenizer.add_bos_token = has_end, True  # type: ignore[misc]
     return dataclasses.replace(spec, description=tokenizer.backend_tokenizer.to_str())
 
 

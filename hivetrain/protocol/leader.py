@@ -459,7 +459,8 @@ class Leader:
                 actions.append(self._bench(current, peer, now, index in refused))
         actions += bench_slow_links(current, self.roster, self._settings, current.opened_at - self._last_closed_at, now)
         self._round, self._last_closed_at = None, now
-        return [*actions, current.decision(parts, statements, self._dealer and self._dealer.commit(statements))]
+        progress = None if self._dealer is None else self._dealer.commit(statements)
+        return [*actions, current.decision(parts, statements, progress)]
 
     def _bench(self, current: Round, peer: str, now: float, was_refused: bool = False) -> Action:
         why = why_missing(current, peer, was_refused, self._settings.averaging_timeout, self._partition.update_bytes)
