@@ -17,11 +17,26 @@ x-service: &service
   logging:
     driver: local
 
+# Each variable is passed on only if it is set.
+x-keys: &keys
+  HF_TOKEN:
+  WANDB_API_KEY:
+  HIVETRAIN_WANDB_PROJECT:
+  HIVETRAIN_BUCKET:
+  AWS_ACCESS_KEY_ID:
+  AWS_SECRET_ACCESS_KEY:
+  AWS_SESSION_TOKEN:
+  AWS_ENDPOINT_URL:
+  AWS_DEFAULT_REGION:
+
 x-trainer: &trainer
   <<: *service
   # Volunteers outside could not dial a container, so these trainers do not reduce.
   command: [--join, /meeting/coordinator, --at, /dns4/coordinator/tcp/31337, trainer, --client_mode]
   environment:
+    <<: *keys
+    HIVETRAIN_INVITE:
+    HIVETRAIN_USE_HUB_LOGIN:
     HIVETRAIN_NAME:
     HIVETRAIN_MAX_HOURS:
     OMP_NUM_THREADS:
@@ -47,13 +62,13 @@ services:
       - --dashboard_host=0.0.0.0
       - --dashboard_port=8484
     working_dir: /job
-    # Each is passed on only if it is set.
     environment:
+      <<: *keys
       HIVETRAIN_ADDRESS:
       HIVETRAIN_DATA:
       HIVETRAIN_MAX_STEPS:
       HIVETRAIN_HUB_REPO:
-      HF_TOKEN:
+      HIVETRAIN_HUB_PUBLIC:
     volumes:
       - ${JOB_DIR:-./configs}:/job:ro
       - coordinator:/state
@@ -97,5 +112,5 @@ services:
 volumes:
   coordinator:
   trainers:
-  # Holds only the coordinator's peer id, so that no trainer sees its key.
+  # Holds only the end of the join line, so that no trainer sees its key.
   meeting:

@@ -1,7 +1,7 @@
 """Runs a hivetrain command in a container, and does the two things that Compose cannot.
 
 It starts the command again after a failure, but not after a finished run or bad input. And it passes a coordinator's
-peer id to its trainers, through a file that they share.
+peer id and secret to its trainers, through a file that they share.
 """
 
 import argparse
@@ -60,7 +60,7 @@ class Supervisor:
             for line in self._child.stdout or ():
                 sys.stdout.buffer.write(line)
                 sys.stdout.flush()
-                if options.announce and (address := re.search(rb"--initial_peers \S+/p2p/(\w+)", line)):
+                if options.announce and (address := re.search(rb"--initial_peers \S+/p2p/(\S+)", line)):
                     _write(options.announce, address[1].decode())
         status, self._child = self._child.returncode, None
         if options.announce and status == 0:

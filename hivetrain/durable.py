@@ -1,5 +1,6 @@
 """Writes that survive a kill or a power cut."""
 
+import errno
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -24,7 +25,13 @@ def writing_to(folder: Path) -> Iterator[None]:
         folder.mkdir(parents=True, exist_ok=True)
         yield
     except OSError as error:
-        raise ConfigError(f"cannot write to {folder}: {error.strerror}; choose another --output_dir") from None
+        raise ConfigError(f"cannot write to {folder}: {error.strerror}; {cure_for(error)}") from None
+
+
+def cure_for(error: OSError) -> str:
+    """Another folder would start the run from nothing, so a full disk is no reason for one."""
+    is_full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+    return "free some space, and run the same command again" if is_full else "name a folder that you can write in"
 
 
 def replace_text(path: Path, text: str) -> None:

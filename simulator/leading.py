@@ -156,7 +156,7 @@ class Leading:
         elif kind is messages.Stocked:
             self._do(leader.stocked(name, message.peer, message.round, now))
         elif kind is messages.Unreachable:
-            self._do(leader.reducer_failed(message.reducer, message.round, "it cannot be reached", now))
+            self._do(leader.cannot_reach(name, message.reducer, message.round, now))
 
     def part_held(self, reducer: str, reduced: Reduced, part_hash: bytes, payload: Payload) -> None:
         now = self._peer.clock.now

@@ -77,7 +77,7 @@ class LogAudit:
 
     def _may_have_led(self, peer: str, manifest: Manifest) -> bool:
         is_known = peer in manifest.named_peers or self._register.name_of(peer) is not None
-        return manifest.may_lead(peer) and (is_known or manifest.settings.admission == "open")
+        return manifest.may_lead(peer) and (is_known or manifest.settings.admission in ("secret", "open"))
 
     def _check_orders(self, commit: Commit) -> None:
         for signed in commit.orders:

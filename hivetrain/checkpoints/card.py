@@ -8,6 +8,8 @@ import yaml
 from hivetrain.checkpoints.header import Progress
 
 METADATA_KEY = "hivetrain"
+# Only a checkpoint that was pushed with this mark is ever deleted.
+PRUNABLE_KEY = "hivetrain_may_prune"
 _LISTED_CONTRIBUTORS = 100
 
 
@@ -16,10 +18,11 @@ def card_stamp(progress: Progress) -> dict[str, int | str]:
     return progress.model_dump(include={"lineage", "step", "rollbacks", "commit_hash"})
 
 
-def model_card(progress: Progress, file_names: Collection[str]) -> str:
+def model_card(progress: Progress, file_names: Collection[str], is_prunable: bool = False) -> str:
     is_for_transformers = {"config.json", "tokenizer_config.json"} <= set(file_names)
     library = "peft" if "adapter_config.json" in file_names else "transformers" if is_for_transformers else "pytorch"
-    metadata = {"library_name": library, "tags": ["hivetrain"], METADATA_KEY: card_stamp(progress)}
+    metadata: dict[str, object] = {"library_name": library, "tags": ["hivetrain"], METADATA_KEY: card_stamp(progress)}
+    metadata |= {PRUNABLE_KEY: True} if is_prunable else {}
     total = sum(progress.contributors.values())
     verified = {peer: record.verified for peer, record in progress.records.items()}
     # A claim that no validator has vouched for earns no place, and neither does a cheat's earlier work.
@@ -33,7 +36,7 @@ def model_card(progress: Progress, file_names: Collection[str]) -> str:
         "",
         f"# {_as_text(progress.run_id)}",
         "",
-        "Volunteers trained this model together with hivetrain. Each checkpoint has a tag, `step-N`.",
+        "Volunteers trained this model together with hivetrain. Each checkpoint that is kept has a tag, `step-N`.",
         "",
         "| Step | Training loss | Samples | Contributors |",
         "|---:|---:|---:|---:|",

@@ -1,51 +1,48 @@
 """One Hugging Face Hub repository: one commit and one tag for a checkpoint, however often a push is tried."""
 
 import logging
+import shlex
+from collections.abc import Collection
 from http import HTTPStatus
 from typing import Any
 
-from huggingface_hub import CommitOperationAdd, HfApi, ModelInfo, get_session, get_token, set_client_factory
+from huggingface_hub import CommitOperation, CommitOperationAdd, CommitOperationDelete, HfApi, ModelInfo, get_token
 from huggingface_hub.errors import HfHubHTTPError, HFValidationError
-from huggingface_hub.utils import httpx, parse_ratelimit_headers, validate_repo_id
+from huggingface_hub.utils import validate_repo_id
 
 from hivetrain.checkpoints.card import METADATA_KEY, card_stamp, model_card
 from hivetrain.checkpoints.header import Checkpoint, Progress
-from hivetrain.errors import CheckpointError, ConfigError
+from hivetrain.checkpoints.hub_errors import LOG_IN, HubError, limit_silence
+from hivetrain.checkpoints.hub_pruning import checkpoint_files, prune
+from hivetrain.errors import ConfigError
 
 logger = logging.getLogger(__name__)
 
-_LOG_IN = "run `hf auth login`, or set HF_TOKEN, with a token that may write there"
-
-
-class HubError(CheckpointError):
-    """A request to the Hub failed. Its message is free of the token."""
-
-    def __init__(self, cause: Exception) -> None:
-        response = _response_behind(cause)
-        self.status = status = None if response is None else response.status_code
-        self.denied = status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN)
-        self.retry_after = 0.0 if response is None else _requested_delay(response)
-        if self.denied:
-            super().__init__(f"HTTP {status}: {_LOG_IN}")
-        else:
-            super().__init__(_one_safe_line(f"{type(cause).__name__}: {cause}"))
+_WEIGHTS_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".gguf", ".onnx", ".h5", ".msgpack")
 
 
 class HubRepo:
+    """With `keep`, each push deletes the run's checkpoints there but for that many."""
+
     place = "the Hub"
 
-    def __init__(self, repo_id: str, silence_timeout: float = 60.0) -> None:
+    def __init__(
+        self, repo_id: str, silence_timeout: float = 60.0, public: bool = False, keep: int | None = None
+    ) -> None:
         try:
             validate_repo_id(repo_id)
         except HFValidationError:
             raise ConfigError(f"--hub_repo {repo_id!r} is not a repository's name: write it as OWNER/NAME") from None
-        self.repo_id = repo_id
+        self.repo_id, self._public, self._keep = repo_id, public, keep
         # Those of the history that the run is in now, which its older checkpoints do not show.
         self.rollbacks = 0
+        # Of this run, and of the one that it went on from.
+        self._lineages: set[str] = set()
         self._api = HfApi(library_name="hivetrain")
         self._exists = False
         self._tagged: dict[str, Any] | None = None
-        _limit_silence(silence_timeout)
+        self._untagged: set[str] = set()
+        limit_silence(silence_timeout)
 
     @property
     def name(self) -> str:
@@ -58,15 +55,42 @@ class HubRepo:
     def check_access(self) -> None:
         """Create the repository if it is missing. A refusal is a ConfigError; an outage is only a warning."""
         if get_token() is None:
-            raise ConfigError(f"--hub_repo {self.repo_id} needs a Hugging Face token: {_LOG_IN}")
+            raise ConfigError(f"--hub_repo {self.repo_id} needs a Hugging Face token: {LOG_IN}")
         try:
             self._create()
             self._api.auth_check(self.repo_id, write=True)
+            is_private = self._api.model_info(self.repo_id).private
         except Exception as cause:  # noqa: BLE001 - the client raises many kinds, and any of them may quote the token
             error = HubError(cause)
             if error.denied:
                 raise ConfigError(f"the Hub refuses writes to {self.repo_id} with {error}") from None
             logger.warning("Cannot check write access to %s (%s); pushes will be tried anyway", self.repo_id, error)
+        else:
+            level = logging.INFO if bool(is_private) != self._public else logging.WARNING
+            logger.log(level, "Checkpoints go to %s, which is %s", self.repo_id, "private" if is_private else "public")
+
+    def require_own(self, lineages: Collection[str]) -> None:
+        """Raises ConfigError if it holds a model of none of these runs. If the Hub is down, each push looks again."""
+        self._lineages.update(lineages)
+        try:
+            head = self._api.model_info(self.repo_id)
+        except Exception:  # noqa: BLE001 - as above
+            return
+        self._require_own(head)
+
+    def _require_own(self, head: ModelInfo) -> None:
+        has_weights = any(file.rfilename.endswith(_WEIGHTS_SUFFIXES) for file in head.siblings or ())
+        if has_weights and (_stamp_of(head) or {}).get("lineage") not in self._lineages:
+            raise ConfigError(
+                f"{self.repo_id} holds another run's model; name a new --hub_repo or, to go on from that model, "
+                f"pass --resume_from hf://{self.repo_id} with a new --output_dir"
+            )
+
+    def way_to_push(self, checkpoint: Checkpoint) -> str:
+        words = ["hivetrain", "push", str(checkpoint.folder), "--hub_repo", self.repo_id]
+        earlier = sorted(self._lineages - {checkpoint.progress.lineage})[:1]
+        words += ["--hub_public"] * self._public + [f"--continues={lineage}" for lineage in earlier]
+        return f"push it later with: {shlex.join(words)}"
 
     def holds(self, checkpoint: Checkpoint) -> bool:
         """False also if the Hub does not answer."""
@@ -81,6 +105,8 @@ class HubRepo:
         try:
             self._create()
             head = self._api.model_info(self.repo_id)
+            self._lineages.add(checkpoint.progress.lineage)
+            self._require_own(head)
             found, wanted = _stamp_of(head), card_stamp(checkpoint.progress)
             # A lost reply, or a kill, leaves a commit without its tag.
             if found is not None and found != self._tagged:
@@ -93,10 +119,21 @@ class HubRepo:
                 )
                 return False
             if found != wanted:
-                self._tag(wanted, self._commit(checkpoint, parent=head.sha))
+                self._tag(wanted, self._commit(checkpoint, head))
         except Exception as cause:  # noqa: BLE001 - as above
             raise HubError(cause) from None
+        self._prune(checkpoint.progress.lineage)
         return True
+
+    def _prune(self, lineage: str) -> None:
+        try:
+            if self._keep is not None:
+                prune(self._api, self.repo_id, lineage, self._keep, self._untagged)
+            self._untagged.clear()
+        except Exception as cause:  # noqa: BLE001 - as above
+            logger.warning(
+                "Cannot delete old checkpoints from %s (%s); the next push tries", self.name, HubError(cause)
+            )
 
     def _is_later(self, stamp: dict[str, Any], own: Progress) -> bool:
         """As when another coordinator led the run further, and has gone."""
@@ -107,18 +144,23 @@ class HubRepo:
     def _create(self) -> None:
         if not self._exists:
             # The reply has the owner's name, which the user may have left out.
-            self.repo_id = self._api.create_repo(self.repo_id, exist_ok=True).repo_id
+            self.repo_id = self._api.create_repo(self.repo_id, private=not self._public, exist_ok=True).repo_id
             self._exists = True
 
-    def _commit(self, checkpoint: Checkpoint, parent: str | None) -> str:
+    def _commit(self, checkpoint: Checkpoint, head: ModelInfo) -> str:
         files = [CommitOperationAdd(name, checkpoint.folder / name) for name in checkpoint.file_names]
         # One by one: given several, the client starts a thread pool, which would hold up the process's exit.
         for file in files:
             self._api.preupload_lfs_files(self.repo_id, [file], free_memory=False)
-        card = CommitOperationAdd("README.md", model_card(checkpoint.progress, checkpoint.file_names).encode())
+        text = model_card(checkpoint.progress, checkpoint.file_names, is_prunable=self._keep is not None)
+        # transformers would load a stale adapter, or a stale index of shards, in place of the new weights.
+        stale = {file.rfilename for file in head.siblings or ()}.difference(checkpoint.file_names)
+        stale &= checkpoint_files(self.repo_id, str(head.sha)) if stale - {"README.md", ".gitattributes"} else set()
+        changes: list[CommitOperation] = [*files, CommitOperationAdd("README.md", text.encode())]
+        changes += map(CommitOperationDelete, sorted(stale))
         # With the parent named, a stalled try that lands late and this one cannot both succeed.
         return self._api.create_commit(
-            self.repo_id, [*files, card], commit_message=f"Step {checkpoint.progress.step}", parent_commit=parent
+            self.repo_id, changes, commit_message=f"Step {checkpoint.progress.step}", parent_commit=head.sha
         ).oid
 
     def _tag(self, stamp: dict[str, Any], revision: str | None) -> None:
@@ -131,6 +173,7 @@ class HubRepo:
             tagged = self._api.model_info(self.repo_id, revision=tag)
             if _stamp_of(tagged) != stamp:
                 logger.warning("Moving the tag %s off %s, which is not in this run's history", tag, tagged.sha)
+                self._untagged.add(str(tagged.sha))
                 self._api.delete_tag(self.repo_id, tag=tag)
                 self._api.create_tag(self.repo_id, tag=tag, revision=revision)
         self._tagged = stamp
@@ -139,41 +182,3 @@ class HubRepo:
 def _stamp_of(revision: ModelInfo) -> dict[str, Any] | None:
     stamp = revision.card_data.get(METADATA_KEY) if revision.card_data else None
     return stamp if isinstance(stamp, dict) and isinstance(stamp.get("step"), int) else None
-
-
-class _SilenceLimit:
-    """A request hook. A timeout on the client is not enough, since some calls pass `timeout=None`."""
-
-    def __init__(self, seconds: float) -> None:
-        self._seconds = seconds
-
-    def __call__(self, request: httpx.Request) -> None:
-        asked = httpx.Timeout(None).as_dict() | request.extensions.get("timeout", {})
-        request.extensions["timeout"] = {kind: min(own or self._seconds, self._seconds) for kind, own in asked.items()}
-
-
-def _limit_silence(seconds: float) -> None:
-    """Make a stalled request fail. A slow transfer that keeps moving is left alone."""
-    hooks = [hook for hook in get_session().event_hooks["request"] if not isinstance(hook, _SilenceLimit)]
-    hooks.append(_SilenceLimit(seconds))
-    set_client_factory(lambda: httpx.Client(event_hooks={"request": hooks}, follow_redirects=True, timeout=None))
-
-
-def _response_behind(error: BaseException | None) -> httpx.Response | None:
-    while error is not None and not isinstance(error, HfHubHTTPError):
-        error = error.__cause__
-    return None if error is None else error.response
-
-
-def _requested_delay(response: httpx.Response) -> float:
-    limit = parse_ratelimit_headers(response.headers)
-    if limit is not None and limit.remaining == 0:
-        return limit.reset_in_seconds
-    delay = response.headers.get("Retry-After", "")
-    return float(delay) if delay.isdecimal() else 0.0
-
-
-def _one_safe_line(text: str) -> str:
-    if token := get_token():
-        text = text.replace(token, "[token]")
-    return "".join(filter(str.isprintable, " ".join(text.split())))[:300]

@@ -78,6 +78,9 @@ class Shelf:
         # The run's, and not the checkpoint's: one that a new run starts from must not disturb the old run's folder.
         self._folder = f"{_ROOT}/{lineage}/"
 
+    def way_to_push(self, checkpoint: Checkpoint) -> str:
+        return "run the same command again to copy it"
+
     def holds(self, checkpoint: Checkpoint) -> bool:
         try:
             return _name_of(checkpoint.progress) in (_read_index(self._bucket, self._folder) or _Index()).kept

@@ -13,7 +13,7 @@ from hivetrain.errors import CheckpointError
 logger = logging.getLogger(__name__)
 
 _LONGEST_BACKOFF = 300.0
-_TRIES_AT_EXIT = 3
+_LONGEST_BACKOFF_AT_EXIT = 8.0
 _BASE_EXIT_SECONDS = 60.0
 _SLOWEST_BYTES_PER_SECOND = 1e6
 
@@ -30,6 +30,8 @@ class Destination(Protocol):
     def name(self) -> str: ...
 
     def holds(self, checkpoint: Checkpoint) -> bool: ...
+
+    def way_to_push(self, checkpoint: Checkpoint) -> str: ...
 
     def push(self, checkpoint: Checkpoint) -> bool:
         """False if it has a later one. Raises CheckpointError, which may say how long to wait in `retry_after`."""
@@ -56,6 +58,7 @@ class Uploader:
         self._waiting: Checkpoint | None = None
         self._uploading: Checkpoint | None = None
         self._withdrawn: Checkpoint | None = None
+        self._last_submitted: Checkpoint | None = None
         self._failures = 0
         self._interval_ends = self._backoff_ends = self._requested_delay_ends = 0.0
         self._exit_deadline: float | None = None
@@ -64,7 +67,7 @@ class Uploader:
 
     def submit(self, checkpoint: Checkpoint) -> None:
         with self._changed:
-            self._waiting = checkpoint
+            self._waiting = self._last_submitted = checkpoint
             self._changed.notify()
 
     def submit_if_nobody_does(self, checkpoint: Checkpoint) -> None:
@@ -105,12 +108,14 @@ class Uploader:
             self._changed.notify()
         self._thread.join(timeout)
         with self._changed:
-            left = self._unpushed()
-        if left:
-            logger.warning(
-                "%s is not on %s: run the same command again to push it", left[-1].folder, self.destination.place
-            )
-        return not left
+            return not self._unpushed()
+
+    def failure(self) -> CheckpointError:
+        """After a `close` that failed."""
+        with self._changed:
+            last, destination = self._last_submitted, self.destination
+        assert last is not None
+        return CheckpointError(f"{last.folder} is not on {destination.place}; {destination.way_to_push(last)}")
 
     def _unpushed(self) -> list[Checkpoint]:
         return [checkpoint for checkpoint in (self._uploading, self._waiting) if checkpoint is not None]
@@ -135,9 +140,7 @@ class Uploader:
             while True:
                 now = time.monotonic()
                 due = max(now, self._interval_ends, self._backoff_ends, self._requested_delay_ends)
-                if self._exit_deadline is not None and (
-                    self._waiting is None or due >= self._exit_deadline or self._failures >= _TRIES_AT_EXIT
-                ):
+                if self._exit_deadline is not None and (self._waiting is None or due >= self._exit_deadline):
                     return None
                 if self._waiting is not None and due == now:
                     self._uploading, self._waiting = self._waiting, None
@@ -158,7 +161,8 @@ class Uploader:
                 self._withdrawn = None
                 return
             self._waiting = self._waiting or checkpoint
-            backoff = min(self._first_backoff * 2 ** min(self._failures, 20), _LONGEST_BACKOFF)
+            longest = _LONGEST_BACKOFF if self._exit_deadline is None else _LONGEST_BACKOFF_AT_EXIT
+            backoff = min(self._first_backoff * 2 ** min(self._failures, 20), longest)
             self._failures += 1
             self._backoff_ends = time.monotonic() + backoff
             self._requested_delay_ends = time.monotonic() + retry_after

@@ -29,8 +29,10 @@ from hivetrain.config.organiser import (
     AuditArguments,
     BanArguments,
     InviteArguments,
+    PushArguments,
     RollbackArguments,
     ScoresArguments,
+    SecretArguments,
     SetArguments,
     StatusArguments,
 )
@@ -105,8 +107,10 @@ _COMMANDS: dict[str, _Command] = {
     "status": (StatusArguments, _loaded_late("cli.status", "run_status")),
     "set": (SetArguments, _loaded_late("coordinator.set_command", "run_set")),
     "invite": (InviteArguments, _loaded_late("coordinator.admission_commands", "run_invite")),
+    "secret": (SecretArguments, _loaded_late("coordinator.secret_command", "run_secret")),
     "ban": (BanArguments, _loaded_late("coordinator.admission_commands", "run_ban")),
     "rollback": (RollbackArguments, _loaded_late("coordinator.rollback_command", "run_rollback")),
+    "push": (PushArguments, _loaded_late("coordinator.push_command", "run_push")),
     "scores": (ScoresArguments, _loaded_late("coordinator.scores_command", "run_scores")),
     "audit": (AuditArguments, _loaded_late("audit.run", "run_audit")),
 }

@@ -14,7 +14,7 @@ from hivetrain.config.hardware import HardwareSettings
 from hivetrain.errors import ConfigError, HivetrainError
 
 _COORDINATOR = "coordinator"
-_JOIN_LINE = re.compile(r"python trainer\.py --initial_peers (\S+)")
+_JOIN_LINE = re.compile(r"trainer(?:\.py)? --initial_peers (\S+)")
 _STEP_LINE = re.compile(r"\S+ step (\d+)[,/]")
 _PROBLEM_LINE = re.compile(r"\S+ (warning|error): ")
 _SECONDS_BETWEEN_STEP_LINES = 2.0

@@ -9,7 +9,7 @@ from hivetrain.config.organiser import StatusArguments
 from hivetrain.config.peer import PeerSettings
 from hivetrain.coordinator.aggregator import StepAggregator
 from hivetrain.coordinator.folder import RunFolder
-from hivetrain.coordinator.office import ANSWER_SECONDS, M, ask_leader, stored_run
+from hivetrain.coordinator.office import ANSWER_SECONDS, M, ask_leader, local_addresses, stored_run
 from hivetrain.coordinator.step_metrics import finite
 from hivetrain.errors import AdmissionError, ConfigError, NetworkError
 from hivetrain.experts.rankings import Announcements, describe_experts, open_announcements, standings
@@ -51,7 +51,7 @@ def _of_the_folder(arguments: StatusArguments) -> StatusArguments:
     if not folder.is_in_use():
         raise NetworkError(f"no coordinator is running from {folder.path}; start it, or pass --initial_peers")
     key = arguments.identity_path or folder.identity_path
-    addresses = [f"{maddr}/p2p/{read_identity(key).peer_id}" for maddr in folder.local_maddrs()]
+    addresses = local_addresses(folder, read_identity(key))
     return arguments.model_copy(update={"initial_peers": addresses, "identity_path": key})
 
 

@@ -6,6 +6,7 @@ import logging.handlers
 import os
 import sys
 
+from hivetrain.config.addresses import hiding_secrets
 from hivetrain.config.base import quote, without_tokens
 from hivetrain.config.loggers import LogFileSettings
 from hivetrain.errors import ConfigError
@@ -19,7 +20,8 @@ def printable(text: str) -> str:
 class _Formatter(logging.Formatter):
     def formatMessage(self, record: logging.LogRecord) -> str:
         level = "" if record.levelno == logging.INFO else f"{record.levelname.lower()}: "
-        return f"{self.formatTime(record, self.datefmt)} {level}{printable(without_tokens(record.message))}"
+        text = printable(hiding_secrets(without_tokens(record.message)))
+        return f"{self.formatTime(record, self.datefmt)} {level}{text}"
 
 
 def configure_output() -> None:

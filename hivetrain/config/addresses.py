@@ -3,6 +3,7 @@
 These functions are pydantic validators, so they raise ValueError. hivemind's own parser would import torch.
 """
 
+import contextlib
 import ipaddress
 import re
 from collections.abc import Collection, Iterable
@@ -12,6 +13,8 @@ import base58
 
 from hivetrain.config.base import TOKEN_PREFIX, quote
 
+SECRET_BYTES = 16
+_SECRET_PART = "/secret/"
 _DIAL_FORM = "/ip4/HOST/tcp/PORT/p2p/PEER_ID"
 _LISTEN_FORM = "/ip4/HOST/tcp/PORT"
 _WRAPPING = "\"'`[]()<>\\\u2018\u2019\u201c\u201d\u200b\ufeff"
@@ -23,13 +26,43 @@ _WITHOUT_VALUE = {"quic", "quic-v1", "tls", "ws", "wss", "p2p-circuit"}
 
 def read_initial_peers(value: Any) -> list[str]:
     addresses = _split(value, "pass the address that the coordinator printed")
-    for address in addresses:
+    if len(set(filter(None, map(_secret_in, addresses)))) > 1:
+        raise ValueError("the addresses have different secrets; take them all from the newest join line")
+    for address in map(without_secret, addresses):
         parts = _parse(address, _DIAL_FORM)
         if parts[-1][0] != "p2p":
             raise ValueError(f"{quote(address)} has no peer id; copy the whole address, which ends in /p2p/PEER_ID")
         if _has_port_zero(parts):
             raise ValueError(f"{quote(address)} has port 0, which nobody can dial; use the address that was printed")
     return addresses
+
+
+def with_secret(address: str, secret: bytes | None) -> str:
+    return address if secret is None else f"{address}{_SECRET_PART}{base58.b58encode_check(secret).decode()}"
+
+
+def without_secret(address: str) -> str:
+    return address.partition(_SECRET_PART)[0]
+
+
+def hiding_secrets(text: str) -> str:
+    """For a page or a log that others may read."""
+    return re.sub(rf"{_SECRET_PART}\w+", f"{_SECRET_PART}SECRET", text)
+
+
+def secret_of(addresses: Iterable[str]) -> bytes | None:
+    return next(filter(None, map(_secret_in, addresses)), None)
+
+
+def _secret_in(address: str) -> bytes | None:
+    if _SECRET_PART not in address:
+        return None
+    text = address.partition(_SECRET_PART)[2]
+    with contextlib.suppress(ValueError):
+        if len(secret := base58.b58decode_check(text[:200])) == SECRET_BYTES:
+            return secret
+    fault = "is left out of the dashboard and of logs" if text == "SECRET" else "is mistyped or cut short"
+    raise ValueError(f"the secret at the address's end {fault}; copy the whole join line from the run's organiser")
 
 
 def read_host_maddrs(value: Any) -> list[str]:
@@ -65,7 +98,7 @@ def read_peer_ids(value: Any, words: Collection[str] = ()) -> list[str]:
     if isinstance(value, list | tuple) and not value:
         return []
     advice = f"give the ids that the peers print, or {', or '.join([*words, 'none'])}"
-    names = [name.rpartition("/p2p/")[2] for name in _split(value, advice)]
+    names = [without_secret(name).rpartition("/p2p/")[2] for name in _split(value, advice)]
     if len(names) == 1 and names[0].lower() == "none":
         return []
     for name in names:
@@ -75,7 +108,7 @@ def read_peer_ids(value: Any, words: Collection[str] = ()) -> list[str]:
 
 
 def read_peer_id(value: str) -> str:
-    name = value.strip().strip(_WRAPPING).rpartition("/p2p/")[2]
+    name = without_secret(value.strip().strip(_WRAPPING)).rpartition("/p2p/")[2]
     if not _is_peer_id(name):
         raise ValueError(f"{quote(value)} is not a peer id; copy the whole id, which begins with Qm")
     return name

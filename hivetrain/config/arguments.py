@@ -22,7 +22,7 @@ LOOPBACK = "/ip4/127.0.0.1/tcp/0"
 class Arguments(Settings):
     """What every command takes."""
 
-    default_config: ClassVar[dict[str, Any]] = {}
+    default_config: ClassVar[str | None] = None
     """Stands in for the file when there is no --config."""
     positional: ClassVar[str | None] = None
     """The field that a word without a flag stands for."""
@@ -125,7 +125,7 @@ class KeeperArguments(Arguments, OutputSettings, PeerSettings, RunSettings):
     @model_validator(mode="after")
     def _check_role(self) -> Self:
         if not (self.run_id or self.standby):
-            raise ValueError("run_id is missing; pass --run_id, or a file that sets it, as --config configs/tiny.yaml")
+            raise ValueError("run_id is missing; pass --run_id, or a file that sets it, as --config tiny")
         if self.address and self.address_from:
             raise ValueError("address and address_from both say what to announce; keep one of them")
         if self.monitor_only:
@@ -192,27 +192,7 @@ class BaselineArguments(CacheSettings, HardwareSettings, CoordinatorArguments):
 class DemoArguments(BaselineArguments):
     """Train a small model with a coordinator and a few trainers, all on this machine."""
 
-    # configs/tiny.yaml, which an installed package lacks. A test keeps the two equal.
-    default_config: ClassVar[dict[str, Any]] = {
-        "run_id": "tiny",
-        "model": {
-            "model_type": "llama",
-            "vocab_size": 256,
-            "hidden_size": 128,
-            "intermediate_size": 384,
-            "num_hidden_layers": 2,
-            "num_attention_heads": 4,
-        },
-        "sequence_length": 64,
-        "batch_size_per_step": 16,
-        "target_batch_size": 64,
-        "max_steps": 250,
-        "optimizer": "adamw",
-        "learning_rate": 2e-3,
-        "adam_beta2": 0.95,
-        "warmup_steps": 20,
-        "max_grad_norm": 1.0,
-    }
+    default_config: ClassVar[str | None] = "tiny"
 
     peers: int = Field(default=3, gt=0, le=64, description="How many trainers to start.")
     host_maddrs: list[str] = Field(default=[LOOPBACK], description="Addresses for the coordinator to listen on.")
@@ -224,8 +204,8 @@ class DemoArguments(BaselineArguments):
     def _check_demo(self) -> Self:
         if self.monitor_only or self.standby or self.initial_peers:
             raise ValueError("the demo founds a run of its own; leave out monitor_only, standby and initial_peers")
-        if self.admission != "open" or self.invite or self.founder:
-            raise ValueError("the demo's trainers are new each time; pass --admission open, and no invite or founder")
+        if self.admission in ("listed", "invite") or self.invite or self.founder:
+            raise ValueError("the demo's trainers are new each time; leave out admission, invite and founder")
         if self.min_peers > self.peers:
             raise ValueError(f"the run would wait for {self.min_peers} trainers of {self.peers}; raise --peers")
         return self

@@ -1,7 +1,7 @@
 """The arguments of `hivetrain expert`."""
 
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Self
 
 from pydantic import Field, field_validator, model_validator
 
@@ -13,6 +13,7 @@ from hivetrain.config.loggers import LogFileSettings, LoggerSettings
 from hivetrain.config.output import check_folder
 from hivetrain.config.peer import PeerSettings
 from hivetrain.config.run import RunSettings
+from hivetrain.config.trust import Admission
 
 EXPERT_TASKS = ("causal_lm", "masked_lm", "image_classification")
 
@@ -26,7 +27,7 @@ class ExpertArguments(Arguments, LogFileSettings, LoggerSettings, PeerSettings, 
     )
     width: int = Field(default=128, gt=0, le=16384, description="The founder's: of the hidden states that travel.")
     max_call_samples: int = Field(default=256, gt=0, le=65536, description="The founder's: most samples in a call.")
-    admission: Literal["open", "listed", "invite"] = Field(default="open", description="The founder's: who may join.")
+    admission: Admission = Field(default="secret", description="The founder's: who may join.")
     allowed_peers: list[str] | None = Field(default=None, description="Peer ids that a closed run lets in.")
     serve_only: bool = Field(default=False, description="Have no data, and learn only from callers' gradients.")
     learn_from_callers: bool | None = Field(

@@ -1,6 +1,7 @@
 """Turns a command's arguments into flags and `--help`."""
 
 import argparse
+import functools
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Literal, NoReturn, get_args
@@ -21,7 +22,7 @@ from hivetrain.config.schedule import ScheduleSettings
 from hivetrain.config.spellings import RENAMED
 from hivetrain.config.strategy import StrategySettings
 from hivetrain.config.trust import TrustSettings
-from hivetrain.config.yaml_file import Entry
+from hivetrain.config.yaml_file import Entry, find_config, read_config
 from hivetrain.errors import ConfigError
 
 _SECTIONS: dict[str, type[Settings]] = {
@@ -125,7 +126,7 @@ def _shape(command: type[Arguments], name: str) -> dict:
 def _help(command: type[Arguments], name: str) -> str:
     field = command.model_fields[name]
     words = [str(field.description), *(f"Also --{old}." for old, new in RENAMED.items() if new == name)]
-    default = command.default_config.get(name, None if field.is_required() else field.default)
+    default = _default_values(command.default_config).get(name, None if field.is_required() else field.default)
     if default not in (None, "") and not isinstance(default, dict):
         words.append(f"Default: {' '.join(default) if isinstance(default, list) else default}.")
     return " ".join(words).replace("%", "%%")
@@ -139,3 +140,8 @@ def _with_underscores(word: str) -> str:
         return word
     name, equals, value = word[2:].partition("=")
     return f"--{name.replace('-', '_')}{equals}{value}"
+
+
+@functools.cache
+def _default_values(config: str | None) -> dict[str, object]:
+    return {entry.name: entry.value for entry in read_config(find_config(config))} if config else {}

@@ -112,6 +112,23 @@ class InviteArguments(OrganiserArguments):
         return self
 
 
+class SecretArguments(OrganiserArguments):
+    """Print a run's join line, or change the secret in it without stopping the run."""
+
+    change: bool = Field(default=False, description="Make a new secret. Those who are in the run stay in it.")
+
+
+class PushArguments(Arguments):
+    """Push a run's newest checkpoint, or a given one, to the Hub."""
+
+    positional: ClassVar[str | None] = "checkpoint"
+
+    checkpoint: Path = Field(default=Path("run"), description="A run's folder, or one of its checkpoints.")
+    hub_repo: str = Field(description="The repository: owner/name.")
+    hub_public: bool = Field(default=False, description="Make that repository public, if it has to be created.")
+    continues: str | None = Field(default=None, description="The lineage of an earlier run whose model it replaces.")
+
+
 class BanArguments(OrganiserArguments):
     """Put a peer out of a run and keep it out, or let it in again."""
 

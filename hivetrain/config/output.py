@@ -41,6 +41,10 @@ class OutputSettings(DashboardSettings, LoggerSettings):
     )
     repo_path: Path | None = Field(default=None, description="A folder that always holds the newest checkpoint.")
     hub_repo: str | None = Field(default=None, description="Push checkpoints to this Hub repository: owner/name.")
+    hub_public: bool = Field(default=False, description="Make that repository public, if it has to be created.")
+    keep_hub_checkpoints: int = Field(
+        default=3, ge=0, description="How many of the run's checkpoints stay on the Hub; 0 keeps all."
+    )
     bucket_checkpoints: bool = Field(default=True, description="Copy checkpoints to --bucket, if there is one.")
     upload_interval: float = Field(default=300.0, ge=0, description="Least seconds between uploads to the Hub.")
 

@@ -4,7 +4,6 @@ import logging
 import os
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import TypeVar
 
 from hivetrain.config import advice, expert, organiser, plan  # noqa: F401 - their variables are known to every command
@@ -20,7 +19,7 @@ from hivetrain.config.base import did_you_mean
 from hivetrain.config.data import DataSettings
 from hivetrain.config.flags import read_flags
 from hivetrain.config.spellings import MEANINGLESS, RENAMED
-from hivetrain.config.yaml_file import Entry, read_config
+from hivetrain.config.yaml_file import Entry, find_config, read_config
 from hivetrain.errors import ConfigError
 
 logger = logging.getLogger(__name__)
@@ -38,9 +37,9 @@ def parse_arguments(command: type[A], argv: Sequence[str] | None = None, *, prog
     if config := given.pop("config", None):
         if not config.value.strip():
             raise ConfigError(f"{config.label}: the value is empty, as from an unset shell variable; name a YAML file")
-        base = _by_name(read_config(Path(config.value).expanduser()))
+        base = _by_name(read_config(find_config(config.value)))
     else:
-        base = {name: Entry(name, value, name) for name, value in command.default_config.items()}
+        base = _by_name(read_config(find_config(command.default_config))) if command.default_config else {}
         if "task" in given and given["task"].value != "causal_lm":
             base.pop("model", None)
     if issubclass(command, PrepareArguments):

@@ -10,9 +10,13 @@ from hivetrain.config.base import Settings
 COORDINATOR = "coordinator"
 
 
+Admission = Literal["secret", "open", "listed", "invite"]
+
+
 class TrustSettings(Settings):
-    admission: Literal["open", "listed", "invite"] = Field(
-        default="open", description="Who may join: anyone, only allowed_peers, or those and whoever is invited."
+    admission: Admission = Field(
+        default="secret",
+        description="Who may join: whoever has the join line, anyone, only allowed_peers, or those and the invited.",
     )
     allowed_peers: list[str] | None = Field(default=None, description="Peer ids that a closed run lets in.")
     max_peer_weight: float | None = Field(
@@ -50,10 +54,12 @@ class TrustSettings(Settings):
     def defaults_for_strangers(self) -> dict[str, Any]:
         """Defences bend honest steps too, so only a run that is set up for strangers gets them unasked."""
         given = self.model_fields_set
-        has_strangers = self.is_validated or (self.admission == "open" and "admission" in given)
+        has_strangers = self.is_validated or self.admission == "open"
         defences: dict[str, Any] = {"max_peer_weight": 16.0} if has_strangers else {}
         if has_strangers or "clip_factor" in given:
             defences["clipping"] = "median"
+        if self.admission == "open":
+            defences["reducers"] = "trusted"
         return {name: value for name, value in defences.items() if name not in given}
 
     @field_validator("allowed_peers", "trusted_peers", "validators", mode="before")
@@ -66,6 +72,6 @@ class TrustSettings(Settings):
     def _check_admission(self) -> Self:
         if self.admission == "listed" and not self.allowed_peers:
             raise ValueError("admission is listed, and nobody is; give their peer ids as allowed_peers")
-        if self.admission == "open" and self.allowed_peers and "admission" in self.model_fields_set:
-            raise ValueError("allowed_peers keeps nobody out of an open run; set admission to listed, or to invite")
+        if self.admission in ("secret", "open") and self.allowed_peers and "admission" in self.model_fields_set:
+            raise ValueError("allowed_peers keeps nobody out of such a run; set admission to listed, or to invite")
         return self

@@ -12,6 +12,7 @@ from hivetrain.config.base import quote, require_bounded
 from hivetrain.config.text_files import read_text
 from hivetrain.errors import ConfigError
 
+_SHIPPED = Path(__file__).parents[1] / "configs"
 CONFIG_VERSION = 1
 
 
@@ -45,6 +46,18 @@ _Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.valu
 _Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[-+]?(\d+(\.\d*)?|\.\d+)[eE][-+]?\d+$"), None)
 
 
+def find_config(name: str) -> Path:
+    """A file, or else the name of a config that comes with hivetrain, such as `tiny` or `experts/bert`."""
+    if (path := Path(name).expanduser()).is_file():
+        return path
+    shipped = {each.relative_to(_SHIPPED).with_suffix("").as_posix(): each for each in _SHIPPED.rglob("*.yaml")}
+    if name in shipped:
+        return shipped[name]
+    if not path.exists() and (meant := name.removeprefix("configs/").removesuffix(".yaml")) in shipped:
+        raise ConfigError(f"{quote(path.absolute())} does not exist; for hivetrain's own, pass --config {meant}")
+    return path
+
+
 def read_config(path: Path) -> list[Entry]:
     # YAML allows no tabs, and text that is copied from a web page is indented with no-break spaces.
     text = read_text(path).expandtabs().replace("\xa0", " ")
@@ -74,7 +87,7 @@ def _children(node: yaml.Node) -> Iterable[yaml.Node]:
 def _entries(loader: _Loader, path: Path) -> Iterator[Entry]:
     root = loader.get_single_node()
     if not isinstance(root, yaml.MappingNode):
-        raise ConfigError(f"{path} has no settings; write one `name: value` a line, as in configs/tiny.yaml")
+        raise ConfigError(f"{path} has no settings; write one `name: value` a line, as in `max_steps: 100`")
     require_bounded(root, _children)
     typed = loader.construct_mapping(root, deep=True)
     for key, node in root.value:

@@ -71,6 +71,8 @@ def run_ban(arguments: BanArguments) -> None:
         logger.info("%s is %s%s", peer, "no longer banned" if arguments.lift else "banned", _when(office))
         if not arguments.lift and office.run.manifest.settings.admission == "open":
             logger.info("The run is open, so its owner can come back under a new identity")
+        elif not arguments.lift and office.run.manifest.settings.admission == "secret":
+            logger.info("Its owner can come back under a new identity until you run `hivetrain secret --change`")
 
 
 def _when(office: Office) -> str:

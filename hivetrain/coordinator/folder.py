@@ -10,7 +10,7 @@ from typing import Self
 from pydantic import BaseModel
 
 from hivetrain.config.peer import PeerSettings
-from hivetrain.durable import replace_text
+from hivetrain.durable import cure_for, replace_text, writing_to
 from hivetrain.errors import CheckpointError, ConfigError
 
 FORMAT_VERSION = 1
@@ -44,6 +44,7 @@ class RunFolder:
         self.files_dir = path / "files"
         self.initial_path = self.files_dir / "initial.safetensors"
         self.identity_path = path / "identity.key"
+        self._secret_path = path / "secret.key"
         self.download_dir = path / ".resume_from"
         self._record_path = path / "coordinator.json"
         self._record = _Record(
@@ -83,6 +84,15 @@ class RunFolder:
         self._adopt_stored_record()
         maddrs = self._record.listen_maddrs
         return [each.replace("/0.0.0.0/", "/127.0.0.1/").replace("/::/", "/::1/") for each in maddrs]
+
+    def keep_secret(self, secret: bytes) -> None:
+        """A standby's, for commands that are given only its folder. A founder's follows from its key."""
+        with writing_to(self.path):
+            self._secret_path.touch(0o600)
+            self._secret_path.write_bytes(secret)
+
+    def read_secret(self) -> bytes | None:
+        return self._secret_path.read_bytes() if os.access(self._secret_path, os.R_OK) else None
 
     def remember(self, listen_maddrs: list[str], run_id: str | None = None) -> None:
         """Claim the folder for this run. Call it before anyone is told the address."""
@@ -140,9 +150,7 @@ class RunFolder:
         self._record = stored
 
     def _unwritable(self, error: OSError) -> ConfigError:
-        return ConfigError(
-            f"cannot use --output_dir {self.path} ({error.strerror}): name a folder that you can write in"
-        )
+        return ConfigError(f"cannot use --output_dir {self.path} ({error.strerror}): {cure_for(error)}")
 
 
 def _with_last_port(maddr: str, last_maddrs: list[str]) -> str:

@@ -1,7 +1,12 @@
 """The line that the organiser hands to volunteers."""
 
+import shlex
+import sys
 from ipaddress import ip_address
+from pathlib import Path
 
+from hivetrain.config.addresses import without_secret
+from hivetrain.config.job import BUILT_IN_TASKS
 from hivetrain.dashboard.board import JoinCommand, Reach
 from hivetrain.protocol.manifest import Manifest
 
@@ -14,7 +19,8 @@ _AUDIENCES: dict[Reach, str] = {
 
 def join_line(address: str, manifest: Manifest | None = None) -> str:
     """The command comes last, so that it can be copied to the end of the line."""
-    return f"{audience(address)}: {join_command(address, manifest).command}"
+    needs = " (after `pip install peft`)" * bool(manifest and manifest.job.get("lora_rank"))
+    return f"{audience(address)}{needs}: {join_command(address, manifest).command}"
 
 
 def audience(address: str) -> str:
@@ -22,10 +28,14 @@ def audience(address: str) -> str:
 
 
 def join_command(address: str, manifest: Manifest | None = None) -> JoinCommand:
-    command = f"python trainer.py --initial_peers {address}"
+    # Only a clone has the scripts, and an organiser who uses them expects the same of volunteers.
+    program = "python trainer.py" if Path(sys.argv[0]).name == "coordinator.py" else "hivetrain trainer"
+    command = f"{program} --initial_peers {address}"
     # The founder's own address ends in its id, which pins the run already.
-    if manifest is not None and not address.endswith(manifest.founder):
+    if manifest is not None and not without_secret(address).endswith(manifest.founder):
         command += f" --founder {manifest.founder}"
+    if manifest is not None and (task := manifest.job.get("task", BUILT_IN_TASKS[0])) not in BUILT_IN_TASKS:
+        command += f" --task {shlex.quote(task)}"
     needs_invitation = manifest is not None and manifest.settings.admission == "invite"
     return JoinCommand(command + " --invite TOKEN" * needs_invitation, _reach(address), needs_invitation)
 

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from contextlib import ExitStack, closing
 
 from hivetrain.checkpoints.progress import lineage_of
+from hivetrain.config.addresses import hiding_secrets, without_secret
 from hivetrain.config.arguments import KeeperArguments
 from hivetrain.coordinator.checkpointer import Checkpointer
 from hivetrain.coordinator.folder import RunFolder
@@ -71,6 +72,7 @@ def _take_part(
         context = stack.enter_context(closing(participant)).context
         peer, run_id = context.peer, context.manifest.settings.run_id
         folder.remember(peer.listen_maddrs)
+        publisher.require_own_repository(lineage_of(context.manifest))
         if arguments.bucket is not None:
             publisher.copy_to_bucket(arguments.bucket, lineage_of(context.manifest))
 
@@ -95,7 +97,9 @@ def _take_part(
         source = Source(
             peer.peer_id, context.log, participant.overview, lambda: context.leads, lambda: participant.finished
         )
-        stack.enter_context(dashboard.following(source, join_command(peer.addresses[0], context.manifest)))
+        stack.enter_context(
+            dashboard.following(source, join_command(hiding_secrets(peer.addresses[0]), context.manifest))
+        )
         announce(participant)
         keeper.run(stop)
 
@@ -113,5 +117,7 @@ def print_join_line(participant: Participant, standby: bool) -> None:
         logger.info("This run is by invitation; make each volunteer's TOKEN with `hivetrain invite --name NAME`")
     best, *others = peer.addresses
     if others:
-        logger.info("Other addresses of this coordinator: %s", " ".join(others))
+        logger.info(
+            "Other addresses of this coordinator, which need the same secret: %s", " ".join(map(without_secret, others))
+        )
     print(join_line(best, participant.context.manifest), flush=True)

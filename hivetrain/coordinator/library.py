@@ -88,14 +88,14 @@ class Coordinator:
 
     def _announce(self, participant: Participant) -> None:
         self._participant, peer = participant, participant.context.peer
-        self._addresses, self._peer_id = peer.addresses, peer.peer_id
+        self._peer_id = peer.peer_id
         if not self._started.done():
             self._started.set_result(None)
 
     @property
     def addresses(self) -> list[str]:
         """Strings for the peers' `initial_peers`."""
-        return list(self._addresses)
+        return self._participant.context.peer.addresses
 
     @property
     def peer_id(self) -> str:

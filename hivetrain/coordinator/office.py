@@ -4,12 +4,14 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import NamedTuple, TypeVar
 
+from hivetrain.config.addresses import with_secret
 from hivetrain.config.organiser import OrganiserArguments
 from hivetrain.config.peer import PeerSettings
 from hivetrain.coordinator.folder import FolderInUseError, RunFolder
 from hivetrain.errors import ConfigError, NetworkError
 from hivetrain.network.identity import read_identity
 from hivetrain.network.stream import RefusedError
+from hivetrain.protocol.keyring import Keyring, first_secret
 from hivetrain.protocol.manifest import Manifest
 from hivetrain.protocol.messages import Amendment, Contact, Deputy, End, GetRegister, Introduce
 from hivetrain.protocol.register import Entries, Register
@@ -51,6 +53,15 @@ def stored_run(folder: RunFolder) -> Run:
     return run
 
 
+def local_addresses(folder: RunFolder, identity: Identity) -> list[str]:
+    """Those of the coordinator that runs from the folder, whose key this is."""
+    run = stored_run(folder)
+    is_founder = identity.peer_id == run.manifest.founder
+    keyring = Keyring(first_secret(identity, run.manifest.settings.run_id) if is_founder else folder.read_secret())
+    keyring.changes = run.register_of(StateFolder(folder.state_dir, create=False).read_register()).secret_changes
+    return [with_secret(f"{maddr}/p2p/{identity.peer_id}", keyring.newest) for maddr in folder.local_maddrs()]
+
+
 @contextmanager
 def open_office(arguments: OrganiserArguments) -> Iterator[Office]:
     """Raises ConfigError unless the key is the founder's."""
@@ -64,7 +75,7 @@ def open_office(arguments: OrganiserArguments) -> Iterator[Office]:
             try:
                 stack.enter_context(folder)
             except FolderInUseError:
-                addresses = [f"{maddr}/p2p/{founder.peer_id}" for maddr in folder.local_maddrs()]
+                addresses = local_addresses(folder, founder)
             else:
                 yield Office(stored, founder, folder, None)
                 return

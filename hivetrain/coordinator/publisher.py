@@ -41,7 +41,7 @@ class Publisher:
                 raise ConfigError(f"--repo_path is inside {checkpoints_dir}, which gets pruned: name another folder")
             self._mirror = Mirror(settings.repo_path)
         if settings.hub_repo:
-            repo = HubRepo(settings.hub_repo)
+            repo = HubRepo(settings.hub_repo, public=settings.hub_public, keep=settings.keep_hub_checkpoints or None)
             repo.check_access()
             on_pushed = functools.partial(self._tell_of_push, repo)
             self._uploaders.append(Uploader(repo, settings.upload_interval, on_pushed=on_pushed))
@@ -49,6 +49,13 @@ class Publisher:
     def _tell_of_push(self, repo: HubRepo, step: int) -> None:
         if self._dashboard:
             self._dashboard.pushed(step, repo.url_of(step))
+
+    def require_own_repository(self, lineage: str) -> None:
+        """A run that began from another's checkpoint may go on in that one's repository."""
+        newest = self.store.newest()
+        for uploader in self._uploaders:
+            if isinstance(uploader.destination, HubRepo):
+                uploader.destination.require_own({lineage, newest.progress.lineage if newest else lineage})
 
     def copy_to_bucket(self, location: str, lineage: str) -> None:
         """Call it once the run is known, by when the peer has checked the bucket."""
@@ -60,11 +67,15 @@ class Publisher:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        failures = [uploader.failure() for uploader in self._uploaders if not uploader.close()]
         # A checkpoint that was spared for its upload can go now.
-        pushed = [uploader.close() for uploader in self._uploaders]
-        if pushed and all(pushed) and self._has_pruned:
+        if self._uploaders and not failures and self._has_pruned:
             self.store.prune()
+        for failure in failures[kind is None :]:
+            logger.error("%s", failure)
+        if failures and kind is None:
+            raise failures[0]
 
     def save(self, model: nn.Module, tokenizer: Saveable | None, state: dict[str, Any], progress: Progress) -> None:
         """Raises CheckpointError only if the checkpoint did not reach the run's folder."""

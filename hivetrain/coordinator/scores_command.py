@@ -74,7 +74,7 @@ def _from_folder(folder: RunFolder) -> tuple[Run, AccountsAt, Entries]:
 
 def _from_leader(arguments: ScoresArguments, folder: RunFolder) -> tuple[Run, AccountsAt, Entries]:
     with visitor(arguments.initial_peers) as peer:
-        if peer.find_run(enters=False).settings.admission != "open":
+        if peer.find_run(enters=False).settings.admission in ("listed", "invite"):
             introduce(peer, read_identity(arguments.identity_path or folder.identity_path))
         assert peer.run is not None
         peer.run.manifest.require_rounds()

@@ -102,6 +102,8 @@ class Starting:
         peer = self._open_peer()
         manifest = self._find_run(peer)
         self._folder.remember(peer.listen_maddrs, manifest.settings.run_id)
+        if (secret := peer.gate.keyring.secret) is not None:
+            self._folder.keep_secret(secret)
         if not manifest.may_lead(peer.peer_id):
             named = [each for each in manifest.settings.standbys or () if each != "none"]
             logger.warning(

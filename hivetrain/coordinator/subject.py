@@ -18,6 +18,7 @@ from hivetrain.protocol.manifest import FileRef
 from hivetrain.swarm.peer import Peer
 from hivetrain.tasks import LoadedTask, load_task, prepare_job
 from hivetrain.tasks.fetch import FetchedFiles, fetch_task
+from hivetrain.tasks.pretrained import warn_if_volunteers_need_a_login
 from hivetrain.tasks.schedules import Ends
 from hivetrain.tasks.text import TextTask
 
@@ -68,6 +69,8 @@ class TaskSubject(Subject):
         job, self._files = prepare_job(self._settings, folder, self._arguments.run_settings().most_samples)
         self._task = load_task(job, self._files, self._settings.task)
         self.dataset = self._task.dataset
+        if self._task.job.lora_rank and (base := self._task.job.pretrained) is not None:
+            warn_if_volunteers_need_a_login(base)
         return job
 
     def share(self, peer: Peer) -> dict[str, FileRef]:

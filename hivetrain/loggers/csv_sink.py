@@ -1,8 +1,11 @@
 """Metrics as a CSV file, with a line for each step."""
 
+import contextlib
 import csv
 import io
+import json
 from collections.abc import Iterable
+from pathlib import Path
 
 from hivetrain.display import as_cell
 from hivetrain.durable import replace_text, set_aside
@@ -24,7 +27,17 @@ class CsvSink:
             # As when a spreadsheet has saved it in a form of its own.
             set_aside(self._path, f"{self._path.name}.old")
             self._columns, lines = ["step"], {}
+        if source.role == "coordinator":
+            self._add_missing(lines, source.folder / "metrics.jsonl")
         self._rewrite(lines)
+
+    def _add_missing(self, lines: dict[int, _Line], record: Path) -> None:
+        """A kill loses the rows that were waiting for this thread, which the run's own record has."""
+        for text in record.read_bytes().splitlines() if record.exists() else ():
+            with contextlib.suppress(ValueError, KeyError, TypeError, AttributeError):
+                row = {str(as_cell(name)): value for name, value in json.loads(text).items() if value is not None}
+                lines[row["step"]] = lines.get(row["step"], {}) | row
+                self._columns += [name for name in row if name not in self._columns]
 
     def write(self, rows: list[Row]) -> None:
         new: dict[int, _Line] = {}

@@ -12,10 +12,14 @@ class WandbSink:
     def __init__(self, project: str, source: Source, finish_seconds: float) -> None:
         import wandb
 
-        # Only the metrics leave the machine: no console output, command line or host details.
+        # Only the metrics leave the machine: no console output, command line, code, package list or host details.
         settings = wandb.Settings(
             console="off",
             disable_git=True,
+            save_code=False,
+            x_save_requirements=False,
+            # Left empty, it would become the machine's name.
+            host="hivetrain",
             x_disable_meta=True,
             x_disable_stats=True,
             x_disable_machine_info=True,
@@ -29,6 +33,8 @@ class WandbSink:
             id=blake3(f"{source.peer_id} {source.run_id}".encode()).hexdigest()[:16],
             dir=source.folder,
             resume="allow",
+            # Beside any run of the user's own, which stays `wandb.run`.
+            reinit="create_new",
             settings=settings,
         )
         # Charts follow this key and not W&B's own counter, which cannot go back after a rollback.

@@ -164,9 +164,12 @@ class Bucket:
 
     def delete(self, prefix: str, names: Sequence[str]) -> None:
         def remove(path: str) -> None:
-            if not self.is_folder:
-                return self._fs.rm([f"{path}/{name}" for name in names])
             for name in names:
+                if not self.is_folder:
+                    # One by one: some stores refuse a batch, and s3fs hides the failures within one.
+                    with contextlib.suppress(FileNotFoundError):
+                        self._fs.rm_file(f"{path}/{name}")
+                    continue
                 Path(path, name).unlink(missing_ok=True)
                 for emptied in Path(name).parents[:-1]:
                     with contextlib.suppress(OSError):

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import re
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
@@ -15,12 +15,13 @@ from hivemind.dht.node import DHTNode
 from hivemind.dht.schema import BytesWithPublicKey, SchemaValidator
 from hivemind.dht.validation import CompositeValidator
 from hivemind.moe.server.dht_handler import _declare_experts
-from hivemind.p2p import P2P, P2PContext, PeerID
+from hivemind.p2p import PeerID
 from hivemind.utils import get_dht_time
 from hivemind.utils.crypto import RSAPrivateKey
 from pydantic import v1
 
 from hivetrain.errors import NetworkError, ProtocolError
+from hivetrain.network.dht_guard import GuardedP2P
 from hivetrain.network.node import Node
 from hivetrain.protocol.messages import Contact
 from hivetrain.protocol.signing import public_key_of
@@ -76,7 +77,7 @@ class RunRecords:
         signer = RSASignatureValidator(key)
         self._owner = signer.local_public_key
         self._dht = await DHTNode.create(
-            p2p=_guarded(node.p2p, self._admits),
+            p2p=GuardedP2P(node, self._admits),
             client_mode=not node.contact.is_direct,
             record_validator=CompositeValidator([SchemaValidator(_Schema, prefix=self._run_id), signer]),
             # A cached copy would be served in place of the peers' newer values.
@@ -112,28 +113,6 @@ class RunRecords:
         found = await self._dht.get(f"{self._run_id}_{name}", latest=True)
         entries = found.value if found is not None and isinstance(found.value, dict) else {}
         return {peer: entry.value for owner, entry in entries.items() if (peer := _peer_id_of(owner))}
-
-
-def _guarded(p2p: P2P, admits: Callable[[str], bool]) -> P2P:
-    """The same connection, whose handlers first look at who calls. hivemind's own authorizers are not told that."""
-
-    async def add_handler(name: str, handler: Callable[..., Awaitable[Any]], *arguments: Any, **options: Any) -> None:
-        async def checked(request: Any, context: P2PContext) -> Any:
-            if not admits(context.remote_id.to_base58()):
-                raise PermissionError("the run does not admit this peer")
-            return await handler(request, context)
-
-        await p2p.add_protobuf_handler(name, checked, *arguments, **options)
-
-    return _Overlay(p2p, add_protobuf_handler=add_handler)
-
-
-class _Overlay:
-    def __init__(self, base: object, **own: object) -> None:
-        vars(self).update(own, _base=base)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._base, name)
 
 
 def _peer_id_of(owner: object) -> str | None:

@@ -1,6 +1,7 @@
 """Key files, in libp2p's format, which hivemind's `identity_path` uses too."""
 
 import contextlib
+import errno
 import fcntl
 import os
 import tempfile
@@ -16,6 +17,7 @@ from hivetrain.errors import ConfigError, ProtocolError
 from hivetrain.protocol.signing import Identity
 
 _LARGEST_KEY_FILE = 65536
+_NO_LINKS = (errno.EPERM, errno.EACCES, errno.ENOSYS, errno.EOPNOTSUPP, errno.EXDEV)
 
 
 class KeyFile:
@@ -67,7 +69,9 @@ def _create(path: Path) -> None:
         os.link(draft, path)
     except FileExistsError:
         pass
-    except PermissionError:
+    except OSError as error:
+        if error.errno not in _NO_LINKS:
+            raise
         os.replace(draft, path)
     finally:
         Path(draft).unlink(missing_ok=True)

@@ -21,7 +21,7 @@ from hivemind.moe.server.module_backend import ModuleBackend
 from hivemind.p2p import P2P, P2PContext, P2PHandlerError, PeerID
 from hivemind.p2p.p2p_daemon import DEFAULT_MAX_MSG_SIZE
 from hivemind.proto import runtime_pb2
-from hivemind.utils.asyncio import as_aiter
+from hivemind.utils.asyncio import achain, as_aiter
 from hivemind.utils.streaming import split_for_streaming
 from hivemind.utils.tensor_descr import BatchTensorDescriptor
 from torch import nn
@@ -155,7 +155,7 @@ class ExpertService:
         await self._handler.add_p2p_handlers(SimpleNamespace(add_protobuf_handler=add))
 
     async def _guard_unary(self, handler: Any, request: Any, context: P2PContext) -> Any:
-        with self._seat_for(context):
+        with self._seat_for(context, request):
             response = await handler(self._checked(request), context)
         # hivemind chooses this kind of call by the size of its input, and the daemon would drop a larger answer.
         if response.ByteSize() > DEFAULT_MAX_MSG_SIZE - _FRAMING_BYTES:
@@ -169,18 +169,22 @@ class ExpertService:
     ) -> AsyncIterator[Any]:
         with contextlib.ExitStack() as seat:
             try:
-                seat.enter_context(self._seat_for(context))
+                first = await asyncio.wait_for(anext(requests), _SECONDS_TO_SEND)
+                seat.enter_context(self._seat_for(context, first))
+            except (StopAsyncIteration, TimeoutError):
+                raise ProtocolError("the call is empty") from None
             except ProtocolError:
                 await _discard(requests)
                 raise
             async with asyncio.timeout(_SECONDS_TO_SEND):
-                whole = await _gather(requests, self._most_bytes, self._checked)
+                whole = await _gather(achain(as_aiter(first), requests), self._most_bytes, self._checked)
             async for response in handler(as_aiter(*whole), context):
                 yield response
 
     @contextlib.contextmanager
-    def _seat_for(self, context: P2PContext) -> Iterator[None]:
-        if not self._admits(peer := context.remote_id.to_base58()):
+    def _seat_for(self, context: P2PContext, request: Any) -> Iterator[None]:
+        node, peer = self._node, context.remote_id.to_base58()
+        if node.keyring.objection(peer, node.peer_id, getattr(request, "metadata", b"")) or not self._admits(peer):
             raise ProtocolError("the run does not admit this peer")
         if self._open[peer] >= _CALLS_A_PEER or self._open.total() >= _CALLS_IN_ALL:
             raise ProtocolError("this expert is busy")
@@ -211,7 +215,8 @@ async def call_expert(
     """Its hidden states, or the gradient of its input. Raises NetworkError or ProtocolError."""
     stub = get_server_stub(p2p := _BoundedP2P(node.p2p), PeerID.from_base58(expert.peer))
     pieces = (piece for tensor in tensors for piece in split_for_streaming(serialize_torch_tensor(tensor), 1 << 20))
-    requests = [runtime_pb2.ExpertRequest(uid=uid_of(expert.peer), tensors=[piece]) for piece in pieces]
+    heading = {"uid": uid_of(expert.peer), "metadata": node.keyring.prove(node.peer_id, expert.peer)}
+    requests = [runtime_pb2.ExpertRequest(**heading, tensors=[piece]) for piece in pieces]
     try:
         async with dialling(seconds):
             await node.connect(expert, seconds)

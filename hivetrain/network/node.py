@@ -17,6 +17,8 @@ from hivemind.p2p.p2p_daemon_bindings.datastructures import StreamInfo
 from hivemind.p2p.p2p_daemon_bindings.utils import ControlFailure
 from hivemind.utils.multiaddr import Multiaddr
 
+from hivetrain.config.addresses import secret_of, without_secret
+from hivetrain.config.compatibility import UPGRADE
 from hivetrain.config.peer import PeerSettings
 from hivetrain.errors import NetworkError, ProtocolError
 from hivetrain.network.daemon import Daemon, PortTakenError, is_loopback
@@ -24,6 +26,7 @@ from hivetrain.network.identity import KeyFile
 from hivetrain.network.stream import Stream, Traffic
 from hivetrain.network.throttle import Throttle
 from hivetrain.protocol import limits
+from hivetrain.protocol.keyring import Keyring, Proof
 from hivetrain.protocol.limits import Allowances
 from hivetrain.protocol.messages import Contact, Refusal
 from hivetrain.protocol.wire import printable
@@ -34,6 +37,7 @@ Handler = Callable[[Stream], Awaitable[None]]
 
 DIAL_SECONDS = 10.0
 _RELAY_SECONDS = 5.0
+_PROOF_SECONDS, _PROOF_BYTES = 20.0, 1024
 _MAX_ADDRESSES = 32
 _PORT_RETRIES = 3
 # Past this many of a peer's streams, one is closed without waiting for it to read why.
@@ -63,7 +67,7 @@ def contacts_of(addresses: Sequence[str]) -> list[Contact]:
     """Group addresses that end in /p2p/ID by their peer."""
     grouped: dict[str, list[str]] = {}
     for address in addresses:
-        transport, _, peer = address.rpartition("/p2p/")
+        transport, _, peer = without_secret(address).rpartition("/p2p/")
         grouped.setdefault(peer, []).append(transport)
     return [Contact(peer=peer, addresses=tuple(filter(None, found))) for peer, found in grouped.items()]
 
@@ -77,8 +81,10 @@ class Node:
         loop: asyncio.AbstractEventLoop,
         relays: Sequence[Contact] = (),
         offers_relay: bool = False,
+        keyring: Keyring | None = None,
     ) -> None:
         self.settings = settings
+        self.keyring = keyring or Keyring(secret_of(settings.initial_peers or ()))
         self.offers_relay = offers_relay
         self._relays = [f"{a}/p2p/{relay.peer}" for relay in relays for a in relay.addresses if _is_well_formed(a)]
         self._incoming = Allowances(limits.STREAM_RATE)
@@ -88,6 +94,8 @@ class Node:
         self._cleanup = contextlib.AsyncExitStack()
         self._inbound: dict[str, set[Stream]] = {}
         self._handlers: set[asyncio.Task[None]] = set()
+        # Streams that have yet to show the run's secret. They are counted apart, so that they crowd out no member.
+        self._unproven = 0
 
     async def start(self) -> None:
         for _ in range(_PORT_RETRIES):
@@ -163,7 +171,8 @@ class Node:
         (from_peer := self._inbound.setdefault(stream.peer, set())).add(stream)
         try:
             if (excess := self._excess(stream.peer)) is None:
-                await handler(stream)
+                if await self._is_proven(stream):
+                    await handler(stream)
             else:
                 stream.send(Refusal(reason=excess))
                 if len(self._handlers) < 2 * limits.MAX_STREAMS and len(from_peer) < _REFUSALS_AWAITED:
@@ -176,6 +185,28 @@ class Node:
                 del self._inbound[stream.peer]
             stream.close()
 
+    async def _is_proven(self, stream: Stream) -> bool:
+        self._unproven += 1
+        try:
+            async with asyncio.timeout(_PROOF_SECONDS):
+                proof, _ = await stream.receive(_PROOF_BYTES)
+                if not isinstance(proof, Proof):
+                    refusal = Refusal(reason=f"this peer's protocol is too old; {UPGRADE}", final=True)
+                elif (why := self.keyring.objection(stream.peer, self.peer_id, proof.proofs)) is None:
+                    return True
+                elif self.keyring.secret is None:
+                    refusal = Refusal(reason="that peer is not in a run yet")
+                else:
+                    refusal = Refusal(reason=why, final=True, shuts_out=True)
+                stream.send(refusal)
+                # The request is read too, since a stream that is closed unread may be reset before the reason arrives.
+                if isinstance(proof, Proof):
+                    await stream.receive()
+                await stream.finish()
+                return False
+        finally:
+            self._unproven -= 1
+
     def streams_from(self, peer: str) -> list[Stream]:
         return list(self._inbound.get(peer, ()))
 
@@ -184,7 +215,8 @@ class Node:
             return f"a peer may hold {limits.MAX_STREAMS_PER_PEER} streams open"
         if not self._incoming.of(peer, now := time.monotonic()).take(now):
             return f"a peer may open {limits.STREAM_RATE:.0f} streams a second"
-        if len(self._handlers) > limits.MAX_STREAMS:
+        is_crowded = self._unproven > limits.MAX_STREAMS and not self.keyring.knows(peer)
+        if is_crowded or len(self._handlers) - self._unproven > limits.MAX_STREAMS:
             return f"it has {limits.MAX_STREAMS} streams open already"
         return None
 
@@ -196,7 +228,9 @@ class Node:
             if contact.addresses:
                 await self.connect(contact, seconds)
             _, reader, writer = await self.p2p.call_binary_stream_handler(PeerID.from_base58(contact.peer), protocol)
-            return await Stream.take_over(contact.peer, reader, writer, self.traffic)
+            stream = await Stream.take_over(contact.peer, reader, writer, self.traffic)
+        stream.send(Proof(proofs=self.keyring.prove(self.peer_id, contact.peer)))
+        return stream
 
     async def connect(self, contact: Contact, seconds: float = DIAL_SECONDS) -> None:
         async with dialling(seconds):

@@ -9,6 +9,7 @@ from hivetrain.protocol import timing
 from hivetrain.protocol.actions import Action, Expel, Tell
 from hivetrain.protocol.benching import bench_slow_links, why_missing
 from hivetrain.protocol.commit import Doubt, Head, PartRecord, Statement, Term
+from hivetrain.protocol.complaints import Complaints
 from hivetrain.protocol.dealer import Dealer
 from hivetrain.protocol.deposits import Deposits
 from hivetrain.protocol.flush import Flushed, Flushes
@@ -16,7 +17,7 @@ from hivetrain.protocol.ledger import Ledger
 from hivetrain.protocol.messages import Abandoned, Contact, Encoding, Enough, Hello, Notice, Roll, Status
 from hivetrain.protocol.open_round import Round
 from hivetrain.protocol.partition import Partition
-from hivetrain.protocol.roster import Balance, Roster
+from hivetrain.protocol.roster import Balance, Bench, Roster
 from hivetrain.protocol.scheduler import Demand, Scheduler
 from hivetrain.protocol.wariness import Wariness, require_new_samples
 from hivetrain.protocol.window import Windows
@@ -63,6 +64,7 @@ class Leader:
         # The buffers that the last plan named, and that deposits therefore hold.
         self._buffers = b""
         self._flushes = Flushes(me)
+        self._complaints = Complaints()
         self.windows = Windows(settings.window_seconds)
         self._started = term.number > 1 and head.step > 0
         self._set_dealers_limits()
@@ -127,6 +129,7 @@ class Leader:
         if self._dealer is not None:
             self._dealer.left(peer)
         self._flushes.peer_left(peer)
+        self._complaints.forget(peer)
         # A peer may vanish in mid-round once for free, since laptops do close.
         if current is not None and peer in current.contributors and peer not in current.dropped:
             seat.as_contributor.strike(now, first_free=True)
@@ -198,10 +201,41 @@ class Leader:
         current.abstainers.add(peer)
         return self._drop(now, contributor=peer) + self._advance(now)
 
+    def cannot_reach(self, member: str, reducer: str, round_number: int, now: float) -> list[Action]:
+        """A reducer is benched on the word of the leader, or of most members. Otherwise the member is."""
+        current, complaints, seats = self._current(round_number), self._complaints, self.roster.seats
+        if current is None or reducer == self._me or reducer not in seats:
+            return []
+        if not (current.open_parts(reducer) or complaints.witnesses(reducer)):
+            return []
+        complaints.add(member, reducer, round_number, now)
+        witnesses = complaints.witnesses(reducer) & seats.keys()
+        if member == self._me or len(witnesses) > max(1, len(seats.keys() - {self._me, reducer}) / 2):
+            for witness in witnesses - {self._me}:
+                seats[witness].as_contributor = Bench()
+            why = "other peers cannot reach it; open its port, or use client_mode"
+            return self._bench_reducer(reducer, why, now)
+        working = set(current.contributors) - current.dropped
+        if member not in working or not current.open_parts(reducer):
+            return []
+        # The reducer may have just died, and a round cannot do without its only contributor.
+        if not complaints.has_complained_before(member, round_number) or working == {member}:
+            return self._drop(now, reducer=reducer)
+        rest = seats[member].as_contributor.strike(now)
+        text = (
+            f"this peer cannot reach {reducer}, which others can, so no round waits for it for {rest:.0f} s; "
+            "let it make outgoing connections to any port, and not only to the coordinator's"
+        )
+        return [Tell(member, Notice(text=text)), *self._drop(now, contributor=member), *self._advance(now)]
+
     def reducer_failed(self, reducer: str, round_number: int, why: str, now: float) -> list[Action]:
         current = self._current(round_number)
         if current is None or reducer == self._me or not current.open_parts(reducer):
             return []
+        return self._bench_reducer(reducer, why, now)
+
+    def _bench_reducer(self, reducer: str, why: str, now: float) -> list[Action]:
+        self._complaints.forget(reducer)
         rest = self.roster.seats[reducer].as_reducer.strike(now)
         notice = Notice(text=f"this peer will not reduce for {rest:.0f} s: {why}")
         return [Tell(reducer, notice), *self._drop(now, reducer=reducer)]

@@ -9,6 +9,8 @@ MAX_STREAMS = 4 * MAX_MEMBERS
 # A second. A peer keeps itself to half of each, so that a network that bunches them up does it no harm.
 STREAM_RATE = 200.0
 CONTROL_MESSAGE_RATE = 2000.0
+# What one caller may ask of a DHT node: calls and stored bytes a second, keys in a call, and a record's lifetime.
+DHT_CALL_RATE, DHT_BYTE_RATE, DHT_KEYS, DHT_RECORD_SECONDS = 100.0, 250e3, 256, 600.0
 # Seconds' worth of a rate that may come at once.
 BURST_SECONDS = 5.0
 
@@ -25,10 +27,10 @@ class Allowance:
         """Seconds until `take` would succeed."""
         return max(0.0, self.full_at - now - BURST_SECONDS)
 
-    def take(self, now: float) -> bool:
+    def take(self, now: float, amount: float = 1) -> bool:
         if self.wait(now):
             return False
-        self.full_at = max(self.full_at, now) + 1 / self.rate
+        self.full_at = max(self.full_at, now) + amount / self.rate
         return True
 
 

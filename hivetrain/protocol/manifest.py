@@ -8,6 +8,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import Field
 
+from hivetrain.config.compatibility import UPGRADE, for_other_releases, known_settings
 from hivetrain.config.run import RunSettings
 from hivetrain.config.trust import COORDINATOR
 from hivetrain.errors import MismatchError, ProtocolError
@@ -150,11 +151,12 @@ class Manifest(Record):
 
     # JSON, because the job is JSON and an organiser may want to read it.
     def to_bytes(self) -> bytes:
-        return json.dumps(self.model_dump(), sort_keys=True).encode()
+        return json.dumps(self.model_dump() | {"settings": for_other_releases(self.settings)}, sort_keys=True).encode()
 
     @classmethod
     def from_bytes(cls, data: bytes) -> Self:
         try:
-            return cls.model_validate(json.loads(data))
-        except (ValueError, RecursionError):
-            raise ProtocolError("the run's manifest cannot be read; install the founder's hivetrain version") from None
+            fields = json.loads(data)
+            return cls.model_validate(fields | {"settings": known_settings(RunSettings, fields["settings"])})
+        except (ValueError, RecursionError, TypeError, KeyError, AttributeError):
+            raise ProtocolError(f"the run's manifest cannot be read; {UPGRADE}") from None

@@ -13,6 +13,7 @@ from pydantic import Field
 from hivetrain.config.run import RunSettings
 from hivetrain.errors import ProtocolError
 from hivetrain.protocol.invitations import Claim, Invitation
+from hivetrain.protocol.keyring import SecretChange
 from hivetrain.protocol.manifest import Manifest
 from hivetrain.protocol.signing import PublicKey, Signed
 from hivetrain.protocol.steering import Order
@@ -35,9 +36,10 @@ class Entries(Record):
     claims: Annotated[tuple[Claim, ...], IfAny] = ()
     rulings: Annotated[tuple[Ruling, ...], IfAny] = ()
     orders: Annotated[tuple[Signed, ...], IfAny] = ()
+    secrets: Annotated[tuple[Signed, ...], IfAny] = ()
 
     def __bool__(self) -> bool:
-        return bool(self.invitations or self.claims or self.rulings or self.orders)
+        return bool(self.invitations or self.claims or self.rulings or self.orders or self.secrets)
 
 
 class Objection(NamedTuple):
@@ -55,6 +57,7 @@ class Register:
         self.order: Order | None = None
         self.largest_ordered_target = 0
         self._orders: dict[int, tuple[Signed, Order]] = {}
+        self._secret_changes: dict[int, tuple[Signed, SecretChange]] = {}
         self._founder = founder
         self._signed: dict[bytes, Signed] = {}
         self._rulings: dict[str, Ruling] = {}
@@ -66,7 +69,12 @@ class Register:
             claims=tuple(self.claims.values()),
             rulings=tuple(self._rulings.values()),
             orders=tuple(self.orders.values()),
+            secrets=tuple(signed for signed, _ in self._secret_changes.values()),
         )
+
+    def secret_changes(self) -> list[SecretChange]:
+        """The oldest first. From any thread."""
+        return [self._secret_changes[serial][1] for serial in sorted(self._secret_changes)]
 
     @property
     def orders(self) -> dict[int, Signed]:
@@ -90,7 +98,16 @@ class Register:
             claims=tuple(claim for claim in entries.claims if self._add_claim(claim, overrule)),
             rulings=tuple(filter(self._add_ruling, entries.rulings)),
             orders=tuple(filter(self._add_order, entries.orders)),
+            secrets=tuple(filter(self._add_secret_change, entries.secrets)),
         )
+
+    def _add_secret_change(self, signed: Signed) -> bool:
+        with contextlib.suppress(ProtocolError):
+            change = self._founder.open(SecretChange, signed)
+            if change.genesis == self.genesis and change.serial not in self._secret_changes:
+                self._secret_changes[change.serial] = signed, change
+                return True
+        return False
 
     def _add_order(self, signed: Signed) -> bool:
         with contextlib.suppress(ProtocolError):
@@ -163,7 +180,11 @@ class Register:
             return None
         if (why := self.why_barred(peer)) is not None:
             return Objection(f"this peer is banned from the run: {why}", is_bar=True)
-        if admission == "open" or peer in manifest.named_peers or (admission == "invite" and self._good_keys(peer)):
+        if (
+            admission in ("secret", "open")
+            or peer in manifest.named_peers
+            or (admission == "invite" and self._good_keys(peer))
+        ):
             return None
         if admission == "listed":
             return Objection(f"the run admits only listed peers; ask its organiser to list this one, {peer}", False)

@@ -18,6 +18,9 @@ from hivetrain.swarm.log_file import MAGIC, Origin, frame_at, framed, read_entri
 
 logger = logging.getLogger(__name__)
 
+# A temporary log holds between this and twice as much.
+TEMPORARY_BYTES_KEPT = 8 << 20
+
 
 class CommitLog:
     """Safe to use from any thread. Without a path it lives in a nameless temporary file.
@@ -34,6 +37,8 @@ class CommitLog:
             else open(os.open(path, os.O_RDWR | os.O_CREAT, 0o644), "r+b", buffering=0)  # noqa: SIM115
         )
         self.base = self.head = base
+        # Where `trim` will next make it start.
+        self._mark: Origin | None = None
         # Where each commit's frame starts, and then the file's end.
         self._offsets = array("Q")
         if path is None or not path.stat().st_size:
@@ -81,6 +86,23 @@ class CommitLog:
             self._offsets.append(self._write(self._offsets[-1], entry.signed.to_bytes()))
             self.head = entry.head
             self.ledger.add(entry.commit)
+
+    def trim(self, keep_from: int) -> None:
+        """Bound a temporary log, by starting it at a place that it passed a while ago and not after `keep_from`."""
+        with self._lock:
+            mark = self._mark if self._mark is not None and self._mark.head in self else None
+            start = 0 if mark is None else mark.head.step - self.base.step
+            if self._offsets[-1] - self._offsets[start] < TEMPORARY_BYTES_KEPT or (mark and mark.head.step > keep_from):
+                return
+            if mark is not None:
+                first, descriptor = self._offsets[start], self._file.fileno()
+                kept = os.pread(descriptor, self._offsets[-1] - first, first)
+                begins = self._write(0, mark.to_bytes(), MAGIC)
+                self._truncate(begins + os.pwrite(descriptor, kept, begins), set_aside=False)
+                self._offsets = array("Q", (offset - first + begins for offset in self._offsets[start:]))
+                self.base, self.base_accounts = mark.head, mark.accounts
+                self._base_samples = Ledger(mark.accounts).samples
+            self._mark = Origin(head=self.head, accounts=dict(self.ledger.accounts))
 
     def signed_at(self, step: int) -> Signed:
         with self._lock:

@@ -1,11 +1,13 @@
 """What the pieces of one replica's part in a run have in common."""
 
+import concurrent.futures
 import functools
+from collections import deque
 from collections.abc import Callable
-from concurrent.futures import Executor
+from concurrent.futures import Executor, Future
 
 from hivetrain.errors import CheckpointError
-from hivetrain.protocol.commit import Commit, Entry, Outcome, Term, Update
+from hivetrain.protocol.commit import Commit, Entry, Head, Outcome, Term, Update
 from hivetrain.protocol.dataset import DataProgress
 from hivetrain.protocol.dealer import Dealer
 from hivetrain.protocol.ledger import Accounts
@@ -28,6 +30,7 @@ _SMALLEST_BACKLOG_BYTES = 512 << 20
 _BACKLOG_BYTES_PER_VALUE = 24
 _MEMBER_HISTORY_BYTES = 4 << 20
 _LEADER_HISTORY_BYTES = 32 << 20
+_UPDATES_AHEAD_OF_THE_DISK = 4
 
 
 class RunContext(Session):
@@ -55,8 +58,13 @@ class RunContext(Session):
         # The rollbacks in the history that the replica is of, which a stale replica does not share with the run.
         self.replica_rollbacks = term.rollbacks
         self._known_accounts: Accounts | None = None
+        # Where the replica was when the run turned out to have left its history.
+        self._forked_at: Head | None = None
+        # The writes of updates that have yet to reach the disk, with their sizes.
+        self._unwritten: deque[tuple[Future[None], int]] = deque()
         self.archive = Archive(self)
         self.recount_tokens()
+        peer.gate.has_account = lambda member: member in self.log.ledger.accounts
         peer.gate.listeners.append(lambda news: self.inbox.wake())
         if folder is not None:
             peer.gate.listeners.insert(0, self._store_register)
@@ -74,6 +82,14 @@ class RunContext(Session):
         if (accounts := self.log.accounts_if_known(self.replica.head)) is not None:
             self._known_accounts = accounts
         return self.log.ledger.accounts if self._known_accounts is None else self._known_accounts
+
+    def note_fork(self) -> None:
+        self._forked_at = self.replica.head
+
+    @property
+    def is_finished(self) -> bool:
+        """Steps that were rolled back do not count toward the run's end."""
+        return self.is_last(self.replica.step) and self.replica.head != self._forked_at
 
     def recount_tokens(self) -> None:
         """From the log, which a rollback may have cut."""
@@ -116,8 +132,18 @@ class RunContext(Session):
     def deliver(self, update: Update) -> None:
         self.inbox.deliver(update)
         self.archive.add(update)
-        if self.folder is not None:
-            self.runtime.disk.submit(self.folder.keep_update, update)
+        if self.folder is None:
+            return self.log.trim(keep_from=self.replica.step)
+        while self._unwritten and self._unwritten[0][0].done():
+            self._unwritten.popleft()
+        # A leader waits for its disk instead, since its restart and its laggards need every update.
+        if self.leads or sum(size for _, size in self._unwritten) < self.inbox.backlog_budget:
+            self._unwritten.append((self.runtime.disk.submit(self.folder.keep_update, update), update.size))
+
+    def wait_for_disk(self, timeout: float) -> bool:
+        """False if a leader's disk is still behind. It then applies nothing, so its backlog pauses the run."""
+        behind = [write for write, _ in list(self._unwritten)[:-_UPDATES_AHEAD_OF_THE_DISK]]
+        return not (self.leads and behind and concurrent.futures.wait(behind[-1:], timeout).not_done)
 
     def can_replay_from(self, step: int) -> bool:
         """Whether this peer can give the bytes of every step after that one, which is in its log."""

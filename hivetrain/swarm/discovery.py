@@ -8,7 +8,8 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
-from hivetrain.errors import HivetrainError, MismatchError, NetworkError, ProtocolError
+from hivetrain.config.compatibility import UPGRADE
+from hivetrain.errors import AdmissionError, HivetrainError, MismatchError, NetworkError, ProtocolError
 from hivetrain.network.dht import RunRecords
 from hivetrain.network.node import BackoffError, Node, NotServedError, WrongPeerError
 from hivetrain.network.stream import RefusedError
@@ -125,21 +126,29 @@ def _spell(contact: Contact) -> str:
     return f"{contact.addresses[0] if contact.addresses else ''}/p2p/{contact.peer}"
 
 
-async def has_manifest(node: Node, contact: Contact) -> bool:
+async def _description(node: Node, contact: Contact) -> Description:
     try:
         async with ask(node, contact, Describe()) as stream:
-            return (await stream.expect(Description))[0].manifest is not None
+            return (await stream.expect(Description))[0]
+    except RefusedError as error:
+        if error.final:
+            raise AdmissionError(str(error)) from None
+        raise
+
+
+async def has_manifest(node: Node, contact: Contact) -> bool:
+    try:
+        return (await _description(node, contact)).manifest is not None
     except NotServedError:
         return False
 
 
 async def describe(node: Node, contact: Contact, run_id: str | None) -> Run:
-    async with ask(node, contact, Describe()) as stream:
-        description, _ = await stream.expect(Description)
+    description = await _description(node, contact)
     if description.version != PROTOCOL_VERSION:
         raise MismatchError(
             f"the run speaks protocol {description.version} and this peer {PROTOCOL_VERSION}; "
-            "install the organiser's version of hivetrain"
+            + (UPGRADE if description.version > PROTOCOL_VERSION else "its organiser has to upgrade hivetrain")
         )
     if description.manifest is None:
         raise NetworkError("that peer is not in a run yet")
@@ -165,13 +174,16 @@ async def describe_through_dht(
 ) -> Run:
     """`contact` is a plain hivemind DHT node, such as a bootstrap server."""
     await records.meet(contact)
-    runs = []
+    runs, refusal = [], None
     founders = [each for each in (await records.read("founders")).items() if founder in (None, each[0])]
     for peer, addresses in founders[:_MAX_FOUNDERS_TRIED]:
         try:
             runs.append(await describe(node, Contact(peer=peer, addresses=addresses), run_id))
         except (HivetrainError, ValueError) as error:
             logger.debug("%s does not lead %r: %s", peer, run_id, error)
+            refusal = error if isinstance(error, AdmissionError) else refusal
+    if not runs and refusal is not None:
+        raise refusal
     if not runs:
         raise NetworkError(f"its DHT knows no run called {run_id!r}; check run_id, and that the coordinator is running")
     if len({run.manifest.genesis for run in runs}) > 1:

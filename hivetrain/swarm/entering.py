@@ -46,7 +46,9 @@ def found_run(
         raise ConfigError("a peer in client mode cannot found a run, since nobody could reach it; drop client_mode")
     settings.require_countable_end()
     stored = folder.read_run() if folder is not None else None
-    settings = with_defaults(settings, stored.manifest.settings if stored else None, trains)
+    settings = with_defaults(
+        settings, stored.manifest.settings if stored else None, trains, can_validate=dataset is not None
+    )
     if settings.is_validated and dataset is None:
         raise ConfigError("a validator rebuilds batches from a task, and this run has its own loop; drop validators")
     if unread := settings.unread():
@@ -108,6 +110,8 @@ def _participant(
         folder.write_manifest(run.signed)
         peer.use_address_book(folder.book_path)
         term = folder.read_term()
+    if run.manifest.founder == peer.peer_id:
+        peer.take_founders_secret(run.manifest.settings.run_id)
     log = CommitLog(replica.head, accounts, folder.log_path if folder else None)
     if replica.head in log:
         term = Term(number=term.number, rollbacks=max(term.rollbacks, log.rollbacks_at(replica.step)))

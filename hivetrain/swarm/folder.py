@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from hivetrain.durable import replace_bytes, replace_text, writing_to
+from hivetrain.durable import cure_for, replace_bytes, replace_text, writing_to
 from hivetrain.errors import CheckpointError, ProtocolError
 from hivetrain.protocol.commit import Entry, Term, Update
 from hivetrain.protocol.dataset import DataProgress
@@ -41,7 +41,7 @@ class StateFolder:
             if create:
                 self._updates.mkdir(parents=True, exist_ok=True)
         except OSError as error:
-            raise CheckpointError(f"cannot make {path} ({error.strerror}); choose another folder") from None
+            raise CheckpointError(f"cannot make {path} ({error.strerror}); {cure_for(error)}") from None
         kept = [file for file in self._updates.glob("*.bin") if file.stem.isdigit()]
         self._kept = deque(sorted(kept, key=lambda file: int(file.stem)))
         # Manifests that named other leaders or validators, by which an audit judges the commits of their time.

@@ -152,6 +152,8 @@ class Following:
                 self._greet_again = False
                 stream.send(self._follower.hello())
                 welcome = await self._await_welcome(stream)
+                if welcome.forked:
+                    session.note_fork()
                 session.adopt(welcome.manifest)
                 session.earliest_end = welcome.earliest_end
                 session.peer.gate.amend(Entries(orders=welcome.orders))

@@ -6,8 +6,10 @@ import secrets
 from collections.abc import Iterator
 from typing import Any
 
+from hivetrain.config.compatibility import IN_USE
 from hivetrain.config.run import RunSettings
-from hivetrain.errors import MismatchError
+from hivetrain.config.trust import COORDINATOR
+from hivetrain.errors import ConfigError, MismatchError
 from hivetrain.network.daemon import is_loopback
 from hivetrain.protocol.manifest import FileRef, Manifest
 from hivetrain.swarm.replica import Replica
@@ -21,28 +23,36 @@ _TRAINING_FILE = re.compile("tokenizer|data|base-|images")
 _DEFENSIVE = ("median", "centered")
 
 
-def with_defaults(settings: RunSettings, stored: RunSettings | None, trains: bool) -> RunSettings:
+def with_defaults(
+    settings: RunSettings, stored: RunSettings | None, trains: bool, can_validate: bool = False
+) -> RunSettings:
     """A restart that leaves out who may join or lead, or a defence, does not thereby open the run."""
-    changes = settings.defaults_for_strangers
+    given, changes = settings.model_fields_set, settings.defaults_for_strangers
     if stored is not None:
         kept = {"max_peer_weight": stored.max_peer_weight, "clipping": stored.clipping}
         is_stronger = {"max_peer_weight": bool(stored.max_peer_weight), "clipping": stored.clipping in _DEFENSIVE}
-        changes |= {name: kept[name] for name in kept.keys() - settings.model_fields_set if is_stronger[name]}
-    was_closed = stored is not None and stored.admission != "open"
-    if "admission" not in settings.model_fields_set:
-        if stored is not None and was_closed:
-            changes |= {"admission": stored.admission, "allowed_peers": settings.allowed_peers or stored.allowed_peers}
-        elif settings.allowed_peers:
-            changes |= {"admission": "listed"}
-    elif was_closed and settings.admission == "open":
+        changes |= {name: kept[name] for name in kept.keys() - given if is_stronger[name]}
+    before = stored.admission if stored else None
+    if "admission" not in given and stored is not None and before in ("listed", "invite"):
+        changes |= {"admission": before, "allowed_peers": settings.allowed_peers or stored.allowed_peers}
+    elif "admission" not in given and settings.allowed_peers:
+        changes["admission"] = "listed"
+    elif "admission" not in given and before == "open":
+        logger.warning("This run was open until now. Give everyone the new join line, or pass --admission open")
+    is_open = settings.admission == "open"
+    if is_open and before not in (None, "open"):
         logger.warning("This run was closed until now; if it should stay so, stop, and leave admission out")
-    if stored is not None and stored.is_validated and not settings.is_validated:
+    if is_open and can_validate and "validators" not in given:
+        changes["validators"] = [COORDINATOR]
+    elif stored is not None and stored.is_validated and not settings.is_validated:
         logger.warning("This run had a validator until now; without --validators, no more samples are verified")
-    is_by_invitation = changes.get("admission", settings.admission) == "invite"
+    if is_open and settings.standbys == ["all"]:
+        raise ConfigError("in an open run, `standbys: all` would let any stranger lead; name the standbys by their ids")
     if settings.standbys is None:
-        default = ["all" if trains or is_by_invitation else "none"]
+        admission = changes.get("admission", settings.admission)
+        default = ["all" if not is_open and (trains or admission == "invite") else "none"]
         # Everyone was a standby only while everyone was a guest.
-        lapses = stored is not None and stored.standbys == ["all"] and stored.admission == "invite"
+        lapses = stored is not None and stored.standbys == ["all"] and (is_open or before == "invite")
         changes["standbys"] = default if stored is None or lapses else stored.standbys
     return settings.model_copy(update=changes)
 
@@ -51,8 +61,7 @@ def warn_if_open(settings: RunSettings, listen_maddrs: list[str]) -> None:
     if settings.admission == "open":
         logger.log(
             logging.INFO if all(map(is_loopback, listen_maddrs)) else logging.WARNING,
-            "This run is open: anyone who has its address can join it and read its model and data. "
-            "See the admission setting",
+            "This run is open: anyone who reaches its port can join it, and read its model and data",
         )
 
 
@@ -85,7 +94,7 @@ def _differences(draft: Manifest, stored: Manifest) -> Iterator[str]:
         yield from changes_between(name, getattr(draft.settings, name), getattr(stored.settings, name))
     # A later version of the job may spell the same model out differently. The blueprint still has to match.
     respelt = ("version", "model", "special_tokens") if draft.job.get("version") != stored.job.get("version") else ()
-    yield from changes_between("", {key: draft.job[key] for key in draft.job.keys() - respelt}, stored.job)
+    yield from changes_between("", {key: draft.job[key] for key in draft.job.keys() - {*respelt, IN_USE}}, stored.job)
     if (now := draft.job.get("task_options")) != (before := stored.job.get("task_options")):
         yield f"task_options is {now!r} here and {before!r} in the run"
     # A run that did not deal its samples has its data in an earlier form, which is prepared again.

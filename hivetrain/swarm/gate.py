@@ -9,6 +9,7 @@ from collections.abc import Callable
 from hivetrain.errors import ProtocolError
 from hivetrain.network.stream import Stream
 from hivetrain.protocol import timing
+from hivetrain.protocol.keyring import Keyring
 from hivetrain.protocol.messages import Deputy, Refusal
 from hivetrain.protocol.overview import GetOverview
 from hivetrain.protocol.register import Entries, Objection, Register
@@ -27,7 +28,13 @@ class Gate:
     # Set by `follow`.
     register: Register
 
-    def __init__(self) -> None:
+    def __init__(self, secret: bytes | None = None) -> None:
+        self.keyring = keyring = Keyring(secret)
+        keyring.is_required = lambda: self.is_closed if self.knows_a_run else keyring.secret is not None
+        keyring.changes = lambda: self.register.secret_changes() if self.knows_a_run else ()
+        keyring.is_member = self._is_member
+        # Set by a peer that keeps the run's log.
+        self.has_account: Callable[[str], bool] = lambda peer: False
         # Each is called with what is new in the register.
         self.listeners: list[Callable[[Entries], None]] = []
         self.deputies: deque[str] = deque(maxlen=_DEPUTIES_KEPT)
@@ -41,6 +48,13 @@ class Gate:
     @property
     def is_closed(self) -> bool:
         return self._run is not None and self._run.manifest.settings.admission != "open"
+
+    def _is_member(self, peer: str) -> bool:
+        if self._run is None:
+            return False
+        manifest = self._run.manifest
+        is_named = peer == manifest.founder or peer in manifest.named_peers or self.register.name_of(peer) is not None
+        return is_named or self.has_account(peer)
 
     def follow(self, run: Run) -> None:
         if self._run is None or self._run.manifest.genesis != run.manifest.genesis:

@@ -286,8 +286,7 @@ class Leading:
             case messages.Stocked():
                 self._do(leader.stocked(peer, message.peer, message.round, now))
             case messages.Unreachable():
-                why = "another peer cannot reach it; open its port, or use client_mode"
-                self._do(leader.reducer_failed(message.reducer, message.round, why, now))
+                self._do(leader.cannot_reach(peer, message.reducer, message.round, now))
             case _:
                 raise ProtocolError(f"it sent {type(message).__name__}, which a leader does not expect")
 

@@ -98,7 +98,7 @@ class Participant:
 
     @property
     def finished(self) -> bool:
-        return self.context.is_last(self.context.replica.step)
+        return self.context.is_finished
 
     @property
     def members(self) -> list[str]:
@@ -266,7 +266,7 @@ class Participant:
         inbox = self.context.inbox
         with inbox.changed:
             inbox.changed.wait_for(lambda: inbox.pending or inbox.chores or inbox.error is not None, timeout)
-        if (update := self._next_update(0)) is None:
+        if (update := self._next_update(0)) is None or not self.context.wait_for_disk(timeout):
             return None
         self._apply(update)
         return update.entry.commit

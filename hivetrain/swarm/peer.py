@@ -8,6 +8,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from pathlib import Path
 from typing import Any, Self
 
+from hivetrain.config.addresses import secret_of, with_secret
 from hivetrain.config.peer import PeerSettings
 from hivetrain.config.run import RunSettings
 from hivetrain.errors import ConfigError, MismatchError, NetworkError, ProtocolError
@@ -18,6 +19,7 @@ from hivetrain.network.objects import ObjectAccess
 from hivetrain.network.relay import relays_freely
 from hivetrain.network.stream import FRAME_SECONDS, Stream
 from hivetrain.protocol.invitations import Token
+from hivetrain.protocol.keyring import first_secret
 from hivetrain.protocol.manifest import Manifest
 from hivetrain.protocol.messages import (
     Contact,
@@ -58,7 +60,7 @@ class Peer:
         self.settings = settings
         self._token = Token.read(settings.invite.get_secret_value()) if settings.invite else None
         self._run: Run | None = None
-        self.gate = Gate()
+        self.gate = Gate(secret_of(settings.initial_peers or ()))
         # Set while this peer takes part in a run: handlers by protocol, and for the requests about the run's state.
         self.handlers: dict[str, Handler] = {}
         self.requests: dict[type[Message], Callable[[Stream, Any], Awaitable[None]]] = {}
@@ -77,11 +79,14 @@ class Peer:
         self._prober = Prober()
         # The peer through which the run was found.
         self._guide: Contact | None = None
-        self.node = Node(settings, self.runtime.loop, offers_relay=offers_relay)
+        self.node = self._new_node(offers_relay=offers_relay)
         with contextlib.ExitStack() as on_failure:
             on_failure.callback(self.close)
             self.runtime.run(self._start())
             on_failure.pop_all()
+
+    def _new_node(self, relays: Sequence[Contact] = (), offers_relay: bool = False) -> Node:
+        return Node(self.settings, self.runtime.loop, relays, offers_relay, self.gate.keyring)
 
     async def _start(self) -> None:
         await self.node.start()
@@ -90,7 +95,7 @@ class Peer:
             if (starts := starts + 1) > _RELAY_STARTS:
                 raise NetworkError("the libp2p daemon will not relay; install the hivemind that constraints.txt names")
             await self.node.close()
-            self.node = Node(self.settings, self.runtime.loop, offers_relay=True)
+            self.node = self._new_node(offers_relay=True)
             await self.node.start()
         await self.node.serve(requests.REQUEST_PROTOCOL, self._answer)
         for protocol in (requests.CONTROL_PROTOCOL, requests.DATA_PROTOCOL):
@@ -112,8 +117,14 @@ class Peer:
 
     @property
     def addresses(self) -> list[str]:
-        """For other peers' `initial_peers`, the most widely reachable first."""
-        return [f"{address}/p2p/{self.peer_id}" for address in self.node.contact.addresses]
+        """For other peers' `initial_peers`, the most widely reachable first. They end in the run's secret."""
+        keyring = self.gate.keyring
+        secret = keyring.newest if keyring.is_required() else None
+        return [with_secret(f"{address}/p2p/{self.peer_id}", secret) for address in self.node.contact.addresses]
+
+    def take_founders_secret(self, run_id: str) -> None:
+        """Call it once the gate has the stored register, which says whether that secret has been changed since."""
+        self.gate.keyring.secret = first_secret(self.node.identity, run_id)
 
     @property
     def listen_maddrs(self) -> list[str]:
@@ -202,7 +213,7 @@ class Peer:
         if answer.relays and not self.node.offers_relay:
             # The daemon takes its relays only as it starts.
             await self.node.close()
-            self.node, self._records = Node(self.settings, self.runtime.loop, relays=answer.relays), None
+            self.node, self._records = self._new_node(relays=answer.relays), None
             await self._start()
             if await self.node.wait_for_relay():
                 return logger.info(_UNREACHABLE, tried, "is reached through a relay")
@@ -293,6 +304,7 @@ class Peer:
 
     def leave_run(self) -> None:
         self.gate.listeners.clear()
+        self.gate.has_account = lambda peer: False
         self.handlers.clear()
         self.requests.clear()
         self.run = None

@@ -126,6 +126,9 @@ class Session:
             can_go_on = self.manifest.dataset is None or not settings.is_spent(progress.samples, tokens=0)
             self.token_end = commit.step + (settings.takes_turns and not commit.dense and can_go_on)
 
+    def note_fork(self) -> None:
+        """The leader has said that this peer's steps are not the run's."""
+
     def adopt(self, signed: Signed) -> None:
         """A restarted founder may have changed settings such as `max_steps`."""
         manifest = self.run.founder.open(Manifest, signed)

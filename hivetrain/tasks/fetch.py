@@ -34,6 +34,15 @@ class FetchedFiles(RunFiles):
         self._shared, self._folder, self._refs = peer.files, folder, peer.run.manifest.files
         self._paths: dict[str, Path] = {}
         self._shared.share_folder(folder, SHARD_SUFFIX)
+        self._delete_those_of_other_runs()
+
+    def _delete_those_of_other_runs(self) -> None:
+        """Shards are left to the cache, which has a budget."""
+        wanted = {ref.hash for ref in self._refs.values()}
+        for path in self._folder.glob("*"):
+            name = re.match(r"\.?([0-9a-f]{64})(\.|$)", path.name)
+            if name and name[1] not in wanted and SHARD_SUFFIX not in path.suffixes and path.is_file():
+                path.unlink(missing_ok=True)
 
     @property
     def labels(self) -> Collection[str]:

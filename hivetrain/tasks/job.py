@@ -6,6 +6,7 @@ from typing import Any, Literal
 from pydantic import Field
 
 from hivetrain.config.base import Settings, quote
+from hivetrain.config.compatibility import UPGRADE, known_settings
 from hivetrain.config.job import TEXT_TASKS, Recipe
 from hivetrain.data.files import INDEX_FILE
 from hivetrain.errors import ConfigError, MismatchError
@@ -55,9 +56,9 @@ def read_job(job: Mapping[str, Any]) -> Job:
             "install the version of hivetrain that the organiser uses"
         )
     try:
-        return Job.parse(job)
+        return Job.parse(known_settings(Job, job))
     except ConfigError as error:
-        raise MismatchError(f"cannot read the run's job ({error}); install the organiser's hivetrain") from None
+        raise MismatchError(f"cannot read the run's job ({error}); {UPGRADE}") from None
 
 
 def require_files(job: Job, labels: Collection[str]) -> None:

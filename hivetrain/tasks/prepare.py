@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from hivetrain.config.base import quote
+from hivetrain.config.compatibility import for_other_releases
 from hivetrain.config.data import BYTE_TOKENIZER
 from hivetrain.config.job import JobSettings, Recipe
 from hivetrain.data.files import INDEX_FILE, OwnFiles
@@ -66,7 +67,7 @@ def prepare_job(settings: JobSettings, folder: Path, run_samples: int | None = N
         job = _job(
             settings, (_prepare_images if settings.task == "image_classification" else _prepare_own)(settings, files)
         )
-    return job.model_dump(mode="json"), files
+    return for_other_releases(job), files
 
 
 def job_without_data(settings: JobSettings, files: OwnFiles, images: dict[str, Any]) -> Job:

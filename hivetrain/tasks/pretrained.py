@@ -1,12 +1,14 @@
 """Loads a job's pretrained weights. Their name may be a stranger's choice, so nothing but safetensors is read."""
 
 import json
+import logging
 import re
 import tempfile
 from pathlib import Path
 
 import torch
-from huggingface_hub import snapshot_download
+from huggingface_hub import HfApi, snapshot_download
+from huggingface_hub.errors import HfHubHTTPError
 from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
 
 from hivetrain.config.base import quote
@@ -14,6 +16,8 @@ from hivetrain.data.files import RunFiles
 from hivetrain.errors import ConfigError
 from hivetrain.tasks.job import BASE_FILES, Pretrained
 from hivetrain.tasks.model_config import Head, blaming_the_model
+
+logger = logging.getLogger(__name__)
 
 _INDEX_FILE = "model.safetensors.index.json"
 WEIGHT_FILES = ("model*.safetensors", _INDEX_FILE)
@@ -42,6 +46,21 @@ def load_pretrained(
         # Checkpoints get the published one as a file. `save_pretrained` refuses many that load well.
         model.generation_config = GenerationConfig.from_model_config(config)
     return model
+
+
+def warn_if_volunteers_need_a_login(base: Pretrained) -> None:
+    """For an adapter's base, which each peer takes from the Hub."""
+    if base.is_folder:
+        return
+    try:
+        HfApi(token=False).auth_check(base.name)
+    except Exception as error:  # noqa: BLE001 - the client raises many kinds, and an outage says nothing either way
+        if isinstance(error, HfHubHTTPError) and error.response.status_code in (401, 403, 404):
+            logger.warning(
+                "%s is gated or private, so each volunteer needs access to it, and --use_hub_login; "
+                "to have the run serve it instead, download it and name the folder as --model",
+                quote(base.name),
+            )
 
 
 def adapter_folder(source: Pretrained) -> Path:

@@ -4,17 +4,21 @@ import fcntl
 import itertools
 import logging
 import os
+import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from hivetrain.config.addresses import without_secret
 from hivetrain.config.arguments import JoinerArguments
 from hivetrain.config.base import quote
 from hivetrain.errors import ConfigError
 
 logger = logging.getLogger(__name__)
+
+_OTHER_RUNS_KEPT = 2
 
 
 class Workspace(NamedTuple):
@@ -38,7 +42,7 @@ def open_workspace(arguments: JoinerArguments) -> Iterator[Workspace]:
     with ExitStack() as stack:
         if (folder := arguments.output_dir) is None:
             assert arguments.initial_peers is not None
-            yield _default_workspace(arguments.initial_peers[0].rpartition("/")[2], stack)
+            yield _default_workspace(without_secret(arguments.initial_peers[0]).rpartition("/")[2], stack)
             return
         try:
             workspace = _claim(folder, stack)
@@ -59,10 +63,21 @@ def _default_workspace(first_peer: str, stack: ExitStack) -> Workspace:
             with suppress(BlockingIOError):
                 workspace = _claim(folder := home / "hivetrain" / f"{first_peer[-12:]}-{number}", stack)
                 logger.info("This trainer keeps its identity and the run's files in %s", folder)
+                _delete_old_downloads(folder.parent, first_peer[-12:])
                 return workspace
     except (OSError, RuntimeError) as error:
         logger.warning("This trainer cannot keep its identity (%s); to have it kept, pass --output_dir", error)
     return _claim(Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="hivetrain-"))), stack)
+
+
+def _delete_old_downloads(home: Path, own_run: str) -> None:
+    """Of other runs that no trainer is in, but for the last few. Identities and final models stay."""
+    with suppress(OSError):
+        locks = [lock for lock in home.glob("*/trainer.lock") if not lock.parent.name.startswith(own_run)]
+        for lock in sorted(locks, key=lambda lock: lock.stat().st_mtime)[:-_OTHER_RUNS_KEPT]:
+            with lock.open("a") as file, suppress(BlockingIOError):
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                shutil.rmtree(lock.with_name("downloads"), ignore_errors=True)
 
 
 def _claim(folder: Path, stack: ExitStack) -> Workspace:
@@ -71,4 +86,5 @@ def _claim(folder: Path, stack: ExitStack) -> Workspace:
     workspace.files.mkdir(parents=True, exist_ok=True)
     lock = stack.enter_context((folder / "trainer.lock").open("a"))
     fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    os.utime(lock.fileno())
     return workspace

@@ -1,6 +1,8 @@
 """The real Hub client, through the uploader, against a local server."""
 
+import json
 import logging
+import shlex
 import threading
 
 import pytest
@@ -9,7 +11,10 @@ from hivetrain.checkpoints.header import open_checkpoint
 from hivetrain.checkpoints.hub import HubError, HubRepo
 from hivetrain.checkpoints.store import CheckpointStore
 from hivetrain.checkpoints.uploader import Uploader
+from hivetrain.cli import main
 from hivetrain.errors import ConfigError
+from hivetrain.tasks.job import Pretrained
+from hivetrain.tasks.pretrained import warn_if_volunteers_need_a_login
 from tests.support.checkpoints import Training, names_in
 from tests.support.fake_hub import REPO, TOKEN, LostReply, Reply
 
@@ -55,6 +60,76 @@ def test_write_access_is_checked_at_the_start(hub, monkeypatch, token, message):
     with pytest.raises(ConfigError, match=f"{message}.*hf auth login") as refusal:
         HubRepo(REPO).check_access()
     assert "hf_" not in str(refusal.value)
+
+
+@pytest.mark.parametrize("public", [False, True])
+def test_a_new_repository_is_private_unless_asked_and_the_log_says_which(hub, caplog, public):
+    caplog.set_level(logging.INFO)
+    (HubRepo(REPO, public=True) if public else HubRepo(REPO)).check_access()
+    assert hub.public == public and f"which is {'public' if public else 'private'}" in caplog.text
+
+
+def test_another_runs_model_is_not_pushed_over_unless_this_run_went_on_from_it(hub, save):
+    HubRepo(REPO).push(save(5, lineage="theirs"))
+    repo, ours = HubRepo(REPO), save(6, lineage="ours")
+    with pytest.raises(ConfigError, match="another run's model"):
+        repo.require_own({"ours"})
+    with pytest.raises(HubError, match="another run's model"):
+        repo.push(ours)
+    repo.require_own({"ours", "theirs"})
+    assert repo.push(ours) and hub.titles == ["Step 5", "Step 6"]
+
+
+def test_a_push_removes_the_last_checkpoints_files_and_none_of_the_owners(hub, save):
+    (repo := HubRepo(REPO)).push(save(1))
+    files = hub.history[-1].files
+    header = json.loads(files["checkpoint.json"])
+    header["files"]["adapter_config.json"] = next(iter(header["files"].values()))
+    files |= {"checkpoint.json": json.dumps(header).encode(), "adapter_config.json": b"{}", "notes.md": b"mine"}
+    repo.push(save(2))
+    assert files.keys() - hub.at("main").files.keys() == {"adapter_config.json"}
+
+
+def test_only_the_newest_checkpoints_keep_their_room_and_those_that_were_not_this_runs_to_delete(hub, save):
+    HubRepo(REPO).push(save(1))
+    repo = HubRepo(REPO, keep=2)
+    for step, commit_hash in [(2, ""), (3, ""), (4, ""), (5, "aa"), (5, "bb"), (6, "")]:
+        repo.push(save(step, commit_hash=commit_hash))
+        hub.tags.setdefault("paper", hub.history[-1].sha)
+    assert hub.tags.keys() == {"step-1", "paper", "step-5", "step-6"}
+    kept = {each for tag in hub.tags for name, each in hub.at(tag).files.items() if name.endswith(".safetensors")}
+    assert set(hub.lfs_objects.values()) == kept and len(kept) == 8
+
+
+def test_a_429_on_the_xet_path_asks_for_a_pause_and_the_next_try_reaches_the_hub(hub, save, monkeypatch, tmp_path):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_XET", False)
+    for name, value in {"CACHE": tmp_path, "CLIENT_RETRY_MAX_ATTEMPTS": 1, "CLIENT_RETRY_BASE_DELAY": "1ms"}.items():
+        monkeypatch.setenv(f"HF_XET_{name}", str(value))
+    repo, checkpoint = HubRepo(REPO), save(1)
+    for _ in range(2):
+        hub.requests.clear()
+        with pytest.raises(HubError) as failure:
+            repo.push(checkpoint)
+        assert (failure.value.status, failure.value.retry_after) == (429, 30)
+        assert "cas" in [route for route, *_ in hub.requests]
+
+
+@pytest.mark.parametrize("public", [False, True])
+def test_the_organiser_is_warned_of_a_base_that_volunteers_cannot_read(hub, caplog, public):
+    hub.exists, hub.public = True, public
+    warn_if_volunteers_need_a_login(Pretrained(name=REPO, revision="0" * 40, is_folder=False))
+    assert ("gated or private" in caplog.text) != public
+
+
+def test_a_full_quota_is_reported_in_the_hubs_words(hub, save):
+    hub.faults["lfs_batch"].append(Reply(403, {"error": "Private repository storage limit reached"}))
+    with pytest.raises(HubError, match="storage limit reached; make room"):
+        HubRepo(REPO).push(save(1))
+
+
+def test_the_command_that_is_printed_after_a_failure_pushes(hub, save):
+    assert main(shlex.split(HubRepo(REPO).way_to_push(save(1)).partition("hivetrain ")[2])) == 0
+    assert hub.titles == ["Step 1"] and not hub.public
 
 
 def test_a_bad_name_is_refused(hub):
@@ -179,7 +254,7 @@ def test_the_final_checkpoint_does_not_wait_for_the_interval(hub, save):
     assert hub.titles == ["Step 1", "Step 2"]
 
 
-def test_a_stalled_upload_cannot_hold_up_the_exit(hub, save, caplog):
+def test_a_stalled_upload_cannot_hold_up_the_exit(hub, save):
     checkpoint, stall = save(1), hub.stall("lfs_put")
     threads_before = set(threading.enumerate())
     uploader = start_uploader()
@@ -187,7 +262,9 @@ def test_a_stalled_upload_cannot_hold_up_the_exit(hub, save, caplog):
     assert stall.reached.wait(30)
 
     assert not uploader.close(timeout=0.1)
-    assert "step-1 is not on the Hub" in caplog.text
+    assert f"step-1 is not on the Hub; push it later with: hivetrain push {checkpoint.folder}" in str(
+        uploader.failure()
+    )
     # Python joins a pool's threads at exit, daemons or not.
     started = set(threading.enumerate()) - threads_before
     assert all(thread.daemon and "ThreadPool" not in thread.name for thread in started)
@@ -195,12 +272,12 @@ def test_a_stalled_upload_cannot_hold_up_the_exit(hub, save, caplog):
     assert uploader.close()
 
 
-def test_a_lasting_failure_is_given_up_at_the_exit_and_logs_no_token(hub, save, caplog):
+def test_the_exit_keeps_trying_for_the_stated_time_and_logs_no_token(hub, save, caplog):
     caplog.set_level(logging.DEBUG)
-    hub.faults["commit"].extend([Reply(500, {"error": f"cannot parse\nBearer {TOKEN}"})] * 1000)
+    hub.faults["commit"].extend([Reply(500, {"error": f"cannot parse\nBearer {TOKEN}"})] * 6)
     uploader = start_uploader()
     uploader.submit(save(1))
-    assert not uploader.close(timeout=3600)
+    assert uploader.close(timeout=3600)
     assert "cannot parse Bearer [token]" in caplog.text
     assert TOKEN not in caplog.text
 

@@ -15,7 +15,7 @@ def test_it_prints_its_public_address_and_a_volunteer_behind_nat_needs_only_that
     server = internet.public_host()
     server.add_private_interface()
     coordinator = organiser.coordinator(EVERYWHERE, "--max_steps=5", host=server)
-    assert f"Volunteers join with: python trainer.py --initial_peers /ip4/{server.ip}/tcp/31337/" in coordinator.output
+    assert f"Volunteers join with: hivetrain trainer --initial_peers /ip4/{server.ip}/tcp/31337/" in coordinator.output
     trainer = organiser.command("trainer", f"--initial_peers={organiser.address}", host=internet.host_behind_nat())
     assert (coordinator.wait(), trainer.wait()) == (0, 0)
     assert "is in client mode" in trainer.output

@@ -17,4 +17,4 @@ from hivetrain.coordinator.join_line import join_line
 def test_says_who_can_use_the_address(host, words):
     line = join_line(f"{host}/tcp/4001/p2p/QmPeer")
     assert words in line
-    assert line.endswith(f": python trainer.py --initial_peers {host}/tcp/4001/p2p/QmPeer")
+    assert line.endswith(f": hivetrain trainer --initial_peers {host}/tcp/4001/p2p/QmPeer")

@@ -42,7 +42,7 @@ def test_a_run_is_recorded_saved_and_published(organiser, tmp_path, monkeypatch)
         ]
         # Started cold, since the Hub's and W&B's clients read their variables on import.
         coordinator = organiser.enter_context(Command(*run, *flags))
-        organiser.address = coordinator.expect(r"python trainer\.py --initial_peers (\S+)\n")[1]
+        organiser.address = coordinator.expect(r"trainer(?:\.py)? --initial_peers (\S+)\n")[1]
         trainer, rival = organiser.trainer("trainer"), organiser.command(*run)
         assert (rival.wait(), rival.output.count("\n")) == (2, 1)
         assert "another coordinator" in rival.output

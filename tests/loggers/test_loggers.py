@@ -47,6 +47,29 @@ def test_wandb_gets_each_step_and_resumes_under_the_same_id(tmp_path, private_wa
     ]
 
 
+def test_wandb_learns_nothing_of_the_machine_and_the_users_own_run_goes_on(tmp_path, private_wandb):
+    import wandb
+
+    (tmp_path / "own").mkdir()
+    own = wandb.init(project="own", dir=tmp_path / "own")
+    log(tmp_path / "ours", {"step": 1, "loss": 2.5}, wandb_project="project")
+    assert wandb.run is own
+    own.log({"mine": 1})
+    own.finish()
+    (ours,), (theirs,) = offline_runs(tmp_path / "ours"), offline_runs(tmp_path / "own")
+    assert (ours.host, ours.rows, theirs.rows) == ("hivetrain", [{"step": 1, "loss": 2.5}], [{"mine": 1}])
+    assert not list((tmp_path / "ours").rglob("requirements.txt"))
+
+
+def test_the_csv_gets_back_the_rows_that_a_kill_lost(tmp_path):
+    log(tmp_path, *steps([1], 5.0), csv=True)
+    (tmp_path / "metrics.jsonl").write_text(
+        '{"step": 1, "loss": 5.0, "eval_loss": 4.0}\n{"step": 2, "loss": 3.0}\n{"st'
+    )
+    log(tmp_path, 2, *steps([3], 1.0), csv=True)
+    assert read_csv(tmp_path)[1:] == [["1", "5.0", "4.0"], ["2", "3.0", ""], ["3", "1.0", ""]]
+
+
 def test_one_loggers_failure_is_one_warning_and_spares_the_others(tmp_path, caplog, private_wandb):
     (tmp_path / "tensorboard").write_text("a file where its folder belongs")
     log(tmp_path, *steps([1, 2], 3.0), wandb_project="a/name/that/wandb/refuses", tensorboard=True, csv=True)

@@ -1,9 +1,12 @@
+import errno
+from contextlib import closing
+
 import pytest
 
 from hivetrain.config.peer import PeerSettings
 from hivetrain.errors import ConfigError, NetworkError
 from hivetrain.network import daemon
-from hivetrain.network.identity import KeyFile
+from hivetrain.network.identity import KeyFile, read_identity
 from hivetrain.swarm.peer import Peer
 from tests.support.swarm import LOOPBACK
 
@@ -54,3 +57,12 @@ def test_a_daemon_that_cannot_run_is_one_line(monkeypatch, tmp_path):
     monkeypatch.setattr(daemon, "files", lambda package: tmp_path)
     with pytest.raises(NetworkError, match=r"did not start \(.*p2pd"):
         peer()
+
+
+def test_a_key_is_made_on_a_file_system_without_links(tmp_path, monkeypatch):
+    def no_links(*_):
+        raise OSError(errno.ENOSYS, "Function not implemented")
+
+    monkeypatch.setattr("os.link", no_links)
+    with closing(KeyFile(tmp_path / "key")) as key:
+        assert read_identity(tmp_path / "key").peer_id == key.identity.peer_id

@@ -10,7 +10,18 @@ from hivetrain.protocol.commit import Commit, Entry, Head, PartRecord, Share, St
 from hivetrain.protocol.deposits import find_slow
 from hivetrain.protocol.leader import Leader
 from hivetrain.protocol.member import Fetch, Member, Seal, ToReducer
-from hivetrain.protocol.messages import Abandoned, Contact, Contribution, Enough, Hello, Plan, Reduced, Status, Window
+from hivetrain.protocol.messages import (
+    Abandoned,
+    Contact,
+    Contribution,
+    Enough,
+    Hello,
+    Notice,
+    Plan,
+    Reduced,
+    Status,
+    Window,
+)
 from hivetrain.protocol.partition import Partition
 from hivetrain.protocol.reducer import Reducer
 from hivetrain.protocol.signing import Signed
@@ -392,3 +403,31 @@ def test_a_peer_that_sends_parts_and_then_abstains_is_benched():
     for part in range(PARTS):
         leader.part_held(plan.reducer_of(part), ROUND, part, WHOLE, 1)
     assert leader.roster.benched(2) == ["c"]
+
+
+def warned(actions):
+    return [each.peer for each in actions if isinstance(each, Tell) and isinstance(each.message, Notice)]
+
+
+def next_round(leader):
+    """The round is given up, and the trainers fill another."""
+    leader._abandon(leader._round, 1)
+    reports = (leader.reported(peer, status(10, sealed_round=ROUND), 1) for peer in "abc")
+    return [action.message for actions in reports for action in actions if isinstance(action.message, Plan)][-1]
+
+
+def test_a_member_that_reaches_no_reducer_benches_none_and_is_warned():
+    leader, _ = leader_in_a_round()
+    assert warned([action for reducer in "bc" for action in leader.cannot_reach("a", reducer, ROUND, 1)]) == []
+    plan = next_round(leader)
+    assert reducers_of(plan) == "abc"
+    actions = [action for reducer in "bc" for action in leader.cannot_reach("a", reducer, plan.round, 2)]
+    assert warned(actions) == ["a"]
+    assert (reducers_of(actions[-1].message), actions[-1].message.dropped) == ("abc", ("a",))
+
+
+def test_a_reducer_that_most_cannot_reach_is_benched_and_warned():
+    leader, _ = leader_in_a_round()
+    leader.cannot_reach("a", "c", ROUND, 1)
+    assert warned(leader.cannot_reach("b", "c", ROUND, 1)) == ["c"]
+    assert "c" not in reducers_of(next_round(leader))

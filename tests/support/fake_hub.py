@@ -158,7 +158,7 @@ class FakeHub:
         return None if isinstance(fault, LostReply) else reply
 
     def _needs_token(self, route):
-        return route != "lfs_put" and not (self.public and route in _READS)
+        return route not in ("lfs_put", "cas") and not (self.public and route in _READS)
 
     def _resolve(self, body, revision, name):
         self.downloads.append((revision, name))
@@ -184,11 +184,25 @@ class FakeHub:
         return Reply(206, content[first:], {"Content-Range": f"bytes {first}-{len(content) - 1}/{len(content)}"})
 
     def _create(self, body):
+        if not self.exists:
+            asked = json.loads(body)
+            self.public = not (asked.get("private") or asked.get("visibility") == "private")
         status, self.exists = 409 if self.exists else 200, True
         return Reply(status, {"url": f"{self.url}/{REPO}"})
 
     def _auth_check(self, body):
         return Reply()
+
+    _may_read = _auth_check
+
+    def _xet_token(self, body):
+        url, expiry = f"{self.url}/cas", int(time.time()) + 900
+        headers = {"X-Xet-Cas-Url": url, "X-Xet-Access-Token": "x", "X-Xet-Token-Expiration": expiry}
+        return Reply(body={"casUrl": url, "accessToken": "x", "exp": expiry}, headers=headers)
+
+    def _cas(self, body):
+        """Xet's storage is not imitated, and is always busy."""
+        return Reply(429)
 
     def _validate_yaml(self, body):
         _card_data(json.loads(body)["content"])
@@ -199,7 +213,33 @@ class FakeHub:
         if commit is None:
             return Reply(404, headers={"X-Error-Code": "RevisionNotFound"})
         card = commit.files.get("README.md")
-        return Reply(body={"id": REPO, "sha": commit.sha, "cardData": card and _card_data(card.decode())})
+        about = {"id": REPO, "sha": commit.sha, "private": not self.public}
+        siblings = [{"rfilename": name} for name in commit.files]
+        return Reply(body=about | {"siblings": siblings, "cardData": card and _card_data(card.decode())})
+
+    def _refs(self, body):
+        def listed(kind, refs):
+            return [{"name": name, "ref": f"refs/{kind}/{name}", "targetCommit": sha} for name, sha in refs.items()]
+
+        branches = listed("heads", {"main": self.history[-1].sha})
+        return Reply(body={"branches": branches, "tags": listed("tags", self.tags), "converts": []})
+
+    def _tree(self, body, revision):
+        entries = []
+        for name, content in self.at(revision).files.items():
+            lfs = {"oid": hashlib.sha256(content).hexdigest(), "size": len(content), "pointerSize": 130}
+            entry = {"type": "file", "path": name, "size": len(content), "oid": "0" * 40}
+            entries.append(entry | ({"lfs": lfs} if name.endswith(".safetensors") else {}))
+        return Reply(body=entries)
+
+    def _lfs_files(self, body):
+        about = {"filename": "", "oid": "0" * 40, "pushedAt": "2026-01-01T00:00:00.000Z"}
+        return Reply(body=[about | {"fileOid": oid, "size": len(each)} for oid, each in self.lfs_objects.items()])
+
+    def _lfs_delete(self, body):
+        for oid in json.loads(body)["deletions"]["sha"]:
+            del self.lfs_objects[oid]
+        return Reply()
 
     def _preupload(self, body):
         modes = {file["path"]: file["path"].endswith(".safetensors") for file in json.loads(body)["files"]}
@@ -230,6 +270,9 @@ class FakeHub:
         files = dict(head.files)
         for entry in entries:
             value = entry["value"]
+            if entry["key"] == "deletedFile":
+                del files[value["path"]]
+                continue
             large = entry["key"] == "lfsFile"
             files[value["path"]] = self.lfs_objects[value["oid"]] if large else base64.b64decode(value["content"])
         sha = hashlib.sha1(head.sha.encode() + body).hexdigest()
@@ -252,6 +295,8 @@ _ROUTES = {
     "create": "POST /api/repos/create",
     "validate_yaml": "POST /api/validate-yaml",
     "auth_check": f"GET /api/models/{REPO}/auth-check/write",
+    "may_read": f"GET /api/models/{REPO}/auth-check",
+    "cas": "[A-Z]+ /cas/.*",
     "info": f"GET /api/models/{REPO}(?:/revision/(.+))?",
     "preupload": f"POST /api/models/{REPO}/preupload/main",
     "lfs_batch": f"POST /{REPO}.git/info/lfs/objects/batch",
@@ -259,10 +304,15 @@ _ROUTES = {
     "commit": f"POST /api/models/{REPO}/commit/main",
     "tag": f"POST /api/models/{REPO}/tag/(.+)",
     "delete_tag": f"DELETE /api/models/{REPO}/tag/(.+)",
+    "refs": f"GET /api/models/{REPO}/refs",
+    "tree": f"GET /api/models/{REPO}/tree/([^/]+)",
+    "lfs_files": f"GET /api/models/{REPO}/lfs-files",
+    "lfs_delete": f"POST /api/models/{REPO}/lfs-files/batch",
+    "xet_token": f"GET /api/models/{REPO}/xet-write-token/main",
     "resolve": f"GET /{REPO}/resolve/([^/]+)/(.+)",
     "lfs_get": "GET /lfs/(.+)",
 }
-_READS = ("info", "resolve")
+_READS = ("info", "resolve", "may_read")
 
 
 def _first_byte(headers):

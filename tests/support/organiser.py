@@ -25,7 +25,7 @@ class Organiser(ExitStack):
         run = [flag for flag in SMALL_RUN if flag != LOOPBACK or "host" not in options]
         coordinator = self.command("coordinator", *run, *own, *flags, **options)
         if wait:
-            self.address = coordinator.expect(r"python trainer\.py --initial_peers (\S+)\s")[1]
+            self.address = coordinator.expect(r"trainer(?:\.py)? --initial_peers (\S+)\s")[1]
         return coordinator
 
     def name_the_standby(self):

@@ -18,7 +18,7 @@ def _read_run(path):
     records = [Record.FromString(payload) for payload in _payloads(path.read_bytes())]
     run = next(record.run for record in records if record.HasField("run"))
     rows = [_row(record.history) for record in records if record.HasField("history")]
-    return SimpleNamespace(project=run.project, name=run.display_name, id=run.run_id, rows=rows)
+    return SimpleNamespace(project=run.project, name=run.display_name, id=run.run_id, host=run.host, rows=rows)
 
 
 def _row(history):

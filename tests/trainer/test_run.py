@@ -17,7 +17,7 @@ def test_volunteers_need_only_the_address(tmp_path):
             return stack.enter_context(Command(*words, cwd=tmp_path))
 
         coordinator = start("coordinator", *SMALL_RUN, "--max_steps=30", "--min_peers=2", "--data=text.txt")
-        address = coordinator.expect(r"python trainer\.py --initial_peers (\S+)")[1]
+        address = coordinator.expect(r"trainer(?:\.py)? --initial_peers (\S+)")[1]
         (tmp_path / "text.txt").unlink()
         trainer = ["trainer", "--initial_peers", address, LOOPBACK, "--device=cpu"]
 

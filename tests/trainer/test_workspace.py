@@ -1,3 +1,5 @@
+import os
+
 import pytest
 
 from hivetrain.config.arguments import TrainerArguments
@@ -39,3 +41,15 @@ def test_a_folder_that_cannot_be_made_is_named(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(ConfigError, match="choose another --output_dir"):
         workspace(output_dir=tmp_path / "file" / "folder").__enter__()
+
+
+def test_only_the_last_few_other_runs_keep_their_downloads(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
+    for age in range(4):
+        (old := tmp_path / "hivetrain" / f"run{age}-1" / "downloads").mkdir(parents=True)
+        for name in ("trainer.lock", "trainer.key"):
+            old.with_name(name).touch()
+            os.utime(old.with_name(name), (100 - age, 100 - age))
+    with workspace():
+        assert sorted(path.parent.name for path in tmp_path.glob("*/run*/downloads")) == ["run0-1", "run1-1"]
+    assert len(list(tmp_path.glob("*/run*/trainer.key"))) == 4

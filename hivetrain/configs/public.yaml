@@ -3,7 +3,8 @@
 version: 1
 run_id: public
 
-# It is open unless you add `admission: invite`, with which nobody can come back from a ban under a new identity.
+# Under `admission: invite`, nobody can come back from a ban under a new identity.
+admission: open
 standbys: none
 validators: coordinator
 reducers: trusted

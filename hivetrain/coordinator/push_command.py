@@ -1,0 +1,20 @@
+"""`hivetrain push`."""
+
+from hivetrain.checkpoints.hub import HubRepo
+from hivetrain.checkpoints.source import fetch_checkpoint
+from hivetrain.checkpoints.uploader import Uploader
+from hivetrain.config.organiser import PushArguments
+from hivetrain.errors import ConfigError
+
+
+def run_push(arguments: PushArguments) -> None:
+    if not (folder := arguments.checkpoint).is_dir():
+        raise ConfigError(f"{folder} is not a folder; name a run's folder, or one of its checkpoints")
+    checkpoint = fetch_checkpoint(str(folder), folder)
+    # It does not know how many checkpoints the organiser keeps there, so it deletes none.
+    repo = HubRepo(arguments.hub_repo, public=arguments.hub_public)
+    repo.check_access()
+    repo.require_own({checkpoint.progress.lineage, *filter(None, [arguments.continues])})
+    (uploader := Uploader(repo)).submit(checkpoint)
+    if not uploader.close():
+        raise uploader.failure()

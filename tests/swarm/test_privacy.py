@@ -1,0 +1,83 @@
+"""What a stranger who reaches a default run's port can get, and what a long run keeps."""
+
+import asyncio
+
+import pytest
+import torch
+from hivemind.dht.routing import DHTID
+from hivemind.utils import get_dht_time
+
+import hivetrain
+from hivetrain.config.addresses import without_secret
+from hivetrain.config.peer import PeerSettings
+from hivetrain.errors import AdmissionError, ConfigError, NetworkError
+from hivetrain.network.node import contacts_of
+from hivetrain.swarm import commit_log
+from hivetrain.swarm.peer import Peer
+from tests.support.swarm import LOOPBACK
+
+RUN = {"run_id": "r", "host_maddrs": LOOPBACK, "batch_size_per_step": 1}
+
+
+def optimizer(**settings):
+    weight = torch.nn.Parameter(torch.ones(4))
+    return hivetrain.CollaborativeOptimizer(torch.optim.SGD([weight], lr=0.1), **RUN, **settings), weight
+
+
+@pytest.fixture
+def founder():
+    with optimizer(target_batch_size=1)[0] as opt:
+        opt._participant.context.peer.open_metrics("r")
+        yield opt
+
+
+def visitor(address):
+    return Peer(PeerSettings(initial_peers=[address], client_mode=True))
+
+
+def test_without_the_secret_there_is_no_manifest_and_no_dht(founder):
+    with visitor(without_secret(founder.addresses[0])) as stranger:
+        with pytest.raises(AdmissionError, match="private"):
+            stranger.find_run(enters=False)
+        records = stranger.runtime.run(stranger.open_records("r"))
+        with pytest.raises(NetworkError, match="not in a DHT"):
+            stranger.runtime.run(records.meet(contacts_of(founder.addresses)[0]))
+
+
+def test_a_member_stores_in_the_dht_only_so_much_and_for_so_long(founder):
+    async def stored(size, lifetime):
+        records = await member.open_records("r")
+        await records.meet(contact := contacts_of(founder.addresses)[0])
+        record = [DHTID.generate()], [bytes(size)], get_dht_time() + lifetime
+        return await records._dht.protocol.call_store(type(member.node.p2p.peer_id).from_base58(contact.peer), *record)
+
+    async def flood():
+        return await asyncio.gather(*(stored(500_000, 30) for _ in range(20)))
+
+    with visitor(founder.addresses[0]) as member:
+        assert member.runtime.run(stored(10, 30)) == [True]
+        assert member.runtime.run(stored(10, 86400)) is None
+        assert None in member.runtime.run(flood())
+
+
+def test_no_stranger_may_lead_an_open_run():
+    with optimizer(target_batch_size=1, admission="open")[0] as opt:
+        assert not opt._participant.context.manifest.may_lead("QmStranger")
+    with pytest.raises(ConfigError, match="any stranger lead"):
+        optimizer(target_batch_size=1, admission="open", standbys="all")
+
+
+def test_a_temporary_commit_log_is_bounded_and_keeps_the_accounts(monkeypatch):
+    monkeypatch.setattr(commit_log, "TEMPORARY_BYTES_KEPT", 10_000)
+    opt, weight = optimizer(target_batch_size=1)
+    with opt:
+        while opt.global_step < 100:
+            weight.square().sum().backward()
+            opt.step()
+            opt.zero_grad()
+        log = opt._participant.context.log
+        assert commit_log.size_of(log._file) < 25_000 and opt.committed_samples == 100
+        assert [entry.commit.step for entry in log.entries_after(log.base.step)] == [*range(log.base.step + 1, 101)]
+        assert log.accounts_at(log.base.step)[opt.peer_id].samples == log.base.step > 0
+        with optimizer(initial_peers=opt.addresses)[0] as joiner:
+            assert joiner.global_step == 100
