@@ -6,6 +6,7 @@ import json
 import os
 import re
 import reprlib
+import unicodedata
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -20,6 +21,16 @@ from hivetrain.errors import ConfigError
 TOKEN_PREFIX = "hivetrain1_"
 MAX_PEER_NAME = 64
 _MOST_LEVELS, _MOST_VALUES = 32, 1_000_000
+
+# `str.isprintable` refuses these, although people's names need them.
+_ALSO_PLAIN = re.compile(
+    "["
+    "\u00ad\u180e\u200b-\u200d\u2060"  # These say where letters or emoji join and where words break.
+    "\u061c\u200e\u200f"  # A direction mark acts as one letter of its script would, unlike an override.
+    "\U000e0020-\U000e007f"  # Tags spell out flags such as Scotland's.
+    "\U0001f000-\U0001fffd\U00020000-\U0003fffd"  # Emoji and ideographs may be newer than Python's tables.
+    "]"
+)
 
 _QUOTER = reprlib.Repr()
 _QUOTER.maxstring = _QUOTER.maxother = 200
@@ -36,8 +47,13 @@ def quote(value: object) -> str:
     return without_tokens(_QUOTER.repr(without_tokens(value) if isinstance(value, str) else value))
 
 
+def is_plain(character: str) -> bool:
+    """Whether it is text in some script, and cannot break a line, steer a terminal or reverse the text after it."""
+    return character.isprintable() or unicodedata.category(character) == "Zs" or bool(_ALSO_PLAIN.match(character))
+
+
 def check_line(text: str) -> str:
-    if not text.isprintable():
+    if not all(map(is_plain, text)):
         raise ValueError(f"{quote(text)} has a line break or a control character; use plain text")
     if TOKEN_PREFIX in text:
         raise ValueError("it holds an invitation's token, which must stay secret; use other words")

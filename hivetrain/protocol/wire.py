@@ -8,7 +8,7 @@ from blake3 import blake3
 from pydantic import BaseModel, ConfigDict, Field, GetCoreSchemaHandler
 from pydantic_core import CoreSchema
 
-from hivetrain.config.base import MAX_PEER_NAME
+from hivetrain.config.base import MAX_PEER_NAME, is_plain
 from hivetrain.errors import ProtocolError
 
 PROTOCOL_VERSION = 3
@@ -36,7 +36,7 @@ def digest(data: bytes | memoryview) -> bytes:
 
 def printable(text: str) -> str:
     """Make a peer's text safe to put in one line of a terminal."""
-    return "".join(character if character.isprintable() else "?" for character in text)
+    return "".join(character if is_plain(character) else "?" for character in text)
 
 
 def _stop_at_first_error(schema: Any) -> None:
