@@ -11,6 +11,8 @@ from typing import Any, Self
 from tqdm import tqdm
 from tqdm.contrib.logging import logging_redirect_tqdm
 
+from hivetrain.config.base import is_plain
+
 logger = logging.getLogger(__name__)
 
 _SECONDS_BETWEEN_LINES = 5.0
@@ -104,7 +106,7 @@ def duration(seconds: float) -> str:
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     """Numbers are set to the right. A cell stays on its line, whoever wrote it."""
-    lines = [list(headings), *(["".join(c if c.isprintable() else "?" for c in cell) for cell in row] for row in rows)]
+    lines = [list(headings), *(["".join(c if is_plain(c) else "?" for c in cell) for cell in row] for row in rows)]
     for column in range(len(headings)):
         width = max(len(line[column]) for line in lines)
         is_numeric = all(re.fullmatch(r"[0-9.,%]*", line[column]) for line in lines[1:])
@@ -117,5 +119,5 @@ def as_cell(value: object) -> object:
     """For a CSV file, so that no spreadsheet takes somebody's text for a formula."""
     if not isinstance(value, str):
         return value
-    text = "".join(character if character.isprintable() else " " for character in value)
+    text = "".join(character if is_plain(character) else " " for character in value)
     return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text

@@ -6,6 +6,7 @@ from collections.abc import Collection
 import yaml
 
 from hivetrain.checkpoints.header import Progress
+from hivetrain.config.base import is_plain
 
 METADATA_KEY = "hivetrain"
 # Only a checkpoint that was pushed with this mark is ever deleted.
@@ -61,5 +62,5 @@ def model_card(progress: Progress, file_names: Collection[str], is_prunable: boo
 
 def _as_text(text: str) -> str:
     """Keep `text` on one line and out of reach of Markdown and HTML."""
-    printable = "".join(character if character.isprintable() else " " for character in text)
+    printable = "".join(character if is_plain(character) else " " for character in text)
     return re.sub(r"[^\w ,-]|_", lambda match: f"&#{ord(match[0])};", printable)

@@ -7,14 +7,14 @@ import os
 import sys
 
 from hivetrain.config.addresses import hiding_secrets
-from hivetrain.config.base import quote, without_tokens
+from hivetrain.config.base import is_plain, quote, without_tokens
 from hivetrain.config.loggers import LogFileSettings
 from hivetrain.errors import ConfigError
 
 
 def printable(text: str) -> str:
     """`text` with every control character but the line break written as an escape."""
-    return "".join(char if char.isprintable() or char == "\n" else ascii(char)[1:-1] for char in text)
+    return "".join(char if is_plain(char) or char == "\n" else ascii(char)[1:-1] for char in text)
 
 
 class _Formatter(logging.Formatter):
