@@ -3,7 +3,7 @@
 from typing import Any
 
 from hivetrain.display import duration, table
-from hivetrain.protocol.overview import Overview, PeerView
+from hivetrain.protocol.overview import TRAINING_PHASES, Overview, PeerView
 from hivetrain.protocol.wire import printable
 
 _LISTED_PEERS = 50
@@ -16,8 +16,7 @@ def describe_run(run: Overview) -> str:
         "State": _state(run),
         "Step": _progress(run),
         "Loss": None if run.loss is None else f"{run.loss:.4f}, at a learning rate of {run.learning_rate or 0:.3g}",
-        "Speed": run.seconds_per_step
-        and f"{run.samples_per_second:,.1f} samples/s, {run.seconds_per_step:.3g} s a step",
+        "Speed": _speed(run),
         "Samples": f"{run.total_samples:,}" + (f" ({run.total_tokens:,} tokens)" if run.total_tokens else ""),
         "Data": run.data,
         "Epoch": run.epoch is not None and f"{run.epoch:.2f}",
@@ -25,7 +24,7 @@ def describe_run(run: Overview) -> str:
         "Leader": run.leader,
     }
     lines = [printable(f"{name + ':':<9}{fact}") for name, fact in facts.items() if fact]
-    rows = [_row(peer, run.total_samples) for peer in run.peers[:_LISTED_PEERS]]
+    rows = [_row(peer, run) for peer in run.peers[:_LISTED_PEERS]]
     more = [f"and {len(run.peers) - len(rows):,} more, which --json lists"] * (len(run.peers) > len(rows))
     return "\n".join([*lines, "", table(_HEADINGS, rows), *more])
 
@@ -41,23 +40,31 @@ def _state(run: Overview) -> str:
     return f"computing, with {trainers}: {run.round_samples:,}{target} samples{window}"
 
 
+def _speed(run: Overview) -> str | None:
+    if not run.seconds_per_step:
+        return None
+    if run.phase not in TRAINING_PHASES:
+        return "0.0 samples/s"
+    return f"{run.samples_per_second:,.1f} samples/s, {run.seconds_per_step:.3g} s a step"
+
+
 def _progress(run: Overview) -> str:
     if run.last_step is None:
         return f"{run.step:,}"
-    is_going = run.phase in ("computing", "exchanging") and run.seconds_left
+    is_going = run.phase in TRAINING_PHASES and run.seconds_left
     left = f", about {duration(run.seconds_left or 0)} to go" if is_going else ""
     return f"{run.step:,} of {run.last_step:,} ({run.step / max(1, run.last_step):.0%}){left}"
 
 
-def _row(peer: PeerView, total_samples: int) -> list[str]:
+def _row(peer: PeerView, run: Overview) -> list[str]:
     is_here = peer.state not in ("left", "banned")
     return [
         peer.name,
         peer.role if peer.state == "serving" else peer.state,
         f"{peer.samples:,}",
-        f"{peer.samples / max(1, total_samples):.1%}",
+        f"{peer.samples / max(1, run.total_samples):.1%}",
         "" if peer.verified is None or not peer.samples else f"{peer.verified / peer.samples:.0%}",
-        f"{peer.samples_per_second:,.1f}",
+        f"{peer.samples_per_second if run.phase in TRAINING_PHASES else 0:,.1f}",
         "now" if is_here else "" if peer.last_seen is None else f"{duration(peer.last_seen)} ago",
         peer.peer,
     ]

@@ -15,6 +15,8 @@ MAX_LISTED_PEERS = 4096
 
 # `waiting` is for trainers, and `computing` for their samples.
 Phase = Literal["waiting", "computing", "exchanging", "paused", "finished"]
+# In any other phase no samples are committed, so every speed is shown as 0.
+TRAINING_PHASES = ("computing", "exchanging")
 # `slow` is benched: no round waits for it. `idle` is in sync, and has reported no work for a while.
 PeerState = Literal["joining", "training", "idle", "slow", "serving", "left", "banned"]
 PeerRole = Literal["trainer", "coordinator", "validator", "auxiliary"]
@@ -32,7 +34,7 @@ class PeerView(Record):
     # These two are None in a run that has never had a validator.
     verified: Count | None = None
     score: float | None = None
-    # Of committed samples, lately.
+    # Its committed samples over the last steps that it was there for.
     samples_per_second: Amount = 0.0
     # Seconds. None for one that left before this leader's term.
     last_seen: Amount | None = None
@@ -77,10 +79,10 @@ class Overview(Message):
     # Of the last step.
     loss: float | None
     learning_rate: float | None
-    # Over the last steps, and None before there are any. Neither counts a pause.
+    # The first is the sum of the peers' speeds. Both are None before the first step, and neither counts a pause.
     samples_per_second: Amount | None
     seconds_per_step: Amount | None
-    # Until the run's end, at that pace.
+    # Until the run's end, at the last minute's pace.
     seconds_left: Amount | None
     # The sum of the organiser's.
     order: Order | None

@@ -13,6 +13,7 @@ from hivetrain.protocol.ledger import Account
 from hivetrain.protocol.overview import MAX_LISTED_PEERS, GetOverview, Overview, PeerRole, PeerState, PeerView, Phase
 from hivetrain.protocol.pace import Pace
 from hivetrain.protocol.roster import Seat
+from hivetrain.protocol.speeds import Speeds
 from hivetrain.protocol.wire import encode_message, printable
 from hivetrain.swarm.context import RunContext
 from hivetrain.swarm.requests import ask
@@ -26,7 +27,8 @@ class Overseeing:
 
     def __init__(self, context: RunContext, leader: Leader) -> None:
         self._context, self._leader = context, leader
-        self._pace = Pace()
+        # The run's end is foreseen from a longer stretch than the speeds are, so that it holds still.
+        self._pace, self._speeds = Pace(), Speeds()
         log = context.log
         self._last = log.entry_at(log.head.step).commit if log.head != log.base else None
         self._answer, self._answer_expires = b"", 0.0
@@ -34,6 +36,7 @@ class Overseeing:
     def committed(self, commit: Commit) -> None:
         self._last = commit
         self._pace.count(commit)
+        self._speeds.count(commit, (seat.contact.peer for seat in self._leader.roster.trainers()))
 
     async def answer(self, stream: Stream, request: GetOverview) -> None:
         context = self._context
@@ -50,6 +53,7 @@ class Overseeing:
         settings, now, samples = context.manifest.settings, context.runtime.now(), context.log.ledger.samples
         progress = last.outcome.progress(settings) if last else context.data_progress()
         steps_left, window, dataset = self._steps_left(progress), leader.windows.rest(now), context.manifest.dataset
+        peers, step_seconds = self._peers(now), self._speeds.seconds_per_step
         return Overview(
             run_id=settings.run_id,
             strategy=settings.strategy,
@@ -71,11 +75,11 @@ class Overseeing:
             min_peers=settings.min_peers,
             loss=last.loss if last else None,
             learning_rate=last.learning_rate if last else None,
-            samples_per_second=pace.samples_per_second,
-            seconds_per_step=pace.seconds_per_step,
+            samples_per_second=step_seconds and sum(view.samples_per_second for view in peers),
+            seconds_per_step=step_seconds,
             seconds_left=None if steps_left is None else pace.seconds_per_step and steps_left * pace.seconds_per_step,
             order=context.order,
-            peers=self._peers(now),
+            peers=peers,
         )
 
     @property
@@ -115,6 +119,9 @@ class Overseeing:
         if seat is not None and peer in roster.seats and why_banned is None:
             state = self._state_of(seat, is_benched, now)
         is_checked = record is not None or self._context.manifest.settings.is_validated
+        is_leader = peer == self._context.peer.peer_id
+        # A pause leaves the speeds as they were, since they tell a newcomer what to expect of the run.
+        has_speed = state in ("training", "slow") or (state == "idle" and self._leader.halted)
         return PeerView(
             peer=peer,
             name=printable((seat.hello.name if seat else account.name) or register.name_of(peer) or ""),
@@ -123,8 +130,8 @@ class Overseeing:
             samples=account.samples,
             verified=(record.verified if record else 0) if is_checked else None,
             score=record.score if record else None,
-            samples_per_second=self._pace.speed_of(peer) if peer in roster.seats else 0.0,
-            last_seen=max(0.0, now - seat.last_heard) if seat else None,
+            samples_per_second=self._speeds.speed_of(peer) if has_speed else 0.0,
+            last_seen=0.0 if is_leader else max(0.0, now - seat.last_heard) if seat else None,
             reachable=seat is not None and seat.contact.is_direct,
             bandwidth=seat.hello.bandwidth if seat else None,
             reason=printable(why_banned or (record.reason if record else "")),

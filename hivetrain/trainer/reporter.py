@@ -2,20 +2,21 @@
 
 import logging
 import math
-import time
 
 from hivetrain.display import StepDisplay
 from hivetrain.loggers import Loggers
 from hivetrain.optimizer import CollaborativeOptimizer
 from hivetrain.protocol.commit import Commit
+from hivetrain.protocol.speeds import SPEED_SECONDS
 from hivetrain.strategies.base import MicroBatch
 from hivetrain.swarm.metrics import MetricsBoard, PeerMetrics
 from hivetrain.trainer.device import Hardware
+from hivetrain.trainer.pause_clock import PauseClock
 
 logger = logging.getLogger(__name__)
 
-# The speed is an average over about this long.
-_SPEED_SECONDS = 10.0
+# A step that was made wholly during a pause, as the open round's is, takes no time by the clock.
+_LEAST_SECONDS = 0.001
 
 
 class Reporter:
@@ -37,6 +38,7 @@ class Reporter:
         self._loggers, self._effort = loggers, optimizer._participant.effort
         loggers.rewind(optimizer.global_step)
         self._hardware = hardware
+        self._clock = PauseClock(optimizer._participant.context)
         self._reports = 0
         self._optimizer, self._board, self._display = optimizer, board, display
         self._recent_samples = self._recent_seconds = 0.0
@@ -54,14 +56,14 @@ class Reporter:
 
     def _start_step(self) -> None:
         self._step = self._optimizer.global_step
-        self._started = time.perf_counter()
+        self._started = self._clock.now()
         self._computed_before = self._effort.computing_seconds
         self._loss_sum = 0.0
         self._samples = self._padding = self._mini_steps = 0
 
     def _report(self) -> None:
-        seconds = time.perf_counter() - self._started
-        fading = math.exp(-seconds / _SPEED_SECONDS)
+        seconds = max(self._clock.now() - self._started, _LEAST_SECONDS)
+        fading = math.exp(-seconds / SPEED_SECONDS)
         self._recent_samples = self._recent_samples * fading + self._samples
         self._recent_seconds = self._recent_seconds * fading + seconds
         speed = self._recent_samples / self._recent_seconds
