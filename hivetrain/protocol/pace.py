@@ -63,6 +63,3 @@ class Pace:
     @property
     def samples_per_second(self) -> float | None:
         return self._samples.total() / self._seconds if self._seconds else None
-
-    def speed_of(self, peer: str) -> float:
-        return self._samples[peer] / self._seconds if self._seconds else 0.0
