@@ -16,6 +16,8 @@ class Effort:
     samples: int = 0
     steps: int = 0
     run_samples: int = 0
+    # The samples that the run credited to this peer before those that are counted here.
+    earlier_samples: int = 0
     # Outside `step()`: in forward and backward passes, and in whatever else the caller does.
     computing_seconds: float = 0.0
     started: float = field(default_factory=time.monotonic)
@@ -27,6 +29,10 @@ class Effort:
         self.tokens += sum(share.tokens(self.settings) for share in commit.shares if share.peer == self.peer)
         self.steps += own > 0
         self.run_samples += commit.samples
+
+    def dropped_samples(self, credited: int) -> int:
+        """How many of this peer's committed samples the run has since undone, if it now credits `credited`."""
+        return max(0, self.earlier_samples + self.samples - credited)
 
     @property
     def seconds(self) -> float:

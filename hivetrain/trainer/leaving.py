@@ -26,6 +26,7 @@ def leaving_in_good_order(participant: Participant, deadline: float | None, save
     `save` is called once the peer has stopped training, also if it has lost the run.
     """
     context, inbox, is_leaving = participant.context, participant.context.inbox, False
+    _note_earlier_samples(participant)
 
     def end_the_block() -> None:
         with inbox.changed:
@@ -58,12 +59,24 @@ def leaving_in_good_order(participant: Participant, deadline: float | None, save
         save()
 
 
+def _note_earlier_samples(participant: Participant) -> None:
+    effort, log = participant.effort, participant.context.log
+    credited = log.samples_at(effort.peer, max(participant.context.replica.step, log.base.step))
+    effort.earlier_samples = credited - effort.samples
+
+
 def contribution(participant: Participant) -> str:
     effort, context = participant.effort, participant.context
     gave = f"{effort.samples:,} samples" + (f" ({effort.tokens:,} tokens)" if effort.tokens else "")
     share = f", {effort.share_of_run:.1%} of the run's work in that time" if effort.samples else ""
-    earlier = participant.committed_samples > effort.samples
-    total = f" With earlier visits, you have given {participant.committed_samples:,} samples." if earlier else ""
+    credited, total = participant.committed_samples, ""
+    if dropped := effort.dropped_samples(credited):
+        total = (
+            f" The run went back to an earlier step, which dropped {dropped:,} of your samples,"
+            f" so it credits you with {credited:,} in all."
+        )
+    elif credited > effort.samples:
+        total = f" With earlier visits, you have given {credited:,} samples."
     traffic = context.node.traffic
     return (
         f"You contributed {gave} to {effort.steps:,} step{'s' * (effort.steps != 1)} in {duration(effort.seconds)}"

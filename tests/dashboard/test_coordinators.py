@@ -57,6 +57,8 @@ def test_a_run_is_shown_through_a_push_a_rollback_a_kill_and_a_ban(organiser):
     wait_until(lambda: "onerror" not in str([page.get("peers"), page.events()]))
     told = [event["kind"] for event in page.events() if event["kind"] not in ("checkpoint", "push")]
     assert told == ["start", "join", "pause", "rollback", "start", "ban"]
+    given = int(trainer.expect(r"You contributed (\d[\d,]*) samples")[1].replace(",", ""))
+    trainer.expect(f"dropped {given - peer['samples']:,} of your samples, so it credits you with {peer['samples']:,} ")
 
 
 def test_a_standby_shows_the_run_and_its_own_takeover_and_a_monitor_charts_an_old_folder(organiser):
