@@ -18,7 +18,7 @@ from hivetrain.dashboard import prometheus
 from hivetrain.dashboard.board import Board
 from hivetrain.dashboard.events import Kind
 from hivetrain.dashboard.guard import Guard
-from hivetrain.dashboard.views import SortKey, Views
+from hivetrain.dashboard.views import MOST_POINTS, SortKey, Views
 from hivetrain.protocol.overview import MAX_LISTED_PEERS
 
 _STATIC = Path(__file__).with_name("static")
@@ -68,6 +68,10 @@ def _version_1(board: Board, views: Views) -> APIRouter:
     def series(revision: int, first: int, last: int | None, points: int) -> str:
         return json.dumps(board.history.series(first, last, points), separators=(",", ":"))
 
+    @functools.lru_cache(1)
+    def final_figures(revision: int) -> str:
+        return json.dumps(views.final(), separators=(",", ":"))
+
     @api.get("/run")
     async def run() -> Response:
         board.polled_at = time.monotonic()
@@ -75,7 +79,7 @@ def _version_1(board: Board, views: Views) -> APIRouter:
 
     @api.get("/history")
     async def history(
-        first: Count = 0, last: MaybeCount = None, points: Annotated[int, Query(ge=2, le=5000)] = 500
+        first: Count = 0, last: MaybeCount = None, points: Annotated[int, Query(ge=2, le=MOST_POINTS)] = 500
     ) -> Response:
         return Response(series(board.history.revision, first, last, points), media_type="application/json")
 
@@ -103,5 +107,11 @@ def _version_1(board: Board, views: Views) -> APIRouter:
         limit: Annotated[int, Query(ge=1, le=1000)] = 100,
     ) -> Response:
         return JSONResponse(views.events(limit, kind or (), peer, before))
+
+    @api.get("/final")
+    async def final() -> Response:
+        if (revision := board.final_revision) is None:
+            raise HTTPException(404, "the run has not finished; ask again once its phase is finished")
+        return Response(final_figures(revision), media_type="application/json")
 
     return api

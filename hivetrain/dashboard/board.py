@@ -42,6 +42,8 @@ class Board:
     sighting: Sighting | None = None
     # When the history last grew, by this machine's clock, since a commit's time is by the leader's.
     stepped_at: float | None = None
+    # When the run was last seen not to be training, so that a pause is not taken for a slow step.
+    idle_at: float | None = None
     # When a page last asked, by the monotonic clock.
     polled_at: float | None = None
 
@@ -50,3 +52,10 @@ class Board:
         if self.sighting is not None and (self.stage == "following" or self.sighting.run.phase == "finished"):
             return self.sighting.run.phase
         return "starting" if self.stage == "following" else self.stage
+
+    @property
+    def final_revision(self) -> int | None:
+        """None until the run has finished. It then rises with whatever comes late, such as the last push."""
+        if self.phase != "finished":
+            return None
+        return self.history.revision + self.contributions.revision + self.events.last_id

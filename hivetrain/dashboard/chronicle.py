@@ -5,8 +5,8 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict
 
-from hivetrain.config.base import without_tokens
 from hivetrain.dashboard.events import Event, Kind
+from hivetrain.dashboard.redaction import redact
 from hivetrain.protocol.overview import Overview, PeerView
 from hivetrain.protocol.steering import Order
 
@@ -95,7 +95,7 @@ class Chronicle:
             if run.phase == "finished" and presence != "banned":
                 # Everyone is about to go, which is no news.
                 entry.presence = presence = "left"
-            entry.name = without_tokens(view.name) or entry.name
+            entry.name = redact(view.name) or entry.name
             if view.last_seen is not None:
                 entry.last_seen = round(now - view.last_seen, 1)
             if presence != entry.presence and peer != run.leader:

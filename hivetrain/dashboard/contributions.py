@@ -23,7 +23,7 @@ _SHAPE = (3, SPANS)
 
 
 class Contributions:
-    """One thread follows the log; any may read.
+    """One thread at a time follows the log; any may read.
 
     When the spans are used up, neighbours merge, so the size does not grow with the run. Each span keeps the hash of
     its last commit: after a rollback or a restart, those that the log still has stand, and the rest are summed again.

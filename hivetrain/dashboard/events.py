@@ -10,7 +10,7 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, field_validator
 
-from hivetrain.config.base import without_tokens
+from hivetrain.dashboard.redaction import redact
 from hivetrain.dashboard.storage import Storage
 
 Kind = Literal[
@@ -40,7 +40,7 @@ class Event(BaseModel):
     @field_validator("text", "name")
     @classmethod
     def _hide_tokens(cls, value: str | None) -> str | None:
-        return value and without_tokens(value)
+        return value and redact(value)
 
 
 class EventLog:

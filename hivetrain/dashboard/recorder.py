@@ -14,7 +14,7 @@ from hivetrain.dashboard.chronicle import Chronicle, Memory
 from hivetrain.dashboard.events import Event
 from hivetrain.dashboard.storage import Storage
 from hivetrain.errors import HivetrainError
-from hivetrain.protocol.overview import Overview
+from hivetrain.protocol.overview import TRAINING_PHASES, Overview
 from hivetrain.swarm.commit_log import CommitLog
 
 logger = logging.getLogger(__name__)
@@ -49,7 +49,7 @@ class Recorder:
         self._board, self._storage = board, storage
         self._chronicle = Chronicle(Memory())
         self._source: Source | None = None
-        # Held while the log is read, since its owner closes it after `let_go`.
+        # Held while the log is read or its sums are used, since its owner reads it too in `let_go`, and closes it.
         self._reading = threading.Lock()
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._wake = threading.Event()
@@ -66,6 +66,8 @@ class Recorder:
     def let_go(self, source: Source) -> None:
         with self._reading:
             self._source, self._board.stage = None, "stopping"
+            # The last steps may have come since the last turn, and the log is about to close.
+            self._board.contributions.follow(source.log, _for_a_moment())
         if (last := self._last_overview(source)) is not None:
             self._post(lambda: self._see(last))
 
@@ -124,7 +126,8 @@ class Recorder:
 
     def _load(self) -> None:
         self._board.events.load()
-        self._board.contributions.load(self._storage.read(_CONTRIBUTIONS_FILE))
+        with self._reading:
+            self._board.contributions.load(self._storage.read(_CONTRIBUTIONS_FILE))
         with contextlib.suppress(ValueError):
             self._chronicle = Chronicle(Memory.model_validate_json(self._storage.read(_MEMORY_FILE)))
 
@@ -152,6 +155,8 @@ class Recorder:
     def _see(self, run: Overview) -> None:
         for event in self._chronicle.read(run, time.time()):
             self._board.events.add(event)
+        if run.phase not in TRAINING_PHASES:
+            self._board.idle_at = time.time()
         known = self._chronicle.memory.peers
         self._board.sighting = Sighting(run, {peer: each.last_seen for peer, each in known.items()})
 
@@ -167,6 +172,9 @@ class Recorder:
     def _save_the_rest(self) -> None:
         contributions, self._saved_at = self._board.contributions, time.monotonic()
         self._save_memory()
-        is_changed = contributions.revision != self._saved_revision
-        if is_changed and self._storage.replace(_CONTRIBUTIONS_FILE, contributions.to_bytes()):
-            self._saved_revision = contributions.revision
+        if contributions.revision == self._saved_revision:
+            return
+        with self._reading:
+            revision, content = contributions.revision, contributions.to_bytes()
+        if self._storage.replace(_CONTRIBUTIONS_FILE, content):
+            self._saved_revision = revision

@@ -18,8 +18,8 @@ from hivetrain.dashboard.storage import Storage
 
 logger = logging.getLogger(__name__)
 
-# A page asks every two seconds. One that is open is given the time to learn that the run has finished.
-_LAST_LOOK_SECONDS = 3.0
+# A page asks every two seconds, or every three in a hidden tab. One that is open gets time to fetch the final figures.
+_LAST_LOOK_SECONDS = 5.0
 
 P = ParamSpec("P")
 

@@ -7,11 +7,12 @@ from dataclasses import asdict
 from typing import Any, Literal
 
 from hivetrain import __version__
-from hivetrain.config.base import without_tokens
 from hivetrain.dashboard.board import Board, Sighting
-from hivetrain.dashboard.events import Kind
+from hivetrain.dashboard.events import Event, Kind
 from hivetrain.dashboard.history import PHASES
-from hivetrain.protocol.overview import PeerView
+from hivetrain.dashboard.redaction import redact
+from hivetrain.dashboard.search import matches
+from hivetrain.protocol.overview import TRAINING_PHASES, PeerView
 
 Document = dict[str, Any]
 SortKey = Literal["samples", "name", "verified_share", "samples_per_second", "last_seen", "state"]
@@ -21,6 +22,7 @@ _OF_THE_OVERVIEW = (
     "target_batch_size", "window_seconds", "window_left", "min_peers", "trainers", "total_samples", "total_tokens",
     "loss", "learning_rate", "samples_per_second", "seconds_per_step", "data", "epoch",
 )  # fmt: skip
+MOST_POINTS = 5000
 _STATES_IN_ORDER = ("training", "slow", "idle", "joining", "serving", "left", "banned")
 
 
@@ -41,8 +43,10 @@ class Views:
             facts |= {"run_id": board.run_id, "step": latest["step"] or 0, "trainers": latest["alive_peers"]}
         else:
             facts |= {name: getattr(sighting.run, name) for name in _OF_THE_OVERVIEW}
+        if sighting is not None and board.phase not in TRAINING_PHASES:
+            facts["samples_per_second"] = 0.0
         return facts | {
-            "run_id": without_tokens(facts["run_id"]),
+            "run_id": redact(facts["run_id"]),
             "phase": board.phase,
             "coordinator": board.peer_id,
             "contributors": sighting and sum(view.samples > 0 for view in sighting.run.peers),
@@ -54,42 +58,59 @@ class Views:
             "total_bytes_saved": latest["total_bytes_saved"],
             "last_round": {name: latest[name] for name in PHASES},
             "last_step_time": board.stepped_at or latest["time"],
-            "join": board.join and asdict(board.join),
+            "last_idle_time": board.idle_at,
+            "join": board.join and asdict(board.join) | {"command": redact(board.join.command)},
             "history_revision": revision,
+            "final_revision": board.final_revision,
             "time": time.time(),
             "version": __version__,
         }
 
     def every_peer(self) -> list[Document]:
         """Those with the most samples first."""
-        return self._rows(sighting) if (sighting := self._board.sighting) else []
+        sighting = self._board.sighting
+        return self._rows(sighting, self._board.phase in TRAINING_PHASES) if sighting else []
 
     def peers(self, search: str, sort: SortKey, reverse: bool, offset: int, limit: int) -> Document:
-        rows, wanted = self.every_peer(), search.strip()
-        found = [row for row in rows if wanted.casefold() in row["name"].casefold() or wanted in row["peer"]]
+        rows = self.every_peer()
+        found = [row for row in rows if not search or matches(search, row["name"], row["peer"])]
         found.sort(key=functools.partial(_place, sort), reverse=reverse)
         return {"total": len(rows), "matching": len(found), "peers": found[offset : offset + limit]}
 
     def peer(self, peer: str) -> Document | None:
         row = next((row for row in self.every_peer() if row["peer"] == peer), None)
-        return row and row | {"history": self._board.contributions.series(peer)}
+        return row and self._with_history(row)
+
+    def _with_history(self, row: Document) -> Document:
+        return row | {"history": self._board.contributions.series(row["peer"])}
 
     def events(self, limit: int, kinds: Collection[Kind], peer: str | None, before: int | None) -> Document:
         found = self._board.events.newest(limit + 1, kinds, peer, before)
+        return {"events": self._shown(found[:limit]), "more": len(found) > limit}
+
+    def _shown(self, events: list[Event]) -> list[Document]:
         banned = {row["peer"] for row in self.every_peer() if row["state"] == "banned"}
-        shown = [each.model_dump() | ({"name": ""} if each.peer in banned else {}) for each in found[:limit]]
-        return {"events": shown, "more": len(found) > limit}
+        return [each.model_dump() | ({"name": ""} if each.peer in banned else {}) for each in events]
+
+    def final(self) -> Document:
+        """All that a page needs in order to go on working once the coordinator has exited."""
+        return {
+            "history": self._board.history.series(0, None, MOST_POINTS),
+            "peers": [self._with_history(row) for row in self.every_peer()],
+            "events": self._shown(self._board.events.newest(None)),
+        }
 
 
-def _rows_of(sighting: Sighting) -> list[Document]:
-    return [_row(view, rank, sighting) for rank, view in enumerate(sighting.run.peers, 1)]
+def _rows_of(sighting: Sighting, is_training: bool) -> list[Document]:
+    return [_row(view, rank, sighting, is_training) for rank, view in enumerate(sighting.run.peers, 1)]
 
 
-def _row(view: PeerView, rank: int, sighting: Sighting) -> Document:
+def _row(view: PeerView, rank: int, sighting: Sighting, is_training: bool) -> Document:
+    speed, run_speed = view.samples_per_second if is_training else 0.0, sighting.run.samples_per_second
     return {
         "peer": view.peer,
         # As on the model card, a ban is how an organiser takes a name off the page.
-        "name": "" if view.state == "banned" else without_tokens(view.name),
+        "name": "" if view.state == "banned" else redact(view.name),
         "rank": rank if view.samples else None,
         "role": view.role,
         "state": view.state,
@@ -99,11 +120,12 @@ def _row(view: PeerView, rank: int, sighting: Sighting) -> Document:
         "verified": view.verified,
         "verified_share": None if view.verified is None or not view.samples else view.verified / view.samples,
         "score": view.score,
-        "samples_per_second": view.samples_per_second,
+        "samples_per_second": speed,
+        "speed_share": speed / run_speed if run_speed else 0.0,
         "last_seen": sighting.last_seen.get(view.peer),
         "reachable": view.reachable,
         "bandwidth": view.bandwidth,
-        "reason": without_tokens(view.reason),
+        "reason": redact(view.reason),
     }
 
 

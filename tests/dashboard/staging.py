@@ -49,14 +49,20 @@ class Stage(Client, contextlib.ExitStack):
         self.dashboard.restore([line_of(step, peers) for step in range(1, steps + 1)])
         self.url = self.dashboard.url
 
-    def start(self):
-        source = Source("Leader", self.log, lambda: self.run, lambda: True, lambda: False)
-        self.enter_context(self.dashboard.following(source, JOIN))
+    def start(self, join=JOIN, overview=None):
+        source = Source("Leader", self.log, overview or (lambda: self.run), lambda: True, lambda: False)
+        self.enter_context(self.dashboard.following(source, join))
         wait_until(lambda: self.get("run")["leader"])
         return self
 
     def change(self, **changes):
         self.run = self.run.model_copy(update=changes)
+
+    def publish(self, **changes):
+        """Return once the dashboard has seen the changes, of which the first must be a key of the API."""
+        self.change(**changes)
+        key, value = next(iter(changes.items()))
+        wait_until(lambda: self.get("run")[key] == value)
 
     def change_peer(self, index, **changes):
         peers = list(self.run.peers)

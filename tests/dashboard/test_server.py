@@ -1,14 +1,16 @@
 """The routes, the port and the guards, over real connections."""
 
 import socket
+from dataclasses import replace
 from urllib.parse import urlsplit
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from benchmarks.dashboard import line_of, peer_id
+from benchmarks.dashboard import JOIN, line_of, peer_id
 from hivetrain.config.dashboard import DashboardSettings
 from hivetrain.dashboard import Dashboard
+from hivetrain.dashboard.recorder import Source
 from hivetrain.errors import ConfigError
 from tests.dashboard.staging import NAME
 from tests.support.swarm import wait_until, warnings_in
@@ -35,6 +37,7 @@ def test_bad_requests_get_one_line_and_nothing_can_be_changed(stage):
         ("api/v1/history?points=0", 400, "points: it should be greater than or equal to 2"),
         ("api/v1/events?kind=party", 400, "kind: it should be 'start'"),
         ("api/v1/peers/nobody", 404, "no such peer"),
+        ("api/v1/final", 404, "has not finished"),
         ("static/missing.js", 404, "Not Found"),
     ]:
         response = run.request(path)
@@ -57,6 +60,28 @@ def test_names_stay_text_in_labels_and_tokens_reach_nothing(stage, tmp_path):
     answers = [text, *(str(run.get(route)) for route in ("run", "peers", f"peers/{peer_id(1)}", "events"))]
     run.close()
     assert "secret" not in str(answers + [path.read_bytes() for path in (tmp_path / "dashboard").iterdir()])
+
+
+def test_a_join_secret_reaches_nothing_wherever_it_was_pasted(stage, tmp_path):
+    run, address = stage(peers=2), "/p2p/QmRun/secret/k3y-Z_9"
+    run.change_peer(0, name=address)
+    run.change_peer(1, state="banned", reason=f"shared {address} online")
+    run.start(replace(JOIN, command=f"{address} --invite TOKEN")).wait_for("ban")
+    assert run.get("run")["join"]["command"] == "/p2p/QmRun/secret/SECRET --invite TOKEN"
+    answers = [run.request("metrics").text]
+    run.publish(phase="finished")
+    answers += [run.get(route) for route in ("run", "peers", "events", "final")]
+    run.close()
+    assert "k3y" not in str(answers + [path.read_bytes() for path in (tmp_path / "dashboard").iterdir()])
+
+
+def test_the_last_steps_count_for_their_peers_though_the_coordinator_stops_at_once(stage, monkeypatch):
+    monkeypatch.setattr("hivetrain.dashboard.recorder._LEAST_PAUSE", 60)
+    run = stage(peers=1)
+    with run.dashboard.following(Source("Leader", run.log, lambda: run.run, lambda: True, lambda: True), JOIN):
+        wait_until(lambda: run.get("run")["leader"])
+        run.commit({peer_id(0): 3})
+    assert run.get(f"peers/{peer_id(0)}")["history"]["samples"] == [3]
 
 
 def test_health_follows_the_leader(stage):

@@ -37,12 +37,12 @@ export class Chart {
     matchMedia("(prefers-color-scheme: dark)").addEventListener("change", () => this.#plot?.redraw());
   }
 
-  /** `columns` has the values of each series, at `steps`. */
-  draw(steps, columns) {
+  /** `columns` has the values of each series, at `steps`. `whyNoSteps` is shown if there are none. */
+  draw(steps, columns, whyNoSteps = "This chart starts with the first step.") {
     const isBlank = !columns.some((column) => column.some((value) => value != null));
     this.#area.classList.toggle("blank", isBlank);
     this.#empty.hidden = !isBlank;
-    fill(this.#empty, steps.length ? this.#spec.empty : "This chart starts with the first step.");
+    fill(this.#empty, steps.length ? this.#spec.empty : whyNoSteps);
     this.#columns = isBlank ? [] : columns;
     if (!isBlank) {
       const data = [steps, ...(this.#spec.stacked ? stack(columns).reverse() : columns)];

@@ -42,7 +42,7 @@ export function fillTiles(list, tiles) {
   fill(list, ...tiles.map(tile));
 }
 
-/** Buttons of which one is pressed, at first the first. Returns a function that releases them all. */
+/** Buttons of which one is pressed, at first the first. Returns a function that presses another, or none. */
 export function choices(group, options, onChoice) {
   const press = (chosen) => buttons.forEach((button) => button.setAttribute("aria-pressed", button === chosen));
   const buttons = Object.entries(options).map(([label, value]) => {
@@ -54,10 +54,16 @@ export function choices(group, options, onChoice) {
   });
   group.append(...buttons);
   press(buttons[0]);
-  return () => press(null);
+  return (label) => press(buttons.find((button) => button.textContent === label));
 }
 
+// What stands in for anything that the page lacks and cannot ask for now.
+export const NOT_LOADED = "This page needs the coordinator to show this.";
+
+const BLANK = /^[\s\p{Default_Ignorable_Code_Point}]*$/u;
+
 /** Isolated, so that a right-to-left name does not reorder its neighbours. */
-export const peerName = ({ name, peer, role = "peer" }) => el("bdi", {}, name?.trim() || `${role} …${peer.slice(-6)}`);
+export const peerName = ({ name, peer, role = "peer" }) =>
+  el("bdi", {}, BLANK.test(name ?? "") ? `${role} …${peer.slice(-6)}` : name.trim());
 
 export const peerLink = (peer) => el("a", { href: `#peer/${peer.peer}`, title: peer.peer }, peerName(peer));

@@ -1,7 +1,6 @@
 // A list of events, the newest first.
 
-import { get } from "./api.js";
-import { choices, el, fill, peerLink } from "./dom.js";
+import { choices, el, fill, NOT_LOADED, peerLink } from "./dom.js";
 import * as format from "./format.js";
 
 const FIRST_SHOWN = 8;
@@ -40,7 +39,7 @@ export class Events {
   #kind = [];
   #limit = FIRST_SHOWN;
   #list = el("ol", { class: "feed" });
-  #empty = el("p", { class: "empty" }, "Nothing has happened yet.");
+  #empty = el("p", { class: "empty" });
   #more = el("button", { class: "more", hidden: "" }, "Show earlier");
 
   constructor(card, refresh) {
@@ -58,10 +57,12 @@ export class Events {
   }
 
   /** Fetches, and returns the function that shows what came. */
-  async load(run, peer) {
+  async load(run, get, peer) {
     const { events, more } = await get("events", { kind: this.#kind, limit: this.#limit, peer });
     return () => {
       fill(this.#list, ...events.map((event) => itemOf(event, run)));
+      const nothing = this.#kind.length ? "Nothing of this kind has happened yet." : "Nothing has happened yet.";
+      fill(this.#empty, run.isPartial ? NOT_LOADED : nothing);
       this.#empty.hidden = events.length > 0;
       this.#more.hidden = !more || events.length >= MOST_SHOWN;
     };

@@ -1,8 +1,7 @@
 // The run's charts, and the choice of which steps they show.
 
-import { get } from "./api.js";
 import { Chart } from "./chart.js";
-import { byId, choices, fill } from "./dom.js";
+import { byId, choices, fill, NOT_LOADED } from "./dom.js";
 import * as format from "./format.js";
 
 const PHASES = { computing: "teal", encoding: "violet", exchanging: "amber", idle: "grey" };
@@ -10,6 +9,9 @@ const UNKNOWN = "This run does not report it.";
 
 export class History {
   #range = {};
+  #press;
+  // Which run, after how many rollbacks, the range was chosen in.
+  #branch = null;
   #drawn = null;
   #longRound = 0;
   #charts;
@@ -19,13 +21,13 @@ export class History {
       this.#range = range;
       refresh();
     };
-    const release = choices(
+    this.#press = choices(
       byId("ranges"),
       { All: {}, "Last 1,000": { recent: 1000 }, "Last 100": { recent: 100 } },
       show,
     );
     const onZoom = (first, last) => {
-      release();
+      this.#press(null);
       show({ first, last });
     };
     const chart = (spec) =>
@@ -80,25 +82,49 @@ export class History {
   }
 
   /** Fetches, and returns the function that shows what came. */
-  async load(run) {
+  async load(run, get) {
+    const branch = JSON.stringify([run.run_id, run.rollbacks]);
+    if (this.#isZoomed && branch !== this.#branch) this.#resetZoom();
+    this.#branch = branch;
     const { recent, first = recent && Math.max(0, run.step - recent + 1), last } = this.#range;
     const query = { first, last, points: innerWidth < 760 ? 200 : 400 };
-    const wanted = JSON.stringify([run.coordinator, run.term, run.step, run.history_revision, query]);
+    const wanted = JSON.stringify([run.coordinator, run.term, run.step, run.history_revision, branch, query]);
     if (wanted === this.#drawn) return () => {};
     const history = await get("history", query);
+    // Steps can also go without a rollback, as when a new leader lacks the last ones.
+    if (this.#isZoomed && !history?.step.length) {
+      this.#resetZoom();
+      return this.load(run, get);
+    }
     return () => {
-      this.#drawn = wanted;
-      this.#draw(history);
+      // What is drawn without the coordinator's figures is drawn again once it gives them.
+      this.#drawn = run.isPartial ? null : wanted;
+      if (history?.step.length || history?.held_out.step.length) this.#draw(history);
+      else this.#clear(run.isPartial ? NOT_LOADED : undefined);
     };
+  }
+
+  get #isZoomed() {
+    return this.#range.last != null;
+  }
+
+  #resetZoom() {
+    this.#range = {};
+    this.#press("All");
+  }
+
+  #clear(why) {
+    for (const chart of Object.values(this.#charts)) chart.draw([], [], why);
+    fill(byId("range-note"));
   }
 
   #draw(history) {
     const { step, held_out: heldOut, total_bytes_sent: sent, total_bytes_saved: saved } = history;
     const charts = this.#charts;
     // The untrained model's loss would set the scale for the whole run.
-    if (step[0] <= history.steps_per_point) history.loss_max[0] = history.loss[0];
+    const highest = step[0] <= history.steps_per_point ? history.loss_max.with(0, history.loss[0]) : history.loss_max;
     const [steps, loss, most, least, scores] = uPlot.join([
-      [step, history.loss, history.loss_max, history.loss_min],
+      [step, history.loss, highest, history.loss_min],
       [heldOut.step, heldOut.loss],
     ]);
     charts.loss.draw(steps, [loss, scores, most, least]);

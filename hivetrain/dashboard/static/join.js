@@ -8,6 +8,16 @@ const REACH = {
   internet: "Install hivetrain, and run this.",
 };
 
+// The page is given this in place of the address's secret, since strangers may be able to open it.
+const PLACEHOLDER = "/secret/SECRET";
+
+function noteOf({ command, reach, needs_invitation: needsInvitation }) {
+  const token = needsInvitation ? " Ask the organiser for your TOKEN." : "";
+  if (!command.includes(PLACEHOLDER)) return REACH[reach] + token;
+  const where = reach === "internet" ? "" : `${REACH[reach]} `;
+  return `${where}The organiser gives out the whole line, with its SECRET.${token}`;
+}
+
 async function copy(code) {
   try {
     await navigator.clipboard.writeText(code.textContent);
@@ -30,8 +40,8 @@ export function setUpJoin() {
 }
 
 export function showJoin({ join, phase }) {
-  byId("join").hidden = !join || phase === "finished";
+  byId("join").hidden = !join || phase === "finished" || phase === "overdue";
   if (!join) return;
   fill(byId("join-command"), join.command);
-  fill(byId("join-note"), REACH[join.reach] + (join.needs_invitation ? " Ask the organiser for your TOKEN." : ""));
+  fill(byId("join-note"), noteOf(join));
 }

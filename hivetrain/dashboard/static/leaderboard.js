@@ -1,7 +1,6 @@
 // The peers, a page at a time. The coordinator searches and sorts, so the page's work does not grow with the run.
 
-import { get } from "./api.js";
-import { byId, el, fill, peerLink } from "./dom.js";
+import { byId, el, fill, NOT_LOADED, peerLink } from "./dom.js";
 import * as format from "./format.js";
 import { isHere, stateOf } from "./states.js";
 
@@ -35,15 +34,17 @@ const COLUMNS = [
     key: "last_seen",
     label: "Last seen",
     before: "seen",
-    cell: (peer, run) =>
-      peer.last_seen == null ? null : [peer.leads ? "just now" : format.ago(peer.last_seen, run.time)],
+    cell: (peer, run) => (peer.last_seen == null ? null : [format.ago(peer.last_seen, run.time)]),
   },
   {
     key: "state",
     style: "status",
     label: "State",
     rises: true,
-    cell: (peer) => [el("span", { class: "state", "data-tone": stateOf(peer).tone }, stateOf(peer).label)],
+    cell: (peer, run) => {
+      const { label, tone } = stateOf(peer, run);
+      return [el("span", { class: "state", "data-tone": tone }, label)];
+    },
   },
 ];
 
@@ -77,12 +78,12 @@ export class Leaderboard {
   }
 
   /** Fetches, and returns the function that shows what came. */
-  async load(run) {
+  async load(run, get) {
     const query = this.#query;
     const page = await get("peers", query);
     if (query.offset && !page.peers.length) {
       this.#query = { ...this.#query, offset: 0 };
-      return this.load(run);
+      return this.load(run, get);
     }
     return () => this.#show(query, page, run);
   }
@@ -95,7 +96,8 @@ export class Leaderboard {
     fill(table.tBodies[0], ...peers.map((peer) => rowOf(peer, run)));
     table.hidden = !matching;
     byId("no-peers").hidden = matching > 0;
-    fill(byId("no-peers"), total ? "No peer has that name or id." : "Peers appear here as they join.");
+    const nobody = total ? "No peer has that name or id." : "Peers appear here as they join.";
+    fill(byId("no-peers"), run.isPartial ? NOT_LOADED : nobody);
     const pager = byId("pager");
     const [place, previous, next] = pager.children;
     pager.hidden = matching <= PAGE;

@@ -1,22 +1,22 @@
-// Asks the coordinator every two seconds while the tab is visible, and shows the view that the address names.
+// Asks the coordinator every two seconds, and shows the view that the address names.
 
-import { get, Unreachable } from "./api.js";
-import { byId, fill, setPill } from "./dom.js";
+import { Unreachable } from "./api.js";
+import { Connection } from "./connection.js";
+import { byId } from "./dom.js";
 import { Events } from "./events.js";
-import * as format from "./format.js";
 import { History } from "./history.js";
 import { setUpJoin, showJoin } from "./join.js";
 import { Leaderboard } from "./leaderboard.js";
 import { PeerView } from "./peer.js";
-import { showHeader, showSummary } from "./summary.js";
+import { showHeader, showStatus, showSummary } from "./summary.js";
 
 const PAUSE_MS = 2000;
 
+const connection = new Connection();
 const runParts = [new History(refresh), new Leaderboard(refresh), new Events(byId("events"), refresh)];
 const peerView = new PeerView(refresh);
 let timer;
 let turns = 0;
-// The last answer that was shown, and when.
 let shown = null;
 let scrollOfTheRun = 0;
 
@@ -25,27 +25,52 @@ async function refresh() {
   const turn = ++turns;
   clearTimeout(timer);
   try {
-    const peer = location.hash.match(/^#peer\/(\w+)$/)?.[1];
-    const run = await get("run");
-    const parts = await Promise.all(peer ? [peerView.load(run, peer)] : runParts.map((part) => part.load(run)));
-    if (turn === turns) show(run, peer, parts);
+    // A dead link may take seconds to fail, and a click should not wait for that.
+    if (connection.outage) await showCached(turn);
+    const run = await connection.poll();
+    await (run ? showLive(turn, run) : showCached(turn));
   } catch (error) {
     if (!(error instanceof Unreachable)) throw error;
-    if (turn === turns) showLoss();
+    if (turn === turns) {
+      connection.lose();
+      await showCached(turn);
+    }
   } finally {
-    if (turn === turns && !document.hidden) timer = setTimeout(refresh, PAUSE_MS);
+    if (turn === turns) timer = setTimeout(refresh, PAUSE_MS);
   }
+}
+
+async function showLive(turn, run) {
+  const { cache } = connection;
+  if (run.phase === "finished") {
+    await Promise.all([cache.complete(run.final_revision), load(turn, run, cache.fetch)]);
+    return;
+  }
+  // A hidden tab goes on asking for the run, or it would miss the end, but it draws nothing.
+  if (document.hidden) showHeader(run);
+  else await load(turn, run, cache.fetch);
+  await cache.refresh();
+}
+
+async function showCached(turn) {
+  const run = connection.lastRun;
+  if (run) await load(turn, run, connection.cache.recall);
+  else showStatus({ phase: "disconnected" });
+}
+
+async function load(turn, run, get) {
+  const peer = location.hash.match(/^#peer\/(\w+)$/)?.[1];
+  const parts = await Promise.all((peer ? [peerView] : runParts).map((part) => part.load(run, get, peer)));
+  if (turn === turns) show(run, peer, parts);
 }
 
 function show(run, peer, parts) {
   const hasMoved = shown && shown.peer !== peer;
   if (hasMoved && !shown.peer) scrollOfTheRun = scrollY;
-  shown = { run, peer, at: new Date() };
-  document.body.classList.remove("stale");
-  byId("offline").hidden = true;
+  shown = { peer };
   byId("run-view").hidden = Boolean(peer);
   byId("peer-view").hidden = !peer;
-  byId("people").hidden = run.phase === "watching";
+  byId("people").hidden = !run.leader;
   showHeader(run);
   showSummary(run);
   showJoin(run);
@@ -54,19 +79,6 @@ function show(run, peer, parts) {
     scrollTo(0, peer ? 0 : scrollOfTheRun);
     if (peer) byId("peer-name").focus({ preventScroll: true });
   }
-}
-
-function showLoss() {
-  if (shown?.run.phase === "finished") {
-    fill(byId("verdict"), "The run has finished, and its coordinator has exited. These are the final figures.");
-    return;
-  }
-  const since = shown ? `These figures are from ${format.clock(shown.at)}. ` : "";
-  fill(byId("offline"), `Cannot reach the coordinator. ${since}This page keeps trying.`);
-  fill(byId("verdict"), "The coordinator has stopped, or the network is down.");
-  byId("offline").hidden = false;
-  document.body.classList.add("stale");
-  setPill(byId("phase"), "Disconnected", "bad");
 }
 
 history.scrollRestoration = "manual";

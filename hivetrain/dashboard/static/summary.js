@@ -2,8 +2,7 @@
 
 import { byId, fill, fillTiles, setPill } from "./dom.js";
 import * as format from "./format.js";
-
-const isTraining = (run) => run.phase === "computing" || run.phase === "exchanging";
+import { isTraining } from "./states.js";
 
 /** A label, a tone and a sentence. */
 function verdictOf(run) {
@@ -23,7 +22,17 @@ function verdictOf(run) {
     }
     case "paused":
       return ["Paused", "wait", "The organiser has paused the run. Trainers that stay will go on by themselves."];
+    case "restarting":
+      return ["Starting", "wait", "The coordinator is starting again. The figures will move on once it is ready."];
+    case "disconnected":
+      return ["Disconnected", "bad", "The coordinator has stopped, or the network is down."];
+    case "overdue":
+      return ["Probably finished", "plain", "The run was due to end while this page slept, and no longer answers."];
     case "finished":
+      if (run.cachedAt) {
+        const sentence = "The run has finished, and its coordinator has exited. These are the final figures.";
+        return ["Finished", "good", sentence];
+      }
       return [
         "Finished",
         "good",
@@ -40,8 +49,8 @@ function verdictOf(run) {
         run.step ? "This monitor sees the run's steps, and not its peers." : "No step has been seen yet.",
       ];
   }
-  const quiet = run.time - run.last_step_time;
-  if (run.seconds_per_step && quiet > Math.max(60, 5 * run.seconds_per_step)) {
+  const quiet = run.time - Math.max(run.last_step_time, run.last_idle_time);
+  if (run.last_step_time && run.seconds_per_step && quiet > Math.max(60, 5 * run.seconds_per_step)) {
     const usual = format.seconds(run.seconds_per_step);
     return [
       "Slow",
@@ -94,7 +103,6 @@ function stepMeter(run) {
 function tilesOf(run) {
   const { total_bytes_sent: sent, total_bytes_saved: saved, learning_rate: rate } = run;
   const pace = run.seconds_per_step ? `${format.seconds(run.seconds_per_step)} a step` : null;
-  const isStill = ["waiting", "paused"].includes(run.phase) && run.step;
   return [
     ["Training loss", format.loss(run.loss), rate == null ? null : `learning rate ${Number(rate.toPrecision(2))}`],
     [
@@ -102,7 +110,7 @@ function tilesOf(run) {
       format.loss(run.held_out_loss),
       run.held_out_step == null ? "not scored yet" : `at step ${format.count(run.held_out_step)}`,
     ],
-    ["Samples a second", format.figure(isStill ? 0 : run.samples_per_second), isStill ? null : pace],
+    ["Samples a second", format.figure(run.samples_per_second), run.samples_per_second ? pace : null],
     run.phase === "finished"
       ? ["Contributors", format.count(run.contributors), "in the whole run"]
       : [
@@ -125,12 +133,31 @@ function tilesOf(run) {
   ];
 }
 
-export function showHeader(run) {
-  const [label, tone] = verdictOf(run);
-  const name = run.run_id || "hivetrain";
-  document.title = `${name} · ${run.step ? `step ${format.count(run.step)}` : label}`;
-  fill(byId("run-name"), name);
+function bannerOf({ phase, cachedAt }) {
+  const since = cachedAt ? `These figures are from ${format.clock(cachedAt)}. ` : "";
+  if (phase === "disconnected") return `Cannot reach the coordinator. ${since}This page keeps trying.`;
+  return phase === "restarting" || phase === "overdue" ? since : null;
+}
+
+/** Says how the run is, and how old the figures are if they are not fresh. */
+export function showStatus(run) {
+  const [label, tone, sentence] = verdictOf(run);
+  const banner = bannerOf(run);
   setPill(byId("phase"), label, tone);
+  fill(byId("verdict"), sentence);
+  fill(byId("offline"), banner);
+  byId("offline").hidden = !banner;
+  byId("offline").dataset.tone = tone;
+  document.body.classList.toggle("stale", Boolean(banner));
+}
+
+export function showHeader(run) {
+  const [label] = verdictOf(run);
+  const name = run.run_id || "hivetrain";
+  const isStepping = run.step && (isTraining(run) || run.phase === "watching");
+  document.title = `${name} · ${isStepping ? `step ${format.count(run.step)}` : label}`;
+  fill(byId("run-name"), name);
+  showStatus(run);
   const role = run.leader === run.coordinator ? [] : ["seen from a standby"];
   const facts = new Set([`${format.compact(run.parameters)} parameters`, run.strategy, run.compression, ...role]);
   facts.delete("none");
@@ -140,7 +167,6 @@ export function showHeader(run) {
 }
 
 export function showSummary(run) {
-  fill(byId("verdict"), verdictOf(run)[2]);
   byId("find").hidden = !run.contributors;
   showMeter("run-meter", runMeter(run));
   showMeter("step-meter", stepMeter(run));
