@@ -2,7 +2,7 @@
 
 NAMES = {
     "ideographic space": "山田\u3000太郎",
-    "non-joiner": "علی\u200cرضا",
+    "non-joiner": "علی\u200cرضا",  # noqa: RUF001
     "joined emoji": "👩\u200d💻 lab",
     "no-break space": "Salle\u00a0B",
     "direction mark": "נחל (2)\u200f",
