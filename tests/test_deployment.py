@@ -14,6 +14,7 @@ import pytest
 import yaml
 
 from hivetrain.cli.commands import _COMMANDS
+from hivetrain.config.addresses import with_secret
 from hivetrain.config.sources import parse_arguments
 from tests.support.jobs import SMALL_LLAMA
 from tests.support.ports import free_port
@@ -54,6 +55,7 @@ def test_a_units_command_parses_with_the_variables_that_the_manual_gives(unit, m
     lines = re.search(rf"{service['EnvironmentFile'].replace('%i', 'main')} <<'END'\n(.*?)END", manual, re.S)[1]
     for line in lines.splitlines():
         line = line.replace("PEER_ID", "QmYyQSo1c1Ym7orWxLYvCrM2EmxFTANf8wXmmE7DWjhx5N")
+        line = line.replace("/secret/SECRET", with_secret("", bytes(16)))
         monkeypatch.setenv(*line.replace("/etc/hivetrain", str(ROOT / "configs")).split("=", 1))
     arguments = parse_arguments(_COMMANDS[name][0], flags)
     assert arguments.output_dir.is_relative_to(tmp_path / service["StateDirectory"].replace("%i", "main"))

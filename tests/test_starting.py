@@ -12,6 +12,7 @@ from importlib.resources import files
 import psutil
 import pytest
 
+from hivetrain.config.addresses import without_secret
 from hivetrain.errors import HivetrainError, NetworkError
 from hivetrain.network import daemon
 from tests.support.swarm import Swarm, assert_identical, build_model, wait_until
@@ -104,7 +105,7 @@ def test_a_trainer_waits_for_a_founder_whose_daemon_needs_20_s_beside_a_dead_add
     caplog.clear()
     model = build_model(1)
     joining = swarm.start(lambda: swarm.add(model, initial_peers=[dead, address]))
-    wait_until(lambda: f"No answer from {address}" in caplog.text)
+    wait_until(lambda: f"No answer from {without_secret(address)}" in caplog.text)
     started = time.monotonic()
     swarm.add(**founder)
     assert time.monotonic() - started > 20

@@ -47,7 +47,7 @@ def without_secret(address: str) -> str:
 
 def hiding_secrets(text: str) -> str:
     """For a page or a log that others may read."""
-    return re.sub(rf"{_SECRET_PART}\w+", f"{_SECRET_PART}SECRET", text)
+    return re.sub(rf"{_SECRET_PART}[\w-]+", f"{_SECRET_PART}SECRET", text)
 
 
 def secret_of(addresses: Iterable[str]) -> bytes | None:

@@ -11,7 +11,7 @@ from hivetrain.protocol.manifest import EXPERTS_JOB, Blueprint, Manifest
 from hivetrain.swarm.discovery import Run
 from hivetrain.swarm.enrolling import Registrar
 from hivetrain.swarm.folder import StateFolder
-from hivetrain.swarm.founding import warn_if_open, with_defaults
+from hivetrain.swarm.founding import say_who_may_join, with_defaults
 from hivetrain.swarm.peer import Peer
 
 logger = logging.getLogger(__name__)
@@ -69,4 +69,4 @@ def found(peer: Peer, arguments: ExpertArguments, folder: RunFolder, charter: Ch
         peer.requests.update(Registrar(peer.gate).requests)
 
     peer.runtime.run(open_the_door())
-    warn_if_open(manifest.settings, peer.listen_maddrs)
+    say_who_may_join(manifest.settings, peer.listen_maddrs)

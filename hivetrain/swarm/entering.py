@@ -17,7 +17,7 @@ from hivetrain.swarm.commit_log import CommitLog
 from hivetrain.swarm.context import RunContext
 from hivetrain.swarm.discovery import Run
 from hivetrain.swarm.folder import StateFolder
-from hivetrain.swarm.founding import draft_manifest, resume_manifest, warn_if_open, with_defaults
+from hivetrain.swarm.founding import draft_manifest, resume_manifest, say_who_may_join, with_defaults
 from hivetrain.swarm.participant import Participant
 from hivetrain.swarm.peer import Peer
 from hivetrain.swarm.replica import Replica
@@ -67,7 +67,7 @@ def found_run(
         replica.head = Head(step=0, hash=bytes.fromhex(manifest.genesis))
     participant = _participant(peer, run, replica, folder, accounts or {}, trains)
     participant.context.former = stored.manifest if stored else None
-    warn_if_open(settings, peer.listen_maddrs)
+    say_who_may_join(settings, peer.listen_maddrs)
     is_new = stored is None and participant.context.log.head == replica.head
     return _started(participant, participant.found if is_new else participant.resume)
 

@@ -57,12 +57,14 @@ def with_defaults(
     return settings.model_copy(update=changes)
 
 
-def warn_if_open(settings: RunSettings, listen_maddrs: list[str]) -> None:
+def say_who_may_join(settings: RunSettings, listen_maddrs: list[str]) -> None:
     if settings.admission == "open":
         logger.log(
             logging.INFO if all(map(is_loopback, listen_maddrs)) else logging.WARNING,
             "This run is open: anyone who reaches its port can join it, and read its model and data",
         )
+    else:
+        logger.info("This run is private: its address has a secret, so give it only to those who may join")
 
 
 def draft_manifest(

@@ -132,6 +132,7 @@ def test_each_spelling_of_a_repository(fetch, saved, source, step):
 
 
 def test_what_was_pushed_comes_back_without_the_card_and_the_token_stays_with_the_hub(fetch, saved, hub):
+    hub.history[-1].files.clear()
     HubRepo(REPO).push(saved[9])
     fetched = fetch()
     assert fetched.header == saved[9].header

@@ -47,7 +47,7 @@ def test_help_needs_no_torch(words, expected):
         (["trainer.py"], "--initial_peers is missing"),
         (["trainer.py", "--initial_peer", "x"], "did you mean --initial_peers?"),
         (["trainer.py", "--initial_peers", "127.0.0.1:1\x1b[2J"], "\\x1b"),
-        (["coordinator.py"], "--config configs/tiny.yaml"),
+        (["coordinator.py"], "--config tiny"),
         (["coordinator.py", "--config", TINY, "--data", "missing.txt"], "missing.txt' does not exist"),
     ],
 )

@@ -188,3 +188,10 @@ def test_epochs_on_the_command_line_replace_the_configs_end(tmp_path):
     )
     arguments = parse_arguments(CoordinatorArguments, [f"--config={path}", "--num_train_epochs=3"])
     assert (arguments.max_steps, arguments.max_tokens, arguments.num_train_epochs) == (None, None, 3)
+
+
+def test_a_config_that_comes_with_hivetrain_goes_by_its_name(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert parse_arguments(CoordinatorArguments, ["--config=albert"]).task == "albert"
+    with pytest.raises(ConfigError, match="pass --config albert"):
+        parse_arguments(CoordinatorArguments, ["--config=configs/albert.yaml"])

@@ -73,7 +73,7 @@ def test_deaths_a_restart_and_a_takeover_lose_and_repeat_nothing(organiser, flag
     steady.process.send_signal(signal.SIGSTOP)
     coordinator.wait()
     coordinator, again = organiser.coordinator(*flags, wait=False), organiser.trainer("a", wait=False)
-    coordinator.expect("Loaded the checkpoint|This run is open")
+    coordinator.expect("Loaded the checkpoint|This run is private")
     steady.process.send_signal(signal.SIGCONT)
     assert [each.wait() for each in (steady, again, coordinator)] == [0, 0, 0]
     assert texts_in(organiser, commits_in(organiser.folder)) == each_record(12)

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from hivetrain.checkpoints.header import open_checkpoint
+from hivetrain.config.addresses import read_peer_id, secret_of, with_secret
 from tests.support.organiser import next_step
 
 SAVING = ["--save_checkpoint_step_interval=10", "--keep_checkpoints=1000"]
@@ -62,14 +63,14 @@ def test_its_log_has_no_gap_though_the_trainer_that_leads_joined_later(organiser
     first.expect("leads the run now")
     book = json.loads((organiser.folder / "state" / "members.json").read_text())
     (member,) = book["members"]
-    organiser.address = f"{member['addresses'][0]}/p2p/{member['peer']}"
+    organiser.address = with_secret(f"{member['addresses'][0]}/p2p/{member['peer']}", secret_of([founders_address]))
     second = organiser.trainer("second")
     first.process.terminate()
     second.expect("leads the run now")
 
     founder = organiser.coordinator(*SAVING)
     assert organiser.address == founders_address
-    second.expect(f"{founders_address.rpartition('/')[2]} leads the run now")
+    second.expect(f"{read_peer_id(founders_address)} leads the run now")
     next_step(founder)
     assert organiser.metrics()[0]["step"] == 1
     assert organiser.command("rollback", f"--output_dir={organiser.folder}", "--step=20").wait() == 0

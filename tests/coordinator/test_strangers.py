@@ -96,7 +96,7 @@ def test_a_validator_of_its_own_and_commands_without_the_founders_key(organiser,
     with closing(KeyFile(other_key := organiser.root / "validator" / "trainer.key")) as key:
         validator_id = key.identity.peer_id
     coordinator = organiser.coordinator(f"--validators={validator_id}")
-    assert "This run is open" in coordinator.output
+    assert "This run is private" in coordinator.output
     joining = ["validator", f"--initial_peers={organiser.address}", LOOPBACK, "--device=cpu"]
     assert f"--validators {validator_id},Qm" in hivetrain(*joining, status=2)
     validator = organiser.command(*joining, f"--output_dir={other_key.parent}", "--log_level=debug")
@@ -130,7 +130,7 @@ def test_a_validator_of_its_own_and_commands_without_the_founders_key(organiser,
         (["trainer", "hivetrain1_secret"], "'<token>' follows no flag; put one before it, such as --invite"),
         (["trainer", "--invitehivetrain1_secret"], "unknown flag --invite<token>"),
         (["trainer", "--initial_peers=hivetrain1_secret"], "'<token>' is not a libp2p address"),
-        (["demo", "--admission=invite"], "pass --admission open"),
+        (["demo", "--admission=invite"], "leave out admission"),
     ],
 )
 def test_a_mistake_is_one_line(words, message, capsys, tmp_path, monkeypatch):

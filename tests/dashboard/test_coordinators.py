@@ -7,6 +7,7 @@ from urllib.parse import urlsplit
 
 import pytest
 
+from hivetrain.config.addresses import hiding_secrets, read_peer_id
 from tests.coordinator.test_library import coordinate, held_out_loss, take_part
 from tests.dashboard.staging import NAME, Client
 from tests.support.fake_hub import REPO, FakeHub, Stall
@@ -29,7 +30,10 @@ def test_a_run_is_shown_through_a_push_a_rollback_a_kill_and_a_ban(organiser):
         flags = [ANY_PORT, "--max_steps=100000", "--save_checkpoint_step_interval=4", "--keep_checkpoints=1000"]
         coordinator = organiser.coordinator(*flags, f"--hub_repo={REPO}", hub_url=hub.url)
         page = client_of(coordinator)
-        assert page.get("run")["join"]["command"] == f"python trainer.py --initial_peers {organiser.address}"
+        assert (
+            page.get("run")["join"]["command"]
+            == f"hivetrain trainer --initial_peers {hiding_secrets(organiser.address)}"
+        )
         trainer = organiser.trainer("bee", f"--name={NAME}")
         coordinator.expect("step 6,")
         say(organiser, "set", "--pause")
@@ -66,7 +70,7 @@ def test_a_standby_shows_the_run_and_its_own_takeover_and_a_monitor_charts_an_ol
     standby = organiser.standby(ANY_PORT)
     page = client_of(standby)
     wait_until(lambda: page.get("run")["phase"] == "waiting")
-    assert page.get("run")["leader"] == organiser.address.split("/")[-1] and "dashboard" not in coordinator.output
+    assert page.get("run")["leader"] == read_peer_id(organiser.address) and "dashboard" not in coordinator.output
 
     (folder := organiser.root / "watch").mkdir()
     (folder / "metrics.jsonl").write_text(json.dumps({"step": 7, "loss": 1.5, "samples": 8, "alive_peers": 2}) + "\n")

@@ -6,6 +6,7 @@ import copy
 import json
 import re
 import threading
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -16,10 +17,12 @@ from hivemind.p2p import P2P, P2PHandlerError, PeerID
 
 import hivetrain
 from hivetrain.config.expert import ExpertArguments
+from hivetrain.config.peer import PeerSettings
 from hivetrain.errors import HivetrainError, MismatchError, ProtocolError, SyncError
 from hivetrain.experts.expert import open_expert
 from hivetrain.experts.rankings import moved_toward, open_announcements
 from hivetrain.network.moe import call_expert, uid_of
+from hivetrain.swarm.peer import Peer
 from tests.support.commands import LOOPBACK as LOOPBACK_FLAG
 from tests.support.images import striped, write_idx
 from tests.support.jobs import SMALL_BERT, SMALL_GPT2, SMALL_XLM, TEXT
@@ -64,9 +67,15 @@ def weights_of(expert):
     return torch.nn.utils.parameters_to_vector(expert.learner.trunk.parameters()).detach().clone()
 
 
+def test_an_expert_serves_no_caller_that_lacks_the_secret(experts):
+    served, images = experts.add(experts.images, serve_only=True, image_shape="6x5"), torch.zeros(1, 6, 5)
+    with Peer(PeerSettings(client_mode=True)) as stranger, pytest.raises(ProtocolError, match="does not admit"):
+        call(SimpleNamespace(peer=stranger), served, "forward", images)
+
+
 def test_gradients_through_a_stock_remote_expert_equal_the_local_ones(experts):
     settings = {"optimizer": "sgd", "momentum": 0, "weight_decay": 0, "learning_rate": 1, "max_grad_norm": 1e9}
-    served = experts.add(experts.images, serve_only=True, image_shape="6x5", **settings)
+    served = experts.add(experts.images, serve_only=True, image_shape="6x5", admission="open", **settings)
     twin, images = copy.deepcopy(served.learner.trunk), torch.from_numpy(striped(5, 0)[0]).float()
     p2p = RemoteExpertWorker.run_coroutine(P2P.create(served.peer.addresses, host_maddrs=LOOPBACK, nat_port_map=False))
     experts.callback(lambda: RemoteExpertWorker.run_coroutine(p2p.shutdown()))

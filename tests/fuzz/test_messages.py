@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from pydantic import BaseModel, ValidationError
 
 import hivetrain.protocol
-from hivetrain.errors import ProtocolError
+from hivetrain.errors import MismatchError, ProtocolError
 from hivetrain.protocol.manifest import Manifest
 from hivetrain.protocol.signing import Identity, PublicKey, Signed
 from hivetrain.protocol.wire import Message, Record, decode_message, encode_message
@@ -49,7 +49,8 @@ def is_finite(value):
 def assert_refused_or_valid(decode, data):
     try:
         record = decode(data)
-    except ProtocolError as error:
+    # A manifest may name a setting that this release lacks.
+    except (ProtocolError, MismatchError) as error:
         assert str(error).isprintable() and len(str(error)) < 200
     else:
         assert is_finite(record)

@@ -137,9 +137,15 @@ def test_a_peer_reads_with_its_credentials_only_below_what_it_was_given(store):
 
 
 def test_a_key_that_cannot_delete_is_found_out(store):
-    store.fault = lambda method, path: "lose" if method == "POST" else None
+    store.fault = lambda method, path: "lose" if method == "DELETE" else None
     with pytest.raises(ConfigError, match="deleted is still there"):
         access(bucket=store.url())
+
+
+def test_a_store_that_takes_no_batch_of_deletions_is_kept_tidy(store):
+    store.fault = lambda method, path: "lose" if method == "POST" else None
+    access(bucket=store.url()).close()
+    assert store.keys() == []
 
 
 def test_a_link_to_amazon_names_the_regions_own_host(store, monkeypatch):

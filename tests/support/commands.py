@@ -55,7 +55,7 @@ class Command:
     def wait(self):
         status = self.process.wait(TIMEOUT)
         self._reader.join(TIMEOUT)
-        assert "Traceback" not in self.output, self.output
+        assert "Traceback" not in self.output and "FutureWarning" not in self.output, self.output
         return status
 
     def family(self):

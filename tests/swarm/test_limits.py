@@ -21,7 +21,7 @@ from tests.support.swarm import assert_identical, one_round, wait_until
 def visit(swarm):
     """Runs `act(node, contact)` on a peer outside the run, and then checks that the run still steps."""
     founder = swarm.add(target_batch_size=8)
-    visitor = swarm.enter_context(Peer(PeerSettings(client_mode=True)))
+    visitor = swarm.enter_context(Peer(PeerSettings(client_mode=True, initial_peers=founder.opt.addresses)))
     yield lambda act: visitor.runtime.run(act(visitor.node, *contacts_of(founder.opt.addresses)))
     assert one_round([founder]).step == 1
 

@@ -104,7 +104,7 @@ def test_a_run_cannot_name_code(tmp_path, extra):
         ({"optimizer": "theirs.Optimizer"}, "optimizer"),
         ({"sequence_length": -1}, "sequence_length"),
         ({"tokenizer": "file"}, "no tokenizer file"),
-        ({"\x1b[2J": 1}, "no such setting"),
+        ({"\x1b[2J": 1, "in_use": ["\x1b[2J"]}, "which this hivetrain lacks"),
     ],
 )
 def test_a_job_that_cannot_be_followed_is_refused(tmp_path, changes, message):

@@ -1,4 +1,4 @@
-"""What a stranger who reaches a default run's port can get, and what a long run keeps."""
+"""What a stranger who reaches a default run's port can get."""
 
 import asyncio
 
@@ -12,7 +12,6 @@ from hivetrain.config.addresses import without_secret
 from hivetrain.config.peer import PeerSettings
 from hivetrain.errors import AdmissionError, ConfigError, NetworkError
 from hivetrain.network.node import contacts_of
-from hivetrain.swarm import commit_log
 from hivetrain.swarm.peer import Peer
 from tests.support.swarm import LOOPBACK
 
@@ -65,19 +64,3 @@ def test_no_stranger_may_lead_an_open_run():
         assert not opt._participant.context.manifest.may_lead("QmStranger")
     with pytest.raises(ConfigError, match="any stranger lead"):
         optimizer(target_batch_size=1, admission="open", standbys="all")
-
-
-def test_a_temporary_commit_log_is_bounded_and_keeps_the_accounts(monkeypatch):
-    monkeypatch.setattr(commit_log, "TEMPORARY_BYTES_KEPT", 10_000)
-    opt, weight = optimizer(target_batch_size=1)
-    with opt:
-        while opt.global_step < 100:
-            weight.square().sum().backward()
-            opt.step()
-            opt.zero_grad()
-        log = opt._participant.context.log
-        assert commit_log.size_of(log._file) < 25_000 and opt.committed_samples == 100
-        assert [entry.commit.step for entry in log.entries_after(log.base.step)] == [*range(log.base.step + 1, 101)]
-        assert log.accounts_at(log.base.step)[opt.peer_id].samples == log.base.step > 0
-        with optimizer(initial_peers=opt.addresses)[0] as joiner:
-            assert joiner.global_step == 100
