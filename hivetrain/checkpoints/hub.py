@@ -42,6 +42,7 @@ class HubRepo:
         self._exists = False
         self._tagged: dict[str, Any] | None = None
         self._untagged: set[str] = set()
+        self._not_prunable: set[str] = set()
         limit_silence(silence_timeout)
 
     @property
@@ -128,7 +129,7 @@ class HubRepo:
     def _prune(self, lineage: str) -> None:
         try:
             if self._keep is not None:
-                prune(self._api, self.repo_id, lineage, self._keep, self._untagged)
+                prune(self._api, self.repo_id, lineage, self._keep, self._untagged, self._not_prunable)
             self._untagged.clear()
         except Exception as cause:  # noqa: BLE001 - as above
             logger.warning(

@@ -22,17 +22,20 @@ def checkpoint_files(repo_id: str, revision: str) -> set[str]:
     return set(Header.model_validate_json(response.content).files)
 
 
-def prune(api: HfApi, repo_id: str, lineage: str, keep: int, untagged: Collection[str] = ()) -> None:
+def prune(api: HfApi, repo_id: str, lineage: str, keep: int, untagged: Collection[str], others: set[str]) -> None:
     """Delete for good the large files of this run's older checkpoints, but for any that another tag or branch has.
 
-    `untagged` are commits that have lost their tags to steps that were made again.
+    `untagged` are commits that have lost their tags to steps that were made again. `others` collects the commits
+    that are not this run's to delete, so that the Hub is asked about each only once.
     """
     refs, places = api.list_repo_refs(repo_id), {}
     names = {tag.target_commit: tag.name for tag in refs.tags if re.fullmatch(r"step-\d+", tag.name)}
-    for commit in [*names, *untagged]:
+    for commit in {*names, *untagged} - others:
         card = api.model_info(repo_id, revision=commit).card_data
         if card and card.get(PRUNABLE_KEY) and (stamp := card[METADATA_KEY])["lineage"] == lineage:
             places[commit] = commit in names, stamp["rollbacks"], stamp["step"]
+        else:
+            others.add(commit)
     newest = sorted(places.keys() & names.keys(), key=places.__getitem__)[-keep:]
     if not (old := places.keys() - newest):
         return
