@@ -164,12 +164,9 @@ class Bucket:
 
     def delete(self, prefix: str, names: Sequence[str]) -> None:
         def remove(path: str) -> None:
+            if not self.is_folder:
+                return self._remove_objects([f"{path}/{name}" for name in names])
             for name in names:
-                if not self.is_folder:
-                    # One by one: some stores refuse a batch, and s3fs hides the failures within one.
-                    with contextlib.suppress(FileNotFoundError):
-                        self._fs.rm_file(f"{path}/{name}")
-                    continue
                 Path(path, name).unlink(missing_ok=True)
                 for emptied in Path(name).parents[:-1]:
                     with contextlib.suppress(OSError):
@@ -177,6 +174,16 @@ class Bucket:
 
         if names:
             self._call(remove, prefix)
+
+    def _remove_objects(self, paths: list[str]) -> None:
+        """Some stores refuse a batch, and s3fs may hide that, so one object is looked for afterwards."""
+        with contextlib.suppress(OSError):
+            self._fs.rm(paths)
+            if not self._fs.exists(paths[-1]):
+                return
+        for path in paths:
+            with contextlib.suppress(FileNotFoundError):
+                self._fs.rm_file(path)
 
     def presign(self, name: str) -> str | None:
         """A link that reads this one object, if the store makes such links."""

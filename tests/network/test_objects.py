@@ -137,7 +137,7 @@ def test_a_peer_reads_with_its_credentials_only_below_what_it_was_given(store):
 
 
 def test_a_key_that_cannot_delete_is_found_out(store):
-    store.fault = lambda method, path: "lose" if method == "DELETE" else None
+    store.fault = lambda method, path: "lose" if method in ("POST", "DELETE") else None
     with pytest.raises(ConfigError, match="deleted is still there"):
         access(bucket=store.url())
 

@@ -169,7 +169,7 @@ def test_leftovers_are_found_in_a_listing_of_over_a_thousand_keys(store, swarm):
     store.replace(f"{prefix}/parts/notes.txt", b"not a part")
     assert len(store.keys("/parts/00000000")) == 1100
     full_rounds(trainers, 1)
-    wait_until(lambda: store.seen("DELETE", "/first") and not store.keys("/parts/00000000"))
+    wait_until(lambda: store.seen("POST", "/first") and not store.keys("/parts/00000000"))
     assert any("continuation-token" in path for _, path in store.requests)
     assert store.keys("notes.txt")
 
