@@ -33,7 +33,7 @@ def prune(api: HfApi, repo_id: str, lineage: str, keep: int, untagged: Collectio
     for commit in {*names, *untagged} - others:
         card = api.model_info(repo_id, revision=commit).card_data
         if card and card.get(PRUNABLE_KEY) and (stamp := card[METADATA_KEY])["lineage"] == lineage:
-            places[commit] = commit in names, stamp["rollbacks"], stamp["step"]
+            places[commit] = stamp["rollbacks"], stamp["step"]
         else:
             others.add(commit)
     newest = sorted(places.keys() & names.keys(), key=places.__getitem__)[-keep:]

@@ -72,10 +72,12 @@ class Publisher:
         # A checkpoint that was spared for its upload can go now.
         if self._uploaders and not failures and self._has_pruned:
             self.store.prune()
-        for failure in failures[kind is None :]:
+        # An error that is already on its way is not replaced.
+        raised = failures.pop(0) if failures and kind is None else None
+        for failure in failures:
             logger.error("%s", failure)
-        if failures and kind is None:
-            raise failures[0]
+        if raised is not None:
+            raise raised
 
     def save(self, model: nn.Module, tokenizer: Saveable | None, state: dict[str, Any], progress: Progress) -> None:
         """Raises CheckpointError only if the checkpoint did not reach the run's folder."""
