@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import logging
 import random
+import time
 from collections.abc import Callable
 
 from hivetrain.errors import AdmissionError, HivetrainError, NetworkError, ProtocolError
@@ -22,6 +23,9 @@ from hivetrain.swarm.runtime import Tasks
 logger = logging.getLogger(__name__)
 
 _REFRESH_SECONDS, _LIFETIME_SECONDS, _PATIENCE_SECONDS = 2.0, 30.0, 20.0
+_SECONDS_TO_WITHDRAW = 10.0
+# Experts finish at different times, and the last ranking of each is its best informed.
+_SECONDS_SHOWN_AFTER_LEAVING = 600.0
 
 
 class Board:
@@ -31,7 +35,8 @@ class Board:
         assert peer.run is not None
         self.others: dict[str, Announcement] = {}
         self._peer, self._announce, self._manifest = peer, announce, peer.run.manifest
-        self._signed: dict[str, Signed] = {}
+        # What `hivetrain status` is shown of each other expert, and until when if its record is gone.
+        self._shown: dict[str, tuple[Signed, float]] = {}
         self._error: BaseException | None = None
         self._tasks = Tasks(self._fail)
         peer.open_metrics(self._manifest.settings.run_id)
@@ -105,8 +110,21 @@ class Board:
             if others[new].addresses:
                 logger.info("Found the %s expert %s", printable(others[new].model), new)
                 self._tasks.spawn(self._meet(Contact(peer=new, addresses=others[new].addresses)))
-        self.others, self._signed = others, signed
+        self.others = others
+        self._update_shown(signed)
         peer.remember([Contact(peer=other, addresses=each.addresses) for other, each in sorted(others.items())])
+
+    def _update_shown(self, signed: dict[str, Signed]) -> None:
+        """An expert that said that it no longer serves stays listed for a while. One that vanished does not."""
+        now, admits = time.monotonic(), self._peer.gate.admits
+        shown = {
+            peer: (signed[peer], now if each.addresses else now + _SECONDS_SHOWN_AFTER_LEAVING)
+            for peer, each in self.others.items()
+        }
+        for peer, (announcement, until) in self._shown.items():
+            if until > now and admits(peer) and len(shown) < MOST_EXPERTS:
+                shown.setdefault(peer, (announcement, until))
+        self._shown = shown
 
     async def _meet(self, contact: Contact) -> None:
         """So that the DHT outlasts the peer through which this one came."""
@@ -116,14 +134,15 @@ class Board:
     async def _show(self, stream: Stream, request: GetOverview) -> None:
         own = self._peer.node.identity.sign(self._announce())
         refusal = self._peer.gate.refusal_to_show(stream.peer, request)
-        stream.send(refusal or Announcements(signed=(own, *self._signed.values())))
+        stream.send(refusal or Announcements(signed=(own, *(each for each, _ in self._shown.values()))))
 
     def close(self) -> None:
-        """Says that it no longer serves. Its ranking stands until the record expires."""
+        """Publish the last ranking, and say that this expert no longer serves."""
 
         async def withdraw() -> None:
             await self._tasks.cancel()
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._publish(self._announce().model_copy(update={"addresses": ()})), 2)
+                async with asyncio.timeout(_SECONDS_TO_WITHDRAW):
+                    await self._publish(self._announce().model_copy(update={"addresses": ()}))
 
         self._peer.runtime.run(withdraw())

@@ -61,7 +61,7 @@ def moved_toward(ranking: Ranking, weights: Ranking) -> Ranking:
 
 
 def standings(announcements: Mapping[str, Announcement]) -> list[dict[str, Any]]:
-    """The best first. A peer's score is its share of all the weight that live peers give to live peers."""
+    """The best first. A peer's score is its share of all the weight that listed peers give to listed peers."""
     given = {peer: sum(each.ranking.get(peer, 0) for each in announcements.values()) for peer in announcements}
     total = sum(given.values())
     return [

@@ -35,6 +35,7 @@ class Experts(contextlib.ExitStack):
     def __init__(self, root):
         super().__init__()
         self.root, self.all = root, []
+        root.mkdir(exist_ok=True)
         (root / "text.txt").write_text(TEXT)
         self.images = {"task": "image_classification", "model": {"hidden_sizes": [16]}, "data": write_idx(root / "idx")}
         self.text = GPT2 | {"data": root / "text.txt"}
@@ -155,6 +156,19 @@ def test_the_gate_ranks_the_trained_expert_first_and_status_shows_it(experts, or
     assert status.wait() == 0
     status.expect(rf"\n +1  0\.\d+  trained +feed-forward +100  {trained.peer.peer_id}\n")
     status.expect(rf"\n{learner.peer.peer_id[-4:]} +{ranking[trained.peer.peer_id]:.3f} ")
+
+
+def test_an_expert_that_has_left_keeps_its_ranking_in_status_after_its_record_expires(experts, organiser, monkeypatch):
+    monkeypatch.setattr("hivetrain.experts.board._LIFETIME_SECONDS", 5)
+    teacher = experts.add(experts.images, name="teacher")
+    with Experts(experts.root / "others") as others:
+        learner = others.add(experts.images, name="gone", initial_peers=teacher.peer.addresses)
+        meet(learner, 1)
+        learner.step()
+        learner.save_and_stop_serving()
+    wait_until(lambda: [each for each in teacher.board.others.values() if each.ranking])
+    wait_until(lambda: not teacher.board.others)
+    organiser.command("status", f"--initial_peers={teacher.peer.addresses[0]}").expect(r"\ngone \w{4} +1\.000")
 
 
 def test_slow_and_rubbish_and_too_far_seeing_experts_are_left_out_of_the_batch(experts, caplog):
