@@ -22,7 +22,8 @@ _WAIT_A_MISSED_STEP = 0.02
 _MISSED_STEPS_TO_PROBE, _STEPS_A_PROBE_MUST_TAKE = (2, 8, 32, 128, 512), 3
 # A quicker one is simply waited for until it has been timed this often, since one early timing can be far off.
 _BATCHES_TO_TRUST = 6
-_MISSED_STEPS_TO_TELL, _STEPS_BETWEEN_NOTICES = 20, 1000
+# One long absence may rest on one bad timing, so a trainer is told only during its second, or a very long first.
+_LONG_ABSENCE_STEPS, _STEPS_BETWEEN_NOTICES = 20, 1000
 # A window that is shorter than every micro-batch lasts this many times the quickest, so that like trainers all fit.
 _STRETCHED_WINDOW = 1.25
 _STEPS_OF_LAG = 32
@@ -64,6 +65,7 @@ class _Load:
     is_overdue: bool = False
     told: Quota | None = None
     missed_steps: int = 0
+    had_long_absence: bool = False
     next_notice: int = 0
     # By step: the seconds that a quota took beyond computing, as for latency and applying the last update.
     lags: deque[tuple[int, float]] = field(default_factory=lambda: deque(maxlen=_STEPS_OF_LAG))
@@ -177,7 +179,11 @@ class Scheduler:
         self._step, self._last_samples = self._step + 1, samples
         self._began, self._extra_seconds, self._due_since, self._is_plan_due = None, 0.0, math.inf, True
         for load in self._loads.values():
-            load.missed_steps = 0 if load.finished or load.late_quota or load.is_overdue else load.missed_steps + 1
+            if load.finished or load.late_quota or load.is_overdue:
+                load.had_long_absence |= load.missed_steps >= _LONG_ABSENCE_STEPS
+                load.missed_steps = 0
+            else:
+                load.missed_steps += 1
             load.quota = load.finished = load.late_quota = load.probe = 0
             load.told = load.ideal_end = None
             while load.lags and load.lags[0][0] <= self._step - _STEPS_OF_LAG:
@@ -283,7 +289,8 @@ class Scheduler:
                 self._extra_seconds = max(self._extra_seconds, seconds - span)
             elif load.missed_steps in _MISSED_STEPS_TO_PROBE and seconds > _STEPS_A_PROBE_MUST_TAKE * span:
                 load.probe = slot.samples
-            is_left_out = load.missed_steps >= _MISSED_STEPS_TO_TELL and not load.late_quota
+            steps_to_tell = _LONG_ABSENCE_STEPS if load.had_long_absence else 2 * _LONG_ABSENCE_STEPS
+            is_left_out = load.missed_steps >= steps_to_tell and not (load.late_quota or load.left)
             if is_left_out and self._step >= load.next_notice:
                 load.next_notice = self._step + _STEPS_BETWEEN_NOTICES
                 yield peer, _why_left_out(load, is_benched, seconds, span)

@@ -171,6 +171,13 @@ def test_a_trainer_that_was_timed_during_a_pause_is_soon_timed_again(first_timin
     assert [step[1] for step in run.steps[10:]] == [32] * 10
 
 
+def test_a_trainer_that_sat_out_once_on_a_bad_timing_is_not_told_that_it_is_slow():
+    unlucky = Worker(0.001, claimed_seconds=0.0048, claims_until=8, batches=6)
+    run = Run([Worker(0.001), unlucky], 48).train(80)
+    assert "0" * 20 in "".join(str(min(1, step[1])) for step in run.steps)
+    assert run.steps[-1][1] and not unlucky.notices
+
+
 @pytest.mark.parametrize("setter", [0, 1], ids=["leader", "member"])
 def test_only_a_leader_whose_loop_sets_the_rate_is_waited_for_in_every_step(setter):
     workers = [Worker(0.001), Worker(0.001)]
