@@ -173,7 +173,12 @@ def test_a_reducer_refuses_a_malformed_part_of_the_buffers(swarm):
 
 
 def test_a_deposit_brings_its_buffers(swarm):
-    founder, other, slow = peers = [swarm.add(Watcher(), target_batch_size=16) for _ in range(3)]
+    def build():
+        # A deposit is made again if another buffer starts to change, as this minimum would for some samples.
+        (model := Watcher()).least.fill_(-100)
+        return model
+
+    founder, other, slow = peers = [swarm.add(build(), target_batch_size=16) for _ in range(3)]
     one_round([founder, other], peers)
     leader, before = founder.participant.leading._leader, copy.deepcopy(slow.model)
     seat = leader.roster.seats[slow.opt.peer_id]
