@@ -29,9 +29,14 @@ def with_defaults(
     """A restart that leaves out who may join or lead, or a defence, does not thereby open the run."""
     given, changes = settings.model_fields_set, settings.defaults_for_strangers
     if stored is not None:
-        kept = {"max_peer_weight": stored.max_peer_weight, "clipping": stored.clipping}
-        is_stronger = {"max_peer_weight": bool(stored.max_peer_weight), "clipping": stored.clipping in _DEFENSIVE}
-        changes |= {name: kept[name] for name in kept.keys() - given if is_stronger[name]}
+        defences = {
+            "max_peer_weight": bool(stored.max_peer_weight),
+            "clipping": stored.clipping in _DEFENSIVE,
+            "validators": stored.is_validated,
+            "reducers": stored.reducers == "trusted",
+            "trusted_peers": bool(stored.trusted_peers),
+        }
+        changes |= {name: getattr(stored, name) for name, was_on in defences.items() if was_on and name not in given}
     before = stored.admission if stored else None
     if "admission" not in given and stored is not None and before in ("listed", "invite"):
         changes |= {"admission": before, "allowed_peers": settings.allowed_peers or stored.allowed_peers}
@@ -43,9 +48,7 @@ def with_defaults(
     if is_open and before not in (None, "open"):
         logger.warning("This run was closed until now; if it should stay so, stop, and leave admission out")
     if is_open and can_validate and "validators" not in given:
-        changes["validators"] = [COORDINATOR]
-    elif stored is not None and stored.is_validated and not settings.is_validated:
-        logger.warning("This run had a validator until now; without --validators, no more samples are verified")
+        changes.setdefault("validators", [COORDINATOR])
     if is_open and settings.standbys == ["all"]:
         raise ConfigError("in an open run, `standbys: all` would let any stranger lead; name the standbys by their ids")
     if settings.standbys is None:

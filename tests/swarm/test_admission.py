@@ -180,9 +180,10 @@ def test_a_bad_setting_is_named(swarm, settings, message):
 
 
 @pytest.mark.parametrize(
-    ("given", "wanted"), [({}, (16, "median")), ({"max_peer_weight": None, "clipping": "extreme"}, (None, "extreme"))]
+    "given", [{}, {"max_peer_weight": None, "clipping": "extreme", "validators": "none", "reducers": "all"}]
 )
-def test_a_restart_keeps_the_defences_unless_it_names_them(given, wanted):
-    stored = with_defaults(RunSettings(run_id="test", admission="open"), None, trains=False)
-    settings = with_defaults(RunSettings(run_id="test", **given), stored, trains=False)
-    assert (settings.max_peer_weight, settings.clipping) == wanted
+def test_a_restart_keeps_the_defences_unless_it_names_them(given):
+    stored = with_defaults(RunSettings(run_id="test", admission="open"), None, trains=False, can_validate=True)
+    run = with_defaults(RunSettings(run_id="test", **given), stored, trains=False, can_validate=True)
+    wanted = (None, "extreme", None, "all") if given else (16, "median", ["coordinator"], "trusted")
+    assert (run.max_peer_weight, run.clipping, run.validators, run.reducers) == wanted
