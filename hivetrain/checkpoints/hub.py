@@ -2,7 +2,7 @@
 
 import logging
 import shlex
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from http import HTTPStatus
 from typing import Any
 
@@ -22,18 +22,25 @@ _WEIGHTS_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".gguf", ".
 
 
 class HubRepo:
-    """With `keep`, each push deletes the run's checkpoints there but for that many."""
+    """With `keep`, each push deletes the run's checkpoints there but for that many, and calls `on_deleted` with the
+    address of each one's page.
+    """
 
     place = "the Hub"
 
     def __init__(
-        self, repo_id: str, silence_timeout: float = 60.0, public: bool = False, keep: int | None = None
+        self,
+        repo_id: str,
+        silence_timeout: float = 60.0,
+        public: bool = False,
+        keep: int | None = None,
+        on_deleted: Callable[[str], None] = lambda url: None,
     ) -> None:
         try:
             validate_repo_id(repo_id)
         except HFValidationError:
             raise ConfigError(f"--hub_repo {repo_id!r} is not a repository's name: write it as OWNER/NAME") from None
-        self.repo_id, self._public, self._keep = repo_id, public, keep
+        self.repo_id, self._public, self._keep, self._on_deleted = repo_id, public, keep, on_deleted
         # Those of the history that the run is in now, which its older checkpoints do not show.
         self.rollbacks = 0
         # Of this run, and of the one that it went on from.
@@ -51,7 +58,10 @@ class HubRepo:
 
     def url_of(self, step: int) -> str:
         """The page of a checkpoint that has been pushed."""
-        return f"{self._api.endpoint}/{self.repo_id}/tree/step-{step}"
+        return self._url_of_tag(f"step-{step}")
+
+    def _url_of_tag(self, tag: str) -> str:
+        return f"{self._api.endpoint}/{self.repo_id}/tree/{tag}"
 
     def check_access(self) -> None:
         """Create the repository if it is missing. A refusal is a ConfigError; an outage is only a warning."""
@@ -129,7 +139,8 @@ class HubRepo:
     def _prune(self, lineage: str) -> None:
         try:
             if self._keep is not None:
-                prune(self._api, self.repo_id, lineage, self._keep, self._untagged, self._not_prunable)
+                for tag in prune(self._api, self.repo_id, lineage, self._keep, self._untagged, self._not_prunable):
+                    self._on_deleted(self._url_of_tag(tag))
             self._untagged.clear()
         except Exception as cause:  # noqa: BLE001 - as above
             logger.warning(

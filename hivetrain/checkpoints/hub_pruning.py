@@ -22,11 +22,11 @@ def checkpoint_files(repo_id: str, revision: str) -> set[str]:
     return set(Header.model_validate_json(response.content).files)
 
 
-def prune(api: HfApi, repo_id: str, lineage: str, keep: int, untagged: Collection[str], others: set[str]) -> None:
+def prune(api: HfApi, repo_id: str, lineage: str, keep: int, untagged: Collection[str], others: set[str]) -> set[str]:
     """Delete for good the large files of this run's older checkpoints, but for any that another tag or branch has.
 
     `untagged` are commits that have lost their tags to steps that were made again. `others` collects the commits
-    that are not this run's to delete, so that the Hub is asked about each only once.
+    that are not this run's to delete, so that the Hub is asked about each only once. Returns the deleted tags.
     """
     refs, places = api.list_repo_refs(repo_id), {}
     names = {tag.target_commit: tag.name for tag in refs.tags if re.fullmatch(r"step-\d+", tag.name)}
@@ -38,7 +38,7 @@ def prune(api: HfApi, repo_id: str, lineage: str, keep: int, untagged: Collectio
             others.add(commit)
     newest = sorted(places.keys() & names.keys(), key=places.__getitem__)[-keep:]
     if not (old := places.keys() - newest):
-        return
+        return set()
     tags = {names[commit] for commit in old & names.keys()}
     kept = {ref.target_commit for ref in (*refs.branches, *refs.tags) if ref.name not in tags}
 
@@ -57,3 +57,4 @@ def prune(api: HfApi, repo_id: str, lineage: str, keep: int, untagged: Collectio
     for tag in sorted(tags):
         api.delete_tag(repo_id, tag=tag)
         logger.info("Deleted %s from %s, which keeps the newest %d", tag, repo_id, keep)
+    return tags

@@ -41,7 +41,8 @@ class Publisher:
                 raise ConfigError(f"--repo_path is inside {checkpoints_dir}, which gets pruned: name another folder")
             self._mirror = Mirror(settings.repo_path)
         if settings.hub_repo:
-            repo = HubRepo(settings.hub_repo, public=settings.hub_public, keep=settings.keep_hub_checkpoints or None)
+            keep = settings.keep_hub_checkpoints or None
+            repo = HubRepo(settings.hub_repo, public=settings.hub_public, keep=keep, on_deleted=self._tell_of_deletion)
             repo.check_access()
             on_pushed = functools.partial(self._tell_of_push, repo)
             self._uploaders.append(Uploader(repo, settings.upload_interval, on_pushed=on_pushed))
@@ -49,6 +50,10 @@ class Publisher:
     def _tell_of_push(self, repo: HubRepo, step: int) -> None:
         if self._dashboard:
             self._dashboard.pushed(step, repo.url_of(step))
+
+    def _tell_of_deletion(self, url: str) -> None:
+        if self._dashboard:
+            self._dashboard.deleted_from_hub(url)
 
     def require_own_repository(self, lineage: str) -> None:
         """A run that began from another's checkpoint may go on in that one's repository."""

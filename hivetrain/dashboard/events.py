@@ -66,6 +66,15 @@ class EventLog:
         self._keep(event := event.model_copy(update={"id": self.last_id + 1}))
         self._unsaved.append(event)
 
+    def unlink_push(self, url: str) -> None:
+        with self._lock:
+            for index, event in enumerate(pushes := self._kept.get("push", deque())):
+                if event.url == url:
+                    text = f"Checkpoint {event.step:,} was on the Hub, and made room for a newer one"
+                    pushes[index] = event.model_copy(update={"text": text, "url": None})
+                    self._unsaved.append(pushes[index])
+                    self._lines_in_file = None
+
     def _keep(self, event: Event) -> None:
         with self._lock:
             self._kept.setdefault(event.kind, deque(maxlen=KEPT_OF_A_KIND)).append(event)

@@ -84,6 +84,9 @@ class Recorder:
     def note(self, event: Event) -> None:
         self._post(lambda: self._add_if_new(event))
 
+    def unlink(self, url: str) -> None:
+        self._post(lambda: self._board.events.unlink_push(url))
+
     def note_rollback(self, event: Event, rollbacks: int) -> None:
         """Before the run's count of rollbacks reaches `rollbacks`, or the overview would tell of it first."""
 
@@ -146,8 +149,8 @@ class Recorder:
                     self._see(run)
                 board.stage = "no_leader" if run is None else "following"
                 board.contributions.follow(source.log, _for_a_moment())
+        board.events.save()
         if board.events.last_id != last_id:
-            board.events.save()
             self._save_memory()
         if time.monotonic() > self._saved_at + _SECONDS_BETWEEN_SAVES:
             self._save_the_rest()

@@ -118,6 +118,11 @@ class Dashboard:
         self._recorder.note(Event(time=time.time(), step=step, kind="push", text=text, url=url))
 
     @_harmless
+    def deleted_from_hub(self, url: str) -> None:
+        """From any thread. The push that linked there loses its link."""
+        self._recorder.unlink(url)
+
+    @_harmless
     def rolling_back(self, step: int, target: int, cause: str, rollbacks: int) -> None:
         """Call it first. `rollbacks` counts this one."""
         text = f"Rolled back from step {step:,} to step {target:,}, {cause}"

@@ -92,11 +92,12 @@ def test_a_push_removes_the_last_checkpoints_files_and_none_of_the_owners(hub, s
 
 def test_only_the_newest_checkpoints_keep_their_room_and_those_that_were_not_this_runs_to_delete(hub, save):
     HubRepo(REPO).push(save(1))
-    repo = HubRepo(REPO, keep=2)
+    repo = HubRepo(REPO, keep=2, on_deleted=(deleted := []).append)
     for step, commit_hash in [(2, ""), (3, ""), (4, ""), (5, "aa"), (5, "bb"), (6, "")]:
         repo.push(save(step, commit_hash=commit_hash))
         hub.tags.setdefault("paper", hub.history[-1].sha)
     assert hub.tags.keys() == {"step-1", "paper", "step-5", "step-6"}
+    assert deleted == [repo.url_of(step) for step in (2, 3, 4)]
     kept = {each for tag in hub.tags for name, each in hub.at(tag).files.items() if name.endswith(".safetensors")}
     assert set(hub.lfs_objects.values()) == kept and len(kept) == 8
 

@@ -143,3 +143,17 @@ def test_a_push_that_a_restart_repeats_is_told_once(stage):
             for step in steps:
                 run.dashboard.pushed(step, f"https://hub.example/step-{step}")
             wait_until(lambda run=run, steps=steps: [event["step"] for event in run.events("push")] == steps)
+
+
+def test_a_checkpoint_that_is_deleted_from_the_hub_loses_its_link_for_good(stage):
+    def links(run):
+        return [event.get("url") for event in run.events("push")]
+
+    with stage().start() as run:
+        for step in (5, 6):
+            run.dashboard.pushed(step, f"https://hub.example/step-{step}")
+        wait_until(lambda: len(links(run)) == 2)
+        run.dashboard.deleted_from_hub("https://hub.example/step-5")
+        wait_until(lambda: links(run) == [None, "https://hub.example/step-6"])
+    with stage().start() as run:
+        wait_until(lambda: links(run) == [None, "https://hub.example/step-6"])
