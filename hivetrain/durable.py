@@ -29,7 +29,7 @@ def writing_to(folder: Path) -> Iterator[None]:
 
 
 def cure_for(error: OSError) -> str:
-    """Another folder would start the run from nothing, so a full disk is no reason for one."""
+    """A full disk is no reason for another folder, which would lack the run's state and this peer's identity."""
     is_full = error.errno in (errno.ENOSPC, errno.EDQUOT)
     return "free some space, and run the same command again" if is_full else "name a folder that you can write in"
 

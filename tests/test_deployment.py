@@ -45,6 +45,14 @@ def test_compose_passes_on_only_variables_that_its_command_reads(service):
     assert all(name.removeprefix("HIVETRAIN_").lower() in fields for name in names)
 
 
+@pytest.mark.parametrize("service", SERVICES)
+def test_compose_passes_on_the_tokens_and_keys_that_a_service_needs(service):
+    needed = {"HF_TOKEN", "WANDB_API_KEY", "AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_ENDPOINT_URL"}
+    needed |= {"HIVETRAIN_HUB_REPO" if service == "coordinator" else "HIVETRAIN_INVITE"}
+    # Compose takes a variable that has no value from the shell.
+    assert needed <= {name for name, value in SERVICES[service]["environment"].items() if value is None}
+
+
 @pytest.mark.parametrize("unit", ["hivetrain-coordinator.service", "hivetrain-trainer@.service"])
 def test_a_units_command_parses_with_the_variables_that_the_manual_gives(unit, monkeypatch, tmp_path):
     parser = configparser.ConfigParser(interpolation=None)

@@ -103,7 +103,7 @@ def check_disk(folder: Path, cache_bytes: float) -> Finding:
         return Finding(
             "warn",
             f"{size(free)} free in {folder}, and a run's data may take {size(cache_bytes)}; "
-            "make room, lower --cache_gb, or choose another --output_dir",
+            "make room, or lower --cache_gb",
         )
     return Finding("ok", f"{size(free)} free in {folder}")
 

@@ -110,7 +110,7 @@ class HubDownload:
         if needed > free:
             raise CheckpointError(
                 f"{self._name} needs {needed / 1e9:.1f} GB more and {folder.parent} has {free / 1e9:.1f} GB free: "
-                "make room, or choose another --output_dir"
+                "make room, and run the same command again"
             )
         logger.info("Downloading step %d from %s: %.1f MB to go", checkpoint.progress.step, self._name, needed / 1e6)
         self._progress = _Progress(self._name, held, checkpoint.size)

@@ -71,5 +71,5 @@ class FetchedFiles(RunFiles):
         if ref.size > (free := shutil.disk_usage(self._folder).free) and not path.exists():
             raise ConfigError(
                 f"the run has a file of {ref.size / 1e9:.1f} GB and {quote(self._folder)} has {free / 1e9:.1f} GB "
-                "free; make room, lower --cache_gb, or choose another --output_dir"
+                "free; make room, or lower --cache_gb"
             )

@@ -14,6 +14,7 @@ from typing import NamedTuple
 from hivetrain.config.addresses import without_secret
 from hivetrain.config.arguments import JoinerArguments
 from hivetrain.config.base import quote
+from hivetrain.durable import cure_for
 from hivetrain.errors import ConfigError
 
 logger = logging.getLogger(__name__)
@@ -51,7 +52,7 @@ def open_workspace(arguments: JoinerArguments) -> Iterator[Workspace]:
                 f"another trainer is using {quote(folder)} and the identity in it; give each its own --output_dir"
             ) from None
         except OSError as error:
-            raise ConfigError(f"cannot use {quote(folder)}: {error.strerror}; choose another --output_dir") from None
+            raise ConfigError(f"cannot use --output_dir {quote(folder)}: {error.strerror}; {cure_for(error)}") from None
         yield workspace
 
 

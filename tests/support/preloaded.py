@@ -1,6 +1,8 @@
 """What the fork server of warm.py runs first: the commands' imports, behind a wall clock that a child can shift."""
 
 import asyncio
+import errno
+import functools
 import gc
 import importlib
 import os
@@ -37,6 +39,11 @@ def _once_the_leader_is_lost(run):
     return stalled
 
 
+def _refuse_new_files(folder, event, arguments):
+    if event == "open" and str(arguments[0]).startswith(folder) and arguments[2] & os.O_CREAT:
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+
 def run_command(
     words,
     log_path,
@@ -45,6 +52,8 @@ def run_command(
     host=None,
     hub_url=None,
     stall_downloads=False,
+    seconds_to_push=None,
+    full_folder=None,
     environment=(),
     dataset_hub=None,
     cwd=None,
@@ -64,6 +73,10 @@ def run_command(
         point_clients_at(dataset_hub, log_path.with_suffix(".cache"), setattr)
     if cwd is not None:
         os.chdir(cwd)
+    if seconds_to_push is not None:
+        importlib.import_module("hivetrain.checkpoints.uploader")._BASE_EXIT_SECONDS = seconds_to_push
+    if full_folder is not None:
+        sys.addaudithook(functools.partial(_refuse_new_files, str(full_folder)))
     if stall_downloads:
         download = sys.modules["hivetrain.swarm.snapshots"].SnapshotDownload
         download.run = _once_the_leader_is_lost(download.run)

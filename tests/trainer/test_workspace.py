@@ -39,7 +39,7 @@ def test_a_folder_serves_one_trainer_at_a_time(tmp_path):
 
 def test_a_folder_that_cannot_be_made_is_named(tmp_path):
     (tmp_path / "file").touch()
-    with pytest.raises(ConfigError, match="choose another --output_dir"):
+    with pytest.raises(ConfigError, match=r"--output_dir .* name a folder that you can write in"):
         workspace(output_dir=tmp_path / "file" / "folder").__enter__()
 
 
