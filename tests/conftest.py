@@ -146,6 +146,19 @@ def reused_keys():
         yield
 
 
+@pytest.fixture(autouse=True)
+def same_random_numbers(request):
+    """So that a test passes or fails whichever tests its worker has run before."""
+    import torch
+
+    from tests.support.keys import start_test
+
+    torch.manual_seed(0)
+    start_test(request.node.nodeid)
+    yield
+    start_test(None)
+
+
 @pytest.fixture
 def internet():
     from tests.support.internet import Internet, why_unavailable

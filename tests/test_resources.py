@@ -38,10 +38,12 @@ def usage(tmp_path_factory, monkeypatch):
     temporary = tmp_path_factory.mktemp("t")
     monkeypatch.setattr(tempfile, "tempdir", str(temporary))
     monkeypatch.delenv("GOGC")
+    # Such as the S3 server, whose memory grows by itself.
+    of_other_tests = set(psutil.Process().children(recursive=True))
 
     def measure():
         gc.collect()
-        family = [psutil.Process(), *psutil.Process().children(recursive=True)]
+        family = [psutil.Process(), *set(psutil.Process().children(recursive=True)) - of_other_tests]
         return Usage(
             megabytes=sum(each.memory_info().rss for each in family) / 1e6,
             objects=sum(not is_about_to_expire(each) for each in gc.get_objects()),
