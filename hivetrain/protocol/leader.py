@@ -218,13 +218,17 @@ class Leader:
         working = set(current.contributors) - current.dropped
         if member not in working or not current.open_parts(reducer):
             return []
-        # The reducer may have just died, and a round cannot do without its only contributor.
-        if not complaints.has_complained_before(member, round_number) or working == {member}:
+        # The reducer may have just died.
+        if not complaints.has_complained_before(member, round_number):
             return self._drop(now, reducer=reducer)
+        advice = "let it make outgoing connections to any port, and not only to the coordinator's"
+        if working == {member}:
+            # A round cannot do without its only contributor.
+            notice = Notice(text=f"this peer cannot reach some reducers, which slows each round; {advice}")
+            return [Tell(member, notice), *self._drop(now, reducer=reducer)]
         rest = seats[member].as_contributor.strike(now)
         text = (
-            f"this peer cannot reach {reducer}, which others can, so no round waits for it for {rest:.0f} s; "
-            "let it make outgoing connections to any port, and not only to the coordinator's"
+            f"this peer cannot reach {reducer}, which others can, so no round waits for it for {rest:.0f} s; {advice}"
         )
         return [Tell(member, Notice(text=text)), *self._drop(now, contributor=member), *self._advance(now)]
 

@@ -426,6 +426,15 @@ def test_a_member_that_reaches_no_reducer_benches_none_and_is_warned():
     assert (reducers_of(actions[-1].message), actions[-1].message.dropped) == ("abc", ("a",))
 
 
+def test_the_only_contributor_is_told_that_it_reaches_no_reducer_and_is_still_waited_for():
+    leader, _ = leader_in_a_round()
+    leader.cannot_reach("a", "b", ROUND, 1)
+    leader._abandon(leader._round, 1)
+    leader.reported("a", status(100, sealed_round=ROUND), 1)
+    actions = leader.cannot_reach("a", "c", ROUND + 1, 2)
+    assert warned(actions) == ["a"] and (actions[-1].message.contributors, actions[-1].message.dropped) == (("a",), ())
+
+
 def test_a_reducer_that_most_cannot_reach_is_benched_and_warned():
     leader, _ = leader_in_a_round()
     leader.cannot_reach("a", "c", ROUND, 1)
