@@ -11,6 +11,7 @@ from hivetrain.data.files import RunFiles
 from hivetrain.data.shards import SHARD_SUFFIX
 from hivetrain.display import DownloadDisplay
 from hivetrain.errors import ConfigError
+from hivetrain.hashing import hash_files
 from hivetrain.protocol.manifest import FileRef
 from hivetrain.swarm.peer import Peer
 from hivetrain.tasks.base import LoadedTask
@@ -41,7 +42,10 @@ class FetchedFiles(RunFiles):
         wanted = {ref.hash for ref in self._refs.values()}
         for path in self._folder.glob("*"):
             name = re.match(r"\.?([0-9a-f]{64})(\.|$)", path.name)
-            if name and name[1] not in wanted and SHARD_SUFFIX not in path.suffixes and path.is_file():
+            if not name or name[1] in wanted or SHARD_SUFFIX in path.suffixes or not path.is_file():
+                continue
+            # Only its hash shows that a file with such a name is a download of ours, and not the user's own.
+            if path.suffix == ".partial" or hash_files(path) == name[1]:
                 path.unlink(missing_ok=True)
 
     @property

@@ -1,5 +1,6 @@
 import pytest
 import torch
+from blake3 import blake3
 
 from hivetrain.errors import ConfigError
 from tests.support.jobs import TEXT, small_task
@@ -41,11 +42,12 @@ def test_a_trainer_fetches_shards_as_it_needs_them_and_keeps_to_its_budget(tmp_p
     assert prepare()[0] == 0
     coordinator = organiser.coordinator(f"--data={tmp_path / 'shards'}", "--max_steps=40")
     (downloads := tmp_path / "a" / "downloads").mkdir(parents=True)
-    for name in (of_another_run := f"{'0' * 64}.safetensors", "notes.txt"):
-        (downloads / name).touch()
+    of_another_run, users_own = (downloads / f"{name}.bin" for name in (blake3(b"").hexdigest(), "0" * 64))
+    of_another_run.touch()
+    users_own.touch()
     trainer = organiser.trainer("a", "--cache_gb=4e-6")
     assert (trainer.wait(), coordinator.wait()) == (0, 0)
-    assert not (downloads / of_another_run).exists() and (downloads / "notes.txt").exists()
+    assert not of_another_run.exists() and users_own.exists()
     kept = list((tmp_path / "a" / "downloads").glob("*.shard"))
     assert all(path.read_bytes() == (tmp_path / "shards" / path.name).read_bytes() for path in kept)
     # 640 samples of 17 tokens come from at least 21 shards.
