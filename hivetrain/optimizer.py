@@ -156,6 +156,15 @@ class CollaborativeOptimizer(torch.optim.Optimizer):
         """Strings for other peers' `initial_peers`. Empty in client mode."""
         return self._participant.context.peer.addresses
 
+    def change_secret(self) -> None:
+        """Give `addresses` a new secret. Peers that are in the run stay, and the old addresses admit nobody new."""
+        context = self._participant.context
+        if context.manifest.settings.admission == "open":
+            raise ConfigError("this run is open, and has no secret")
+        if context.manifest.founder != self.peer_id or not context.leads:
+            raise ConfigError("only the founder can change the secret, and only while it leads")
+        context.peer.change_secret()
+
     @property
     def peer_id(self) -> str:
         return self._participant.context.peer.peer_id

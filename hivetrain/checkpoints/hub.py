@@ -2,7 +2,7 @@
 
 import logging
 import shlex
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Iterable
 from http import HTTPStatus
 from typing import Any
 
@@ -19,6 +19,8 @@ from hivetrain.errors import ConfigError
 logger = logging.getLogger(__name__)
 
 _WEIGHTS_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".gguf", ".onnx", ".h5", ".msgpack")
+# transformers would load these in place of newer weights that have other names.
+_SHADOWING_FILES = {"adapter_config.json", "adapter_model.safetensors", "model.safetensors.index.json"}
 
 
 class HubRepo:
@@ -43,7 +45,8 @@ class HubRepo:
         self.repo_id, self._public, self._keep, self._on_deleted = repo_id, public, keep, on_deleted
         # Those of the history that the run is in now, which its older checkpoints do not show.
         self.rollbacks = 0
-        # Of this run, and of the one that it went on from.
+        self._own_lineage: str | None = None
+        # That one, and those of the runs that this one went on from.
         self._lineages: set[str] = set()
         self._api = HfApi(library_name="hivetrain")
         self._exists = False
@@ -80,9 +83,10 @@ class HubRepo:
             level = logging.INFO if bool(is_private) != self._public else logging.WARNING
             logger.log(level, "Checkpoints go to %s, which is %s", self.repo_id, "private" if is_private else "public")
 
-    def require_own(self, lineages: Collection[str]) -> None:
+    def require_own(self, lineage: str, earlier: Iterable[str | None] = ()) -> None:
         """Raises ConfigError if it holds a model of none of these runs. If the Hub is down, each push looks again."""
-        self._lineages.update(lineages)
+        self._own_lineage = lineage
+        self._lineages.update(filter(None, (lineage, *earlier)))
         try:
             head = self._api.model_info(self.repo_id)
         except Exception:  # noqa: BLE001 - as above
@@ -133,7 +137,8 @@ class HubRepo:
                 self._tag(wanted, self._commit(checkpoint, head))
         except Exception as cause:  # noqa: BLE001 - as above
             raise HubError(cause) from None
-        self._prune(checkpoint.progress.lineage)
+        # A run's first push may be the checkpoint that it began from, whose siblings are not this run's to delete.
+        self._prune(self._own_lineage or checkpoint.progress.lineage)
         return True
 
     def _prune(self, lineage: str) -> None:
@@ -165,9 +170,9 @@ class HubRepo:
         for file in files:
             self._api.preupload_lfs_files(self.repo_id, [file], free_memory=False)
         text = model_card(checkpoint.progress, checkpoint.file_names, is_prunable=self._keep is not None)
-        # transformers would load a stale adapter, or a stale index of shards, in place of the new weights.
         stale = {file.rfilename for file in head.siblings or ()}.difference(checkpoint.file_names)
-        stale &= checkpoint_files(self.repo_id, str(head.sha)) if stale - {"README.md", ".gitattributes"} else set()
+        if stale := stale - {"README.md", ".gitattributes"}:
+            stale &= checkpoint_files(self.repo_id, str(head.sha)) | _SHADOWING_FILES
         changes: list[CommitOperation] = [*files, CommitOperationAdd("README.md", text.encode())]
         changes += map(CommitOperationDelete, sorted(stale))
         # With the parent named, a stalled try that lands late and this one cannot both succeed.

@@ -22,6 +22,14 @@ def checkpoint_files(repo_id: str, revision: str) -> set[str]:
     return set(Header.model_validate_json(response.content).files)
 
 
+def _worth(commit: str, main: str, places: dict[str, tuple[int, int]]) -> tuple[bool, bool, int, int]:
+    """The last one pushed is worth most, and those that a rollback undid least. A place is rollbacks and step."""
+    rollbacks, step = places[commit]
+    is_undone = main in places and step > places[main][1]
+    is_undone |= any(later > rollbacks and other_step <= step for later, other_step in places.values())
+    return commit == main, not is_undone, rollbacks, step
+
+
 def prune(api: HfApi, repo_id: str, lineage: str, keep: int, untagged: Collection[str], others: set[str]) -> set[str]:
     """Delete for good the large files of this run's older checkpoints, but for any that another tag or branch has.
 
@@ -36,7 +44,8 @@ def prune(api: HfApi, repo_id: str, lineage: str, keep: int, untagged: Collectio
             places[commit] = stamp["rollbacks"], stamp["step"]
         else:
             others.add(commit)
-    newest = sorted(places.keys() & names.keys(), key=places.__getitem__)[-keep:]
+    main = next(branch.target_commit for branch in refs.branches if branch.name == "main")
+    newest = sorted(places.keys() & names.keys(), key=lambda commit: _worth(commit, main, places))[-keep:]
     if not (old := places.keys() - newest):
         return set()
     tags = {names[commit] for commit in old & names.keys()}

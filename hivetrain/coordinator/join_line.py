@@ -20,23 +20,25 @@ _AUDIENCES: dict[Reach, str] = {
 def join_line(address: str, manifest: Manifest | None = None) -> str:
     """The command comes last, so that it can be copied to the end of the line."""
     needs = " (after `pip install peft`)" * bool(manifest and manifest.job.get("lora_rank"))
-    return f"{audience(address)}{needs}: {join_command(address, manifest).command}"
-
-
-def audience(address: str) -> str:
-    return _AUDIENCES[_reach(address)]
+    return f"{_AUDIENCES[_reach(address)]}{needs}: {join_command(address, manifest).command}"
 
 
 def join_command(address: str, manifest: Manifest | None = None) -> JoinCommand:
     # Only a clone has the scripts, and an organiser who uses them expects the same of volunteers.
     program = "python trainer.py" if Path(sys.argv[0]).name == "coordinator.py" else "hivetrain trainer"
+    needs_invitation = manifest is not None and manifest.settings.admission == "invite"
+    if manifest is not None and not manifest.job:
+        # Its peers run their own script.
+        arguments = f'initial_peers="{address}"' + ', invite="TOKEN"' * needs_invitation
+        return JoinCommand(arguments, _reach(address), needs_invitation)
+    if manifest is not None and manifest.is_of_experts:
+        program = "hivetrain expert --config FILE"
     command = f"{program} --initial_peers {address}"
     # The founder's own address ends in its id, which pins the run already.
     if manifest is not None and not without_secret(address).endswith(manifest.founder):
         command += f" --founder {manifest.founder}"
     if manifest is not None and (task := manifest.job.get("task", BUILT_IN_TASKS[0])) not in BUILT_IN_TASKS:
         command += f" --task {shlex.quote(task)}"
-    needs_invitation = manifest is not None and manifest.settings.admission == "invite"
     return JoinCommand(command + " --invite TOKEN" * needs_invitation, _reach(address), needs_invitation)
 
 

@@ -72,7 +72,7 @@ def _take_part(
         context = stack.enter_context(closing(participant)).context
         peer, run_id = context.peer, context.manifest.settings.run_id
         folder.remember(peer.listen_maddrs)
-        publisher.require_own_repository(lineage_of(context.manifest))
+        publisher.require_own_repository(context.manifest)
         if arguments.bucket is not None:
             publisher.copy_to_bucket(arguments.bucket, lineage_of(context.manifest))
 

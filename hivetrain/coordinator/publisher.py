@@ -12,12 +12,14 @@ from hivetrain.checkpoints.contents import Saveable
 from hivetrain.checkpoints.header import Checkpoint, Progress
 from hivetrain.checkpoints.hub import HubRepo
 from hivetrain.checkpoints.mirror import Mirror
+from hivetrain.checkpoints.progress import lineage_of
 from hivetrain.checkpoints.shelf import Shelf
 from hivetrain.checkpoints.store import CheckpointStore
 from hivetrain.checkpoints.uploader import Uploader
 from hivetrain.config.output import OutputSettings
 from hivetrain.dashboard import Dashboard
 from hivetrain.errors import CheckpointError, ConfigError
+from hivetrain.protocol.manifest import Manifest
 
 logger = logging.getLogger(__name__)
 
@@ -55,12 +57,14 @@ class Publisher:
         if self._dashboard:
             self._dashboard.deleted_from_hub(url)
 
-    def require_own_repository(self, lineage: str) -> None:
+    def require_own_repository(self, manifest: Manifest) -> None:
         """A run that began from another's checkpoint may go on in that one's repository."""
         newest = self.store.newest()
         for uploader in self._uploaders:
             if isinstance(uploader.destination, HubRepo):
-                uploader.destination.require_own({lineage, newest.progress.lineage if newest else lineage})
+                uploader.destination.require_own(
+                    lineage_of(manifest), [manifest.continues, newest.progress.lineage if newest else None]
+                )
 
     def copy_to_bucket(self, location: str, lineage: str) -> None:
         """Call it once the run is known, by when the peer has checked the bucket."""
@@ -77,8 +81,8 @@ class Publisher:
         # A checkpoint that was spared for its upload can go now.
         if self._uploaders and not failures and self._has_pruned:
             self.store.prune()
-        # An error that is already on its way is not replaced.
-        raised = failures.pop(0) if failures and kind is None else None
+        # An error that is already on its way is not replaced. A stop signal is, or the exit would look clean.
+        raised = failures.pop(0) if failures and kind in (None, KeyboardInterrupt) else None
         for failure in failures:
             logger.error("%s", failure)
         if raised is not None:

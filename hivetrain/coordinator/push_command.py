@@ -14,7 +14,7 @@ def run_push(arguments: PushArguments) -> None:
     # It does not know how many checkpoints the organiser keeps there, so it deletes none.
     repo = HubRepo(arguments.hub_repo, public=arguments.hub_public)
     repo.check_access()
-    repo.require_own({checkpoint.progress.lineage, *filter(None, [arguments.continues])})
+    repo.require_own(checkpoint.progress.lineage, [arguments.continues])
     (uploader := Uploader(repo)).submit(checkpoint)
     if not uploader.close():
         raise uploader.failure()

@@ -13,6 +13,11 @@ from hivetrain.protocol.register import Entries
 
 logger = logging.getLogger(__name__)
 
+_CHANGED = "The secret is changed. Those who are in the run stay, and the old line admits nobody new"
+_CHANGED_IN_THE_FOLDER = (
+    "The secret changes when this coordinator next starts. If a standby leads meanwhile, it still admits the old line"
+)
+
 
 def run_secret(arguments: SecretArguments) -> None:
     with open_office(arguments) as office:
@@ -26,7 +31,7 @@ def run_secret(arguments: SecretArguments) -> None:
             change = SecretChange.after(keyring.newest, manifest.genesis, len(register.secret_changes()))
             office.amend(register, entries := Entries(secrets=(office.founder.sign(change),)))
             register.merge(entries)
-            logger.info("The secret is changed. Those who are in the run stay, and the old line admits nobody new")
+            logger.info(_CHANGED if office.peer is not None else _CHANGED_IN_THE_FOLDER)
         leader = office.run.leaders[0]
         if office.peer is None or not leader.addresses:
             return logger.info("The coordinator prints the join line when it starts")

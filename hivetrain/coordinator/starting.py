@@ -86,6 +86,7 @@ class Starting:
             job=job,
             files=files,
             dataset=dataset,
+            continues=began_from.progress.lineage if (began_from := self._store.newest()) else "",
             folder=self._state,
             accounts=accounts,
             trains=False,

@@ -65,6 +65,7 @@ def found(peer: Peer, arguments: ExpertArguments, folder: RunFolder, charter: Ch
         peer.run = Run(manifest, signed, (peer.node.contact,))
         peer.gate.register.merge(state.read_register())
         peer.take_founders_secret(manifest.settings.run_id)
+        state.write_register(peer.gate.register.whole())
         peer.gate.listeners.append(lambda news: state.write_register(peer.gate.register.whole()))
         peer.requests.update(Registrar(peer.gate).requests)
 

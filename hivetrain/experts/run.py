@@ -4,7 +4,7 @@ import logging
 import time
 
 from hivetrain.config.expert import ExpertArguments
-from hivetrain.coordinator.join_line import audience
+from hivetrain.coordinator.join_line import join_line
 from hivetrain.experts.expert import Expert, open_expert
 from hivetrain.experts.learner import Losses
 from hivetrain.loggers import require_packages
@@ -53,9 +53,7 @@ def _introduce(expert: Expert, arguments: ExpertArguments) -> None:
     if arguments.min_experts and not arguments.serve_only:
         logger.info("The first step waits for other experts to ask: at least %d", arguments.min_experts)
     if peer.addresses:
-        token = " --invite TOKEN" * (run.manifest.settings.admission == "invite")
-        address = peer.addresses[0]
-        print(f"{audience(address)}: hivetrain expert --config FILE --initial_peers {address}{token}", flush=True)
+        print(join_line(peer.addresses[0], run.manifest), flush=True)
 
 
 def _describe(losses: Losses) -> str:

@@ -17,8 +17,8 @@ from hivetrain.protocol.signing import Identity
 from hivetrain.protocol.wire import Count, Message, Record, Text
 
 _Hash = Annotated[bytes, Field(min_length=SECRET_BYTES, max_length=SECRET_BYTES)]
-# One under the newest secret, and one for a callee that has yet to hear of it.
-_PROOFS_SENT = 2
+# Under the newest secret, and for a callee that has not heard of a change: the one before, and the one that was given.
+_PROOFS_SENT = 3
 _CALLERS_REMEMBERED = 4 * MAX_MEMBERS
 
 NO_SECRET = "this run is private; pass the whole address from its organiser's join line, which ends in /secret/..."
@@ -84,7 +84,9 @@ class Keyring:
         return next(iter(self._secrets()), None)
 
     def prove(self, caller: str, callee: str) -> bytes:
-        return b"".join(_hash(secret, f"proof/{caller}/{callee}") for secret in self._secrets()[:_PROOFS_SENT])
+        known = self._secrets()
+        used = dict.fromkeys([*known[:2], *known[-1:]])
+        return b"".join(_hash(secret, f"proof/{caller}/{callee}") for secret in used)
 
     def knows(self, peer: str) -> bool:
         return peer in self._callers or self.is_member(peer)

@@ -14,7 +14,7 @@ from hivetrain.config.trust import COORDINATOR
 from hivetrain.errors import MismatchError, ProtocolError
 from hivetrain.protocol.dataset import Dataset
 from hivetrain.protocol.steering import Order
-from hivetrain.protocol.wire import Count, PeerId, Record, printable
+from hivetrain.protocol.wire import Count, IfAny, PeerId, Record, printable
 
 # The one key in the job of a run whose peers have models of their own.
 EXPERTS_JOB = "experts"
@@ -104,6 +104,8 @@ class Manifest(Record):
     revision: Count = 0
     # Whether the founder keeps the run on disk, and so may come back.
     durable: bool = False
+    # The lineage of the checkpoint that the run began from, whose Hub repository it may go on in.
+    continues: Annotated[str, IfAny] = ""
 
     @property
     def is_of_experts(self) -> bool:

@@ -34,6 +34,7 @@ def found_run(
     job: dict[str, Any] | None = None,
     files: dict[str, FileRef] | None = None,
     dataset: Dataset | None = None,
+    continues: str = "",
     folder: StateFolder | None = None,
     accounts: Accounts | None = None,
     trains: bool = True,
@@ -54,7 +55,9 @@ def found_run(
     if unread := settings.unread():
         logger.warning("The %s strategy has no use for %s", settings.strategy, ", ".join(unread))
     manifest = draft_manifest(peer.peer_id, replica, settings, job or {}, files or {}, durable=folder is not None)
-    manifest = manifest.model_copy(update={"dataset": dataset})
+    manifest = manifest.model_copy(
+        update={"dataset": dataset, "continues": stored.manifest.continues if stored else continues}
+    )
     if folder is not None and stored is not None:
         manifest = resume_manifest(manifest, stored.manifest, str(folder.path))
         register = stored.register_of(folder.read_register())
@@ -112,6 +115,8 @@ def _participant(
         term = folder.read_term()
     if run.manifest.founder == peer.peer_id:
         peer.take_founders_secret(run.manifest.settings.run_id)
+        if folder is not None and peer.gate.register.secret_changes():
+            folder.write_register(peer.gate.register.whole())
     log = CommitLog(replica.head, accounts, folder.log_path if folder else None)
     if replica.head in log:
         term = Term(number=term.number, rollbacks=max(term.rollbacks, log.rollbacks_at(replica.step)))

@@ -5,16 +5,18 @@ import contextlib
 import time
 from collections import deque
 from collections.abc import Callable
+from pathlib import Path
 
 from hivetrain.errors import ProtocolError
 from hivetrain.network.stream import Stream
 from hivetrain.protocol import timing
-from hivetrain.protocol.keyring import Keyring
+from hivetrain.protocol.keyring import Keyring, SecretChange
 from hivetrain.protocol.messages import Deputy, Refusal
 from hivetrain.protocol.overview import GetOverview
 from hivetrain.protocol.register import Entries, Objection, Register
 from hivetrain.protocol.signing import Signed
 from hivetrain.swarm.discovery import Run
+from hivetrain.swarm.secret_changes import SecretChanges
 
 # The leader tells a guest and the members at once that it is in, and the guest may be the quicker.
 _SECONDS_FOR_NEWS = 1.0
@@ -28,10 +30,11 @@ class Gate:
     # Set by `follow`.
     register: Register
 
-    def __init__(self, secret: bytes | None = None) -> None:
+    def __init__(self, secret: bytes | None, identity_path: Path | None) -> None:
+        self.secret_changes = SecretChanges(identity_path)
         self.keyring = keyring = Keyring(secret)
         keyring.is_required = lambda: self.is_closed if self.knows_a_run else keyring.secret is not None
-        keyring.changes = lambda: self.register.secret_changes() if self.knows_a_run else ()
+        keyring.changes = self._changes_of_the_secret
         keyring.is_member = self._is_member
         # Set by a peer that keeps the run's log.
         self.has_account: Callable[[str], bool] = lambda peer: False
@@ -48,6 +51,9 @@ class Gate:
     @property
     def is_closed(self) -> bool:
         return self._run is not None and self._run.manifest.settings.admission != "open"
+
+    def _changes_of_the_secret(self) -> list[SecretChange]:
+        return [*(self.register.secret_changes() if self.knows_a_run else ()), *self.secret_changes.seen]
 
     def _is_member(self, peer: str) -> bool:
         if self._run is None:
@@ -96,6 +102,7 @@ class Gate:
 
     def amend(self, entries: Entries, overrule: bool = False) -> None:
         if news := self.register.merge(entries, overrule):
+            self.secret_changes.add(self.register.secret_changes())
             self._changed.set()
             self._changed = asyncio.Event()
             for listener in list(self.listeners):

@@ -19,7 +19,7 @@ from hivetrain.network.objects import ObjectAccess
 from hivetrain.network.relay import relays_freely
 from hivetrain.network.stream import FRAME_SECONDS, Stream
 from hivetrain.protocol.invitations import Token
-from hivetrain.protocol.keyring import first_secret
+from hivetrain.protocol.keyring import Keyring, SecretChange, first_secret
 from hivetrain.protocol.manifest import Manifest
 from hivetrain.protocol.messages import (
     Contact,
@@ -34,6 +34,7 @@ from hivetrain.protocol.messages import (
     Standing,
 )
 from hivetrain.protocol.overview import GetOverview
+from hivetrain.protocol.register import Entries
 from hivetrain.protocol.wire import PROTOCOL_VERSION, Message
 from hivetrain.swarm import requests
 from hivetrain.swarm.address_book import AddressBook
@@ -60,7 +61,7 @@ class Peer:
         self.settings = settings
         self._token = Token.read(settings.invite.get_secret_value()) if settings.invite else None
         self._run: Run | None = None
-        self.gate = Gate(secret_of(settings.initial_peers or ()))
+        self.gate = Gate(secret_of(settings.initial_peers or ()), settings.identity_path)
         # Set while this peer takes part in a run: handlers by protocol, and for the requests about the run's state.
         self.handlers: dict[str, Handler] = {}
         self.requests: dict[type[Message], Callable[[Stream, Any], Awaitable[None]]] = {}
@@ -123,8 +124,32 @@ class Peer:
         return [with_secret(f"{address}/p2p/{self.peer_id}", secret) for address in self.node.contact.addresses]
 
     def take_founders_secret(self, run_id: str) -> None:
-        """Call it once the gate has the stored register, which says whether that secret has been changed since."""
-        self.gate.keyring.secret = first_secret(self.node.identity, run_id)
+        """Call it once the gate has the stored register, which says whether that secret has been changed since.
+
+        Changes that this key made in an earlier run of that name are made again, so that a revoked line stays so.
+        """
+        gate = self.gate
+        gate.keyring.secret = first_secret(self.node.identity, run_id)
+        gate.secret_changes.add(gate.register.secret_changes())
+        keyring = Keyring(gate.keyring.secret)
+        keyring.changes = gate.register.secret_changes
+        for change in gate.secret_changes.seen:
+            if keyring.newest is not None and change.next_secret(keyring.newest) is not None:
+                gate.register.merge(self._as_next_change(change))
+
+    def change_secret(self) -> None:
+        """Only the founder may, and only while it leads."""
+
+        async def change() -> None:
+            assert self.gate.keyring.newest is not None
+            self.gate.amend(self._as_next_change(SecretChange.after(self.gate.keyring.newest, "", 0)))
+
+        self.runtime.run(change())
+
+    def _as_next_change(self, change: SecretChange) -> Entries:
+        register = self.gate.register
+        in_this_run = {"genesis": register.genesis, "serial": len(register.secret_changes())}
+        return Entries(secrets=(self.node.identity.sign(change.model_copy(update=in_this_run)),))
 
     @property
     def listen_maddrs(self) -> list[str]:

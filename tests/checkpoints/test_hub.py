@@ -73,10 +73,10 @@ def test_another_runs_model_is_not_pushed_over_unless_this_run_went_on_from_it(h
     HubRepo(REPO).push(save(5, lineage="theirs"))
     repo, ours = HubRepo(REPO), save(6, lineage="ours")
     with pytest.raises(ConfigError, match="another run's model"):
-        repo.require_own({"ours"})
+        repo.require_own("ours")
     with pytest.raises(HubError, match="another run's model"):
         repo.push(ours)
-    repo.require_own({"ours", "theirs"})
+    repo.require_own("ours", ["theirs"])
     assert repo.push(ours) and hub.titles == ["Step 5", "Step 6"]
 
 
@@ -84,10 +84,12 @@ def test_a_push_removes_the_last_checkpoints_files_and_none_of_the_owners(hub, s
     (repo := HubRepo(REPO)).push(save(1))
     files = hub.history[-1].files
     header = json.loads(files["checkpoint.json"])
-    header["files"]["adapter_config.json"] = next(iter(header["files"].values()))
-    files |= {"checkpoint.json": json.dumps(header).encode(), "adapter_config.json": b"{}", "notes.md": b"mine"}
+    header["files"]["chat_template.jinja"] = next(iter(header["files"].values()))
+    files |= {"checkpoint.json": json.dumps(header).encode(), "chat_template.jinja": b"", "notes.md": b"mine"}
+    # An earlier release left this behind, so no header lists it.
+    files["adapter_config.json"] = b"{}"
     repo.push(save(2))
-    assert files.keys() - hub.at("main").files.keys() == {"adapter_config.json"}
+    assert files.keys() - hub.at("main").files.keys() == {"adapter_config.json", "chat_template.jinja"}
 
 
 def test_only_the_newest_checkpoints_keep_their_room_and_those_that_were_not_this_runs_to_delete(hub, save):
@@ -100,6 +102,28 @@ def test_only_the_newest_checkpoints_keep_their_room_and_those_that_were_not_thi
     assert deleted == [repo.url_of(step) for step in (2, 3, 4)]
     kept = {each for tag in hub.tags for name, each in hub.at(tag).files.items() if name.endswith(".safetensors")}
     assert set(hub.lfs_objects.values()) == kept and len(kept) == 8
+
+
+def test_a_run_deletes_none_of_the_checkpoints_of_the_run_that_it_began_from(hub, save):
+    earlier = HubRepo(REPO, keep=8)
+    for step in (1, 2, 3):
+        earlier.push(adopted := save(step, lineage="theirs"))
+    (repo := HubRepo(REPO, keep=1)).require_own("ours", ["theirs"])
+    repo.push(adopted)
+    for step in (4, 5):
+        repo.push(save(step, lineage="ours"))
+    assert hub.tags.keys() == {"step-1", "step-2", "step-3", "step-5"}
+
+
+def test_after_a_rollback_the_undone_checkpoints_are_deleted_first(hub, save):
+    repo = HubRepo(REPO, keep=2)
+    for step in (7, 8):
+        repo.push(save(step, lineage="ours"))
+    repo.rollbacks = 1
+    repo.push(save(4, lineage="ours"))
+    assert hub.tags.keys() == {"step-4", "step-8"}
+    repo.push(save(5, lineage="ours", rollbacks=1))
+    assert hub.tags.keys() == {"step-4", "step-5"} and len(hub.lfs_objects) == 4
 
 
 def test_a_429_on_the_xet_path_asks_for_a_pause_and_the_next_try_reaches_the_hub(hub, save, monkeypatch, tmp_path):

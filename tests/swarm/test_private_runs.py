@@ -8,12 +8,12 @@ from hivemind.dht.routing import DHTID
 from hivemind.utils import get_dht_time
 
 import hivetrain
-from hivetrain.config.addresses import without_secret
+from hivetrain.config.addresses import secret_of, with_secret, without_secret
 from hivetrain.config.peer import PeerSettings
 from hivetrain.errors import AdmissionError, ConfigError, NetworkError
 from hivetrain.network.node import contacts_of
 from hivetrain.swarm.peer import Peer
-from tests.support.swarm import LOOPBACK
+from tests.support.swarm import LOOPBACK, wait_until
 
 RUN = {"run_id": "r", "host_maddrs": LOOPBACK, "batch_size_per_step": 1}
 
@@ -57,6 +57,30 @@ def test_a_member_stores_in_the_dht_only_so_much_and_for_so_long(founder):
         assert member.runtime.run(stored(10, 30)) == [True]
         assert member.runtime.run(stored(10, 86400)) is None
         assert None in member.runtime.run(flood())
+
+
+def test_a_changed_secret_outlasts_the_founders_process_and_lets_only_earlier_members_back(tmp_path):
+    def found():
+        return optimizer(target_batch_size=1, identity_path=tmp_path / "founder.key")[0]
+
+    def join(founder, secret, **settings):
+        return optimizer(initial_peers=with_secret(without_secret(founder.addresses[0]), secret), **settings)[0]
+
+    with found() as founder:
+        old = secret_of(founder.addresses)
+        with join(founder, old, identity_path=tmp_path / "member.key") as member:
+            with pytest.raises(ConfigError, match="only the founder"):
+                member.change_secret()
+            for _ in range(2):
+                founder.change_secret()
+            wait_until(lambda: secret_of(member.addresses) == secret_of(founder.addresses) != old)
+        new = secret_of(founder.addresses)
+    with found() as founder:
+        assert secret_of(founder.addresses) == new
+        with pytest.raises(AdmissionError, match="has been changed"):
+            join(founder, old)
+        with join(founder, old, identity_path=tmp_path / "member.key") as member:
+            assert secret_of(member.addresses) == new
 
 
 def test_no_stranger_may_lead_an_open_run():
