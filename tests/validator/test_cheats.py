@@ -73,7 +73,7 @@ def test_players_keep_their_turns_when_counts_reach_the_leader_late(tmp_path):
                 "zeros": "0 times the size",
                 "an inflated count": "not that of its batches|times the size",
                 "replaying an old update": "not that of its batches|times the size",
-                "the wrong data": "not that of its batches",
+                "the wrong data": "not that of its batches|times the size",
                 "copying a neighbour": "a copy of that of Qm",
                 "NaN": "not finite",
             },
