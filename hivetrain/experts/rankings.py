@@ -10,7 +10,7 @@ from pydantic import Field
 from hivetrain.display import table
 from hivetrain.errors import ProtocolError
 from hivetrain.protocol.signing import Signed
-from hivetrain.protocol.wire import Addresses, Count, Message, Name, PeerId, Record, Text, printable
+from hivetrain.protocol.wire import Addresses, Count, Message, Name, PeerId, TaggedRecord, Text, printable
 
 RANKING_RATE = 0.03
 MOST_RANKED, MOST_EXPERTS = 64, 256
@@ -19,7 +19,7 @@ _MOST_COLUMNS = 12
 Ranking = dict[str, float]
 
 
-class Announcement(Record):
+class Announcement(TaggedRecord, tag="Announcement"):
     genesis: Text
     name: Name
     model: Name
@@ -33,7 +33,7 @@ class Announcement(Record):
     ranking: Annotated[dict[PeerId, Annotated[float, Field(ge=0, le=1)]], Field(max_length=MOST_RANKED)]
 
 
-class Announcements(Message):
+class Announcements(Message, tag="Announcements"):
     """Answers `GetOverview`. Each is signed by the expert that it is of."""
 
     signed: Annotated[tuple[Signed, ...], Field(max_length=MOST_EXPERTS + 1)]

@@ -24,6 +24,7 @@ from hivetrain.protocol.wire import (
     Payload,
     PeerId,
     Record,
+    TaggedRecord,
     Weight,
     digest,
 )
@@ -77,7 +78,7 @@ class Share(Record):
         return max(0, (settings.tokens_in(self.samples) or 0) - self.padding)
 
 
-class Statement(Record):
+class Statement(TaggedRecord, tag="Statement"):
     """What a contributor signs, once a round."""
 
     parent: Digest
@@ -159,7 +160,7 @@ class Outcome(NamedTuple):
         return self.data or DataProgress(samples=self.total_samples, tokens=settings.tokens_in(self.total_samples) or 0)
 
 
-class Commit(Record):
+class Commit(TaggedRecord, tag="Commit"):
     parent: Digest
     step: Count
     term: Term = Term()
@@ -241,7 +242,7 @@ class Commit(Record):
         return self.leader_bytes_sent + sum(share.bytes_sent for share in self.shares)
 
 
-class Fingerprint(Record):
+class Fingerprint(TaggedRecord, tag="Fingerprint"):
     """Random projections of a replica, by kind: the weights, and each kind of optimizer state."""
 
     step: Count

@@ -5,11 +5,11 @@ from collections.abc import Collection
 from hivetrain.protocol.wire import Count, Message
 
 
-class Flush(Message):
+class Flush(Message, tag="Flush"):
     """This peer is about to leave, and waits for `Flushed`."""
 
 
-class Flushed(Message):
+class Flushed(Message, tag="Flushed"):
     # The step to apply before leaving. It is 0 if the run goes on without a flush.
     step: Count
 

@@ -13,13 +13,13 @@ from pydantic import Field
 from hivetrain.config.base import TOKEN_PREFIX
 from hivetrain.errors import ConfigError
 from hivetrain.protocol.signing import QuickKey, QuickSignature, has_quick_signature
-from hivetrain.protocol.wire import Digest, PeerId, Record, Text, digest
+from hivetrain.protocol.wire import Digest, PeerId, Record, TaggedRecord, Text, digest
 
 MAX_NAME = 100
 _SEED_BYTES, _PIN_BYTES = 32, 12
 
 
-class Invitation(Record):
+class Invitation(TaggedRecord, tag="Invitation"):
     """The founder signs it."""
 
     genesis: Text

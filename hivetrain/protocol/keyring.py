@@ -14,7 +14,7 @@ from pydantic import Field
 from hivetrain.config.addresses import SECRET_BYTES
 from hivetrain.protocol.limits import MAX_MEMBERS
 from hivetrain.protocol.signing import Identity
-from hivetrain.protocol.wire import Count, Message, Record, Text
+from hivetrain.protocol.wire import Count, Message, TaggedRecord, Text
 
 _Hash = Annotated[bytes, Field(min_length=SECRET_BYTES, max_length=SECRET_BYTES)]
 # Under the newest secret, and for a callee that has not heard of a change: the one before, and the one that was given.
@@ -34,13 +34,13 @@ def first_secret(founder: Identity, run_id: str) -> bytes:
     return _hash(founder.private_der(), f"secret/{run_id}")
 
 
-class Proof(Message):
+class Proof(Message, tag="Proof"):
     """The first message on every stream."""
 
     proofs: Annotated[bytes, Field(max_length=_PROOFS_SENT * SECRET_BYTES)] = b""
 
 
-class SecretChange(Record):
+class SecretChange(TaggedRecord, tag="SecretChange"):
     """The founder signs it. Only a holder of the last secret can compute the new one from it."""
 
     genesis: Text

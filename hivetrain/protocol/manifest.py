@@ -14,7 +14,7 @@ from hivetrain.config.trust import COORDINATOR
 from hivetrain.errors import MismatchError, ProtocolError
 from hivetrain.protocol.dataset import Dataset
 from hivetrain.protocol.steering import Order
-from hivetrain.protocol.wire import Count, IfAny, PeerId, Record, printable
+from hivetrain.protocol.wire import Count, IfAny, PeerId, Record, TaggedRecord, printable
 
 # The one key in the job of a run whose peers have models of their own.
 EXPERTS_JOB = "experts"
@@ -91,7 +91,7 @@ def _tensor_differences(kind: str, here: tuple[TensorSpec, ...], run: tuple[Tens
             yield f"frozen {kind} {mine.name} is {mine.dtype} here and {theirs.dtype} in the run"
 
 
-class Manifest(Record):
+class Manifest(TaggedRecord, tag="Manifest"):
     # The parent of the first commit: random, so that no two runs share a history.
     genesis: Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
     founder: PeerId

@@ -23,6 +23,7 @@ from hivetrain.protocol.wire import (
     PartValues,
     PeerId,
     Record,
+    TaggedRecord,
     Text,
     Weight,
 )
@@ -49,7 +50,7 @@ SampleSpans = Annotated[tuple[tuple[Count, Count], ...], Field(max_length=8192)]
 Role = Literal["following", "seeking", "claiming", "leading"]
 
 
-class Refusal(Message):
+class Refusal(Message, tag="Refusal"):
     reason: Text
     # Whether asking again at once is pointless.
     final: bool = False
@@ -57,7 +58,7 @@ class Refusal(Message):
     shuts_out: Annotated[bool, IfAny] = False
 
 
-class Amendment(Message):
+class Amendment(Message, tag="Amendment"):
     """News for the register: from the leader, or to it from a coordinator or the organiser."""
 
     entries: Entries
@@ -70,7 +71,7 @@ class Amendment(Message):
 # The control stream, from a member to the leader.
 
 
-class Hello(Message):
+class Hello(Message, tag="Hello"):
     public_key: Annotated[bytes, Field(max_length=2048)]
     # Tells a peer that reconnects from a second process with a copy of its key.
     instance: Digest
@@ -115,7 +116,7 @@ class Holding(Record):
     failed: Annotated[SampleSpans, IfAny] = ()
 
 
-class Status(Message):
+class Status(Message, tag="Status"):
     """Sent when any of it changes, and as a heartbeat."""
 
     in_sync: bool
@@ -140,26 +141,26 @@ class Status(Message):
     holding: Annotated[Holding | None, IfAny] = None
 
 
-class Attestation(Message):
+class Attestation(Message, tag="Attestation"):
     statement: Signed
 
 
-class Judged(Message):
+class Judged(Message, tag="Judged"):
     report: Signed
 
 
-class Abstention(Message):
+class Abstention(Message, tag="Abstention"):
     round: Count
 
 
-class Stocked(Message):
+class Stocked(Message, tag="Stocked"):
     """This reducer has all its parts of a peer's deposit."""
 
     round: Count
     peer: PeerId
 
 
-class Unreachable(Message):
+class Unreachable(Message, tag="Unreachable"):
     round: Count
     reducer: PeerId
 
@@ -167,7 +168,7 @@ class Unreachable(Message):
 # The control stream, from the leader to a member.
 
 
-class Rewind(Message):
+class Rewind(Message, tag="Rewind"):
     """Answers `Hello.logged` with the last place that both logs share. The later commits follow, then the welcome."""
 
     head: Head
@@ -175,7 +176,7 @@ class Rewind(Message):
     accounts: Accounts
 
 
-class Welcome(Message):
+class Welcome(Message, tag="Welcome"):
     """The commits after `head` follow this message."""
 
     manifest: Signed
@@ -199,7 +200,7 @@ class Welcome(Message):
     earliest_end: Count = 0
 
 
-class Roll(Message):
+class Roll(Message, tag="Roll"):
     """Whom to turn to if the leader is lost."""
 
     standbys: Contacts = ()
@@ -209,7 +210,7 @@ class Roll(Message):
     members: Count = 0
 
 
-class Plan(Message):
+class Plan(Message, tag="Plan"):
     """Opens a round. It is sent again, with a higher revision, when a peer drops out."""
 
     round: Count
@@ -245,7 +246,7 @@ class Plan(Message):
         return [part for part in range(len(self.deal)) if self.reducer_of(part) == reducer]
 
 
-class Quota(Message):
+class Quota(Message, tag="Quota"):
     """The member may start a micro-batch while it has fewer samples than this. The next plan ends the quota."""
 
     samples: Count
@@ -253,7 +254,7 @@ class Quota(Message):
     may_be_late: bool = False
 
 
-class Deal(Message):
+class Deal(Message, tag="Deal"):
     """More samples for the trainer to compute, by their indices in the run."""
 
     serial: Count
@@ -266,46 +267,46 @@ class Deal(Message):
     recalls: Annotated[bool, IfAny] = False
 
 
-class Encoding(Message):
+class Encoding(Message, tag="Encoding"):
     """These contributors are still encoding their parts, so reducers should go on waiting for them."""
 
     round: Count
     peers: tuple[PeerId, ...]
 
 
-class Enough(Message):
+class Enough(Message, tag="Enough"):
     """The next round is full, so members that overlap should wait for `step` rather than compute more."""
 
     step: Count
 
 
-class Window(Message):
+class Window(Message, tag="Window"):
     """The next round opens in this many seconds, unless its samples come sooner."""
 
     seconds: Annotated[float, Field(ge=0, le=1e6)]
 
 
-class Committed(Message):
+class Committed(Message, tag="Committed"):
     commit: Signed
 
 
-class Abandoned(Message):
+class Abandoned(Message, tag="Abandoned"):
     round: Count
 
 
-class Fingerprinted(Message):
+class Fingerprinted(Message, tag="Fingerprinted"):
     fingerprint: Signed
 
 
-class Notice(Message):
+class Notice(Message, tag="Notice"):
     text: Text
 
 
-class Heartbeat(Message):
+class Heartbeat(Message, tag="Heartbeat"):
     pass
 
 
-class Farewell(Message):
+class Farewell(Message, tag="Farewell"):
     # Whether the run goes on: under a standby, or when a leader that keeps it on disk comes back.
     resumable: bool
     # A leader whose history has won over this one's.
@@ -317,14 +318,14 @@ class Farewell(Message):
 # The data stream, which a member opens to a reducer.
 
 
-class Subscribe(Message):
+class Subscribe(Message, tag="Subscribe"):
     """Asks for a round's reduced parts, and tells which plan the contributions after it follow."""
 
     round: Count
     revision: Count
 
 
-class Contribution(Message):
+class Contribution(Message, tag="Contribution"):
     round: Count
     part: Count
     weight: Weight
@@ -336,7 +337,7 @@ class Contribution(Message):
         return b"hivetrain/Contribution/" + struct.pack(">QQd", self.round, self.part, self.weight) + payload_hash
 
 
-class Reduced(Message):
+class Reduced(Message, tag="Reduced"):
     """Has no payload if every contributor is absent."""
 
     round: Count
@@ -361,14 +362,14 @@ class ObjectRef(Record):
     hash: Digest
 
 
-class Stored(Message):
+class Stored(Message, tag="Stored"):
     """Stands for `message`, or in answer to a request for a `Chunk`, whose payload is in a bucket."""
 
     ref: ObjectRef
     message: bytes = b""
 
 
-class Collected(Message):
+class Collected(Message, tag="Collected"):
     """Answers `Stored` on a data stream. If the read failed, the message is to be sent again, with its payload."""
 
     name: ObjectName
@@ -378,11 +379,11 @@ class Collected(Message):
 # Request streams: one request, then its answers.
 
 
-class Describe(Message):
+class Describe(Message, tag="Describe"):
     pass
 
 
-class Description(Message):
+class Description(Message, tag="Description"):
     """Its name and `version` never change, so that any two releases can tell that they differ."""
 
     version: Count
@@ -396,46 +397,46 @@ class Description(Message):
     objection: Annotated[Text, IfAny] = ""
 
 
-class Enrol(Message):
+class Enrol(Message, tag="Enrol"):
     """Asks the leader to bind an invitation to the asker. Answered with an `Amendment`."""
 
     claim: Claim
 
 
-class Deputy(Record):
+class Deputy(TaggedRecord, tag="Deputy"):
     """The founder's word that a peer speaks for it, since one key cannot run two peers."""
 
     genesis: Text
     peer: PeerId
 
 
-class Introduce(Message):
+class Introduce(Message, tag="Introduce"):
     deputy: Signed
 
 
-class GetRegister(Message):
+class GetRegister(Message, tag="GetRegister"):
     """Answered with an `Amendment`."""
 
 
-class GetAccounts(Message):
+class GetAccounts(Message, tag="GetAccounts"):
     pass
 
 
-class AccountsAt(Message):
+class AccountsAt(Message, tag="AccountsAt"):
     step: Count
     accounts: Accounts
 
 
-class GetSeats(Message):
+class GetSeats(Message, tag="GetSeats"):
     pass
 
 
-class Seats(Message):
+class Seats(Message, tag="Seats"):
     # For each of the leader's trainers, whether it is in sync.
     in_sync: dict[PeerId, bool]
 
 
-class GetInputs(Message):
+class GetInputs(Message, tag="GetInputs"):
     """A validator's. For each part: an `Input` for each of `peers`, or for all and then the `Reduced`. Then `End`."""
 
     round: Count
@@ -443,12 +444,12 @@ class GetInputs(Message):
     peers: Annotated[tuple[PeerId, ...], Field(max_length=256)] | None = None
 
 
-class Input(Message):
+class Input(Message, tag="Input"):
     peer: PeerId
     contribution: Contribution
 
 
-class Standing(Message):
+class Standing(Message, tag="Standing"):
     """The question and the answer of a canvass."""
 
     genesis: Text
@@ -466,72 +467,72 @@ class Standing(Message):
     credentials: Annotated[Entries, IfAny] = Entries()
 
 
-class DialBack(Message):
+class DialBack(Message, tag="DialBack"):
     """Asks to be dialled on a new connection, at these addresses and at their ports on the host that it calls from."""
 
     addresses: Addresses
 
 
-class Dialled(Message):
+class Dialled(Message, tag="Dialled"):
     # None if no dial got through.
     address: Annotated[str, Field(pattern=r"^/[!-~]{1,400}$")] | None
     relays: Contacts = ()
 
 
-class RollbackOrder(Record):
+class RollbackOrder(TaggedRecord, tag="RollbackOrder"):
     genesis: Text
     step: Count
     # The term that it is meant for, so that it cannot be used twice.
     term: Term
 
 
-class RollBack(Message):
+class RollBack(Message, tag="RollBack"):
     """Answered with `End` once it is done."""
 
     order: Signed
 
 
-class GetFile(Message):
+class GetFile(Message, tag="GetFile"):
     hash: Text
     offset: Count = 0
 
 
-class GetCommits(Message):
+class GetCommits(Message, tag="GetCommits"):
     after: Head
 
 
-class GetParts(Message):
+class GetParts(Message, tag="GetParts"):
     step: Count
     parts: tuple[Count, ...]
     # Whether the answers may be `Stored`.
     as_objects: bool = False
 
 
-class GetArchivedState(Message):
+class GetArchivedState(Message, tag="GetArchivedState"):
     """Answered with a `SnapshotHeader`, and then `Stored` until its tensors are full."""
 
 
-class GetSnapshot(Message):
+class GetSnapshot(Message, tag="GetSnapshot"):
     min_step: Count
     # A snapshot that was begun, and how many of its chunks have come. The donor may have only a newer one.
     resume: Digest | None = None
     offset: Count = 0
 
 
-class GetFingerprint(Message):
+class GetFingerprint(Message, tag="GetFingerprint"):
     min_step: Count
 
 
-class SnapshotHeader(Message):
+class SnapshotHeader(Message, tag="SnapshotHeader"):
     id: Digest
     skeleton: str
     # The name, dtype and shape of each tensor whose bytes follow.
     tensors: tuple[tuple[str, str, Annotated[tuple[Count, ...], Field(max_length=16)]], ...]
 
 
-class Chunk(Message):
+class Chunk(Message, tag="Chunk"):
     """Carries a payload that answers a request. Sent back without one, it says that a snapshot's chunk has come."""
 
 
-class End(Message):
+class End(Message, tag="End"):
     pass

@@ -46,7 +46,7 @@ class PeerView(Record):
     reason: Text = ""
 
 
-class GetOverview(Message):
+class GetOverview(Message, tag="GetOverview"):
     """A closed run answers a stranger that shows an invitation, or the word of a peer that it admits."""
 
     claim: Claim | None = None
@@ -54,7 +54,7 @@ class GetOverview(Message):
     voucher: Signed | None = None
 
 
-class Overview(Message):
+class Overview(Message, tag="Overview"):
     run_id: Text
     strategy: Text
     compression: Text

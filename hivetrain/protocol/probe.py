@@ -18,7 +18,7 @@ _WINDOW_SECONDS, _MOST_IN_WINDOW, _MOST_OF_ONE_PEER = 600.0, 20, 4
 Size = Annotated[int, Field(ge=0, le=MOST_BYTES)]
 
 
-class Probe(Message):
+class Probe(Message, tag="Probe"):
     """`up` bytes follow in chunks. The answer is `down` bytes and an `End`. Then comes another probe, or an `End`."""
 
     up: Size = 0

@@ -11,9 +11,9 @@ from cryptography.hazmat.primitives.asymmetric import ed25519, padding, rsa
 from pydantic import Field
 
 from hivetrain.errors import ProtocolError
-from hivetrain.protocol.wire import Record, digest
+from hivetrain.protocol.wire import Record, TaggedRecord, digest
 
-R = TypeVar("R", bound=Record)
+R = TypeVar("R", bound=TaggedRecord)
 
 QuickSignature = Annotated[bytes, Field(max_length=64)]
 
@@ -35,9 +35,9 @@ class Signed(Record):
         return digest(self.body)
 
 
-def _signed_text(kind: type[Record], body: bytes) -> bytes:
-    # The kind is covered too, so that a signature for one purpose serves no other.
-    return b"hivetrain/" + kind.__name__.encode() + b"/" + digest(body)
+def _signed_text(kind: type[TaggedRecord], body: bytes) -> bytes:
+    # The tag is covered too, so that a signature for one purpose serves no other.
+    return b"hivetrain/" + kind.tag.encode() + b"/" + digest(body)
 
 
 class PublicKey:
@@ -76,7 +76,7 @@ class Identity:
         self.public = public_key_of(key.public_key())
         self.peer_id = self.public.peer_id
 
-    def sign(self, record: Record) -> Signed:
+    def sign(self, record: TaggedRecord) -> Signed:
         body = record.to_bytes()
         signature = self._key.sign(_signed_text(type(record), body), padding.PKCS1v15(), hashes.SHA256())
         return Signed(body=body, signature=signature, key=self.public.der)

@@ -7,7 +7,7 @@ from pydantic import Field
 
 from hivetrain.config.run import RunSettings
 from hivetrain.protocol.signing import Signed
-from hivetrain.protocol.wire import Count, IfAny, Message, Record, Text
+from hivetrain.protocol.wire import Count, IfAny, Message, TaggedRecord, Text
 
 # Those that an order puts in place of the manifest's.
 STEERED_SETTINGS = ("target_batch_size", "window_seconds", "max_steps")
@@ -17,7 +17,7 @@ MAX_RATE = 1e6
 Positive = Annotated[int, Field(gt=0, lt=2**60)]
 
 
-class Order(Record):
+class Order(TaggedRecord, tag="Order"):
     """One that the founder has signed, or the sum of several."""
 
     genesis: Text
@@ -66,10 +66,10 @@ class Order(Record):
         return ", ".join(words)
 
 
-class Steer(Message):
+class Steer(Message, tag="Steer"):
     order: Signed
 
 
-class Steered(Message):
+class Steered(Message, tag="Steered"):
     # The commit of this step will carry the order.
     first_step: Count

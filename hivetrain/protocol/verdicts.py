@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from hivetrain.protocol.wire import Count, Digest, IfAny, PeerId, Record
+from hivetrain.protocol.wire import Count, Digest, IfAny, PeerId, Record, TaggedRecord
 
 # A void check settled nothing. It earns no credit, so that a cheat gains nothing by bringing one about.
 Finding = Literal["passed", "void", "weak", "wrong", "forged"]
@@ -45,7 +45,7 @@ class Verdict(Record):
         return self.finding not in (None, "passed", "void")
 
 
-class Report(Record):
+class Report(TaggedRecord, tag="Report"):
     """A validator signs it."""
 
     step: Count

@@ -68,18 +68,29 @@ class Record(BaseModel):
         return _validate(cls, _unpack(data))
 
 
-class Message(Record):
-    """A record that travels alone, under its class's name."""
+class TaggedRecord(Record):
+    """A record that is signed or sent under a `tag`. Stored signatures cover the tag, so it must never change."""
+
+    tag: ClassVar[str]
+
+    def __init_subclass__(cls, tag: str, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        cls.tag = tag
+
+
+class Message(TaggedRecord, tag=""):
+    """A record that travels alone. Its tag tells the receiver which class to read it as."""
 
     kinds: ClassVar[dict[str, type["Message"]]] = {}
 
-    def __init_subclass__(cls, **kwargs: Any) -> None:
-        super().__init_subclass__(**kwargs)
-        Message.kinds[cls.__name__] = cls
+    def __init_subclass__(cls, tag: str, **kwargs: Any) -> None:
+        super().__init_subclass__(tag, **kwargs)
+        if Message.kinds.setdefault(tag, cls) is not cls:
+            raise TypeError(f"two messages have the tag {tag}")
 
 
 def encode_message(message: Message) -> bytes:
-    return bytes(msgpack.packb((type(message).__name__, message.model_dump())))
+    return bytes(msgpack.packb((message.tag, message.model_dump())))
 
 
 def decode_message(data: bytes | memoryview) -> Message:
