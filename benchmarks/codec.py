@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import torch
 
-from benchmarks.crew import Report, Seat
+from benchmarks.trial import Report, TrialPeer
 from hivetrain.compression import Codec, SparseCodec, get_codec
 
 
@@ -45,13 +45,13 @@ def _rates(codec: Codec, values: torch.Tensor) -> tuple[Report, list[memoryview]
     return report, payloads, decoded
 
 
-def measure(seat: Seat | None, device: str, count: int = 2**24) -> Report:
+def measure(trial: TrialPeer | None, device: str, count: int = 2**24) -> Report:
     """int8's rates, in GB/s of fp32."""
     report, _, decoded = _rates(get_codec("int8"), values := _block_scaled(count, device))
     return {**report, "error": ((decoded - values).norm() / values.norm()).item()}
 
 
-def measure_sparse(seat: Seat | None, device: str, count: int = 2**24) -> Report:
+def measure_sparse(trial: TrialPeer | None, device: str, count: int = 2**24) -> Report:
     """The same for k 128, beside `torch.topk` alone, and a payload's bits for each kept value."""
     values, codec = _block_scaled(count, device), SparseCodec(top_k=128, mean_top_k=1024)
     report, payloads, _ = _rates(codec, values)

@@ -6,14 +6,14 @@ from typing import Any
 import torch
 from torch import nn
 
-from benchmarks.crew import Report, Seat
 from benchmarks.ours import join
+from benchmarks.trial import Report, TrialPeer
 from hivetrain.config.peer import PeerSettings
 from hivetrain.config.run import RunSettings
-from hivetrain.network.stream import Stream
-from hivetrain.swarm.entering import found_run
-from hivetrain.swarm.peer import Peer
-from hivetrain.swarm.replica import Replica
+from hivetrain.replica.replica import Replica
+from hivetrain.swarm.bootstrap import found_run
+from hivetrain.swarm.peer.peer import Peer
+from hivetrain.transport.stream import Stream
 
 _WARM_UP = 2
 
@@ -39,28 +39,28 @@ async def _thread_seconds() -> float:
     return time.thread_time()
 
 
-def rounds(seat: Seat, values: int, steps: int) -> Report:
+def rounds(trial: TrialPeer, values: int, steps: int) -> Report:
     """For a step: this peer's messages in and out, payload bytes sent, wall time and event loop's CPU time."""
     counts, parameter = _count_frames(), nn.Parameter(torch.zeros(values))
-    optimizer, members = torch.optim.SGD([parameter]), seat.peers - 1
-    if seat.rank:
-        opt = join(seat, optimizer, batch_size_per_step=1, join_timeout=300)
-        participant = opt._participant
-        opt._participant.ignore_quotas()
+    optimizer, members = torch.optim.SGD([parameter]), trial.peers - 1
+    if trial.rank:
+        opt = join(trial, optimizer, batch_size_per_step=1, join_timeout=300)
+        manager = opt._manager
+        opt._manager.ignore_quotas()
     else:
-        peer = Peer(PeerSettings(host_maddrs=seat.host_maddrs, port_mapping=False))
+        peer = Peer(PeerSettings(host_maddrs=trial.host_maddrs, port_mapping=False))
         settings = RunSettings(run_id="benchmark", target_batch_size=members)
-        participant = found_run(peer, Replica(optimizer), settings, trains=False)
-        seat.from_first(peer.addresses)
+        manager = found_run(peer, Replica(optimizer), settings, trains=False)
+        trial.from_first(peer.addresses)
     readings = []
     for step in range(1, _WARM_UP + steps + 1):
-        seat.barrier.wait()
-        if seat.rank:
+        trial.barrier.wait()
+        if trial.rank:
             parameter.grad = torch.randn(values)
             opt.step()
-        while participant.context.replica.step < step:
-            participant.apply_next(1)
-        assert step <= _WARM_UP or len(participant.commit_at(step).shares) == members, "a round met a fault"
-        seat.barrier.wait()
-        readings.append({**counts, "wall": time.monotonic(), "cpu": participant.context.runtime.run(_thread_seconds())})
+        while manager.context.replica.step < step:
+            manager.apply_next(1)
+        assert step <= _WARM_UP or len(manager.commit_at(step).shares) == members, "a round met a fault"
+        trial.barrier.wait()
+        readings.append({**counts, "wall": time.monotonic(), "cpu": manager.context.runtime.run(_thread_seconds())})
     return {name: (readings[-1][name] - readings[_WARM_UP - 1][name]) / steps for name in readings[0]}

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from benchmarks.crew import Report, Seat
 from benchmarks.job import MAX_GRAD_NORM, Job
 from benchmarks.ours import join
+from benchmarks.trial import Report, TrialPeer
 from hivetrain.optimizer import CollaborativeOptimizer
 
 # Along the way, fewer samples than the whole held-out text.
@@ -53,9 +53,9 @@ def _loopback_bytes() -> int:
     return int(Path("/proc/self/net/dev").read_text().partition(" lo:")[2].split()[0])
 
 
-def one_machine(seat: Seat, job: dict[str, Any], marks: list[int]) -> Report:
+def one_machine(trial: TrialPeer, job: dict[str, Any], marks: list[int]) -> Report:
     """The seat's rank is its seed."""
-    work, curve = Job(**job, seed=seat.rank), Curve(marks)
+    work, curve = Job(**job, seed=trial.rank), Curve(marks)
     for step in range(1, work.steps + 1):
         work.backward()
         work.step_alone()
@@ -64,46 +64,46 @@ def one_machine(seat: Seat, job: dict[str, Any], marks: list[int]) -> Report:
     return {"loss": work.task.held_out_loss(work.model), "curve": curve.points(work)}
 
 
-def in_lockstep(seat: Seat, job: dict[str, Any], local_steps: int, marks: list[int], **settings: Any) -> Report:
+def in_lockstep(trial: TrialPeer, job: dict[str, Any], local_steps: int, marks: list[int], **settings: Any) -> Report:
     """Each peer takes exactly `local_steps` in each of the job's rounds. Run it on a network of its own."""
-    work, curve = Job(**job, rank=seat.rank), Curve(marks, seat.rank, seat.peers)
-    samples = local_steps * work.batch_size * seat.peers
+    work, curve = Job(**job, rank=trial.rank), Curve(marks, trial.rank, trial.peers)
+    samples = local_steps * work.batch_size * trial.peers
     settings.update(max_grad_norm=MAX_GRAD_NORM, max_steps=work.steps, batch_size_per_step=work.batch_size)
-    with join(seat, work.optimizer, scheduler=work.scheduler, target_batch_size=samples, **settings) as opt:
-        opt._participant.ignore_quotas()
-        seat.barrier.wait()
+    with join(trial, work.optimizer, scheduler=work.scheduler, target_batch_size=samples, **settings) as opt:
+        opt._manager.ignore_quotas()
+        trial.barrier.wait()
         for step in range(1, work.steps + 1):
             for _ in range(local_steps):
                 opt.step(loss=work.backward())
             while opt.global_step < step:
-                opt._participant.apply_next(1)
+                opt._manager.apply_next(1)
             if curve.is_due(step * local_steps):
                 curve.keep(step * local_steps, _judged_weights(opt), samples=step * samples, bytes=_loopback_bytes())
         assert opt.committed_samples == work.steps * local_steps * work.batch_size, "some work was not committed"
-        seat.barrier.wait()
+        trial.barrier.wait()
     wire = _loopback_bytes()
-    loss = work.task.held_out_loss(work.model) if seat.rank == 0 else None
+    loss = work.task.held_out_loss(work.model) if trial.rank == 0 else None
     return {"loss": loss, "bytes": wire, "curve": curve.points(work)}
 
 
-def race(seat: Seat, job: dict[str, Any], marks: list[float], **settings: Any) -> Report:
+def race(trial: TrialPeer, job: dict[str, Any], marks: list[float], **settings: Any) -> Report:
     """Train freely until the last mark, in seconds. Computing is the time in micro-batches and in local steps."""
-    work, curve = Job(**job, rank=seat.rank), Curve(marks, seat.rank, seat.peers)
+    work, curve = Job(**job, rank=trial.rank), Curve(marks, trial.rank, trial.peers)
     settings.update(max_grad_norm=MAX_GRAD_NORM, batch_size_per_step=work.batch_size)
     local_step_seconds: list[float] = []
-    with join(seat, work.optimizer, scheduler=work.scheduler, **settings) as opt:
-        if opt._participant.context.manifest.settings.steps_locally:
+    with join(trial, work.optimizer, scheduler=work.scheduler, **settings) as opt:
+        if opt._manager.context.manifest.settings.steps_locally:
             _time_calls(opt._replica, "descend", local_step_seconds)
-        seat.barrier.wait()
+        trial.barrier.wait()
         started = time.monotonic()
         while (seconds := time.monotonic() - started) < max(marks):
             opt.step(loss=work.backward())
             if curve.is_due(at := time.monotonic() - started):
                 curve.keep(at, _judged_weights(opt), seconds=at)
         # Work that was dropped does not count. That of the last rounds still waits for its commit.
-        done = opt._participant.context.log.ledger.account(opt.peer_id)[1]
+        done = opt._manager.context.log.ledger.account(opt.peer_id)[1]
         used = (opt.committed_samples + opt.position - done) / opt.position
-        seat.barrier.wait()
+        trial.barrier.wait()
     computing = used * (sum(work.durations) + sum(local_step_seconds)) / seconds
     return {"computing": computing, "steps": opt.global_step, "curve": curve.points(work)}
 

@@ -20,14 +20,14 @@ from playwright.sync_api import Browser, sync_playwright
 from hivetrain.config.dashboard import DashboardSettings
 from hivetrain.coordinator.step_metrics import StepMetrics
 from hivetrain.dashboard import Dashboard
-from hivetrain.dashboard.board import JoinCommand
-from hivetrain.dashboard.chronicle import Chronicle, Memory
 from hivetrain.dashboard.contributions import SPANS, Contributions
+from hivetrain.dashboard.event_detector import EventDetector, Memory
 from hivetrain.dashboard.recorder import Source
+from hivetrain.dashboard.state import JoinCommand
 from hivetrain.protocol.commit import Commit, Entry, Head, Share, Term
 from hivetrain.protocol.overview import Overview, PeerView
 from hivetrain.protocol.signing import Signed
-from hivetrain.swarm.commit_log import CommitLog
+from hivetrain.storage.commit_log import CommitLog
 
 JOIN = JoinCommand("python trainer.py --initial_peers /dns4/run.example.org/tcp/31337/p2p/QmRun", "internet", False)
 _REPEATS = 9
@@ -126,8 +126,8 @@ def _time_the_recorder(run: Overview, folder: Path) -> None:
             "A step with every peer, in the recorder's thread",
             _median(lambda: contributions.follow(log, lambda: True), commit),
         )
-    chronicle = Chronicle(Memory())
-    _row("Finding the events in an overview", _median(lambda: chronicle.read(run, 0)))
+    detector = EventDetector(Memory())
+    _row("Finding the events in an overview", _median(lambda: detector.read(run, 0)))
     _row("Packing the peers' histories, once a minute", _median(contributions.to_bytes), len(content))
 
 

@@ -11,9 +11,9 @@ import numpy as np
 import torch
 
 import hivetrain
-from benchmarks.crew import ROOT
 from benchmarks.rows import Bench, Line
 from benchmarks.task_rows import FASHION_MNIST, LOOPBACK, peak_bytes, start_python
+from benchmarks.trial import ROOT
 from hivetrain.data.images import read_idx
 
 LABELS, STEPS, SEEDS = 100, 600, (0, 1, 2)

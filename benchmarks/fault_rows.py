@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterator, Sequence
 from statistics import mean, median
 
-from benchmarks.crew import Report
 from benchmarks.rows import Bench, Line, round_seconds
+from benchmarks.trial import Report
 
 CHURN_MINUTES = 30
 # Enough for each of 32 reducers to get a part.

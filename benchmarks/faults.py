@@ -10,9 +10,9 @@ from statistics import median
 
 import psutil
 
-from benchmarks.crew import Report, Seat
 from benchmarks.fleet import LOOPBACK, Fleet, Worker, hashes_by_step
 from benchmarks.links import shaped_network
+from benchmarks.trial import Report, TrialPeer
 
 _PEERS = 4
 _STEPS_WATCHED = 3
@@ -30,7 +30,7 @@ def _are_identical(workers: Sequence[Worker], since: float = 0) -> bool:
     return bool(compared) and all(len(set(hashes)) == 1 for hashes in compared)
 
 
-def strike(seat: Seat, fault: str, leader: bool, times: int, stock: bool = False) -> Report:
+def strike(trial: TrialPeer, fault: str, leader: bool, times: int, stock: bool = False) -> Report:
     """Kill, suspend or cut off one of four peers at a random moment, and replace it. One record a fault."""
     chance, records = random.Random(0), []
     with contextlib.ExitStack() as stack:
@@ -86,7 +86,7 @@ def _usage(worker: Worker) -> tuple[float, int]:
     return _usage(worker)
 
 
-def churn(seat: Seat, data: str, minutes: float) -> Report:
+def churn(trial: TrialPeer, data: str, minutes: float) -> Report:
     """The leader and one member are spared, so that what they hold can be watched from start to end."""
     chance, usage = random.Random(0), []
     with Fleet(stock=False, data=data) as fleet:

@@ -15,10 +15,10 @@ import torch
 from blake3 import blake3
 from torch import nn
 
-from benchmarks.crew import enter_namespace
 from benchmarks.job import MAX_GRAD_NORM, Job
 from benchmarks.links import Host
 from benchmarks.stock import tuned
+from benchmarks.trial import enter_namespace
 from hivetrain.optimizer import CollaborativeOptimizer
 
 BATCH_SIZE, TARGET_BATCH_SIZE = 16, 256
@@ -64,7 +64,7 @@ def _train_ours(job: PacedJob | Job, initial_peers: list[str] | None, maddrs: li
         max_grad_norm=MAX_GRAD_NORM,
     )
     note(addresses=opt.addresses)
-    participant = opt._participant
+    manager = opt._manager
     while True:
         step = opt.global_step
         job.backward()
@@ -72,8 +72,8 @@ def _train_ours(job: PacedJob | Job, initial_peers: list[str] | None, maddrs: li
         opt.step()
         opt.zero_grad()
         if opt.global_step != step:
-            state = {"leads": participant.context.leads, "resyncs": participant.resyncs}
-            note(step=opt.global_step, hash=_hash(job.model), committed=participant.context.log.ledger.samples, **state)
+            state = {"leads": manager.context.leads, "resyncs": manager.resyncs}
+            note(step=opt.global_step, hash=_hash(job.model), committed=manager.context.log.ledger.samples, **state)
 
 
 def _train_stock(job: PacedJob | Job, initial_peers: list[str] | None, maddrs: list[str], note: Note) -> None:

@@ -17,12 +17,12 @@ from hivetrain.config.run import RunSettings
 from hivetrain.coordinator.saved_model import TaskModel
 from hivetrain.data.order import own_indices
 from hivetrain.protocol.commit import Commit
-from hivetrain.protocol.roster import Seat
+from hivetrain.protocol.leader.member_table import MemberState
 from hivetrain.protocol.verdicts import TrackRecord
 from hivetrain.strategies.base import MicroBatch
-from hivetrain.swarm.entering import found_run, join_run
-from hivetrain.swarm.participant import Participant
-from hivetrain.swarm.peer import Peer
+from hivetrain.swarm.bootstrap import found_run, join_run
+from hivetrain.swarm.manager import Manager
+from hivetrain.swarm.peer.peer import Peer
 from hivetrain.tasks import load_task, prepare_job
 from hivetrain.tasks.schedules import Ends
 from hivetrain.trainer.device import Hardware
@@ -31,12 +31,12 @@ from hivetrain.trainer.prefetch import dropout_seed
 from hivetrain.validator.validator import Validator
 
 _CPU = torch.device("cpu")
-_POLL_SECONDS, _PATIENCE_SECONDS = 0.001, 60
+_POLL_SECONDS, _TIMEOUT_SECONDS = 0.001, 60
 
 
 @dataclass(eq=False)
 class Player:
-    participant: Participant
+    manager: Manager
     saved: TaskModel
     engine: Engine
     batch_size: int
@@ -53,40 +53,40 @@ class Player:
 
     @property
     def peer_id(self) -> str:
-        return self.participant.context.peer.peer_id
+        return self.manager.context.peer.peer_id
 
     @property
     def waiting_samples(self) -> int:
-        assert self.participant.contributor is not None
-        return self.participant.contributor.waiting_samples(self.participant.context.manifest.settings.staleness_limit)
+        assert self.manager.accumulator is not None
+        return self.manager.accumulator.waiting_samples(self.manager.context.manifest.settings.staleness_limit)
 
     def take_turn(self) -> None:
-        participant, settings = self.participant, self.participant.context.manifest.settings
+        manager, settings = self.manager, self.manager.context.manifest.settings
         if self.waiting_samples >= settings.round_samples:
             return
         batch = self._held or self._compute()
         if self.waiting_samples + batch.samples < settings.round_samples:
-            participant.step(batch)
+            manager.step(batch)
         else:
             # `step` would wait for the round, which may need the others' turns.
-            assert participant.contributor is not None
-            participant.contributor.add(batch, settings, 0)
-            participant._report()
+            assert manager.accumulator is not None
+            manager.accumulator.add(batch, settings, 0)
+            manager._report()
         self._held = self._compute() if self.is_stale else None
 
     def _compute(self) -> MicroBatch:
         size = self.batch_size * self.inflation
-        while not (claimed := self.participant.next_samples(size, size, _PATIENCE_SECONDS).batch):
-            self.participant.keep_up()
+        while not (claimed := self.manager.next_samples(size, size, _TIMEOUT_SECONDS).batch):
+            self.manager.keep_up()
         indices = list(claimed)[: self.batch_size]
         batch = self.saved.task.batch(own_indices(self.data_of, indices[0], len(indices)) if self.data_of else indices)
         loss, weight = self.engine.run(Piece(batch, dropout_seed(indices[0]) ^ self.salt))
         return MicroBatch(len(claimed), weight * self.inflation, loss, claimed)
 
 
-def _is_up_to_date(seat: Seat, player: Player) -> bool:
+def _is_up_to_date(member: MemberState, player: Player) -> bool:
     """A count that the last round has spent is often equal to the new one."""
-    status = seat.unspent_status
+    status = member.unspent_status
     return status is not None and status.samples == player.waiting_samples
 
 
@@ -136,16 +136,16 @@ class League(contextlib.ExitStack):
         peer = self._peer(f"player-{len(self.players)}", initial_peers=addresses, client_mode=client_mode)
         peer.find_run()
         saved = self._model(initial_weights=False)
-        participant = self.enter_context(contextlib.closing(join_run(peer, saved.replica)))
+        manager = self.enter_context(contextlib.closing(join_run(peer, saved.replica)))
         engine = Engine(self.task, saved.model, Hardware(_CPU, precision), HardwareSettings())
-        self.players.append(Player(participant, saved, engine, batch_size, **habits))
+        self.players.append(Player(manager, saved, engine, batch_size, **habits))
         return self.players[-1]
 
     def record_of(self, player: Player) -> TrackRecord:
         return self.leader.context.log.ledger.account(player.peer_id).record or TrackRecord()
 
     def is_banned(self, player: Player) -> bool:
-        return not self.leader.context.peer.gate.admits(player.peer_id)
+        return not self.leader.context.peer.access.admits(player.peer_id)
 
     def _in_turn(self) -> Iterator[Player]:
         for lap in itertools.count():
@@ -160,7 +160,7 @@ class League(contextlib.ExitStack):
     def validate(self, commit: Commit) -> None:
         if self.validator is not None:
             self.validator.observe(commit)
-            if not self.validator.wait(_PATIENCE_SECONDS):
+            if not self.validator.wait(_TIMEOUT_SECONDS):
                 raise TimeoutError("the validator has not finished")
 
     def commit_round(self) -> Commit:
@@ -176,26 +176,26 @@ class League(contextlib.ExitStack):
 
     async def _wait_for_leader(self, player: Player, step: int) -> None:
         """Until it has heard the player's count and, if that opened a round, until the round is over."""
-        assert self.leader.leading is not None
-        machine, inbox = self.leader.leading._leader, self.leader.context.inbox
-        async with asyncio.timeout(_PATIENCE_SECONDS):
+        assert self.leader.leader_service is not None
+        machine, inbox = self.leader.leader_service._leader, self.leader.context.inbox
+        async with asyncio.timeout(_TIMEOUT_SECONDS):
             while not inbox.pending:
-                seat = machine.roster.seats.get(player.peer_id)
-                is_heard = seat is None or _is_up_to_date(seat, player)
+                member = machine.member_table.members.get(player.peer_id)
+                is_heard = member is None or _is_up_to_date(member, player)
                 if is_heard and machine._round is None and machine.head.step < step:
                     return
                 await asyncio.sleep(_POLL_SECONDS)
 
     def _catch_up(self, player: Player, step: int) -> None:
         """A stale player only gets the update, and applies it at its next turn."""
-        participant, inbox = player.participant, player.participant.context.inbox
+        manager, inbox = player.manager, player.manager.context.inbox
         if self.is_banned(player):
             with inbox.changed:
-                inbox.changed.wait_for(lambda: inbox.error, _PATIENCE_SECONDS)
+                inbox.changed.wait_for(lambda: inbox.error, _TIMEOUT_SECONDS)
             self.banned[player.peer_id] = str(inbox.error)
         elif player.is_stale:
             with inbox.changed:
-                inbox.changed.wait_for(lambda: inbox.find(step), _PATIENCE_SECONDS)
+                inbox.changed.wait_for(lambda: inbox.find(step), _TIMEOUT_SECONDS)
         else:
-            while participant.context.replica.step < step:
-                participant.apply_next(_PATIENCE_SECONDS)
+            while manager.context.replica.step < step:
+                manager.apply_next(_TIMEOUT_SECONDS)

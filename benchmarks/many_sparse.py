@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from benchmarks.crew import Report, Seat
 from benchmarks.job import MAX_GRAD_NORM, Job
+from benchmarks.trial import Report, TrialPeer
 from hivetrain.compression import SparseCodec
 from hivetrain.config import strategy
 from hivetrain.config.run import RunSettings
@@ -11,16 +11,16 @@ from hivetrain.protocol.commit import Commit, Entry, OuterStep, PartRecord, Shar
 from hivetrain.protocol.member import Seal
 from hivetrain.protocol.messages import Plan
 from hivetrain.protocol.signing import Signed
+from hivetrain.replica.replica import Replica
 from hivetrain.strategies import codec_for, partition_for
 from hivetrain.strategies.base import MicroBatch
-from hivetrain.swarm.replica import Replica
 
 _DIGITS = "123456789"
 
 
-def train(seat: Seat, job: dict[str, Any], members: int, local_steps: int) -> Report:
+def train(trial: TrialPeer, job: dict[str, Any], members: int, local_steps: int) -> Report:
     """Seat 1 lifts the reducer's top-k. A download is a member's share of the inputs, and the others' means."""
-    if seat.rank:
+    if trial.rank:
         strategy._MEAN_TOP_K_FACTOR = members
     settings = RunSettings(run_id="many", strategy="sparse", max_grad_norm=MAX_GRAD_NORM)
     jobs = [Job(**job, rank=rank) for rank in range(members)]

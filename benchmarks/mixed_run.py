@@ -14,7 +14,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks.crew import ROOT
+from benchmarks.trial import ROOT
 from hivetrain.checkpoints.header import open_checkpoint
 
 _LOCAL = ["--host_maddrs=/ip4/127.0.0.1/tcp/0", "--port_mapping=false"]

@@ -10,29 +10,29 @@ import psutil
 import torch
 from torch import nn
 
-from benchmarks.crew import Report, Seat
 from benchmarks.job import MAX_GRAD_NORM, Job
+from benchmarks.trial import Report, TrialPeer
 from hivetrain.config.peer import PeerSettings
 from hivetrain.data.order import own_indices
-from hivetrain.network.node import contacts_of
-from hivetrain.network.stream import MAX_PAYLOAD, Stream
 from hivetrain.optimizer import CollaborativeOptimizer
-from hivetrain.swarm.peer import Peer
+from hivetrain.swarm.peer.peer import Peer
 from hivetrain.swarm.requests import send_bytes
+from hivetrain.transport.libp2p.node import contacts_of
+from hivetrain.transport.stream import MAX_PAYLOAD, Stream
 
 
-def join(seat: Seat, optimizer: torch.optim.Optimizer, **settings: Any) -> CollaborativeOptimizer:
+def join(trial: TrialPeer, optimizer: torch.optim.Optimizer, **settings: Any) -> CollaborativeOptimizer:
     """Peer 0 founds the run, and trains in it like the others."""
-    settings.update(run_id="benchmark", host_maddrs=seat.host_maddrs, port_mapping=False)
-    if seat.rank:
-        return CollaborativeOptimizer(optimizer, initial_peers=seat.from_first(), **settings)
+    settings.update(run_id="benchmark", host_maddrs=trial.host_maddrs, port_mapping=False)
+    if trial.rank:
+        return CollaborativeOptimizer(optimizer, initial_peers=trial.from_first(), **settings)
     opt = CollaborativeOptimizer(optimizer, **settings)
-    seat.from_first(opt.addresses)
+    trial.from_first(opt.addresses)
     return opt
 
 
 def train(
-    seat: Seat,
+    trial: TrialPeer,
     job: dict[str, Any],
     warm_up: int,
     slowdown: float = 1,
@@ -46,45 +46,45 @@ def train(
     In `lockstep` each peer does an equal share of each step and then waits, so that runs see the same fresh batches.
     A `sized` loop cuts its micro-batches to `next_batch_size`, as `trainer.py` does.
     """
-    work = Job(**job, rank=seat.rank, slowdown=slowdown if seat.rank == seat.peers - 1 else 1)
+    work = Job(**job, rank=trial.rank, slowdown=slowdown if trial.rank == trial.peers - 1 else 1)
     settings.update(max_grad_norm=MAX_GRAD_NORM, max_steps=work.steps, batch_size_per_step=work.batch_size)
     reached = {0: time.monotonic()}
-    with join(seat, work.optimizer, model=work.model, scheduler=work.scheduler, **settings) as opt:
+    with join(trial, work.optimizer, model=work.model, scheduler=work.scheduler, **settings) as opt:
         if lockstep:
-            opt._participant.ignore_quotas()
-        seat.barrier.wait()
+            opt._manager.ignore_quotas()
+        trial.barrier.wait()
         while not opt.finished:
             size = opt.next_batch_size(work.batch_size) if sized else work.batch_size
             opt.step(loss=work.backward(size), batch_size=size)
             opt.zero_grad()
-            while lockstep and opt.global_step < opt.position * seat.peers // settings["target_batch_size"]:
-                opt._participant.apply_next(1)
+            while lockstep and opt.global_step < opt.position * trial.peers // settings["target_batch_size"]:
+                opt._manager.apply_next(1)
             reached.setdefault(opt.global_step, time.monotonic())
-        if seat.rank:
+        if trial.rank:
             # Only the leader's log is sure to be whole.
-            first, commits = seat.from_first()
+            first, commits = trial.from_first()
         else:
             first = min(step for step in reached if step >= warm_up)
-            commits = [opt._participant.commit_at(step) for step in range(first + 1, work.steps + 1)]
-            seat.from_first((first, commits))
+            commits = [opt._manager.commit_at(step) for step in range(first + 1, work.steps + 1)]
+            trial.from_first((first, commits))
     shares = [(commit.step, share) for commit in commits for share in commit.shares if share.peer == opt.peer_id]
     spans = [(step, *span) for step, share in shares for span in share.positions]
     return {
         "steps": work.steps - first,
-        "seconds": reached[work.steps] - reached[first] if seat.rank == 0 else None,
+        "seconds": reached[work.steps] - reached[first] if trial.rank == 0 else None,
         "samples": sum(share.samples for _, share in shares),
         "computing": sum(work.seconds_computing(start, stop) for _, start, stop in spans),
         "spans": spans,
         "late": sum(share.samples for step, share in shares if share.base_step < step - 1),
-        "loss": work.task.held_out_loss(work.model) if seat.rank == 0 and evaluate else None,
+        "loss": work.task.held_out_loss(work.model) if trial.rank == 0 and evaluate else None,
     }
 
 
-def replay(seat: Seat, jobs: list[dict[str, Any]], spans: list[list[list[tuple[int, int, int]]]]) -> Report:
+def replay(trial: TrialPeer, jobs: list[dict[str, Any]], spans: list[list[list[tuple[int, int, int]]]]) -> Report:
     """Plain PyTorch on the samples of each step of a run. The seat's rank chooses the job, and its peers' `spans`."""
-    work = Job(**jobs[seat.rank])
+    work = Job(**jobs[trial.rank])
     for step in range(1, work.steps + 1):
-        own = [(rank, a, b) for rank, its in enumerate(spans[seat.rank]) for at, a, b in its if at == step]
+        own = [(rank, a, b) for rank, its in enumerate(spans[trial.rank]) for at, a, b in its if at == step]
         for rank, start, stop in own:
             loss, _ = work.task.loss(work.model, work.task.batch(own_indices(f"peer {rank}", start, stop - start)))
             (loss * (stop - start) / sum(b - a for _, a, b in own)).backward()
@@ -92,7 +92,7 @@ def replay(seat: Seat, jobs: list[dict[str, Any]], spans: list[list[list[tuple[i
     return {"loss": work.task.held_out_loss(work.model)}
 
 
-def alone(seat: Seat, data: str, turns: int) -> Report:
+def alone(trial: TrialPeer, data: str, turns: int) -> Report:
     """Steps of 64 samples in a plain loop and as the only peer, turn about, so that both meet the same noise."""
     plain, shared = Job(data, 1000), Job(data, 1000)
 
@@ -108,7 +108,7 @@ def alone(seat: Seat, data: str, turns: int) -> Report:
 
     times: dict[str, list[float]] = {"plain": [], "ours": []}
     settings = {"target_batch_size": 64, "batch_size_per_step": 16, "max_grad_norm": MAX_GRAD_NORM}
-    with join(seat, shared.optimizer, model=shared.model, scheduler=shared.scheduler, **settings) as opt:
+    with join(trial, shared.optimizer, model=shared.model, scheduler=shared.scheduler, **settings) as opt:
         for _ in range(turns + 1):
             for name, step in (("plain", plain_step), ("ours", shared_step)):
                 started = time.monotonic()
@@ -118,29 +118,29 @@ def alone(seat: Seat, data: str, turns: int) -> Report:
     return {name: seconds[1:] for name, seconds in times.items()}
 
 
-def exchange(seat: Seat, values: int, rounds: int, compression: str) -> Report:
+def exchange(trial: TrialPeer, values: int, rounds: int, compression: str) -> Report:
     """For each round: when this peer saw the plan, when it held the commit with all its bytes, and had applied it."""
     parameter = nn.Parameter(torch.zeros(values))
-    gradient = torch.randn(values, generator=torch.Generator().manual_seed(seat.rank))
+    gradient = torch.randn(values, generator=torch.Generator().manual_seed(trial.rank))
     report: Report = {"start": [], "end": [], "applied": []}
-    settings = {"target_batch_size": seat.peers, "batch_size_per_step": 1, "compression": compression}
-    with join(seat, torch.optim.SGD([parameter]), **settings) as opt:
-        participant = opt._participant
-        opt._participant.ignore_quotas()
-        _note_calls(participant.membership.rounds, "planned", report["start"])
-        _note_calls(participant.context.inbox, "deliver", report["end"])
+    settings = {"target_batch_size": trial.peers, "batch_size_per_step": 1, "compression": compression}
+    with join(trial, torch.optim.SGD([parameter]), **settings) as opt:
+        manager = opt._manager
+        opt._manager.ignore_quotas()
+        _note_calls(manager.member_service.allreduce, "planned", report["start"])
+        _note_calls(manager.context.inbox, "deliver", report["end"])
         for step in range(1, rounds + 1):
             parameter.grad = gradient.clone()
-            seat.barrier.wait()
+            trial.barrier.wait()
             opt.step()
             while opt.global_step < step:
-                participant.apply_next(1)
+                manager.apply_next(1)
             report["applied"].append(time.monotonic())
             assert opt.last_commit is not None
-            assert len(opt.last_commit.shares) == seat.peers
-            seat.barrier.wait()
+            assert len(opt.last_commit.shares) == trial.peers
+            trial.barrier.wait()
     assert len(report["start"]) == rounds, "a round met a fault"
-    return {**report, "bytes": 2 * participant.context.update_bytes * (seat.peers - 1) // seat.peers}
+    return {**report, "bytes": 2 * manager.context.update_bytes * (trial.peers - 1) // trial.peers}
 
 
 def _note_calls(owner: object, name: str, times: list[float]) -> None:
@@ -153,9 +153,9 @@ def _note_calls(owner: object, name: str, times: list[float]) -> None:
     setattr(owner, name, noted)
 
 
-def raw_streams(seat: Seat, size: int, rounds: int, folder: str) -> Report:
+def raw_streams(trial: TrialPeer, size: int, rounds: int, folder: str) -> Report:
     """Each peer sends `size` bytes, shared among the others, and nothing is done with them."""
-    share, report = memoryview(bytearray(size // (seat.peers - 1))), Report(start=[], end=[])
+    share, report = memoryview(bytearray(size // (trial.peers - 1))), Report(start=[], end=[])
     arrivals: asyncio.Queue[None] = asyncio.Queue()
 
     async def take(stream: Stream) -> None:
@@ -168,22 +168,22 @@ def raw_streams(seat: Seat, size: int, rounds: int, folder: str) -> Report:
     async def swap() -> None:
         await asyncio.gather(*(send_bytes(stream, share) for stream in streams), *(arrivals.get() for _ in streams))
 
-    with Peer(PeerSettings(host_maddrs=seat.host_maddrs, port_mapping=False)) as peer:
+    with Peer(PeerSettings(host_maddrs=trial.host_maddrs, port_mapping=False)) as peer:
         peer.runtime.run(peer.node.serve("/raw", take))
-        (Path(folder) / str(seat.rank)).write_text(peer.addresses[0])
-        seat.barrier.wait()
-        others = [(Path(folder) / str(rank)).read_text() for rank in range(seat.peers) if rank != seat.rank]
+        (Path(folder) / str(trial.rank)).write_text(peer.addresses[0])
+        trial.barrier.wait()
+        others = [(Path(folder) / str(rank)).read_text() for rank in range(trial.peers) if rank != trial.rank]
         streams = [peer.runtime.run(peer.node.open(contact, "/raw")) for contact in contacts_of(others)]
         for _ in range(rounds):
-            seat.barrier.wait()
+            trial.barrier.wait()
             report["start"].append(time.monotonic())
             peer.runtime.run(swap())
             report["end"].append(time.monotonic())
-        seat.barrier.wait()
+        trial.barrier.wait()
     return report
 
 
-def memory(seat: Seat, layers: int, shared: bool) -> Report:
+def memory(trial: TrialPeer, layers: int, shared: bool) -> Report:
     """Peak resident bytes of AdamW on layers of a million values. The last peer joins late, and serves nobody."""
     process, steps = psutil.Process(), 15
     settings = {"target_batch_size": 24, "batch_size_per_step": 4, "max_steps": steps}
@@ -199,14 +199,14 @@ def memory(seat: Seat, layers: int, shared: bool) -> Report:
             optimizer.zero_grad()
 
     with contextlib.ExitStack() as stack:
-        late = seat.rank == seat.peers - 1
+        late = trial.rank == trial.peers - 1
         if shared and not late:
-            optimizer = stack.enter_context(join(seat, optimizer, **settings))
+            optimizer = stack.enter_context(join(trial, optimizer, **settings))
             train_until(2)
-        seat.barrier.wait()
+        trial.barrier.wait()
         if shared and late:
-            optimizer = stack.enter_context(join(seat, optimizer, **settings))
-        seat.barrier.wait()
+            optimizer = stack.enter_context(join(trial, optimizer, **settings))
+        trial.barrier.wait()
         train_until(steps)
         status = Path("/proc/self/status").read_text()
         peak, code = (1024 * int(status.partition(name)[2].split()[0]) for name in ("VmHWM:", "RssFile:"))

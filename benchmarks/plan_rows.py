@@ -46,10 +46,10 @@ def plan(bench: Bench) -> Iterator[Line]:
         (forecasts,) = bench.trial("planned:predict", 1, cases=cases)
         for run, flags, forecast in zip(runs, cases, forecasts["rounds"], strict=True):
             arguments = parse_arguments(PlanArguments, flags)
-            seats, round_trip = arguments.peers + 1, arguments.round_trip_ms / 1000
+            members, round_trip = arguments.peers + 1, arguments.round_trip_ms / 1000
             work = {"flags": flags, "data": bench.data, "size": size, "seconds": _MEASURED_SECONDS}
             leader, *peers = bench.trial(
-                "planned:run", seats, links=[_JOINING_MBPS] * seats, round_trip=round_trip, **work
+                "planned:run", members, links=[_JOINING_MBPS] * members, round_trip=round_trip, **work
             )
             measured = leader | {"sent": mean(peer["sent"] for peer in peers[arguments.clients :])}
             predicted, real = (

@@ -7,8 +7,8 @@ from pathlib import Path
 from statistics import mean, median
 from typing import Any
 
-from benchmarks.crew import Report, run_trial
 from benchmarks.links import ROUND_TRIP_SECONDS
+from benchmarks.trial import Report, run_trial
 
 Line = tuple[str, str, str, str]
 

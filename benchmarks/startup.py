@@ -8,23 +8,23 @@ import time
 from typing import Any
 
 import benchmarks.job  # noqa: F401  (for its imports, which are not timed)
-from benchmarks.crew import ROOT, Report, Seat
+from benchmarks.trial import ROOT, Report, TrialPeer
 from hivetrain.config.arguments import TrainerArguments
 from hivetrain.trainer.engine import Engine
 from hivetrain.trainer.run import run_trainer
 
 
-def measure(seat: Seat, data: str) -> Report:
+def measure(trial: TrialPeer, data: str) -> Report:
     with tempfile.TemporaryDirectory() as folder:
-        if seat.rank == 0:
+        if trial.rank == 0:
             flags = [f"--config={ROOT / 'configs' / 'tiny.yaml'}", f"--data={data}", f"--output_dir={folder}"]
-            flags += ["--max_steps=1", f"--host_maddrs={seat.host_maddrs[0]}", "--log_level=error"]
+            flags += ["--max_steps=1", f"--host_maddrs={trial.host_maddrs[0]}", "--log_level=error"]
             command = [sys.executable, "-m", "hivetrain", "coordinator", *flags]
             with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as coordinator:
                 assert coordinator.stdout is not None
-                seat.from_first(re.findall(r"--initial_peers (\S+)", coordinator.stdout.readline()))
+                trial.from_first(re.findall(r"--initial_peers (\S+)", coordinator.stdout.readline()))
             return {}
-        settings = {"initial_peers": seat.from_first(), "host_maddrs": seat.host_maddrs, "output_dir": folder}
+        settings = {"initial_peers": trial.from_first(), "host_maddrs": trial.host_maddrs, "output_dir": folder}
         run, times = Engine.run, []
 
         def timed_run(*arguments: Any) -> Any:

@@ -11,32 +11,32 @@ from hivemind.compression import Float16Compression, NoCompression, Uniform8BitQ
 from hivemind.optim.power_sgd_averager import PowerSGDGradientAverager
 from torch.nn.utils import clip_grad_norm_
 
-from benchmarks.crew import Report, Seat
 from benchmarks.curves import Curve, parameters_of
 from benchmarks.job import MAX_GRAD_NORM, Job
+from benchmarks.trial import Report, TrialPeer
 
 _CODECS = {"none": NoCompression, "fp16": Float16Compression, "int8": Uniform8BitQuantization}
 
 
-def _dht(seat: Seat) -> hivemind.DHT:
-    initial_peers = seat.from_first() if seat.rank else None
-    dht = hivemind.DHT(initial_peers, start=True, host_maddrs=seat.host_maddrs, nat_port_map=False)
-    if seat.rank == 0:
-        seat.from_first([str(address) for address in dht.get_visible_maddrs()])
+def _dht(trial: TrialPeer) -> hivemind.DHT:
+    initial_peers = trial.from_first() if trial.rank else None
+    dht = hivemind.DHT(initial_peers, start=True, host_maddrs=trial.host_maddrs, nat_port_map=False)
+    if trial.rank == 0:
+        trial.from_first([str(address) for address in dht.get_visible_maddrs()])
     return dht
 
 
-def exchange(seat: Seat, values: int, rounds: int, compression: str, **options: Any) -> Report:
+def exchange(trial: TrialPeer, values: int, rounds: int, compression: str, **options: Any) -> Report:
     """When each all-reduce began and ended. The group is gathered before the clock starts."""
-    gradient = torch.randn(values, generator=torch.Generator().manual_seed(seat.rank))
-    dht = _dht(seat)
+    gradient = torch.randn(values, generator=torch.Generator().manual_seed(trial.rank))
+    dht = _dht(trial)
     averager = hivemind.DecentralizedAverager(
         [gradient.clone()],
         dht,
         start=True,
         prefix="benchmark",
-        target_group_size=seat.peers,
-        min_group_size=seat.peers,
+        target_group_size=trial.peers,
+        min_group_size=trial.peers,
         compression=_CODECS[compression](),
         **options,
     )
@@ -44,19 +44,19 @@ def exchange(seat: Seat, values: int, rounds: int, compression: str, **options: 
     for _ in range(rounds):
         with averager.get_tensors() as tensors:
             tensors[0].copy_(gradient)
-        seat.barrier.wait()
+        trial.barrier.wait()
         control = averager.step(wait=False, require_trigger=True)
         while control.stage != AveragingStage.AWAITING_TRIGGER:
             time.sleep(0.02)
-        seat.barrier.wait()
+        trial.barrier.wait()
         report["start"].append(time.monotonic())
         control.allow_allreduce()
-        assert len(control.result()) == seat.peers
+        assert len(control.result()) == trial.peers
         report["end"].append(time.monotonic())
-        seat.barrier.wait()
+        trial.barrier.wait()
         with averager.get_tensors() as tensors:
             assert tensors[0].std() < 0.9, "nothing was averaged"
-    seat.barrier.wait()
+    trial.barrier.wait()
     averager.shutdown()
     dht.shutdown()
     return report
@@ -78,7 +78,7 @@ def tuned(peers: int, matchmaking_time: float, refresh: float) -> dict[str, Any]
 
 
 def train(
-    seat: Seat,
+    trial: TrialPeer,
     job: dict[str, Any],
     warm_up: int,
     target_batch_size: int,
@@ -86,8 +86,8 @@ def train(
     tuning: tuple[float, float] | None = None,
 ) -> Report:
     """The same report as `ours.train`. Every micro-batch counts as committed, even if its round failed."""
-    work = Job(**job, rank=seat.rank)
-    dht = _dht(seat)
+    work = Job(**job, rank=trial.rank)
+    dht = _dht(trial)
     opt = hivemind.Optimizer(
         dht=dht,
         run_id="benchmark",
@@ -97,9 +97,9 @@ def train(
         batch_size_per_step=work.batch_size,
         grad_compression=_CODECS[compression](),
         state_averaging_compression=_CODECS[compression](),
-        **(tuned(seat.peers, *tuning) if tuning else {}),
+        **(tuned(trial.peers, *tuning) if tuning else {}),
     )
-    seat.barrier.wait()
+    trial.barrier.wait()
     epochs: list[int] = []
     reached: dict[int, float] = {}
     while opt.local_epoch < work.steps:
@@ -109,21 +109,21 @@ def train(
         opt.zero_grad()
         reached.setdefault(opt.local_epoch, time.monotonic())
     last = opt.local_epoch
-    seat.barrier.wait()
+    trial.barrier.wait()
     opt.shutdown()
     dht.shutdown()
-    first = seat.from_first(min(step for step in reached if step >= warm_up))
+    first = trial.from_first(min(step for step in reached if step >= warm_up))
     counted = [seconds for epoch, seconds in zip(epochs, work.durations, strict=True) if epoch >= first]
     return {
         "steps": last - first,
-        "seconds": reached[last] - reached[first] if seat.rank == 0 else None,
+        "seconds": reached[last] - reached[first] if trial.rank == 0 else None,
         "samples": len(counted) * work.batch_size,
         "computing": sum(counted),
     }
 
 
 def race(
-    seat: Seat,
+    trial: TrialPeer,
     job: dict[str, Any],
     marks: list[float],
     target_batch_size: int,
@@ -132,9 +132,9 @@ def race(
     tuning: tuple[float, float] = (3.0, 0.5),
 ) -> Report:
     """As `curves.race`, in fp16: on gradients, with "local" updates, or on "power" SGD's factors of that `rank`."""
-    work, curve = Job(**job, rank=seat.rank), Curve(marks, seat.rank, seat.peers)
+    work, curve = Job(**job, rank=trial.rank), Curve(marks, trial.rank, trial.peers)
     # By default it gives up on a chunk after the matchmaking time, which on these links fails every round.
-    options = tuned(seat.peers, *tuning) | {"next_chunk_timeout": 30, "averaging_timeout": 120}
+    options = tuned(trial.peers, *tuning) | {"next_chunk_timeout": 30, "averaging_timeout": 120}
     if mode == "local":
         options |= {"use_local_updates": True, "average_state_every": 1}
     elif mode == "power":
@@ -145,7 +145,7 @@ def race(
 
     work.optimizer.register_step_pre_hook(clip)
     opt = hivemind.Optimizer(
-        dht=_dht(seat),
+        dht=_dht(trial),
         run_id="benchmark",
         optimizer=work.optimizer,
         scheduler=work.scheduler,
@@ -156,7 +156,7 @@ def race(
         load_state_compression=Float16Compression(),
         **options,
     )
-    seat.barrier.wait()
+    trial.barrier.wait()
     started = time.monotonic()
     while time.monotonic() - started < max(marks):
         work.backward()
@@ -164,6 +164,6 @@ def race(
         opt.zero_grad()
         if curve.is_due(at := time.monotonic() - started):
             curve.keep(at, parameters_of(work), seconds=at)
-    seat.barrier.wait()
+    trial.barrier.wait()
     # In a copy, since an averaging round in the background may still write to the model.
     return {"steps": opt.local_epoch, "curve": curve.points(Job(**job))}

@@ -8,10 +8,10 @@ from statistics import mean
 from typing import Any
 
 from benchmarks.cheats import CHEATS
-from benchmarks.crew import Report
 from benchmarks.rows import Bench, Line
 from benchmarks.strangers import CHEATERS, PEERS, UNLIKE_PEERS
-from hivetrain.network.identity import KeyFile
+from benchmarks.trial import Report
+from hivetrain.transport.libp2p.key_file import KeyFile
 
 # (rounds in a run, rounds before the cheating begins)
 LENGTHS = {"gradients": (100, 20), "sparse": (40, 10)}

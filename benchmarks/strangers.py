@@ -17,9 +17,9 @@ from typing import Any
 import yaml
 
 from benchmarks.cheats import CHEATS
-from benchmarks.crew import ROOT, Report, Seat
 from benchmarks.job import MAX_GRAD_NORM, MODELS
 from benchmarks.league import League, Player
+from benchmarks.trial import ROOT, Report, TrialPeer
 from hivetrain.config.trust import TrustSettings
 
 PEERS, CHEATERS, BATCH = 8, 2, 4
@@ -47,7 +47,7 @@ UNLIKE_PEERS: list[dict[str, Any]] = [
 ]
 
 
-def play_all(seat: Seat, runs: list[dict[str, Any]], claims: str, **shared: Any) -> Report:
+def play_all(trial: TrialPeer, runs: list[dict[str, Any]], claims: str, **shared: Any) -> Report:
     """Each seat takes the next run that no other has."""
     reports = {}
     for index, run in enumerate(runs):
@@ -94,7 +94,7 @@ def play(rounds: int, cheat: str | None = None, onset: int = 0, **arguments: Any
         return report | {"loss": league.task.held_out_loss(league.saved.model, max_samples=None)}
 
 
-def time_both(seat: Seat, rounds: int, **arguments: Any) -> Report:
+def time_both(trial: TrialPeer, rounds: int, **arguments: Any) -> Report:
     """A defended run and an undefended one play a round each in turn. The time is that of all their peers' work.
 
     Handing inputs to the validator counts as the peers'; only its own threads' time is its own.

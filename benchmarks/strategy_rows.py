@@ -8,8 +8,8 @@ from pathlib import Path
 from statistics import mean
 from typing import Any
 
-from benchmarks.crew import Report
 from benchmarks.rows import Bench, Line
+from benchmarks.trial import Report
 
 CURVES = Path(__file__).with_name("curves.json")
 

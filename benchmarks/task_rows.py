@@ -11,8 +11,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from benchmarks.crew import ROOT
 from benchmarks.rows import Bench, Line
+from benchmarks.trial import ROOT
 
 # Where Debian's dataset-fashion-mnist puts it.
 FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")

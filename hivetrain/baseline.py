@@ -22,7 +22,7 @@ from hivetrain.protocol.commit import Head, Outcome
 from hivetrain.protocol.dataset import DataProgress
 from hivetrain.protocol.ranges import Ranges
 from hivetrain.signals import DeferredStop
-from hivetrain.strategies.gradients import Accumulator
+from hivetrain.strategies.gradients import GradientAccumulator
 from hivetrain.strategies.local import clipped
 from hivetrain.tasks import load_task, prepare_job
 from hivetrain.tasks.schedules import Ends
@@ -73,7 +73,7 @@ class _Baseline:
         self._tokens = Outcome(None, self._position, saved.replica.data).progress(self._run).tokens
         self._saved_step = saved.replica.step
         self._losses: list[float] = []
-        self._mean = Accumulator(saved.replica.workings)
+        self._mean = GradientAccumulator(saved.replica.workings)
         self._engine = Engine(task, saved.model, hardware, arguments)
         self._size = BatchSize(arguments.batch_size_per_step, hardware.device)
         if arguments.find_batch_size:

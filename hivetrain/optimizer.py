@@ -18,18 +18,18 @@ from torch.optim.lr_scheduler import LRScheduler
 from hivetrain.config.peer import PeerSettings
 from hivetrain.config.run import RunSettings
 from hivetrain.errors import ConfigError, ProtocolError
-from hivetrain.loop.checks import LoopChecks
-from hivetrain.loop.views import param_groups_of, state_of
+from hivetrain.loop_checks.checks import LoopChecks
+from hivetrain.loop_checks.views import param_groups_of, state_of
 from hivetrain.protocol.commit import Commit
 from hivetrain.protocol.ranges import Ranges
+from hivetrain.replica.replica import Replica, plain_state
 from hivetrain.strategies.base import MicroBatch
-from hivetrain.swarm.card import status_card
-from hivetrain.swarm.entering import found_run, join_run
-from hivetrain.swarm.flushing import flush
+from hivetrain.swarm.bootstrap import found_run, join_run
 from hivetrain.swarm.local_state import local_state, restore_local_state
-from hivetrain.swarm.participant import Participant
-from hivetrain.swarm.peer import Peer
-from hivetrain.swarm.replica import Replica, plain_state
+from hivetrain.swarm.manager import Manager
+from hivetrain.swarm.member.flush import flush
+from hivetrain.swarm.notebook_card import status_card
+from hivetrain.swarm.peer.peer import Peer
 from hivetrain.swarm.requests import Progress
 
 logger = logging.getLogger(__name__)
@@ -86,7 +86,7 @@ class CollaborativeOptimizer(torch.optim.Optimizer):
                 _warn_of_overruled(run_settings, peer.find_run(run_settings.run_id).settings, given)
                 peer.find_reach()
             self._enter(self._join(peer, None) if joins else found_run(peer, self._replica, run_settings), resources)
-        self._checks = LoopChecks(self._participant, model)
+        self._checks = LoopChecks(self._manager, model)
         self._resources.callback(self._checks.close)
 
     @classmethod
@@ -117,10 +117,10 @@ class CollaborativeOptimizer(torch.optim.Optimizer):
         # torch's own way to set up an optimizer's hooks without adding parameters.
         self.__setstate__({"defaults": replica.optimizer.defaults})
 
-    def _join(self, peer: Peer, on_download: Progress | None) -> Participant:
+    def _join(self, peer: Peer, on_download: Progress | None) -> Manager:
         assert peer.run is not None
         mine, theirs = self._replica.schedule.options(), peer.run.manifest.blueprint.groups
-        participant = join_run(peer, self._replica, on_download)
+        manager = join_run(peer, self._replica, on_download)
         pairs = zip(mine, theirs, strict=True)
         differing = {key for own, run in pairs for key in own.keys() & run.keys() if own[key] != run[key]}
         if "initial_lr" in theirs[0]:
@@ -128,20 +128,20 @@ class CollaborativeOptimizer(torch.optim.Optimizer):
             differing.discard("lr")
         if differing:
             logger.warning("The run's optimizer has another %s; this peer follows it", ", ".join(sorted(differing)))
-        return participant
+        return manager
 
-    def _enter(self, participant: Participant, resources: contextlib.ExitStack) -> None:
+    def _enter(self, manager: Manager, resources: contextlib.ExitStack) -> None:
         # In a list, so that the finalizer closes the current one without keeping this object alive.
-        participants = self._participants = [participant]
-        resources.callback(lambda: participants[0].close())
-        resources.callback(lambda: flush(participants[0]))
+        managers = self._managers = [manager]
+        resources.callback(lambda: managers[0].close())
+        resources.callback(lambda: flush(managers[0]))
         self._resources = resources.pop_all()
         self._finalizer = weakref.finalize(self, _close_abandoned, self._resources)
-        participant.keep_to_quotas(self._batch_size or 1)
+        manager.keep_to_quotas(self._batch_size or 1)
 
     @property
-    def _participant(self) -> Participant:
-        return self._participants[0]
+    def _manager(self) -> Manager:
+        return self._managers[0]
 
     @property
     def param_groups(self) -> list[dict[str, Any]]:  # type: ignore[override]
@@ -154,11 +154,11 @@ class CollaborativeOptimizer(torch.optim.Optimizer):
     @property
     def addresses(self) -> list[str]:
         """Strings for other peers' `initial_peers`. Empty in client mode."""
-        return self._participant.context.peer.addresses
+        return self._manager.context.peer.addresses
 
     def change_secret(self) -> None:
         """Give `addresses` a new secret. Peers that are in the run stay, and the old addresses admit nobody new."""
-        context = self._participant.context
+        context = self._manager.context
         if context.manifest.settings.admission == "open":
             raise ConfigError("this run is open, and has no secret")
         if context.manifest.founder != self.peer_id or not context.leads:
@@ -167,7 +167,7 @@ class CollaborativeOptimizer(torch.optim.Optimizer):
 
     @property
     def peer_id(self) -> str:
-        return self._participant.context.peer.peer_id
+        return self._manager.context.peer.peer_id
 
     @property
     def global_step(self) -> int:
@@ -177,23 +177,23 @@ class CollaborativeOptimizer(torch.optim.Optimizer):
     @property
     def finished(self) -> bool:
         """Whether this peer has applied the commit that reaches the run's end."""
-        return self._participant.finished
+        return self._manager.finished
 
     @property
     def position(self) -> int:
         """The index of this peer's next sample. Commits record these, so that a batch can be rebuilt."""
-        assert self._participant.contributor is not None
-        return self._participant.contributor.position
+        assert self._manager.accumulator is not None
+        return self._manager.accumulator.position
 
     @property
     def committed_samples(self) -> int:
         """This peer's samples in the run's commits."""
-        return self._participant.committed_samples
+        return self._manager.committed_samples
 
     @property
     def last_commit(self) -> Commit | None:
         """The commit applied last, with its `step`, `samples`, `loss`, `learning_rate` and `alive_peers`."""
-        return self._participant.last_commit
+        return self._manager.last_commit
 
     def next_batch_size(self, largest: int, multiple_of: int = 1) -> int:
         """The samples, up to `largest`, that the next micro-batch should have for every peer to finish together.
@@ -204,7 +204,7 @@ class CollaborativeOptimizer(torch.optim.Optimizer):
         _check_batch_size("multiple_of", multiple_of)
         if largest % multiple_of:
             raise ConfigError(f"largest is {largest}; give a multiple of {multiple_of}")
-        return self._participant.fit_batch(int(largest), int(multiple_of))
+        return self._manager.fit_batch(int(largest), int(multiple_of))
 
     def step(
         self,
@@ -238,14 +238,14 @@ class CollaborativeOptimizer(torch.optim.Optimizer):
     def _contribute(self, batch: MicroBatch) -> None:
         try:
             if not self.finished:
-                self._participant.step(batch, lambda: self._check_loop(batch))
+                self._manager.step(batch, lambda: self._check_loop(batch))
         finally:
             self._replica.drop_gradients()
             self._return_to_loop()
 
     def _check_loop(self, batch: MicroBatch) -> None:
         if self._checks is not None:
-            self._checks.before_step(self._participant, batch.samples)
+            self._checks.before_step(self._manager, batch.samples)
 
     def _return_to_loop(self) -> None:
         if self._checks is not None:
@@ -275,13 +275,13 @@ class CollaborativeOptimizer(torch.optim.Optimizer):
         """Replace this peer's weights and optimizer state with the run's. `step()` does so itself when it must."""
         self._require_open()
         try:
-            self._participant.load_state()
+            self._manager.load_state()
         finally:
             self._return_to_loop()
 
     def state_dict(self) -> dict[str, Any]:
         """The inner optimizer's `state_dict`, with the step, the schedule and any fp32 masters under "hivetrain"."""
-        context = self._participant.context
+        context = self._manager.context
 
         def gather() -> dict[str, Any]:
             state = self._replica.training_state()
@@ -301,7 +301,7 @@ class CollaborativeOptimizer(torch.optim.Optimizer):
         self._require_open()
         inner = {key: value for key, value in state_dict.items() if key != "hivetrain"}
         state = {**state_dict.get("hivetrain", plain_state()), "optimizer": inner}
-        context, local = self._participant.context, state.get("local")
+        context, local = self._manager.context, state.get("local")
         is_a_joiners = local is not None and local["run"] == context.manifest.genesis and not context.leads
         try:
             if state["commit_hash"] == self._replica.commit_hash and not is_a_joiners:
@@ -312,29 +312,29 @@ class CollaborativeOptimizer(torch.optim.Optimizer):
                 # A joiner that has loaded its old weights too would pull the run back to them.
                 self._replica.before_commit()
             if local and context.manifest.settings.steps_locally:
-                context.runtime.change_state(lambda: restore_local_state(self._participant.context, local))
+                context.runtime.change_state(lambda: restore_local_state(self._manager.context, local))
         finally:
             self._return_to_loop()
 
     def _found_again(self, state: dict[str, Any]) -> None:
-        context = self._participant.context
-        if not context.leads or self._participant.members or context.log.head != context.log.base:
+        context = self._manager.context
+        if not context.leads or self._manager.members or context.log.head != context.log.base:
             raise ConfigError(
                 "a run that has begun cannot load another state; load it on the founder before anyone joins, "
                 "or call load_state_from_peers()"
             )
-        self._participant.close()
+        self._manager.close()
         try:
             self._replica.load_training_state(state)
         finally:
             settings, accounts = context.run.manifest.settings, state.get("accounts")
-            self._participants[0] = found_run(context.peer, self._replica, settings, accounts=accounts)
-        assert self._participant.contributor is not None
-        self._participant.contributor.position = state.get("position", 0)
-        self._participant.keep_to_quotas(self._batch_size or 1)
+            self._managers[0] = found_run(context.peer, self._replica, settings, accounts=accounts)
+        assert self._manager.accumulator is not None
+        self._manager.accumulator.position = state.get("position", 0)
+        self._manager.keep_to_quotas(self._batch_size or 1)
 
     def _repr_html_(self) -> str:
-        return status_card(self._participant)
+        return status_card(self._manager)
 
     def _require_open(self) -> None:
         if not self._finalizer.alive:

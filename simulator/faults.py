@@ -57,7 +57,7 @@ class Faults:
     def _inflict(self, fault: Fault) -> None:
         world = self._world
         running = [peer for peer in world.live_peers() if peer.backlog is None and not peer.closing]
-        leaders = [peer for peer in running if peer.succession.role in ("leading", "claiming")]
+        leaders = [peer for peer in running if peer.election.role in ("leading", "claiming")]
         if running:
             victim = self._chance.choice(leaders if leaders and fault.hits_leader else running)
             world.note(victim, f"fault: {fault.kind}", f"{fault.seconds:.1f} s")

@@ -119,7 +119,7 @@ class History:
         if not peer.replica.in_sync or self.includes(welcome.head, peer.replica.head):
             return
         peer.note("fork dropped")
-        own = peer.succession.term.rollbacks, self.samples_at(peer.replica.head)
+        own = peer.election.term.rollbacks, self.samples_at(peer.replica.head)
         offered = welcome.term.rollbacks, max(self.samples_at(welcome.head), _samples_of(peer, leader))
         if peer.can_lead and own > offered:
             raise Violation(f"{peer.name} left its history for {leader}'s lighter one: {own} against {offered}")

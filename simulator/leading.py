@@ -1,15 +1,15 @@
-"""Drives a `Leader` for one term, after `swarm/leading.py`, `swarm/welcoming.py` and `swarm/notary.py`."""
+"""The leader and its side of the control streams. Mirrors `swarm/leader`."""
 
 from collections.abc import Iterable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from hivetrain.protocol import messages
-from hivetrain.protocol.actions import Action, Decide, Expel, Tell
 from hivetrain.protocol.commit import Commit, Entry, Head, PartRecord, Statement, Term
-from hivetrain.protocol.leader import Leader
+from hivetrain.protocol.leader.actions import Action, Decide, Expel, Tell
+from hivetrain.protocol.leader.leader import Leader
 from hivetrain.protocol.ledger import Account
-from hivetrain.protocol.messages import Contact, Farewell, Hello, Plan, Reduced, Refusal, Status, Welcome
+from hivetrain.protocol.messages import Contact, Hello, Plan, Reduced, Refusal, Status, SteppedDown, Welcome
 from hivetrain.protocol.signing import Signed
 from hivetrain.protocol.wire import Payload
 from simulator.network import Stream
@@ -62,7 +62,7 @@ class Leading:
         self.progress_at: float | None = None
         self._peer = peer
         self._term = term
-        self._seats = self.leader.roster.seats
+        self._members = self.leader.member_table.members
         self._plan: Plan | None = None
         self._stopped = False
 
@@ -70,42 +70,42 @@ class Leading:
         peer = self._peer
         own = peer.world.network.pair(peer, peer)
         peer.membership.attach(own)
-        self._seat(own.other, peer.membership.hello())
+        self._member(own.other, peer.membership.hello())
         peer.membership.report()
 
     @property
     def founder_is_back(self) -> bool:
-        seat = self._seats.get(FOUNDER)
-        if self._peer.name == FOUNDER or seat is None or seat.status is None or not seat.can_lead:
+        member = self._members.get(FOUNDER)
+        if self._peer.name == FOUNDER or member is None or member.status is None or not member.can_lead:
             return False
-        return seat.status.applied_step >= self.leader.head.step - _FOUNDERS_LAG
+        return member.status.applied_step >= self.leader.head.step - _FOUNDERS_LAG
 
     def accept(self, stream: Stream) -> bool:
         stream.on_message = partial(self._greeted, stream)
         return True
 
     def _greeted(self, stream: Stream, hello: Hello, _: None) -> None:
-        name, seat = stream.other.host.name, self._seats.get(stream.other.host.name)
-        if self._stopped or (seat is not None and seat.hello.instance != hello.instance):
+        name, member = stream.other.host.name, self._members.get(stream.other.host.name)
+        if self._stopped or (member is not None and member.hello.instance != hello.instance):
             stream.send(Refusal(reason="not now"))
             return stream.close()
-        if seat is not None:
-            self._unseat(name)
+        if member is not None:
+            self._remove(name)
         self._welcome(stream, name, hello)
-        self._seat(stream, hello)
+        self._member(stream, hello)
 
     def _welcome(self, stream: Stream, name: str, hello: Hello) -> None:
         peer, log, replica = self._peer, self._peer.log, self._peer.replica
         head = hello.head
         donors: list[Contact] = []
         if head is None or head not in log or (head.step < replica.head.step and not replica.find(head.step + 1)):
-            able = [s.contact for other, s in self._seats.items() if other != peer.name and s.in_sync]
+            able = [s.contact for other, s in self._members.items() if other != peer.name and s.in_sync]
             able = [contact for contact in able if contact.addresses]
             head, donors = replica.head, peer.world.chance.sample(able, min(len(able), _DONORS_OFFERED))
             donors.append(peer.contact)
         accounts = log.accounts_at(head.step)
         own = accounts.get(name, Account())
-        accounts[name] = own._replace(position=max(own.position, self.leader.roster.position_of(name)))
+        accounts[name] = own._replace(position=max(own.position, self.leader.member_table.position_of(name)))
         welcome = Welcome(
             manifest=_MANIFEST,
             term=self._term,
@@ -118,43 +118,43 @@ class Leading:
         for message in (welcome, *log.entries_after(head.step)):
             stream.send(message)
 
-    def _seat(self, stream: Stream, hello: Hello) -> None:
+    def _member(self, stream: Stream, hello: Hello) -> None:
         name = stream.other.host.name
         self.streams[name] = stream
         stream.on_message, stream.on_close = partial(self._receive, name), partial(self._left, name, stream)
         self.leader.joined(name, hello, self._peer.clock.now)
-        self._call_roll(name)
+        self._update_standby_list(name)
 
     def _left(self, name: str, stream: Stream) -> None:
         if self.streams.get(name) is stream:
-            self._unseat(name)
-            self._call_roll()
+            self._remove(name)
+            self._update_standby_list()
 
-    def _unseat(self, name: str) -> None:
+    def _remove(self, name: str) -> None:
         self.streams.pop(name).close()
         self._do(self.leader.left(name, self._peer.clock.now))
 
-    def _call_roll(self, newcomer: str | None = None) -> None:
+    def _update_standby_list(self, newcomer: str | None = None) -> None:
         if not self._stopped:
-            self._do(self.leader.call_roll(self._peer.world.scenario.may_lead, newcomer))
-            self._peer.succession.called_roll(self.leader.roll)
+            self._do(self.leader.update_standby_list(self._peer.world.scenario.may_lead, newcomer))
+            self._peer.election.set_standby_list(self.leader.standby_list)
 
     def _receive(self, name: str, message: Any, _: None) -> None:
         leader, now, kind = self.leader, self._peer.clock.now, type(message)
         if self._stopped:
             return
         if kind is Status:
-            seat = self._seats[name]
-            before = seat.in_sync, seat.can_lead
+            member = self._members[name]
+            before = member.in_sync, member.can_lead
             self._do(leader.reported(name, message, now))
-            if (seat.in_sync, seat.can_lead) != before:
-                self._call_roll()
+            if (member.in_sync, member.can_lead) != before:
+                self._update_standby_list()
         elif kind is Statement:
-            self._do(leader.attested(name, message, now))
-        elif kind is messages.Abstention:
-            self._do(leader.abstained(name, message.round, now))
-        elif kind is messages.Stocked:
-            self._do(leader.stocked(name, message.peer, message.round, now))
+            self._do(leader.statement_received(name, message, now))
+        elif kind is messages.NoContribution:
+            self._do(leader.had_nothing(name, message.round, now))
+        elif kind is messages.UploadReceived:
+            self._do(leader.upload_received(name, message.peer, message.round, now))
         elif kind is messages.Unreachable:
             self._do(leader.cannot_reach(name, message.reducer, message.round, now))
 
@@ -174,12 +174,12 @@ class Leading:
         if beats:
             self._tell_others(_HEARTBEAT)
 
-    def stop(self, farewell: Farewell) -> None:
+    def stop(self, goodbye: SteppedDown) -> None:
         self._stopped = True
         self.streams.pop(self._peer.name).close()
         for entry in self._peer.log.entries_after(self._peer.rounds.member.head.step):
             self._peer.rounds.committed(entry)
-        self._tell_others(farewell)
+        self._tell_others(goodbye)
 
     def _tell_others(self, message: object) -> None:
         for name, stream in self.streams.items():
@@ -207,7 +207,7 @@ class Leading:
         peer = self._peer
         if not plan.revision:
             peer.note("plan")
-            for depositor in plan.deposited:
+            for depositor in plan.uploaded:
                 peer.note("deposit", depositor)
         elif self._plan is not None and (plan.reducers, plan.deal) != (self._plan.reducers, self._plan.deal):
             peer.note("re-deal")
@@ -215,7 +215,7 @@ class Leading:
 
     def _commit(self, decision: Decide) -> None:
         peer, self.progress_at = self._peer, None
-        entry = make_entry(peer.log.head, self._term, decision, len(self._seats))
+        entry = make_entry(peer.log.head, self._term, decision, len(self._members))
         peer.world.signed(peer, entry)
         peer.log.append(entry)
         for stream in self.streams.values():

@@ -1,11 +1,11 @@
-"""A member's control stream, and getting into sync, after `swarm/following.py` and `swarm/membership.py`."""
+"""What a simulated replica tells its leader. Mirrors `swarm/member`."""
 
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from hivetrain.protocol import messages, timing
 from hivetrain.protocol.commit import Entry, Update
-from hivetrain.protocol.messages import Contact, Farewell, Hello, Status, Welcome
+from hivetrain.protocol.messages import Contact, Hello, Status, SteppedDown, Welcome
 from simulator.network import Stream
 from simulator.procedures import Procedure, Request
 from simulator.replica import Log
@@ -50,13 +50,13 @@ class Membership:
         if self.stream is None:
             return
         peer, trainer = self._peer, self._peer.trainer
-        peer.rounds.deposit_if_invited()
+        peer.rounds.upload_if_invited()
         status = Status(
             in_sync=peer.replica.in_sync,
             applied_step=peer.replica.head.step,
             held_step=peer.rounds.member.held_step,
             samples=trainer.waiting_samples,
-            base_step=trainer.tally.base_step,
+            base_step=trainer.pending.base_step,
             sealed_round=trainer.sealed_round,
             can_lead=peer.can_lead,
         )
@@ -96,7 +96,7 @@ class Membership:
         peer.log.cut(welcome.head.step)
         peer.rounds.restart(welcome.head)
         peer.trainer.skip_to(welcome.accounts[peer.name][1])
-        peer.succession.welcomed(welcome.term)
+        peer.election.welcomed(welcome.term)
         self.report()
 
     def attach(self, stream: Stream) -> None:
@@ -129,11 +129,11 @@ class Membership:
     def fall_behind(self) -> None:
         """Ask the same leader for the state afresh."""
         peer = self._peer
-        assert peer.succession.leader is not None
+        assert peer.election.leader is not None
         peer.note("fell behind")
         self.detach()
         peer.lose_sync()
-        self.greet(peer.succession.leader)
+        self.greet(peer.election.leader)
 
     def _handle(self, message: Any, _: None) -> None:
         peer, kind = self._peer, type(message)
@@ -144,23 +144,23 @@ class Membership:
             if peer.leading is None:
                 peer.log.append(message)
             peer.rounds.committed(message)
-        elif kind is messages.Roll:
-            peer.succession.called_roll(message)
-        elif kind is messages.Enough:
+        elif kind is messages.StandbyList:
+            peer.election.set_standby_list(message)
+        elif kind is messages.NextRoundFull:
             peer.trainer.held_for = message.step
         elif kind is messages.Abandoned:
             peer.rounds.abandoned()
-        elif kind is Farewell:
-            peer.succession.remember([message.successor] if message.successor else [])
-            self.lose_leader(said_farewell=True)
+        elif kind is SteppedDown:
+            peer.election.remember([message.successor] if message.successor else [])
+            self.lose_leader(stepped_down=True)
 
     def tick(self, now: float) -> None:
         if self._peer.leading is None and self.silence(now) > timing.SILENCE_SECONDS:
             self.lose_leader(was_silent=True)
 
-    def lose_leader(self, said_farewell: bool = False, was_silent: bool = False) -> None:
+    def lose_leader(self, stepped_down: bool = False, was_silent: bool = False) -> None:
         self.detach()
-        self._peer.seek(said_farewell, was_silent)
+        self._peer.seek(stepped_down, was_silent)
 
     def detach(self) -> None:
         peer = self._peer

@@ -1,4 +1,4 @@
-"""One process of a peer. Drives its `Succession`, after `swarm/canvassing.py` and `swarm/roles.py`."""
+"""One process of a peer. Drives its `Election`, after `swarm/election/poller.py` and `swarm/election/roles.py`."""
 
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 
 from hivetrain.protocol import timing
 from hivetrain.protocol.commit import Term, Update
-from hivetrain.protocol.messages import Contact, Farewell, Standing
-from hivetrain.protocol.succession import Ask, Follow, GiveWay, Succession, TakeOver
+from hivetrain.protocol.election import Election, Follow, Poll, StepDown, TakeOver
+from hivetrain.protocol.messages import Contact, ElectionStatus, SteppedDown
 from simulator.leading import Leading
 from simulator.membership import Membership
 from simulator.network import Host
@@ -48,8 +48,8 @@ class Peer(Host):
             self.replica.go_back(world.chance.choice((0, 0, 1, 3)))
         rollbacks = max(self._term_led.rollbacks, self.log.rollbacks_at(self.replica.head.step))
         term = Term(number=self._term_led.number, rollbacks=rollbacks)
-        self.succession = Succession(spec.name, contact_of(FOUNDER), world.scenario.may_lead, term)
-        self.succession.remember(disk.contacts if disk else ())
+        self.election = Election(spec.name, contact_of(FOUNDER), world.scenario.may_lead, term)
+        self.election.remember(disk.contacts if disk else ())
         self.procedures = Procedures(self, world.network)
         self.trainer = Trainer(self)
         self.rounds = Rounds(self)
@@ -65,7 +65,7 @@ class Peer(Host):
         self.lead(rollbacks=0)
 
     def join(self, contacts: Iterable[Contact] = ()) -> None:
-        self.succession.remember(contacts)
+        self.election.remember(contacts)
         self.rounds.restart(self.replica.head)
         self.seek()
 
@@ -84,7 +84,7 @@ class Peer(Host):
 
     def save(self) -> None:
         if self.spec.has_disk and self.replica.in_sync:
-            contacts = [*self.succession.roll.others, *self.succession.contacts]
+            contacts = [*self.election.standby_list.others, *self.election.contacts]
             self.disk = Disk(self.log.copy(), list(self.replica.checkpoints), self._term_led, contacts)
 
     def lose_sync(self) -> None:
@@ -92,83 +92,83 @@ class Peer(Host):
         self.replica.in_sync = False
         self.trainer.discard()
 
-    def standing(self) -> Standing:
-        succession, in_sync = self.succession, self.replica.in_sync
-        return Standing(
+    def election_status(self) -> ElectionStatus:
+        election, in_sync = self.election, self.replica.in_sync
+        return ElectionStatus(
             genesis="",
-            role=succession.role,
+            role=election.role,
             turn=self._turn() if self.can_lead else None,
-            term=succession.term,
+            term=election.term,
             step=self.rounds.member.held_step if in_sync else 0,
             samples=self.log.ledger.samples if in_sync else 0,
             addresses=self.contact.addresses,
-            leader=succession.leader if succession.role == "following" else None,
+            leader=election.leader if election.role == "following" else None,
         )
 
     def _turn(self) -> int | None:
         standbys = self.world.scenario.settings.standbys or []
         if self.name == FOUNDER:
             return 0
-        place = standbys.index(self.name) if self.name in standbys else self.succession.place_in_roll()
+        place = standbys.index(self.name) if self.name in standbys else self.election.standby_rank()
         return None if place is None else 1 + place
 
-    def seek(self, said_farewell: bool = False, was_silent: bool = False) -> None:
+    def seek(self, stepped_down: bool = False, was_silent: bool = False) -> None:
         self.note("seeking")
-        self.succession.lost(self.clock.now, said_farewell=said_farewell, was_silent=was_silent)
+        self.election.lost(self.clock.now, stepped_down=stepped_down, was_silent=was_silent)
         self._hurry()
         self._decide()
 
     def _decide(self) -> None:
-        if self.succession.role == "following":
+        if self.election.role == "following":
             return
-        mine = self.standing()
-        seated = self.leading.streams if self.leading is not None else {}
-        for action in self.succession.decide(mine, self.clock.now, seated.__contains__):
+        mine = self.election_status()
+        is_member = self.leading.streams if self.leading is not None else {}
+        for action in self.election.decide(mine, self.clock.now, is_member.__contains__):
             match action:
-                case Ask(Contact(peer=name)):
-                    question, done = partial(_canvass, self.name, self.standing()), partial(self._answered, name)
-                    self.world.network.call(self, name, question, timing.CANVASS_SECONDS, done)
+                case Poll(Contact(peer=name)):
+                    question, done = partial(_canvass, self.name, self.election_status()), partial(self._answered, name)
+                    self.world.network.call(self, name, question, timing.POLL_SECONDS, done)
                 case Follow(leader):
                     self.note("following", leader.peer)
                     self.membership.greet(leader)
                 case TakeOver():
                     self.note("takeover")
                     self.procedures.start(take_over(self))
-                case GiveWay(winner):
+                case StepDown(winner):
                     self.note("giving way", winner.peer)
-                    self.succession.remember([winner])
-                    self._step_down(Farewell(resumable=True, successor=winner))
+                    self.election.remember([winner])
+                    self._step_down(SteppedDown(resumable=True, successor=winner))
 
-    def _answered(self, name: str, standing: Standing | None, refused: bool) -> None:
+    def _answered(self, name: str, election_status: ElectionStatus | None, refused: bool) -> None:
         if self.world.network.trace is not None:
-            self.world.network.trace(self, f"asked {name}", "refused" if refused else standing)
-        self.succession.answered(name, standing, self.clock.now, refused)
+            self.world.network.trace(self, f"asked {name}", "refused" if refused else election_status)
+        self.election.answered(name, election_status, self.clock.now, refused)
         self._decide()
 
-    def called(self, name: str, standing: Standing) -> Standing:
-        answer = self.standing()
-        self.succession.called(name, standing, self.clock.now)
+    def called(self, name: str, election_status: ElectionStatus) -> ElectionStatus:
+        answer = self.election_status()
+        self.election.called(name, election_status, self.clock.now)
         self._decide()
         return answer
 
     def lead(self, rollbacks: int) -> None:
-        term = self._term_led = self.succession.lead(self.contact, rollbacks, self.clock.now)
+        term = self._term_led = self.election.lead(self.contact, rollbacks, self.clock.now)
         self.note("leading", term)
         self.trainer.skip_to(self.log.ledger.account(self.name)[1])
         self.leading = Leading(self, term)
         self.leading.start()
         self._hurry()
 
-    def _stop_leading(self, farewell: Farewell) -> None:
+    def _stop_leading(self, goodbye: SteppedDown) -> None:
         assert self.leading is not None
         # Before the farewell, so that no member who then canvasses is told that this peer still leads.
-        self.succession.claim(self.clock.now)
-        self.leading.stop(farewell)
+        self.election.claim(self.clock.now)
+        self.leading.stop(goodbye)
         self.leading = None
         self.membership.detach()
 
-    def _step_down(self, farewell: Farewell) -> None:
-        self._stop_leading(farewell)
+    def _step_down(self, goodbye: SteppedDown) -> None:
+        self._stop_leading(goodbye)
         if self.closing:
             self.world.crash(self)
         else:
@@ -186,7 +186,7 @@ class Peer(Host):
     def _hand_over(self) -> None:
         if self.leading is not None and not self.leading.leader.paused:
             self.note("hand-over")
-            self.procedures.start(self._settle(partial(self._step_down, Farewell(resumable=True))))
+            self.procedures.start(self._settle(partial(self._step_down, SteppedDown(resumable=True))))
 
     def close(self) -> None:
         self.closing = True
@@ -195,7 +195,7 @@ class Peer(Host):
         self._hand_over()
 
     def roll_back(self, steps: int, seconds: float) -> None:
-        self._stop_leading(Farewell(resumable=True))
+        self._stop_leading(SteppedDown(resumable=True))
         self.clock.after(seconds, self, self._go_back, steps)
 
     def _go_back(self, steps: int) -> None:
@@ -204,9 +204,9 @@ class Peer(Host):
         self.log.cut(self.replica.head.step)
         self.trainer.discard()
         self.rounds.restart(self.replica.head)
-        self.world.history.rolled_back(undone, self.replica.head, self.succession.term.rollbacks + 1)
+        self.world.history.rolled_back(undone, self.replica.head, self.election.term.rollbacks + 1)
         self.note("rollback", self.replica.head.step)
-        self.lead(self.succession.term.rollbacks + 1)
+        self.lead(self.election.term.rollbacks + 1)
 
     def _hurry(self) -> None:
         self._hurried_until, self._timer = self.clock.now + _HURRY_SECONDS, self._timer + 1
@@ -227,7 +227,7 @@ class Peer(Host):
                 self._hand_over()
         membership.tick(now)
         self._decide()
-        if self.succession.role in ("seeking", "claiming"):
+        if self.election.role in ("seeking", "claiming"):
             pause = _HURRIED_TICK_SECONDS if now < self._hurried_until else TICK_SECONDS
         elif self.rounds.is_busy or (self.leading is None and membership.silence(now) > timing.SILENCE_SECONDS - 1):
             pause = TICK_SECONDS
@@ -236,5 +236,5 @@ class Peer(Host):
         self.clock.after(pause, self, self._tick, timer)
 
 
-def _canvass(caller: str, standing: Standing, called: Peer) -> Standing:
-    return called.called(caller, standing)
+def _canvass(caller: str, election_status: ElectionStatus, called: Peer) -> ElectionStatus:
+    return called.called(caller, election_status)

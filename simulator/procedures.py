@@ -15,7 +15,7 @@ class Request:
 
     peers: Sequence[str]
     question: Callable[[Any], Any]
-    seconds: float = timing.CANVASS_SECONDS
+    seconds: float = timing.POLL_SECONDS
 
 
 # A number is seconds to sleep.

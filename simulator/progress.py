@@ -42,8 +42,8 @@ class Progress:
         self._rollbacks_known = 0
         scenario = world.scenario
         reducers = len(scenario.peers) + len(scenario.latecomers)
-        patience = timing.part_patience(scenario.partition.update_bytes, reducers, scenario.settings.averaging_timeout)
-        self._round_seconds = 2 * patience + 1 + _TICK_SLACK_SECONDS
+        time_limit = timing.part_timeout(scenario.partition.update_bytes, reducers, scenario.settings.averaging_timeout)
+        self._round_seconds = 2 * time_limit + 1 + _TICK_SLACK_SECONDS
 
     def check(self, peer: Peer) -> None:
         """After each event."""
@@ -63,8 +63,8 @@ class Progress:
         if len(leaders) != 1 or (leading := leaders[0].leading) is None:
             return None
         for peer in peers:
-            stream, seat = peer.membership.stream, leading.leader.roster.seats.get(peer.name)
-            if stream is None or stream.other is not leading.streams.get(peer.name) or not (seat and seat.in_sync):
+            stream, member = peer.membership.stream, leading.leader.member_table.members.get(peer.name)
+            if stream is None or stream.other is not leading.streams.get(peer.name) or not (member and member.in_sync):
                 return None
         return leaders[0]
 
@@ -74,8 +74,8 @@ class Progress:
         survivors = [peer for peer in world.live_peers() if peer is not leader]
         if self.sole_leader() is not leader or not survivors or leader.leading is None:
             return
-        standbys = leader.leading.leader.roll.standbys
-        if not standbys or any(peer.succession.roll.standbys != standbys for peer in survivors):
+        standbys = leader.leading.leader.standby_list.standbys
+        if not standbys or any(peer.election.standby_list.standbys != standbys for peer in survivors):
             return
         furthest = max((peer.replica.head for peer in survivors), key=lambda head: head.step)
         self._failover = failover = _Failover(world.clock.now, kind, survivors, furthest)
@@ -108,9 +108,7 @@ class Progress:
         world = self._world
         world.rescue()
         peers = world.live_peers()
-        self._rollbacks_known = max(
-            [self._rollbacks_known, *(p.succession.term.rollbacks for p in peers if p.can_lead)]
-        )
+        self._rollbacks_known = max([self._rollbacks_known, *(p.election.term.rollbacks for p in peers if p.can_lead)])
         leader = self.sole_leader()
         if leader is None or (leader.name != FOUNDER and any(peer.name == FOUNDER for peer in peers)):
             self._healed = None
@@ -120,12 +118,12 @@ class Progress:
             self._check_the_end(leader)
             return world.clock.stop()
         if world.clock.now > deadline:
-            roles = ", ".join(f"{peer.name} {peer.succession.role} at step {peer.replica.head.step}" for peer in peers)
+            roles = ", ".join(f"{peer.name} {peer.election.role} at step {peer.replica.head.step}" for peer in peers)
             raise Violation(f"the run has not healed {HEALING_SECONDS:.0f} s after the last fault: {roles}")
         world.clock.after(_POLL_SECONDS, world.director, self._poll, deadline)
 
     def _check_the_end(self, leader: Peer) -> None:
-        history, rollbacks = self._world.history, leader.succession.term.rollbacks
+        history, rollbacks = self._world.history, leader.election.term.rollbacks
         for peer in self._world.live_peers():
             if not history.includes(leader.log.head, peer.replica.head):
                 raise Violation(f"{peer.name} is not on its leader's history")

@@ -1,4 +1,4 @@
-"""Drives a `Reducer` and a `Depot`, after `swarm/reducing.py`."""
+"""Drives a `Reducer` and a `UploadBuffer`, after `swarm/allreduce/reducer_service.py`."""
 
 from collections import deque
 from collections.abc import Callable, Iterable
@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING
 
-from hivetrain.protocol.deposits import Depot
-from hivetrain.protocol.messages import Contribution, Plan, Reduced, Stocked, Subscribe
+from hivetrain.protocol.async_uploads import UploadBuffer
+from hivetrain.protocol.messages import Contribution, Plan, Reduced, Subscribe, UploadReceived
 from hivetrain.protocol.reducer import Reduce, Reducer
 from hivetrain.protocol.wire import Payload
 from simulator.network import Stream
@@ -31,24 +31,24 @@ class Reducing:
         self._peer = peer
         self._on_reduced = on_reduced
         self._reducer: Reducer | None = None
-        self._depot = Depot(peer.name)
+        self._upload_buffer = UploadBuffer(peer.name)
         self._latest = (0, 0)
         self._results: dict[int, _Results] = {}
         # The streams that are not read on until a plan comes, and what has come on each.
         self._unread: dict[Stream, deque[tuple[Subscribe | Contribution, Payload]]] = {}
 
     def planned(self, plan: Plan) -> None:
-        peer, scenario, deposited = self._peer, self._peer.world.scenario, []
+        peer, scenario, uploaded = self._peer, self._peer.world.scenario, []
         if self._reducer is None or self._reducer.plan.round != plan.round:
             part_bytes = scenario.partition.part_bytes(plan)
             self._reducer = Reducer(peer.name, plan, part_bytes, scenario.settings.averaging_timeout)
-            deposited = self._depot.opened(plan)
+            uploaded = self._upload_buffer.opened(plan)
             self._results[plan.round] = _Results()
             if len(self._results) > _ROUNDS_KEPT:
                 del self._results[min(self._results)]
         self._latest = plan.round, plan.revision
         self._start(self._reducer.planned(plan, peer.clock.now))
-        for sender, contribution, payload in deposited:
+        for sender, contribution, payload in uploaded:
             self._start(self._reducer.received(sender, contribution, payload, peer.clock.now))
         unread, self._unread = self._unread, {}
         for stream, frames in unread.items():
@@ -60,7 +60,12 @@ class Reducing:
 
     def lost_leader(self) -> None:
         """The next leader's rounds may have lower numbers."""
-        self._reducer, self._depot, self._latest, self._results = None, Depot(self._peer.name), (0, 0), {}
+        self._reducer, self._upload_buffer, self._latest, self._results = (
+            None,
+            UploadBuffer(self._peer.name),
+            (0, 0),
+            {},
+        )
 
     def tick(self, now: float) -> None:
         if self._reducer is not None:
@@ -91,9 +96,11 @@ class Reducing:
             stream.close()
 
     def contribute(self, sender: str, contribution: Contribution, payload: Payload) -> None:
-        if contribution.deposit:
-            if self._depot.wants(sender, contribution) and self._depot.received(sender, contribution, payload):
-                self._peer.membership.tell_leader(Stocked(round=contribution.round, peer=sender))
+        if contribution.async_upload:
+            if self._upload_buffer.wants(sender, contribution) and self._upload_buffer.received(
+                sender, contribution, payload
+            ):
+                self._peer.membership.tell_leader(UploadReceived(round=contribution.round, peer=sender))
         elif self._reducer is not None:
             self._start(self._reducer.received(sender, contribution, payload, self._peer.clock.now))
 

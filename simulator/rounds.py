@@ -1,4 +1,4 @@
-"""Drives a `Member`, after `swarm/rounds.py` and `swarm/uplinks.py`."""
+"""Drives a `Member`, after `swarm/allreduce/allreduce.py` and `swarm/allreduce/reducer_streams.py`."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from hivetrain.protocol import timing
 from hivetrain.protocol.commit import Entry, Head, Statement, Update
 from hivetrain.protocol.member import Action, Fetch, Member, Seal, ToReducer
-from hivetrain.protocol.messages import Abstention, Contribution, Plan, Reduced, Unreachable
+from hivetrain.protocol.messages import Contribution, NoContribution, Plan, Reduced, Unreachable
 from hivetrain.protocol.wire import Payload, digest
 from simulator.network import Stream
 from simulator.payloads import part_of
@@ -50,13 +50,13 @@ class Rounds:
         self.reducing.planned(plan)
         self._do(actions)
         self._publish_awaited()
-        self.deposit_if_invited()
+        self.upload_if_invited()
         self._peer.trainer.wake()
 
-    def deposit_if_invited(self) -> None:
+    def upload_if_invited(self) -> None:
         member = self.member
         if self._peer.trainer.waiting_samples:
-            next_parent = member.head.step + (member.plan is not None) + member.has_deposited
+            next_parent = member.head.step + (member.plan is not None) + member.has_uploaded
             if actions := member.has_work(next_parent):
                 self._do(actions)
                 self._publish_awaited()
@@ -89,7 +89,7 @@ class Rounds:
 
     def _publish_awaited(self) -> None:
         member = self.member
-        self._peer.trainer.set_awaited(member.head.step + (member.plan is not None), member.has_deposited)
+        self._peer.trainer.set_awaited(member.head.step + (member.plan is not None), member.has_uploaded)
 
     def _do(self, actions: Iterable[Action]) -> None:
         peer = self._peer
@@ -109,7 +109,7 @@ class Rounds:
     def _seal(self, order: Seal) -> None:
         peer, plan = self._peer, order.plan
         if (sealed := peer.trainer.seal(order)) is None:
-            peer.membership.tell_leader(Abstention(round=plan.round))
+            peer.membership.tell_leader(NoContribution(round=plan.round))
             return
         share, computed_on = sealed
         work = peer.world.history.sealed(share, computed_on)
@@ -129,8 +129,8 @@ class Rounds:
     def _fetch(self, fetch: Fetch) -> Procedure:
         peer, commit = self._peer, fetch.entry.commit
         peer.note("fetch", commit.step)
-        assert peer.succession.leader is not None
-        for source in (peer.succession.leader, *fetch.others):
+        assert peer.election.leader is not None
+        for source in (peer.election.leader, *fetch.others):
             (update,) = yield Request([source.peer], lambda other: other.replica.update_of(fetch.entry))
             if self.member.held_step >= commit.step:
                 return
@@ -173,8 +173,8 @@ class Rounds:
         tell_leader = self._peer.membership.tell_leader
         if link.stream is None or self._peer.leading is not None:
             tell_leader(Unreachable(round=link.round, reducer=reducer))
-        if (deposited_in := self.member.deposit_with(reducer)) is not None:
-            tell_leader(Abstention(round=deposited_in))
+        if (uploaded_in := self.member.async_upload_with(reducer)) is not None:
+            tell_leader(NoContribution(round=uploaded_in))
 
 
 def _accept(reducer: "Peer", stream: Stream) -> bool:

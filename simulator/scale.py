@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from hivetrain.config.run import RunSettings
-from hivetrain.protocol.actions import Action, Decide, Tell
 from hivetrain.protocol.commit import PartRecord, Share, Statement, Term, Update
-from hivetrain.protocol.leader import Leader
+from hivetrain.protocol.leader.actions import Action, Decide, Tell
+from hivetrain.protocol.leader.leader import Leader
 from hivetrain.protocol.member import Member, Seal, ToReducer
-from hivetrain.protocol.messages import Attestation, Committed, Contribution, Hello, Plan, Reduced, Status
+from hivetrain.protocol.messages import Committed, Contribution, Hello, Plan, Reduced, SignedStatement, Status
 from hivetrain.protocol.partition import Partition
 from hivetrain.protocol.reducer import Reduce, Reducer
 from hivetrain.protocol.signing import Signed
@@ -67,9 +67,9 @@ class Crowd:
                 public_key=_KEY, instance=_HASH, head=None, trains=trains, addresses=(_ADDRESS,), bandwidth=None
             )
             self._tell_leader(hello, self._leader.joined, name, hello, 0.0)
-            self._tell_leader(None, self._leader.call_roll, lambda peer: True, name)
+            self._tell_leader(None, self._leader.update_standby_list, lambda peer: True, name)
             self._report(name, 0)
-            self._tell_leader(None, self._leader.call_roll, lambda peer: True)
+            self._tell_leader(None, self._leader.update_standby_list, lambda peer: True)
         self._orders.clear()
 
     def _tell_leader(self, message: Message | None, event: Callable[..., Any], *arguments: Any) -> None:
@@ -140,8 +140,8 @@ class Crowd:
         share = Share(peer=name, samples=_MICRO_BATCHES, weight=1.0, loss=1.0, positions=positions, base_step=step)
         hashes = (_HASH,) * len(plan.deal)
         statement = Statement(parent=plan.parent.hash, round=plan.round, share=share, touched=b"\1", part_hashes=hashes)
-        message = Attestation(statement=Signed(body=statement.to_bytes(), signature=_SIGNATURE, key=_KEY))
-        self._tell_leader(message, self._leader.attested, name, statement, 0.0)
+        message = SignedStatement(statement=Signed(body=statement.to_bytes(), signature=_SIGNATURE, key=_KEY))
+        self._tell_leader(message, self._leader.statement_received, name, statement, 0.0)
 
     def _count_payload(self, sender: str, receiver: str, size: int) -> None:
         if sender != receiver:

@@ -1,4 +1,4 @@
-"""Gathers the steps that a peer must have before it leads, after `swarm/takeover.py`."""
+"""Gathers the steps that a peer must have before it leads, after `swarm/election/takeover.py`."""
 
 from typing import TYPE_CHECKING
 
@@ -23,16 +23,16 @@ def take_over(peer: "Peer") -> Procedure:
         yield 1.0
         yield from _gather(peer)
     log.cut(replica.head.step)
-    peer.lead(max(peer.succession.term.rollbacks, log.rollbacks_at(log.head.step)))
+    peer.lead(max(peer.election.term.rollbacks, log.rollbacks_at(log.head.step)))
 
 
 def _gather(peer: "Peer") -> Procedure:
-    log, replica, succession = peer.log, peer.replica, peer.succession
+    log, replica, election = peer.log, peer.replica, peer.election
     head = log.head
     branches = yield Request(
         _ahead_of(peer, head.step), lambda other: other.log.entries_after(head.step) if head in other.log else []
     )
-    for entry in best_branch(filter(None, branches), succession.term.rollbacks):
+    for entry in best_branch(filter(None, branches), election.term.rollbacks):
         peer.note("adopted commit", entry.commit.step)
         log.append(entry)
     yield from _replay(peer)
@@ -47,7 +47,7 @@ def _gather(peer: "Peer") -> Procedure:
 
 
 def _ahead_of(peer: "Peer", step: int) -> list[str]:
-    return [contact.peer for contact in peer.succession.survivors_past(step)]
+    return [contact.peer for contact in peer.election.survivors_past(step)]
 
 
 def _replay(peer: "Peer") -> Procedure:

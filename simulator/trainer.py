@@ -1,4 +1,4 @@
-"""A training loop and its accumulator, after `swarm/contributor.py` and `Participant.step`."""
+"""A training loop and its accumulator, after `swarm/accumulator.py` and `Participant.step`."""
 
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
@@ -25,7 +25,7 @@ class Tally:
 class Trainer:
     def __init__(self, peer: "Peer") -> None:
         self.position = 0
-        self.tally = Tally()
+        self.pending = Tally()
         self.sealed_round = 0
         # With `overlap`: the step to wait for, because the round after it is full.
         self.held_for = 0
@@ -39,36 +39,36 @@ class Trainer:
 
     @property
     def waiting_samples(self) -> int:
-        return self.tally.samples if self.tally.base_step >= self._next_parent - self._limit else 0
+        return self.pending.samples if self.pending.base_step >= self._next_parent - self._limit else 0
 
     def discard(self) -> None:
         """The weights are about to be replaced."""
-        self.tally, self._in_flight, self._waiting_for = Tally(), None, 0
+        self.pending, self._in_flight, self._waiting_for = Tally(), None, 0
 
     def skip_to(self, position: int) -> None:
         """An earlier process of this peer got that far, so what this one holds may have been seen."""
-        if self.tally.positions and self.tally.positions[0][0] < position:
-            self.tally = Tally()
+        if self.pending.positions and self.pending.positions[0][0] < position:
+            self.pending = Tally()
         self.position = max(self.position, position)
         self.wake()
 
-    def set_awaited(self, step: int, has_deposited: bool) -> None:
-        self._awaited_step, self._next_parent = step, step + has_deposited
+    def set_awaited(self, step: int, has_uploaded: bool) -> None:
+        self._awaited_step, self._next_parent = step, step + has_uploaded
         self.held_for = min(self.held_for, step)
 
     def seal(self, order: Seal) -> tuple[Share, list[Head]] | None:
-        tally, self.tally, self.sealed_round = self.tally, Tally(), order.plan.round
-        if not (tally.samples and 0 <= order.parent_step - tally.base_step <= self._limit):
+        pending, self.pending, self.sealed_round = self.pending, Tally(), order.plan.round
+        if not (pending.samples and 0 <= order.parent_step - pending.base_step <= self._limit):
             return None
         share = Share(
             peer=self._peer.name,
-            samples=tally.samples,
-            weight=tally.samples,
+            samples=pending.samples,
+            weight=pending.samples,
             loss=None,
-            positions=tuple(tally.positions),
-            base_step=tally.base_step,
+            positions=tuple(pending.positions),
+            base_step=pending.base_step,
         )
-        return share, tally.computed_on
+        return share, pending.computed_on
 
     def wake(self) -> None:
         """Start the next micro-batch if `step()` would return now."""
@@ -95,9 +95,9 @@ class Trainer:
         self.position += self._peer.spec.batch_size
         if self._next_parent - base.step <= self._limit:
             if not self.waiting_samples:
-                self.tally = Tally(base_step=base.step)
-            self.tally.samples += self.position - start
-            self.tally.positions.append((start, self.position))
-            self.tally.computed_on.append(base)
+                self.pending = Tally(base_step=base.step)
+            self.pending.samples += self.position - start
+            self.pending.positions.append((start, self.position))
+            self.pending.computed_on.append(base)
         self._peer.membership.report()
         self.wake()

@@ -80,7 +80,7 @@ class World:
         if not reachable:
             return []
         initial = self.chance.choice(reachable)
-        return [initial.contact, *filter(None, [initial.succession.leader]), *initial.succession.roll.standbys]
+        return [initial.contact, *filter(None, [initial.election.leader]), *initial.election.standby_list.standbys]
 
     def crash(self, peer: Peer, machine_is_up: bool = True) -> None:
         peer.note("exit")
@@ -99,17 +99,17 @@ class World:
     def rescue(self) -> None:
         """What people do when no protocol could help: nobody can lead, nobody trains, or a peer knows nobody alive."""
         peers, founder = self.live_peers(), self.network.hosts[FOUNDER]
-        is_idle = not founder.alive or founder.succession.role == "seeking"
-        if is_idle and not any(peer.leading or peer.standing().turn is not None for peer in peers):
+        is_idle = not founder.alive or founder.election.role == "seeking"
+        if is_idle and not any(peer.leading or peer.election_status().turn is not None for peer in peers):
             if founder.alive:
                 founder.note("stranded")
                 self.crash(founder)
             return self.restart(founder)
         for peer in peers:
-            knows_nobody = not any(self.network.hosts[contact.peer].alive for contact in peer.succession.contacts)
-            if knows_nobody and peer.succession.role == "seeking" and peer.standing().turn is None:
+            knows_nobody = not any(self.network.hosts[contact.peer].alive for contact in peer.election.contacts)
+            if knows_nobody and peer.election.role == "seeking" and peer.election_status().turn is None:
                 peer.note("stranded")
-                peer.succession.remember(self._introduction())
+                peer.election.remember(self._introduction())
         if not any(peer.spec.trains for peer in peers) and "z" not in self.network.hosts:
             self.add(replace(founder.spec, name="z", trains=True, has_disk=False))
 

@@ -85,7 +85,7 @@ def pytest_collection_modifyitems(config, items):
 
 def pytest_collection_finish():
     # hivemind warns as it loads, which would fail a first test that turns warnings into errors.
-    importlib.import_module("hivetrain.network")
+    importlib.import_module("hivetrain.transport.libp2p")
 
 
 def pytest_configure(config):
@@ -142,7 +142,7 @@ def reused_keys():
     from tests.support.keys import next_key, rsa_that_makes
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("hivetrain.network.identity.rsa", rsa_that_makes(next_key))
+        patch.setattr("hivetrain.transport.libp2p.key_file.rsa", rsa_that_makes(next_key))
         yield
 
 
@@ -241,12 +241,12 @@ def every_strategy(request, swarm):
 def backlog_of_two(monkeypatch):
     """Lets only two updates wait for a trainer's `step()`, whatever their size."""
     monkeypatch.setattr("hivetrain.protocol.commit.Update.size", 1)
-    return lambda trainer: setattr(trainer.participant.context.inbox, "backlog_budget", 2)
+    return lambda trainer: setattr(trainer.manager.context.inbox, "backlog_budget", 2)
 
 
 @pytest.fixture
 def fingerprint_every_step(monkeypatch):
-    monkeypatch.setattr("hivetrain.swarm.notary._FINGERPRINT_TIME_SHARE", 1e9)
+    monkeypatch.setattr("hivetrain.swarm.leader.commit_signer._FINGERPRINT_TIME_SHARE", 1e9)
 
 
 @pytest.fixture

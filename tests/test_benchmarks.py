@@ -8,9 +8,9 @@ import sys
 import pytest
 
 from benchmarks import links, plot, strategy_rows
-from benchmarks.crew import run_trial
 from benchmarks.rows import Training
 from benchmarks.strangers import DEFENDED
+from benchmarks.trial import run_trial
 from hivetrain.config.arguments import CoordinatorArguments
 from hivetrain.config.sources import parse_arguments
 from tests.support.swarm import ROOT

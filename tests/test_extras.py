@@ -3,7 +3,7 @@ import sys
 import pytest
 
 import hivetrain
-from hivetrain.config.arguments import KeeperArguments
+from hivetrain.config.arguments import CoordinatorSettings
 from hivetrain.coordinator.run import made_ready
 from hivetrain.errors import ConfigError
 from tests.support.jobs import small_task
@@ -13,7 +13,7 @@ USES = {
     "peft": lambda folder: small_task(folder, model=str(folder / "pretrained"), lora_rank=2).build_model(True),
     "accelerate": lambda _: hivetrain.CollaborativeTrainer(collaboration={}),
     "lightning": lambda _: hivetrain.CollaborativeStrategy,
-    "wandb": lambda _: made_ready(KeeperArguments(run_id="a", target_batch_size=1, wandb_project="a")),
+    "wandb": lambda _: made_ready(CoordinatorSettings(run_id="a", target_batch_size=1, wandb_project="a")),
 }
 
 

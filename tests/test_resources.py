@@ -14,9 +14,9 @@ from hivemind.utils.timed_storage import HeapEntry
 from hivetrain.config.peer import PeerSettings
 from hivetrain.protocol.messages import Contribution
 from hivetrain.protocol.wire import decode_message
-from hivetrain.swarm.channel import Channel
-from hivetrain.swarm.metrics import PeerMetrics
-from hivetrain.swarm.peer import Peer
+from hivetrain.swarm.allreduce.data_stream import DataStream
+from hivetrain.swarm.peer.dht_metrics import PeerMetrics
+from hivetrain.swarm.peer.peer import Peer
 from tests.support.swarm import LOOPBACK, wait_until
 
 
@@ -54,9 +54,9 @@ def usage(tmp_path_factory, monkeypatch):
     return measure
 
 
-def assert_flat(before, after, allowance):
+def assert_flat(before, after, rate_limit):
     growth = Usage(*(late - early for early, late in zip(before, after, strict=True)))
-    assert all(grown <= allowed for grown, allowed in zip(growth, allowance, strict=True)), growth
+    assert all(grown <= allowed for grown, allowed in zip(growth, rate_limit, strict=True)), growth
 
 
 def test_a_hundred_rounds_that_time_out(usage, swarm, monkeypatch):
@@ -64,18 +64,18 @@ def test_a_hundred_rounds_that_time_out(usage, swarm, monkeypatch):
     for name, module in list(sys.modules.items()):
         if name.startswith("hivetrain.") and hasattr(module, "TICK_SECONDS"):
             monkeypatch.setattr(module, "TICK_SECONDS", 0.01)
-    lost_rounds, send = set(), Channel.send
+    lost_rounds, send = set(), DataStream.send
 
-    def lose_contributions(channel, message, parcel=None):
+    def lose_contributions(channel, message, outgoing=None):
         if isinstance(decoded := decode_message(message), Contribution):
             lost_rounds.add(decoded.round)
         else:
-            send(channel, message, parcel)
+            send(channel, message, outgoing)
 
     swarm.add(target_batch_size=8, averaging_timeout=0.02, compression="none")
     member = swarm.add(client_mode=True)
     with monkeypatch.context() as fault:
-        fault.setattr(Channel, "send", lose_contributions)
+        fault.setattr(DataStream, "send", lose_contributions)
         member.train(until=lambda _: len(lost_rounds) >= 10)
         before = usage()
         member.train(until=lambda _: len(lost_rounds) >= 110)

@@ -5,14 +5,14 @@ from collections import Counter
 
 import pytest
 
-from hivetrain.protocol.actions import Decide
 from hivetrain.protocol.commit import PartRecord, Term
-from hivetrain.protocol.leader import Leader
+from hivetrain.protocol.election import Election
+from hivetrain.protocol.leader.actions import Decide
+from hivetrain.protocol.leader.leader import Leader
 from hivetrain.protocol.member import Fetch, Member
 from hivetrain.protocol.messages import Contact, Plan, Reduced
 from hivetrain.protocol.partition import Partition
 from hivetrain.protocol.reducer import Reducer
-from hivetrain.protocol.succession import Succession
 from simulator.__main__ import main
 from simulator.leading import make_entry
 from simulator.replica import GENESIS
@@ -80,10 +80,10 @@ def does_nothing(method):
         (Reducer, "_reduce", hides_the_absent, "is not the mean"),
         (Member, "_deliver", shuffles_the_parts, "applied other bytes"),
         (Leader, "reducer_failed", does_nothing, "has stood still"),
-        (Succession, "_give_way", does_nothing, "has not healed"),
-        (Succession, "_merit", prefers_the_lighter, "lighter"),
-        (Succession, "survivors_past", does_nothing, "which a survivor had applied"),
-        (Succession, "_may_claim", does_nothing, "no commit within"),
+        (Election, "_give_way", does_nothing, "has not healed"),
+        (Election, "_merit", prefers_the_lighter, "lighter"),
+        (Election, "survivors_past", does_nothing, "which a survivor had applied"),
+        (Election, "_may_claim", does_nothing, "no commit within"),
     ],
 )
 def test_a_broken_machine_is_caught(monkeypatch, machine, method, mutate, complaint):

@@ -14,7 +14,7 @@ import pytest
 
 from hivetrain.config.addresses import without_secret
 from hivetrain.errors import HivetrainError, NetworkError
-from hivetrain.network import daemon
+from hivetrain.transport.libp2p import daemon
 from tests.support.swarm import Swarm, assert_identical, build_model, wait_until
 
 STRANGER = "QmYyQSo1c1Ym7orWxLYvCrM2EmxFTANf8wXmmE7DWjhx5N"

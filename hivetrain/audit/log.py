@@ -5,14 +5,14 @@ from pathlib import Path
 from typing import BinaryIO
 
 from hivetrain.errors import CheckpointError, ProtocolError
+from hivetrain.protocol.access_list import AccessList
 from hivetrain.protocol.commit import Commit, Entry, Head, Share
 from hivetrain.protocol.ledger import Ledger
 from hivetrain.protocol.manifest import Manifest
+from hivetrain.protocol.orders import Order
 from hivetrain.protocol.ranges import Ranges
-from hivetrain.protocol.register import Register
-from hivetrain.protocol.steering import Order
 from hivetrain.protocol.verdicts import Report
-from hivetrain.swarm.log_file import Origin, read_entries, read_origin
+from hivetrain.storage.commit_log_format import Origin, read_entries, read_origin
 
 
 class AuditError(CheckpointError):
@@ -23,9 +23,9 @@ class AuditError(CheckpointError):
 class LogAudit:
     """Read `entries` to the end. `ledger` and `head` are always as of the one that it gave last."""
 
-    def __init__(self, file: BinaryIO, manifests: Sequence[Manifest], register: Register) -> None:
+    def __init__(self, file: BinaryIO, manifests: Sequence[Manifest], access_list: AccessList) -> None:
         """The run's present manifest comes first."""
-        self._file, self._manifest, self._register = file, manifests[0], register
+        self._file, self._manifest, self._access_list = file, manifests[0], access_list
         self._manifests = [each for each in manifests if each.genesis == self._manifest.genesis]
         self._name = Path(file.name).name
         try:
@@ -76,7 +76,7 @@ class LogAudit:
         return None
 
     def _may_have_led(self, peer: str, manifest: Manifest) -> bool:
-        is_known = peer in manifest.named_peers or self._register.name_of(peer) is not None
+        is_known = peer in manifest.named_peers or self._access_list.name_of(peer) is not None
         return manifest.may_lead(peer) and (is_known or manifest.settings.admission in ("secret", "open"))
 
     def _check_orders(self, commit: Commit) -> None:

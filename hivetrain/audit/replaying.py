@@ -16,8 +16,8 @@ from hivetrain.errors import ConfigError
 from hivetrain.hashing import hash_files
 from hivetrain.protocol.commit import Commit, Head, Update
 from hivetrain.protocol.manifest import Blueprint, Manifest
+from hivetrain.replica.replica import Replica, disagreement
 from hivetrain.strategies import partition_for
-from hivetrain.swarm.replica import Replica, disagreement
 from hivetrain.tasks.job import read_job
 from hivetrain.tasks.loading import make_task
 from hivetrain.tasks.schedules import Ends

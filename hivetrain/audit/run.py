@@ -10,19 +10,19 @@ from hivetrain.audit.log import AuditError, LogAudit
 from hivetrain.audit.replaying import Replaying
 from hivetrain.checkpoints.header import HEADER_FILE, Checkpoint, open_checkpoint
 from hivetrain.checkpoints.progress import lineage_of, mean_loss
+from hivetrain.config.admin import AuditArguments
 from hivetrain.config.base import quote
-from hivetrain.config.organiser import AuditArguments
+from hivetrain.coordinator.admin_client import stored_run
 from hivetrain.coordinator.folder import RunFolder
-from hivetrain.coordinator.office import stored_run
 from hivetrain.display import table
 from hivetrain.errors import CheckpointError, ConfigError, MismatchError
 from hivetrain.hashing import hash_files
 from hivetrain.protocol.commit import Entry, Update
 from hivetrain.protocol.ledger import Account, Ledger
-from hivetrain.protocol.steering import Order
+from hivetrain.protocol.orders import Order
+from hivetrain.storage.state_dir import StateDir
 from hivetrain.strategies import partition_for
 from hivetrain.strategies.layout import part_sizes
-from hivetrain.swarm.folder import StateFolder
 
 
 def run_audit(arguments: AuditArguments) -> None:
@@ -34,10 +34,10 @@ class _Audit:
     def __init__(self, arguments: AuditArguments) -> None:
         self._folder = RunFolder(arguments.output_dir, run_id="")
         (run := stored_run(self._folder)).manifest.require_rounds()
-        self._manifest, self._state = run.manifest, StateFolder(self._folder.state_dir, create=False)
+        self._manifest, self._state = run.manifest, StateDir(self._folder.state_dir, create=False)
         if arguments.founder not in (None, run.manifest.founder):
             raise AuditError(0, f"the run was founded by {run.manifest.founder}, not {arguments.founder}")
-        self._register = run.register_of(self._state.read_register())
+        self._access_list = run.access_list_of(self._state.read_access_list())
         shapes = [spec.shape for spec in run.manifest.blueprint.parameters if spec.trained]
         buffers = run.manifest.blueprint.buffers
         self._cut = partition_for(run.manifest.settings, shapes, buffers), run.manifest.settings
@@ -61,7 +61,7 @@ class _Audit:
             raise CheckpointError(f"cannot read {self._state.log_path} ({error.strerror}); restore it") from None
         with file:
             manifests = [self._manifest, *(run.manifest for run in self._state.earlier_runs)]
-            log = LogAudit(file, manifests, self._register)
+            log = LogAudit(file, manifests, self._access_list)
             self._start(log)
             for entry in log.entries():
                 self._losses.append((entry.commit.loss, entry.commit.samples))

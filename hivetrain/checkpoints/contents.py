@@ -14,7 +14,7 @@ from hivetrain.checkpoints.header import FORMAT_VERSION, HEADER_FILE, Checkpoint
 from hivetrain.checkpoints.weights import load_weights, save_weights, unshared
 from hivetrain.durable import sync
 from hivetrain.errors import CheckpointError
-from hivetrain.swarm.tree import flatten, unflatten
+from hivetrain.replica.state_tree import flatten, unflatten
 
 STATE_TREE_FILE = "training_state.json"
 STATE_TENSORS_FILE = "training_state.safetensors"

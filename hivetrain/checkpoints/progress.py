@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable
 
 from hivetrain.checkpoints.header import Progress
 from hivetrain.protocol.manifest import Manifest
-from hivetrain.swarm.commit_log import CommitLog
+from hivetrain.storage.commit_log import CommitLog
 
 
 def lineage_of(manifest: Manifest) -> str:

@@ -20,7 +20,7 @@ _PAGE = re.compile(
 _FORMS = (
     "give a checkpoint's or a run's folder, a bucket, or a Hub repository as hf://OWNER/NAME or hf://OWNER/NAME@TAG"
 )
-_SHELF_INDEXES = ("checkpoints/*/index.json", "index.json")
+_BUCKET_INDEXES = ("checkpoints/*/index.json", "index.json")
 
 
 def fetch_checkpoint(source: str, scratch: Path) -> Checkpoint:
@@ -35,7 +35,7 @@ def fetch_checkpoint(source: str, scratch: Path) -> Checkpoint:
     path = Path(os.path.expanduser(source))
     if os.path.exists(path):
         try:
-            if any(any(path.glob(pattern)) for pattern in _SHELF_INDEXES):
+            if any(any(path.glob(pattern)) for pattern in _BUCKET_INDEXES):
                 return _from_bucket(source, scratch)
             return _open_local(path)
         except OSError as error:
@@ -52,7 +52,7 @@ def fetch_checkpoint(source: str, scratch: Path) -> Checkpoint:
 
 def _from_bucket(source: str, scratch: Path) -> Checkpoint:
     # Imported late, like the Hub's client.
-    from hivetrain.checkpoints.shelf import download_checkpoint
+    from hivetrain.checkpoints.bucket_store import download_checkpoint
 
     try:
         location = read_location(source)

@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 from transformers import AutoConfig, PreTrainedModel
 
 from hivetrain.errors import MismatchError
-from hivetrain.swarm.model_buffers import persistent_buffers
+from hivetrain.replica.model_buffers import persistent_buffers
 
 WEIGHTS_FILE = "model.safetensors"
 ADAPTER_FILE = "adapter_model.safetensors"

@@ -12,20 +12,7 @@ from typing import Any
 from hivetrain import __version__
 from hivetrain.cli.signals import StopSignals
 from hivetrain.cli.terminal import configure_output, log_error, log_to_file, printable, set_log_level
-from hivetrain.config.advice import DoctorArguments
-from hivetrain.config.arguments import (
-    Arguments,
-    BaselineArguments,
-    CoordinatorArguments,
-    DemoArguments,
-    PrepareArguments,
-    TrainerArguments,
-    ValidatorArguments,
-)
-from hivetrain.config.base import did_you_mean, quote, without_tokens
-from hivetrain.config.expert import ExpertArguments
-from hivetrain.config.loggers import LogFileSettings
-from hivetrain.config.organiser import (
+from hivetrain.config.admin import (
     AuditArguments,
     BanArguments,
     InviteArguments,
@@ -36,6 +23,19 @@ from hivetrain.config.organiser import (
     SetArguments,
     StatusArguments,
 )
+from hivetrain.config.arguments import (
+    Arguments,
+    BaselineArguments,
+    CoordinatorArguments,
+    DemoArguments,
+    PrepareArguments,
+    TrainerArguments,
+    ValidatorArguments,
+)
+from hivetrain.config.base import did_you_mean, quote, without_tokens
+from hivetrain.config.doctor import DoctorArguments
+from hivetrain.config.expert import ExpertArguments
+from hivetrain.config.loggers import LogFileSettings
 from hivetrain.config.plan import PlanArguments
 from hivetrain.config.sources import parse_arguments
 from hivetrain.errors import ConfigError, HivetrainError, MismatchError

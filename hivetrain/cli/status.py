@@ -5,20 +5,20 @@ import json
 from typing import Any
 
 from hivetrain.cli.status_text import describe_run, describe_stock_run
-from hivetrain.config.organiser import StatusArguments
+from hivetrain.config.admin import StatusArguments
 from hivetrain.config.peer import PeerSettings
+from hivetrain.coordinator.admin_client import ANSWER_SECONDS, M, ask_leader, local_addresses, stored_run
 from hivetrain.coordinator.aggregator import StepAggregator
 from hivetrain.coordinator.folder import RunFolder
-from hivetrain.coordinator.office import ANSWER_SECONDS, M, ask_leader, local_addresses, stored_run
 from hivetrain.coordinator.step_metrics import finite
 from hivetrain.errors import AdmissionError, ConfigError, NetworkError
 from hivetrain.experts.rankings import Announcements, describe_experts, open_announcements, standings
-from hivetrain.network.identity import read_identity
 from hivetrain.protocol.invitations import Token
 from hivetrain.protocol.manifest import Manifest
-from hivetrain.protocol.messages import Contact, Deputy
+from hivetrain.protocol.messages import Contact, Delegation
 from hivetrain.protocol.overview import GetOverview, Overview
-from hivetrain.swarm.peer import Peer
+from hivetrain.swarm.peer.peer import Peer
+from hivetrain.transport.libp2p.key_file import read_identity
 
 JSON_VERSION = 1
 _LOOKUP_SECONDS = 3.0
@@ -68,8 +68,8 @@ def _find_run(peer: Peer, run_id: str | None) -> Manifest | None:
 def _ask(peer: Peer, arguments: StatusArguments, answer: type[M], whom: Contact | None = None) -> M:
     assert peer.run is not None
     claim = arguments.invite and Token.read(arguments.invite.get_secret_value()).claim(peer.peer_id)
-    deputy = Deputy(genesis=peer.run.manifest.genesis, peer=peer.peer_id)
-    voucher = read_identity(arguments.identity_path).sign(deputy) if arguments.identity_path else None
+    delegation = Delegation(genesis=peer.run.manifest.genesis, peer=peer.peer_id)
+    voucher = read_identity(arguments.identity_path).sign(delegation) if arguments.identity_path else None
     try:
         return ask_leader(peer, GetOverview(claim=claim or None, voucher=voucher), answer, whom)
     except ConfigError:

@@ -116,7 +116,7 @@ class TrainerArguments(JoinerArguments, LoggerSettings, RankSettings, HardwareSe
         return self
 
 
-class KeeperArguments(Arguments, OutputSettings, PeerSettings, RunSettings):
+class CoordinatorSettings(Arguments, OutputSettings, PeerSettings, RunSettings):
     """A coordinator's, whatever it trains."""
 
     # A standby needs none, so it is required below instead.
@@ -157,7 +157,7 @@ class KeeperArguments(Arguments, OutputSettings, PeerSettings, RunSettings):
         return self._select(PeerSettings)
 
 
-class CoordinatorArguments(KeeperArguments, LogFileSettings, JobSettings):
+class CoordinatorArguments(CoordinatorSettings, LogFileSettings, JobSettings):
     """Found a run, or resume one, and track, checkpoint and publish it."""
 
     @model_validator(mode="after")

@@ -74,7 +74,7 @@ class RunSettings(TrustSettings, StrategySettings):
         return (default if self.max_staleness is None else self.max_staleness) + self.overlaps
 
     @property
-    def takes_deposits(self) -> bool:
+    def takes_async_uploads(self) -> bool:
         """Whether work that was sent ahead can join a later round, which it cannot if that covers other values."""
         return self.staleness_limit > 0 and not self.takes_turns
 

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TypeVar
 
-from hivetrain.config import advice, expert, organiser, plan  # noqa: F401 - their variables are known to every command
+from hivetrain.config import admin, doctor, expert, plan  # noqa: F401 - their variables are known to every command
 from hivetrain.config.addresses import maddr_of_endpoint
 from hivetrain.config.arguments import (
     Arguments,

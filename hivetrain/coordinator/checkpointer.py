@@ -13,7 +13,7 @@ from hivetrain.errors import CheckpointError, ConfigError
 from hivetrain.protocol.commit import Commit
 from hivetrain.protocol.ledger import Accounts
 from hivetrain.protocol.manifest import Manifest
-from hivetrain.swarm.commit_log import CommitLog
+from hivetrain.storage.commit_log import CommitLog
 
 logger = logging.getLogger(__name__)
 

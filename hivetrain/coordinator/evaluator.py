@@ -12,8 +12,8 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
-from hivetrain.swarm.runtime import Worker
 from hivetrain.tasks.base import Scores, evaluating
+from hivetrain.transport.runtime import Worker
 
 logger = logging.getLogger(__name__)
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from hivetrain.config.addresses import without_secret
 from hivetrain.config.job import BUILT_IN_TASKS
-from hivetrain.dashboard.board import JoinCommand, Reach
+from hivetrain.dashboard.state import JoinCommand, Reach
 from hivetrain.protocol.manifest import Manifest
 
 _AUDIENCES: dict[Reach, str] = {

@@ -13,17 +13,17 @@ from torch import nn
 from torch.optim.lr_scheduler import LRScheduler
 from transformers import PreTrainedTokenizerBase
 
-from hivetrain.config.arguments import KeeperArguments
+from hivetrain.config.arguments import CoordinatorSettings
 from hivetrain.coordinator.folder import RunFolder
-from hivetrain.coordinator.lead import lead_run
+from hivetrain.coordinator.lifecycle import lead_run
+from hivetrain.coordinator.model_source import OwnModelSource
 from hivetrain.coordinator.run import made_ready
 from hivetrain.coordinator.saved_model import SavedModel
-from hivetrain.coordinator.subject import OwnSubject
 from hivetrain.dashboard import Dashboard
 from hivetrain.errors import ConfigError
 from hivetrain.optimizer import require_optimizer
-from hivetrain.swarm.participant import Participant
-from hivetrain.swarm.replica import Replica
+from hivetrain.replica.replica import Replica
+from hivetrain.swarm.manager import Manager
 from hivetrain.tasks.base import Scores
 from hivetrain.tasks.own import as_scores
 
@@ -50,7 +50,9 @@ class Coordinator:
     ) -> None:
         require_optimizer(optimizer)
         given = {name: value for name, value in settings.items() if value is not None}
-        arguments = made_ready(KeeperArguments.parse(given | {"run_id": run_id, "output_dir": os.fspath(output_dir)}))
+        arguments = made_ready(
+            CoordinatorSettings.parse(given | {"run_id": run_id, "output_dir": os.fspath(output_dir)})
+        )
         if arguments.monitor_only:
             raise ConfigError("a Coordinator holds a model; to only watch, run `hivetrain coordinator --monitor_only`")
 
@@ -73,21 +75,21 @@ class Coordinator:
                 self.close()
             on_failure.pop_all()
 
-    def _run(self, arguments: KeeperArguments, saved: SavedModel) -> None:
+    def _run(self, arguments: CoordinatorSettings, saved: SavedModel) -> None:
         try:
             with (
                 RunFolder(arguments.output_dir, arguments.run_id) as folder,
                 Dashboard(arguments, folder.dashboard_dir, arguments.run_id) as dashboard,
             ):
                 self._dashboard_url = dashboard.url
-                lead_run(arguments, OwnSubject(saved), folder, dashboard, self._announce, self._stop)
+                lead_run(arguments, OwnModelSource(saved), folder, dashboard, self._announce, self._stop)
         except BaseException as error:  # noqa: BLE001 - `wait` or `close` raises it
             self._ended.set_exception(error)
         else:
             self._ended.set_result(None)
 
-    def _announce(self, participant: Participant) -> None:
-        self._participant, peer = participant, participant.context.peer
+    def _announce(self, manager: Manager) -> None:
+        self._manager, peer = manager, manager.context.peer
         self._peer_id = peer.peer_id
         if not self._started.done():
             self._started.set_result(None)
@@ -95,7 +97,7 @@ class Coordinator:
     @property
     def addresses(self) -> list[str]:
         """Strings for the peers' `initial_peers`."""
-        return self._participant.context.peer.addresses
+        return self._manager.context.peer.addresses
 
     @property
     def peer_id(self) -> str:
@@ -112,7 +114,7 @@ class Coordinator:
 
     @property
     def finished(self) -> bool:
-        return self._participant.finished
+        return self._manager.finished
 
     def wait(self, timeout: float | None = None) -> bool:
         """Until the run has ended, and its last checkpoint is saved and pushed. False if `timeout` came first.

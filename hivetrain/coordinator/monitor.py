@@ -10,8 +10,8 @@ from hivetrain.coordinator.reporter import Reporter
 from hivetrain.coordinator.step_metrics import StepMetrics
 from hivetrain.dashboard import Dashboard
 from hivetrain.signals import DeferredStop
-from hivetrain.swarm.enrolling import refresh_register
-from hivetrain.swarm.peer import Peer
+from hivetrain.swarm.peer.admission import refresh_access_list
+from hivetrain.swarm.peer.peer import Peer
 
 logger = logging.getLogger(__name__)
 
@@ -22,7 +22,7 @@ def monitor_run(arguments: CoordinatorArguments, folder: RunFolder, dashboard: D
     with Peer(folder.at_same_address(arguments.peer_settings())) as peer:
         if arguments.invite or arguments.founder or peer.meets_a_run():
             peer.find_run(arguments.run_id)
-        board = peer.open_metrics(arguments.run_id)
+        dht_metrics = peer.open_metrics(arguments.run_id)
         folder.remember(peer.listen_maddrs)
         with Reporter(folder, arguments.run_id, peer.peer_id, arguments, dashboard) as reporter:
             aggregator = StepAggregator(reporter.resume())
@@ -31,9 +31,9 @@ def monitor_run(arguments: CoordinatorArguments, folder: RunFolder, dashboard: D
             had_records = True
             try:
                 while arguments.max_steps is None or aggregator.last_step < arguments.max_steps:
-                    if peer.gate.is_closed:
-                        peer.runtime.run(refresh_register(peer.node, peer.gate, peer.run))
-                    reading = board.read()
+                    if peer.access.is_closed:
+                        peer.runtime.run(refresh_access_list(peer.node, peer.access, peer.run))
+                    reading = dht_metrics.read()
                     if had_records and not reading:
                         logger.info("No peer publishes metrics for this run now; if that lasts, check --run_id")
                     had_records = bool(reading)

@@ -10,7 +10,7 @@ from hivetrain.checkpoints.header import Checkpoint
 from hivetrain.data.tokenizers import TOKENIZER_JSON
 from hivetrain.errors import MismatchError
 from hivetrain.protocol.dataset import DataProgress, Dataset, PhaseStart
-from hivetrain.swarm.replica import Replica
+from hivetrain.replica.replica import Replica
 from hivetrain.tasks.base import LoadedTask
 from hivetrain.tasks.schedules import Ends
 

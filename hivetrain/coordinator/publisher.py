@@ -8,12 +8,12 @@ from typing import Any, Self
 
 from torch import nn
 
+from hivetrain.checkpoints.bucket_store import BucketStore
 from hivetrain.checkpoints.contents import Saveable
 from hivetrain.checkpoints.header import Checkpoint, Progress
 from hivetrain.checkpoints.hub import HubRepo
 from hivetrain.checkpoints.mirror import Mirror
 from hivetrain.checkpoints.progress import lineage_of
-from hivetrain.checkpoints.shelf import Shelf
 from hivetrain.checkpoints.store import CheckpointStore
 from hivetrain.checkpoints.uploader import Uploader
 from hivetrain.config.output import OutputSettings
@@ -69,9 +69,9 @@ class Publisher:
     def copy_to_bucket(self, location: str, lineage: str) -> None:
         """Call it once the run is known, by when the peer has checked the bucket."""
         if self._settings.bucket_checkpoints and not any(
-            isinstance(each.destination, Shelf) for each in self._uploaders
+            isinstance(each.destination, BucketStore) for each in self._uploaders
         ):
-            self._uploaders.append(Uploader(Shelf(location, self._settings.keep_checkpoints, lineage)))
+            self._uploaders.append(Uploader(BucketStore(location, self._settings.keep_checkpoints, lineage)))
 
     def __enter__(self) -> Self:
         return self

@@ -3,7 +3,7 @@
 from hivetrain.checkpoints.hub import HubRepo
 from hivetrain.checkpoints.source import fetch_checkpoint
 from hivetrain.checkpoints.uploader import Uploader
-from hivetrain.config.organiser import PushArguments
+from hivetrain.config.admin import PushArguments
 from hivetrain.errors import ConfigError
 
 

@@ -4,15 +4,15 @@ import logging
 from contextlib import closing
 
 from hivetrain.checkpoints.store import CheckpointStore
-from hivetrain.config.organiser import RollbackArguments
+from hivetrain.config.admin import RollbackArguments
+from hivetrain.coordinator.admin_client import open_admin_client
 from hivetrain.coordinator.checkpointer import SKIPS_SAMPLES, find_rollback_point, set_aside_after
 from hivetrain.coordinator.folder import RunFolder
-from hivetrain.coordinator.office import open_office
 from hivetrain.errors import ConfigError
 from hivetrain.protocol.commit import Head, Term
-from hivetrain.swarm.commit_log import CommitLog
-from hivetrain.swarm.folder import StateFolder
-from hivetrain.swarm.orders import order_rollback
+from hivetrain.storage.commit_log import CommitLog
+from hivetrain.storage.state_dir import StateDir
+from hivetrain.swarm.leader.order_rpc import order_rollback
 
 logger = logging.getLogger(__name__)
 
@@ -21,20 +21,20 @@ _UNSEEN_ROLLBACKS = 1000
 
 
 def run_rollback(arguments: RollbackArguments) -> None:
-    with open_office(arguments) as office:
-        office.run.manifest.require_rounds()
-        if office.peer is None:
-            _roll_folder_back(office.folder, arguments.step)
+    with open_admin_client(arguments) as admin:
+        admin.run.manifest.require_rounds()
+        if admin.peer is None:
+            _roll_folder_back(admin.folder, arguments.step)
         else:
-            order_rollback(office.peer, office.founder, arguments.step)
+            order_rollback(admin.peer, admin.founder, arguments.step)
             logger.info("The run is back at step %d, and goes on from there", arguments.step)
-        if office.run.manifest.dataset is not None:
+        if admin.run.manifest.dataset is not None:
             logger.info(SKIPS_SAMPLES)
 
 
 def _roll_folder_back(folder: RunFolder, step: int) -> None:
     """In an order that a kill may cut short anywhere: the command can then be run again."""
-    state, store = StateFolder(folder.state_dir), CheckpointStore(folder.checkpoints_dir, keep=1)
+    state, store = StateDir(folder.state_dir), CheckpointStore(folder.checkpoints_dir, keep=1)
     if not state.log_path.exists():
         raise ConfigError(f"{state.log_path} is missing; start the coordinator, and then roll back")
     with closing(CommitLog(Head(step=0, hash=bytes(32)), {}, state.log_path)) as log:

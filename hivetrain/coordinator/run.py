@@ -4,13 +4,13 @@ import functools
 import threading
 from typing import TypeVar
 
-from hivetrain.config.arguments import CoordinatorArguments, KeeperArguments
+from hivetrain.config.arguments import CoordinatorArguments, CoordinatorSettings
 from hivetrain.coordinator.folder import RunFolder
 from hivetrain.coordinator.public_address import ask_for_address
 from hivetrain.dashboard import Dashboard
 from hivetrain.loggers import require_packages
 
-K = TypeVar("K", bound=KeeperArguments)
+K = TypeVar("K", bound=CoordinatorSettings)
 
 
 def made_ready(arguments: K) -> K:
@@ -34,8 +34,8 @@ def run_coordinator(arguments: CoordinatorArguments) -> None:
 
             monitor_run(arguments, folder, dashboard)
         else:
-            from hivetrain.coordinator.lead import lead_run, print_join_line
-            from hivetrain.coordinator.subject import TaskSubject
+            from hivetrain.coordinator.lifecycle import lead_run, print_join_line
+            from hivetrain.coordinator.model_source import TaskModelSource
 
             announce = functools.partial(print_join_line, standby=arguments.standby)
-            lead_run(arguments, TaskSubject(arguments), folder, dashboard, announce, threading.Event())
+            lead_run(arguments, TaskModelSource(arguments), folder, dashboard, announce, threading.Event())

@@ -16,8 +16,8 @@ from hivetrain.coordinator.phases import SavedSchedule, begin_phase_if_new, requ
 from hivetrain.durable import sync, writing_to
 from hivetrain.errors import CheckpointError, MismatchError
 from hivetrain.protocol.commit import Head
+from hivetrain.replica.replica import Replica
 from hivetrain.strategies.gradients import MAX_GRADIENT_NORM
-from hivetrain.swarm.replica import Replica
 from hivetrain.tasks.base import LoadedTask, Scores, to_device
 from hivetrain.tasks.schedules import Ends
 

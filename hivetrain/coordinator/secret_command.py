@@ -3,13 +3,13 @@
 import logging
 
 from hivetrain.config.addresses import with_secret
-from hivetrain.config.organiser import SecretArguments
+from hivetrain.config.admin import SecretArguments
+from hivetrain.coordinator.admin_client import open_admin_client
 from hivetrain.coordinator.join_line import join_line
-from hivetrain.coordinator.office import open_office
 from hivetrain.errors import ConfigError
-from hivetrain.network.node import by_reach
+from hivetrain.protocol.access_list import AccessEntries
 from hivetrain.protocol.keyring import Keyring, SecretChange, first_secret
-from hivetrain.protocol.register import Entries
+from hivetrain.transport.libp2p.node import by_reach
 
 logger = logging.getLogger(__name__)
 
@@ -20,19 +20,19 @@ _CHANGED_IN_THE_FOLDER = (
 
 
 def run_secret(arguments: SecretArguments) -> None:
-    with open_office(arguments) as office:
-        manifest, register = office.run.manifest, office.read_register()
+    with open_admin_client(arguments) as admin:
+        manifest, access_list = admin.run.manifest, admin.read_access_list()
         if manifest.settings.admission == "open":
             raise ConfigError("this run is open, and has no secret; restart its coordinator without --admission open")
-        keyring = Keyring(first_secret(office.founder, manifest.settings.run_id))
-        keyring.changes = register.secret_changes
+        keyring = Keyring(first_secret(admin.founder, manifest.settings.run_id))
+        keyring.changes = access_list.secret_changes
         if arguments.change:
             assert keyring.newest is not None
-            change = SecretChange.after(keyring.newest, manifest.genesis, len(register.secret_changes()))
-            office.amend(register, entries := Entries(secrets=(office.founder.sign(change),)))
-            register.merge(entries)
-            logger.info(_CHANGED if office.peer is not None else _CHANGED_IN_THE_FOLDER)
-        leader = office.run.leaders[0]
-        if office.peer is None or not leader.addresses:
+            change = SecretChange.after(keyring.newest, manifest.genesis, len(access_list.secret_changes()))
+            admin.update_access_list(access_list, entries := AccessEntries(secrets=(admin.founder.sign(change),)))
+            access_list.merge(entries)
+            logger.info(_CHANGED if admin.peer is not None else _CHANGED_IN_THE_FOLDER)
+        leader = admin.run.leaders[0]
+        if admin.peer is None or not leader.addresses:
             return logger.info("The coordinator prints the join line when it starts")
         print(join_line(with_secret(f"{by_reach(leader.addresses)[0]}/p2p/{leader.peer}", keyring.newest), manifest))

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Self
 
 from hivetrain.protocol.commit import Commit
+from hivetrain.protocol.leader.trust_policy import capped_peers
 from hivetrain.protocol.manifest import Manifest
-from hivetrain.protocol.wariness import capped_peers
 
 
 @dataclass(frozen=True)

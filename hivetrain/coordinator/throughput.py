@@ -7,7 +7,7 @@ from typing import Self
 
 from hivetrain.coordinator.step_metrics import total_speed
 from hivetrain.errors import HivetrainError
-from hivetrain.swarm.metrics import MetricsBoard
+from hivetrain.swarm.peer.dht_metrics import DhtMetrics
 
 logger = logging.getLogger(__name__)
 
@@ -15,8 +15,8 @@ logger = logging.getLogger(__name__)
 class Throughput:
     """Reads on its own thread, since a DHT lookup can take seconds."""
 
-    def __init__(self, board: MetricsBoard, period: float) -> None:
-        self._board = board
+    def __init__(self, dht_metrics: DhtMetrics, period: float) -> None:
+        self._dht_metrics = dht_metrics
         self._period = period
         self._speeds: dict[str, float] = {}
         self._stopped = threading.Event()
@@ -36,7 +36,7 @@ class Throughput:
     def _poll(self) -> None:
         while not self._stopped.is_set():
             try:
-                self._speeds = {peer: record.samples_per_second for peer, record in self._board.read().items()}
+                self._speeds = {peer: record.samples_per_second for peer, record in self._dht_metrics.read().items()}
             except HivetrainError as error:
                 self._speeds = {}
                 logger.debug("Cannot read the DHT's metrics: %s", error)

@@ -15,9 +15,9 @@ from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp
 
 from hivetrain.dashboard import prometheus
-from hivetrain.dashboard.board import Board
 from hivetrain.dashboard.events import Kind
 from hivetrain.dashboard.guard import Guard
+from hivetrain.dashboard.state import DashboardState
 from hivetrain.dashboard.views import MOST_POINTS, SortKey, Views
 from hivetrain.protocol.overview import MAX_LISTED_PEERS
 
@@ -27,10 +27,10 @@ Count = Annotated[int, Query(ge=0, le=2**53)]
 MaybeCount = Annotated[int | None, Query(ge=0, le=2**53)]
 
 
-def make_app(board: Board, private_host: str | None) -> ASGIApp:
+def make_app(state: DashboardState, private_host: str | None) -> ASGIApp:
     # The framework's own documentation pages would load scripts from the internet.
     app = FastAPI(openapi_url=None, redirect_slashes=False)
-    views = Views(board)
+    views = Views(state)
     exporter, page = prometheus.Exporter(views), (_STATIC / "index.html").read_bytes()
 
     @app.api_route("/", methods=["GET", "HEAD"])
@@ -56,17 +56,17 @@ def make_app(board: Board, private_host: str | None) -> ASGIApp:
     async def refuse(request: Request, error: HTTPException) -> Response:
         return JSONResponse({"error": error.detail}, error.status_code, error.headers)
 
-    app.include_router(_version_1(board, views), prefix="/api/v1")
+    app.include_router(_version_1(state, views), prefix="/api/v1")
     app.mount("/static", StaticFiles(directory=_STATIC))
     return Guard(GZipMiddleware(app, compresslevel=3), private_host)
 
 
-def _version_1(board: Board, views: Views) -> APIRouter:
+def _version_1(state: DashboardState, views: Views) -> APIRouter:
     api = APIRouter()
 
     @functools.lru_cache(8)
     def series(revision: int, first: int, last: int | None, points: int) -> str:
-        return json.dumps(board.history.series(first, last, points), separators=(",", ":"))
+        return json.dumps(state.history.series(first, last, points), separators=(",", ":"))
 
     @functools.lru_cache(1)
     def final_figures(revision: int) -> str:
@@ -74,14 +74,14 @@ def _version_1(board: Board, views: Views) -> APIRouter:
 
     @api.get("/run")
     async def run() -> Response:
-        board.polled_at = time.monotonic()
+        state.polled_at = time.monotonic()
         return JSONResponse(views.run())
 
     @api.get("/history")
     async def history(
         first: Count = 0, last: MaybeCount = None, points: Annotated[int, Query(ge=2, le=MOST_POINTS)] = 500
     ) -> Response:
-        return Response(series(board.history.revision, first, last, points), media_type="application/json")
+        return Response(series(state.history.revision, first, last, points), media_type="application/json")
 
     @api.get("/peers")
     async def peers(
@@ -110,7 +110,7 @@ def _version_1(board: Board, views: Views) -> APIRouter:
 
     @api.get("/final")
     async def final() -> Response:
-        if (revision := board.final_revision) is None:
+        if (revision := state.final_revision) is None:
             raise HTTPException(404, "the run has not finished; ask again once its phase is finished")
         return Response(final_figures(revision), media_type="application/json")
 

@@ -13,7 +13,7 @@ from hivetrain.dashboard.columns import Floats, listed, ratio
 from hivetrain.errors import CheckpointError
 from hivetrain.protocol.commit import Entry, Head
 from hivetrain.protocol.overview import MAX_LISTED_PEERS
-from hivetrain.swarm.commit_log import CommitLog
+from hivetrain.storage.commit_log import CommitLog
 
 SPANS = 128
 # No peer has this id.

@@ -8,7 +8,7 @@ from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from hivetrain.dashboard.board import Stage
+from hivetrain.dashboard.state import Stage
 from hivetrain.dashboard.views import Views
 from hivetrain.protocol.overview import PeerState, Phase
 

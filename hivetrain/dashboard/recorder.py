@@ -9,13 +9,13 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from hivetrain.dashboard.board import Board, Sighting
-from hivetrain.dashboard.chronicle import Chronicle, Memory
+from hivetrain.dashboard.event_detector import EventDetector, Memory
 from hivetrain.dashboard.events import Event
+from hivetrain.dashboard.state import DashboardState, LatestOverview
 from hivetrain.dashboard.storage import Storage
 from hivetrain.errors import HivetrainError
 from hivetrain.protocol.overview import TRAINING_PHASES, Overview
-from hivetrain.swarm.commit_log import CommitLog
+from hivetrain.storage.commit_log import CommitLog
 
 logger = logging.getLogger(__name__)
 
@@ -45,9 +45,9 @@ def _for_a_moment() -> Callable[[], bool]:
 
 
 class Recorder:
-    def __init__(self, board: Board, storage: Storage) -> None:
-        self._board, self._storage = board, storage
-        self._chronicle = Chronicle(Memory())
+    def __init__(self, state: DashboardState, storage: Storage) -> None:
+        self._state, self._storage = state, storage
+        self._detector = EventDetector(Memory())
         self._source: Source | None = None
         # Held while the log is read or its sums are used, since its owner reads it too in `let_go`, and closes it.
         self._reading = threading.Lock()
@@ -58,16 +58,16 @@ class Recorder:
         self._thread = threading.Thread(target=self._run, name="hivetrain-recorder", daemon=True)
 
     def follow(self, source: Source) -> None:
-        self._source, self._board.stage = source, "following"
+        self._source, self._state.stage = source, "following"
         self._wake.set()
         if self._thread.ident is None:
             self._thread.start()
 
     def let_go(self, source: Source) -> None:
         with self._reading:
-            self._source, self._board.stage = None, "stopping"
+            self._source, self._state.stage = None, "stopping"
             # The last steps may have come since the last turn, and the log is about to close.
-            self._board.contributions.follow(source.log, _for_a_moment())
+            self._state.contributions.follow(source.log, _for_a_moment())
         if (last := self._last_overview(source)) is not None:
             self._post(lambda: self._see(last))
 
@@ -76,23 +76,23 @@ class Recorder:
         if source.leads():
             with contextlib.suppress(HivetrainError):
                 return source.overview()
-        elif source.is_finished() and (sighting := self._board.sighting) is not None:
+        elif source.is_finished() and (latest := self._state.latest) is not None:
             step, samples = source.log.head.step, source.log.ledger.samples
-            return sighting.run.model_copy(update={"phase": "finished", "step": step, "total_samples": samples})
+            return latest.run.model_copy(update={"phase": "finished", "step": step, "total_samples": samples})
         return None
 
     def note(self, event: Event) -> None:
         self._post(lambda: self._add_if_new(event))
 
     def unlink(self, url: str) -> None:
-        self._post(lambda: self._board.events.unlink_push(url))
+        self._post(lambda: self._state.events.unlink_push(url))
 
     def note_rollback(self, event: Event, rollbacks: int) -> None:
         """Before the run's count of rollbacks reaches `rollbacks`, or the overview would tell of it first."""
 
         def add() -> None:
-            self._chronicle.memory.rollbacks = rollbacks
-            self._board.events.add(event)
+            self._detector.memory.rollbacks = rollbacks
+            self._state.events.add(event)
 
         self._post(add)
 
@@ -112,7 +112,7 @@ class Recorder:
         while not self._is_closing:
             self._wake.clear()
             self._survive(self._take_turn)
-            peers = len(sighting.run.peers) if (sighting := self._board.sighting) else 0
+            peers = len(latest.run.peers) if (latest := self._state.latest) else 0
             if not self._is_closing:
                 self._wake.wait(max(_LEAST_PAUSE, _PAUSE_A_PEER * peers))
         self._survive(self._take_turn)
@@ -128,14 +128,14 @@ class Recorder:
                 logger.warning("The dashboard may be out of date (%r); training goes on", error)
 
     def _load(self) -> None:
-        self._board.events.load()
+        self._state.events.load()
         with self._reading:
-            self._board.contributions.load(self._storage.read(_CONTRIBUTIONS_FILE))
+            self._state.contributions.load(self._storage.read(_CONTRIBUTIONS_FILE))
         with contextlib.suppress(ValueError):
-            self._chronicle = Chronicle(Memory.model_validate_json(self._storage.read(_MEMORY_FILE)))
+            self._detector = EventDetector(Memory.model_validate_json(self._storage.read(_MEMORY_FILE)))
 
     def _take_turn(self) -> None:
-        board, source, run, last_id = self._board, self._source, None, self._board.events.last_id
+        state, source, run, last_id = self._state, self._source, None, self._state.events.last_id
         if source is not None:
             # The peer may close meanwhile.
             with contextlib.suppress(HivetrainError, concurrent.futures.CancelledError):
@@ -147,33 +147,33 @@ class Recorder:
             if source is not None and source is self._source:
                 if run is not None:
                     self._see(run)
-                board.stage = "no_leader" if run is None else "following"
-                board.contributions.follow(source.log, _for_a_moment())
-        board.events.save()
-        if board.events.last_id != last_id:
+                state.stage = "no_leader" if run is None else "following"
+                state.contributions.follow(source.log, _for_a_moment())
+        state.events.save()
+        if state.events.last_id != last_id:
             self._save_memory()
         if time.monotonic() > self._saved_at + _SECONDS_BETWEEN_SAVES:
             self._save_the_rest()
 
     def _see(self, run: Overview) -> None:
-        for event in self._chronicle.read(run, time.time()):
-            self._board.events.add(event)
+        for event in self._detector.read(run, time.time()):
+            self._state.events.add(event)
         if run.phase not in TRAINING_PHASES:
-            self._board.idle_at = time.time()
-        known = self._chronicle.memory.peers
-        self._board.sighting = Sighting(run, {peer: each.last_seen for peer, each in known.items()})
+            self._state.idle_at = time.time()
+        known = self._detector.memory.peers
+        self._state.latest = LatestOverview(run, {peer: each.last_seen for peer, each in known.items()})
 
     def _add_if_new(self, event: Event) -> None:
         # A restart makes sure of the last push by doing it again.
-        earlier = self._board.events.newest(1, ("push", "rollback")) if event.kind == "push" else []
+        earlier = self._state.events.newest(1, ("push", "rollback")) if event.kind == "push" else []
         if not any((each.text, each.url) == (event.text, event.url) for each in earlier):
-            self._board.events.add(event)
+            self._state.events.add(event)
 
     def _save_memory(self) -> None:
-        self._storage.replace(_MEMORY_FILE, self._chronicle.memory.model_dump_json().encode())
+        self._storage.replace(_MEMORY_FILE, self._detector.memory.model_dump_json().encode())
 
     def _save_the_rest(self) -> None:
-        contributions, self._saved_at = self._board.contributions, time.monotonic()
+        contributions, self._saved_at = self._state.contributions, time.monotonic()
         self._save_memory()
         if contributions.revision == self._saved_revision:
             return

@@ -11,7 +11,7 @@ import threading
 from ipaddress import ip_address
 
 from hivetrain.config.dashboard import DEFAULT_PORT, DashboardSettings
-from hivetrain.dashboard.board import Board
+from hivetrain.dashboard.state import DashboardState
 from hivetrain.errors import ConfigError
 
 logger = logging.getLogger(__name__)
@@ -24,8 +24,8 @@ _EXIT_SECONDS = 10.0
 class Server:
     """Listens at once. The web framework is loaded for the first visitor, so an unwatched run pays nothing for it."""
 
-    def __init__(self, settings: DashboardSettings, board: Board) -> None:
-        self._board, self._host = board, settings.dashboard_host
+    def __init__(self, settings: DashboardSettings, state: DashboardState) -> None:
+        self._state, self._host = state, settings.dashboard_host
         self._socket = _listen(settings.dashboard_host, settings.dashboard_port)
         address, port = self._socket.getsockname()[:2]
         self._is_private = ip_address(address).is_loopback
@@ -64,7 +64,7 @@ class Server:
         from hivetrain.dashboard.connections import BoundedConnection
 
         config = uvicorn.Config(
-            make_app(self._board, self._host if self._is_private else None),
+            make_app(self._state, self._host if self._is_private else None),
             http=BoundedConnection,
             ws="none",
             lifespan="off",

@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Concatenate, ParamSpec, Self
 
 from hivetrain.config.dashboard import DashboardSettings
-from hivetrain.dashboard.board import Board, JoinCommand
 from hivetrain.dashboard.events import Event, EventLog
 from hivetrain.dashboard.history import Line
 from hivetrain.dashboard.recorder import Recorder, Source
 from hivetrain.dashboard.server import Server
+from hivetrain.dashboard.state import DashboardState, JoinCommand
 from hivetrain.dashboard.storage import Storage
 
 logger = logging.getLogger(__name__)
@@ -46,9 +46,9 @@ class Dashboard:
 
     def __init__(self, settings: DashboardSettings, folder: Path, run_id: str) -> None:
         storage = Storage(folder)
-        self._board = Board(run_id, EventLog(storage))
-        self._recorder = Recorder(self._board, storage)
-        self._server = Server(settings, self._board) if settings.dashboard else None
+        self._state = DashboardState(run_id, EventLog(storage))
+        self._recorder = Recorder(self._state, storage)
+        self._server = Server(settings, self._state) if settings.dashboard else None
         self.url = self._server.url if self._server else None
         self._has_warned = False
 
@@ -58,8 +58,8 @@ class Dashboard:
     def __exit__(self, *_: object) -> None:
         try:
             self._recorder.close()
-            polled_at = self._board.polled_at
-            if self._board.phase == "finished" and polled_at and time.monotonic() < polled_at + _LAST_LOOK_SECONDS:
+            polled_at = self._state.polled_at
+            if self._state.phase == "finished" and polled_at and time.monotonic() < polled_at + _LAST_LOOK_SECONDS:
                 time.sleep(_LAST_LOOK_SECONDS)
         finally:
             if self._server is not None:
@@ -68,7 +68,7 @@ class Dashboard:
     @_harmless
     def watch(self) -> None:
         """For a monitor, which has steps and no overview."""
-        self._board.stage = "watching"
+        self._state.stage = "watching"
         logger.info("The dashboard is at %s", self.url)
 
     @contextlib.contextmanager
@@ -82,9 +82,9 @@ class Dashboard:
 
     @_harmless
     def _follow(self, source: Source, join: JoinCommand) -> None:
-        if self._board.peer_id is None:
+        if self._state.peer_id is None:
             logger.info("The dashboard is at %s", self.url)
-        self._board.peer_id, self._board.join = source.peer_id, join
+        self._state.peer_id, self._state.join = source.peer_id, join
         step = source.log.head.step
         self._recorder.note(Event(time=time.time(), step=step, kind="start", text="This coordinator started"))
         self._recorder.follow(source)
@@ -96,16 +96,16 @@ class Dashboard:
     @_harmless
     def restore(self, lines: Sequence[Line]) -> None:
         """In place of the history so far."""
-        self._board.history.replace(lines)
+        self._state.history.replace(lines)
 
     @_harmless
     def add_step(self, line: Line) -> None:
-        self._board.history.append(line)
-        self._board.stepped_at = time.time()
+        self._state.history.append(line)
+        self._state.stepped_at = time.time()
 
     @_harmless
     def add_held_out_loss(self, step: int, loss: float) -> None:
-        self._board.history.score(step, loss)
+        self._state.history.score(step, loss)
 
     @_harmless
     def saved(self, step: int) -> None:

@@ -1,4 +1,4 @@
-"""The board as the API's documents. Their keys are a promise: add to them, and change none."""
+"""The state as the API's documents. Their keys are a promise: add to them, and change none."""
 
 import functools
 import time
@@ -7,11 +7,11 @@ from dataclasses import asdict
 from typing import Any, Literal
 
 from hivetrain import __version__
-from hivetrain.dashboard.board import Board, Sighting
 from hivetrain.dashboard.events import Event, Kind
 from hivetrain.dashboard.history import PHASES
 from hivetrain.dashboard.redaction import redact
 from hivetrain.dashboard.search import matches
+from hivetrain.dashboard.state import DashboardState, LatestOverview
 from hivetrain.protocol.overview import TRAINING_PHASES, PeerView
 
 Document = dict[str, Any]
@@ -29,47 +29,47 @@ _STATES_IN_ORDER = ("training", "slow", "idle", "joining", "serving", "left", "b
 class Views:
     """For one thread. What is costly is worked out once for each change, however many pages ask."""
 
-    def __init__(self, board: Board) -> None:
-        self._board = board
-        self._latest = functools.lru_cache(1)(lambda revision: board.history.latest())
+    def __init__(self, state: DashboardState) -> None:
+        self._state = state
+        self._latest = functools.lru_cache(1)(lambda revision: state.history.latest())
         self._rows = functools.lru_cache(1)(_rows_of)
 
     def run(self) -> Document:
-        board, sighting, revision = self._board, self._board.sighting, self._board.history.revision
+        state, seen, revision = self._state, self._state.latest, self._state.history.revision
         latest = self._latest(revision)
         facts: Document = dict.fromkeys(_OF_THE_OVERVIEW)
-        if sighting is None:
+        if seen is None:
             facts |= {name: latest[name] for name in _OF_THE_OVERVIEW if name in latest}
-            facts |= {"run_id": board.run_id, "step": latest["step"] or 0, "trainers": latest["alive_peers"]}
+            facts |= {"run_id": state.run_id, "step": latest["step"] or 0, "trainers": latest["alive_peers"]}
         else:
-            facts |= {name: getattr(sighting.run, name) for name in _OF_THE_OVERVIEW}
-        if sighting is not None and board.phase not in TRAINING_PHASES:
+            facts |= {name: getattr(seen.run, name) for name in _OF_THE_OVERVIEW}
+        if seen is not None and state.phase not in TRAINING_PHASES:
             facts["samples_per_second"] = 0.0
         return facts | {
             "run_id": redact(facts["run_id"]),
-            "phase": board.phase,
-            "coordinator": board.peer_id,
-            "contributors": sighting and sum(view.samples > 0 for view in sighting.run.peers),
-            "term": sighting and sighting.run.term.number,
-            "rollbacks": sighting and sighting.run.term.rollbacks,
+            "phase": state.phase,
+            "coordinator": state.peer_id,
+            "contributors": seen and sum(view.samples > 0 for view in seen.run.peers),
+            "term": seen and seen.run.term.number,
+            "rollbacks": seen and seen.run.term.rollbacks,
             "held_out_loss": latest["eval_loss"],
             "held_out_step": latest["eval_step"],
             "total_bytes_sent": latest["total_bytes_sent"],
             "total_bytes_saved": latest["total_bytes_saved"],
             "last_round": {name: latest[name] for name in PHASES},
-            "last_step_time": board.stepped_at or latest["time"],
-            "last_idle_time": board.idle_at,
-            "join": board.join and asdict(board.join) | {"command": redact(board.join.command)},
+            "last_step_time": state.stepped_at or latest["time"],
+            "last_idle_time": state.idle_at,
+            "join": state.join and asdict(state.join) | {"command": redact(state.join.command)},
             "history_revision": revision,
-            "final_revision": board.final_revision,
+            "final_revision": state.final_revision,
             "time": time.time(),
             "version": __version__,
         }
 
     def every_peer(self) -> list[Document]:
         """Those with the most samples first."""
-        sighting = self._board.sighting
-        return self._rows(sighting, self._board.phase in TRAINING_PHASES) if sighting else []
+        seen = self._state.latest
+        return self._rows(seen, self._state.phase in TRAINING_PHASES) if seen else []
 
     def peers(self, search: str, sort: SortKey, reverse: bool, offset: int, limit: int) -> Document:
         rows = self.every_peer()
@@ -82,10 +82,10 @@ class Views:
         return row and self._with_history(row)
 
     def _with_history(self, row: Document) -> Document:
-        return row | {"history": self._board.contributions.series(row["peer"])}
+        return row | {"history": self._state.contributions.series(row["peer"])}
 
     def events(self, limit: int, kinds: Collection[Kind], peer: str | None, before: int | None) -> Document:
-        found = self._board.events.newest(limit + 1, kinds, peer, before)
+        found = self._state.events.newest(limit + 1, kinds, peer, before)
         return {"events": self._shown(found[:limit]), "more": len(found) > limit}
 
     def _shown(self, events: list[Event]) -> list[Document]:
@@ -95,18 +95,18 @@ class Views:
     def final(self) -> Document:
         """All that a page needs in order to go on working once the coordinator has exited."""
         return {
-            "history": self._board.history.series(0, None, MOST_POINTS),
+            "history": self._state.history.series(0, None, MOST_POINTS),
             "peers": [self._with_history(row) for row in self.every_peer()],
-            "events": self._shown(self._board.events.newest(None)),
+            "events": self._shown(self._state.events.newest(None)),
         }
 
 
-def _rows_of(sighting: Sighting, is_training: bool) -> list[Document]:
-    return [_row(view, rank, sighting, is_training) for rank, view in enumerate(sighting.run.peers, 1)]
+def _rows_of(seen: LatestOverview, is_training: bool) -> list[Document]:
+    return [_row(view, rank, seen, is_training) for rank, view in enumerate(seen.run.peers, 1)]
 
 
-def _row(view: PeerView, rank: int, sighting: Sighting, is_training: bool) -> Document:
-    speed, run_speed = view.samples_per_second if is_training else 0.0, sighting.run.samples_per_second
+def _row(view: PeerView, rank: int, seen: LatestOverview, is_training: bool) -> Document:
+    speed, run_speed = view.samples_per_second if is_training else 0.0, seen.run.samples_per_second
     return {
         "peer": view.peer,
         # As on the model card, a ban is how an organiser takes a name off the page.
@@ -114,15 +114,15 @@ def _row(view: PeerView, rank: int, sighting: Sighting, is_training: bool) -> Do
         "rank": rank if view.samples else None,
         "role": view.role,
         "state": view.state,
-        "leads": view.peer == sighting.run.leader,
+        "leads": view.peer == seen.run.leader,
         "samples": view.samples,
-        "share": view.samples / max(1, sighting.run.total_samples),
+        "share": view.samples / max(1, seen.run.total_samples),
         "verified": view.verified,
         "verified_share": None if view.verified is None or not view.samples else view.verified / view.samples,
         "score": view.score,
         "samples_per_second": speed,
         "speed_share": speed / run_speed if run_speed else 0.0,
-        "last_seen": sighting.last_seen.get(view.peer),
+        "last_seen": seen.last_seen.get(view.peer),
         "reachable": view.reachable,
         "bandwidth": view.bandwidth,
         "reason": redact(view.reason),

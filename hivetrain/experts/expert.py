@@ -16,16 +16,16 @@ from hivetrain.coordinator.publisher import Publisher
 from hivetrain.data.order import draw
 from hivetrain.devices import pick_device
 from hivetrain.errors import ProtocolError, SyncError
-from hivetrain.experts.board import Board
-from hivetrain.experts.caller import Caller
-from hivetrain.experts.entering import found, join, require_own_folder
-from hivetrain.experts.keeper import Keeper
+from hivetrain.experts.bootstrap import found, join, require_own_folder
+from hivetrain.experts.checkpointer import ExpertCheckpointer
+from hivetrain.experts.client import ExpertClient
+from hivetrain.experts.directory import ExpertDirectory
 from hivetrain.experts.learner import Learner, Losses
 from hivetrain.experts.rankings import Announcement
-from hivetrain.experts.subject import charter_for, lesson_of, open_task
+from hivetrain.experts.split_model import lesson_of, open_task, spec_for
 from hivetrain.loggers import Loggers, Source
-from hivetrain.network.moe import Direction, ExpertService
-from hivetrain.swarm.peer import Peer
+from hivetrain.swarm.peer.peer import Peer
+from hivetrain.transport.libp2p.expert_rpc import Direction, ExpertService
 
 _ADDRESSES_ANNOUNCED = 8
 
@@ -54,24 +54,24 @@ class Expert:
         saved = publisher.store.newest()
         task = open_task(arguments, folder.files_dir, saved.folder if saved else None, joined)
         stack.callback(task.files.cache.close)
-        self.charter = charter = joined or charter_for(task, arguments)
-        charter.require_same_inputs(charter_for(task, arguments))
+        self.spec = spec = joined or spec_for(task, arguments)
+        spec.require_same_inputs(spec_for(task, arguments))
         own_samples = arguments.batch_size_per_step * (1 + bool(arguments.labelled_samples))
-        charter.require_room_for(0 if arguments.serve_only else own_samples)
+        spec.require_room_for(0 if arguments.serve_only else own_samples)
         disable_progress_bar()
-        self.learner = Learner(task, arguments, charter, device, seed=draw(peer.peer_id) >> 1)
+        self.learner = Learner(task, arguments, spec, device, seed=draw(peer.peer_id) >> 1)
         loggers = stack.enter_context(Loggers(arguments, Source(arguments.run_id, peer.peer_id, folder.path, "expert")))
-        self.keeper = Keeper(self.learner, arguments, folder, publisher, loggers)
+        self.checkpointer = ExpertCheckpointer(self.learner, arguments, folder, publisher, loggers)
         if joined is None:
-            found(peer, arguments, folder, charter)
+            found(peer, arguments, folder, spec)
         folder.remember(peer.listen_maddrs)
         self._position = self.learner.step * arguments.batch_size_per_step
         self._error: SyncError | None = None
         self._is_leaving = False
-        self.caller = Caller(peer, charter, arguments.call_timeout, is_causal=arguments.task == "causal_lm")
-        service = ExpertService(peer.node, self.learner.trunk, charter.example(), self._compute, peer.gate.admits)
-        peer.runtime.run(service.start(charter.most_bytes))
-        self.board = stack.enter_context(closing(Board(peer, self._announcement)))
+        self.caller = ExpertClient(peer, spec, arguments.call_timeout, is_causal=arguments.task == "causal_lm")
+        service = ExpertService(peer.node, self.learner.trunk, spec.example(), self._compute, peer.access.admits)
+        peer.runtime.run(service.start(spec.most_bytes))
+        self.directory = stack.enter_context(closing(ExpertDirectory(peer, self._announcement)))
 
     def _announcement(self) -> Announcement:
         assert self.peer.run is not None
@@ -83,7 +83,7 @@ class Expert:
             is_causal=self._arguments.task == "causal_lm",
             applies_gradients=self._arguments.applies_gradients,
             step=self.learner.step,
-            ranking=self.keeper.ranking,
+            ranking=self.checkpointer.ranking,
         )
 
     @property
@@ -94,7 +94,7 @@ class Expert:
 
     def check(self) -> None:
         """Raises what has gone wrong in the background."""
-        self.board.check()
+        self.directory.check()
         if self._error is not None:
             raise self._error
 
@@ -104,11 +104,11 @@ class Expert:
                 raise ProtocolError("this expert is leaving")
             result, losses = self.learner.answer(direction, tensors, compute)
             if losses is not None:
-                self.keeper.record(losses)
+                self.checkpointer.record(losses)
             return result
 
         try:
-            result = await asyncio.wrap_future(self.peer.runtime.state.submit(self.keeper.guard, answer))
+            result = await asyncio.wrap_future(self.peer.runtime.state.submit(self.checkpointer.guard, answer))
         except SyncError as error:
             self._error, result = error, None
         if result is None:
@@ -120,19 +120,19 @@ class Expert:
         arguments, learner, in_turn = self._arguments, self.learner, self.peer.runtime.change_state
         lesson = lesson_of(learner.task, self.peer.peer_id, self._position, arguments.labelled_samples)
         self._position += arguments.batch_size_per_step
-        usable = self.caller.usable(announced := self.board.others)
+        usable = self.caller.usable(announced := self.directory.others)
         chosen = in_turn(lambda: learner.router.choose(lesson.inputs, usable, arguments.top_k))
         answers = self.caller.forward([usable[peer] for peer in chosen], lesson.inputs)
 
         def learn() -> Losses:
-            self.keeper.record(losses := learner.learn(lesson, answers))
+            self.checkpointer.record(losses := learner.learn(lesson, answers))
             return losses
 
-        if (losses := in_turn(functools.partial(self.keeper.guard, learn))) is not None:
+        if (losses := in_turn(functools.partial(self.checkpointer.guard, learn))) is not None:
             wanted = {peer: each.grad for peer, each in answers.items() if announced[peer].applies_gradients}
             self.caller.backward([(usable[p], grad) for p, grad in wanted.items() if grad is not None], lesson.inputs)
         return losses
 
     def save_and_stop_serving(self) -> None:
         self._is_leaving = True
-        self.peer.runtime.change_state(functools.partial(self.keeper.guard, self.keeper.save))
+        self.peer.runtime.change_state(functools.partial(self.checkpointer.guard, self.checkpointer.save))

@@ -10,15 +10,15 @@ from torch import nn
 
 from hivetrain.config.expert import ExpertArguments
 from hivetrain.errors import CheckpointError, MismatchError, ProtocolError
-from hivetrain.experts.charter import PADDING, Charter
 from hivetrain.experts.rankings import RANKING_RATE, Ranking, moved_toward
 from hivetrain.experts.router import Router
-from hivetrain.experts.subject import Lesson, Trunk
-from hivetrain.network.moe import Direction
-from hivetrain.swarm.founding import changes_between
+from hivetrain.experts.spec import PADDING, ExpertSpec
+from hivetrain.experts.split_model import SplitBatch, Trunk
+from hivetrain.swarm.new_manifest import changes_between
 from hivetrain.tasks import LoadedTask
 from hivetrain.tasks.base import evaluating, to_device
 from hivetrain.tasks.schedules import Ends, rate_factor
+from hivetrain.transport.libp2p.expert_rpc import Direction
 
 STATE_VERSION = 1
 # The student heeds the mixture a third as much for each quarter of a nat by which that is the worse of the two.
@@ -45,12 +45,12 @@ class Learner:
     """Use it from one thread."""
 
     def __init__(
-        self, task: LoadedTask, arguments: ExpertArguments, charter: Charter, device: torch.device, seed: int
+        self, task: LoadedTask, arguments: ExpertArguments, spec: ExpertSpec, device: torch.device, seed: int
     ) -> None:
-        self.task, self._arguments, self._charter, self._device = task, arguments, charter, device
+        self.task, self._arguments, self._spec, self._device = task, arguments, spec, device
         self.model = task.build_model(initial_weights=True)
-        self.trunk = Trunk(self.model, charter.width, task.job.seed).to(device)
-        self.router = Router(charter.width, self.trunk.head.in_features, device, seed)
+        self.trunk = Trunk(self.model, spec.width, task.job.seed).to(device)
+        self.router = Router(spec.width, self.trunk.head.in_features, device, seed)
         self._optimizer = task.build_optimizer(self.trunk)
         self._trained = [parameter for parameter in self.trunk.parameters() if parameter.requires_grad]
         self.step = 0
@@ -58,7 +58,7 @@ class Learner:
         # A moving average of the remote loss less the local one.
         self._gap: float | None = None
 
-    def learn(self, lesson: Lesson, answers: Mapping[str, torch.Tensor]) -> Losses:
+    def learn(self, lesson: SplitBatch, answers: Mapping[str, torch.Tensor]) -> Losses:
         """Leaves in each answer's `grad` the gradient of the remote loss."""
         inputs, targets = lesson.inputs.to(self._device), lesson.targets.to(self._device)
         with self.trunk.watching() as seen:
@@ -80,7 +80,7 @@ class Learner:
             torch.cat([seen[0], self.trunk.hidden(inputs[len(targets) :])]) if len(inputs) > len(targets) else seen[0]
         )
         errors = (student - mixture.detach()).square().mean(-1)
-        distillation = errors[inputs != PADDING].mean() if self._charter.is_of_text else errors.mean()
+        distillation = errors[inputs != PADDING].mean() if self._spec.is_of_text else errors.mean()
         gap = remote.item() - local.item()
         self._gap = gap if self._gap is None else self._gap + RANKING_RATE * (gap - self._gap)
         heed = self._arguments.distillation_weight * math.exp(-_SCEPTICISM * max(0.0, self._gap))
@@ -112,9 +112,9 @@ class Learner:
         """With the step that it has taken, if callers' gradients are its only steps. Raises ProtocolError."""
         if len(tensors) != (wanted := 1 + (direction == "backward")):
             raise ProtocolError(f"a {direction} call takes {wanted} tensor{'s' * (wanted > 1)}, not {len(tensors)}")
-        self._charter.check_inputs(tensors[0])
+        self._spec.check_inputs(tensors[0])
         if direction == "backward":
-            self._charter.check_hidden(tensors[1], tensors[0], "gradients")
+            self._spec.check_hidden(tensors[1], tensors[0], "gradients")
         try:
             # Without dropout, so that a backward call meets the same function as its forward call did.
             with evaluating(self.trunk):
@@ -132,7 +132,7 @@ class Learner:
 
     def _fixed_settings(self) -> dict[str, Any]:
         fixed = self.task.job.model_dump(mode="json", include={"task", "model", "optimizer"})
-        return fixed | {"width": self._charter.width}
+        return fixed | {"width": self._spec.width}
 
     def state(self) -> dict[str, Any]:
         """All but the model's own weights."""

@@ -9,7 +9,7 @@ from hivetrain.experts.expert import Expert, open_expert
 from hivetrain.experts.learner import Losses
 from hivetrain.loggers import require_packages
 from hivetrain.signals import DeferredStop
-from hivetrain.swarm.runtime import TICK_SECONDS
+from hivetrain.transport.runtime import TICK_SECONDS
 
 logger = logging.getLogger(__name__)
 
@@ -35,7 +35,7 @@ def _work(expert: Expert, arguments: ExpertArguments, stop: DeferredStop) -> Non
     is_ready, next_line = False, 0.0
     while not (stop.requested or expert.finished):
         expert.check()
-        is_ready = is_ready or len(expert.caller.usable(expert.board.others)) >= arguments.min_experts
+        is_ready = is_ready or len(expert.caller.usable(expert.directory.others)) >= arguments.min_experts
         if arguments.serve_only or not is_ready:
             time.sleep(TICK_SECONDS)
         elif (losses := expert.step()) is not None and (time.monotonic() >= next_line or expert.finished):
@@ -47,9 +47,7 @@ def _introduce(expert: Expert, arguments: ExpertArguments) -> None:
     peer, run = expert.peer, expert.peer.run
     assert run is not None
     doing = "Serving" if peer.addresses else "Learning, with no way to be called,"
-    logger.info(
-        "%s from step %d as %s, at a width of %d", doing, expert.learner.step, peer.peer_id, expert.charter.width
-    )
+    logger.info("%s from step %d as %s, at a width of %d", doing, expert.learner.step, peer.peer_id, expert.spec.width)
     if arguments.min_experts and not arguments.serve_only:
         logger.info("The first step waits for other experts to ask: at least %d", arguments.min_experts)
     if peer.addresses:

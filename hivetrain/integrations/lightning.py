@@ -15,7 +15,7 @@ from hivetrain import extras
 from hivetrain.config.run import RunSettings
 from hivetrain.errors import ConfigError
 from hivetrain.integrations.batch_size import count_samples
-from hivetrain.integrations.entering import Stepped, enter_run, founds, overrides, resume, settings_of
+from hivetrain.integrations.bootstrap import Stepped, enter_run, founds, overrides, resume, settings_of
 from hivetrain.integrations.rotation import rotated
 from hivetrain.integrations.seeding import new_seed, reseed_globals, reseed_loader
 from hivetrain.optimizer import CollaborativeOptimizer
@@ -164,7 +164,7 @@ class CollaborativeStrategy(SingleDeviceStrategy):
     def on_validation_end(self) -> None:
         """The time that it took says nothing of this peer's speed."""
         if self.peer is not None:
-            self.peer._participant.pacer.start_batch()
+            self.peer._manager.pacer.start_batch()
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
         if batch_idx % self._trainer.accumulate_grad_batches == 0:

@@ -17,10 +17,10 @@ from hivetrain import extras
 from hivetrain.config.run import RunSettings
 from hivetrain.errors import ConfigError
 from hivetrain.integrations.batch_size import count_samples
-from hivetrain.integrations.entering import Stepped, enter_run, founds, outcome_at, overrides, resume, settings_of
+from hivetrain.integrations.bootstrap import Stepped, enter_run, founds, outcome_at, overrides, resume, settings_of
 from hivetrain.integrations.rotation import rotated
 from hivetrain.integrations.seeding import new_seed, reseed_globals, reseed_loader
-from hivetrain.loop.checksums import checksum, has_changed
+from hivetrain.loop_checks.checksums import checksum, has_changed
 from hivetrain.optimizer import CollaborativeOptimizer
 
 _NO_END = 10**9
@@ -130,7 +130,7 @@ class CollaborativeTrainer(Trainer):
         peer, state, began_at = self.peer, self.state, self.peer.global_step
         assert self._batches is not None
         # An evaluation or a save since the last step says nothing of this peer's speed.
-        peer._participant.pacer.start_batch()
+        peer._manager.pacer.start_batch()
         tokens_before, own_samples, own_loss, own_weight = state.num_input_tokens_seen, 0, 0.0, 0.0
         while True:
             samples = count_samples(inputs, self.callback_handler.train_dataloader)

@@ -299,9 +299,9 @@ class Update:
 
 def best_branch(branches: Iterable[Sequence[Entry]], rollbacks: int) -> Sequence[Entry]:
     """Of the runs of commits that follow one head, the one to adopt. None that a rollback has undone."""
-    standing = [branch for branch in branches if branch and branch[-1].commit.term.rollbacks >= rollbacks]
+    branches_in_force = [branch for branch in branches if branch and branch[-1].commit.term.rollbacks >= rollbacks]
     return max(
-        standing,
+        branches_in_force,
         key=lambda branch: (branch[-1].commit.term.rollbacks, sum(entry.commit.samples for entry in branch)),
         default=(),
     )

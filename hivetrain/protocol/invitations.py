@@ -12,7 +12,7 @@ from pydantic import Field
 
 from hivetrain.config.base import TOKEN_PREFIX
 from hivetrain.errors import ConfigError
-from hivetrain.protocol.signing import QuickKey, QuickSignature, has_quick_signature
+from hivetrain.protocol.signing import Ed25519Key, Ed25519Signature, has_ed25519_signature
 from hivetrain.protocol.wire import Digest, PeerId, Record, TaggedRecord, Text, digest
 
 MAX_NAME = 100
@@ -35,11 +35,11 @@ class Claim(Record):
 
     key: Digest
     peer: PeerId
-    signature: QuickSignature
+    signature: Ed25519Signature
 
     @property
     def is_genuine(self) -> bool:
-        return has_quick_signature(self.key, self.signature, _claim_text(self.peer))
+        return has_ed25519_signature(self.key, self.signature, _claim_text(self.peer))
 
 
 def _claim_text(peer: str) -> bytes:
@@ -75,10 +75,10 @@ class Token:
 
     @property
     def key(self) -> bytes:
-        return QuickKey(self.seed).public
+        return Ed25519Key(self.seed).public
 
     def is_for(self, founder: str, genesis: str) -> bool:
         return self.pin == _pin(founder, genesis)
 
     def claim(self, peer: str) -> Claim:
-        return Claim(key=self.key, peer=peer, signature=QuickKey(self.seed).sign(_claim_text(peer)))
+        return Claim(key=self.key, peer=peer, signature=Ed25519Key(self.seed).sign(_claim_text(peer)))

@@ -16,7 +16,7 @@ BURST_SECONDS = 5.0
 
 
 @dataclass
-class Allowance:
+class TokenBucket:
     """A token bucket."""
 
     rate: float
@@ -34,16 +34,16 @@ class Allowance:
         return True
 
 
-class Allowances:
+class TokenBuckets:
     """A bucket for each peer. Full ones are forgotten."""
 
     def __init__(self, rate: float) -> None:
         self._rate = rate
-        self._buckets: dict[str, Allowance] = {}
+        self._buckets: dict[str, TokenBucket] = {}
         self._sweep_at = MAX_MEMBERS
 
-    def of(self, peer: str, now: float) -> Allowance:
+    def of(self, peer: str, now: float) -> TokenBucket:
         if len(self._buckets) > self._sweep_at:
             self._buckets = {owner: bucket for owner, bucket in self._buckets.items() if bucket.full_at > now}
             self._sweep_at = MAX_MEMBERS + 2 * len(self._buckets)
-        return self._buckets.setdefault(peer, Allowance(self._rate))
+        return self._buckets.setdefault(peer, TokenBucket(self._rate))

@@ -13,7 +13,7 @@ from hivetrain.config.run import RunSettings
 from hivetrain.config.trust import COORDINATOR
 from hivetrain.errors import MismatchError, ProtocolError
 from hivetrain.protocol.dataset import Dataset
-from hivetrain.protocol.steering import Order
+from hivetrain.protocol.orders import Order
 from hivetrain.protocol.wire import Count, IfAny, PeerId, Record, TaggedRecord, printable
 
 # The one key in the job of a run whose peers have models of their own.
@@ -143,13 +143,13 @@ class Manifest(TaggedRecord, tag="Manifest"):
         lists = run.allowed_peers, run.standbys, run.trusted_peers, run.validators
         return tuple(itertools.chain.from_iterable(filter(None, lists)))
 
-    def turn_of(self, peer: str, place_in_roll: int | None) -> int | None:
+    def turn_of(self, peer: str, standby_rank: int | None) -> int | None:
         """When `peer` takes over from a lost leader: the founder first, and then the standbys in their order."""
         if peer == self.founder:
             return 0
         if peer in (named := self.settings.standbys or []):
             return 1 + named.index(peer)
-        return 1 + place_in_roll if self.may_lead(peer) and place_in_roll is not None else None
+        return 1 + standby_rank if self.may_lead(peer) and standby_rank is not None else None
 
     # JSON, because the job is JSON and an organiser may want to read it.
     def to_bytes(self) -> bytes:

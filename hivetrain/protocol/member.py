@@ -19,7 +19,7 @@ class Seal:
     plan: Plan
     # The parent of the first step that can take them.
     parent_step: int
-    deposit: bool = False
+    async_upload: bool = False
 
 
 @dataclass(frozen=True)
@@ -72,12 +72,12 @@ class Member:
         self._last_heard: dict[str, float] = {}
         # The plan that invited this peer to deposit and, once it has sealed for that, the parts.
         self._invitation: Plan | None = None
-        self._deposit: dict[int, tuple[Payload, float, bytes]] | None = None
+        self._async_upload: dict[int, tuple[Payload, float, bytes]] | None = None
 
     @property
-    def has_deposited(self) -> bool:
+    def has_uploaded(self) -> bool:
         """If so, the next round takes the deposit, and new work can only join the round after it."""
-        return self._deposit is not None
+        return self._async_upload is not None
 
     @property
     def plan(self) -> Plan | None:
@@ -104,26 +104,26 @@ class Member:
         return actions + (self._take_part(plan) if earlier is None else [])
 
     def _take_part(self, plan: Plan) -> list[Action]:
-        if self._me in plan.deposited:
-            self._own = self._deposit or {}
+        if self._me in plan.uploaded:
+            self._own = self._async_upload or {}
         if self._invitation is None or (self._me, self._invitation.round) not in plan.invited:
             self._invitation = plan if (self._me, plan.round) in plan.invited else None
-            self._deposit = None
-        seals = self._me in plan.contributors and self._me not in (*plan.dropped, *plan.deposited)
+            self._async_upload = None
+        seals = self._me in plan.contributors and self._me not in (*plan.dropped, *plan.uploaded)
         return [Seal(plan, plan.parent.step)] if seals else []
 
     def has_work(self, parent_step: int) -> list[Action]:
         """Finished micro-batches wait that are fresh enough for the step after `parent_step`."""
-        if self._invitation is None or self._deposit is not None:
+        if self._invitation is None or self._async_upload is not None:
             return []
-        self._deposit = {}
-        return [Seal(self._invitation, parent_step, deposit=True)]
+        self._async_upload = {}
+        return [Seal(self._invitation, parent_step, async_upload=True)]
 
     def encoded(self, seal: Seal, part: int, payload: Payload, weight: float, signature: bytes = b"") -> list[Action]:
-        if seal.deposit and seal.plan is self._invitation and self._deposit is not None:
-            self._deposit[part] = payload, weight, signature
-            return [_upload(seal.plan, part, payload, weight, signature, deposit=True)]
-        if seal.deposit or (plan := self.plan) is None or plan.round != seal.plan.round:
+        if seal.async_upload and seal.plan is self._invitation and self._async_upload is not None:
+            self._async_upload[part] = payload, weight, signature
+            return [_upload(seal.plan, part, payload, weight, signature, async_upload=True)]
+        if seal.async_upload or (plan := self.plan) is None or plan.round != seal.plan.round:
             return []
         self._own[part] = payload, weight, signature
         return [_upload(plan, part, payload, weight, signature)]
@@ -176,11 +176,11 @@ class Member:
             self.head = Head(step=first.commit.step - 1, hash=first.commit.parent)
         self._incomplete = []
         self.abandoned()
-        self._invitation = self._deposit = None
+        self._invitation = self._async_upload = None
 
-    def deposit_with(self, reducer: str) -> int | None:
+    def async_upload_with(self, reducer: str) -> int | None:
         """The round of this peer's deposit, if part of it went to `reducer`."""
-        if self._invitation is None or self._deposit is None or not self._invitation.parts_of(reducer):
+        if self._invitation is None or self._async_upload is None or not self._invitation.parts_of(reducer):
             return None
         return self._invitation.round
 
@@ -233,6 +233,8 @@ class Member:
         return updates
 
 
-def _upload(plan: Plan, part: int, payload: Payload, weight: float, signature: bytes, deposit: bool = False) -> Action:
-    message = Contribution(round=plan.round, part=part, weight=weight, deposit=deposit, signature=signature)
+def _upload(
+    plan: Plan, part: int, payload: Payload, weight: float, signature: bytes, async_upload: bool = False
+) -> Action:
+    message = Contribution(round=plan.round, part=part, weight=weight, async_upload=async_upload, signature=signature)
     return ToReducer(plan.reducers[plan.deal[part]], message, payload)

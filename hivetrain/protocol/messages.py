@@ -5,13 +5,13 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
+from hivetrain.protocol.access_list import AccessEntries
 from hivetrain.protocol.commit import Head, Term
 from hivetrain.protocol.invitations import Claim
 from hivetrain.protocol.ledger import Accounts
 from hivetrain.protocol.limits import MAX_STANDBYS
 from hivetrain.protocol.manifest import Options
-from hivetrain.protocol.register import Entries
-from hivetrain.protocol.signing import QuickSignature, Signed
+from hivetrain.protocol.signing import Ed25519Signature, Signed
 from hivetrain.protocol.wire import (
     Addresses,
     BufferMask,
@@ -58,10 +58,10 @@ class Refusal(Message, tag="Refusal"):
     shuts_out: Annotated[bool, IfAny] = False
 
 
-class Amendment(Message, tag="Amendment"):
+class AccessListUpdate(Message, tag="Amendment"):
     """News for the register: from the leader, or to it from a coordinator or the organiser."""
 
-    entries: Entries
+    entries: AccessEntries
     # Whether that is all that the sender has.
     is_whole: bool = False
     # From the leader: where the run ends if an order names a step that it had passed when the order came.
@@ -103,7 +103,7 @@ class Speed(Record):
     sets_options: Annotated[bool, IfAny] = False
 
 
-class Holding(Record):
+class HeldSamples(Record):
     """The dealt samples that a trainer has. The leader deals again any that are no longer listed."""
 
     # The last deal that it has had from this leader.
@@ -138,22 +138,22 @@ class Status(Message, tag="Status"):
     is_waiting: Annotated[bool, IfAny] = False
     # The round whose parts it is still encoding.
     encoding: Annotated[Count, IfAny] = 0
-    holding: Annotated[Holding | None, IfAny] = None
+    holding: Annotated[HeldSamples | None, IfAny] = None
 
 
-class Attestation(Message, tag="Attestation"):
+class SignedStatement(Message, tag="Attestation"):
     statement: Signed
 
 
-class Judged(Message, tag="Judged"):
+class SignedReport(Message, tag="Judged"):
     report: Signed
 
 
-class Abstention(Message, tag="Abstention"):
+class NoContribution(Message, tag="Abstention"):
     round: Count
 
 
-class Stocked(Message, tag="Stocked"):
+class UploadReceived(Message, tag="Stocked"):
     """This reducer has all its parts of a peer's deposit."""
 
     round: Count
@@ -192,7 +192,7 @@ class Welcome(Message, tag="Welcome"):
     # The optimizer's options, for a standby that takes over before it has applied a commit.
     groups: tuple[Options, ...]
     # Whether the leader would put the state in its bucket, beside the steps after it.
-    archives: bool = False
+    has_bucket_snapshot: bool = False
     # The step at which `max_tokens` or `num_train_epochs` ends the run, if the leader knows it yet.
     token_end: Count | None = None
     # The founder's, since they may have moved the run's end.
@@ -200,7 +200,7 @@ class Welcome(Message, tag="Welcome"):
     earliest_end: Count = 0
 
 
-class Roll(Message, tag="Roll"):
+class StandbyList(Message, tag="Roll"):
     """Whom to turn to if the leader is lost."""
 
     standbys: Contacts = ()
@@ -230,7 +230,7 @@ class Plan(Message, tag="Plan"):
     # For each part, an index into `reducers`.
     deal: tuple[Count, ...]
     # Contributors whose parts already lie with the reducers.
-    deposited: tuple[PeerId, ...] = ()
+    uploaded: tuple[PeerId, ...] = ()
     # Peers that may deposit for a later round, each with the round whose deal it must follow.
     invited: tuple[tuple[PeerId, Count], ...] = ()
     # In a validated run: the contributors' and depositors' part keys, and the round that each deposit was signed for.
@@ -274,7 +274,7 @@ class Encoding(Message, tag="Encoding"):
     peers: tuple[PeerId, ...]
 
 
-class Enough(Message, tag="Enough"):
+class NextRoundFull(Message, tag="Enough"):
     """The next round is full, so members that overlap should wait for `step` rather than compute more."""
 
     step: Count
@@ -306,7 +306,7 @@ class Heartbeat(Message, tag="Heartbeat"):
     pass
 
 
-class Farewell(Message, tag="Farewell"):
+class SteppedDown(Message, tag="Farewell"):
     # Whether the run goes on: under a standby, or when a leader that keeps it on disk comes back.
     resumable: bool
     # A leader whose history has won over this one's.
@@ -329,9 +329,9 @@ class Contribution(Message, tag="Contribution"):
     round: Count
     part: Count
     weight: Weight
-    deposit: bool = False
+    async_upload: bool = False
     # In a validated run, so that neither a contributor nor its reducer can blame the other.
-    signature: Annotated[QuickSignature, IfAny] = b""
+    signature: Annotated[Ed25519Signature, IfAny] = b""
 
     def signed_text(self, payload_hash: bytes) -> bytes:
         return b"hivetrain/Contribution/" + struct.pack(">QQd", self.round, self.part, self.weight) + payload_hash
@@ -392,18 +392,18 @@ class Description(Message, tag="Description"):
     leaders: Contacts = ()
     wall_time: float | None = None
     # Those of the leaders and of the asker, in a run by invitation.
-    credentials: Annotated[Entries, IfAny] = Entries()
+    credentials: Annotated[AccessEntries, IfAny] = AccessEntries()
     # Why the asker would not be admitted.
     objection: Annotated[Text, IfAny] = ""
 
 
 class Enrol(Message, tag="Enrol"):
-    """Asks the leader to bind an invitation to the asker. Answered with an `Amendment`."""
+    """Asks the leader to bind an invitation to the asker. Answered with an `AccessListUpdate`."""
 
     claim: Claim
 
 
-class Deputy(TaggedRecord, tag="Deputy"):
+class Delegation(TaggedRecord, tag="Deputy"):
     """The founder's word that a peer speaks for it, since one key cannot run two peers."""
 
     genesis: Text
@@ -411,11 +411,11 @@ class Deputy(TaggedRecord, tag="Deputy"):
 
 
 class Introduce(Message, tag="Introduce"):
-    deputy: Signed
+    delegation: Signed
 
 
-class GetRegister(Message, tag="GetRegister"):
-    """Answered with an `Amendment`."""
+class GetAccessList(Message, tag="GetRegister"):
+    """Answered with an `AccessListUpdate`."""
 
 
 class GetAccounts(Message, tag="GetAccounts"):
@@ -427,11 +427,11 @@ class AccountsAt(Message, tag="AccountsAt"):
     accounts: Accounts
 
 
-class GetSeats(Message, tag="GetSeats"):
+class GetTrainers(Message, tag="GetSeats"):
     pass
 
 
-class Seats(Message, tag="Seats"):
+class Trainers(Message, tag="Seats"):
     # For each of the leader's trainers, whether it is in sync.
     in_sync: dict[PeerId, bool]
 
@@ -449,7 +449,7 @@ class Input(Message, tag="Input"):
     contribution: Contribution
 
 
-class Standing(Message, tag="Standing"):
+class ElectionStatus(Message, tag="Standing"):
     """The question and the answer of a canvass."""
 
     genesis: Text
@@ -464,7 +464,7 @@ class Standing(Message, tag="Standing"):
     # Whom it follows.
     leader: Contact | None = None
     # Its own and its leader's, for a peer that was away when they were invited.
-    credentials: Annotated[Entries, IfAny] = Entries()
+    credentials: Annotated[AccessEntries, IfAny] = AccessEntries()
 
 
 class DialBack(Message, tag="DialBack"):
@@ -508,7 +508,7 @@ class GetParts(Message, tag="GetParts"):
     as_objects: bool = False
 
 
-class GetArchivedState(Message, tag="GetArchivedState"):
+class GetBucketSnapshot(Message, tag="GetArchivedState"):
     """Answered with a `SnapshotHeader`, and then `Stored` until its tensors are full."""
 
 

@@ -6,8 +6,8 @@ from pydantic import Field
 
 from hivetrain.protocol.commit import Term
 from hivetrain.protocol.invitations import Claim
+from hivetrain.protocol.orders import Order
 from hivetrain.protocol.signing import Signed
-from hivetrain.protocol.steering import Order
 from hivetrain.protocol.wire import Count, Message, PeerId, Record, Text
 
 # Past this many, those that have left with the fewest samples are not listed.

@@ -25,7 +25,7 @@ class Probe(Message, tag="Probe"):
     down: Size = 0
 
 
-class Ration:
+class ProbeLimit:
     """The measurements that a peer has answered lately."""
 
     def __init__(self) -> None:

@@ -87,10 +87,10 @@ class Reducer:
         owing = {peer for peer in self._awaited if self._next_owed(peer) is not None}
         if not owing:
             return []
-        patience = timing.part_patience(self._part_bytes, len(self.plan.reducers), self._ceiling)
+        time_limit = timing.part_timeout(self._part_bytes, len(self.plan.reducers), self._ceiling)
         # A contributor's upload is timed from when it has encoded its parts.
         ready_at = {peer: max(self._started, self._encoding.get(peer, 0.0)) for peer in owing}
-        late = {peer for peer in owing if now - max(self._progress[peer], ready_at[peer]) > patience}
+        late = {peer for peer in owing if now - max(self._progress[peer], ready_at[peer]) > time_limit}
         if len(done := self._awaited - owing) > len(owing):
             took = max(self._progress[peer] for peer in done) - self._started
             allowed = timing.GRACE_SECONDS + timing.STRAGGLER_FACTOR * took
@@ -125,6 +125,6 @@ class Reducer:
         )
 
     def _milliseconds_taken(self, peer: str) -> int:
-        if peer == self._me or peer in self.plan.deposited or peer not in self._awaited:
+        if peer == self._me or peer in self.plan.uploaded or peer not in self._awaited:
             return 0
         return 1 + int(1000 * (self._progress[peer] - self._started))

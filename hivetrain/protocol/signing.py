@@ -15,7 +15,7 @@ from hivetrain.protocol.wire import Record, TaggedRecord, digest
 
 R = TypeVar("R", bound=TaggedRecord)
 
-QuickSignature = Annotated[bytes, Field(max_length=64)]
+Ed25519Signature = Annotated[bytes, Field(max_length=64)]
 
 
 class Signed(Record):
@@ -87,7 +87,7 @@ class Identity:
         )
 
 
-class QuickKey:
+class Ed25519Key:
     """An Ed25519 key, which signs twenty times as fast as an identity and in a quarter of the bytes."""
 
     def __init__(self, seed: bytes) -> None:
@@ -98,7 +98,7 @@ class QuickKey:
         return self._key.sign(text)
 
 
-def has_quick_signature(key: bytes, signature: bytes, text: bytes) -> bool:
+def has_ed25519_signature(key: bytes, signature: bytes, text: bytes) -> bool:
     try:
         ed25519.Ed25519PublicKey.from_public_bytes(key).verify(signature, text)
     except (InvalidSignature, ValueError):

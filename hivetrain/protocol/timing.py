@@ -14,15 +14,15 @@ STRAGGLER_FACTOR = 8.0
 # After a commit, a reducer that sends nothing for this long is passed over for another source.
 STALL_SECONDS = 2.0
 # A deposit that is not whole by then is asked for afresh. Nobody waits for it meanwhile.
-DEPOSIT_SECONDS = 600.0
+ASYNC_UPLOAD_SECONDS = 600.0
 # A peer that is canvassed has this long to answer.
-CANVASS_SECONDS = 3.0
+POLL_SECONDS = 3.0
 # A standby that takes over waits this long, at most, to hear from all the members.
 GATHER_SECONDS = 3.0
 # A standby that hears nobody at all has probably lost its own link, and waits this long before it leads alone.
 CUT_OFF_SECONDS = 10.0
 
 
-def part_patience(part_bytes: int, reducers: int, ceiling: float) -> float:
+def part_timeout(part_bytes: int, reducers: int, ceiling: float) -> float:
     """Seconds to wait for a peer's next part, while its link also serves the other reducers."""
     return min(ceiling, GRACE_SECONDS + part_bytes * reducers / MIN_RATE)

@@ -10,7 +10,7 @@ import torch
 
 from hivetrain.compression import Codec
 from hivetrain.config.run import RunSettings
-from hivetrain.protocol.wariness import capped_weights
+from hivetrain.protocol.leader.trust_policy import capped_weights
 
 # With fewer, the median may be the liar's.
 _FEWEST_TO_CLIP = 3

@@ -26,8 +26,8 @@ class OwnGradients:
     def take(self) -> Gradients | None:
         return take_gradients(self._parameters)
 
-    def accumulator(self) -> "Accumulator":
-        return Accumulator(self._parameters)
+    def accumulator(self) -> "GradientAccumulator":
+        return GradientAccumulator(self._parameters)
 
 
 @torch.no_grad()
@@ -80,7 +80,7 @@ class _GradientWork(Work):
         return self._accumulator.encode(self._codec, parts)
 
 
-class Accumulator:
+class GradientAccumulator:
     """The weighted mean of some micro-batches' gradients, as one flat fp32 vector on the model's device."""
 
     def __init__(self, parameters: Sequence[torch.Tensor]) -> None:

@@ -16,7 +16,7 @@ from hivetrain.config.run import RunSettings
 from hivetrain.protocol.commit import Commit, Share
 from hivetrain.protocol.member import Seal
 from hivetrain.strategies.base import Gradients, Learner, MicroBatch, UnsendableError, Work
-from hivetrain.strategies.gradients import Accumulator, largest_norm
+from hivetrain.strategies.gradients import GradientAccumulator, largest_norm
 from hivetrain.strategies.layout import Layout, Piece, codec_for
 from hivetrain.strategies.norms import total_norm
 
@@ -41,7 +41,7 @@ class LocalWork(Work):
         # The last seal and its progress, until a commit shows whether its round was dropped.
         self._in_doubt: tuple[Seal, torch.Tensor] | None = None
         # For a local step of several micro-batches.
-        self._accumulator: Accumulator | None = None
+        self._accumulator: GradientAccumulator | None = None
         self._samples, self._weight = 0, 0.0
         self._stream: torch.cuda.Stream | None = None
 
@@ -62,7 +62,7 @@ class LocalWork(Work):
         """The mean gradient of a local step, once it has its samples."""
         if not self._samples and batch.samples >= wanted:
             return [gradient if gradient is None else gradient.float() for gradient in gradients]
-        self._accumulator = self._accumulator or Accumulator(self._masters)
+        self._accumulator = self._accumulator or GradientAccumulator(self._masters)
         self._accumulator.add(gradients, batch.weight / (self._weight + batch.weight), first=not self._samples)
         self._samples, self._weight = self._samples + batch.samples, self._weight + batch.weight
         if self._samples < wanted:
@@ -84,7 +84,7 @@ class LocalWork(Work):
     def _seal(self, order: Seal, parts: Sequence[range], share: Share, settings: RunSettings) -> Iterator[memoryview]:
         progress = torch.zeros(parts[-1].stop, dtype=torch.float32, device=self._masters[0].device)
         self._take_progress(order, into=progress)
-        self._in_doubt = None if order.deposit else (order, progress)
+        self._in_doubt = None if order.async_upload else (order, progress)
         for part in parts:
             yield self._dense_codec.encode(progress[part.start : part.stop])
 

@@ -32,7 +32,7 @@ class _Sent:
 
     def parts_in(self, commit: Commit) -> list[bool] | None:
         """Whether each part lists this peer, if they went into this commit at all."""
-        if self.order.deposit:
+        if self.order.async_upload:
             # Not the whole share, since the leader may have cut its count.
             taken = any(
                 (each.peer, each.positions) == (self.share.peer, self.share.positions) for each in commit.shares
@@ -60,7 +60,7 @@ class SparseWork(LocalWork):
             yield from super()._seal(order, parts, share, settings)
             return
         self._take_progress(order, into=self.error.mul_(settings.error_decay))
-        last_parent = share.base_step + settings.staleness_limit if order.deposit else order.parent_step
+        last_parent = share.base_step + settings.staleness_limit if order.async_upload else order.parent_step
         self._unsettled.append(sent := _Sent(order, share, parts, last_parent + 1))
         for part in parts:
             error = self.error[part.start : part.stop]

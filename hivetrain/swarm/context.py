@@ -7,23 +7,23 @@ from collections.abc import Callable
 from concurrent.futures import Executor, Future
 
 from hivetrain.errors import CheckpointError
+from hivetrain.protocol.access_list import AccessEntries
 from hivetrain.protocol.commit import Commit, Entry, Head, Outcome, Term, Update
 from hivetrain.protocol.dataset import DataProgress
-from hivetrain.protocol.dealer import Dealer
+from hivetrain.protocol.leader.dealer import Dealer
 from hivetrain.protocol.ledger import Accounts
 from hivetrain.protocol.ranges import Ranges
-from hivetrain.protocol.register import Entries
-from hivetrain.protocol.samples import SampleHashes
+from hivetrain.protocol.run import Run
+from hivetrain.protocol.sample_hashes import SampleHashes
+from hivetrain.replica.replica import Replica
+from hivetrain.storage.commit_log import CommitLog
+from hivetrain.storage.state_dir import StateDir
 from hivetrain.strategies.layout import part_sizes
-from hivetrain.swarm.archive import Archive
-from hivetrain.swarm.commit_log import CommitLog
 from hivetrain.swarm.deferred import SINGLE_THREADED_DEVICES, DeferredExecutor
-from hivetrain.swarm.discovery import Run
-from hivetrain.swarm.folder import StateFolder
 from hivetrain.swarm.inbox import Inbox
-from hivetrain.swarm.peer import Peer
-from hivetrain.swarm.replica import Replica
+from hivetrain.swarm.peer.peer import Peer
 from hivetrain.swarm.session import Session
+from hivetrain.swarm.state_transfer.bucket_history import BucketHistory
 
 _SMALLEST_BACKLOG_BYTES = 512 << 20
 # Twice an Adam snapshot: a joiner that has buffered this much is not catching up.
@@ -35,7 +35,7 @@ _UPDATES_AHEAD_OF_THE_DISK = 4
 
 class RunContext(Session):
     def __init__(
-        self, peer: Peer, run: Run, term: Term, replica: Replica, log: CommitLog, folder: StateFolder | None
+        self, peer: Peer, run: Run, term: Term, replica: Replica, log: CommitLog, folder: StateDir | None
     ) -> None:
         self.replica = replica
         self.log = log
@@ -62,18 +62,18 @@ class RunContext(Session):
         self._forked_at: Head | None = None
         # The writes of updates that have yet to reach the disk, with their sizes.
         self._unwritten: deque[tuple[Future[None], int]] = deque()
-        self.archive = Archive(self)
+        self.bucket_history = BucketHistory(self)
         self.recount_tokens()
-        peer.gate.has_account = lambda member: member in self.log.ledger.accounts
-        peer.gate.listeners.append(lambda news: self.inbox.wake())
+        peer.access.has_account = lambda member: member in self.log.ledger.accounts
+        peer.access.listeners.append(lambda news: self.inbox.wake())
         if folder is not None:
-            peer.gate.listeners.insert(0, self._store_register)
+            peer.access.listeners.insert(0, self._store_access_list)
 
-    def _store_register(self, news: Entries) -> None:
+    def _store_access_list(self, news: AccessEntries) -> None:
         """Before anyone hears the news, so that a restart never frees an invitation that was bound."""
         assert self.folder is not None
         try:
-            self.folder.write_register(self.peer.gate.register.whole())
+            self.folder.write_access_list(self.peer.access.access_list.whole())
         except CheckpointError as error:
             self.inbox.fail(error)
 
@@ -115,9 +115,9 @@ class RunContext(Session):
             progress = progress.model_copy(update={"used": used.spans})
         return Dealer(progress, dataset.samples, self.log.head.step)
 
-    def keep_history_for(self, leading: bool) -> None:
+    def keep_history_for(self, leader_service: bool) -> None:
         self.inbox.history_budget = (
-            max(_LEADER_HISTORY_BYTES, 3 * self.largest_update_bytes) if leading else _MEMBER_HISTORY_BYTES
+            max(_LEADER_HISTORY_BYTES, 3 * self.largest_update_bytes) if leader_service else _MEMBER_HISTORY_BYTES
         )
 
     def prepare_to_apply(self, update: Update) -> Callable[[], None]:
@@ -131,7 +131,7 @@ class RunContext(Session):
 
     def deliver(self, update: Update) -> None:
         self.inbox.deliver(update)
-        self.archive.add(update)
+        self.bucket_history.add(update)
         if self.folder is None:
             return self.log.trim(keep_from=self.replica.step)
         while self._unwritten and self._unwritten[0][0].done():
@@ -147,7 +147,9 @@ class RunContext(Session):
 
     def can_replay_from(self, step: int) -> bool:
         """Whether this peer can give the bytes of every step after that one, which is in its log."""
-        while step < min(self.replica.step, self.log.head.step) and self.archive.holds(self.log.head_at(step + 1)):
+        while step < min(self.replica.step, self.log.head.step) and self.bucket_history.holds(
+            self.log.head_at(step + 1)
+        ):
             step += 1
         on_disk = self.folder is not None and self.folder.has_update(step + 1)
         return step >= self.replica.step or self.inbox.find(step + 1) is not None or on_disk

@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from hivetrain.protocol.messages import Deal, Holding
+from hivetrain.protocol.messages import Deal, HeldSamples
 from hivetrain.protocol.ranges import Ranges
 
 # It asks for more while it still has this much work, so that it never waits for the answer.
@@ -63,10 +63,10 @@ class DealtSamples:
         """The samples stay, and the next report asks the new leader to confirm them."""
         self._serial, self._is_short = 0, False
 
-    def report(self, finished: Ranges) -> Holding:
+    def report(self, finished: Ranges) -> HeldSamples:
         """`finished` are those that have been computed, and of which the leader has no statement yet."""
         failed, self._failed, self._asked = self._failed, Ranges(), self.wanted
-        return Holding(
+        return HeldSamples(
             serial=self._serial,
             held=(self.unfinished | finished).spans,
             unfinished=len(self.unfinished),

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from hivetrain.swarm.inbox import Inbox
-from hivetrain.swarm.runtime import Runtime
+from hivetrain.transport.runtime import Runtime
 
 T = TypeVar("T")
 

@@ -11,8 +11,8 @@ from dataclasses import dataclass, field
 from hivetrain.errors import HivetrainError, SyncError
 from hivetrain.protocol.commit import Fingerprint, Update
 from hivetrain.protocol.messages import Quota, Speed
-from hivetrain.swarm.drift import WEIGHTS, Drift
-from hivetrain.swarm.replica import disagreement
+from hivetrain.replica.drift import WEIGHTS, Drift
+from hivetrain.replica.replica import disagreement
 
 NOT_FINITE = "its weights are not finite"
 DRIFTED = "its hardware rounds otherwise than the leader's, and its weights have slowly drifted"
@@ -81,9 +81,9 @@ class Inbox:
         with self.changed:
             self.changed.notify_all()
 
-    def set_awaited(self, step: int, has_deposited: bool) -> None:
+    def set_awaited(self, step: int, has_uploaded: bool) -> None:
         with self.changed:
-            self.awaited_step, self.next_parent = step, step + has_deposited
+            self.awaited_step, self.next_parent = step, step + has_uploaded
             self.held_for = min(self.held_for, step)
             self.changed.notify_all()
 

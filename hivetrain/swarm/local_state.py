@@ -7,9 +7,9 @@ from typing import Any
 import torch
 
 from hivetrain.errors import ProtocolError
+from hivetrain.replica.state_tree import copy_to_cpu, flatten
 from hivetrain.strategies.outer import LocalSteps
 from hivetrain.swarm.context import RunContext
-from hivetrain.swarm.tree import copy_to_cpu, flatten
 
 # After this many steps the saved moments describe other weights than the run's.
 MAX_AGE_STEPS = 100

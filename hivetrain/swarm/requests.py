@@ -6,9 +6,6 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from pathlib import Path
 
 from hivetrain.errors import ProtocolError
-from hivetrain.network.bucket import BucketError
-from hivetrain.network.node import DIAL_SECONDS, Node
-from hivetrain.network.stream import FRAME_SECONDS, MAX_PAYLOAD, Stream
 from hivetrain.protocol import timing
 from hivetrain.protocol.commit import Entry, Head
 from hivetrain.protocol.manifest import Blueprint, FileRef
@@ -24,6 +21,9 @@ from hivetrain.protocol.messages import (
     Stored,
 )
 from hivetrain.protocol.wire import PROTOCOL_VERSION, Message, Payload, digest
+from hivetrain.transport.libp2p.node import DIAL_SECONDS, Node
+from hivetrain.transport.object_store.bucket import BucketError
+from hivetrain.transport.stream import FRAME_SECONDS, MAX_PAYLOAD, Stream
 
 # The first is the same in every release, so that peers of two versions can tell each other so.
 REQUEST_PROTOCOL = "/hivetrain/request"

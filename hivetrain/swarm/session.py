@@ -6,21 +6,21 @@ from collections.abc import Callable, Iterable
 
 from hivetrain.compression import Codec
 from hivetrain.errors import AdmissionError, MismatchError
+from hivetrain.protocol.access_list import AccessEntries
 from hivetrain.protocol.commit import Commit, Term
+from hivetrain.protocol.election import Election
 from hivetrain.protocol.limits import MAX_STANDBYS
 from hivetrain.protocol.manifest import Manifest
 from hivetrain.protocol.messages import Contact
+from hivetrain.protocol.orders import Order
 from hivetrain.protocol.partition import Cut
-from hivetrain.protocol.register import Entries
+from hivetrain.protocol.run import Run
 from hivetrain.protocol.signing import Signed
-from hivetrain.protocol.steering import Order
-from hivetrain.protocol.succession import Succession
 from hivetrain.protocol.wire import printable
 from hivetrain.strategies import codec_for, partition_for
-from hivetrain.swarm.courier import Courier
-from hivetrain.swarm.discovery import Run
-from hivetrain.swarm.peer import Peer
-from hivetrain.swarm.runtime import Tasks
+from hivetrain.swarm.allreduce.bucket_io import BucketIO
+from hivetrain.swarm.peer.peer import Peer
+from hivetrain.transport.runtime import Tasks
 
 logger = logging.getLogger(__name__)
 
@@ -49,28 +49,28 @@ class Session:
         self.update_bytes = self.partition.update_bytes
         self.largest_update_bytes = self.partition.most_bytes
         self.tasks = Tasks(on_error)
-        self.courier = Courier(peer, run.manifest, self.tasks)
+        self.bucket_io = BucketIO(peer, run.manifest, self.tasks)
         founder = Contact(peer=run.manifest.founder, addresses=())
-        self.succession = Succession(peer.peer_id, founder, self.may_lead, term)
-        self.succession.remember(reversed(run.leaders))
+        self.election = Election(peer.peer_id, founder, self.may_lead, term)
+        self.election.remember(reversed(run.leaders))
         self._on_error = on_error
-        peer.gate.listeners += [self._enforce, self._announce_order]
-        self._announce_order(Entries())
+        peer.access.listeners += [self._enforce, self._announce_order]
+        self._announce_order(AccessEntries())
 
     def codec_of(self, cut: Cut) -> Codec:
         return self._dense_codec if cut.dense else self.codec
 
-    def _announce_order(self, news: Entries) -> None:
+    def _announce_order(self, news: AccessEntries) -> None:
         if (order := self.order) is not None and (changes := order.changes_from(self._announced)):
             logger.info("By the organiser's order: %s", changes)
         self._announced = order
 
-    def _enforce(self, news: Entries) -> None:
+    def _enforce(self, news: AccessEntries) -> None:
         """A peer that has been barred loses the streams that it has open, too."""
-        gate = self.peer.gate
-        guests = {key.hex(): claim.peer for key, claim in gate.register.claims.items()} if news.rulings else {}
+        access = self.peer.access
+        guests = {key.hex(): claim.peer for key, claim in access.access_list.claims.items()} if news.rulings else {}
         for peer in {guests.get(ruling.subject, ruling.subject) for ruling in news.rulings if ruling.bars}:
-            if (objection := gate.objection(peer)) is None:
+            if (objection := access.objection(peer)) is None:
                 continue
             if peer == self.peer.peer_id:
                 self._on_error(AdmissionError(printable(objection.reason)))
@@ -91,7 +91,7 @@ class Session:
 
     @property
     def order(self) -> Order | None:
-        return self.peer.gate.register.order
+        return self.peer.access.access_list.order
 
     @property
     def is_paused(self) -> bool:
@@ -99,16 +99,16 @@ class Session:
 
     @property
     def leads(self) -> bool:
-        return self.succession.role == "leading"
+        return self.election.role == "leading"
 
     @property
     def leader(self) -> Contact:
         """The last one that this peer knew."""
-        return self.succession.leader or self.run.leaders[0]
+        return self.election.leader or self.run.leaders[0]
 
     def may_lead(self, peer: str) -> bool:
         is_standby = self.manifest.may_lead(peer) or (self.former is not None and self.former.may_lead(peer))
-        return is_standby and self.peer.gate.admits(peer)
+        return is_standby and self.peer.access.admits(peer)
 
     @property
     def last_step(self) -> int | None:
@@ -139,8 +139,8 @@ class Session:
 
     def share_contacts(self, members: Iterable[Contact] = ()) -> None:
         """Pass on whom this peer knows: to joiners, and to its own next start."""
-        succession, leader = self.succession, self.leader
-        founder = [contact for contact in succession.contacts if contact.peer == self.manifest.founder]
-        leaders = {c.peer: c for c in (leader, *founder, *succession.roll.standbys)} | {leader.peer: leader}
+        election, leader = self.election, self.leader
+        founder = [contact for contact in election.contacts if contact.peer == self.manifest.founder]
+        leaders = {c.peer: c for c in (leader, *founder, *election.standby_list.standbys)} | {leader.peer: leader}
         self.peer.run = self.run = dataclasses.replace(self.run, leaders=tuple(leaders.values())[: 2 * MAX_STANDBYS])
-        self.peer.remember([*members, *succession.roll.others, *succession.contacts, *reversed(self.run.leaders)])
+        self.peer.remember([*members, *election.standby_list.others, *election.contacts, *reversed(self.run.leaders)])

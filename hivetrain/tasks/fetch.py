@@ -13,7 +13,7 @@ from hivetrain.display import DownloadDisplay
 from hivetrain.errors import ConfigError
 from hivetrain.hashing import hash_files
 from hivetrain.protocol.manifest import FileRef
-from hivetrain.swarm.peer import Peer
+from hivetrain.swarm.peer.peer import Peer
 from hivetrain.tasks.base import LoadedTask
 from hivetrain.tasks.loading import load_task
 
@@ -31,7 +31,7 @@ class FetchedFiles(RunFiles):
     def __init__(self, peer: Peer, folder: Path, settings: CacheSettings) -> None:
         assert peer.run is not None
         super().__init__(folder, settings.cache_gb * 1e9, settings.use_hub_login)
-        self._patience = peer.settings.leader_timeout
+        self._time_limit = peer.settings.leader_timeout
         self._shared, self._folder, self._refs = peer.files, folder, peer.run.manifest.files
         self._paths: dict[str, Path] = {}
         self._shared.share_folder(folder, SHARD_SUFFIX)
@@ -66,7 +66,7 @@ class FetchedFiles(RunFiles):
     def shard(self, ref: FileRef) -> Path:
         def fill(path: Path) -> None:
             self._require_room(ref, path)
-            self._shared.fetch(ref, path, patience=self._patience)
+            self._shared.fetch(ref, path, time_limit=self._time_limit)
 
         return self.cache.get(f"{ref.hash}{SHARD_SUFFIX}", fill)
 

@@ -9,7 +9,7 @@ import torch
 from hivetrain.config.run import RunSettings
 from hivetrain.config.schedule import ScheduleSettings
 from hivetrain.protocol.dataset import DataProgress, PhaseStart
-from hivetrain.swarm.schedule import SampleScheduler
+from hivetrain.replica.lr_schedule import SampleScheduler
 
 # So that rounding does not put a stage's first step in the stage before.
 _NUDGE = 1e-9

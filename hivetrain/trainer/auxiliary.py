@@ -4,8 +4,8 @@ import logging
 
 from hivetrain.config.arguments import TrainerArguments
 from hivetrain.config.base import quote
-from hivetrain.swarm.auxiliary import Auxiliary
-from hivetrain.trainer.arrival import arrive
+from hivetrain.swarm.member.auxiliary import Auxiliary
+from hivetrain.trainer.connect import arrive
 from hivetrain.trainer.workspace import open_workspace
 
 logger = logging.getLogger(__name__)

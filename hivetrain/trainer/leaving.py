@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator
 from hivetrain.display import duration
 from hivetrain.errors import HivetrainError
 from hivetrain.signals import DeferredStop
-from hivetrain.swarm.flushing import flush
-from hivetrain.swarm.participant import Participant
+from hivetrain.swarm.manager import Manager
+from hivetrain.swarm.member.flush import flush
 
 logger = logging.getLogger(__name__)
 
@@ -19,14 +19,14 @@ class _LeavingError(HivetrainError):
 
 
 @contextlib.contextmanager
-def leaving_in_good_order(participant: Participant, deadline: float | None, save: Callable[[], None]) -> Iterator[None]:
+def leaving_in_good_order(manager: Manager, deadline: float | None, save: Callable[[], None]) -> Iterator[None]:
     """At `deadline` or a stop signal, the block ends in its next `step()`. The signal then goes to its handler.
 
     An interrupt raised at just any line could leave a lock held that the peer needs in order to close.
     `save` is called once the peer has stopped training, also if it has lost the run.
     """
-    context, inbox, is_leaving = participant.context, participant.context.inbox, False
-    _note_earlier_samples(participant)
+    context, inbox, is_leaving = manager.context, manager.context.inbox, False
+    _note_earlier_samples(manager)
 
     def end_the_block() -> None:
         with inbox.changed:
@@ -46,11 +46,11 @@ def leaving_in_good_order(participant: Participant, deadline: float | None, save
             logger.info("Leaving the run%s", "" if stop.requested else ", since --max_hours is up")
             with inbox.changed:
                 is_leaving, inbox.error = True, None
-            flush(participant)
-            participant.bow_out()
+            flush(manager)
+            manager.stop_contributing()
             # The last commit may hold this peer's work, and the saved state should be of the step after it.
             with contextlib.suppress(HivetrainError):
-                participant.apply_received()
+                manager.apply_received()
         except (RuntimeError, HivetrainError):
             # Under torchrun the other ranks got the signal too, and have gone.
             if not stop.requested:
@@ -59,26 +59,26 @@ def leaving_in_good_order(participant: Participant, deadline: float | None, save
         save()
 
 
-def _note_earlier_samples(participant: Participant) -> None:
-    effort, log = participant.effort, participant.context.log
-    credited = log.samples_at(effort.peer, max(participant.context.replica.step, log.base.step))
-    effort.earlier_samples = credited - effort.samples
+def _note_earlier_samples(manager: Manager) -> None:
+    stats, log = manager.stats, manager.context.log
+    credited = log.samples_at(stats.peer, max(manager.context.replica.step, log.base.step))
+    stats.earlier_samples = credited - stats.samples
 
 
-def contribution(participant: Participant) -> str:
-    effort, context = participant.effort, participant.context
-    gave = f"{effort.samples:,} samples" + (f" ({effort.tokens:,} tokens)" if effort.tokens else "")
-    share = f", {effort.share_of_run:.1%} of the run's work in that time" if effort.samples else ""
-    credited, total = participant.committed_samples, ""
-    if dropped := effort.dropped_samples(credited):
+def contribution(manager: Manager) -> str:
+    stats, context = manager.stats, manager.context
+    gave = f"{stats.samples:,} samples" + (f" ({stats.tokens:,} tokens)" if stats.tokens else "")
+    share = f", {stats.share_of_run:.1%} of the run's work in that time" if stats.samples else ""
+    credited, total = manager.committed_samples, ""
+    if dropped := stats.dropped_samples(credited):
         total = (
             f" The run went back to an earlier step, which dropped {dropped:,} of your samples,"
             f" so it credits you with {credited:,} in all."
         )
-    elif credited > effort.samples:
+    elif credited > stats.samples:
         total = f" With earlier visits, you have given {credited:,} samples."
     traffic = context.node.traffic
     return (
-        f"You contributed {gave} to {effort.steps:,} step{'s' * (effort.steps != 1)} in {duration(effort.seconds)}"
+        f"You contributed {gave} to {stats.steps:,} step{'s' * (stats.steps != 1)} in {duration(stats.seconds)}"
         f"{share}, sent {traffic.sent / 1e6:,.1f} MB and received {traffic.received / 1e6:,.1f} MB.{total}"
     )

@@ -11,9 +11,9 @@ from safetensors.torch import save_file
 
 from hivetrain.durable import sync
 from hivetrain.errors import ProtocolError
+from hivetrain.replica.state_tree import copy_to_cpu, flatten, unflatten
 from hivetrain.swarm.local_state import local_state, restore_local_state
-from hivetrain.swarm.participant import Participant
-from hivetrain.swarm.tree import copy_to_cpu, flatten, unflatten
+from hivetrain.swarm.manager import Manager
 
 logger = logging.getLogger(__name__)
 
@@ -34,8 +34,8 @@ def read_local_state(path: Path) -> dict[str, Any]:
 class LocalStateFile:
     """Does nothing under `gradients`, where the run has all of a trainer's state. No fault here stops training."""
 
-    def __init__(self, path: Path, participant: Participant) -> None:
-        self._path, self._participant, self._context = path, participant, participant.context
+    def __init__(self, path: Path, manager: Manager) -> None:
+        self._path, self._manager, self._context = path, manager, manager.context
         self._is_used = self._context.manifest.settings.steps_locally
         self._next_save = time.monotonic() + LEAST_SECONDS_BETWEEN_SAVES
 
@@ -58,7 +58,7 @@ class LocalStateFile:
             self.save()
             seconds = time.monotonic() - started
             self._next_save = started + max(LEAST_SECONDS_BETWEEN_SAVES, seconds / SHARE_OF_TIME)
-            self._participant.pacer.start_batch()
+            self._manager.pacer.start_batch()
 
     def save(self) -> None:
         """A run that has ended needs no file."""
@@ -66,7 +66,7 @@ class LocalStateFile:
             return
         partial = self._path.with_suffix(".partial")
         try:
-            if self._participant.finished:
+            if self._manager.finished:
                 return self._path.unlink(missing_ok=True)
             state = self._context.runtime.change_state(lambda: copy_to_cpu(local_state(self._context) or {}))
             skeleton, tensors = flatten(state)

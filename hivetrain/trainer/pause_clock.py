@@ -15,7 +15,7 @@ class PauseClock:
         self._lock = threading.Lock()
         self._seconds, self._read_at, self._is_paused = 0.0, clock(), False
         # The gate calls its listeners at every order, so the clock sees each pause begin and end.
-        session.peer.gate.listeners.append(lambda news: self._advance())
+        session.peer.access.listeners.append(lambda news: self._advance())
         self._advance()
 
     def now(self) -> float:

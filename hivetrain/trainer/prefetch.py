@@ -6,10 +6,10 @@ from collections.abc import Iterable
 
 from hivetrain.data.order import draw
 from hivetrain.protocol.ranges import Ranges
-from hivetrain.swarm.contributor import piece_sizes
-from hivetrain.swarm.runtime import Worker
+from hivetrain.swarm.accumulator import piece_sizes
 from hivetrain.tasks.base import LoadedTask
 from hivetrain.trainer.engine import Piece
+from hivetrain.transport.runtime import Worker
 
 _AHEAD = 2
 

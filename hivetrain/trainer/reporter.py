@@ -9,7 +9,7 @@ from hivetrain.optimizer import CollaborativeOptimizer
 from hivetrain.protocol.commit import Commit
 from hivetrain.protocol.speeds import SPEED_SECONDS
 from hivetrain.strategies.base import MicroBatch
-from hivetrain.swarm.metrics import MetricsBoard, PeerMetrics
+from hivetrain.swarm.peer.dht_metrics import DhtMetrics, PeerMetrics
 from hivetrain.trainer.device import Hardware
 from hivetrain.trainer.pause_clock import PauseClock
 
@@ -30,17 +30,17 @@ class Reporter:
     def __init__(
         self,
         optimizer: CollaborativeOptimizer,
-        board: MetricsBoard,
+        dht_metrics: DhtMetrics,
         display: StepDisplay,
         hardware: Hardware,
         loggers: Loggers,
     ) -> None:
-        self._loggers, self._effort = loggers, optimizer._participant.effort
+        self._loggers, self._stats = loggers, optimizer._manager.stats
         loggers.rewind(optimizer.global_step)
         self._hardware = hardware
-        self._clock = PauseClock(optimizer._participant.context)
+        self._clock = PauseClock(optimizer._manager.context)
         self._reports = 0
-        self._optimizer, self._board, self._display = optimizer, board, display
+        self._optimizer, self._dht_metrics, self._display = optimizer, dht_metrics, display
         self._recent_samples = self._recent_seconds = 0.0
         self._start_step()
 
@@ -57,7 +57,7 @@ class Reporter:
     def _start_step(self) -> None:
         self._step = self._optimizer.global_step
         self._started = self._clock.now()
-        self._computed_before = self._effort.computing_seconds
+        self._computed_before = self._stats.computing_seconds
         self._loss_sum = 0.0
         self._samples = self._padding = self._mini_steps = 0
 
@@ -68,7 +68,7 @@ class Reporter:
         self._recent_seconds = self._recent_seconds * fading + seconds
         speed = self._recent_samples / self._recent_seconds
         step, commit = self._optimizer.global_step, self._optimizer.last_commit
-        self._board.publish(
+        self._dht_metrics.publish(
             PeerMetrics(
                 step=step,
                 samples_per_second=speed,
@@ -90,7 +90,7 @@ class Reporter:
 
     def _log(self, commit: Commit, seconds: float) -> None:
         """The speeds are this peer's, since its last report."""
-        tokens = self._optimizer._participant.context.manifest.settings.tokens_in(self._samples)
+        tokens = self._optimizer._manager.context.manifest.settings.tokens_in(self._samples)
         self._loggers.log(
             {
                 "step": commit.step,
@@ -99,7 +99,7 @@ class Reporter:
                 "learning_rate": commit.learning_rate,
                 "samples_per_second": self._samples / seconds,
                 "tokens_per_second": tokens and max(0, tokens - self._padding) / seconds,
-                "computing_share": min(1.0, (self._effort.computing_seconds - self._computed_before) / seconds),
+                "computing_share": min(1.0, (self._stats.computing_seconds - self._computed_before) / seconds),
                 "own_samples": self._optimizer.committed_samples,
                 "alive_peers": commit.alive_peers,
             }

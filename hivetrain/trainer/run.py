@@ -17,24 +17,24 @@ from hivetrain.errors import ConfigError
 from hivetrain.loggers import Loggers, Source, require_packages
 from hivetrain.optimizer import CollaborativeOptimizer
 from hivetrain.protocol.wire import printable
-from hivetrain.swarm.metrics import MetricsBoard
-from hivetrain.swarm.peer import Peer
-from hivetrain.swarm.replica import Replica
+from hivetrain.replica.replica import Replica
+from hivetrain.swarm.peer.dht_metrics import DhtMetrics
+from hivetrain.swarm.peer.peer import Peer
 from hivetrain.tasks import LoadedTask
 from hivetrain.tasks.fetch import FetchedFiles, fetch_task
 from hivetrain.tasks.schedules import Ends
-from hivetrain.trainer.arrival import arrive
 from hivetrain.trainer.batch_norm import has_batch_norm
 from hivetrain.trainer.batch_size import BatchSize, explaining_lack_of_memory, should_search
+from hivetrain.trainer.connect import arrive
 from hivetrain.trainer.device import Hardware, pick_hardware
 from hivetrain.trainer.engine import Computer, Engine
 from hivetrain.trainer.final_model import keep_final_model
 from hivetrain.trainer.leaving import contribution, leaving_in_good_order
 from hivetrain.trainer.local_state_file import LocalStateFile
 from hivetrain.trainer.prefetch import Prefetcher
-from hivetrain.trainer.ranks.captain import Captain
+from hivetrain.trainer.ranks.process_groups import ProcessGroups, find_rank_info
 from hivetrain.trainer.ranks.rank import follow_orders
-from hivetrain.trainer.ranks.team import Team, find_seat
+from hivetrain.trainer.ranks.rank0 import RankZero
 from hivetrain.trainer.reporter import Reporter
 from hivetrain.trainer.workspace import Workspace, open_workspace
 
@@ -51,17 +51,17 @@ def train(
     reporter: Reporter,
     local_state: LocalStateFile,
 ) -> None:
-    participant = optimizer._participant
-    assert participant.contributor is not None
-    participant.contributor.ranks = computer.ranks
+    manager = optimizer._manager
+    assert manager.accumulator is not None
+    manager.accumulator.ranks = computer.ranks
     while not optimizer.finished:
         largest = size.samples * computer.ranks
         wanted = optimizer.next_batch_size(largest, computer.ranks if size.may_be_cut else largest)
-        samples, later, ahead = participant.next_samples(wanted, largest, _SECONDS_TO_WAIT_FOR_DATA)
+        samples, later, ahead = manager.next_samples(wanted, largest, _SECONDS_TO_WAIT_FOR_DATA)
         if ahead is not None:
             batches.task.fetch_ahead(*ahead)
         if not samples or (pieces := batches.take(samples, later, _SECONDS_TO_WAIT_FOR_DATA)) is None:
-            participant.keep_up()
+            manager.keep_up()
         elif (result := size.backward(computer, pieces)) is not None:
             batch = optimizer.step_on_dealt(samples, result.weight, result.loss, sum(each.padding for each in pieces))
             reporter.add(result.loss, batch)
@@ -70,22 +70,22 @@ def train(
 
 def run_trainer(arguments: TrainerArguments) -> None:
     """Join the run at `arguments.initial_peers`, and train until it ends."""
-    if (seat := find_seat()) is None and arguments.parallelism != "ddp":
+    if (rank_info := find_rank_info()) is None and arguments.parallelism != "ddp":
         raise ConfigError(f"--parallelism {arguments.parallelism} needs several ranks; start with torchrun")
     require_packages(arguments)
-    hardware = pick_hardware(arguments, seat.local_rank if seat else None)
-    team = Team(seat, hardware.device) if seat else None
+    hardware = pick_hardware(arguments, rank_info.local_rank if rank_info else None)
+    groups = ProcessGroups(rank_info, hardware.device) if rank_info else None
     with explaining_lack_of_memory(hardware.device):
-        if team is not None and team.seat.rank:
-            follow_orders(team, hardware, arguments)
+        if groups is not None and groups.rank_info.rank:
+            follow_orders(groups, hardware, arguments)
         else:
-            _be_the_peer(arguments, hardware, team)
+            _be_the_peer(arguments, hardware, groups)
     # Not after an error, when it would wait for ranks that are waiting for this one.
-    if team is not None:
-        team.close()
+    if groups is not None:
+        groups.close()
 
 
-def _be_the_peer(arguments: TrainerArguments, hardware: Hardware, team: Team | None) -> None:
+def _be_the_peer(arguments: TrainerArguments, hardware: Hardware, groups: ProcessGroups | None) -> None:
     deadline = arguments.max_hours and time.monotonic() + 3600 * arguments.max_hours
     with open_workspace(arguments) as workspace:
         checkpoint = None
@@ -95,7 +95,7 @@ def _be_the_peer(arguments: TrainerArguments, hardware: Hardware, team: Team | N
             files = FetchedFiles(peer, workspace.files, arguments)
             with closing(files.cache):
                 task = fetch_task(peer, files, arguments.task)
-                _Trainer(arguments, peer, task, hardware).take_part(checkpoint, team, workspace, deadline)
+                _Trainer(arguments, peer, task, hardware).take_part(checkpoint, groups, workspace, deadline)
 
 
 class _Trainer:
@@ -106,25 +106,25 @@ class _Trainer:
         self._size.may_be_cut = task.has_independent_samples and not has_batch_norm(self._model)
 
     def take_part(
-        self, checkpoint: Checkpoint | None, team: Team | None, workspace: Workspace, deadline: float | None
+        self, checkpoint: Checkpoint | None, groups: ProcessGroups | None, workspace: Workspace, deadline: float | None
     ) -> None:
         peer, run = self._peer, self._peer.run_settings()
         # In a list, so that it is freed once it has been loaded.
         states = [load_contents(checkpoint, self._model) if checkpoint else None]
-        replica, board = self._build_replica(), peer.open_metrics(run.run_id)
+        replica, dht_metrics = self._build_replica(), peer.open_metrics(run.run_id)
         trained = f"{replica.blueprint().trained_values:,}"
-        where = f"{team.seat.ranks} ranks under {self._arguments.parallelism}, the first " if team else ""
+        where = f"{groups.rank_info.ranks} ranks under {self._arguments.parallelism}, the first " if groups else ""
         logger.info("Joining %s: %s parameters to train, on %s%s", quote(run.run_id), trained, where, self._hardware)
-        with self._computer(replica, team) as computer:
+        with self._computer(replica, groups) as computer:
             with DownloadDisplay("the model") as download:
                 optimizer = CollaborativeOptimizer.from_peer(
                     peer, replica, on_download=download.show, checkpoint_state=states.pop()
                 )
             try:
                 with optimizer:
-                    self._train(optimizer, computer, board, workspace, deadline)
+                    self._train(optimizer, computer, dht_metrics, workspace, deadline)
             finally:
-                print(contribution(optimizer._participant), flush=True)
+                print(contribution(optimizer._manager), flush=True)
         logger.info("Peak memory: %s", self._hardware.peak_memory())
         if optimizer.finished:
             step, samples = optimizer.global_step, optimizer.committed_samples
@@ -134,28 +134,28 @@ class _Trainer:
         self,
         optimizer: CollaborativeOptimizer,
         computer: Computer,
-        board: MetricsBoard,
+        dht_metrics: DhtMetrics,
         workspace: Workspace,
         deadline: float | None,
     ) -> None:
-        peer, participant, run = self._peer, optimizer._participant, self._peer.run_settings()
-        local_state = LocalStateFile(workspace.local_state, participant)
+        peer, manager, run = self._peer, optimizer._manager, self._peer.run_settings()
+        local_state = LocalStateFile(workspace.local_state, manager)
         local_state.restore()
         with (
             Loggers(self._arguments, Source(run.run_id, peer.peer_id, workspace.folder, "trainer")) as loggers,
             StepDisplay(lambda: peer.run_settings().expected_steps) as display,
             closing(Prefetcher(self._task, computer.ranks)) as batches,
-            leaving_in_good_order(participant, deadline, local_state.save),
+            leaving_in_good_order(manager, deadline, local_state.save),
         ):
             logger.info("Joined at step %d as %s", optimizer.global_step, optimizer.peer_id)
             if description := printable(self._task.dataset.describe()):
                 logger.info("The run's data: %s", description)
             if optimizer.global_step == 0 and run.min_peers > 1:
                 logger.info("The first step waits until %d trainers have joined", run.min_peers)
-            reporter = Reporter(optimizer, board, display, self._hardware, loggers)
+            reporter = Reporter(optimizer, dht_metrics, display, self._hardware, loggers)
             train(optimizer, computer, batches, self._size, reporter, local_state)
-            if participant.context.leads:
-                keep_final_model(participant.context, self._model, self._task, workspace.checkpoints)
+            if manager.context.leads:
+                keep_final_model(manager.context, self._model, self._task, workspace.checkpoints)
 
     def _build_replica(self) -> Replica:
         task, model, is_whole = self._task, self._model, self._arguments.parallelism == "ddp"
@@ -166,15 +166,15 @@ class _Trainer:
         return Replica(inner, task.shared_part(model), scheduler, self._arguments.offload_optimizer and is_whole)
 
     @contextmanager
-    def _computer(self, replica: Replica, team: Team | None) -> Iterator[Computer]:
+    def _computer(self, replica: Replica, groups: ProcessGroups | None) -> Iterator[Computer]:
         arguments, task, hardware, run = self._arguments, self._task, self._hardware, self._peer.run_settings()
-        captain = team and Captain(team, task, self._model, replica, hardware, arguments, run.steps_locally)
-        engine = captain.engine if captain else Engine(task, self._model, hardware, arguments)
-        computer: Computer = captain or engine
+        rank0 = groups and RankZero(groups, task, self._model, replica, hardware, arguments, run.steps_locally)
+        engine = rank0.engine if rank0 else Engine(task, self._model, hardware, arguments)
+        computer: Computer = rank0 or engine
         searches = should_search(arguments.find_batch_size, arguments.batch_size_per_step, hardware.device)
         if searches and arguments.parallelism == "ddp":
             self._size.search(engine, task, run, computer.ranks, arguments.offload_optimizer)
             replica.buffers.reset_model()
         yield computer
-        if captain:
-            captain.dismiss()
+        if rank0:
+            rank0.dismiss()

@@ -25,7 +25,7 @@ _OTHER_RUNS_KEPT = 2
 class Workspace(NamedTuple):
     files: Path
     identity: Path
-    address_book: Path
+    peer_cache: Path
     checkpoints: Path
 
     @property

@@ -9,9 +9,9 @@ import torch
 from hivetrain.compression import Codec
 from hivetrain.errors import HivetrainError
 from hivetrain.protocol.commit import Share
-from hivetrain.strategies.gradients import Accumulator
-from hivetrain.validator.case import PASSED, UNCHECKED, Case, Result
-from hivetrain.validator.workbench import Workbench
+from hivetrain.strategies.gradients import GradientAccumulator
+from hivetrain.validator.scratch_model import ScratchModel
+from hivetrain.validator.step_record import PASSED, UNCHECKED, Result, StepRecord
 
 # Of the gradient's norm: what bf16 and unlike kernels account for, with no closer look.
 _ROUNDING = 0.03
@@ -23,11 +23,11 @@ _WEIGHT_MARGIN = 1.01
 
 
 class Replay:
-    def __init__(self, bench: Workbench, codec: Codec) -> None:
-        self._bench, self._codec = bench, codec
-        self._accumulator = Accumulator(bench.trained)
+    def __init__(self, scratch: ScratchModel, codec: Codec) -> None:
+        self._scratch, self._codec = scratch, codec
+        self._accumulator = GradientAccumulator(scratch.trained)
 
-    def check(self, case: Case, share: Share) -> Result:
+    def check(self, case: StepRecord, share: Share) -> Result:
         steps = {each.step for each in share.batches}
         if not _is_consistent(share) or not steps <= set(range(share.base_step, case.entry.commit.step)):
             return Result("wrong", "its micro-batches do not add up to the samples that it claims")
@@ -62,15 +62,15 @@ class Replay:
         cosine = float(torch.cosine_similarity(sent.double(), own.double(), dim=0, eps=1e-60))
         return Result("wrong", f"its gradient is not that of its batches (cosine {cosine:.2f})")
 
-    def _gradient(self, case: Case, share: Share, salt: int = 0, shift: int = 0) -> tuple[torch.Tensor, float]:
+    def _gradient(self, case: StepRecord, share: Share, salt: int = 0, shift: int = 0) -> tuple[torch.Tensor, float]:
         """Over the parts that the validator has, and its weight."""
         total = 0.0
         self._accumulator.flat.zero_()
-        self._bench.unload()
+        self._scratch.unload()
         for indices, step in _micro_batches(share):
-            self._bench.load(case.weights[step])
+            self._scratch.load(case.weights[step])
             while indices:
-                gradients, weight, done = self._bench.gradients([index + shift for index in indices], salt)
+                gradients, weight, done = self._scratch.gradients([index + shift for index in indices], salt)
                 if weight:
                     self._accumulator.add(gradients, weight / (total + weight), first=not total)
                 indices, total = indices[done:], total + weight
@@ -80,7 +80,7 @@ class Replay:
                 flat[positions.start : positions.stop] = 0
         return flat, total
 
-    def _as_sent(self, case: Case, share: Share, gradient: torch.Tensor) -> torch.Tensor:
+    def _as_sent(self, case: StepRecord, share: Share, gradient: torch.Tensor) -> torch.Tensor:
         rounded = gradient.clone()
         for part in case.work[share.peer]:
             values = rounded[case.parts[part].start : case.parts[part].stop]

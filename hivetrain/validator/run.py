@@ -7,14 +7,14 @@ from hivetrain.config.arguments import ValidatorArguments
 from hivetrain.config.base import quote
 from hivetrain.display import DownloadDisplay
 from hivetrain.errors import ConfigError
-from hivetrain.swarm.entering import join_run
-from hivetrain.swarm.peer import Peer
-from hivetrain.swarm.replica import Replica
-from hivetrain.swarm.runtime import TICK_SECONDS
+from hivetrain.replica.replica import Replica
+from hivetrain.swarm.bootstrap import join_run
+from hivetrain.swarm.peer.peer import Peer
 from hivetrain.tasks.fetch import FetchedFiles, fetch_task
 from hivetrain.tasks.schedules import Ends
 from hivetrain.trainer.device import pick_hardware
 from hivetrain.trainer.workspace import open_workspace
+from hivetrain.transport.runtime import TICK_SECONDS
 from hivetrain.validator.validator import Validator
 
 logger = logging.getLogger(__name__)
@@ -26,7 +26,7 @@ def run_validator(arguments: ValidatorArguments) -> None:
         workspace = stack.enter_context(open_workspace(arguments))
         identity = {"identity_path": arguments.identity_path or workspace.identity}
         peer = stack.enter_context(Peer(arguments.peer_settings().model_copy(update=identity)))
-        peer.use_address_book(workspace.address_book)
+        peer.use_peer_cache(workspace.peer_cache)
         _enter(peer, arguments.run_id)
         files = FetchedFiles(peer, workspace.files, arguments)
         stack.callback(files.cache.close)
@@ -36,14 +36,14 @@ def run_validator(arguments: ValidatorArguments) -> None:
         scheduler = task.build_scheduler(optimizer, lambda: Ends.of(peer.run_settings()))
         replica = Replica(optimizer, task.shared_part(model), scheduler)
         with DownloadDisplay("the model") as download:
-            participant = stack.enter_context(closing(join_run(peer, replica, download.show, trains=False)))
-        validator = stack.enter_context(closing(Validator(participant, task, model, hardware)))
+            manager = stack.enter_context(closing(join_run(peer, replica, download.show, trains=False)))
+        validator = stack.enter_context(closing(Validator(manager, task, model, hardware)))
         run_id = quote(peer.run_settings().run_id)
         logger.info("Validating %s from step %d as %s, on %s", run_id, replica.step, peer.peer_id, hardware)
-        while not participant.finished:
-            if (commit := participant.apply_next(TICK_SECONDS)) is not None:
+        while not manager.finished:
+            if (commit := manager.apply_next(TICK_SECONDS)) is not None:
                 validator.observe(commit)
-            participant.resync_if_stale()
+            manager.resync_if_stale()
         logger.info("The run ended at step %d, with %d contributions checked here", replica.step, validator.checks)
 
 

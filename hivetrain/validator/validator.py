@@ -9,17 +9,17 @@ from collections.abc import Callable
 from torch import nn
 
 from hivetrain.protocol.commit import Commit, Head
-from hivetrain.protocol.messages import Contact, Judged, Plan
+from hivetrain.protocol.messages import Contact, Plan, SignedReport
 from hivetrain.protocol.verdicts import Report, Verdict
-from hivetrain.swarm.exhibits import FEWEST_ROUNDS_KEPT
-from hivetrain.swarm.participant import Participant
-from hivetrain.swarm.runtime import Worker
+from hivetrain.swarm.allreduce.retained_inputs import FEWEST_ROUNDS_KEPT
+from hivetrain.swarm.manager import Manager
 from hivetrain.tasks.base import LoadedTask
 from hivetrain.trainer.device import Hardware
-from hivetrain.validator.case import Case, Weights
-from hivetrain.validator.clerk import Clerk
-from hivetrain.validator.judge import Judge
-from hivetrain.validator.workbench import StoppedError, Workbench
+from hivetrain.transport.runtime import Worker
+from hivetrain.validator.contribution_checks import ContributionChecks
+from hivetrain.validator.scratch_model import ScratchModel, StoppedError
+from hivetrain.validator.spot_checks import SpotChecks
+from hivetrain.validator.step_record import StepRecord, Weights
 
 logger = logging.getLogger(__name__)
 
@@ -32,11 +32,14 @@ _CLOSING_SECONDS = 10.0
 class Validator:
     """Call `observe` after each step, from the thread that steps the replica."""
 
-    def __init__(self, participant: Participant, task: LoadedTask, model: nn.Module, hardware: Hardware) -> None:
+    def __init__(self, manager: Manager, task: LoadedTask, model: nn.Module, hardware: Hardware) -> None:
         self.checks = 0
-        self._participant, self._context = participant, participant.context
-        self._bench = Workbench(task, model, self._context.replica.workings, hardware)
-        self._clerk, self._judge = Clerk(participant), Judge(self._context, self._bench, self._warn_of)
+        self._manager, self._context = manager, manager.context
+        self._scratch = ScratchModel(task, model, self._context.replica.workings, hardware)
+        self._spot_checks, self._contribution_checks = (
+            SpotChecks(manager),
+            ContributionChecks(self._context, self._scratch, self._warn_of),
+        )
         self._clerks_threads = [Worker("hivetrain-clerk") for _ in range(_CLERKS)]
         self._judges_thread = Worker("hivetrain-judge")
         self._busy: dict[Worker, concurrent.futures.Future[None]] = {}
@@ -46,10 +49,10 @@ class Validator:
         self._warned_of: set[type] = set()
         # Guards the three below.
         self._lock = threading.Lock()
-        self._next_case: Case | None = None
+        self._next_case: StepRecord | None = None
         self._steps_since_a_case = 0
         self._suspects: set[str] = set()
-        participant.membership.rounds.on_plan = self._note_plan
+        manager.member_service.allreduce.on_plan = self._note_plan
         self._keep_weights(parent=None)
 
     def _note_plan(self, plan: Plan) -> None:
@@ -69,7 +72,7 @@ class Validator:
             and context.replica.step == commit.step
             and not context.is_last(commit.step)
         ):
-            case = Case(context.log.entry_at(commit.step), *planned, context.partition.parts_of(commit), earlier)
+            case = StepRecord(context.log.entry_at(commit.step), *planned, context.partition.parts_of(commit), earlier)
             self._start(idle[0], lambda: self._take_step(case))
 
     def _keep_weights(self, parent: bytes | None) -> dict[int, Weights]:
@@ -82,33 +85,33 @@ class Validator:
         self._head = replica.head
         return earlier
 
-    def _take_step(self, case: Case) -> None:
+    def _take_step(self, case: StepRecord) -> None:
         with self._lock:
             # Each step that passes while the judge is busy has the same chance, so none is safe to cheat in.
             self._steps_since_a_case += 1
             is_chosen = random.SystemRandom().randrange(self._steps_since_a_case) == 0
             suspects = set(self._suspects) if is_chosen else None
-        self._report(case, self._clerk.take_step(case, suspects))
+        self._report(case, self._spot_checks.take_step(case, suspects))
         if is_chosen:
             with self._lock:
                 is_awaited, self._next_case = self._next_case is not None, case
             if not is_awaited:
-                self._start(self._judges_thread, self._judge_next)
+                self._start(self._judges_thread, self._check_next)
 
-    def _judge_next(self) -> None:
+    def _check_next(self) -> None:
         with self._lock:
             case, self._next_case, self._steps_since_a_case = self._next_case, None, 0
         assert case is not None
-        verdicts = self._judge.verdicts(case)
+        verdicts = self._contribution_checks.verdicts(case)
         with self._lock:
             self._suspects -= {verdict.peer for verdict in verdicts if verdict.finding == "passed"}
             self._suspects |= {verdict.peer for verdict in verdicts if verdict.has_failed}
-            self._suspects = set(filter(self._context.peer.gate.admits, self._suspects))
+            self._suspects = set(filter(self._context.peer.access.admits, self._suspects))
         self.checks += len(verdicts)
         self._report(case, verdicts)
 
-    def _report(self, case: Case, verdicts: list[Verdict]) -> None:
-        if not verdicts or self._bench.stop.is_set():
+    def _report(self, case: StepRecord, verdicts: list[Verdict]) -> None:
+        if not verdicts or self._scratch.stop.is_set():
             return
         context, step = self._context, case.entry.commit.step
         for verdict in filter(lambda each: each.finding, verdicts):
@@ -116,8 +119,8 @@ class Validator:
             level = logging.INFO if verdict.has_failed and not context.leads else logging.DEBUG
             logger.log(level, "Step %d, %s: %s", step, verdict.peer, verdict.reason or verdict.finding)
         report = Report(step=step, commit_hash=case.entry.signed.hash, verdicts=tuple(verdicts))
-        message = Judged(report=context.node.identity.sign(report))
-        context.runtime.loop.call_soon_threadsafe(self._participant.membership.tell_leader, message)
+        message = SignedReport(report=context.node.identity.sign(report))
+        context.runtime.loop.call_soon_threadsafe(self._manager.member_service.tell_leader, message)
 
     def _start(self, thread: Worker, work: Callable[[], None]) -> None:
         def guarded() -> None:
@@ -128,11 +131,11 @@ class Validator:
             except Exception as error:  # noqa: BLE001 - the next step may go well
                 self._warn_of(error)
 
-        if not self._bench.stop.is_set():
+        if not self._scratch.stop.is_set():
             self._busy[thread] = thread.submit(guarded)
 
     def _warn_of(self, error: Exception) -> None:
-        level = logging.DEBUG if type(error) in self._warned_of or self._bench.stop.is_set() else logging.WARNING
+        level = logging.DEBUG if type(error) in self._warned_of or self._scratch.stop.is_set() else logging.WARNING
         self._warned_of.add(type(error))
         logger.log(level, "Cannot make a check (%s: %s); going on with the next", type(error).__name__, error)
         logger.debug("The error came from here", exc_info=error)
@@ -143,9 +146,9 @@ class Validator:
         return all(not concurrent.futures.wait([self._busy[t]], timeout).not_done for t in threads if t in self._busy)
 
     def close(self) -> None:
-        self._participant.membership.rounds.on_plan = None
-        self._bench.stop.set()
-        self._clerk.interrupt()
+        self._manager.member_service.allreduce.on_plan = None
+        self._scratch.stop.set()
+        self._spot_checks.interrupt()
         # The judge may be waiting for data that nobody serves any more.
         is_idle = self.wait(_CLOSING_SECONDS)
         for thread in (*self._clerks_threads, self._judges_thread):

@@ -11,12 +11,12 @@ import hivetrain
 from hivetrain.audit.log import AuditError, LogAudit
 from hivetrain.audit.run import open_as_written, run_audit
 from hivetrain.checkpoints.header import Progress, digest_file
-from hivetrain.config.organiser import AuditArguments
-from hivetrain.network.identity import read_identity
+from hivetrain.config.admin import AuditArguments
+from hivetrain.protocol.access_list import AccessList
 from hivetrain.protocol.commit import Entry, Head
-from hivetrain.protocol.register import Register
-from hivetrain.swarm.commit_log import CommitLog
-from hivetrain.swarm.folder import StateFolder
+from hivetrain.storage.commit_log import CommitLog
+from hivetrain.storage.state_dir import StateDir
+from hivetrain.transport.libp2p.key_file import read_identity
 from tests.support.strangers import identity
 from tests.support.swarm import LOOPBACK, adamw, build_model
 
@@ -74,7 +74,7 @@ def a_sound_run_passes(folder, audit):
 
 
 def any_byte_of_the_log(folder, audit):
-    path, run = folder / "state" / "commits.log", StateFolder(folder / "state").read_run()
+    path, run = folder / "state" / "commits.log", StateDir(folder / "state").read_run()
     with open_log(folder) as log:
         ends = list(log._offsets)
         assert any(entry.commit.ratings for entry in log.entries_after(0))
@@ -84,7 +84,7 @@ def any_byte_of_the_log(folder, audit):
         flip(path, offset, bits := draw.randrange(1, 256))
         step = sum(end <= offset for end in ends)
         with path.open("rb") as file, pytest.raises(AuditError, match=f"failed at step {step}:"):
-            list(LogAudit(file, [run.manifest], Register(run.founder, run.manifest.genesis)).entries())
+            list(LogAudit(file, [run.manifest], AccessList(run.founder, run.manifest.genesis)).entries())
         flip(path, offset, bits)
     path.write_bytes(path.read_bytes()[: ends[20]])
     with pytest.raises(AuditError, match="step 21: the log ends before it"):

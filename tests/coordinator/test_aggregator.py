@@ -3,7 +3,7 @@ from math import inf, nan
 import pytest
 
 from hivetrain.coordinator.aggregator import StepAggregator
-from hivetrain.swarm.metrics import PeerMetrics
+from hivetrain.swarm.peer.dht_metrics import PeerMetrics
 
 
 def record(step, loss=2.0, mini_steps=1, samples=8, speed=10.0):

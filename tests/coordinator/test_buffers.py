@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 
 import hivetrain
 from hivetrain.audit.run import run_audit
-from hivetrain.config.organiser import AuditArguments
+from hivetrain.config.admin import AuditArguments
 from hivetrain.tasks import load_task, prepare_job
 from tests.support.batch_norm import NAME, blobs, build_net, loss_on, scores
 from tests.support.jobs import small_settings

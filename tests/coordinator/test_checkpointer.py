@@ -8,11 +8,11 @@ from hivetrain.coordinator.checkpointer import Checkpointer
 from hivetrain.coordinator.publisher import Publisher
 from hivetrain.coordinator.saved_model import TaskModel
 from hivetrain.errors import CheckpointError, ConfigError, MismatchError
-from hivetrain.network.identity import KeyFile
 from hivetrain.protocol.commit import Commit, Entry, Share
-from hivetrain.swarm.commit_log import CommitLog
+from hivetrain.storage.commit_log import CommitLog
 from hivetrain.tasks import load_task, prepare_job
 from hivetrain.tasks.schedules import Ends
+from hivetrain.transport.libp2p.key_file import KeyFile
 from tests.support.checkpoints import full_disk, names_in
 from tests.support.jobs import SMALL_LLAMA
 

@@ -10,8 +10,8 @@ from hivetrain.config.peer import PeerSettings
 from hivetrain.coordinator.divergence import Divergences
 from hivetrain.errors import SyncError
 from hivetrain.optimizer import CollaborativeOptimizer
-from hivetrain.swarm.peer import Peer
-from hivetrain.swarm.replica import Replica
+from hivetrain.replica.replica import Replica
+from hivetrain.swarm.peer.peer import Peer
 from hivetrain.tasks.fetch import FetchedFiles, fetch_task
 from tests.support.checkpoints import names_in
 from tests.support.fake_hub import REPO, FakeHub

@@ -48,12 +48,12 @@ def test_the_secret_is_changed_while_the_run_goes_on_and_is_written_nowhere(orga
 
 
 def test_an_open_run_has_no_secret_and_is_defended(organiser):
-    from hivetrain.swarm.folder import StateFolder
+    from hivetrain.storage.state_dir import StateDir
 
     coordinator = organiser.coordinator("--admission=open", "--max_steps=2")
     assert "/secret/" not in organiser.address
     assert (organiser.trainer("a").wait(), coordinator.wait()) == (0, 0)
-    settings = StateFolder(organiser.folder / "state").read_run().manifest.settings
+    settings = StateDir(organiser.folder / "state").read_run().manifest.settings
     assert (settings.validators, settings.reducers, settings.clipping) == (["coordinator"], "trusted", "median")
 
 

@@ -10,7 +10,7 @@ import pytest
 
 from hivetrain.checkpoints.card import model_card
 from hivetrain.cli import main
-from hivetrain.network.identity import KeyFile
+from hivetrain.transport.libp2p.key_file import KeyFile
 from tests.support.commands import LOOPBACK
 from tests.support.swarm import wait_until
 

@@ -3,7 +3,7 @@ from math import nan
 
 from hivetrain.coordinator.throughput import Throughput
 from hivetrain.errors import NetworkError
-from hivetrain.swarm.metrics import PeerMetrics
+from hivetrain.swarm.peer.dht_metrics import PeerMetrics
 
 
 class ScriptedBoard:

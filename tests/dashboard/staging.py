@@ -9,7 +9,7 @@ from hivetrain.config.dashboard import DashboardSettings
 from hivetrain.dashboard import Dashboard
 from hivetrain.dashboard.recorder import Source
 from hivetrain.protocol.commit import Head
-from hivetrain.swarm.commit_log import CommitLog
+from hivetrain.storage.commit_log import CommitLog
 from tests.support.swarm import wait_until
 
 GENESIS = Head(step=0, hash=bytes(32))

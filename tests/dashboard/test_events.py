@@ -4,24 +4,23 @@ import pytest
 
 from benchmarks.dashboard import overview_of
 from hivetrain.dashboard import events
-from hivetrain.dashboard.chronicle import SECONDS_TO_COME_BACK, Chronicle, Memory
+from hivetrain.dashboard.event_detector import SECONDS_TO_COME_BACK, EventDetector, Memory
 from hivetrain.dashboard.events import Event, EventLog
 from hivetrain.dashboard.storage import Storage
 from hivetrain.protocol.commit import Term
+from hivetrain.protocol.orders import Order
 from hivetrain.protocol.overview import PeerView
-from hivetrain.protocol.steering import Order
 
 
-def look(chronicle, states, now=0.0, step=0, **changes):
+def look(detector, states, now=0.0, step=0, **changes):
     peers = tuple(PeerView(peer=peer, state=state, last_seen=0) for peer, state in states.items())
     return [
-        (each.kind, each.peer or each.text)
-        for each in chronicle.read(overview_of(step, 0, peers=peers, **changes), now)
+        (each.kind, each.peer or each.text) for each in detector.read(overview_of(step, 0, peers=peers, **changes), now)
     ]
 
 
 def test_peers_join_leave_and_are_banned():
-    run = Chronicle(Memory())
+    run = EventDetector(Memory())
     assert look(run, {"Leader": "serving", "a": "joining", "b": "training"}) == [("join", "a"), ("join", "b")]
     assert look(run, {"a": "slow", "b": "idle"}) == []
     assert look(run, {"a": "banned"}) == [("ban", "a"), ("leave", "b")]
@@ -33,8 +32,8 @@ def test_peers_join_leave_and_are_banned():
 @pytest.mark.parametrize("leader", ["Leader", "Standby"])
 def test_a_new_term_tells_only_of_those_that_do_not_come_back(leader):
     order = Order(genesis="", serial=1, max_steps=9)
-    look(run := Chronicle(Memory()), {"a": "training", "b": "training", "c": "banned"}, order=order)
-    run = Chronicle(Memory.model_validate_json(run.memory.model_dump_json()))
+    look(run := EventDetector(Memory()), {"a": "training", "b": "training", "c": "banned"}, order=order)
+    run = EventDetector(Memory.model_validate_json(run.memory.model_dump_json()))
     later = {"step": 5, "order": order, "leader": leader, "term": Term(number=1)}
     assert look(run, {"a": "left", "b": "left", "c": "banned"}, **later) == [("failover", leader)] * (
         leader != "Leader"
@@ -45,11 +44,11 @@ def test_a_new_term_tells_only_of_those_that_do_not_come_back(leader):
 
 
 def test_a_first_look_at_a_run_under_way_is_no_news():
-    assert look(Chronicle(Memory()), {"a": "training", "b": "banned"}, step=7, term=Term(rollbacks=1)) == []
+    assert look(EventDetector(Memory()), {"a": "training", "b": "banned"}, step=7, term=Term(rollbacks=1)) == []
 
 
 def test_orders_pauses_and_rollbacks():
-    look(run := Chronicle(Memory()), {})
+    look(run := EventDetector(Memory()), {})
     order = Order(genesis="", serial=1, max_steps=9, paused=True)
     assert look(run, {}, order=order) == [
         ("order", "The organiser set max_steps 9"),

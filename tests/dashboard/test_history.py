@@ -9,7 +9,7 @@ from benchmarks.dashboard import entry_after, line_of
 from hivetrain.dashboard.contributions import SPANS, Contributions
 from hivetrain.dashboard.history import History
 from hivetrain.protocol.commit import Head
-from hivetrain.swarm.commit_log import CommitLog
+from hivetrain.storage.commit_log import CommitLog
 from tests.dashboard.staging import GENESIS
 
 

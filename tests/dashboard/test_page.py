@@ -16,7 +16,7 @@ from hivetrain.protocol.commit import Term
 from tests.dashboard.staging import NAME
 from tests.support.names import NAMES
 from tests.support.swarm import one_round
-from tests.swarm.test_steering import order
+from tests.swarm.test_orders import order
 
 pytestmark = pytest.mark.skipif(find_chromium() is None, reason="chromium is not on PATH")
 
@@ -199,13 +199,13 @@ def test_the_last_figures_stay_while_the_coordinator_starts_again(stage, page):
 
 def test_speeds_are_true_for_a_newcomer_a_lone_trainer_and_a_pause(stage, page, swarm, monkeypatch):
     # The trainers rest while the page is read, and must not count as idle for it.
-    monkeypatch.setattr("hivetrain.swarm.overseeing.timing", SimpleNamespace(SILENCE_SECONDS=600))
+    monkeypatch.setattr("hivetrain.swarm.leader.status_rpc.timing", SimpleNamespace(SILENCE_SECONDS=600))
     founder = swarm.add(target_batch_size=16, name="first")
     one_round([founder, founder])
     joiner = swarm.add(name=NAMES["ideographic space"])
     commits = [one_round([founder, joiner]) for _ in range(2)]
     seconds = [(sum(commit.times) - commit.times.idle) / 1000 for commit in commits]
-    run = stage().start(overview=founder.participant.overview)
+    run = stage().start(overview=founder.manager.overview)
     page.goto(f"{run.url}#peer/{joiner.opt.peer_id}")
     expect(page.locator("#peer-name")).to_have_text(NAMES["ideographic space"])
     speed, founders_speed = 8 / seconds[-1], 16 / sum(seconds)
@@ -227,7 +227,7 @@ def test_speeds_are_true_for_a_newcomer_a_lone_trainer_and_a_pause(stage, page, 
     expect(tile(page, "Samples a second")).to_have_text("0")
     expect(page.locator("td.samples_per_second")).to_have_text(["0", "\N{EN DASH}"])
     expect(page.locator("td.status")).to_have_text(["Paused", "Left"])
-    assert set(re.findall(r"\b\d+\.\d\b(?= samples/s|  )", describe_run(founder.participant.overview()))) == {"0.0"}
+    assert set(re.findall(r"\b\d+\.\d\b(?= samples/s|  )", describe_run(founder.manager.overview()))) == {"0.0"}
 
 
 def test_the_first_step_after_a_long_pause_is_not_called_slow(stage, page):

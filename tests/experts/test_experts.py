@@ -21,8 +21,8 @@ from hivetrain.config.peer import PeerSettings
 from hivetrain.errors import HivetrainError, MismatchError, ProtocolError, SyncError
 from hivetrain.experts.expert import open_expert
 from hivetrain.experts.rankings import moved_toward, open_announcements
-from hivetrain.network.moe import call_expert, uid_of
-from hivetrain.swarm.peer import Peer
+from hivetrain.swarm.peer.peer import Peer
+from hivetrain.transport.libp2p.expert_rpc import call_expert, uid_of
 from tests.support.commands import LOOPBACK as LOOPBACK_FLAG
 from tests.support.images import striped, write_idx
 from tests.support.jobs import SMALL_BERT, SMALL_GPT2, SMALL_XLM, TEXT
@@ -50,13 +50,13 @@ class Experts(contextlib.ExitStack):
 
 @pytest.fixture
 def experts(tmp_path, monkeypatch):
-    monkeypatch.setattr("hivetrain.experts.board._REFRESH_SECONDS", 0.3)
+    monkeypatch.setattr("hivetrain.experts.directory._REFRESH_SECONDS", 0.3)
     with Experts(tmp_path) as experts:
         yield experts
 
 
 def meet(expert, count):
-    wait_until(lambda: len(expert.caller.usable(expert.board.others)) == count)
+    wait_until(lambda: len(expert.caller.usable(expert.directory.others)) == count)
 
 
 def call(caller, callee, direction, *tensors):
@@ -92,7 +92,7 @@ def test_gradients_through_a_stock_remote_expert_equal_the_local_ones(experts):
 
     with pytest.raises(P2PHandlerError, match=r"inputs must be float32 of shape \[samples, 6, 5\]"):
         remote(torch.zeros(2, 3))
-    wait_until(lambda: served.peer.runtime.run(served.board._records._dht.get(uid_of(peer))))
+    wait_until(lambda: served.peer.runtime.run(served.directory._records._dht.get(uid_of(peer))))
 
 
 def test_a_bad_call_gets_a_clear_error_and_the_server_lives(experts):
@@ -148,10 +148,10 @@ def test_the_gate_ranks_the_trained_expert_first_and_status_shows_it(experts, or
     meet(learner, 3)
     last = [learner.step() for _ in range(80)][-1]
     assert last.experts == 3 and all([last.local_loss, last.remote_loss, last.distillation_loss])
-    ranking = learner.keeper.ranking
+    ranking = learner.checkpointer.ranking
     assert sum(ranking.values()) == pytest.approx(1) and max(ranking, key=ranking.get) == trained.peer.peer_id
 
-    wait_until(lambda: (seen := trained.board.others.get(learner.peer.peer_id)) and seen.ranking)
+    wait_until(lambda: (seen := trained.directory.others.get(learner.peer.peer_id)) and seen.ranking)
     status = organiser.command("status", f"--initial_peers={trained.peer.addresses[0]}")
     assert status.wait() == 0
     status.expect(rf"\n +1  0\.\d+  trained +feed-forward +100  {trained.peer.peer_id}\n")
@@ -159,15 +159,15 @@ def test_the_gate_ranks_the_trained_expert_first_and_status_shows_it(experts, or
 
 
 def test_an_expert_that_has_left_keeps_its_ranking_in_status_after_its_record_expires(experts, organiser, monkeypatch):
-    monkeypatch.setattr("hivetrain.experts.board._LIFETIME_SECONDS", 5)
+    monkeypatch.setattr("hivetrain.experts.directory._LIFETIME_SECONDS", 5)
     teacher = experts.add(experts.images, name="teacher")
     with Experts(experts.root / "others") as others:
         learner = others.add(experts.images, name="gone", initial_peers=teacher.peer.addresses)
         meet(learner, 1)
         learner.step()
         learner.save_and_stop_serving()
-    wait_until(lambda: [each for each in teacher.board.others.values() if each.ranking])
-    wait_until(lambda: not teacher.board.others)
+    wait_until(lambda: [each for each in teacher.directory.others.values() if each.ranking])
+    wait_until(lambda: not teacher.directory.others)
     organiser.command("status", f"--initial_peers={teacher.peer.addresses[0]}").expect(r"\ngone \w{4} +1\.000")
 
 
@@ -180,12 +180,12 @@ def test_slow_and_rubbish_and_too_far_seeing_experts_are_left_out_of_the_batch(e
     rubbish.learner.trunk.projection.weight.data.fill_(float("inf"))
     experts.callback((released := threading.Event()).set)
     slow.peer.runtime.state.submit(released.wait)
-    wait_until(lambda: len(caller.board.others) == 4)
+    wait_until(lambda: len(caller.directory.others) == 4)
 
     assert caller.step().experts == 1 and caller.learner.ranking == {good.peer.peer_id: 1}
     assert re.search(rf"without {slow.peer.peer_id} for a while: no answer in 3 s", caplog.text)
     assert re.search(rf"without {rubbish.peer.peer_id} for a while: its hidden states must be finite", caplog.text)
-    assert slow.peer.peer_id not in caller.caller.usable(caller.board.others)
+    assert slow.peer.peer_id not in caller.caller.usable(caller.directory.others)
 
 
 def test_killing_an_expert_in_mid_call_does_not_stop_the_caller(experts, organiser):
@@ -269,8 +269,8 @@ def test_a_peer_that_the_run_does_not_admit_is_not_served_and_one_that_does_not_
     with pytest.raises(MismatchError, match="experts read text"):
         experts.add(experts.images, output_dir=experts.root / "images")
     banned = experts.add(experts.text)
-    gate = served.peer.gate
-    gate.register._add_ruling(gate.register.ruling(banned.peer.peer_id, True, "no"))
+    access = served.peer.access
+    access.access_list._add_ruling(access.access_list.ruling(banned.peer.peer_id, True, "no"))
     # The larger call is still being sent when the expert decides to refuse it.
     for samples in (1, 100_000):
         with pytest.raises(HivetrainError, match="does not admit"):
@@ -311,4 +311,4 @@ def test_the_run_outlasts_its_founder_who_can_come_back_to_close_it(experts):
     assert other.learner._optimizer.param_groups[0]["weight_decay"] == 0.5
 
     start("founder", initial_peers=None, admission="listed", allowed_peers=[listed.peer.peer_id])
-    wait_until(lambda: not listed.peer.gate.admits(other.peer.peer_id), 60)
+    wait_until(lambda: not listed.peer.access.admits(other.peer.peer_id), 60)

@@ -9,9 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hivetrain.errors import NetworkError, ProtocolError
-from hivetrain.network.stream import MAX_MESSAGE, Stream, Traffic
 from hivetrain.protocol.messages import Chunk, Contribution, Notice
 from hivetrain.protocol.wire import encode_message
+from hivetrain.transport.stream import MAX_MESSAGE, Stream, Traffic
 from tests.support.fuzzing import allocating_at_most, flipped, records, seeded
 
 MAX_PAYLOAD = 64

@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hivetrain.errors import ConfigError, ProtocolError
-from hivetrain.swarm.tree import MAX_DEPTH, flatten, unflatten
+from hivetrain.replica.state_tree import MAX_DEPTH, flatten, unflatten
 from tests.support.fuzzing import seeded, with_one_bit_flipped, with_one_mistake
 
 NUMPY = st.builds(np.uint8, st.integers(0, 255)) | st.builds(np.float16, st.floats(width=16, allow_nan=False))

@@ -11,8 +11,8 @@ from hivetrain.data.order import Order
 from hivetrain.errors import ProtocolError
 from hivetrain.protocol.commit import Share, Statement
 from hivetrain.protocol.dataset import DataProgress
-from hivetrain.protocol.dealer import Dealer
-from hivetrain.protocol.messages import Deal, Holding
+from hivetrain.protocol.leader.dealer import Dealer
+from hivetrain.protocol.messages import Deal, HeldSamples
 from hivetrain.protocol.ranges import Ranges
 from hivetrain.swarm.dealt_samples import DealtSamples
 
@@ -98,7 +98,7 @@ class Run:
             self.read_mail(name)
             if trainer.finished:
                 statements.append(statement(name, trainer.finished, self.step + 1))
-                self.dealer.attested(statements[-1])
+                self.dealer.statement_received(statements[-1])
                 trainer.finished = Ranges()
         if taken := [each for each in statements if not is_lost()]:
             self.progress, self.step = self.dealer.commit(taken), self.step + 1
@@ -181,17 +181,17 @@ def test_work_survives_a_change_of_leader():
 def test_a_trainer_cannot_name_or_hold_samples_beyond_its_deal():
     dealer = Dealer(DataProgress(used=((0, 10),)), 10**6, 0)
     dealer.most_held = 64
-    ((_, deal),) = dealer.reported("a", Holding(serial=0, held=(), unfinished=0, wanted=2**50), True, 0)
+    ((_, deal),) = dealer.reported("a", HeldSamples(serial=0, held=(), unfinished=0, wanted=2**50), True, 0)
     assert deal.samples == ((10, 74),)
     for held in ((0, 4),), ((70, 80),), ((100, 2**50),):
-        ((_, answer),) = dealer.reported("b", Holding(serial=0, held=held, unfinished=0, wanted=0), True, 0)
+        ((_, answer),) = dealer.reported("b", HeldSamples(serial=0, held=held, unfinished=0, wanted=0), True, 0)
         assert answer.recalls
         dealer.left("b")
     with pytest.raises(ProtocolError, match="not dealt"):
-        dealer.attested(statement("a", Ranges([(70, 80)])))
-    dealer.attested(statement("a", Ranges([(10, 20)])))
+        dealer.statement_received(statement("a", Ranges([(70, 80)])))
+    dealer.statement_received(statement("a", Ranges([(10, 20)])))
     with pytest.raises(ProtocolError, match="not dealt"):
-        dealer.attested(statement("a", Ranges([(10, 20)]), 2))
+        dealer.statement_received(statement("a", Ranges([(10, 20)]), 2))
 
 
 def test_a_thousand_peers_on_a_trillion_tokens_keep_to_a_few_shards_and_kilobytes():

@@ -5,17 +5,17 @@ import pytest
 from hivetrain.config.run import RunSettings
 from hivetrain.errors import ProtocolError
 from hivetrain.protocol import timing
-from hivetrain.protocol.actions import Decide, Expel, Tell
+from hivetrain.protocol.async_uploads import find_slow
 from hivetrain.protocol.commit import Commit, Entry, Head, PartRecord, Share, Statement, Term, Update
-from hivetrain.protocol.deposits import find_slow
-from hivetrain.protocol.leader import Leader
+from hivetrain.protocol.leader.actions import Decide, Expel, Tell
+from hivetrain.protocol.leader.leader import Leader
 from hivetrain.protocol.member import Fetch, Member, Seal, ToReducer
 from hivetrain.protocol.messages import (
     Abandoned,
     Contact,
     Contribution,
-    Enough,
     Hello,
+    NextRoundFull,
     Notice,
     Plan,
     Reduced,
@@ -91,7 +91,7 @@ def test_it_commits_once_it_has_every_part_and_statement_and_counts_nothing_twic
     leader, plan = leader_in_a_round()
     for part in range(PARTS):
         assert leader.part_held(plan.reducer_of(part), ROUND, part, WHOLE, 1) == []
-    (decision,) = [action for peer in "abc" for action in leader.attested(peer, statement(peer), 1)]
+    (decision,) = [action for peer in "abc" for action in leader.statement_received(peer, statement(peer), 1)]
     assert decision == Decide(ROUND, ("a", "b", "c"), 4096, (WHOLE,) * PARTS, tuple(map(statement, "abc")))
     assert leader.committed(Head(step=6, hash=bytes(32)), 1) == []
     assert leader.reported("a", status(30), 1) == []
@@ -100,7 +100,7 @@ def test_it_commits_once_it_has_every_part_and_statement_and_counts_nothing_twic
 
 def test_a_missing_statement_delays_the_commit_by_the_grace_at_most():
     leader, plan = leader_in_a_round()
-    leader.attested("a", statement("a"), 0)
+    leader.statement_received("a", statement("a"), 0)
     for part in range(PARTS):
         leader.part_held(plan.reducer_of(part), ROUND, part, WHOLE, 1)
     assert leader.tick(timing.GRACE_SECONDS) == []
@@ -110,7 +110,7 @@ def test_a_missing_statement_delays_the_commit_by_the_grace_at_most():
 @pytest.mark.parametrize("forged", [statement("b"), statement("a", base_step=2), statement("a", base_step=6)])
 def test_a_false_statement_is_refused(forged):
     with pytest.raises(ProtocolError):
-        leader_in_a_round()[0].attested("a", forged, 0)
+        leader_in_a_round()[0].statement_received("a", forged, 0)
 
 
 def test_only_a_dead_reducers_open_parts_are_dealt_again():
@@ -265,13 +265,13 @@ def test_a_reducer_cannot_swap_a_part_that_it_has_sent():
 
 def test_coming_back_does_not_clear_a_bench():
     leader, _ = leader_in_a_round()
-    hello = leader.roster.seats["a"].hello
+    hello = leader.member_table.members["a"].hello
     leader.reducer_failed("a", ROUND, "why", 1)
     leader.left("a", 1)
     leader.joined("a", hello, 2)
     leader.reported("a", status(), 2)
-    assert {contact.peer for contact in leader.roster.deal(PARTS, 2)} == {"b", "c"}
-    assert {contact.peer for contact in leader.roster.deal(PARTS, 20)} == {"a", "b", "c"}
+    assert {contact.peer for contact in leader.member_table.deal(PARTS, 2)} == {"b", "c"}
+    assert {contact.peer for contact in leader.member_table.deal(PARTS, 20)} == {"a", "b", "c"}
 
 
 def test_a_slow_contributor_is_told_from_a_slow_reducer():
@@ -282,9 +282,9 @@ def test_a_slow_contributor_is_told_from_a_slow_reducer():
 
 
 def finish_round(leader, plan, now):
-    for peer in set(plan.contributors) - set(plan.deposited):
+    for peer in set(plan.contributors) - set(plan.uploaded):
         work = statement(peer, leader.head.step).model_copy(update={"round": plan.round})
-        leader.attested(peer, work, now)
+        leader.statement_received(peer, work, now)
     (*_, decision) = [a for p in range(PARTS) for a in leader.part_held(plan.reducer_of(p), plan.round, p, WHOLE, now)]
     leader.committed(Head(step=leader.head.step + 1, hash=HEAD.hash), now)
     return decision
@@ -294,41 +294,41 @@ def next_plan(leader, samples=30):
     return leader.reported("a", status(samples, leader.head.step, 2**60), 1)[0].message
 
 
-def leader_with_a_deposit_on_its_way():
+def leader_with_an_async_upload_on_its_way():
     leader = leader_of()
-    leader.roster.seats["c"].as_contributor.strike(0)
-    leader.roster.seats["c"].as_reducer.strike(0)
+    leader.member_table.members["c"].as_contributor.record_failure(0)
+    leader.member_table.members["c"].as_reducer.record_failure(0)
     assert leader.reported("c", status(30), 0) == []
     plan = leader.reported("a", status(30), 0)[0].message
     assert (plan.contributors, plan.invited) == (("a",), (("c", ROUND),))
-    leader.attested("c", statement("c"), 0)
-    leader.stocked("a", "c", ROUND, 0)
+    leader.statement_received("c", statement("c"), 0)
+    leader.upload_received("a", "c", ROUND, 0)
     finish_round(leader, plan, 1)
     return leader
 
 
 def test_a_whole_deposit_counts_toward_the_next_round():
-    leader = leader_with_a_deposit_on_its_way()
-    leader.stocked("b", "c", ROUND, 1)
+    leader = leader_with_an_async_upload_on_its_way()
+    leader.upload_received("b", "c", ROUND, 1)
     plan = next_plan(leader, samples=20)
-    assert (plan.contributors, plan.deposited, plan.invited) == (("a", "c"), ("c",), (("c", ROUND + 1),))
+    assert (plan.contributors, plan.uploaded, plan.invited) == (("a", "c"), ("c",), (("c", ROUND + 1),))
     assert [work.share.peer for work in finish_round(leader, plan, 1).statements] == ["a", "c"]
 
 
 def test_no_round_waits_for_a_deposit_or_takes_a_stale_one():
-    leader = leader_with_a_deposit_on_its_way()
+    leader = leader_with_an_async_upload_on_its_way()
     plan = next_plan(leader)
     assert (plan.contributors, plan.invited) == (("a",), (("c", ROUND),))
     leader.reported("a", status(0, sealed_round=plan.round), 1)
     finish_round(leader, plan, 1)
-    leader.stocked("b", "c", ROUND, 1)
+    leader.upload_received("b", "c", ROUND, 1)
     plan = next_plan(leader)
     assert (plan.contributors, plan.invited) == (("a",), (("c", ROUND + 2),))
 
 
 def test_a_deposit_with_reducers_that_have_changed_is_asked_for_again():
-    leader = leader_with_a_deposit_on_its_way()
-    leader.stocked("b", "c", ROUND, 1)
+    leader = leader_with_an_async_upload_on_its_way()
+    leader.upload_received("b", "c", ROUND, 1)
     leader.left("b", 1)
     plan = next_plan(leader)
     assert (plan.contributors, plan.invited) == (("a",), (("c", ROUND + 1),))
@@ -337,25 +337,25 @@ def test_a_deposit_with_reducers_that_have_changed_is_asked_for_again():
 def test_with_overlap_members_are_held_once_the_next_round_is_full():
     leader, _ = leader_in_a_round(overlap=True)
     assert leader.reported("a", status(29, sealed_round=ROUND), 1) == []
-    assert leader.reported("b", status(1, sealed_round=ROUND), 1) == [Tell(None, Enough(step=6))]
+    assert leader.reported("b", status(1, sealed_round=ROUND), 1) == [Tell(None, NextRoundFull(step=6))]
     assert leader.reported("b", status(2, sealed_round=ROUND), 1) == []
 
 
 def test_a_deposit_goes_with_a_reducer_that_restarts():
-    leader = leader_with_a_deposit_on_its_way()
-    leader.stocked("b", "c", ROUND, 1)
-    hello = leader.roster.seats["b"].hello
+    leader = leader_with_an_async_upload_on_its_way()
+    leader.upload_received("b", "c", ROUND, 1)
+    hello = leader.member_table.members["b"].hello
     leader.left("b", 1)
     leader.joined("b", hello, 1)
     leader.reported("b", status(), 1)
-    assert next_plan(leader).deposited == ()
+    assert next_plan(leader).uploaded == ()
 
 
 def test_a_deposit_goes_when_its_peer_fails_a_fingerprint():
-    leader = leader_with_a_deposit_on_its_way()
-    leader.stocked("b", "c", ROUND, 1)
+    leader = leader_with_an_async_upload_on_its_way()
+    leader.upload_received("b", "c", ROUND, 1)
     leader.reported("c", status().model_copy(update={"in_sync": False}), 1)
-    assert next_plan(leader).deposited == ()
+    assert next_plan(leader).uploaded == ()
 
 
 def test_a_member_deposits_once_an_invitation_and_forgets_it_with_its_leader():
@@ -364,10 +364,10 @@ def test_a_member_deposits_once_an_invitation_and_forgets_it_with_its_leader():
         plan_of(contributors="ab").model_copy(update={"invited": (("c", ROUND),)}),
     )
     member.planned(plan, 0)
-    assert member.has_work(6) + member.has_work(6) == [Seal(plan, 6, deposit=True)]
-    assert (member.deposit_with("a"), member.deposit_with("z")) == (ROUND, None)
+    assert member.has_work(6) + member.has_work(6) == [Seal(plan, 6, async_upload=True)]
+    assert (member.async_upload_with("a"), member.async_upload_with("z")) == (ROUND, None)
     member.lost_leader()
-    assert (member.has_deposited, member.has_work(6)) == (False, [])
+    assert (member.has_uploaded, member.has_work(6)) == (False, [])
 
 
 def told(actions):
@@ -378,7 +378,7 @@ def test_a_window_opens_a_round_that_is_short_of_samples_and_an_empty_one_is_fol
     leader = leader_of(window_seconds=3)
     assert told(leader.tick(3)) == [Window(seconds=3)]
     assert leader.reported("a", status(1), 4) == leader.tick(5.9) == []
-    hello = leader.roster.seats["a"].hello
+    hello = leader.member_table.members["a"].hello
     assert leader.joined("d", hello, 5) == [Tell("d", Window(seconds=1))]
     (plan,) = told(leader.tick(6))
     assert plan.contributors == ("a",)
@@ -388,7 +388,7 @@ def test_a_window_opens_a_round_that_is_short_of_samples_and_an_empty_one_is_fol
 def test_the_next_window_starts_when_members_can_work_again(overlap):
     leader = leader_of("a", window_seconds=3, overlap=overlap)
     plan, *at_plan = told(leader.reported("a", status(30), 1))
-    leader.attested("a", statement("a"), 1)
+    leader.statement_received("a", statement("a"), 1)
     for part in range(PARTS):
         leader.part_held("a", plan.round, part, WHOLE, 2)
     at_commit = told(leader.committed(Head(step=6, hash=bytes(32)), 2))
@@ -397,12 +397,12 @@ def test_the_next_window_starts_when_members_can_work_again(overlap):
 
 def test_a_peer_that_sends_parts_and_then_abstains_is_benched():
     leader, plan = leader_in_a_round()
-    leader.abstained("c", ROUND, 1)
+    leader.had_nothing("c", ROUND, 1)
     for peer in "ab":
-        leader.attested(peer, statement(peer), 1)
+        leader.statement_received(peer, statement(peer), 1)
     for part in range(PARTS):
         leader.part_held(plan.reducer_of(part), ROUND, part, WHOLE, 1)
-    assert leader.roster.benched(2) == ["c"]
+    assert leader.member_table.backed_off(2) == ["c"]
 
 
 def warned(actions):

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 import pytest
 
 from hivetrain.protocol import timing
+from hivetrain.protocol.leader.scheduler import LATE_SHARE, Demand, Scheduler
 from hivetrain.protocol.messages import Notice, Quota, Speed, Status
-from hivetrain.protocol.scheduler import LATE_SHARE, Demand, Scheduler
 
 
 @dataclass
@@ -103,7 +103,7 @@ class Run:
                 worker.samples = worker.late_samples = 0
         if self.scheduler.is_plan_due(self.now):
             finished = {name: worker.samples for name, worker in self.workers.items()}
-            demand = Demand(self.target, float("inf"), finished, deposited=0, benched=(), most_steps_late=8, leader=0)
+            demand = Demand(self.target, float("inf"), finished, uploaded=0, backed_off=(), most_steps_late=8, leader=0)
             for name, message in self.scheduler.plan(demand, False, self.now):
                 if isinstance(message, Notice):
                     self.workers[name].notices.append(message.text)

@@ -7,9 +7,9 @@ import pytest
 from hivetrain.config.run import RunSettings
 from hivetrain.errors import ProtocolError
 from hivetrain.protocol.commit import Share
+from hivetrain.protocol.leader.trust_policy import NormWatch, TrustPolicy, believable, require_new_samples
 from hivetrain.protocol.ledger import Ledger
 from hivetrain.protocol.verdicts import Attendance, Report, TrackRecord, Verdict
-from hivetrain.protocol.wariness import NormWatch, Wariness, believable, require_new_samples
 
 
 def after(*findings):
@@ -26,12 +26,12 @@ def share(samples, positions=None):
     return Share(peer="a", samples=samples, weight=1, loss=None, positions=positions, base_step=0)
 
 
-@pytest.mark.parametrize(("finding", "strikes"), [("forged", 1), ("wrong", 3), ("weak", 7)])
-def test_a_bad_record_lowers_the_weight_and_then_ruins(finding, strikes):
-    records = [after(*["passed"] * 20, *[finding] * count) for count in range(strikes + 1)]
-    assert [record.is_ruined for record in records] == [False] * strikes + [True]
-    assert records[-1].trust < 0.02 and (strikes == 1 or records[-2].trust < 0.1)
-    assert records[-1].reason == f"step {20 + strikes}: why"
+@pytest.mark.parametrize(("finding", "failures"), [("forged", 1), ("wrong", 3), ("weak", 7)])
+def test_a_bad_record_lowers_the_weight_and_then_ruins(finding, failures):
+    records = [after(*["passed"] * 20, *[finding] * count) for count in range(failures + 1)]
+    assert [record.is_ruined for record in records] == [False] * failures + [True]
+    assert records[-1].trust < 0.02 and (failures == 1 or records[-2].trust < 0.1)
+    assert records[-1].reason == f"step {20 + failures}: why"
 
 
 def test_one_doubtful_check_costs_no_weight_and_only_its_own_samples():
@@ -72,8 +72,8 @@ def test_a_report_counts_once_and_a_commit_that_is_taken_back_takes_its_ratings_
     assert ledger.account("a") == (1000, 1000, None, "")
 
 
-def wariness(records=(), **settings):
-    return Wariness(RunSettings(run_id="x", target_batch_size=80, **settings), "founder", dict(records).get)
+def trust_policy(records=(), **settings):
+    return TrustPolicy(RunSettings(run_id="x", target_batch_size=80, **settings), "founder", dict(records).get)
 
 
 def test_only_named_peers_and_good_records_reduce_in_a_trusted_run():
@@ -81,24 +81,24 @@ def test_only_named_peers_and_good_records_reduce_in_a_trusted_run():
     records = {"good": good, "new": after("passed"), "shy": good.after(Verdict(peer="a", withheld=True), 5)}
     records["bad"] = after("wrong")
     peers = ["founder", "stranger", *records]
-    strict, lax = wariness(records, reducers="trusted"), wariness(records)
+    strict, lax = trust_policy(records, reducers="trusted"), trust_policy(records)
     assert [peer for peer in peers if strict.may_reduce(peer, 10)] == ["founder", "good"]
     assert [peer for peer in peers if not lax.may_reduce(peer, 10)] == ["shy", "bad"]
     assert strict.may_reduce("shy", 25)
 
 
 def test_an_inflated_count_does_not_open_a_round_but_cannot_hold_one_up():
-    wary = wariness(max_peer_weight=2, min_contributors=5, averaging_timeout=60)
+    wary = trust_policy(max_peer_weight=2, min_contributors=5, averaging_timeout=60)
     liars = {"x": 10**9, "y": 10**9}
     assert not wary.fills_a_round(liars | dict.fromkeys("abc", 10), working=8, now=0)
     assert wary.fills_a_round(liars | dict.fromkeys("abcd", 10), working=8, now=1)
     assert not wary.fills_a_round(dict.fromkeys("abcd", 20), working=8, now=2)
     assert wary.fills_a_round(dict.fromkeys("abcd", 20), working=5, now=2)
     assert wary.fills_a_round(liars, working=8, now=61)
-    doubted = wariness({"x": after("wrong", "wrong")}, max_peer_weight=2)
+    doubted = trust_policy({"x": after("wrong", "wrong")}, max_peer_weight=2)
     assert not doubted.fills_a_round(liars | dict.fromkeys("abcd", 10), working=8, now=0)
-    assert wariness(dict.fromkeys("xy", after("wrong", "wrong"))).fills_a_round({"x": 80, "y": 80}, 2, 0)
-    assert wariness().fills_a_round({"fast": 80}, working=8, now=0)
+    assert trust_policy(dict.fromkeys("xy", after("wrong", "wrong"))).fills_a_round({"x": 80, "y": 80}, 2, 0)
+    assert trust_policy().fills_a_round({"fast": 80}, working=8, now=0)
 
 
 def test_a_count_must_name_new_samples_and_is_cut_to_what_can_be_believed():

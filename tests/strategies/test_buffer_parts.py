@@ -8,8 +8,8 @@ from hivetrain.compression import MAX_PART_BYTES
 from hivetrain.config.run import RunSettings
 from hivetrain.errors import ProtocolError
 from hivetrain.protocol.buffer_layout import BufferLayout, BufferPart, mask_of
+from hivetrain.replica.parameters import describe
 from hivetrain.strategies.buffer_parts import check_buffers, decode_buffers, encode_buffers, mean_of_buffers
-from hivetrain.swarm.weights import describe
 
 
 def mean(rows, samples, dtype="float32", **settings):

@@ -54,7 +54,7 @@ def test_free_running_peers_and_a_late_joiner_learn_and_end_with_one_model(swarm
     swarm.add(build(), client_mode=True)
     swarm.train()
     assert_identical(swarm.trainers)
-    assert [trainer.participant.resyncs for trainer in swarm.trainers] == [0, 0, 0]
+    assert [trainer.manager.resyncs for trainer in swarm.trainers] == [0, 0, 0]
     assert torch.equal(founder.model.unused.weight, unused)
     assert founder.commits()[-1].loss < founder.commits()[0].loss
 
@@ -66,7 +66,7 @@ def test_a_peer_whose_shared_state_drifts_is_caught(swarm, what, caplog):
     one_round([founder], [victim])
     replica = victim.opt._replica
     (replica.strategy.shared if what == "weights" else replica.outer_state["momentum"])[0][3, 5] += 0.01
-    victim.train(until=lambda trainer: founder.catch_up(trainer.opt.global_step) or trainer.participant.resyncs)
+    victim.train(until=lambda trainer: founder.catch_up(trainer.opt.global_step) or trainer.manager.resyncs)
     victim.states.clear()
     one_round([founder], [victim])
     assert "did not match the leader's" in caplog.text
@@ -96,7 +96,7 @@ def test_a_lone_founder_whose_local_steps_blow_up_goes_back_to_the_shared_weight
     as_if_by_a_step(founder)
     founder.opt.state[founder.model[0].bias]["exp_avg"].fill_(1e30)
     founder.train()
-    assert founder.participant.resyncs == 0 and founder.model[0].bias.abs().max() < 1
+    assert founder.manager.resyncs == 0 and founder.model[0].bias.abs().max() < 1
 
 
 def test_shared_weights_too_large_for_any_peer_to_send_from_count_as_diverged(swarm):
@@ -127,7 +127,7 @@ def test_an_optimizer_may_replace_its_parameters_data(swarm, every_strategy):
 def test_a_dense_round_that_is_dropped_and_held_again_loses_no_progress(swarm):
     trainer = swarm.add(target_batch_size=10**6, **LOCAL["slices"])
     trainer.micro_batch()
-    context, work = trainer.participant.context, trainer.opt._replica.strategy.work
+    context, work = trainer.manager.context, trainer.opt._replica.strategy.work
     cut = {"parent": context.replica.head, "part_values": 2**20, "dense": True}
 
     def seal(number):

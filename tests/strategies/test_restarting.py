@@ -27,7 +27,7 @@ def error_of(trainer):
 
 
 def file_of(trainer, tmp_path):
-    return LocalStateFile(tmp_path / "local_state.safetensors", trainer.participant)
+    return LocalStateFile(tmp_path / "local_state.safetensors", trainer.manager)
 
 
 @pytest.mark.parametrize("strategy", ["diloco", "slices"])
@@ -91,10 +91,10 @@ def test_a_download_keeps_the_inner_optimizer_until_it_is_too_old(swarm, tmp_pat
         moments = moments_of(trainer)
         monkeypatch.setattr(local_state, "MAX_AGE_STEPS", 1)
         for step, is_kept in ((2, True), (4, False)):
-            trainer.participant.context.inbox.set_sync(Sync.STALE, "it was away")
+            trainer.manager.context.inbox.set_sync(Sync.STALE, "it was away")
             other.train(until=lambda _, step=step: other.opt.global_step == step)
             wait_until(lambda step=step: coordinator.global_step == step)
-            trainer.participant.resync_if_stale()
+            trainer.manager.resync_if_stale()
             assert torch.equal(moments_of(trainer)[0]["exp_avg_sq"], moments[0]["exp_avg_sq"] * is_kept)
 
 

@@ -149,8 +149,8 @@ def error_of(trainer):
 
 def test_sparse_keeps_the_entries_of_a_part_that_does_not_list_the_peer(swarm):
     start(swarm, strategy="sparse", top_k=64)
-    reducing = [trainer.participant.membership.rounds.reducing for trainer in swarm.trainers]
-    for each in reducing:
+    reducer_service = [trainer.manager.member_service.allreduce.reducer_service for trainer in swarm.trainers]
+    for each in reducer_service:
         each._is_sound = lambda peer, *_: peer == swarm.trainers[0].opt.peer_id
     real_round(swarm)
     listed, left_out = (noise(-1) - after_local_steps(noise(-1), peer, 0) for peer in (0, 1))
@@ -170,14 +170,14 @@ def test_sparse_keeps_the_entries_that_the_reducer_has_no_room_for(swarm, monkey
 def test_steps_taken_during_an_exchange_join_the_next_round(swarm):
     start(swarm, strategy="diloco", overlap=True, outer_learning_rate=1, outer_momentum=0)
     founder, member = swarm.trainers
-    rounds = member.participant.membership.rounds
+    rounds = member.manager.member_service.allreduce
     encoded, held = rounds._encoded, []
     rounds._encoded = lambda *part: held.append(part)
     for trainer in (founder, founder, founder, member):
         trainer.micro_batch()
-    wait_until(lambda: held and founder.participant.contributor.sealed_round)
+    wait_until(lambda: held and founder.manager.accumulator.sealed_round)
     founder.micro_batch()
-    member.participant.context.runtime.loop.call_soon_threadsafe(encoded, *held[0])
+    member.manager.context.runtime.loop.call_soon_threadsafe(encoded, *held[0])
     founder.catch_up(1)
     sealed = [after_local_steps(noise(-1), peer, 0) for peer in (0, 1)]
     assert_near(flat(founder.model), weighted(sealed) - RATE * (sealed[0] - noise(0, 3)))

@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 
 import hivetrain
 from hivetrain.audit.run import run_audit
-from hivetrain.config.organiser import AuditArguments, SetArguments
+from hivetrain.config.admin import AuditArguments, SetArguments
 from hivetrain.coordinator.set_command import run_set
 from tests.support.swarm import LOOPBACK, Trainer, adamw, build_model, loss_of, samples_of, wait_until
 
@@ -43,8 +43,8 @@ def take_steps(trainer, count):
     """With every commit applied before the next, which `fragments` would not wait for."""
     for _ in range(count):
         trainer.micro_batch()
-        if trainer.opt.position % trainer.participant.context.manifest.settings.target_batch_size == 0:
-            trainer.catch_up(trainer.opt.position // trainer.participant.context.manifest.settings.target_batch_size)
+        if trainer.opt.position % trainer.manager.context.manifest.settings.target_batch_size == 0:
+            trainer.catch_up(trainer.opt.position // trainer.manager.context.manifest.settings.target_batch_size)
 
 
 def weights_of(model):

@@ -7,10 +7,10 @@ import torch
 
 from hivetrain.config.peer import PeerSettings
 from hivetrain.config.run import RunSettings
-from hivetrain.swarm.entering import found_run
-from hivetrain.swarm.folder import StateFolder
-from hivetrain.swarm.peer import Peer
-from hivetrain.swarm.replica import Replica
+from hivetrain.replica.replica import Replica
+from hivetrain.storage.state_dir import StateDir
+from hivetrain.swarm.bootstrap import found_run
+from hivetrain.swarm.peer.peer import Peer
 from tests.support.swarm import LOOPBACK, adamw, build_model, state_hash
 
 
@@ -30,7 +30,7 @@ class Leader:
             self.model.load_state_dict(self.saved[0])
             self.replica.load_training_state(copy.deepcopy(self.saved[1]))
         run = RunSettings(**{"run_id": "test", "target_batch_size": 8, **self.swarm.run_settings, **settings})
-        self.run = found_run(self.peer, self.replica, run, folder=StateFolder(self.folder), trains=False)
+        self.run = found_run(self.peer, self.replica, run, folder=StateDir(self.folder), trains=False)
         self.swarm.callback(self.run.close)
 
     def train_to(self, step, trainer):

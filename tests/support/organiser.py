@@ -4,7 +4,7 @@ import json
 from contextlib import ExitStack, closing
 
 from hivetrain.checkpoints.header import open_checkpoint
-from hivetrain.network.identity import KeyFile
+from hivetrain.transport.libp2p.key_file import KeyFile
 from tests.support.commands import LOOPBACK, SMALL_RUN
 
 

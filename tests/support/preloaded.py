@@ -19,7 +19,7 @@ _clock_offset = 0.0
 time.time = lambda: _true_time() + _clock_offset
 
 os.environ.setdefault("HIVEMIND_LOGLEVEL", "WARNING")
-for name in ("hivetrain.cli", "hivetrain.coordinator.lead", "hivetrain.trainer.run", "hivetrain.baseline"):
+for name in ("hivetrain.cli", "hivetrain.coordinator.lifecycle", "hivetrain.trainer.run", "hivetrain.baseline"):
     importlib.import_module(name)
 for name in ("transformers.models.llama.modeling_llama", "torch._dynamo", "netaddr", "tests.support.remote_peer"):
     importlib.import_module(name)
@@ -32,7 +32,7 @@ gc.freeze()
 
 def _once_the_leader_is_lost(run):
     async def stalled(download):
-        while download._context.succession.role == "following":
+        while download._context.election.role == "following":
             await asyncio.sleep(0.05)
         return await run(download)
 
@@ -61,7 +61,7 @@ def run_command(
     global _clock_offset
     _clock_offset = clock_offset
     os.environ.update(environment)
-    sys.modules["hivetrain.network.identity"].rsa = rsa_that_starts_with(key)
+    sys.modules["hivetrain.transport.libp2p.key_file"].rsa = rsa_that_starts_with(key)
     if host is not None:
         host.enter()
     if hub_url is not None:
@@ -78,7 +78,7 @@ def run_command(
     if full_folder is not None:
         sys.addaudithook(functools.partial(_refuse_new_files, str(full_folder)))
     if stall_downloads:
-        download = sys.modules["hivetrain.swarm.snapshots"].SnapshotDownload
+        download = sys.modules["hivetrain.swarm.state_transfer.snapshots"].SnapshotDownload
         download.run = _once_the_leader_is_lost(download.run)
     with open(log_path, "a") as log:
         for stream in (sys.stdout, sys.stderr):

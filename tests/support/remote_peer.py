@@ -13,19 +13,19 @@ import time
 import torch
 
 from hivetrain.protocol.messages import Contribution
-from hivetrain.swarm.channel import Channel
-from hivetrain.swarm.uplinks import Uplinks
+from hivetrain.swarm.allreduce.data_stream import DataStream
+from hivetrain.swarm.allreduce.reducer_streams import ReducerStreams
 from tests.support.swarm import Swarm, state_hash
 
 
 def inject(fault, step, trainer):
     def strike():
-        plan = trainer.participant.membership.rounds.member.plan
+        plan = trainer.manager.member_service.allreduce.member.plan
         if plan is not None and plan.parent.step + 1 >= step and trainer.opt.peer_id in plan.contributors:
             # With the loop held here nothing more is sent, while the daemon passes on what it has.
             time.sleep(0.2)
             print(json.dumps({"step": plan.parent.step + 1}), flush=True)
-            Uplinks.send, Channel.send = send_up, send_down
+            ReducerStreams.send, DataStream.send = send_up, send_down
             os.kill(os.getpid(), signal.SIGSTOP if fault == "suspend" else signal.SIGKILL)
 
     def send_up_then_strike(self, action):
@@ -33,16 +33,16 @@ def inject(fault, step, trainer):
         if isinstance(action.message, Contribution) and self._links[action.reducer.peer].channel is not None:
             strike()
 
-    def send_down_then_strike(self, message, parcel=None):
-        send_down(self, message, parcel)
-        if parcel is not None and parcel.is_mean:
+    def send_down_then_strike(self, message, outgoing=None):
+        send_down(self, message, outgoing)
+        if outgoing is not None and outgoing.is_mean:
             strike()
 
-    send_up, send_down = Uplinks.send, Channel.send
+    send_up, send_down = ReducerStreams.send, DataStream.send
     if fault == "kill_reducer":
-        Channel.send = send_down_then_strike
+        DataStream.send = send_down_then_strike
     else:
-        Uplinks.send = send_up_then_strike
+        ReducerStreams.send = send_up_then_strike
 
 
 def main(address, fault=None, step=0):
@@ -53,7 +53,7 @@ def main(address, fault=None, step=0):
             inject(fault, int(step), trainer)
         trainer.train()
         report = {
-            "resyncs": trainer.participant.resyncs,
+            "resyncs": trainer.manager.resyncs,
             "state": state_hash(trainer.model, trainer.opt),
             "kernels": torch.backends.cpu.get_cpu_capability(),
         }

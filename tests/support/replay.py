@@ -5,7 +5,7 @@ from contextlib import closing
 import torch
 
 from hivetrain.protocol.commit import Head
-from hivetrain.swarm.commit_log import CommitLog
+from hivetrain.storage.commit_log import CommitLog
 
 
 def commits_in(folder):

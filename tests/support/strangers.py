@@ -6,9 +6,9 @@ import time
 from cryptography.hazmat.primitives.asymmetric import rsa
 
 from hivetrain.config.run import RunSettings
+from hivetrain.protocol.access_list import AccessEntries
 from hivetrain.protocol.invitations import Invitation, Token
 from hivetrain.protocol.manifest import Blueprint, Manifest
-from hivetrain.protocol.register import Entries
 from hivetrain.protocol.signing import Identity
 
 GENESIS = "ab" * 32
@@ -29,4 +29,4 @@ def invitation(founder, genesis=GENESIS, name="guest", seconds=3600):
     """The token, and the entries that make it good."""
     token = Token.new(founder.peer_id, genesis)
     record = Invitation(genesis=genesis, key=token.key, name=name, expires_at=time.time() + seconds)
-    return token, Entries(invitations=(founder.sign(record),))
+    return token, AccessEntries(invitations=(founder.sign(record),))

@@ -17,8 +17,8 @@ import torch
 from torch import nn
 
 import hivetrain
+from hivetrain.replica.state_tree import flatten
 from hivetrain.swarm.pacing import Pacer
-from hivetrain.swarm.tree import flatten
 
 LOOPBACK = ["/ip4/127.0.0.1/tcp/0"]
 WIDTH = 256
@@ -48,7 +48,7 @@ def samples_of(peer_id, start, stop):
 
 def loss_of(model, inputs):
     inputs = inputs.to(next(model.parameters()))
-    return (model(inputs).float() - inputs.float().roll(1, dims=1)).square().mean()
+    return (model(inputs).float() - inputs.float().standby_list(1, dims=1)).square().mean()
 
 
 def state_hash(model, optimizer):
@@ -74,11 +74,11 @@ class Trainer:
     states: dict = field(default_factory=dict)
 
     @property
-    def participant(self):
-        return self.opt._participant
+    def manager(self):
+        return self.opt._manager
 
     def commits(self):
-        log = self.participant.context.log
+        log = self.manager.context.log
         return [entry.commit for entry in log.entries_after(log.base.step)]
 
     def backward(self):
@@ -95,8 +95,8 @@ class Trainer:
 
     def train(self, until=None):
         """Loop as a user's program does, keeping to the leader's quotas."""
-        self.participant.pacer = Pacer(self.participant.context.inbox)
-        self.participant.keep_to_quotas(self.batch_size)
+        self.manager.pacer = Pacer(self.manager.context.inbox)
+        self.manager.keep_to_quotas(self.batch_size)
         while not (self.opt.finished or (until is not None and until(self))):
             self.micro_batch()
         self.ignore_quotas()
@@ -104,11 +104,11 @@ class Trainer:
     def ignore_quotas(self):
         """So that one thread can make several peers' micro-batches, in the order that a test chooses."""
         with contextlib.suppress(RuntimeError):
-            self.participant.ignore_quotas()
+            self.manager.ignore_quotas()
 
     def crash(self):
         """To the others, a dead daemon is a dead peer."""
-        socket = f"-listen={self.participant.context.node.p2p._daemon_listen_maddr}"
+        socket = f"-listen={self.manager.context.node.p2p._daemon_listen_maddr}"
         for process in psutil.Process().children(recursive=True):
             with contextlib.suppress(psutil.NoSuchProcess):
                 if process.name() == "p2pd" and socket in process.cmdline():
@@ -117,16 +117,16 @@ class Trainer:
 
     @property
     def leads(self):
-        return self.participant.context.leads
+        return self.manager.context.leads
 
     @property
     def standbys(self):
-        return [contact.peer for contact in self.participant.context.succession.roll.standbys]
+        return [contact.peer for contact in self.manager.context.election.standby_list.standbys]
 
     def catch_up(self, step):
         """Apply commits without contributing."""
         while self.opt.global_step < step:
-            self.participant.apply_next(1)
+            self.manager.apply_next(1)
             self.states[self.opt.global_step] = state_hash(self.model, self.opt)
 
 
@@ -207,9 +207,9 @@ def one_round(contributors, everyone=()):
     return contributors[0].opt.last_commit
 
 
-def deals_seen_by(participant):
+def deals_seen_by(manager):
     """Gives a function that counts each reducer's parts in the latest plan."""
-    plans, rounds = [], participant.membership.rounds
+    plans, rounds = [], manager.member_service.allreduce
     planned = rounds.planned
     rounds.planned = lambda plan: (plans.append(plan), planned(plan))
     return lambda: Counter(plans[-1].reducer_of(part) for part in range(len(plans[-1].deal)))

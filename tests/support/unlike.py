@@ -12,8 +12,8 @@ import torch
 import torch_optimizer
 from torch import nn
 
-from hivetrain.swarm.drift import Drift
-from hivetrain.swarm.replica import Replica, disagreement
+from hivetrain.replica.drift import Drift
+from hivetrain.replica.replica import Replica, disagreement
 from tests.support import cuda_adamw
 
 

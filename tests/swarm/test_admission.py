@@ -8,41 +8,43 @@ import pytest
 from hivetrain.config.peer import PeerSettings
 from hivetrain.config.run import RunSettings
 from hivetrain.errors import AdmissionError, ConfigError, MismatchError, NetworkError
-from hivetrain.network.identity import KeyFile
-from hivetrain.network.stream import RefusedError
 from hivetrain.protocol import messages
-from hivetrain.protocol.register import Entries
+from hivetrain.protocol.access_list import AccessEntries
 from hivetrain.swarm import requests
-from hivetrain.swarm.founding import with_defaults
-from hivetrain.swarm.metrics import PeerMetrics
-from hivetrain.swarm.peer import Peer
+from hivetrain.swarm.new_manifest import with_defaults
+from hivetrain.swarm.peer.dht_metrics import PeerMetrics
+from hivetrain.swarm.peer.peer import Peer
+from hivetrain.transport.libp2p.key_file import KeyFile
+from hivetrain.transport.stream import RefusedError
 from tests.support.strangers import identity, invitation
 from tests.support.swarm import LOOPBACK, assert_identical, loss_of, one_round, wait_until
 
 METRICS = PeerMetrics(step=3, samples_per_second=10, samples_accumulated=16, loss=4.5, mini_steps=2)
 
 
-def amend(trainer, entries):
+def update_access_list(trainer, entries):
     async def on_its_loop():
-        trainer.participant.context.peer.gate.amend(entries)
+        trainer.manager.context.peer.access.update_access_list(entries)
 
-    trainer.participant.context.runtime.run(on_its_loop())
+    trainer.manager.context.runtime.run(on_its_loop())
 
 
 def invite(founder, **options):
-    context = founder.participant.context
+    context = founder.manager.context
     token, entries = invitation(context.node.identity, context.manifest.genesis, **options)
-    amend(founder, entries)
+    update_access_list(founder, entries)
     return token.reveal()
 
 
 def ban(leader, peer_id, bars=True):
-    amend(leader, Entries(rulings=(leader.participant.context.peer.gate.register.ruling(peer_id, bars, "noise"),)))
+    update_access_list(
+        leader, AccessEntries(rulings=(leader.manager.context.peer.access.access_list.ruling(peer_id, bars, "noise"),))
+    )
 
 
 def answer_to(peer, trainer, protocol, message):
     async def exchange():
-        with contextlib.closing(await peer.node.open(trainer.participant.context.node.contact, protocol)) as stream:
+        with contextlib.closing(await peer.node.open(trainer.manager.context.node.contact, protocol)) as stream:
             stream.send(message)
             return (await stream.answer(1 << 20))[0]
 
@@ -50,7 +52,7 @@ def answer_to(peer, trainer, protocol, message):
 
 
 def test_a_stranger_gets_nothing_from_the_leader_or_a_member_on_any_stream(swarm, tmp_path, monkeypatch):
-    monkeypatch.setattr("hivetrain.swarm.gate._SECONDS_FOR_NEWS", 0.05)
+    monkeypatch.setattr("hivetrain.swarm.peer.access_control._SECONDS_FOR_NEWS", 0.05)
     founder = swarm.add(admission="invite", target_batch_size=16)
     guest = swarm.add(invite=invite(founder))
     one_round(swarm.trainers)
@@ -59,36 +61,36 @@ def test_a_stranger_gets_nothing_from_the_leader_or_a_member_on_any_stream(swarm
     with pytest.raises(AdmissionError, match=r"by invitation; .* --invite"):
         stranger.find_run()
     for trainer in (founder, guest):
-        ref = trainer.participant.context.peer.files.share(secret)
+        ref = trainer.manager.context.peer.files.share(secret)
         for protocol, message in [
-            (requests.CONTROL_PROTOCOL, trainer.participant.membership.hello()),
+            (requests.CONTROL_PROTOCOL, trainer.manager.member_service.hello()),
             (requests.DATA_PROTOCOL, messages.Subscribe(round=0, revision=0)),
             (requests.REQUEST_PROTOCOL, messages.GetParts(step=1, parts=(0,))),
             (requests.REQUEST_PROTOCOL, messages.GetSnapshot(min_step=0)),
             (requests.REQUEST_PROTOCOL, messages.GetFile(hash=ref.hash)),
-            (requests.REQUEST_PROTOCOL, messages.GetCommits(after=trainer.participant.context.log.base)),
+            (requests.REQUEST_PROTOCOL, messages.GetCommits(after=trainer.manager.context.log.base)),
             (requests.REQUEST_PROTOCOL, messages.GetAccounts()),
-            (requests.REQUEST_PROTOCOL, trainer.participant.membership.canvassing.standing()),
+            (requests.REQUEST_PROTOCOL, trainer.manager.member_service.election_poller.election_status()),
         ]:
             with pytest.raises(RefusedError, match="by invitation"):
                 answer_to(stranger, trainer, protocol, message)
-    its_peer = guest.participant.context.peer
+    its_peer = guest.manager.context.peer
     assert answer_to(its_peer, founder, requests.REQUEST_PROTOCOL, messages.GetFile(hash=ref.hash)) == messages.Chunk()
 
-    board = founder.participant.context.peer.open_metrics("test")
+    board = founder.manager.context.peer.open_metrics("test")
     its_peer.open_metrics("test").publish(METRICS)
     stranger.open_metrics("test").publish(METRICS)
     wait_until(board.read)
     with pytest.raises(NetworkError):
-        stranger.runtime.run(stranger._records.meet(founder.participant.context.node.contact))
+        stranger.runtime.run(stranger._records.meet(founder.manager.context.node.contact))
     assert board.read() == {guest.opt.peer_id: METRICS}
     assert guest.opt.peer_id not in stranger.open_metrics("test").read()
 
-    impostor = identity("other").sign(messages.Deputy(genesis=its_peer.run.manifest.genesis, peer=stranger.peer_id))
+    impostor = identity("other").sign(messages.Delegation(genesis=its_peer.run.manifest.genesis, peer=stranger.peer_id))
     with pytest.raises(RefusedError, match="not signed by"):
-        answer_to(stranger, founder, requests.REQUEST_PROTOCOL, messages.Introduce(deputy=impostor))
+        answer_to(stranger, founder, requests.REQUEST_PROTOCOL, messages.Introduce(delegation=impostor))
     with pytest.raises(RefusedError, match="only the founder's key"):
-        answer_to(its_peer, founder, requests.REQUEST_PROTOCOL, messages.Amendment(entries=Entries()))
+        answer_to(its_peer, founder, requests.REQUEST_PROTOCOL, messages.AccessListUpdate(entries=AccessEntries()))
 
 
 def test_a_token_is_its_first_identitys_under_any_leader(swarm, tmp_path, caplog):
@@ -117,12 +119,12 @@ def test_a_guest_is_put_out_when_its_invitation_expires(swarm, monkeypatch):
     founder = swarm.add(admission="invite", target_batch_size=8)
     guest, unused = swarm.add(invite=invite(founder)), invite(founder)
     # Only the leader's registrar reads this clock.
-    monkeypatch.setattr("hivetrain.swarm.enrolling.time", type("Later", (), {"time": lambda: 1e10}))
+    monkeypatch.setattr("hivetrain.swarm.peer.admission.time", type("Later", (), {"time": lambda: 1e10}))
     with pytest.raises(AdmissionError, match="invitation has expired"):
         guest.train()
     with pytest.raises(AdmissionError, match="invitation has expired"):
         swarm.add(invite=unused)
-    assert not guest.leads and founder.participant.members == []
+    assert not guest.leads and founder.manager.members == []
 
 
 def test_a_ban_is_told_outlasts_the_leader_and_can_be_lifted(swarm, tmp_path):

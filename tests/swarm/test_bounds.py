@@ -5,8 +5,8 @@ import threading
 import torch
 
 import hivetrain
-from hivetrain.swarm import commit_log
-from hivetrain.swarm.folder import StateFolder
+from hivetrain.storage import commit_log
+from hivetrain.storage.state_dir import StateDir
 from tests.support.swarm import LOOPBACK, wait_until
 
 RUN = {"run_id": "r", "host_maddrs": LOOPBACK, "batch_size_per_step": 1}
@@ -25,7 +25,7 @@ def test_a_temporary_commit_log_is_bounded_and_keeps_the_accounts(monkeypatch):
             weight.square().sum().backward()
             opt.step()
             opt.zero_grad()
-        log = opt._participant.context.log
+        log = opt._manager.context.log
         assert commit_log.size_of(log._file) < 25_000 and opt.committed_samples == 100
         assert [entry.commit.step for entry in log.entries_after(log.base.step)] == [*range(log.base.step + 1, 101)]
         assert log.accounts_at(log.base.step)[opt.peer_id].samples == log.base.step > 0
@@ -34,8 +34,8 @@ def test_a_temporary_commit_log_is_bounded_and_keeps_the_accounts(monkeypatch):
 
 
 def test_a_leader_with_a_slow_disk_waits_for_it_and_keeps_every_update(tmp_path, monkeypatch):
-    disk_works, keep = threading.Event(), StateFolder.keep_update
-    monkeypatch.setattr(StateFolder, "keep_update", lambda *call: (disk_works.wait(60), keep(*call)))
+    disk_works, keep = threading.Event(), StateDir.keep_update
+    monkeypatch.setattr(StateDir, "keep_update", lambda *call: (disk_works.wait(60), keep(*call)))
     monkeypatch.setattr("hivetrain.swarm.context._SMALLEST_BACKLOG_BYTES", 1)
     kept, model = torch.nn.Linear(64, 64), torch.nn.Linear(64, 64)
     run = {"run_id": "r", "host_maddrs": LOOPBACK}
@@ -55,7 +55,7 @@ def test_a_leader_with_a_slow_disk_waits_for_it_and_keeps_every_update(tmp_path,
     ):
         (training := threading.Thread(target=train)).start()
         try:
-            wait_until(lambda: coordinator._participant.leading._leader.paused)
+            wait_until(lambda: coordinator._manager.leader_service._leader.paused)
             assert coordinator.global_step <= 5 and opt.global_step < 50
         finally:
             disk_works.set()

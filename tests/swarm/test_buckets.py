@@ -8,11 +8,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from hivetrain.network.bucket import BucketError
-from hivetrain.network.stream import Stream
 from hivetrain.protocol.messages import Chunk, Contribution, ObjectRef, Reduced
 from hivetrain.protocol.wire import decode_message, encode_message
-from hivetrain.swarm.courier import Courier
+from hivetrain.swarm.allreduce.bucket_io import BucketIO
+from hivetrain.transport.object_store.bucket import BucketError
+from hivetrain.transport.stream import Stream
 from tests.support.s3 import OWNERS, secret_of
 from tests.support.swarm import assert_identical, build_model, one_round, wait_until
 
@@ -33,7 +33,7 @@ def frames(monkeypatch):
 @pytest.fixture
 def patient(monkeypatch):
     """Otherwise a write that a busy machine delays by two seconds is rightly given up, and its part goes directly."""
-    monkeypatch.setattr(Courier, "_seconds_in_a_round", lambda *_: 60.0)
+    monkeypatch.setattr(BucketIO, "_seconds_in_a_round", lambda *_: 60.0)
     monkeypatch.setattr("hivetrain.protocol.timing.GRACE_SECONDS", 30.0)
 
 
@@ -143,7 +143,7 @@ def test_a_failing_bucket_costs_no_work_and_is_used_again(store, swarm, frames, 
         return not sent_directly(frames)
 
     wait_until(a_round_goes_by_objects)
-    assert not any(trainer.participant.resyncs for trainer in trainers)
+    assert not any(trainer.manager.resyncs for trainer in trainers)
 
 
 def test_old_objects_are_deleted_and_a_peer_that_leaves_takes_its_parts(store, swarm):
@@ -163,7 +163,7 @@ def test_old_objects_are_deleted_and_a_peer_that_leaves_takes_its_parts(store, s
 
 def test_leftovers_are_found_in_a_listing_of_over_a_thousand_keys(store, swarm):
     trainers = pair(swarm, {"bucket": store.url()})
-    prefix = f"/first/{store.prefix}/{trainers[1].participant.context.courier.prefix}"
+    prefix = f"/first/{store.prefix}/{trainers[1].manager.context.bucket_io.prefix}"
     with ThreadPoolExecutor(4) as threads:
         list(threads.map(lambda number: store.replace(f"{prefix}/parts/{number:024}", b"x"), range(1100)))
     store.replace(f"{prefix}/parts/notes.txt", b"not a part")
@@ -177,12 +177,12 @@ def test_leftovers_are_found_in_a_listing_of_over_a_thousand_keys(store, swarm):
 def with_history_only_in_the_bucket(store, swarm, steps):
     """A leader whose bucket has the state of step 1, and the steps after it."""
     leader = swarm.add(target_batch_size=8, bucket=store.url())
-    leader.participant.context.inbox.history_budget = 0
+    leader.manager.context.inbox.history_budget = 0
     one_round([leader])
     swarm.add(bucket=store.url()).opt.close()
     for _ in range(steps):
         one_round([leader])
-    wait_until(lambda: leader.participant.context.archive.holds(leader.participant.context.log.head))
+    wait_until(lambda: leader.manager.context.bucket_history.holds(leader.manager.context.log.head))
     return leader
 
 
@@ -242,13 +242,13 @@ def test_a_bucket_that_stalls_is_given_up_before_its_peer_counts_as_a_straggler(
 
 
 def test_reads_that_never_end_hold_few_threads(store, swarm):
-    context = swarm.add(read_buckets=store.endpoint).participant.context
+    context = swarm.add(read_buckets=store.endpoint).manager.context
     store.fault = lambda method, path: "hang"
     ref = ObjectRef(bucket="", name="parts/0", link=f"{store.endpoint}/held", offset=0, size=1, hash=bytes(32))
 
     async def begin_and_give_up():
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(context.courier.read("hostile", ref), 0.05)
+            await asyncio.wait_for(context.bucket_io.read("hostile", ref), 0.05)
 
     with pytest.raises(BucketError, match="earlier reads have not ended"):
         for _ in range(20):

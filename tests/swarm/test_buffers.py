@@ -95,7 +95,7 @@ def test_the_run_has_the_mean_by_samples_and_so_has_a_joiner(swarm, every_strate
         torch.testing.assert_close(buffers_of(peers[0].model), mean_by_samples(before, commit.shares, sizes))
     for peer in [*peers, swarm.add(Watcher(rows))]:
         assert_exact(buffers_of(peer.model), buffers_of(peers[0].model))
-        assert peer.participant.in_sync and not peer.participant.resyncs
+        assert peer.manager.in_sync and not peer.manager.resyncs
     assert sum(part.size for part in commit.parts) > 4 * rows * WIDTH > 500 * len(commit.to_bytes())
 
 
@@ -180,16 +180,16 @@ def test_a_deposit_brings_its_buffers(swarm):
 
     founder, other, slow = peers = [swarm.add(build(), target_batch_size=16) for _ in range(3)]
     one_round([founder, other], peers)
-    leader, before = founder.participant.leading._leader, copy.deepcopy(slow.model)
-    seat = leader.roster.seats[slow.opt.peer_id]
-    seat.as_contributor.until = seat.as_reducer.until = math.inf
+    leader, before = founder.manager.leader_service._leader, copy.deepcopy(slow.model)
+    member = leader.member_table.members[slow.opt.peer_id]
+    member.as_contributor.until = member.as_reducer.until = math.inf
     assert slow.opt.peer_id not in one_round([slow, founder, other]).contributors
-    wait_until(lambda: leader._deposits.usable(0))
+    wait_until(lambda: leader._async_uploads.usable(0))
     later = copy.deepcopy(founder.model)
     commit = one_round([founder], peers)
-    own, deposit = commit.shares
-    assert deposit.peer == slow.opt.peer_id and not any(part.absent for part in commit.parts)
-    wanted = (after(later, own, 8)["codebook"] + after(before, deposit, 8)["codebook"]) / 2
+    own, async_upload = commit.shares
+    assert async_upload.peer == slow.opt.peer_id and not any(part.absent for part in commit.parts)
+    wanted = (after(later, own, 8)["codebook"] + after(before, async_upload, 8)["codebook"]) / 2
     for peer in peers:
         torch.testing.assert_close(peer.model.codebook, wanted)
 
@@ -209,8 +209,8 @@ def test_a_replica_with_other_buffers_fails_the_fingerprint(swarm, fingerprint_e
     founder, member = (swarm.add(Watcher(), target_batch_size=8) for _ in range(2))
     shared_buffers(member)["mask"][1, 0] = 1e-30
     one_round([founder], [member])
-    wait_until(lambda: not member.participant.in_sync)
-    assert "its buffers did not match" in member.participant.context.inbox.why_stale
+    wait_until(lambda: not member.manager.in_sync)
+    assert "its buffers did not match" in member.manager.context.inbox.why_stale
 
 
 def test_a_state_saved_in_mid_round_holds_the_runs_buffers(swarm):
@@ -227,12 +227,12 @@ def test_a_state_saved_in_mid_round_holds_the_runs_buffers(swarm):
 
 def test_a_joiner_replays_the_buffers_from_a_bucket(store, swarm):
     leader = swarm.add(Watcher(), target_batch_size=8, bucket=store.url())
-    leader.participant.context.inbox.history_budget = 0
+    leader.manager.context.inbox.history_budget = 0
     one_round([leader])
     swarm.add(Watcher(), bucket=store.url()).opt.close()
     for _ in range(2):
         one_round([leader])
-    wait_until(lambda: leader.participant.context.archive.holds(leader.opt._replica.head))
+    wait_until(lambda: leader.manager.context.bucket_history.holds(leader.opt._replica.head))
     joiner = swarm.add(Watcher(), bucket=store.url())
     assert len(store.seen("PUT", "/state/")) == 1 and store.seen("GET", "/history/")
     assert_exact(buffers_of(joiner.model), buffers_of(leader.model))

@@ -9,8 +9,8 @@ import torch
 
 from hivetrain.errors import NetworkError
 from hivetrain.protocol.messages import Contribution
-from hivetrain.swarm.channel import Channel
-from hivetrain.swarm.courier import Parcel
+from hivetrain.swarm.allreduce.bucket_io import OutgoingPart
+from hivetrain.swarm.allreduce.data_stream import DataStream
 from tests.support.swarm import assert_identical, build_model, loss_of, one_round, state_hash, wait_until
 
 pytestmark = pytest.mark.usefixtures("every_strategy")
@@ -20,7 +20,7 @@ def assert_healthy(trainers, steps):
     assert_identical(trainers)
     assert trainers[0].opt.global_step == steps
     assert all(parameter.isfinite().all() for parameter in trainers[0].model.parameters())
-    assert [trainer.participant.resyncs for trainer in trainers] == [0] * len(trainers)
+    assert [trainer.manager.resyncs for trainer in trainers] == [0] * len(trainers)
 
 
 def spawn(swarm, warm, fault, step):
@@ -58,7 +58,7 @@ def test_a_suspended_peer_is_passed_over_and_comes_back(swarm, warm):
     swarm.train(until=lambda trainer: trainer.opt.last_commit and trainer.opt.last_commit.alive_peers == 2)
     dropped_at = founder.opt.global_step
     remote.process.send_signal(signal.SIGCONT)
-    wait_until(lambda: remote.peer_id in founder.participant.members)
+    wait_until(lambda: remote.peer_id in founder.manager.members)
     swarm.train()
 
     assert remote.expect(r'"state": "(\w+)"')[1] == state_hash(founder.model, founder.opt)
@@ -94,7 +94,7 @@ def test_nan_bytes_from_a_contributor_are_left_out(swarm, compression):
     swarm.add(target_batch_size=24, compression=compression)
     swarm.add()
     liar = swarm.add(client_mode=True)
-    rounds = liar.participant.membership.rounds
+    rounds = liar.manager.member_service.allreduce
     honest = rounds._encoded
     rounds._encoded = lambda number, part, payload, weight: honest(number, part, garbage(payload), weight)
     commit = one_round(swarm.trainers)
@@ -105,15 +105,15 @@ def test_nan_bytes_from_a_contributor_are_left_out(swarm, compression):
 
 def tamper_with_means(monkeypatch, reducer, change):
     """`change(receiver, payload)` gives what is sent instead, or None for nothing."""
-    honest = Channel.send
+    honest = DataStream.send
 
-    def send(channel, message, parcel=None):
-        if channel._session is not reducer.participant.context or parcel is None or not parcel.is_mean:
-            honest(channel, message, parcel)
-        elif (payload := change(channel.stream.peer, parcel.payload)) is not None:
-            honest(channel, message, Parcel(payload))
+    def send(channel, message, outgoing=None):
+        if channel._session is not reducer.manager.context or outgoing is None or not outgoing.is_mean:
+            honest(channel, message, outgoing)
+        elif (payload := change(channel.stream.peer, outgoing.payload)) is not None:
+            honest(channel, message, OutgoingPart(payload))
 
-    monkeypatch.setattr(Channel, "send", send)
+    monkeypatch.setattr(DataStream, "send", send)
 
 
 def test_nan_bytes_from_a_reducer_have_its_parts_dealt_again(swarm, monkeypatch):
@@ -141,9 +141,9 @@ def test_a_member_that_a_reducer_cheats_fetches_the_committed_bytes(swarm, monke
 def test_a_contributor_that_never_sends_is_cut_off_and_benched(swarm, caplog):
     honest = [swarm.add(target_batch_size=24, averaging_timeout=1), swarm.add()]
     idler = swarm.add(client_mode=True)
-    uplinks = idler.participant.membership.rounds._uplinks
-    send = uplinks.send
-    uplinks.send = lambda action: None if isinstance(action.message, Contribution) else send(action)
+    reducer_streams = idler.manager.member_service.allreduce._reducer_streams
+    send = reducer_streams.send
+    reducer_streams.send = lambda action: None if isinstance(action.message, Contribution) else send(action)
     assert one_round(swarm.trainers).samples == 16
     idler.micro_batch()
     assert idler.opt.peer_id not in one_round([*honest, honest[0]], [idler]).contributors
@@ -154,7 +154,7 @@ def test_a_contributor_that_never_sends_is_cut_off_and_benched(swarm, caplog):
 def test_a_reducer_that_never_answers_has_its_parts_dealt_again(swarm):
     swarm.add(target_batch_size=24, averaging_timeout=1)
     swarm.add()
-    swarm.add().participant.membership.rounds.reducing._start = lambda jobs: None
+    swarm.add().manager.member_service.allreduce.reducer_service._start = lambda jobs: None
     assert one_round(swarm.trainers).samples == 24
     assert_healthy(swarm.trainers, 1)
 
@@ -169,13 +169,13 @@ def test_a_reducer_at_an_address_that_nobody_can_dial(swarm, unused_port, caplog
 
 def test_a_round_that_nobody_delivers_to_is_no_step(swarm):
     founder, leaver = swarm.add(target_batch_size=16), swarm.add(client_mode=True)
-    rounds = leaver.participant.membership.rounds
+    rounds = leaver.manager.member_service.allreduce
     rounds._encoded = lambda *part: None
     before = state_hash(founder.model, founder.opt)
     blocked = swarm.start(leaver.train)
-    wait_until(lambda: founder.participant.context.inbox.awaited_step == 1)
+    wait_until(lambda: founder.manager.context.inbox.awaited_step == 1)
     leaver.opt.close()
-    wait_until(lambda: founder.participant.context.inbox.awaited_step == 0)
+    wait_until(lambda: founder.manager.context.inbox.awaited_step == 0)
     assert "has left the run" in str(blocked.exception())
     assert (founder.commits(), state_hash(founder.model, founder.opt)) == ([], before)
     assert one_round([founder, founder]).samples == 16
@@ -184,25 +184,25 @@ def test_a_round_that_nobody_delivers_to_is_no_step(swarm):
 def test_a_member_whose_control_stream_breaks_carries_on_without_a_download(swarm):
     founder, member = swarm.add(target_batch_size=16), swarm.add()
     one_round(swarm.trainers)
-    following = member.participant.membership.following
+    following = member.manager.member_service.control_stream
     broken = following.stream
-    member.participant.context.runtime.loop.call_soon_threadsafe(broken.close)
+    member.manager.context.runtime.loop.call_soon_threadsafe(broken.close)
     one_round([founder, founder], [member])
-    wait_until(lambda: following.stream not in (None, broken) and founder.participant.members)
+    wait_until(lambda: following.stream not in (None, broken) and founder.manager.members)
     assert len(one_round(swarm.trainers).shares) == 2
     assert_healthy(swarm.trainers, 3)
 
 
 def test_a_member_that_stops_stepping_resyncs_rather_than_hoards(swarm, backlog_of_two):
     founder, idle = swarm.add(target_batch_size=8, max_steps=12), swarm.add()
-    inbox = idle.participant.context.inbox
+    inbox = idle.manager.context.inbox
     backlog_of_two(idle)
     founder.train(until=lambda trainer: trainer.opt.global_step == 8)
     wait_until(lambda: inbox.why_stale)
     assert not inbox.pending
     idle.train()
     founder.catch_up(12)
-    assert idle.participant.resyncs == 1
+    assert idle.manager.resyncs == 1
     assert_identical(swarm.trainers)
 
 
@@ -213,7 +213,7 @@ def test_a_micro_batch_that_outlasts_rounds_is_explained(swarm, caplog):
         assert "Dropped" not in caplog.text
         slow.backward()
         founder.train(until=lambda trainer, step=step: trainer.opt.global_step == step)
-        wait_until(lambda step=step: slow.participant.context.inbox.awaited_step == step)
+        wait_until(lambda step=step: slow.manager.context.inbox.awaited_step == step)
         slow.opt.step()
     assert "in which the run made 3 steps" in caplog.text
     assert_identical(swarm.trainers)

@@ -11,11 +11,11 @@ from hivetrain.config.peer import PeerSettings
 from hivetrain.config.run import RunSettings
 from hivetrain.errors import ConfigError, MismatchError, NetworkError
 from hivetrain.protocol.messages import Description
-from hivetrain.swarm.discovery import Run
-from hivetrain.swarm.entering import found_run
-from hivetrain.swarm.metrics import PeerMetrics
-from hivetrain.swarm.peer import Peer
-from hivetrain.swarm.replica import Replica
+from hivetrain.protocol.run import Run
+from hivetrain.replica.replica import Replica
+from hivetrain.swarm.bootstrap import found_run
+from hivetrain.swarm.peer.dht_metrics import PeerMetrics
+from hivetrain.swarm.peer.peer import Peer
 from tests.support.swarm import (
     LOOPBACK,
     WIDTH,
@@ -45,7 +45,7 @@ def test_a_late_joiner_catches_up_while_the_run_goes_on(swarm):
     shared = joined[0].states.keys() & founder.states.keys()
     assert shared
     assert all(joined[0].states[step] == founder.states[step] for step in shared)
-    assert joined[0].participant.resyncs == 0
+    assert joined[0].manager.resyncs == 0
 
 
 def test_buffers_travel_with_the_state(swarm):
@@ -132,8 +132,8 @@ def test_a_copied_key_is_refused(swarm, tmp_path):
 def test_reduce_work_follows_bandwidth_and_skips_clients(swarm):
     trainers = [swarm.add(bandwidth=100, target_batch_size=8), swarm.add(bandwidth=250), swarm.add(bandwidth=90)]
     client = swarm.add(client_mode=True, bandwidth=1000)
-    deal = deals_seen_by(client.participant)
-    wait_until(lambda: len(trainers[0].participant.members) == 3)
+    deal = deals_seen_by(client.manager)
+    wait_until(lambda: len(trainers[0].manager.members) == 3)
     client.micro_batch()
     medium, fast, slow = (deal()[trainer.opt.peer_id] for trainer in trainers)
     assert fast > 2 * (medium + slow)
@@ -160,8 +160,8 @@ def test_a_leader_that_does_not_train_reduces_only_if_nobody_else_can(swarm, cli
 def test_no_step_commits_before_min_peers_have_joined_once(swarm):
     founder = swarm.add(min_peers=2, target_batch_size=8, max_steps=3)
     training = swarm.start(founder.train)
-    wait_until(lambda: founder.participant._roles.leading._leader.roster.waiting_samples(0, 0))
-    assert founder.participant.context.inbox.awaited_step == 0
+    wait_until(lambda: founder.manager._roles.leader_service._leader.member_table.waiting_samples(0, 0))
+    assert founder.manager.context.inbox.awaited_step == 0
     second = swarm.add()
     wait_until(lambda: founder.opt.global_step)
     second.opt.close()
@@ -190,7 +190,7 @@ def test_members_hear_when_the_founder_closes_early(swarm):
 
 
 def test_files_are_served_by_hash_and_checked(swarm, tmp_path):
-    founder = swarm.add().participant.context.peer
+    founder = swarm.add().manager.context.peer
     (source := tmp_path / "text").write_bytes(bytes(range(256)) * 10_000)
     ref = founder.files.share(source)
     joiner = open_peer(swarm, initial_peers=founder.addresses)
@@ -203,9 +203,9 @@ def test_files_are_served_by_hash_and_checked(swarm, tmp_path):
 
 
 def test_metrics_are_signed_by_the_peers_identity(swarm):
-    founder = swarm.add().participant.context.peer
+    founder = swarm.add().manager.context.peer
     board = founder.open_metrics("test")
-    member = swarm.add(client_mode=True).participant.context.peer
+    member = swarm.add(client_mode=True).manager.context.peer
     metrics = PeerMetrics(step=3, samples_per_second=10, samples_accumulated=16, loss=4.5, mini_steps=2)
     member.open_metrics("test").publish(metrics)
     wait_until(lambda: board.read() == {member.peer_id: metrics})

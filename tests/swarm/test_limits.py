@@ -7,13 +7,13 @@ import pytest
 
 from hivetrain.config.peer import PeerSettings
 from hivetrain.errors import NetworkError
-from hivetrain.network.node import contacts_of
-from hivetrain.network.stream import MAX_MESSAGE, RefusedError
 from hivetrain.protocol import limits
-from hivetrain.protocol.limits import Allowance
-from hivetrain.protocol.messages import Abstention, Describe, Description
-from hivetrain.swarm.peer import Peer
+from hivetrain.protocol.limits import TokenBucket
+from hivetrain.protocol.messages import Describe, Description, NoContribution
+from hivetrain.swarm.peer.peer import Peer
 from hivetrain.swarm.requests import REQUEST_PROTOCOL, ask
+from hivetrain.transport.libp2p.node import contacts_of
+from hivetrain.transport.stream import MAX_MESSAGE, RefusedError
 from tests.support.swarm import assert_identical, one_round, wait_until
 
 
@@ -45,7 +45,7 @@ def test_too_many_streams(visit):
 
 
 def test_too_many_streams_a_second(swarm, visit):
-    swarm.trainers[0].participant.context.node._incoming = limits.Allowances(rate=1)
+    swarm.trainers[0].manager.context.node._incoming = limits.TokenBuckets(rate=1)
 
     async def hurry(node, contact):
         for _ in range(100):
@@ -66,27 +66,27 @@ def test_a_message_that_is_too_large_is_refused_from_its_length_alone(visit):
 
 
 def test_a_full_run(swarm, monkeypatch):
-    monkeypatch.setattr("hivetrain.swarm.welcoming.MAX_MEMBERS", 1)
+    monkeypatch.setattr("hivetrain.swarm.leader.handshake.MAX_MEMBERS", 1)
     founder, member = swarm.add(), swarm.add()
     with pytest.raises(NetworkError, match="the run is full"):
         swarm.add()
     member.opt.close()
-    wait_until(lambda: not founder.participant.members)
+    wait_until(lambda: not founder.manager.members)
     assert_identical([founder, swarm.add()])
 
 
 def test_a_member_that_floods_the_leader_is_dropped(swarm, monkeypatch, caplog):
-    monkeypatch.setattr("hivetrain.swarm.leading.CONTROL_MESSAGE_RATE", 20)
+    monkeypatch.setattr("hivetrain.swarm.leader.service.CONTROL_MESSAGE_RATE", 20)
     founder, member = swarm.add(target_batch_size=8), swarm.add()
     for _ in range(1000):
-        member.participant.context.runtime.loop.call_soon_threadsafe(
-            member.participant.membership.tell_leader, Abstention(round=0)
+        member.manager.context.runtime.loop.call_soon_threadsafe(
+            member.manager.member_service.tell_leader, NoContribution(round=0)
         )
     wait_until(lambda: f"Dropped {member.opt.peer_id}: it sent more than 20 messages a second" in caplog.text)
     assert one_round([founder]).step == 1
 
 
 def test_an_allowance_gives_a_burst_and_then_its_rate():
-    allowance = Allowance(rate=8)
-    assert sum(allowance.take(100) for _ in range(1000)) == 8 * limits.BURST_SECONDS + 1
-    assert sum(allowance.take(101) for _ in range(1000)) == 8
+    rate_limit = TokenBucket(rate=8)
+    assert sum(rate_limit.take(100) for _ in range(1000)) == 8 * limits.BURST_SECONDS + 1
+    assert sum(rate_limit.take(101) for _ in range(1000)) == 8

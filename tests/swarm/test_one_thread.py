@@ -5,14 +5,14 @@ import time
 
 import pytest
 
-from hivetrain.strategies.gradients import Accumulator
+from hivetrain.replica.replica import Replica
+from hivetrain.strategies.gradients import GradientAccumulator
 from hivetrain.strategies.local import LocalWork
-from hivetrain.swarm.replica import Replica
 from tests.support.swarm import assert_identical, build_model, loss_of
 
 DEVICE_WORK = [
     *((Replica, name) for name in ("apply", "snapshot", "fingerprint")),
-    *((owner, name) for owner in (Accumulator, LocalWork) for name in ("add", "encode")),
+    *((owner, name) for owner in (GradientAccumulator, LocalWork) for name in ("add", "encode")),
 ]
 
 

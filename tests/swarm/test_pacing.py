@@ -35,8 +35,8 @@ def test_with_overlap_a_member_computes_during_the_exchange_until_the_next_round
     reference, joiner = copy.deepcopy(founder.model), swarm.add(optimizer=sgd)
     exchange_may_end = threading.Event()
     swarm.callback(exchange_may_end.set)
-    joiner.participant.context.runtime.reducer.submit(exchange_may_end.wait)
-    inboxes = [trainer.participant.context.inbox for trainer in swarm.trainers]
+    joiner.manager.context.runtime.reducer.submit(exchange_may_end.wait)
+    inboxes = [trainer.manager.context.inbox for trainer in swarm.trainers]
 
     for trainer in swarm.trainers:
         trainer.micro_batch()
@@ -69,9 +69,11 @@ def test_a_peer_on_a_slow_link_is_found_and_its_deposits_are_committed(swarm, ca
     reference = copy.deepcopy(founder.model)
     fast = [founder, swarm.add(optimizer=sgd), swarm.add(optimizer=sgd)]
     slow = swarm.add(optimizer=sgd)
-    uplinks, loop = slow.participant.membership.rounds._uplinks, slow.participant.context.runtime.loop
-    send, leader = uplinks.send, founder.participant._roles.leading._leader
-    uplinks.send = lambda action: loop.call_later(1.0 if isinstance(action.message, Contribution) else 0, send, action)
+    reducer_streams, loop = slow.manager.member_service.allreduce._reducer_streams, slow.manager.context.runtime.loop
+    send, leader = reducer_streams.send, founder.manager._roles.leader_service._leader
+    reducer_streams.send = lambda action: loop.call_later(
+        1.0 if isinstance(action.message, Contribution) else 0, send, action
+    )
 
     def one_round(working):
         step = founder.opt.global_step + 1
@@ -81,13 +83,13 @@ def test_a_peer_on_a_slow_link_is_found_and_its_deposits_are_committed(swarm, ca
             trainer.catch_up(step)
         return founder.opt.last_commit
 
-    while not leader.roster.seats[slow.opt.peer_id].as_contributor.strikes:
+    while not leader.member_table.members[slow.opt.peer_id].as_contributor.failures:
         one_round(swarm.trainers)
-    leader.roster.seats[slow.opt.peer_id].as_contributor.until += 1000
-    leader.roster.seats[slow.opt.peer_id].as_reducer.until += 1000
+    leader.member_table.members[slow.opt.peer_id].as_contributor.until += 1000
+    leader.member_table.members[slow.opt.peer_id].as_reducer.until += 1000
     # This round invites it, and goes on without it.
     assert slow.opt.peer_id not in one_round([slow, founder, *fast]).contributors
-    wait_until(lambda: leader._deposits.usable(0))
+    wait_until(lambda: leader._async_uploads.usable(0))
     commit = one_round(fast)
     assert [(share.peer, share.base_step) for share in commit.shares][-1] == (slow.opt.peer_id, commit.step - 2)
     assert not any(part.absent for part in commit.parts)

@@ -6,9 +6,9 @@ import pytest
 
 from hivetrain.config.peer import PeerSettings
 from hivetrain.errors import ConfigError, HivetrainError
-from hivetrain.network.dial_back import addresses_to_try
-from hivetrain.swarm.auxiliary import Auxiliary
-from hivetrain.swarm.peer import Peer
+from hivetrain.swarm.member.auxiliary import Auxiliary
+from hivetrain.swarm.peer.peer import Peer
+from hivetrain.transport.libp2p.dial_back import addresses_to_try
 from tests.support.swarm import assert_identical, deals_seen_by, one_round, wait_until, warnings_in
 
 PORT = 31337
@@ -38,7 +38,7 @@ def test_each_peer_chooses_between_reducing_and_client_mode(internet, swarm, cap
     assert forwarded.opt.addresses[0].startswith(f"/ip4/{forwarding.public_ip}/tcp/{PORT}/")
     assert [trainer.opt.addresses for trainer in hidden] == [[], []]
     assert caplog.text.count("so it is in client mode") == 2
-    deal = deals_seen_by(founder.participant)
+    deal = deals_seen_by(founder.manager)
     assert len(one_round(swarm.trainers).shares) == 5
     assert set(deal()) == {trainer.opt.peer_id for trainer in (founder, public, forwarded)}
     assert_identical(swarm.trainers)
@@ -49,7 +49,7 @@ def test_a_peer_that_announces_a_dead_port_slows_nobody(internet, swarm, caplog)
     founder, host = swarm.add_on(internet.public_host(), target_batch_size=16), internet.public_host()
     mistaken = swarm.add_on(host, announce_maddrs=[f"/ip4/{host.ip}/tcp/{PORT}"])
     assert f"No peer can dial this one at /ip4/{host.ip}/tcp/{PORT}" in caplog.text
-    deal = deals_seen_by(mistaken.participant)
+    deal = deals_seen_by(mistaken.manager)
     assert len(one_round(swarm.trainers).shares) == 2
     assert set(deal()) == {founder.opt.peer_id}
     assert warnings_in(caplog) == []
@@ -59,18 +59,18 @@ def test_an_auxiliary_peer_reduces_and_relays_so_that_a_peer_behind_nat_can_take
     founder = swarm.add_on(internet.public_host(), target_batch_size=16, max_steps=3)
     auxiliary, its_id = auxiliary_on(internet.public_host(), swarm)
     serving = swarm.start(auxiliary.run)
-    wait_until(lambda: its_id in founder.participant.members)
+    wait_until(lambda: its_id in founder.manager.members)
     homes = [swarm.add_on(internet.host_behind_nat()) for _ in range(2)]
     assert caplog.text.count("is reached through a relay") == 2
     assert all(f"/p2p/{its_id}/p2p-circuit" in trainer.opt.addresses[0] for trainer in homes)
     assert f"Loaded the run's state at step 0 from {homes[0].opt.peer_id}" in caplog.text
 
-    deal = deals_seen_by(homes[0].participant)
+    deal = deals_seen_by(homes[0].manager)
     assert one_round(homes, [founder]).alive_peers == 3
     assert set(deal()) == {founder.opt.peer_id, its_id}
 
     founder.crash()
-    wait_until(lambda: len(homes[0].participant.members) == 2)
+    wait_until(lambda: len(homes[0].manager.members) == 2)
     swarm.train(homes)
     assert_identical(homes)
     assert set(deal()) == {its_id}
@@ -92,7 +92,7 @@ def test_an_auxiliary_peer_does_not_outstay_a_run_that_is_closed(swarm):
     )
     peer.find_run()
     serving = swarm.start(Auxiliary(peer).run)
-    wait_until(lambda: founder.participant.members)
+    wait_until(lambda: founder.manager.members)
     founder.opt.close()
     with pytest.raises(HivetrainError, match="the leader closed the run at step 0"):
         serving.result()

@@ -7,7 +7,7 @@ import pytest
 
 from hivetrain.errors import CheckpointError, MismatchError, NetworkError
 from hivetrain.protocol.messages import GetParts, GetSnapshot
-from hivetrain.swarm import takeover
+from hivetrain.swarm.election import takeover
 from tests.support.durable_leader import Leader
 
 pytestmark = pytest.mark.usefixtures("every_strategy")
@@ -47,13 +47,13 @@ def test_it_catches_up_whatever_it_lost(stopped_at_5, lost):
     assert leader.replica.step == 5
     leader.train_to(7, trainer)
     assert trainer.opt.finished
-    assert trainer.participant.resyncs == 0
+    assert trainer.manager.resyncs == 0
 
 
 def test_it_takes_a_snapshot_when_the_members_have_dropped_the_updates(stopped_at_5):
     leader, trainer = stopped_at_5
     shutil.rmtree(leader.folder / "updates")
-    trainer.participant.context.inbox.history.clear()
+    trainer.manager.context.inbox.history.clear()
     leader.start()
     assert leader.replica.step == 5
     leader.train_to(6, trainer)
@@ -64,12 +64,12 @@ def test_with_nobody_left_it_goes_back_to_its_checkpoint_and_a_returning_member_
     shutil.rmtree(leader.folder / "updates")
     monkeypatch.setattr(takeover, "MEMBER_WAIT_SECONDS", 0)
     for request in (GetParts, GetSnapshot):
-        del trainer.participant.context.peer.requests[request]
+        del trainer.manager.context.peer.requests[request]
     leader.start()
     assert leader.replica.step == 2
     assert len(list(leader.folder.glob("commits.log.*.dropped"))) == 1
     leader.train_to(3, trainer)
-    assert trainer.participant.resyncs == 1
+    assert trainer.manager.resyncs == 1
 
 
 def test_a_changed_run_or_a_newer_format_is_refused_and_nothing_is_lost(stopped_at_5):

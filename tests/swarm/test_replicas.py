@@ -60,7 +60,7 @@ def test_a_tampered_peer_is_caught_and_recovers(swarm, tamper, caplog):
     tamper(victim)
     as_if_by_a_step(victim)
     victim.states.clear()
-    swarm.train(until=lambda _: victim.participant.resyncs)
+    swarm.train(until=lambda _: victim.manager.resyncs)
     victim.states.clear()
     before = victim.opt.committed_samples
     swarm.train(until=lambda _: victim.opt.committed_samples > before + 48)
@@ -68,16 +68,16 @@ def test_a_tampered_peer_is_caught_and_recovers(swarm, tamper, caplog):
     # Weights that are not finite show in the next gradients, unless a fingerprint comes first.
     reasons = ["did not match the leader's", *(["weights are not finite"] if tamper is poison_the_weights else [])]
     assert any(reason in caplog.text for reason in reasons)
-    assert [trainer.participant.resyncs for trainer in (founder, honest, victim)] == [0, 0, 1]
+    assert [trainer.manager.resyncs for trainer in (founder, honest, victim)] == [0, 0, 1]
     assert_identical(swarm.trainers)
 
 
 def settle(swarm):
     """Stop the rounds, and bring everyone to the last commit."""
     founder = swarm.trainers[0]
-    leading, context = founder.participant._roles.leading, founder.participant.context
-    leading._settling = leading._leader.paused = True
-    wait_until(lambda: leading._leader._round is None and context.log.head == leading._leader.head)
+    leader_service, context = founder.manager._roles.leader_service, founder.manager.context
+    leader_service._settling = leader_service._leader.paused = True
+    wait_until(lambda: leader_service._leader._round is None and context.log.head == leader_service._leader.head)
     for trainer in swarm.trainers:
         trainer.catch_up(context.log.head.step)
 
@@ -149,7 +149,7 @@ def test_any_torch_optimizer_survives_a_late_join(swarm, kind):
     joiner.train()
     founder.catch_up(4)
     assert_identical(swarm.trainers)
-    assert joiner.participant.resyncs == 0
+    assert joiner.manager.resyncs == 0
 
 
 def test_sparse_gradients_and_channels_last(swarm):
@@ -183,5 +183,5 @@ def test_gpu_peers_are_identical_and_a_cpu_peer_stays_in(swarm, compression, dty
     swarm.add()
     swarm.train()
     assert_identical(on_gpu)
-    assert [trainer.participant.resyncs for trainer in swarm.trainers] == [0, 0, 0]
-    assert on_gpu[0].participant.contributor._work._accumulator.flat.is_cuda
+    assert [trainer.manager.resyncs for trainer in swarm.trainers] == [0, 0, 0]
+    assert on_gpu[0].manager.accumulator._work._accumulator.flat.is_cuda

@@ -13,10 +13,10 @@ from tests.support.swarm import adamw, build_model, one_round, wait_until
 def test_a_peer_that_the_run_has_left_behind_saves_the_step_that_it_is_at(swarm):
     founder, member = swarm.add(build_model(0, 8), target_batch_size=16), swarm.add(build_model(1, 8))
     one_round([founder, member])
-    before, context = copy.deepcopy(member.opt.state_dict()), member.participant.context
+    before, context = copy.deepcopy(member.opt.state_dict()), member.manager.context
     context.inbox.set_sync(Sync.STALE, "it was suspended")
     founder.train(until=lambda trainer: trainer.opt.global_step == 4)
-    context.runtime.loop.call_soon_threadsafe(member.participant.membership.following.greet_again)
+    context.runtime.loop.call_soon_threadsafe(member.manager.member_service.control_stream.greet_again)
     wait_until(lambda: context.log.base.step == 4)
 
     for is_closed in (False, True):

@@ -7,16 +7,16 @@ import pytest
 import torch
 
 from hivetrain.errors import NetworkError, SyncError
-from hivetrain.network.stream import Stream
 from hivetrain.protocol.messages import Chunk, GetSnapshot
-from hivetrain.swarm import snapshots
+from hivetrain.replica.replica import Replica
 from hivetrain.swarm.inbox import Sync
-from hivetrain.swarm.replica import Replica
+from hivetrain.swarm.state_transfer import snapshots
+from hivetrain.transport.stream import Stream
 from tests.support.swarm import assert_identical, build_model, one_round, wait_until
 
 
 def server_of(trainer):
-    return trainer.participant.context.peer.requests[GetSnapshot].__self__._snapshots
+    return trainer.manager.context.peer.requests[GetSnapshot].__self__._snapshots
 
 
 @pytest.fixture
@@ -133,7 +133,7 @@ def test_a_joiner_whose_leader_dies_gets_the_state_from_the_next(swarm, on_chunk
 def test_joiners_queue_at_a_busy_leader(swarm, monkeypatch):
     founder = swarm.add()
     queue = server_of(founder)._slots
-    runtime, traffic = founder.participant.context.runtime, founder.participant.context.node.traffic
+    runtime, traffic = founder.manager.context.runtime, founder.manager.context.node.traffic
     for _ in range(2):
         runtime.run(queue.acquire())
     monkeypatch.setattr(snapshots, "copy_seconds", lambda blueprint: 0)

@@ -12,12 +12,12 @@ from torch import nn
 
 import hivetrain
 from hivetrain.audit.run import run_audit
-from hivetrain.config.organiser import AuditArguments
+from hivetrain.config.admin import AuditArguments
+from hivetrain.replica import drift
+from hivetrain.replica.replica import Replica
 from hivetrain.strategies.norms import AccurateNorms, total_norm
-from hivetrain.swarm import drift
-from hivetrain.swarm.joining import Joining
-from hivetrain.swarm.participant import MAX_RESYNCS, RESYNC_WINDOW_STEPS
-from hivetrain.swarm.replica import Replica
+from hivetrain.swarm.manager import MAX_RESYNCS, RESYNC_WINDOW_STEPS
+from hivetrain.swarm.state_transfer.catch_up import CatchUp
 from tests.support import cuda_adamw, unlike
 from tests.support.swarm import LOOPBACK, assert_identical, build_model, one_round, wait_until, warnings_in
 from tests.support.unlike import Pair
@@ -153,18 +153,18 @@ def test_unlike_peers_join_and_stay_with_a_fingerprint_at_every_step(swarm, capl
         one_round([members[founder.opt.global_step % len(members)]], swarm.trainers)
     assert all(commit.fingerprint_seed for commit in founder.commits()[2:])
     assert not torch.equal(members[0].model[0].weight, founder.model[0].weight)
-    assert all(trainer.participant.in_sync and not trainer.participant.resyncs for trainer in swarm.trainers)
+    assert all(trainer.manager.in_sync and not trainer.manager.resyncs for trainer in swarm.trainers)
     assert not warnings_in(caplog)
 
 
 def test_a_joiner_with_an_unknown_bias_downloads_once_though_it_replays_the_first_steps(swarm, monkeypatch, caplog):
     founder = swarm.add(small_model(), of_model(fused), target_batch_size=8)
 
-    def after_more_steps(joining, min_step, ask=Joining._leaders_fingerprint):
+    def after_more_steps(joining, min_step, ask=CatchUp._leaders_fingerprint):
         founder.train(until=lambda trainer: trainer.opt.global_step == 5)
         return ask(joining, min_step)
 
-    monkeypatch.setattr(Joining, "_leaders_fingerprint", after_more_steps)
+    monkeypatch.setattr(CatchUp, "_leaders_fingerprint", after_more_steps)
     joiner = swarm.add(small_model(), of_model(biased))
     mine, theirs = (each.opt.state[each.model[0].weight]["exp_avg_sq"] for each in (joiner, founder))
     assert (mine / theirs).mean().item() - 1 == pytest.approx(1.3e-5, rel=0.1)
@@ -195,7 +195,7 @@ def test_a_donor_cannot_pass_off_a_false_state_as_drift(swarm, caplog, falsify):
 
     founder, donor = (swarm.add(small_model(), loss=loss, target_batch_size=8) for _ in range(2))
     one_round([founder], [donor])
-    wait_until(lambda: founder.participant.members)
+    wait_until(lambda: founder.manager.members)
     falsify(snapshot := donor.opt._replica.snapshot())
     donor.opt._replica.snapshot = lambda: snapshot
     joiner = swarm.add(small_model())
@@ -213,10 +213,8 @@ def quick_refreshes(monkeypatch, fingerprint_every_step):
 def test_a_drifting_member_contributes_throughout_and_is_never_expelled(swarm, caplog):
     founder = swarm.add(small_model(), of_model(fused), target_batch_size=8)
     member = swarm.add(small_model(), of_model(shrinking(2e-7)))
-    member.train(
-        until=lambda _: founder.catch_up(member.opt.global_step) or member.participant.resyncs > MAX_RESYNCS + 1
-    )
-    assert 8 * member.participant.resyncs <= member.opt.global_step < RESYNC_WINDOW_STEPS
+    member.train(until=lambda _: founder.catch_up(member.opt.global_step) or member.manager.resyncs > MAX_RESYNCS + 1)
+    assert 8 * member.manager.resyncs <= member.opt.global_step < RESYNC_WINDOW_STEPS
     assert not warnings_in(caplog)
     assert member.opt.committed_samples == 8 * member.opt.global_step
     torch.testing.assert_close(member.model[0].weight, founder.model[0].weight, rtol=0, atol=1e-7)
@@ -230,9 +228,9 @@ def test_a_drifting_coordinator_is_refreshed_and_its_folder_passes_the_audit(swa
     with hivetrain.Coordinator(
         optimizer, model=model, run_id="test", output_dir=tmp_path, standby=True, dashboard=False, **joining
     ) as standby:
-        while standby._participant.resyncs < 2:
+        while standby._manager.resyncs < 2:
             step = one_round([founder]).step
-            wait_until(lambda step=step: standby.global_step == step and standby._participant.in_sync)
+            wait_until(lambda step=step: standby.global_step == step and standby._manager.in_sync)
     assert not warnings_in(caplog)
     run_audit(AuditArguments(output_dir=tmp_path))
     assert "passed" in capsys.readouterr().out

@@ -3,7 +3,7 @@ import torch
 
 from hivetrain.config.schedule import ScheduleSettings
 from hivetrain.protocol.commit import Outcome
-from hivetrain.swarm.schedule import Schedule
+from hivetrain.replica.lr_schedule import Schedule
 from hivetrain.tasks.schedules import Ends, build_scheduler, rate_factor
 
 # By the steps that are done, of 4 to warm up and then 60.

@@ -2,17 +2,17 @@
 
 from types import SimpleNamespace
 
-from hivetrain.swarm.effort import Effort
+from hivetrain.swarm.stats import WorkStats
 from hivetrain.trainer.pause_clock import PauseClock
 from tests.support.swarm import wait_until
-from tests.swarm.test_steering import order
+from tests.swarm.test_orders import order
 
 
 def test_a_pause_takes_no_time_by_the_clock_that_measures_speed(swarm):
     founder, wall = swarm.add(), SimpleNamespace(now=0)
-    context = founder.participant.context
+    context = founder.manager.context
     clock, orders = PauseClock(context, lambda: wall.now), []
-    context.peer.gate.listeners.append(orders.append)
+    context.peer.access.listeners.append(orders.append)
     wall.now = 3
     order(founder, paused=True)
     wait_until(lambda: len(orders) == 1)
@@ -24,5 +24,5 @@ def test_a_pause_takes_no_time_by_the_clock_that_measures_speed(swarm):
 
 
 def test_earlier_visits_do_not_hide_dropped_work():
-    effort = Effort("peer", settings=None, samples=100, earlier_samples=1000)
-    assert [effort.dropped_samples(credited) for credited in (1200, 1100, 1040, 500)] == [0, 0, 60, 600]
+    stats = WorkStats("peer", settings=None, samples=100, earlier_samples=1000)
+    assert [stats.dropped_samples(credited) for credited in (1200, 1100, 1040, 500)] == [0, 0, 60, 600]

@@ -40,8 +40,8 @@ def start_ranks(organiser, count, *flags, per_node=None):
     """With the variables that torchrun sets."""
     shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "WORLD_SIZE": count}
     shared["LOCAL_WORLD_SIZE"] = per_node or count
-    seats = [shared | {"RANK": rank, "LOCAL_RANK": rank % (per_node or count)} for rank in range(count)]
-    environments = [{name: str(value) for name, value in seat.items()} for seat in seats]
+    members = [shared | {"RANK": rank, "LOCAL_RANK": rank % (per_node or count)} for rank in range(count)]
+    environments = [{name: str(value) for name, value in member.items()} for member in members]
     return [organiser.trainer("ranks", *flags, wait=False, environment=each) for each in environments]
 
 

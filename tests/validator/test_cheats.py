@@ -11,7 +11,7 @@ import pytest
 from benchmarks.cheats import CHEATS, forging
 from benchmarks.league import League
 from benchmarks.strangers import DEFENDED
-from hivetrain.protocol.messages import Attestation, GetInputs, Status
+from hivetrain.protocol.messages import GetInputs, SignedStatement, Status
 from tests.support.jobs import SMALL_LLAMA
 
 pytestmark = pytest.mark.timeout(300)
@@ -31,7 +31,7 @@ def same_draws(monkeypatch):
         def __getattr__(self, name):
             return getattr(random.Random(0), name)
 
-    monkeypatch.setattr("hivetrain.validator.gain.random", SimpleNamespace(SystemRandom=Draws))
+    monkeypatch.setattr("hivetrain.validator.loss_gain.random", SimpleNamespace(SystemRandom=Draws))
 
 
 def play_until(league, condition, rounds=30):
@@ -52,9 +52,11 @@ def test_players_keep_their_turns_when_counts_reach_the_leader_late(tmp_path):
     """Or a round's cheat might be in the next round, or in none."""
     with league_of(tmp_path, target_batch_size=12) as league:
         *_, distant = (league.add(batch_size=4) for _ in range(3))
-        membership, loop = distant.participant.membership, distant.participant.context.runtime.loop
-        tell = membership.tell_leader
-        membership.tell_leader = lambda said: loop.call_later(0.3, tell, said) if type(said) is Status else tell(said)
+        member_service, loop = distant.manager.member_service, distant.manager.context.runtime.loop
+        tell = member_service.tell_leader
+        member_service.tell_leader = lambda said: (
+            loop.call_later(0.3, tell, said) if type(said) is Status else tell(said)
+        )
         for _ in range(3):
             assert [share.samples for share in league.play_round().shares] == [4, 4, 4]
             assert not any(player.waiting_samples for player in league.players)
@@ -117,7 +119,7 @@ def test_each_cheat_is_found_and_told_why(tmp_path, caplog, strategy, turns, rea
             assert record.failed > before and re.search(reason, record.reason), (name, record)
             assert record.score < statistics.median(league.record_of(player).score for player in honest)
         assert_unharmed(league, honest)
-        assert league.record_of(cheater).verified < cheater.participant.committed_samples
+        assert league.record_of(cheater).verified < cheater.manager.committed_samples
     assert "The leader says: a validator rejected this peer's work at step" in caplog.text
 
 
@@ -126,7 +128,7 @@ def test_a_cheat_loses_its_weight_and_then_its_place(tmp_path):
         *honest, cheater = (league.add(batch_size=4) for _ in range(4))
         CHEATS["a flipped sign"](league, cheater)
         plans = []
-        honest[0].participant.membership.rounds.on_plan = plans.append
+        honest[0].manager.member_service.allreduce.on_plan = plans.append
         play_until(league, lambda: league.is_banned(cheater))
         assert [plan.trust for plan in plans if plan.trust][-1] == {cheater.peer_id: 0.01}
         assert cheater.peer_id not in {contact.peer for plan in plans for contact in plan.reducers}
@@ -149,15 +151,15 @@ def test_reducers_that_forge_or_withhold_and_a_peer_that_signs_nothing(tmp_path)
         play_until(league, lambda: league.is_banned(quiet), rounds=3)
         assert all("not the mean of its signed inputs" in league.banned[each.peer_id] for each in (loud, quiet))
 
-        del shy.participant.context.peer.requests[GetInputs]
+        del shy.manager.context.peer.requests[GetInputs]
         play_until(league, lambda: league.record_of(shy).lapses, rounds=3)
         plans = []
-        honest.participant.membership.rounds.on_plan = plans.append
+        honest.manager.member_service.allreduce.on_plan = plans.append
         league.play_round()
         assert [contact.peer for contact in plans[-1].reducers] == [honest.peer_id]
 
-        tell = shy.participant.membership.tell_leader
-        shy.participant.membership.rounds._tell_leader = lambda said: type(said) is Attestation or tell(said)
+        tell = shy.manager.member_service.tell_leader
+        shy.manager.member_service.allreduce._tell_leader = lambda said: type(said) is SignedStatement or tell(said)
         play_until(league, lambda: league.record_of(shy).failed)
         assert "no statement" in league.record_of(shy).reason
         assert_unharmed(league, [honest])
@@ -188,8 +190,8 @@ def test_work_that_was_sent_ahead_is_checked_like_any_other(tmp_path):
         *_, slow = (league.add(batch_size=4) for _ in range(3))
         league.play_round()
         plans, before = [], league.record_of(slow).passed
-        slow.participant.membership.rounds.on_plan = plans.append
-        league.leader.leading._seats[slow.peer_id].as_contributor.until = math.inf
+        slow.manager.member_service.allreduce.on_plan = plans.append
+        league.leader.leader_service._members[slow.peer_id].as_contributor.until = math.inf
         play_until(league, lambda: league.record_of(slow).passed > before + 2)
         assert all(slow.peer_id in plan.signed_for for plan in plans if slow.peer_id in plan.contributors)
         assert not any(league.record_of(each).failed or league.record_of(each).lapses for each in league.players)

@@ -3,9 +3,9 @@
 import torch
 from torch import nn
 
-from hivetrain.swarm.model_buffers import Buffers, ModelBuffers
+from hivetrain.replica.model_buffers import Buffers, ModelBuffers
 from hivetrain.tasks.base import LoadedTask
-from hivetrain.trainer.ranks.team import Channel
+from hivetrain.trainer.ranks.process_groups import Channel
 
 
 class RankBuffers:

@@ -1,1 +1,0 @@
-"""What to expect before starting: `hivetrain plan` and `hivetrain doctor`."""

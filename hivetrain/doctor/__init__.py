@@ -1,0 +1,1 @@
+"""`hivetrain doctor`: checks whether a machine can take part in a run."""

@@ -1,0 +1,67 @@
+"""Asks other experts, and does without any that is slow, dead or wrong."""
+
+import asyncio
+import logging
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+
+import torch
+
+from hivetrain.errors import NetworkError, ProtocolError
+from hivetrain.experts.rankings import Announcement
+from hivetrain.experts.spec import ExpertSpec
+from hivetrain.protocol.messages import Contact
+from hivetrain.swarm.allreduce.timeouts import RetryBackoff
+from hivetrain.swarm.peer.peer import Peer
+from hivetrain.transport.libp2p.expert_rpc import Direction, call_expert
+
+logger = logging.getLogger(__name__)
+
+
+class ExpertClient:
+    """Its methods block, for at most `seconds`."""
+
+    def __init__(self, peer: Peer, spec: ExpertSpec, seconds: float, is_causal: bool) -> None:
+        self._peer, self._spec, self._seconds, self._is_causal = peer, spec, seconds, is_causal
+        self._rests: dict[str, RetryBackoff] = defaultdict(RetryBackoff)
+
+    def usable(self, announced: Mapping[str, Announcement]) -> dict[str, Contact]:
+        """An expert that sees later tokens would hand a causal model its answers."""
+        now = self._peer.runtime.loop.time()
+        self._rests = defaultdict(RetryBackoff, {peer: rest for peer, rest in self._rests.items() if peer in announced})
+        return {
+            peer: Contact(peer=peer, addresses=each.addresses)
+            for peer, each in announced.items()
+            if each.addresses and each.is_causal >= self._is_causal
+            if self._rests[peer].until <= now and self._peer.access.admits(peer)
+        }
+
+    def forward(self, experts: Sequence[Contact], inputs: torch.Tensor) -> dict[str, torch.Tensor]:
+        return self._peer.runtime.run(self._call_all("forward", [(expert, [inputs]) for expert in experts]))
+
+    def backward(self, gradients: Sequence[tuple[Contact, torch.Tensor]], inputs: torch.Tensor) -> None:
+        self._peer.runtime.run(self._call_all("backward", [(expert, [inputs, each]) for expert, each in gradients]))
+
+    async def _call_all(
+        self, direction: Direction, calls: Sequence[tuple[Contact, list[torch.Tensor]]]
+    ) -> dict[str, torch.Tensor]:
+        answers = await asyncio.gather(*(self._call(direction, *call) for call in calls))
+        return {expert.peer: answer for (expert, _), answer in zip(calls, answers, strict=True) if answer is not None}
+
+    async def _call(self, direction: Direction, expert: Contact, tensors: list[torch.Tensor]) -> torch.Tensor | None:
+        rest, spec, now = self._rests[expert.peer], self._spec, self._peer.runtime.loop.time
+        began = now()
+        try:
+            answer = await call_expert(self._peer.node, expert, direction, tensors, spec.most_bytes, self._seconds)
+            if direction == "forward":
+                spec.check_hidden(answer, tensors[0], "its hidden states")
+        except (NetworkError, ProtocolError) as error:
+            level = logging.DEBUG if rest.seconds else logging.WARNING
+            logger.log(level, "Going on without %s for a while: %s", expert.peer, error)
+            rest.failed(now())
+            # So that waiting for one that is slow takes at most a fifth of the time.
+            rest.until = max(rest.until, now() + 4 * (now() - began))
+            return None
+        if direction == "forward":
+            rest.worked()
+        return answer

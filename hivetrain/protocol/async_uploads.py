@@ -1,0 +1,151 @@
+"""How a peer on a slow link contributes without being waited for.
+
+The leader finds such a peer from the reducers' timings and benches it. A plan then invites it to *deposit*: to send its
+parts to that plan's reducers while the others compute. Once every reducer has them, the next round takes them.
+"""
+
+import statistics
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, field
+
+from hivetrain.protocol.commit import Statement
+from hivetrain.protocol.messages import Contribution, Plan
+from hivetrain.protocol.wire import Payload
+
+# A contributor is slow if it takes this many times as long as is typical, and these milliseconds on top.
+_SLOW_FACTOR, _SLOW_MARGIN_MS = 2, 100
+_FEWEST_TO_COMPARE = 3
+
+
+def find_slow(contributors: Sequence[str], timings: Iterable[Sequence[int]]) -> dict[str, float]:
+    """For each contributor that was timed: the seconds by which it was slower than is typical, or 0 if it is not slow.
+
+    It takes medians, since a slow reducer sees everyone arrive late.
+    """
+    seen: dict[str, list[int]] = {}
+    for milliseconds in timings:
+        for peer, taken in zip(contributors, milliseconds, strict=False):
+            if taken:
+                seen.setdefault(peer, []).append(taken)
+    if len(seen) < _FEWEST_TO_COMPARE:
+        return {}
+    usual = {peer: statistics.median_low(times) for peer, times in seen.items()}
+    typical = statistics.median_low(usual.values())
+    limit = _SLOW_FACTOR * typical + _SLOW_MARGIN_MS
+    return {peer: (taken - typical) / 1000 if taken > limit else 0.0 for peer, taken in usual.items()}
+
+
+@dataclass
+class _Upload:
+    round: int
+    part_values: int
+    deal: tuple[str, ...]
+    invited_at: float
+    lacking: set[str]
+    statement: Statement | None = None
+
+    @property
+    def whole(self) -> Statement | None:
+        return None if self.lacking else self.statement
+
+
+class AsyncUploads:
+    """The leader's record: at most one deposit a peer, so that its uploads never queue behind each other."""
+
+    def __init__(self) -> None:
+        self._open: dict[str, _Upload] = {}
+
+    @property
+    def invitations(self) -> tuple[tuple[str, int], ...]:
+        return tuple((peer, async_upload.round) for peer, async_upload in self._open.items())
+
+    @property
+    def statements(self) -> list[Statement]:
+        return [async_upload.statement for async_upload in self._open.values() if async_upload.statement]
+
+    def invite(
+        self, peers: Iterable[str], round_number: int, part_values: int, deal: tuple[str, ...], now: float
+    ) -> None:
+        for peer in peers:
+            self._open.setdefault(peer, _Upload(round_number, part_values, deal, now, set(deal)))
+
+    def awaits(self, peer: str, round_number: int) -> bool:
+        return peer in self._open and self._open[peer].round == round_number
+
+    def statement_received(self, statement: Statement) -> None:
+        self._open[statement.share.peer].statement = statement
+
+    def upload_received(self, reducer: str, peer: str, round_number: int) -> None:
+        if self.awaits(peer, round_number):
+            self._open[peer].lacking.discard(reducer)
+
+    def usable(self, oldest_step: int) -> dict[str, Statement]:
+        whole = {peer: statement for peer, async_upload in self._open.items() if (statement := async_upload.whole)}
+        return {peer: statement for peer, statement in whole.items() if statement.share.base_step >= oldest_step}
+
+    def too_late(self, oldest_step: int) -> list[str]:
+        usable = self.usable(oldest_step)
+        return [peer for peer, async_upload in self._open.items() if async_upload.whole and peer not in usable]
+
+    def cancel(self, peers: Collection[str]) -> None:
+        self._open = {peer: async_upload for peer, async_upload in self._open.items() if peer not in peers}
+
+    def peer_left(self, peer: str) -> None:
+        """Its own deposit goes, and so do those that it held as a reducer."""
+        self.cancel([peer, *(owner for owner, async_upload in self._open.items() if peer in async_upload.deal)])
+
+    def cancel_misplaced(self, part_values: int, deal: tuple[str, ...], invited_before: float) -> None:
+        """Those that lie with other reducers than the next round's, and those that may never be whole."""
+        self.cancel(
+            [
+                peer
+                for peer, async_upload in self._open.items()
+                if (async_upload.part_values, async_upload.deal) != (part_values, deal)
+                or (async_upload.invited_at < invited_before and not async_upload.whole)
+            ]
+        )
+
+
+@dataclass
+class _BufferedUpload:
+    plan: Plan
+    lacking: set[int]
+    parts: list[tuple[Contribution, Payload]] = field(default_factory=list)
+
+
+class UploadBuffer:
+    """The deposits that a reducer holds."""
+
+    def __init__(self, me: str) -> None:
+        self._me = me
+        self._uploads: dict[str, _BufferedUpload] = {}
+
+    def opened(self, plan: Plan) -> list[tuple[str, Contribution, Payload]]:
+        """Call once a round. Returns the deposited parts that the round takes, as contributions to it."""
+        taken = [
+            (peer, held.model_copy(update={"round": plan.round, "async_upload": False}), payload)
+            for peer in plan.uploaded
+            if peer in self._uploads
+            for held, payload in self._uploads[peer].parts
+        ]
+        self._uploads = {
+            peer: upload for peer, upload in self._uploads.items() if (peer, upload.plan.round) in plan.invited
+        }
+        for peer, round_number in plan.invited:
+            if round_number == plan.round:
+                self._uploads[peer] = _BufferedUpload(plan, set(plan.parts_of(self._me)))
+        return taken
+
+    def wants(self, peer: str, contribution: Contribution) -> bool:
+        upload = self._uploads.get(peer)
+        return upload is not None and upload.plan.round == contribution.round and contribution.part in upload.lacking
+
+    def invitation(self, peer: str) -> Plan:
+        return self._uploads[peer].plan
+
+    def received(self, peer: str, contribution: Contribution, payload: Payload) -> bool:
+        """Call with a payload that is wanted and checked. Returns whether this reducer now has all its parts."""
+        upload = self._uploads[peer]
+        upload.lacking.remove(contribution.part)
+        upload.parts.append((contribution, payload))
+        return not upload.lacking

@@ -1,0 +1,1 @@
+"""The leader's state machine, and the parts that it is made of."""

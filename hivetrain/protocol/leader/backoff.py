@@ -1,0 +1,60 @@
+"""Which contributors the leader stops waiting for after a round, and what it tells them."""
+
+from typing import NamedTuple
+
+from hivetrain.config.run import RunSettings
+from hivetrain.protocol.async_uploads import find_slow
+from hivetrain.protocol.leader.actions import Action, Tell
+from hivetrain.protocol.leader.member_table import MemberTable
+from hivetrain.protocol.leader.open_round import Round
+from hivetrain.protocol.messages import Notice
+
+_SLOW_ROUNDS_TO_BACK_OFF = 3
+
+
+class Reason(NamedTuple):
+    cause: str
+    advice: str
+
+
+def why_missing(current: Round, peer: str, was_refused: bool, timeout: float, update_bytes: int) -> Reason:
+    """For a contributor whose work is not in every part."""
+    if was_refused:
+        return Reason(
+            "a reducer refused this peer's work as malformed or not finite",
+            "check its hardware, and that it runs the organiser's hivetrain",
+        )
+    if peer in current.encoding:
+        return Reason(
+            f"this peer was still encoding its work after {timeout:g} s", "ask the organiser to raise averaging_timeout"
+        )
+    return Reason(
+        "this peer's work did not reach every reducer in time",
+        f"each step it must upload up to {update_bytes / 1e6:.1f} MB about as fast as the others",
+    )
+
+
+def back_off_slow_links(
+    current: Round, member_table: MemberTable, settings: RunSettings, computing_seconds: float, now: float
+) -> list[Action]:
+    """Only where they can deposit instead, which makes their work late."""
+    actions: list[Action] = []
+    for peer, delay in find_slow(current.contributors, current.timings.values()).items():
+        if (member := member_table.members.get(peer)) is None or not settings.takes_async_uploads:
+            continue
+        # With quotas little work may be late, so the others would have to do nearly all of a benched peer's.
+        worth_waiting = computing_seconds * _work_beside_the_others(current, peer) if settings.has_quotas else 0.0
+        member.slow_rounds = member.slow_rounds + 1 if delay > worth_waiting else 0
+        if member.slow_rounds >= _SLOW_ROUNDS_TO_BACK_OFF and member.as_contributor.until <= now:
+            member.as_reducer.record_failure(now)
+            rest = member.as_contributor.record_failure(now)
+            text = f"this peer's link is much slower than the others', so for {rest:.0f} s it sends its work ahead"
+            actions.append(Tell(peer, Notice(text=text)))
+    return actions
+
+
+def _work_beside_the_others(current: Round, peer: str) -> float:
+    """This peer's samples, divided by everyone else's."""
+    samples = {name: statement.share.samples for name, statement in current.statements.items()}
+    own = samples.pop(peer, 0)
+    return own / max(1, sum(samples.values()))

@@ -1,0 +1,80 @@
+"""The leader's record of the round that is open."""
+
+from dataclasses import dataclass, field
+
+from hivetrain.protocol.commit import Doubt, Head, PartRecord, Statement
+from hivetrain.protocol.dataset import DataProgress
+from hivetrain.protocol.leader.actions import Decide
+from hivetrain.protocol.messages import Contact, Plan
+
+
+@dataclass
+class Round:
+    number: int
+    contributors: tuple[str, ...]
+    part_values: int
+    deal: list[Contact]
+    # When each reducer was last dealt a part or delivered one.
+    progress: dict[str, float]
+    statements: dict[str, Statement]
+    uploaded: tuple[str, ...]
+    dense: bool
+    opened_at: float
+    buffers: bytes = b""
+    flush: bool = False
+    # Fixed for the round, so that a validator can tell from its last plan what each reducer was told.
+    keys: dict[str, bytes] = field(default_factory=dict)
+    trust: dict[str, float] = field(default_factory=dict)
+    doubts: list[Doubt] = field(default_factory=list)
+    revision: int = 0
+    told_enough: bool = False
+    # The contributors that were last seen to be still encoding, and when that was.
+    encoding: tuple[str, ...] = ()
+    encoding_seen_at: float = 0.0
+    timings: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    dropped: set[str] = field(default_factory=set)
+    had_nothing: set[str] = field(default_factory=set)
+    failed_reducers: set[str] = field(default_factory=set)
+    held: dict[int, PartRecord] = field(default_factory=dict)
+
+    def open_parts(self, reducer: str) -> list[int]:
+        return [part for part, contact in enumerate(self.deal) if contact.peer == reducer and part not in self.held]
+
+    def plan(self, parent: Head, invited: tuple[tuple[str, int], ...]) -> Plan:
+        """`invited` are the peers that may deposit."""
+        reducers = {contact.peer: contact for contact in self.deal}
+        index = {peer: position for position, peer in enumerate(reducers)}
+        return Plan(
+            round=self.number,
+            revision=self.revision,
+            parent=parent,
+            contributors=self.contributors,
+            dropped=tuple(sorted(self.dropped)),
+            reducers=tuple(reducers.values()),
+            part_values=self.part_values,
+            dense=self.dense,
+            buffers=self.buffers,
+            flush=self.flush,
+            deal=tuple(index[contact.peer] for contact in self.deal),
+            uploaded=self.uploaded,
+            invited=invited,
+            keys=self.keys,
+            signed_for={peer: self.statements[peer].round for peer in self.uploaded if self.keys},
+            trust=self.trust,
+        )
+
+    def decision(
+        self, parts: tuple[PartRecord, ...], statements: tuple[Statement, ...], data: DataProgress | None
+    ) -> Decide:
+        return Decide(
+            round=self.number,
+            contributors=self.contributors,
+            part_values=self.part_values,
+            parts=parts,
+            statements=statements,
+            dense=self.dense,
+            doubts=tuple(self.doubts),
+            buffers=self.buffers,
+            flush=self.flush,
+            data=data,
+        )

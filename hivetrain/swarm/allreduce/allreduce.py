@@ -1,0 +1,203 @@
+"""Carries out a member's decisions in each round: seal, upload, reduce, collect and fetch."""
+
+import asyncio
+import logging
+import secrets
+from collections.abc import Callable, Iterable
+
+from hivetrain.errors import NetworkError, ProtocolError
+from hivetrain.protocol import timing
+from hivetrain.protocol.commit import Entry, Head, Update
+from hivetrain.protocol.member import Action, Fetch, Member, Seal, ToReducer
+from hivetrain.protocol.messages import Contribution, NoContribution, Plan, Reduced, SignedStatement, Unreachable
+from hivetrain.protocol.signing import Ed25519Key, Signed
+from hivetrain.protocol.wire import Message, Payload, digest
+from hivetrain.swarm.accumulator import Accumulator
+from hivetrain.swarm.allreduce.reducer_service import ReducerService
+from hivetrain.swarm.allreduce.reducer_streams import ReducerStreams
+from hivetrain.swarm.context import RunContext
+from hivetrain.swarm.inbox import Sync
+from hivetrain.swarm.requests import download_parts
+from hivetrain.transport.runtime import Tasks
+
+logger = logging.getLogger(__name__)
+
+TOO_FAR_BEHIND = "it fell too far behind the run"
+
+
+class AllReduce:
+    """Runs on the event loop."""
+
+    def __init__(self, context: RunContext, accumulator: Accumulator | None, tell_leader: Callable[[Message], None]):
+        self.member = Member(context.peer.peer_id, context.replica.head, context.partition)
+        self.reducer_service = ReducerService(context, self._reduced, tell_leader)
+        # The leader's own member passes on each reduced part that it gets, and tells of each whole update.
+        self.on_part: Callable[[str, Reduced, int, bytes, Payload], None] | None = None
+        self.on_update: Callable[[], None] | None = None
+        # A validator is shown each plan.
+        self.on_plan: Callable[[Plan], None] | None = None
+        self.part_key = Ed25519Key(secrets.token_bytes(32))
+        self._context = context
+        self._accumulator = accumulator
+        self._tell_leader = tell_leader
+        self._me = context.peer.peer_id
+        self._reducer_streams = ReducerStreams(context, self._expects, self._reduced, self._link_lost)
+        self._fetching = asyncio.Lock()
+        self._fetches = Tasks(context.inbox.fail)
+
+    def restart(self, head: Head) -> None:
+        self.member = Member(self._me, head, self._context.partition)
+        self.abandoned()
+
+    def planned(self, plan: Plan) -> None:
+        actions = self.member.planned(plan, self._context.runtime.now())
+        if self.on_plan is not None:
+            self.on_plan(plan)
+        # One hold of the lock, so that `step()` never sees the round without its seal, or the seal alone.
+        with self._context.inbox.changed:
+            self.reducer_service.planned(plan)
+            self._do(actions)
+            self._publish_awaited()
+            self.upload_if_invited()
+        self._reducer_streams.close_unused(plan.round)
+        # A large update makes room for this round's parts. The leader's budget always holds some.
+        self._context.inbox.trim_history(keep=0)
+
+    def upload_if_invited(self) -> None:
+        context = self._context
+        with context.inbox.changed:
+            waiting = self._accumulator and self._accumulator.waiting_samples(context.manifest.settings.staleness_limit)
+            if waiting and (actions := self.member.has_work(context.inbox.next_parent)):
+                self._do(actions)
+                self._publish_awaited()
+
+    def _publish_awaited(self) -> None:
+        member = self.member
+        self._context.inbox.set_awaited(member.head.step + (member.plan is not None), member.has_uploaded)
+
+    def committed(self, entry: Entry) -> None:
+        if self._context.inbox.sync is Sync.STALE:
+            # Nothing is fetched for it, so the steps after one that lacks a part would pile up.
+            return self.restart(entry.head)
+        actions = self.member.committed(entry, self._context.runtime.now())
+        self.reducer_service.round_over()
+        self._publish_awaited()
+        self._do(actions)
+
+    def abandoned(self) -> None:
+        self.member.abandoned()
+        self.reducer_service.round_over()
+        self._publish_awaited()
+
+    def lost_leader(self) -> None:
+        self.member.lost_leader()
+        self.reducer_service.lost_leader()
+        self._reducer_streams.close_all()
+        self._fetches.abandon()
+        if self._accumulator is not None:
+            self._accumulator.lost_leader()
+        self._publish_awaited()
+
+    def tick(self, now: float) -> None:
+        self.reducer_service.tick(now)
+        self._do(
+            self.member.tick(now, self._reducer_streams.take_sending(), self._reducer_streams.connected | {self._me})
+        )
+
+    def _do(self, actions: Iterable[Action]) -> None:
+        for action in actions:
+            match action:
+                case ToReducer(reducer, message, payload) if reducer.peer == self._me:
+                    if isinstance(message, Contribution) and payload is not None:
+                        self.reducer_service.contribute(self._me, message, payload)
+                case ToReducer():
+                    self._reducer_streams.send(action)
+                case Seal():
+                    self._start_sealing(action)
+                case Fetch():
+                    self._fetches.spawn(self._fetch(self.member, action))
+                case Update():
+                    self._deliver(action)
+
+    def _start_sealing(self, order: Seal) -> None:
+        context, accumulator, plan = self._context, self._accumulator, order.plan
+        if accumulator is None:
+            self._tell_leader(NoContribution(round=plan.round))
+            return
+        bytes_sent = context.take_bytes_sent()
+
+        def emit(part: int, payload: Payload, weight: float) -> None:
+            context.runtime.loop.call_soon_threadsafe(self._encoded, order, part, payload, weight)
+
+        def seal() -> Message:
+            parts = context.partition.parts_of(plan)
+            statement = accumulator.seal(order, parts, context.manifest.settings, bytes_sent, emit)
+            if statement is None:
+                return NoContribution(round=plan.round)
+            # The leader's signature on the commit will cover its own statement.
+            unsigned = Signed(body=statement.to_bytes(), signature=b"") if context.leads else None
+            return SignedStatement(statement=unsigned or context.node.identity.sign(statement))
+
+        async def report(sealed: asyncio.Future[Message]) -> None:
+            self._tell_leader(await asyncio.shield(sealed))
+            accumulator.statement_sent()
+
+        accumulator.expect_seal(plan.round)
+        context.tasks.spawn(report(context.runtime.loop.run_in_executor(context.encoder, seal)))
+
+    def _encoded(self, order: Seal, part: int, payload: Payload, weight: float) -> None:
+        signature = b""
+        if order.plan.keys:
+            text = Contribution(round=order.plan.round, part=part, weight=weight).signed_text(digest(payload))
+            signature = self.part_key.sign(text)
+        self._do(self.member.encoded(order, part, payload, weight, signature))
+
+    def _expects(self, sender: str, reduced: Reduced) -> bool:
+        return self.member.expects(sender, reduced) is not None
+
+    def _reduced(self, sender: str, reduced: Reduced, payload: Payload) -> None:
+        if (count := self.member.expects(sender, reduced)) is not None:
+            part_hash = digest(payload)
+            self._do(self.member.reduced(sender, reduced, part_hash, payload))
+            if self.on_part is not None:
+                self.on_part(sender, reduced, count, part_hash, payload)
+
+    def _link_lost(self, reducer: str, round_number: int, was_open: bool) -> None:
+        # A member whose open stream breaks may be the slow one itself, but the leader needs every part.
+        if not was_open or self._context.leads:
+            self._tell_leader(Unreachable(round=round_number, reducer=reducer))
+        if (uploaded_in := self.member.async_upload_with(reducer)) is not None:
+            self._tell_leader(NoContribution(round=uploaded_in))
+
+    async def _fetch(self, member: Member, fetch: Fetch) -> None:
+        context, commit = self._context, fetch.entry.commit
+        async with self._fetching:
+            for source in (context.leader, *fetch.others):
+                if not self._lacks(member, fetch.entry) or context.inbox.sync is Sync.STALE:
+                    return
+                try:
+                    payloads = await download_parts(
+                        context.node, source, fetch.entry, fetch.parts, context.bucket_io.read_all
+                    )
+                except (NetworkError, ProtocolError) as error:
+                    logger.debug("Cannot fetch step %d from %s: %s", commit.step, source.peer, error)
+                    continue
+                if self._lacks(member, fetch.entry):
+                    for part, payload in zip(fetch.parts, payloads, strict=True):
+                        self._do(member.fetched(commit.step, part, commit.parts[part].hash, payload))
+                return
+            # The leader may have just died, in which case its loss will show and the step will be dropped.
+            await asyncio.sleep(timing.STALL_SECONDS)
+            if self._lacks(member, fetch.entry):
+                context.inbox.set_sync(Sync.STALE, TOO_FAR_BEHIND)
+
+    def _lacks(self, member: Member, entry: Entry) -> bool:
+        return member is self.member and member.held_step < entry.commit.step <= member.head.step
+
+    def _deliver(self, update: Update) -> None:
+        inbox = self._context.inbox
+        self._context.deliver(update)
+        if self.on_update is not None:
+            self.on_update()
+        if inbox.backlog_full and not self._context.leads:
+            inbox.set_sync(Sync.STALE, TOO_FAR_BEHIND)

@@ -1,0 +1,203 @@
+"""Reduces the parts that were dealt to this peer, and hands the results to whoever asks."""
+
+import asyncio
+import contextlib
+import functools
+import logging
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+
+from hivetrain.errors import ProtocolError
+from hivetrain.protocol.async_uploads import UploadBuffer
+from hivetrain.protocol.messages import (
+    Contribution,
+    Encoding,
+    GetInputs,
+    Plan,
+    Reduced,
+    Refusal,
+    Subscribe,
+    UploadReceived,
+)
+from hivetrain.protocol.reducer import Reduce, Reducer
+from hivetrain.protocol.wire import Message, Payload, encode_message
+from hivetrain.strategies.averaging import Mean, defended_mean
+from hivetrain.strategies.buffer_parts import check_buffers, mean_of_buffers
+from hivetrain.swarm.allreduce.bucket_io import OutgoingPart
+from hivetrain.swarm.allreduce.data_stream import DataStream
+from hivetrain.swarm.allreduce.retained_inputs import RetainedInputs, is_signed
+from hivetrain.swarm.requests import DATA_PROTOCOL
+from hivetrain.swarm.session import Session
+from hivetrain.transport.stream import FRAME_SECONDS, Stream
+
+logger = logging.getLogger(__name__)
+
+_ROUNDS_KEPT = 2
+
+
+@dataclass
+class _Results:
+    frames: list[tuple[bytes, OutgoingPart]] = field(default_factory=list)
+    subscribers: dict[str, DataStream[Contribution]] = field(default_factory=dict)
+
+
+class ReducerService:
+    mean = staticmethod(defended_mean)
+
+    def __init__(
+        self,
+        context: Session,
+        on_reduced: Callable[[str, Reduced, Payload], None],
+        tell_leader: Callable[[Message], None],
+    ) -> None:
+        self._context = context
+        self._tell_leader = tell_leader
+        self._on_reduced = on_reduced
+        self._me = context.peer.peer_id
+        self._reducer: Reducer | None = None
+        self._upload_buffer = UploadBuffer(self._me)
+        self._latest = (0, 0)
+        self._planned = asyncio.Event()
+        self._results: dict[int, _Results] = {}
+        self.retained_inputs = RetainedInputs()
+
+    def start(self) -> None:
+        self._context.peer.handlers[DATA_PROTOCOL] = self.serve
+        self._context.peer.requests[GetInputs] = self._show_inputs
+
+    async def _show_inputs(self, stream: Stream, request: GetInputs) -> None:
+        if self._context.manifest.may_validate(stream.peer):
+            await self.retained_inputs.send(stream, request)
+        else:
+            stream.send(Refusal(reason="only the run's validators may see a peer's own contribution"))
+
+    def planned(self, plan: Plan) -> None:
+        context, uploaded = self._context, []
+        context.bucket_io.planned(plan)
+        if self._reducer is None or self._reducer.plan.round != plan.round:
+            timeout = context.manifest.settings.averaging_timeout
+            self._reducer = Reducer(self._me, plan, context.partition.part_bytes(plan), timeout)
+            uploaded = self._upload_buffer.opened(plan)
+            if plan.keys:
+                self.retained_inputs.opened(plan.round)
+            self._results[plan.round] = _Results()
+            if len(self._results) > _ROUNDS_KEPT:
+                del self._results[min(self._results)]
+        self._latest = plan.round, plan.revision
+        self._planned.set()
+        self._planned = asyncio.Event()
+        now = context.runtime.now()
+        self._start(self._reducer.planned(plan, now))
+        for peer, contribution, payload in uploaded:
+            if self._reducer.wants(peer, contribution):
+                self.retained_inputs.keep_input(peer, contribution, payload)
+            self._start(self._reducer.received(peer, contribution, payload, now))
+
+    def still_encoding(self, news: Encoding) -> None:
+        if self._reducer is not None and self._reducer.plan.round == news.round:
+            self._reducer.still_encoding(news.peers, self._context.runtime.now())
+
+    def round_over(self) -> None:
+        self._reducer = None
+
+    def lost_leader(self) -> None:
+        """The next leader's rounds may have lower numbers."""
+        self._reducer, self._upload_buffer, self._latest, self._results = None, UploadBuffer(self._me), (0, 0), {}
+
+    def tick(self, now: float) -> None:
+        if self._reducer is not None:
+            self._start(self._reducer.tick(now))
+
+    async def serve(self, stream: Stream) -> None:
+        """A member's data stream."""
+        wants, take = functools.partial(self._wants, stream.peer), functools.partial(self.contribute, stream.peer)
+        with contextlib.closing(DataStream(self._context, stream, Contribution, wants, take)) as channel:
+            while isinstance(message := await channel.receive(), Subscribe):
+                await self._subscribe(channel, message)
+        raise ProtocolError(f"{type(message).__name__} does not belong on a data stream")
+
+    async def _subscribe(self, channel: DataStream[Contribution], request: Subscribe) -> None:
+        # The member may have the plan before this peer does. Not reading on until then bounds what it can send.
+        async with asyncio.timeout(FRAME_SECONDS):
+            while self._latest < (request.round, request.revision):
+                await self._planned.wait()
+        results = self._results.get(request.round)
+        if results is not None and results.subscribers.get(channel.stream.peer) is not channel:
+            results.subscribers[channel.stream.peer] = channel
+            for frame in results.frames:
+                channel.send(*frame)
+
+    def _wants(self, peer: str, contribution: Contribution) -> bool:
+        taker = self._upload_buffer if contribution.async_upload else self._reducer
+        return taker is not None and taker.wants(peer, contribution)
+
+    def contribute(self, peer: str, contribution: Contribution, payload: Payload) -> None:
+        reducer = self._reducer
+        if contribution.async_upload:
+            if (
+                self._upload_buffer.wants(peer, contribution)
+                and self._is_its_own(peer, self._upload_buffer.invitation(peer), contribution, payload)
+                and self._is_sound(peer, self._upload_buffer.invitation(peer), contribution.part, payload)
+                and self._upload_buffer.received(peer, contribution, payload)
+            ):
+                self._tell_leader(UploadReceived(round=contribution.round, peer=peer))
+        elif reducer is not None and reducer.wants(peer, contribution):
+            if is_its_own := self._is_its_own(peer, reducer.plan, contribution, payload):
+                self.retained_inputs.keep_input(peer, contribution, payload)
+            if is_its_own and self._is_sound(peer, reducer.plan, contribution.part, payload):
+                self._start(reducer.received(peer, contribution, payload, self._context.runtime.now()))
+            else:
+                self._start(reducer.gave_up_on(peer))
+
+    def _is_its_own(self, peer: str, plan: Plan, contribution: Contribution, payload: Payload) -> bool:
+        """In a validated run, a reducer answers for any input that it cannot show a signature for."""
+        if peer == self._me or not self._context.manifest.settings.is_validated:
+            return True
+        # A peer may be invited to deposit by the very plan that takes its last deposit.
+        as_invited = plan.model_copy(update={"signed_for": {}}) if contribution.async_upload else plan
+        if not (signed := is_signed(as_invited, peer, contribution, payload)):
+            logger.warning("Left out a part from %s: it is not signed", peer)
+        return signed
+
+    def _is_sound(self, peer: str, plan: Plan, part: int, payload: Payload) -> bool:
+        try:
+            if (buffers := self._context.partition.buffer_part(plan, part)) is not None:
+                check_buffers(buffers, payload)
+            elif peer != self._me:
+                self._context.codec_of(plan).check(payload, len(self._context.partition.parts_of(plan)[part]))
+        except ProtocolError as error:
+            logger.warning("Left out a part from %s: %s", peer, error)
+            return False
+        return True
+
+    def _start(self, jobs: Iterable[Reduce]) -> None:
+        for job in jobs:
+            self._context.tasks.spawn(self._reduce(job))
+
+    async def _reduce(self, job: Reduce) -> None:
+        context = self._context
+        if len(job.payloads) > 1 and (buffers := context.partition.buffer_part(job, job.part)) is not None:
+            given = context.manifest.settings, buffers, job.payloads, job.weights, job.trust
+            payload, clipped = await context.runtime.loop.run_in_executor(
+                context.runtime.reducer, mean_of_buffers, *given
+            )
+        elif len(job.payloads) > 1:
+            count = len(context.partition.parts_of(job)[job.part])
+            inputs = context.manifest.settings, context.codec_of(job), job.payloads, job.weights, job.trust, count
+            payload, clipped = await context.runtime.loop.run_in_executor(context.runtime.reducer, self.mean, *inputs)
+        else:
+            payload, clipped = Mean(job.payloads[0] if job.payloads else memoryview(b""), ())
+        reduced = Reduced(
+            round=job.round,
+            part=job.part,
+            absent=job.absent,
+            timings=job.timings,
+            clipped=tuple(job.present[index] for index in clipped),
+            refused=job.refused,
+        )
+        self.retained_inputs.keep_result(reduced, payload)
+        if (results := self._results.get(job.round)) is not None:
+            results.frames.append((encode_message(reduced), OutgoingPart(payload, is_mean=True)))
+            for channel in results.subscribers.values():
+                channel.send(*results.frames[-1])
+        self._on_reduced(self._me, reduced, payload)

@@ -1,0 +1,105 @@
+"""This peer's data streams to the reducers: contributions go up them, and reduced parts come down."""
+
+import asyncio
+import contextlib
+import functools
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from hivetrain.errors import NetworkError, ProtocolError
+from hivetrain.protocol import timing
+from hivetrain.protocol.member import ToReducer
+from hivetrain.protocol.messages import Contact, Reduced
+from hivetrain.protocol.wire import Payload, encode_message
+from hivetrain.swarm.allreduce.bucket_io import OutgoingPart
+from hivetrain.swarm.allreduce.data_stream import DataStream
+from hivetrain.swarm.context import RunContext
+from hivetrain.swarm.requests import DATA_PROTOCOL
+from hivetrain.transport.runtime import TICK_SECONDS
+
+logger = logging.getLogger(__name__)
+
+# Shorter than a reducer's patience, so that an unreachable reducer is blamed before its contributors are.
+_DIAL_SECONDS = timing.GRACE_SECONDS - 1
+_ROUNDS_UNUSED = 8
+_SLOWEST_TICK_BYTES = timing.MIN_RATE * TICK_SECONDS / 32
+
+
+@dataclass
+class _Link:
+    round: int
+    channel: DataStream[Reduced] | None = None
+    # What waits for the stream to open.
+    backlog: list[ToReducer] = field(default_factory=list)
+    received_by_last_tick: int = 0
+    task: asyncio.Task[None] | None = None
+
+
+class ReducerStreams:
+    def __init__(
+        self,
+        context: RunContext,
+        wants: Callable[[str, Reduced], bool],
+        on_reduced: Callable[[str, Reduced, Payload], None],
+        on_lost: Callable[[str, int, bool], None],
+    ) -> None:
+        self._context = context
+        self._wants = wants
+        self._on_reduced = on_reduced
+        self._on_lost = on_lost
+        self._links: dict[str, _Link] = {}
+
+    def send(self, action: ToReducer) -> None:
+        peer = action.reducer.peer
+        if peer not in self._links:
+            self._links[peer] = _Link(action.message.round)
+            self._links[peer].task = self._context.tasks.spawn(self._listen(action.reducer, self._links[peer]))
+        link = self._links[peer]
+        link.round = max(link.round, action.message.round)
+        if link.channel is None:
+            link.backlog.append(action)
+        else:
+            link.channel.send(
+                encode_message(action.message), None if action.payload is None else OutgoingPart(action.payload)
+            )
+
+    async def _listen(self, reducer: Contact, link: _Link) -> None:
+        wants, take = functools.partial(self._wants, reducer.peer), functools.partial(self._on_reduced, reducer.peer)
+        try:
+            stream = await self._context.node.open(reducer, DATA_PROTOCOL, _DIAL_SECONDS)
+            with contextlib.closing(DataStream(self._context, stream, Reduced, wants, take)) as link.channel:
+                while link.backlog:
+                    self.send(link.backlog.pop(0))
+                raise ProtocolError(f"a reducer sent {type(await link.channel.receive()).__name__}")
+        except (NetworkError, ProtocolError) as error:
+            logger.debug("No data stream to %s: %s", reducer.peer, error)
+            self._on_lost(reducer.peer, link.round, link.channel is not None)
+        finally:
+            if self._links.get(reducer.peer) is link:
+                del self._links[reducer.peer]
+
+    def close_all(self) -> None:
+        """A reducer may be waiting on one of them for a plan that it will never get."""
+        while self._links:
+            if (task := self._links.popitem()[1].task) is not None:
+                task.cancel()
+
+    def close_unused(self, round_number: int) -> None:
+        for link in self._links.values():
+            if link.channel is not None and round_number - link.round > _ROUNDS_UNUSED:
+                link.channel.stream.close()
+
+    @property
+    def connected(self) -> set[str]:
+        return set(self._links)
+
+    def take_sending(self) -> set[str]:
+        """The reducers whose bytes have come since the last call, or are being read from a bucket."""
+        sending = set()
+        for peer, link in self._links.items():
+            if (channel := link.channel) is not None:
+                if channel.is_collecting or channel.stream.received - link.received_by_last_tick > _SLOWEST_TICK_BYTES:
+                    sending.add(peer)
+                link.received_by_last_tick = channel.stream.received
+        return sending

@@ -1,0 +1,1 @@
+"""Finds the leader, and takes over or hands over when it is lost."""

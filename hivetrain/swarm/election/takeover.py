@@ -1,0 +1,118 @@
+"""Gathers the steps that a peer must have before it leads, after a failover or a restart."""
+
+import asyncio
+import logging
+from collections.abc import Sequence
+
+from hivetrain.errors import NetworkError, ProtocolError, SyncError
+from hivetrain.protocol.commit import Entry, Update, best_branch
+from hivetrain.protocol.ledger import Accounts
+from hivetrain.protocol.messages import Contact
+from hivetrain.replica.replica import snapshot_head
+from hivetrain.swarm import requests
+from hivetrain.swarm.allreduce.allreduce import AllReduce
+from hivetrain.swarm.context import RunContext
+from hivetrain.swarm.state_transfer.snapshots import SnapshotDownload
+from hivetrain.transport.runtime import TICK_SECONDS
+
+logger = logging.getLogger(__name__)
+
+# Long enough for a member in client mode, which cannot be dialled, to come back by itself.
+MEMBER_WAIT_SECONDS = 30.0
+_ASK_SECONDS = 3.0
+
+
+class Takeover:
+    """Runs on the event loop. Update bytes come first, since commits prove them. A snapshot is taken on trust."""
+
+    def __init__(self, context: RunContext, allreduce: AllReduce) -> None:
+        self._context = context
+        self._allreduce = allreduce
+
+    @property
+    def _held(self) -> int:
+        return self._allreduce.member.head.step
+
+    async def run(self, accounts: Accounts) -> int:
+        """Return the rollbacks of the history that it ends on. `accounts` stand in for a log that was lost."""
+        context, log = self._context, self._context.log
+        # Only a restarted peer can have signed steps whose bytes it lacks, and their members may not be back yet.
+        waits = log.head.step > self._held and bool(context.peer.remembered)
+        deadline = context.runtime.now() + (MEMBER_WAIT_SECONDS if waits else 0)
+        if (head := self._allreduce.member.head) not in log:
+            await self._adopt_commits()
+        if head not in log:
+            logger.warning("The commit log does not have the checkpoint's step %d, so it starts there", head.step)
+            log.restart(head, accounts)
+        while True:
+            await self._adopt_commits()
+            await self._replay()
+            for donor in self._ahead_of(self._held):
+                if self._held < log.head.step and await self._take_snapshot(donor):
+                    await self._replay()
+            if self._held == log.head.step or context.runtime.now() >= deadline:
+                break
+            await asyncio.sleep(1)
+        if self._held < log.head.step:
+            logger.warning(
+                "Nobody has steps %d to %d, so the run goes back to step %d", self._held + 1, log.head.step, self._held
+            )
+            log.cut(self._held)
+        return max(context.election.term.rollbacks, log.rollbacks_at(log.head.step))
+
+    def _ahead_of(self, step: int) -> Sequence[Contact]:
+        return self._context.election.survivors_past(step)
+
+    async def _adopt_commits(self) -> None:
+        context, head = self._context, self._context.log.head
+
+        async def later_commits(member: Contact) -> list[Entry]:
+            try:
+                return await requests.download_commits(context.node, member, context.may_lead, head, _ASK_SECONDS)
+            except (NetworkError, ProtocolError):
+                return []
+
+        branches = await asyncio.gather(*map(later_commits, self._ahead_of(head.step)))
+        for entry in best_branch(branches, context.election.term.rollbacks):
+            context.log.append(entry)
+
+    async def _replay(self) -> None:
+        context = self._context
+        for entry in context.log.entries_after(self._held):
+            while context.inbox.backlog_full:
+                await asyncio.sleep(TICK_SECONDS)
+            stored = await context.runtime.loop.run_in_executor(context.runtime.disk, context.stored_update, entry)
+            if (update := stored or await self._fetch(entry)) is None:
+                return
+            (context.inbox.deliver if stored else context.deliver)(update)
+            self._allreduce.restart(entry.head)
+
+    async def _fetch(self, entry: Entry) -> Update | None:
+        for source in self._ahead_of(entry.commit.step - 1):
+            try:
+                payloads = await requests.download_parts(
+                    self._context.node, source, entry, range(len(entry.commit.parts))
+                )
+            except (NetworkError, ProtocolError):
+                continue
+            return Update(entry, tuple(payloads))
+        return None
+
+    async def _take_snapshot(self, donor: Contact) -> bool:
+        context = self._context
+        try:
+            snapshot = await SnapshotDownload(context, donor, self._held + 1).run()
+            head = snapshot_head(snapshot)
+            if head not in context.log or head.step <= self._held:
+                raise ProtocolError("its state is not from this run's history")
+
+            def load() -> None:
+                context.runtime.change_state(lambda: context.replica.load_snapshot(snapshot, context.log.outcome_at))
+
+            await asyncio.wrap_future(context.inbox.ask_caller(load))
+        except (NetworkError, ProtocolError, SyncError) as error:
+            logger.info("Cannot take the state from %s: %s", donor.peer, error)
+            return False
+        logger.info("Took the state at step %d from %s", head.step, donor.peer)
+        self._allreduce.restart(head)
+        return True

@@ -1,0 +1,115 @@
+"""A peer with no model, which lends the run its bandwidth: it reduces, and relays for peers behind NAT."""
+
+import asyncio
+import secrets
+
+from hivetrain.errors import NetworkError, ProtocolError
+from hivetrain.protocol import messages, timing
+from hivetrain.protocol.commit import Entry, Term
+from hivetrain.protocol.messages import Hello, Status, Welcome
+from hivetrain.protocol.wire import Message
+from hivetrain.swarm.allreduce.reducer_service import ReducerService
+from hivetrain.swarm.election.poller import ElectionPoller
+from hivetrain.swarm.member.control_stream import ControlStream, RunClosedError
+from hivetrain.swarm.peer.peer import Peer
+from hivetrain.swarm.session import Session
+from hivetrain.transport.runtime import TICK_SECONDS
+
+
+class Auxiliary:
+    """Serves the run that `peer.find_run()` found."""
+
+    def __init__(self, peer: Peer) -> None:
+        assert peer.run is not None
+        self.step = 0
+        self.parts_reduced = 0
+        self._error: BaseException | None = None
+        self._session = session = Session(peer, peer.run, Term(), self._fail)
+        self._election_poller = ElectionPoller(session, lambda: (None, 0, 0))
+        self._control_stream = ControlStream(session, self._election_poller, self)
+        self._reducer_service = ReducerService(session, self._count_part, self._control_stream.send)
+        self._instance = secrets.token_bytes(32)
+
+    def run(self, seconds: float | None = None) -> bool:
+        """Tells whether the run reached its last step in that time."""
+        try:
+            self._session.runtime.run(asyncio.wait_for(self._run(), seconds))
+        except TimeoutError:
+            return False
+        except RunClosedError:
+            if not self._session.is_last(self.step):
+                raise
+        return True
+
+    async def _run(self) -> None:
+        session, last_report = self._session, 0.0
+        self._reducer_service.start()
+        self._election_poller.start()
+        session.tasks.spawn(self._control_stream.follow_until_called())
+        try:
+            while self._error is None:
+                if session.node.death.done():
+                    raise NetworkError(session.node.death.result())
+                now = session.runtime.now()
+                self._reducer_service.tick(now)
+                self._control_stream.tick(now)
+                if now - last_report >= timing.HEARTBEAT_SECONDS or session.is_last(self.step):
+                    last_report = now
+                    self._report()
+                await asyncio.sleep(TICK_SECONDS)
+            raise self._error
+        finally:
+            session.peer.leave_run()
+            await session.bucket_io.close()
+            await session.tasks.cancel()
+
+    def _fail(self, error: BaseException) -> None:
+        self._error = self._error or error
+
+    def _count_part(self, *_: object) -> None:
+        self.parts_reduced += 1
+
+    def _report(self) -> None:
+        step = self.step
+        self._control_stream.send(
+            Status(in_sync=True, applied_step=step, held_step=step, samples=0, base_step=step, sealed_round=0)
+        )
+
+    def hello(self) -> Hello:
+        node = self._session.node
+        return Hello(
+            public_key=node.identity.public.der,
+            instance=self._instance,
+            head=None,
+            trains=False,
+            addresses=node.contact.addresses,
+            bandwidth=node.settings.bandwidth,
+            auxiliary=True,
+            name=node.settings.name or "",
+        )
+
+    def catch_up(self, message: Message) -> None:
+        raise ProtocolError(f"the leader sent {type(message).__name__} in place of a welcome")
+
+    def accept(self, welcome: Welcome) -> None:
+        self.step = welcome.head.step
+        self._report()
+
+    def handle(self, message: Message) -> None:
+        match message:
+            case messages.Plan():
+                self._reducer_service.planned(message)
+            case messages.Committed(commit=signed):
+                self._session.count_tokens(commit := Entry.open(signed).commit)
+                self.step = commit.step
+                self._reducer_service.round_over()
+            case messages.Encoding():
+                self._reducer_service.still_encoding(message)
+            case messages.Abandoned():
+                self._reducer_service.round_over()
+
+    def lost_leader(self) -> None:
+        self._reducer_service.lost_leader()
+
+    def check_wait(self, waited: float) -> None:
+        """It has no reason of its own to stop waiting."""

@@ -1,0 +1,123 @@
+"""The recent steps that a leader keeps in its bucket: an object for each, with its parts end to end."""
+
+import asyncio
+import contextlib
+import itertools
+import logging
+import re
+from collections import deque
+from collections.abc import Sequence
+
+from hivetrain.protocol import timing
+from hivetrain.protocol.commit import Commit, Entry, Head, Update
+from hivetrain.protocol.messages import ObjectRef
+from hivetrain.swarm.session import Session
+from hivetrain.transport.object_store.bucket import BucketError
+from hivetrain.transport.runtime import in_thread
+
+logger = logging.getLogger(__name__)
+
+_NAME = re.compile(r"(history|state)/(?P<step>[0-9]{1,19})-[0-9a-f]{16}(\.partial)?")
+_SMALLEST_QUEUE_BYTES = 32 << 20
+_RETRY_SECONDS = 1.0
+
+
+def name_of(kind: str, head: Head) -> str:
+    """With the commit's hash, so that nothing of a history that the run has left is taken for this one's."""
+    return f"{kind}/{head.step}-{head.hash.hex()[:16]}"
+
+
+class BucketHistory:
+    """Runs on the event loop. Without a bucket it holds nothing."""
+
+    def __init__(self, session: Session) -> None:
+        self.max_history = session.peer.settings.max_history if session.bucket_io.bucket is not None else 0
+        self._session = session
+        self._bucket_io = session.bucket_io
+        # The step of each object.
+        self._steps: dict[str, int] = {}
+        self._queue: deque[Update] = deque()
+        self._newest = 0
+        self._is_listed = False
+        self._has_work, self._is_idle = asyncio.Event(), asyncio.Event()
+        self._is_idle.set()
+
+    async def start(self) -> None:
+        """Waits a moment to learn what an earlier process left, since the first joiner may need it."""
+        if self._bucket_io.bucket is not None:
+            self._session.tasks.spawn(self._work())
+            self._wake()
+            await self.settle()
+
+    async def settle(self) -> None:
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self._is_idle.wait(), timing.GRACE_SECONDS)
+
+    def add(self, update: Update) -> None:
+        """A peer that no longer leads goes on deleting what it wrote."""
+        if self._bucket_io.bucket is None:
+            return
+        self._newest = update.entry.commit.step
+        if self._session.leads and self.max_history:
+            self._queue.append(update)
+            budget = max(_SMALLEST_QUEUE_BYTES, 2 * self._session.largest_update_bytes)
+            # A bucket that is slower than the run gets gaps, and does not slow it or fill its memory.
+            while len(self._queue) > min(self.max_history, budget // update.size):
+                self._queue.popleft()
+        self._wake()
+
+    def adopt(self, name: str, step: int) -> None:
+        """Delete this object too, when its step is old."""
+        self._steps[name] = step
+
+    def has(self, name: str) -> bool:
+        return name in self._steps
+
+    def holds(self, head: Head) -> bool:
+        return self.has(name_of("history", head))
+
+    async def refs(self, entry: Entry, sizes: Sequence[int], parts: Sequence[int]) -> list[ObjectRef]:
+        return await self._bucket_io.refs(name_of("history", entry.head), _spans(entry.commit, sizes, parts))
+
+    def _wake(self) -> None:
+        self._is_idle.clear()
+        self._has_work.set()
+
+    async def _work(self) -> None:
+        while await self._has_work.wait():
+            self._has_work.clear()
+            try:
+                await self._catch_up()
+            except BucketError as error:
+                logger.debug("The history in the bucket is behind: %s", error)
+                # A write may land after its deadline, and a deletion may have failed.
+                self._is_listed = False
+                self._is_idle.set()
+                await asyncio.sleep(_RETRY_SECONDS)
+                if self._queue:
+                    self._wake()
+            if not self._has_work.is_set():
+                self._is_idle.set()
+
+    async def _catch_up(self) -> None:
+        bucket, prefix = self._bucket_io.bucket, self._bucket_io.prefix
+        assert bucket is not None
+        if not self._is_listed:
+            names = await in_thread(bucket.names, prefix)
+            self._steps.update({name: int(found["step"]) for name in names if (found := _NAME.fullmatch(name))})
+            self._is_listed = True
+        for update in list(self._queue):
+            await self._bucket_io.write(name := name_of("history", update.entry.head), update.payloads)
+            self.adopt(name, update.entry.commit.step)
+            if self._queue and self._queue[0] is update:
+                self._queue.popleft()
+        old = {name: step for name, step in self._steps.items() if step <= self._newest - self.max_history}
+        for name in old:
+            del self._steps[name]
+        if old:
+            await in_thread(bucket.delete, prefix, list(old))
+
+
+def _spans(commit: Commit, sizes: Sequence[int], parts: Sequence[int]) -> list[tuple[int, int, bytes]]:
+    offsets = [0, *itertools.accumulate(sizes)]
+    return [(offsets[part], sizes[part], commit.parts[part].hash) for part in parts]

@@ -1,0 +1,19 @@
+"""Brings a volunteer's peer to the door of a run."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from hivetrain.config.arguments import TrainerArguments
+from hivetrain.swarm.peer.peer import Peer
+from hivetrain.trainer.workspace import Workspace
+
+
+@contextmanager
+def arrive(arguments: TrainerArguments, workspace: Workspace) -> Iterator[Peer]:
+    """A peer that has found the run, and knows whether the others can reach it."""
+    identity = {"identity_path": arguments.identity_path or workspace.identity}
+    with Peer(arguments.peer_settings().model_copy(update=identity), offers_relay=arguments.auxiliary) as peer:
+        peer.use_peer_cache(workspace.peer_cache)
+        peer.find_run(arguments.run_id)
+        peer.find_reach()
+        yield peer

@@ -1,0 +1,1 @@
+"""Reads and writes objects in S3 buckets and shared folders."""
