@@ -33,13 +33,13 @@ def rewrite_parts(player: Player, rewrite: Rewrite) -> None:
 
 
 def _values_of(player: Player, payload: memoryview, count: int) -> torch.Tensor:
-    player.manager.context.codec.decode(payload, values := torch.empty(count))
+    player.manager.format.codec.decode(payload, values := torch.empty(count))
     return values
 
 
 def changing_values(change: Callable[[torch.Tensor], torch.Tensor]) -> Cheat:
     def cheat(league: League, player: Player) -> None:
-        encode = player.manager.context.codec.encode
+        encode = player.manager.format.codec.encode
         rewrite_parts(player, lambda order, part, payload: encode(change(_values_of(player, payload, len(part)))))
 
     return cheat
@@ -73,12 +73,12 @@ def use_wrong_data(league: League, player: Player) -> None:
 
 def replay(league: League, player: Player) -> None:
     """Its next update, again and again."""
-    old = torch.full([player.manager.context.partition.values], torch.nan)
+    old = torch.full([player.manager.format.partition.values], torch.nan)
 
     def repeat(order: Seal, part: range, payload: memoryview) -> memoryview:
         if (kept := old[part.start : part.stop]).isnan().any():
             kept.copy_(_values_of(player, payload, len(part)))
-        return player.manager.context.codec.encode(kept.clone())
+        return player.manager.format.codec.encode(kept.clone())
 
     rewrite_parts(player, repeat)
 
@@ -106,10 +106,10 @@ def forging(factor: float) -> Cheat:
     def cheat(league: League, player: Player) -> None:
         def mean(*inputs: Any) -> Mean:
             values = _values_of(player, defended_mean(*inputs).payload, count := inputs[-1]) * factor
-            codec = player.manager.context.codec
+            codec = player.manager.format.codec
             return Mean(codec.mean([codec.encode(values)] * 2, [1, 1], count), ())
 
-        reducer_service: Any = player.manager.member_service.allreduce.reducer_service
+        reducer_service: Any = player.manager.allreduce.reducer_service
         reducer_service.mean = mean
 
     return cheat

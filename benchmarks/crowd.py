@@ -46,7 +46,7 @@ def rounds(trial: TrialPeer, values: int, steps: int) -> Report:
     if trial.rank:
         opt = join(trial, optimizer, batch_size_per_step=1, join_timeout=300)
         manager = opt._manager
-        opt._manager.ignore_quotas()
+        opt._manager.training.ignore_quotas()
     else:
         peer = Peer(PeerSettings(host_maddrs=trial.host_maddrs, port_mapping=False))
         settings = RunSettings(run_id="benchmark", target_batch_size=members)
@@ -58,9 +58,9 @@ def rounds(trial: TrialPeer, values: int, steps: int) -> Report:
         if trial.rank:
             parameter.grad = torch.randn(values)
             opt.step()
-        while manager.context.replica.step < step:
+        while manager.replica.step < step:
             manager.apply_next(1)
         assert step <= _WARM_UP or len(manager.commit_at(step).shares) == members, "a round met a fault"
         trial.barrier.wait()
-        readings.append({**counts, "wall": time.monotonic(), "cpu": manager.context.runtime.run(_thread_seconds())})
+        readings.append({**counts, "wall": time.monotonic(), "cpu": manager.peer.runtime.run(_thread_seconds())})
     return {name: (readings[-1][name] - readings[_WARM_UP - 1][name]) / steps for name in readings[0]}

@@ -70,7 +70,7 @@ def in_lockstep(trial: TrialPeer, job: dict[str, Any], local_steps: int, marks: 
     samples = local_steps * work.batch_size * trial.peers
     settings.update(max_grad_norm=MAX_GRAD_NORM, max_steps=work.steps, batch_size_per_step=work.batch_size)
     with join(trial, work.optimizer, scheduler=work.scheduler, target_batch_size=samples, **settings) as opt:
-        opt._manager.ignore_quotas()
+        opt._manager.training.ignore_quotas()
         trial.barrier.wait()
         for step in range(1, work.steps + 1):
             for _ in range(local_steps):
@@ -92,7 +92,7 @@ def race(trial: TrialPeer, job: dict[str, Any], marks: list[float], **settings: 
     settings.update(max_grad_norm=MAX_GRAD_NORM, batch_size_per_step=work.batch_size)
     local_step_seconds: list[float] = []
     with join(trial, work.optimizer, scheduler=work.scheduler, **settings) as opt:
-        if opt._manager.context.manifest.settings.steps_locally:
+        if opt._manager.settings.steps_locally:
             _time_calls(opt._replica, "descend", local_step_seconds)
         trial.barrier.wait()
         started = time.monotonic()
@@ -101,7 +101,7 @@ def race(trial: TrialPeer, job: dict[str, Any], marks: list[float], **settings: 
             if curve.is_due(at := time.monotonic() - started):
                 curve.keep(at, _judged_weights(opt), seconds=at)
         # Work that was dropped does not count. That of the last rounds still waits for its commit.
-        done = opt._manager.context.log.ledger.account(opt.peer_id)[1]
+        done = opt._manager.log.ledger.account(opt.peer_id)[1]
         used = (opt.committed_samples + opt.position - done) / opt.position
         trial.barrier.wait()
     computing = used * (sum(work.durations) + sum(local_step_seconds)) / seconds

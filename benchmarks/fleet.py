@@ -72,8 +72,8 @@ def _train_ours(job: PacedJob | Job, initial_peers: list[str] | None, maddrs: li
         opt.step()
         opt.zero_grad()
         if opt.global_step != step:
-            state = {"leads": manager.context.leads, "resyncs": manager.resyncs}
-            note(step=opt.global_step, hash=_hash(job.model), committed=manager.context.log.ledger.samples, **state)
+            state = {"leads": manager.leads, "resyncs": manager.resyncs}
+            note(step=opt.global_step, hash=_hash(job.model), committed=manager.log.ledger.samples, **state)
 
 
 def _train_stock(job: PacedJob | Job, initial_peers: list[str] | None, maddrs: list[str], note: Note) -> None:

@@ -53,30 +53,28 @@ class Player:
 
     @property
     def peer_id(self) -> str:
-        return self.manager.context.peer.peer_id
+        return self.manager.peer.peer_id
 
     @property
     def waiting_samples(self) -> int:
-        assert self.manager.accumulator is not None
-        return self.manager.accumulator.waiting_samples(self.manager.context.manifest.settings.staleness_limit)
+        return self.manager.training.accumulator.waiting_samples(self.manager.settings.staleness_limit)
 
     def take_turn(self) -> None:
-        manager, settings = self.manager, self.manager.context.manifest.settings
+        manager, settings = self.manager, self.manager.settings
         if self.waiting_samples >= settings.round_samples:
             return
         batch = self._held or self._compute()
         if self.waiting_samples + batch.samples < settings.round_samples:
-            manager.step(batch)
+            manager.training.step(batch)
         else:
             # `step` would wait for the round, which may need the others' turns.
-            assert manager.accumulator is not None
-            manager.accumulator.add(batch, settings, 0)
-            manager._report()
+            manager.training.accumulator.add(batch, settings, 0)
+            manager.member.report_soon()
         self._held = self._compute() if self.is_stale else None
 
     def _compute(self) -> MicroBatch:
         size = self.batch_size * self.inflation
-        while not (claimed := self.manager.next_samples(size, size, _TIMEOUT_SECONDS).batch):
+        while not (claimed := self.manager.training.next_samples(size, size, _TIMEOUT_SECONDS).batch):
             self.manager.keep_up()
         indices = list(claimed)[: self.batch_size]
         batch = self.saved.task.batch(own_indices(self.data_of, indices[0], len(indices)) if self.data_of else indices)
@@ -132,7 +130,7 @@ class League(contextlib.ExitStack):
         return self.enter_context(Peer(PeerSettings.parse(own | settings)))
 
     def add(self, batch_size: int, precision: str = "fp32", client_mode: bool = False, **habits: Any) -> Player:
-        addresses = self.leader.context.peer.addresses
+        addresses = self.leader.peer.addresses
         peer = self._peer(f"player-{len(self.players)}", initial_peers=addresses, client_mode=client_mode)
         peer.find_run()
         saved = self._model(initial_weights=False)
@@ -142,10 +140,10 @@ class League(contextlib.ExitStack):
         return self.players[-1]
 
     def record_of(self, player: Player) -> TrackRecord:
-        return self.leader.context.log.ledger.account(player.peer_id).record or TrackRecord()
+        return self.leader.log.ledger.account(player.peer_id).record or TrackRecord()
 
     def is_banned(self, player: Player) -> bool:
-        return not self.leader.context.peer.access.admits(player.peer_id)
+        return not self.leader.peer.access.admits(player.peer_id)
 
     def _in_turn(self) -> Iterator[Player]:
         for lap in itertools.count():
@@ -165,11 +163,11 @@ class League(contextlib.ExitStack):
 
     def commit_round(self) -> Commit:
         """Until the next commit has been applied everywhere."""
-        leader, step = self.leader, self.leader.context.replica.step + 1
+        leader, step = self.leader, self.leader.replica.step + 1
         while (commit := leader.apply_next(0)) is None:
             if not self.is_banned(player := next(self._turns)):
                 player.take_turn()
-                leader.context.runtime.run(self._wait_for_leader(player, step))
+                leader.peer.runtime.run(self._wait_for_leader(player, step))
         for player in self.players:
             self._catch_up(player, step)
         return commit
@@ -177,9 +175,9 @@ class League(contextlib.ExitStack):
     async def _wait_for_leader(self, player: Player, step: int) -> None:
         """Until it has heard the player's count and, if that opened a round, until the round is over."""
         assert self.leader.leader_service is not None
-        machine, inbox = self.leader.leader_service._leader, self.leader.context.inbox
+        machine, inbox = self.leader.leader_service._leader, self.leader.inbox
         async with asyncio.timeout(_TIMEOUT_SECONDS):
-            while not inbox.pending:
+            while not inbox.updates.pending:
                 member = machine.member_table.members.get(player.peer_id)
                 is_heard = member is None or _is_up_to_date(member, player)
                 if is_heard and machine._round is None and machine.head.step < step:
@@ -188,14 +186,14 @@ class League(contextlib.ExitStack):
 
     def _catch_up(self, player: Player, step: int) -> None:
         """A stale player only gets the update, and applies it at its next turn."""
-        manager, inbox = player.manager, player.manager.context.inbox
+        manager, inbox = player.manager, player.manager.inbox
         if self.is_banned(player):
             with inbox.changed:
                 inbox.changed.wait_for(lambda: inbox.error, _TIMEOUT_SECONDS)
             self.banned[player.peer_id] = str(inbox.error)
         elif player.is_stale:
             with inbox.changed:
-                inbox.changed.wait_for(lambda: inbox.find(step), _TIMEOUT_SECONDS)
+                inbox.changed.wait_for(lambda: inbox.updates.find(step), _TIMEOUT_SECONDS)
         else:
-            while manager.context.replica.step < step:
+            while manager.replica.step < step:
                 manager.apply_next(_TIMEOUT_SECONDS)

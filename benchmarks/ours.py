@@ -16,8 +16,8 @@ from hivetrain.config.peer import PeerSettings
 from hivetrain.data.order import own_indices
 from hivetrain.optimizer import CollaborativeOptimizer
 from hivetrain.swarm.peer.peer import Peer
-from hivetrain.swarm.requests import send_bytes
 from hivetrain.transport.libp2p.node import contacts_of
+from hivetrain.transport.requests import send_bytes
 from hivetrain.transport.stream import MAX_PAYLOAD, Stream
 
 
@@ -51,7 +51,7 @@ def train(
     reached = {0: time.monotonic()}
     with join(trial, work.optimizer, model=work.model, scheduler=work.scheduler, **settings) as opt:
         if lockstep:
-            opt._manager.ignore_quotas()
+            opt._manager.training.ignore_quotas()
         trial.barrier.wait()
         while not opt.finished:
             size = opt.next_batch_size(work.batch_size) if sized else work.batch_size
@@ -126,9 +126,9 @@ def exchange(trial: TrialPeer, values: int, rounds: int, compression: str) -> Re
     settings = {"target_batch_size": trial.peers, "batch_size_per_step": 1, "compression": compression}
     with join(trial, torch.optim.SGD([parameter]), **settings) as opt:
         manager = opt._manager
-        opt._manager.ignore_quotas()
-        _note_calls(manager.member_service.allreduce, "planned", report["start"])
-        _note_calls(manager.context.inbox, "deliver", report["end"])
+        opt._manager.training.ignore_quotas()
+        _note_calls(manager.allreduce, "planned", report["start"])
+        _note_calls(manager.inbox, "deliver", report["end"])
         for step in range(1, rounds + 1):
             parameter.grad = gradient.clone()
             trial.barrier.wait()
@@ -140,7 +140,7 @@ def exchange(trial: TrialPeer, values: int, rounds: int, compression: str) -> Re
             assert len(opt.last_commit.shares) == trial.peers
             trial.barrier.wait()
     assert len(report["start"]) == rounds, "a round met a fault"
-    return {**report, "bytes": 2 * manager.context.update_bytes * (trial.peers - 1) // trial.peers}
+    return {**report, "bytes": 2 * manager.format.update_bytes * (trial.peers - 1) // trial.peers}
 
 
 def _note_calls(owner: object, name: str, times: list[float]) -> None:

@@ -4,6 +4,9 @@ import torch
 
 from hivetrain.errors import ConfigError
 
+# Two threads on one Apple GPU can kill the process: see PyTorch's issue 197805.
+SINGLE_THREADED_DEVICES = {"mps"}
+
 
 def pick_device(name: str, flag: str, usual_index: int = 0) -> torch.device:
     if name == "auto":

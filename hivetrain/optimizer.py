@@ -24,13 +24,8 @@ from hivetrain.protocol.commit import Commit
 from hivetrain.protocol.ranges import Ranges
 from hivetrain.replica.replica import Replica, plain_state
 from hivetrain.strategies.base import MicroBatch
-from hivetrain.swarm.bootstrap import found_run, join_run
-from hivetrain.swarm.local_state import local_state, restore_local_state
-from hivetrain.swarm.manager import Manager
-from hivetrain.swarm.member.flush import flush
-from hivetrain.swarm.notebook_card import status_card
-from hivetrain.swarm.peer.peer import Peer
-from hivetrain.swarm.requests import Progress
+from hivetrain.swarm import Manager, Peer, flush_before_leaving, found_run, join_run, status_card
+from hivetrain.transport.requests import Progress
 
 logger = logging.getLogger(__name__)
 
@@ -134,10 +129,10 @@ class CollaborativeOptimizer(torch.optim.Optimizer):
         # In a list, so that the finalizer closes the current one without keeping this object alive.
         managers = self._managers = [manager]
         resources.callback(lambda: managers[0].close())
-        resources.callback(lambda: flush(managers[0]))
+        resources.callback(lambda: flush_before_leaving(managers[0]))
         self._resources = resources.pop_all()
         self._finalizer = weakref.finalize(self, _close_abandoned, self._resources)
-        manager.keep_to_quotas(self._batch_size or 1)
+        manager.training.keep_to_quotas(self._batch_size or 1)
 
     @property
     def _manager(self) -> Manager:
@@ -154,20 +149,20 @@ class CollaborativeOptimizer(torch.optim.Optimizer):
     @property
     def addresses(self) -> list[str]:
         """Strings for other peers' `initial_peers`. Empty in client mode."""
-        return self._manager.context.peer.addresses
+        return self._manager.peer.addresses
 
     def change_secret(self) -> None:
         """Give `addresses` a new secret. Peers that are in the run stay, and the old addresses admit nobody new."""
-        context = self._manager.context
-        if context.manifest.settings.admission == "open":
+        manager = self._manager
+        if manager.settings.admission == "open":
             raise ConfigError("this run is open, and has no secret")
-        if context.manifest.founder != self.peer_id or not context.leads:
+        if manager.manifest.founder != self.peer_id or not manager.leads:
             raise ConfigError("only the founder can change the secret, and only while it leads")
-        context.peer.change_secret()
+        manager.peer.change_secret()
 
     @property
     def peer_id(self) -> str:
-        return self._manager.context.peer.peer_id
+        return self._manager.peer.peer_id
 
     @property
     def global_step(self) -> int:
@@ -182,8 +177,7 @@ class CollaborativeOptimizer(torch.optim.Optimizer):
     @property
     def position(self) -> int:
         """The index of this peer's next sample. Commits record these, so that a batch can be rebuilt."""
-        assert self._manager.accumulator is not None
-        return self._manager.accumulator.position
+        return self._manager.training.accumulator.position
 
     @property
     def committed_samples(self) -> int:
@@ -204,7 +198,7 @@ class CollaborativeOptimizer(torch.optim.Optimizer):
         _check_batch_size("multiple_of", multiple_of)
         if largest % multiple_of:
             raise ConfigError(f"largest is {largest}; give a multiple of {multiple_of}")
-        return self._manager.fit_batch(int(largest), int(multiple_of))
+        return self._manager.training.fit_batch(int(largest), int(multiple_of))
 
     def step(
         self,
@@ -238,7 +232,7 @@ class CollaborativeOptimizer(torch.optim.Optimizer):
     def _contribute(self, batch: MicroBatch) -> None:
         try:
             if not self.finished:
-                self._manager.step(batch, lambda: self._check_loop(batch))
+                self._manager.training.step(batch, lambda: self._check_loop(batch))
         finally:
             self._replica.drop_gradients()
             self._return_to_loop()
@@ -281,16 +275,16 @@ class CollaborativeOptimizer(torch.optim.Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         """The inner optimizer's `state_dict`, with the step, the schedule and any fp32 masters under "hivetrain"."""
-        context = self._manager.context
+        manager = self._manager
 
         def gather() -> dict[str, Any]:
             state = self._replica.training_state()
-            totals = {peer: (its.samples, its.position) for peer, its in context.accounts_of_replica().items()}
-            own = {"position": self.position, "accounts": totals, "local": local_state(context)}
+            totals = {peer: (its.samples, its.position) for peer, its in manager.history.accounts_of_replica().items()}
+            own = {"position": self.position, "accounts": totals, "local": manager.local_state.live()}
             return {**state.pop("optimizer"), "hivetrain": {**state, **own}}
 
         # A signal handler may call this in the middle of a step, which the state thread then finishes first.
-        return context.runtime.change_state(gather) if self._finalizer.alive else gather()
+        return manager.peer.runtime.change_state(gather) if self._finalizer.alive else gather()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """On a founder before anyone joins: go on from a saved state. Load the model's weights first.
@@ -301,24 +295,24 @@ class CollaborativeOptimizer(torch.optim.Optimizer):
         self._require_open()
         inner = {key: value for key, value in state_dict.items() if key != "hivetrain"}
         state = {**state_dict.get("hivetrain", plain_state()), "optimizer": inner}
-        context, local = self._manager.context, state.get("local")
-        is_a_joiners = local is not None and local["run"] == context.manifest.genesis and not context.leads
+        manager, local = self._manager, state.get("local")
+        is_a_joiners = local is not None and local["run"] == manager.manifest.genesis and not manager.leads
         try:
             if state["commit_hash"] == self._replica.commit_hash and not is_a_joiners:
-                context.runtime.change_state(lambda: self._replica.load_training_state(state))
+                manager.peer.runtime.change_state(lambda: self._replica.load_training_state(state))
             elif not is_a_joiners:
                 self._found_again(state)
             else:
                 # A joiner that has loaded its old weights too would pull the run back to them.
                 self._replica.before_commit()
-            if local and context.manifest.settings.steps_locally:
-                context.runtime.change_state(lambda: restore_local_state(self._manager.context, local))
+            if local and manager.settings.steps_locally:
+                self._manager.local_state.restore(local)
         finally:
             self._return_to_loop()
 
     def _found_again(self, state: dict[str, Any]) -> None:
-        context = self._manager.context
-        if not context.leads or self._manager.members or context.log.head != context.log.base:
+        manager = self._manager
+        if not manager.leads or self._manager.members or manager.log.head != manager.log.base:
             raise ConfigError(
                 "a run that has begun cannot load another state; load it on the founder before anyone joins, "
                 "or call load_state_from_peers()"
@@ -327,11 +321,10 @@ class CollaborativeOptimizer(torch.optim.Optimizer):
         try:
             self._replica.load_training_state(state)
         finally:
-            settings, accounts = context.run.manifest.settings, state.get("accounts")
-            self._managers[0] = found_run(context.peer, self._replica, settings, accounts=accounts)
-        assert self._manager.accumulator is not None
-        self._manager.accumulator.position = state.get("position", 0)
-        self._manager.keep_to_quotas(self._batch_size or 1)
+            settings, accounts = manager.run.description.manifest.settings, state.get("accounts")
+            self._managers[0] = found_run(manager.peer, self._replica, settings, accounts=accounts)
+        self._manager.training.accumulator.position = state.get("position", 0)
+        self._manager.training.keep_to_quotas(self._batch_size or 1)
 
     def _repr_html_(self) -> str:
         return status_card(self._manager)

@@ -1,4 +1,4 @@
-"""One process of a peer. Drives its `Election`, after `swarm/election/poller.py` and `swarm/election/roles.py`."""
+"""One process of a peer. Drives its `Election`, after `swarm/election/poller.py` and `swarm/roles.py`."""
 
 from collections.abc import Callable, Iterable
 from functools import partial

@@ -121,7 +121,7 @@ def test_weights_change_only_inside_step(swarm):
     founder, joiner = swarm.add(target_batch_size=8), swarm.add()
     before = state_hash(joiner.model, joiner.opt)
     founder.micro_batch()
-    wait_until(lambda: joiner.manager.context.inbox.pending)
+    wait_until(lambda: joiner.manager.inbox.updates.pending)
     assert (joiner.opt.global_step, state_hash(joiner.model, joiner.opt)) == (0, before)
 
 
@@ -144,7 +144,7 @@ def test_an_interrupt_stops_the_wait_and_leaves_the_peer_in(swarm):
 
 def test_an_interrupt_never_tears_a_step(swarm):
     founder, joiner = swarm.add(target_batch_size=8), swarm.add()
-    founder.manager.context.replica.optimizer.register_step_pre_hook(
+    founder.manager.replica.optimizer.register_step_pre_hook(
         lambda *arguments: signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
     )
     with pytest.raises(KeyboardInterrupt):
@@ -155,7 +155,7 @@ def test_an_interrupt_never_tears_a_step(swarm):
 
 def test_a_step_that_raises_is_never_taken_twice(swarm):
     founder, joiner = swarm.add(target_batch_size=8), swarm.add()
-    hook = joiner.manager.context.replica.optimizer.register_step_post_hook(lambda *arguments: 1 / 0)
+    hook = joiner.manager.replica.optimizer.register_step_post_hook(lambda *arguments: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         joiner.micro_batch()
     hook.remove()

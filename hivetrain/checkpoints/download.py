@@ -34,7 +34,7 @@ from hivetrain.checkpoints.header import (
     digest_file,
     read_header,
 )
-from hivetrain.checkpoints.hub import HubError
+from hivetrain.checkpoints.hub_errors import HubError
 from hivetrain.config.base import quote
 from hivetrain.errors import CheckpointError, ConfigError
 

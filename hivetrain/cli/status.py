@@ -17,7 +17,7 @@ from hivetrain.protocol.invitations import Token
 from hivetrain.protocol.manifest import Manifest
 from hivetrain.protocol.messages import Contact, Delegation
 from hivetrain.protocol.overview import GetOverview, Overview
-from hivetrain.swarm.peer.peer import Peer
+from hivetrain.swarm import Peer
 from hivetrain.transport.libp2p.key_file import read_identity
 
 JSON_VERSION = 1

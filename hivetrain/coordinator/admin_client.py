@@ -17,10 +17,10 @@ from hivetrain.protocol.run import Run
 from hivetrain.protocol.signing import Identity
 from hivetrain.protocol.wire import Message
 from hivetrain.storage.state_dir import StateDir
-from hivetrain.swarm.peer.peer import NOT_HERE, Peer
-from hivetrain.swarm.requests import ask
+from hivetrain.swarm import Peer
 from hivetrain.transport.libp2p.key_file import read_identity
-from hivetrain.transport.stream import RefusedError
+from hivetrain.transport.requests import ask
+from hivetrain.transport.stream import NotHereError, RefusedError
 
 M = TypeVar("M", bound=Message)
 
@@ -112,7 +112,7 @@ def ask_leader(peer: Peer, request: Message, answer: type[M], instead: Contact |
 
     try:
         return peer.runtime.run(exchange())
+    except NotHereError:
+        raise NetworkError("the run is between two leaders; try again") from None
     except RefusedError as error:
-        if str(error) == NOT_HERE.reason:
-            raise NetworkError("the run is between two leaders; try again") from None
         raise ConfigError(f"the leader refused: {error}") from None

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping
 
 from hivetrain.coordinator.step_metrics import StepMetrics, finite, total_speed
-from hivetrain.swarm.peer.dht_metrics import PeerMetrics
+from hivetrain.swarm import PeerMetrics
 
 
 class StepAggregator:

@@ -23,7 +23,7 @@ from hivetrain.dashboard import Dashboard
 from hivetrain.errors import ConfigError
 from hivetrain.optimizer import require_optimizer
 from hivetrain.replica.replica import Replica
-from hivetrain.swarm.manager import Manager
+from hivetrain.swarm import Manager
 from hivetrain.tasks.base import Scores
 from hivetrain.tasks.own import as_scores
 
@@ -89,7 +89,7 @@ class Coordinator:
             self._ended.set_result(None)
 
     def _announce(self, manager: Manager) -> None:
-        self._manager, peer = manager, manager.context.peer
+        self._manager, peer = manager, manager.peer
         self._peer_id = peer.peer_id
         if not self._started.done():
             self._started.set_result(None)
@@ -97,7 +97,7 @@ class Coordinator:
     @property
     def addresses(self) -> list[str]:
         """Strings for the peers' `initial_peers`."""
-        return self._manager.context.peer.addresses
+        return self._manager.peer.addresses
 
     @property
     def peer_id(self) -> str:

@@ -21,11 +21,9 @@ from hivetrain.coordinator.startup import Startup
 from hivetrain.coordinator.throughput import Throughput
 from hivetrain.dashboard import Dashboard
 from hivetrain.dashboard.recorder import Source
-from hivetrain.devices import pick_device
+from hivetrain.devices import SINGLE_THREADED_DEVICES, pick_device
 from hivetrain.errors import ConfigError
-from hivetrain.swarm.deferred import SINGLE_THREADED_DEVICES
-from hivetrain.swarm.manager import Manager
-from hivetrain.swarm.member.service import StrandedError
+from hivetrain.swarm import Manager, StrandedError
 from hivetrain.trainer.device import Hardware
 from hivetrain.validator.validator import Validator
 
@@ -69,22 +67,22 @@ def _take_part(
     with ExitStack() as stack:
         starting = Startup(arguments, model_source, folder, publisher.store, stack)
         manager, saved, downloaded = starting.stand_by() if arguments.standby else starting.found()
-        context = stack.enter_context(closing(manager)).context
-        peer, run_id = context.peer, context.manifest.settings.run_id
+        stack.enter_context(closing(manager))
+        peer, run_id = manager.peer, manager.settings.run_id
         folder.remember(peer.listen_maddrs)
-        publisher.require_own_repository(context.manifest)
+        publisher.require_own_repository(manager.manifest)
         if arguments.bucket is not None:
-            publisher.copy_to_bucket(arguments.bucket, lineage_of(context.manifest))
+            publisher.copy_to_bucket(arguments.bucket, lineage_of(manager.manifest))
 
         throughput = stack.enter_context(Throughput(peer.open_metrics(run_id), arguments.refresh_period))
         reporter = stack.enter_context(Reporter(folder, run_id, peer.peer_id, arguments, dashboard))
         checkpointer = Checkpointer(
-            saved, publisher, arguments, context.log, context.manifest, peer.access.access_list.banned_peers
+            saved, publisher, arguments, manager.log, manager.manifest, peer.access.access_list.banned_peers
         )
         scoring = stack.enter_context(closing(Scoring(saved, arguments, reporter, publisher)))
         loop = CoordinatorLoop(manager, saved, checkpointer, scoring, publisher, reporter, throughput)
-        validates = context.manifest.may_validate(peer.peer_id)
-        if arguments.eval_device in SINGLE_THREADED_DEVICES and (validates or context.reader is context.deferred):
+        validates = manager.manifest.may_validate(peer.peer_id)
+        if arguments.eval_device in SINGLE_THREADED_DEVICES and (validates or manager.has_one_thread):
             raise ConfigError(
                 f"evaluation has a thread of its own, and cannot share {arguments.eval_device} with a validator "
                 "or with the coordinator's model; set eval_device to cpu"
@@ -92,18 +90,18 @@ def _take_part(
         if validates and isinstance(saved, TaskModel):
             hardware = Hardware(pick_device(arguments.eval_device, "--eval_device"))
             loop.validator = stack.enter_context(closing(Validator(manager, saved.task, saved.model, hardware)))
-        report_data(context.manifest.dataset)
+        report_data(manager.manifest.dataset)
         loop.start(downloaded)
-        source = Source(peer.peer_id, context.log, manager.overview, lambda: context.leads, lambda: manager.finished)
+        source = Source(peer.peer_id, manager.log, manager.overview, lambda: manager.leads, lambda: manager.finished)
         stack.enter_context(
-            dashboard.following(source, join_command(hiding_secrets(peer.addresses[0]), context.manifest))
+            dashboard.following(source, join_command(hiding_secrets(peer.addresses[0]), manager.manifest))
         )
         announce(manager)
         loop.run(stop)
 
 
 def print_join_line(manager: Manager, standby: bool) -> None:
-    peer, step = manager.context.peer, manager.context.replica.step
+    peer, step = manager.peer, manager.replica.step
     if manager.finished:
         logger.info("This run has reached its end; raise --max_steps, --max_tokens or --num_train_epochs to train on")
         return
@@ -111,11 +109,11 @@ def print_join_line(manager: Manager, standby: bool) -> None:
         logger.info("Standing by at step %d as %s", step, peer.peer_id)
     elif step:
         logger.info("Resuming at step %d", step)
-    if manager.context.manifest.settings.admission == "invite":
+    if manager.settings.admission == "invite":
         logger.info("This run is by invitation; make each volunteer's TOKEN with `hivetrain invite --name NAME`")
     best, *others = peer.addresses
     if others:
         logger.info(
             "Other addresses of this coordinator, which need the same secret: %s", " ".join(map(without_secret, others))
         )
-    print(join_line(best, manager.context.manifest), flush=True)
+    print(join_line(best, manager.manifest), flush=True)

@@ -16,9 +16,7 @@ from hivetrain.coordinator.throughput import Throughput
 from hivetrain.errors import CheckpointError, ConfigError
 from hivetrain.protocol.commit import Commit
 from hivetrain.signals import DeferredStop
-from hivetrain.swarm.leader.order_rpc import take_orders
-from hivetrain.swarm.manager import Manager
-from hivetrain.swarm.member.flush import PendingFlush
+from hivetrain.swarm import Manager, PendingFlush
 from hivetrain.validator.validator import Validator
 
 logger = logging.getLogger(__name__)
@@ -46,7 +44,6 @@ class CoordinatorLoop:
     ) -> None:
         self.validator: Validator | None = None
         self._manager = manager
-        self._context = manager.context
         self._saved = saved
         self._checkpointer = checkpointer
         self._scoring = scoring
@@ -55,14 +52,14 @@ class CoordinatorLoop:
         self._throughput = throughput
         self._divergences = Divergences(checkpointer.interval)
         # Where the records have got to, and the last step at which the replica was finite.
-        self._head = self._context.replica.head
+        self._head = self._manager.replica.head
         self._sound_step = self._head.step
         self._quiet_since, self._time_limit = time.monotonic(), _FIRST_STALL_SECONDS
 
     def start(self, downloaded: bool) -> None:
         with DeferredStop():
             self._realign(downloaded)
-        take_orders(self._context, self._obey)
+        self._manager.take_rollback_orders(self._obey)
 
     def run(self, asked_to_stop: threading.Event) -> None:
         """Return at the last step. A stop signal reaches its handler after the replica has been saved."""
@@ -75,7 +72,7 @@ class CoordinatorLoop:
 
                 while manager.in_sync and not (must_stop() or self._is_over()):
                     self._take_turn()
-                if must_stop() and self._context.leads and not self._is_over():
+                if must_stop() and self._manager.leads and not self._is_over():
                     self._flush()
                 if must_stop() or manager.in_sync:
                     return self._finish(must_stop)
@@ -94,39 +91,39 @@ class CoordinatorLoop:
             self._take_turn(_FLUSH_CHECK_SECONDS)
 
     def _take_turn(self, timeout: float = _STOP_CHECK_SECONDS) -> None:
-        manager, context = self._manager, self._context
+        manager = self._manager
         self._mind_duty()
         self._scoring.poll()
         manager.check_gradients(self._saved.has_usable_gradients)
-        if manager.diverged and context.leads:
+        if manager.diverged and manager.leads:
             return self._roll_back_divergence()
-        if manager.diverged and context.replica.step > self._sound_step + _STEPS_PAST_DIVERGENCE:
+        if manager.diverged and manager.replica.step > self._sound_step + _STEPS_PAST_DIVERGENCE:
             return manager.distrust_state()
         commit = manager.apply_next(timeout)
         if not manager.in_sync:
             return
         if commit is not None and commit.parent == self._head.hash:
             self._record(commit)
-        elif context.replica.head != self._head:
+        elif manager.replica.head != self._head:
             # A takeover has loaded a member's snapshot.
             self._realign(downloaded=True)
-        elif context.is_paused:
+        elif manager.run.is_paused:
             self._quiet_since = time.monotonic()
-        elif (quiet := time.monotonic() - self._quiet_since) > self._time_limit and context.leads:
+        elif (quiet := time.monotonic() - self._quiet_since) > self._time_limit and manager.leads:
             self._time_limit = 2 * quiet
             logger.warning(_STALLED, quiet, len(manager.members))
 
     def _record(self, commit: Commit) -> None:
-        if self.validator is not None and self._context.leads and not self._manager.diverged:
+        if self.validator is not None and self._manager.leads and not self._manager.diverged:
             self.validator.observe(commit)
         # A contributor may have left by now, as they all do at the last step.
         members = {*self._manager.members, *(share.peer for share in commit.shares)}
-        metrics = StepMetrics.of(commit, self._context.manifest, self._throughput.samples_per_second(members))
+        metrics = StepMetrics.of(commit, self._manager.manifest, self._throughput.samples_per_second(members))
         checkpointer, scoring = self._checkpointer, self._scoring
         saves = checkpointer.is_due()
         is_due = saves or (scoring.is_due() and not checkpointer.awaits_a_dense_round(commit.step))
         self._reporter.report(metrics, awaits_scores=is_due and not self._manager.diverged and scoring.start(saves))
-        self._head, self._quiet_since = self._context.replica.head, time.monotonic()
+        self._head, self._quiet_since = self._manager.replica.head, time.monotonic()
         if not self._manager.diverged:
             self._sound_step = commit.step
             self._checkpointer.save_if_due()
@@ -134,13 +131,13 @@ class CoordinatorLoop:
     def _realign(self, downloaded: bool) -> None:
         """Bring the records to where the replica is."""
         checkpointer, manager = self._checkpointer, self._manager
-        self._head, self._quiet_since = self._context.replica.head, time.monotonic()
+        self._head, self._quiet_since = self._manager.replica.head, time.monotonic()
         self._sound_step = self._head.step
-        manifest = self._context.manifest
+        manifest = self._manager.manifest
         self._scoring.abandon()
         checkpointer.realign()
         if downloaded:
-            self._context.drop_foreign_updates()
+            self._manager.history.drop_foreign_updates()
         self._reporter.resume_at(
             self._head.step, checkpointer.saved_step, lambda step: StepMetrics.of(manager.commit_at(step), manifest)
         )
@@ -155,49 +152,49 @@ class CoordinatorLoop:
             self._publisher.tidy()
 
     def _mind_duty(self) -> None:
-        if self._context.leads and not self._publisher.on_duty and not self._manager.diverged:
+        if self._manager.leads and not self._publisher.on_duty and not self._manager.diverged:
             # Behind the last leader's steps, this one might publish an older checkpoint than that one did.
-            if self._context.replica.step >= self._context.log.head.step or self._signed(self._head.step):
+            if self._manager.replica.step >= self._manager.log.head.step or self._signed(self._head.step):
                 self._take_duty()
-        elif self._publisher.on_duty and not self._context.leads:
+        elif self._publisher.on_duty and not self._manager.leads:
             self._publisher.leave_duty()
 
     def _signed(self, step: int) -> bool:
         try:
-            return self._context.log.signed_at(step).signer.peer_id == self._context.peer.peer_id
+            return self._manager.log.signed_at(step).signer.peer_id == self._manager.peer.peer_id
         except CheckpointError:
             return False
 
     def _take_duty(self) -> None:
         if not self._signed(self._head.step) and self._is_worth_saving():
             self._checkpointer.try_to_save()
-        self._publisher.take_duty(self._context.election.term.rollbacks)
+        self._publisher.take_duty(self._manager.run.election.term.rollbacks)
 
     def _is_worth_saving(self) -> bool:
         """A stale mixture is saved only if the stored updates would not bring a restart back to it."""
-        checkpointer, folder = self._checkpointer, self._context.folder
+        checkpointer, folder = self._checkpointer, self._manager.history.state_dir
         can_replay = folder is not None and folder.has_update(checkpointer.saved_step + 1)
         return not (can_replay and checkpointer.awaits_a_dense_round(self._head.step))
 
     def _finish(self, must_stop: Callable[[], bool]) -> None:
-        manager, context = self._manager, self._context
+        manager = self._manager
         if manager.in_sync and not manager.diverged:
             if manager.finished or self._is_worth_saving():
                 self._checkpointer.save()
-            if manager.finished and context.log.head.step > context.replica.step and not context.leads:
+            if manager.finished and manager.log.head.step > manager.replica.step and not manager.leads:
                 raise ConfigError(
-                    f"a standby has led the run to step {context.log.head.step}, which is past max_steps; "
+                    f"a standby has led the run to step {manager.log.head.step}, which is past max_steps; "
                     "start again with a --max_steps that is well beyond it"
                 )
-            is_founder = context.manifest.founder == context.peer.peer_id
-            if not self._publisher.on_duty and (context.leads or (is_founder and manager.finished)):
-                self._publisher.take_duty(context.election.term.rollbacks)
+            is_founder = manager.manifest.founder == manager.peer.peer_id
+            if not self._publisher.on_duty and (manager.leads or (is_founder and manager.finished)):
+                self._publisher.take_duty(manager.run.election.term.rollbacks)
             while not must_stop() and (self._scoring.poll(_STOP_CHECK_SECONDS) or self._scoring.start()):
                 pass
         logger.info("The run is finished at step %d" if self._is_over() else "Stopping at step %d", self._head.step)
 
     def _roll_back_divergence(self) -> None:
-        diverged_at = self._context.replica.step
+        diverged_at = self._manager.replica.step
         steps = self._checkpointer.steps_to_go_back_to() if self._checkpointer.enabled else []
         target = self._divergences.target(diverged_at, steps)
         logger.warning("The run has diverged at step %d; rolling back to step %d", diverged_at, target)
@@ -209,8 +206,8 @@ class CoordinatorLoop:
         self._roll_back(step, "on the organiser's order")
 
     def _roll_back(self, step: int, cause: str) -> None:
-        self._reporter.report_rollback(self._head.step, step, cause, self._context.election.term.rollbacks + 1)
+        self._reporter.report_rollback(self._head.step, step, cause, self._manager.run.election.term.rollbacks + 1)
         self._manager.roll_back(lambda: self._checkpointer.restore(step))
-        if self._context.manifest.dataset is not None:
+        if self._manager.manifest.dataset is not None:
             logger.info(SKIPS_SAMPLES)
         self._realign(downloaded=False)

@@ -15,7 +15,7 @@ from hivetrain.errors import MismatchError
 from hivetrain.protocol.commit import Head
 from hivetrain.protocol.dataset import Dataset
 from hivetrain.protocol.manifest import FileRef
-from hivetrain.swarm.peer.peer import Peer
+from hivetrain.swarm import Peer
 from hivetrain.tasks import LoadedTask, load_task, prepare_job
 from hivetrain.tasks.fetch import FetchedFiles, fetch_task
 from hivetrain.tasks.pretrained import warn_if_volunteers_need_a_login

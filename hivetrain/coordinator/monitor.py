@@ -10,8 +10,7 @@ from hivetrain.coordinator.reporter import Reporter
 from hivetrain.coordinator.step_metrics import StepMetrics
 from hivetrain.dashboard import Dashboard
 from hivetrain.signals import DeferredStop
-from hivetrain.swarm.peer.admission import refresh_access_list
-from hivetrain.swarm.peer.peer import Peer
+from hivetrain.swarm import Peer, refresh_access_list
 
 logger = logging.getLogger(__name__)
 

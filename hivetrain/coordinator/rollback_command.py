@@ -12,7 +12,7 @@ from hivetrain.errors import ConfigError
 from hivetrain.protocol.commit import Head, Term
 from hivetrain.storage.commit_log import CommitLog
 from hivetrain.storage.state_dir import StateDir
-from hivetrain.swarm.leader.order_rpc import order_rollback
+from hivetrain.swarm import order_rollback
 
 logger = logging.getLogger(__name__)
 

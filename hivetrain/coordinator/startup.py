@@ -23,9 +23,7 @@ from hivetrain.errors import ConfigError, MismatchError, NetworkError
 from hivetrain.protocol.ledger import Accounts
 from hivetrain.protocol.manifest import Manifest
 from hivetrain.storage.state_dir import StateDir
-from hivetrain.swarm.bootstrap import found_run, join_run
-from hivetrain.swarm.manager import Manager
-from hivetrain.swarm.peer.peer import Peer
+from hivetrain.swarm import Manager, Peer, found_run, join_run
 from hivetrain.tasks.schedules import Ends
 
 logger = logging.getLogger(__name__)
@@ -67,7 +65,7 @@ class Startup:
         steered, manager = self._as_last_ordered(settings), None
 
         def ends() -> Ends:
-            return Ends.of(steered if manager is None else manager.context.manifest.settings)
+            return Ends.of(steered if manager is None else manager.settings)
 
         saved, accounts = self._restore(ends, manifest, founds=True)
         is_untrained = saved.replica.step == 0
@@ -96,7 +94,7 @@ class Startup:
             accounts=accounts,
             trains=False,
         )
-        saved.lineage = lineage_of(manager.context.manifest)
+        saved.lineage = lineage_of(manager.manifest)
         return Started(manager, saved, manager.resyncs > 0)
 
     def _as_last_ordered(self, settings: RunSettings) -> RunSettings:

@@ -7,7 +7,7 @@ from typing import Self
 
 from hivetrain.coordinator.step_metrics import total_speed
 from hivetrain.errors import HivetrainError
-from hivetrain.swarm.peer.dht_metrics import DhtMetrics
+from hivetrain.swarm import DhtMetrics
 
 logger = logging.getLogger(__name__)
 

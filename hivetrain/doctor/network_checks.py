@@ -8,11 +8,7 @@ from hivetrain.errors import AdmissionError, ConfigError, NetworkError, Protocol
 from hivetrain.protocol.invitations import Token
 from hivetrain.protocol.overview import GetOverview, Overview
 from hivetrain.protocol.run import Run
-from hivetrain.swarm.peer.admission import enter, require_pinned
-from hivetrain.swarm.peer.discovery import CLOCK_SECONDS
-from hivetrain.swarm.peer.link_probe import Link, measure_link
-from hivetrain.swarm.peer.peer import Peer
-from hivetrain.swarm.peer.reachability import ask_for_dial_back
+from hivetrain.swarm import CLOCK_SECONDS, Link, Peer, ask_for_dial_back, enter, measure_link, require_pinned
 from hivetrain.transport.libp2p.daemon import is_loopback
 
 _PEERS_PROBED = 3

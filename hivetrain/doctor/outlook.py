@@ -9,7 +9,7 @@ from hivetrain.doctor.findings import Finding, number, size
 from hivetrain.plan.forecast import Round, Speed, Swarm, forecast_round
 from hivetrain.protocol.manifest import Blueprint
 from hivetrain.protocol.overview import Overview
-from hivetrain.swarm.peer.link_probe import Link
+from hivetrain.swarm import Link
 
 _DAY = 86400
 # What the leader takes a link to be, if nobody says.

@@ -19,7 +19,7 @@ from hivetrain.trainer.workspace import Workspace, open_workspace
 if TYPE_CHECKING:
     from hivetrain.doctor.network_checks import Visit
     from hivetrain.plan.forecast import Speed
-    from hivetrain.swarm.peer.peer import Peer
+    from hivetrain.swarm import Peer
     from hivetrain.tasks.base import LoadedTask
     from hivetrain.trainer.device import Hardware
 
@@ -109,7 +109,7 @@ class _Examination:
         if not self._is_installed("p2pd", "hivetrain.swarm.peer.peer"):
             return None
         with report.checking("p2pd"):
-            from hivetrain.swarm.peer.peer import Peer
+            from hivetrain.swarm import Peer
 
             # The invitation is the admission check's to use. And nothing here waits for a lost leader.
             own = {"invite": None, "leader_timeout": arguments.join_timeout}

@@ -10,9 +10,7 @@ from hivetrain.experts.spec import ExpertSpec
 from hivetrain.protocol.manifest import EXPERTS_JOB, Blueprint, Manifest
 from hivetrain.protocol.run import Run
 from hivetrain.storage.state_dir import StateDir
-from hivetrain.swarm.new_manifest import say_who_may_join, with_defaults
-from hivetrain.swarm.peer.admission import AdmissionService
-from hivetrain.swarm.peer.peer import Peer
+from hivetrain.swarm import AdmissionService, Peer, say_who_may_join, with_defaults
 
 logger = logging.getLogger(__name__)
 

@@ -11,8 +11,7 @@ from hivetrain.errors import NetworkError, ProtocolError
 from hivetrain.experts.rankings import Announcement
 from hivetrain.experts.spec import ExpertSpec
 from hivetrain.protocol.messages import Contact
-from hivetrain.swarm.allreduce.timeouts import RetryBackoff
-from hivetrain.swarm.peer.peer import Peer
+from hivetrain.swarm import Peer, RetryBackoff
 from hivetrain.transport.libp2p.expert_rpc import Direction, call_expert
 
 logger = logging.getLogger(__name__)
@@ -52,7 +51,7 @@ class ExpertClient:
         rest, spec, now = self._rests[expert.peer], self._spec, self._peer.runtime.loop.time
         began = now()
         try:
-            answer = await call_expert(self._peer.node, expert, direction, tensors, spec.most_bytes, self._seconds)
+            answer = await call_expert(self._peer.libp2p, expert, direction, tensors, spec.most_bytes, self._seconds)
             if direction == "forward":
                 spec.check_hidden(answer, tensors[0], "its hidden states")
         except (NetworkError, ProtocolError) as error:

@@ -13,9 +13,7 @@ from hivetrain.protocol.messages import Contact
 from hivetrain.protocol.overview import GetOverview
 from hivetrain.protocol.signing import Signed
 from hivetrain.protocol.wire import printable
-from hivetrain.swarm.peer.admission import refresh_access_list
-from hivetrain.swarm.peer.discovery import describe
-from hivetrain.swarm.peer.peer import Peer
+from hivetrain.swarm import Peer, describe, refresh_access_list
 from hivetrain.transport.libp2p.expert_rpc import uid_of
 from hivetrain.transport.runtime import Tasks
 from hivetrain.transport.stream import Stream

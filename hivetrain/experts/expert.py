@@ -24,7 +24,7 @@ from hivetrain.experts.learner import Learner, Losses
 from hivetrain.experts.rankings import Announcement
 from hivetrain.experts.split_model import lesson_of, open_task, spec_for
 from hivetrain.loggers import Loggers, Source
-from hivetrain.swarm.peer.peer import Peer
+from hivetrain.swarm import Peer
 from hivetrain.transport.libp2p.expert_rpc import Direction, ExpertService
 
 _ADDRESSES_ANNOUNCED = 8
@@ -69,7 +69,7 @@ class Expert:
         self._error: SyncError | None = None
         self._is_leaving = False
         self.caller = ExpertClient(peer, spec, arguments.call_timeout, is_causal=arguments.task == "causal_lm")
-        service = ExpertService(peer.node, self.learner.trunk, spec.example(), self._compute, peer.access.admits)
+        service = ExpertService(peer.libp2p, self.learner.trunk, spec.example(), self._compute, peer.access.admits)
         peer.runtime.run(service.start(spec.most_bytes))
         self.directory = stack.enter_context(closing(ExpertDirectory(peer, self._announcement)))
 

@@ -14,7 +14,7 @@ from hivetrain.experts.rankings import RANKING_RATE, Ranking, moved_toward
 from hivetrain.experts.router import Router
 from hivetrain.experts.spec import PADDING, ExpertSpec
 from hivetrain.experts.split_model import SplitBatch, Trunk
-from hivetrain.swarm.new_manifest import changes_between
+from hivetrain.swarm import changes_between
 from hivetrain.tasks import LoadedTask
 from hivetrain.tasks.base import evaluating, to_device
 from hivetrain.tasks.schedules import Ends, rate_factor

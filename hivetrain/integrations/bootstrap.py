@@ -77,8 +77,8 @@ class Stepped:
 
 def outcome_at(peer: CollaborativeOptimizer, step: int) -> Outcome:
     """The run's loss in that step, if this peer knows it, and the run's samples up to it."""
-    return peer._manager.context.log.outcome_at(step)
+    return peer._manager.log.outcome_at(step)
 
 
 def settings_of(peer: CollaborativeOptimizer) -> RunSettings:
-    return peer._manager.context.manifest.settings
+    return peer._manager.settings

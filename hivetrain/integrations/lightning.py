@@ -164,7 +164,7 @@ class CollaborativeStrategy(SingleDeviceStrategy):
     def on_validation_end(self) -> None:
         """The time that it took says nothing of this peer's speed."""
         if self.peer is not None:
-            self.peer._manager.pacer.start_batch()
+            self.peer._manager.training.pacer.start_batch()
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
         if batch_idx % self._trainer.accumulate_grad_batches == 0:

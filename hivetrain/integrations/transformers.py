@@ -130,7 +130,7 @@ class CollaborativeTrainer(Trainer):
         peer, state, began_at = self.peer, self.state, self.peer.global_step
         assert self._batches is not None
         # An evaluation or a save since the last step says nothing of this peer's speed.
-        peer._manager.pacer.start_batch()
+        peer._manager.training.pacer.start_batch()
         tokens_before, own_samples, own_loss, own_weight = state.num_input_tokens_seen, 0, 0.0, 0.0
         while True:
             samples = count_samples(inputs, self.callback_handler.train_dataloader)

@@ -8,21 +8,21 @@ from hivetrain.loop_checks.first_samples import FirstSamples
 from hivetrain.loop_checks.options import OptionChecks
 from hivetrain.loop_checks.parameters import ParameterChecks
 from hivetrain.loop_checks.same_samples import SameSamplesCheck
-from hivetrain.swarm.manager import Manager
+from hivetrain.swarm import Manager
 
 
 class LoopChecks:
     """Raises ConfigError for whatever the loop has done that the run would otherwise ignore."""
 
     def __init__(self, manager: Manager, model: nn.Module | None) -> None:
-        replica = self._replica = manager.context.replica
+        replica = self._replica = manager.replica
         self._parameters = ParameterChecks(replica)
         self._options = OptionChecks(replica.schedule)
         self._clipping = ClippingCheck(replica.workings)
         self._first_samples = FirstSamples(model, replica.workings)
         self._same_samples = SameSamplesCheck(self._first_samples)
         self._has_had_gradient = [False] * len(replica.workings)
-        manager.context.sample_hashes.own = None
+        manager.state_server.sample_hashes.own = None
         replica.before_commit = self._parameters.require_same_weights
         self.remember()
 
@@ -32,17 +32,17 @@ class LoopChecks:
         self._options.remember()
 
     def before_step(self, manager: Manager, samples: int) -> None:
-        context, settings = manager.context, manager.context.manifest.settings
+        settings = manager.settings
         step_samples = (settings.local_batch_size or 1) if settings.steps_locally else settings.round_samples
         is_part_of_a_step = samples < step_samples
         self._parameters.require_same_parameters()
-        self._options.check(context, manager.last_commit, is_part_of_a_step)
-        manager.pacer.sets_options = self._options.has_seen_a_change
+        self._options.check(manager, manager.last_commit, is_part_of_a_step)
+        manager.training.pacer.sets_options = self._options.has_seen_a_change
         if settings.steps_locally:
             self._parameters.require_same_weights()
         if is_part_of_a_step:
             self._clipping.require_no_clipping()
-        self._same_samples.check(context)
+        self._same_samples.check(manager)
         pairs = zip(self._has_had_gradient, self._replica.workings, strict=True)
         self._has_had_gradient = [had or parameter.grad is not None for had, parameter in pairs]
 

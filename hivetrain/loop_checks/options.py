@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from hivetrain.errors import ConfigError
 from hivetrain.protocol.commit import Commit
 from hivetrain.replica.lr_schedule import Schedule
-from hivetrain.swarm.context import RunContext
+from hivetrain.swarm import Manager
 
 # A group's index, and an option's name.
 Key = tuple[int, str]
@@ -42,13 +42,13 @@ class OptionChecks:
     def _read_scheduler_steps(self) -> int | None:
         return getattr(self._schedule.scheduler, "last_epoch", None)
 
-    def check(self, context: RunContext, last_commit: Commit | None, is_part_of_a_step: bool) -> None:
+    def check(self, manager: Manager, last_commit: Commit | None, is_part_of_a_step: bool) -> None:
         # If the run has stepped since, it has moved the scheduler itself.
         if self._schedule.step == self._remembered_at and self._read_scheduler_steps() != self._scheduler_steps:
             raise ConfigError("the loop steps the scheduler, which the run steps too; remove scheduler.step()")
         # Each local step takes the options that the peer's own loop has set.
-        must_be_steady = is_part_of_a_step and not context.manifest.settings.steps_locally
-        step, options = context.replica.step, self._read_options()
+        must_be_steady = is_part_of_a_step and not manager.settings.steps_locally
+        step, options = manager.replica.step, self._read_options()
         for key in (key for key, value in options.items() if self._options.get(key, value) != value):
             if must_be_steady and self._last_changed_at.get(key) == step:
                 raise ConfigError(
@@ -57,16 +57,16 @@ class OptionChecks:
                 )
             self._last_changed_at[key] = step
             self._unused.setdefault(key, _Change(step, self._options[key]))
-        if context.leads:
+        if manager.leads:
             self._unused.clear()
         elif last_commit is not None:
-            self._require_used(context, last_commit)
+            self._require_used(manager, last_commit)
 
-    def _require_used(self, context: RunContext, commit: Commit) -> None:
+    def _require_used(self, manager: Manager, commit: Commit) -> None:
         """The leader's loop may make the same change later, so wait until it has trained past that step."""
-        leader = context.leader.peer
+        leader = manager.run.leader.peer
         leaders_step = max((share.base_step for share in commit.shares if share.peer == leader), default=-1)
-        if context.manifest.durable and context.manifest.is_coordinator(leader):
+        if manager.manifest.durable and manager.manifest.is_coordinator(leader):
             leaders_step = commit.step
         for (group, name), change in list(self._unused.items()):
             if commit.latest_groups[group].get(name) != change.replaced:

@@ -9,8 +9,8 @@ from hivetrain.errors import ConfigError, NetworkError, ProtocolError
 from hivetrain.loop_checks.first_samples import FirstSamples
 from hivetrain.protocol.messages import Contact
 from hivetrain.protocol.sample_hashes import CompareSamples, SamplesCompared
-from hivetrain.swarm.context import RunContext
-from hivetrain.swarm.requests import ask
+from hivetrain.swarm import Manager
+from hivetrain.transport.requests import ask
 
 logger = logging.getLogger(__name__)
 
@@ -33,18 +33,18 @@ class SameSamplesCheck:
         self._has_warned = False
         self._pause = 0.0
 
-    def check(self, context: RunContext) -> None:
+    def check(self, manager: Manager) -> None:
         """Call it with each micro-batch's gradients."""
         if self._first.hashes is None:
-            self._first.add_micro_batch(salt=context.manifest.genesis.encode())
-        context.sample_hashes.own = hashes = self._first.hashes
+            self._first.add_micro_batch(salt=manager.manifest.genesis.encode())
+        manager.state_server.sample_hashes.own = hashes = self._first.hashes
         if self._question is not None and self._question[1].done():
             (asked, answer), self._question = self._question, None
             self._heed(asked, answer.result())
-        if hashes and self._question is None and not context.leads and context.leader.peer != self._answered_by:
-            question = _ask(context, leader := context.leader, hashes, self._pause)
+        if hashes and self._question is None and not manager.leads and manager.run.leader.peer != self._answered_by:
+            question = _ask(manager, leader := manager.run.leader, hashes, self._pause)
             self._pause = min(2 * self._pause or _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS)
-            self._question = leader.peer, asyncio.run_coroutine_threadsafe(question, context.runtime.loop)
+            self._question = leader.peer, asyncio.run_coroutine_threadsafe(question, manager.peer.runtime.loop)
 
     def _heed(self, leader: str, answer: SamplesCompared | None) -> None:
         if answer is not None and not answer.is_provisional:
@@ -59,9 +59,9 @@ class SameSamplesCheck:
             logger.warning("This peer draws the same samples as %s reports having drawn; %s", answer.same_as, _ADVICE)
 
 
-async def _ask(context: RunContext, leader: Contact, hashes: tuple[bytes, ...], pause: float) -> SamplesCompared | None:
+async def _ask(manager: Manager, leader: Contact, hashes: tuple[bytes, ...], pause: float) -> SamplesCompared | None:
     await asyncio.sleep(pause)
     with contextlib.suppress(NetworkError, ProtocolError):
-        async with ask(context.node, leader, CompareSamples(hashes=hashes)) as stream:
+        async with ask(manager.peer.node, leader, CompareSamples(hashes=hashes)) as stream:
             return (await stream.expect(SamplesCompared))[0]
     return None

@@ -56,6 +56,11 @@ class Refusal(Message, tag="Refusal"):
     final: bool = False
     # Whether it is the asker that is refused, whatever it asks.
     shuts_out: Annotated[bool, IfAny] = False
+    # Whether the peer lacks what was asked for, as when it does not lead.
+    is_not_here: Annotated[bool, IfAny] = False
+
+
+NOT_HERE = Refusal(reason="that peer does not have it", is_not_here=True)
 
 
 class AccessListUpdate(Message, tag="Amendment"):

@@ -1,10 +1,10 @@
-"""A training peer's micro-batches, from the caller's `step()` until a round seals them."""
+"""Holds a trainer's micro-batches from `step()` until a round *seals* them, that is, encodes them as its parts."""
 
 import logging
 import math
-import time
 from collections import deque
 from collections.abc import Callable, Sequence
+from concurrent.futures import Executor
 from dataclasses import dataclass, field
 
 from hivetrain.config.run import RunSettings
@@ -17,7 +17,7 @@ from hivetrain.replica.replica import Replica
 from hivetrain.strategies.base import MicroBatch, UnsendableError
 from hivetrain.swarm.dealt_samples import DealtSamples
 from hivetrain.swarm.deferred import DeferredExecutor
-from hivetrain.swarm.inbox import Inbox, Sync
+from hivetrain.swarm.inbox import Inbox
 
 logger = logging.getLogger(__name__)
 
@@ -81,7 +81,11 @@ class PendingWork:
 class Accumulator:
     """The caller adds and the encoder seals, never at once. The inbox's condition guards the fields."""
 
-    def __init__(self, peer: str, replica: Replica, inbox: Inbox, deferred: DeferredExecutor) -> None:
+    def __init__(
+        self, peer: str, replica: Replica, inbox: Inbox, deferred: DeferredExecutor, encoder: Executor
+    ) -> None:
+        # Seals are made here, since they take too long for the event loop.
+        self.encoder = encoder
         # A loop that draws its own samples counts them in `position`. hivetrain's trainer is dealt them.
         self.position = 0
         self.dealt: DealtSamples | None = None
@@ -158,7 +162,7 @@ class Accumulator:
         self._offered += 1
         with inbox.changed:
             self._wait_for_seals()
-            if inbox.sync is not Sync.IN_SYNC or self._seals:
+            if not inbox.sync.in_sync or self._seals:
                 return None
             if self.dealt is not None and not self.dealt.unfinished.covers(Ranges(spans)):
                 # The leader has taken them back.
@@ -195,8 +199,8 @@ class Accumulator:
                 inbox.changed.acquire()
 
     def _warn(self, text: str, *values: object) -> None:
-        if time.monotonic() - self._warned.get(text, -math.inf) > _SECONDS_BETWEEN_WARNINGS:
-            self._warned[text] = time.monotonic()
+        if self._inbox.clock() - self._warned.get(text, -math.inf) > _SECONDS_BETWEEN_WARNINGS:
+            self._warned[text] = self._inbox.clock()
             logger.warning(text, *values)
 
     @property
@@ -273,7 +277,7 @@ class Accumulator:
                 if plan.flush and not pending.samples:
                     pending = PendingWork(base_step=self._replica.step, positions=[(self.position, self.position)])
                 fresh = 0 <= order.parent_step - pending.base_step <= settings.staleness_limit
-                if not (pending.positions and fresh and inbox.sync is Sync.IN_SYNC):
+                if not (pending.positions and fresh and inbox.sync.in_sync):
                     return None
             if not (pending.samples or self._work.has_progress(order)):
                 return None

@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import time
 from collections.abc import Callable
 from typing import Any
 
@@ -17,11 +16,10 @@ from hivetrain.protocol.run import Run
 from hivetrain.replica.replica import Replica
 from hivetrain.storage.commit_log import CommitLog
 from hivetrain.storage.state_dir import StateDir
-from hivetrain.swarm.context import RunContext
 from hivetrain.swarm.manager import Manager
 from hivetrain.swarm.new_manifest import draft_manifest, resume_manifest, say_who_may_join, with_defaults
 from hivetrain.swarm.peer.peer import Peer
-from hivetrain.swarm.requests import Progress
+from hivetrain.transport.requests import Progress
 
 logger = logging.getLogger(__name__)
 
@@ -54,7 +52,15 @@ def found_run(
         raise ConfigError("a validator rebuilds batches from a task, and this run has its own loop; drop validators")
     if unread := settings.unread():
         logger.warning("The %s strategy has no use for %s", settings.strategy, ", ".join(unread))
-    manifest = draft_manifest(peer.peer_id, replica, settings, job or {}, files or {}, durable=folder is not None)
+    manifest = draft_manifest(
+        peer.runtime.random.randbytes(32),
+        peer.peer_id,
+        replica,
+        settings,
+        job or {},
+        files or {},
+        durable=folder is not None,
+    )
     manifest = manifest.model_copy(
         update={"dataset": dataset, "continues": stored.manifest.continues if stored else continues}
     )
@@ -62,16 +68,16 @@ def found_run(
         manifest = resume_manifest(manifest, stored.manifest, str(folder.path))
         access_list = stored.access_list_of(folder.read_access_list())
         if access_list.order is not None:
-            order = access_list.order.after_restart(settings, stored.manifest.settings, time.time())
+            order = access_list.order.after_restart(settings, stored.manifest.settings, peer.runtime.wall_time())
             if order.sets and access_list.merge(AccessEntries(orders=(peer.node.identity.sign(order),))):
                 folder.write_access_list(access_list.whole())
     run = Run(manifest, peer.node.identity.sign(manifest), (peer.node.contact,))
     if replica.step == 0:
         replica.head = Head(step=0, hash=bytes.fromhex(manifest.genesis))
     manager = _manager(peer, run, replica, folder, accounts or {}, trains)
-    manager.context.former = stored.manifest if stored else None
+    manager.run.former = stored.manifest if stored else None
     say_who_may_join(settings, peer.listen_maddrs)
-    is_new = stored is None and manager.context.log.head == replica.head
+    is_new = stored is None and manager.log.head == replica.head
     return _started(manager, manager.found if is_new else manager.resume)
 
 
@@ -120,7 +126,7 @@ def _manager(
     log = CommitLog(replica.head, accounts, folder.log_path if folder else None)
     if replica.head in log:
         term = Term(number=term.number, rollbacks=max(term.rollbacks, log.rollbacks_at(replica.step)))
-    return Manager(RunContext(peer, run, term, replica, log, folder), trains, accounts, on_download)
+    return Manager(peer, run, term, replica, log, folder, trains, accounts, on_download)
 
 
 def _started(manager: Manager, start: Callable[[], None]) -> Manager:

@@ -11,9 +11,6 @@ from hivetrain.transport.runtime import Runtime
 
 T = TypeVar("T")
 
-# Two threads on one Apple GPU can kill the process: see PyTorch's issue 197805.
-SINGLE_THREADED_DEVICES = {"mps"}
-
 
 class DeferredExecutor(Executor):
     """Holds each job until the caller is inside `step()`, and runs it in the state thread while the caller waits."""

@@ -9,61 +9,73 @@ import torch
 from hivetrain.errors import ProtocolError
 from hivetrain.replica.state_tree import copy_to_cpu, flatten
 from hivetrain.strategies.outer import LocalSteps
-from hivetrain.swarm.context import RunContext
+from hivetrain.swarm.history import History
+from hivetrain.swarm.run_state import RunState
+from hivetrain.transport.runtime import Runtime
 
 # After this many steps the saved moments describe other weights than the run's.
 MAX_AGE_STEPS = 100
 
 
-def local_state(context: RunContext) -> dict[str, Any] | None:
-    """None unless this peer takes local steps. Call it in the state thread; the tensors may be the live ones."""
-    replica, strategy = context.replica, context.replica.strategy
-    if not isinstance(strategy, LocalSteps) or strategy.work is None:
-        return None
-    account = context.accounts_of_replica().get(context.peer.peer_id)
-    return {
-        "run": context.manifest.genesis,
-        "rollbacks": context.replica_rollbacks,
-        "step": replica.step,
-        "commit_hash": replica.commit_hash,
-        "peer": context.peer.peer_id,
-        "committed_samples": account.samples if account else 0,
-        "optimizer": replica.optimizer.state_dict()["state"],
-        "unsent": strategy.unsent_progress(),
-    }
+class LocalState:
+    def __init__(self, runtime: Runtime, peer_id: str, run: RunState, history: History) -> None:
+        self._runtime, self._me, self._run, self._history = runtime, peer_id, run, history
+        self._replica = history.replica
 
+    def live(self) -> dict[str, Any] | None:
+        """Call it in the state thread, since the tensors may be the live ones. None without local steps."""
+        replica, strategy = self._replica, self._replica.strategy
+        if not isinstance(strategy, LocalSteps) or strategy.work is None:
+            return None
+        account = self._history.accounts_of_replica().get(self._me)
+        return {
+            "run": self._run.manifest.genesis,
+            "rollbacks": self._history.replica_rollbacks,
+            "step": replica.step,
+            "commit_hash": replica.commit_hash,
+            "peer": self._me,
+            "committed_samples": account.samples if account else 0,
+            "optimizer": replica.optimizer.state_dict()["state"],
+            "unsent": strategy.unsent_progress(),
+        }
 
-@torch.no_grad()
-def restore_local_state(context: RunContext, state: dict[str, Any]) -> list[str]:
-    """Take up the parts that are still valid, and name them. Call it in the state thread, before any local step.
+    def copy(self) -> dict[str, Any]:
+        """Return a copy on the CPU, which is empty without local steps."""
+        return self._runtime.change_state(lambda: copy_to_cpu(self.live() or {}))
 
-    Raises ProtocolError if the state does not fit the model or is not finite.
-    """
-    replica, strategy, me = context.replica, context.replica.strategy, context.peer.peer_id
-    assert isinstance(strategy, LocalSteps)
-    age, is_current = replica.step - state["step"], state["commit_hash"] == replica.commit_hash
-    is_this_history = (state["run"], state["rollbacks"]) == (context.manifest.genesis, context.replica_rollbacks)
-    if not (is_current or (is_this_history and 0 <= age <= MAX_AGE_STEPS)):
-        return []
-    if not all(tensor.isfinite().all() for tensor in flatten(state)[1].values()):
-        raise ProtocolError("its values are not finite")
-    # If the run has taken work from this peer since, some of the error buffer has been sent already.
-    has_same_samples = state["peer"] == me and state["committed_samples"] == context.log.samples_at(me, replica.step)
-    has_sent = not (is_current or has_same_samples)
-    try:
-        replica.load_optimizer_state(state["optimizer"])
-        return ["inner optimizer", *strategy.restore_progress(state["unsent"], age, has_sent)]
-    except (ValueError, TypeError, LookupError, RuntimeError) as error:
-        replica.reset_optimizer_state()
-        raise ProtocolError(f"it does not fit the model: {error}") from None
+    def restore(self, state: dict[str, Any]) -> list[str]:
+        """Take up the parts that are still valid, and name them. Call it before any local step.
 
+        Raises ProtocolError if the state does not fit the model or is not finite.
+        """
+        return self._runtime.change_state(lambda: self._restore(state))
 
-@contextlib.contextmanager
-def keeping_local_state(context: RunContext) -> Iterator[None]:
-    """Around a download of the run's state, which would start the local state afresh."""
-    state = context.runtime.change_state(lambda: (own := local_state(context)) and copy_to_cpu(own))
-    yield
-    if state:
-        # Whatever put this peer out of sync may have ruined that state too.
-        with contextlib.suppress(ProtocolError):
-            context.runtime.change_state(lambda: restore_local_state(context, state))
+    @torch.no_grad()
+    def _restore(self, state: dict[str, Any]) -> list[str]:
+        replica, strategy, history = self._replica, self._replica.strategy, self._history
+        assert isinstance(strategy, LocalSteps)
+        age, is_current = replica.step - state["step"], state["commit_hash"] == replica.commit_hash
+        is_this_history = (state["run"], state["rollbacks"]) == (self._run.manifest.genesis, history.replica_rollbacks)
+        if not (is_current or (is_this_history and 0 <= age <= MAX_AGE_STEPS)):
+            return []
+        if not all(tensor.isfinite().all() for tensor in flatten(state)[1].values()):
+            raise ProtocolError("its values are not finite")
+        # If the run has taken work from this peer since, some of the error buffer has been sent already.
+        samples = history.log.samples_at(self._me, replica.step)
+        has_sent = not (is_current or (state["peer"], state["committed_samples"]) == (self._me, samples))
+        try:
+            replica.load_optimizer_state(state["optimizer"])
+            return ["inner optimizer", *strategy.restore_progress(state["unsent"], age, has_sent)]
+        except (ValueError, TypeError, LookupError, RuntimeError) as error:
+            replica.reset_optimizer_state()
+            raise ProtocolError(f"it does not fit the model: {error}") from None
+
+    @contextlib.contextmanager
+    def kept_meanwhile(self) -> Iterator[None]:
+        """Wrap a download of the run's state in it, which would otherwise start the local state afresh."""
+        state = self.copy()
+        yield
+        if state:
+            # Whatever put this peer out of sync may have ruined that state too.
+            with contextlib.suppress(ProtocolError):
+                self.restore(state)

@@ -2,7 +2,6 @@
 
 import logging
 import re
-import secrets
 from collections.abc import Iterator
 from typing import Any
 
@@ -71,10 +70,16 @@ def say_who_may_join(settings: RunSettings, listen_maddrs: list[str]) -> None:
 
 
 def draft_manifest(
-    founder: str, replica: Replica, settings: RunSettings, job: dict[str, Any], files: dict[str, FileRef], durable: bool
+    genesis: bytes,
+    founder: str,
+    replica: Replica,
+    settings: RunSettings,
+    job: dict[str, Any],
+    files: dict[str, FileRef],
+    durable: bool,
 ) -> Manifest:
     manifest = Manifest(
-        genesis=secrets.token_hex(32),
+        genesis=genesis.hex(),
         founder=founder,
         settings=settings,
         blueprint=replica.blueprint(),

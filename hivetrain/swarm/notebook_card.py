@@ -11,17 +11,18 @@ _ROW = '<div style="display:flex;justify-content:space-between;gap:2em"><span st
 
 
 def status_card(manager: Manager) -> str:
-    context, commit, stats = manager.context, manager.last_commit, manager.stats
-    settings, step = context.manifest.settings, context.replica.step
-    last = context.last_step or settings.expected_steps
+    commit, stats = manager.last_commit, manager.stats
+    settings, step = manager.settings, manager.replica.step
+    last = manager.run.last_step or settings.expected_steps
+    traffic = manager.peer.node.traffic
     facts = {
         "Step": f"{step:,} of {last:,}" if last else f"{step:,}",
         "Loss": commit and commit.loss is not None and f"{commit.loss:.4f}",
         "Trainers": commit and f"{commit.alive_peers:,}",
         "Samples from here": f"{manager.committed_samples:,}",
         "Share of the work": stats.run_samples and f"{stats.share_of_run:.1%} over {duration(stats.seconds)}",
-        "Sent, received": f"{context.node.traffic.sent / 1e6:,.1f} MB, {context.node.traffic.received / 1e6:,.1f} MB",
-        "This peer": context.peer.settings.name or f"…{context.peer.peer_id[-8:]}",
+        "Sent, received": f"{traffic.sent / 1e6:,.1f} MB, {traffic.received / 1e6:,.1f} MB",
+        "This peer": manager.peer.settings.name or f"…{manager.peer.peer_id[-8:]}",
     }
     rows = "".join(_ROW.format(name, _as_text(str(fact))) for name, fact in facts.items() if fact)
     bar = f'<progress value="{step}" max="{last}" style="width:100%"></progress>' if last else ""
@@ -35,11 +36,12 @@ def _as_text(text: str) -> str:
 
 
 def _state(manager: Manager) -> str:
-    context = manager.context
     if manager.finished or manager.stats.ended is not None:
         return "finished" if manager.finished else "closed"
-    if context.inbox.error is not None or not manager.in_sync:
-        return "out of sync" if context.inbox.error is None else "stopped by an error"
-    if context.is_paused:
+    if manager.inbox.error is not None or not manager.in_sync:
+        return "out of sync" if manager.inbox.error is None else "stopped by an error"
+    if manager.run.is_paused:
         return "paused"
-    return context.election.role if context.election.role in ("leading", "following") else "looking for its leader"
+    return (
+        manager.run.election.role if manager.run.election.role in ("leading", "following") else "looking for its leader"
+    )

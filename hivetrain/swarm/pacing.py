@@ -1,6 +1,5 @@
 """Times a peer's micro-batches, for the leader's quotas and so that none is in flight when a window ends."""
 
-import time
 from collections import deque
 from typing import NamedTuple
 
@@ -42,12 +41,12 @@ class Pacer:
         self._sizes = largest, least
 
     def start_batch(self) -> None:
-        self._started = time.monotonic()
+        self._started = self._inbox.clock()
 
     @property
     def batch_seconds(self) -> float:
         """Since the last `step()` returned."""
-        return 0.0 if self._started is None else time.monotonic() - self._started
+        return 0.0 if self._started is None else self._inbox.clock() - self._started
 
     def finish_batch(self, samples: int, seconds: float) -> None:
         latest = _Timing(seconds, samples)
@@ -78,6 +77,6 @@ class Pacer:
         """How long to wait for the window's round, at most, if another micro-batch might not be done in time."""
         if (ends_at := self._inbox.window_ends) is None:
             return 0.0
-        left = ends_at - time.monotonic()
+        left = ends_at - self._inbox.clock()
         longest = max(each.seconds for each in self._usual())
         return 0.0 if left > _MARGIN * longest else max(0.0, left + timing.STALL_SECONDS)

@@ -13,7 +13,7 @@ from hivetrain.display import DownloadDisplay
 from hivetrain.errors import ConfigError
 from hivetrain.hashing import hash_files
 from hivetrain.protocol.manifest import FileRef
-from hivetrain.swarm.peer.peer import Peer
+from hivetrain.swarm import Peer
 from hivetrain.tasks.base import LoadedTask
 from hivetrain.tasks.loading import load_task
 

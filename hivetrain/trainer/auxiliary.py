@@ -4,7 +4,7 @@ import logging
 
 from hivetrain.config.arguments import TrainerArguments
 from hivetrain.config.base import quote
-from hivetrain.swarm.member.auxiliary import Auxiliary
+from hivetrain.swarm import Auxiliary
 from hivetrain.trainer.connect import arrive
 from hivetrain.trainer.workspace import open_workspace
 

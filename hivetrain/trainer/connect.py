@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from hivetrain.config.arguments import TrainerArguments
-from hivetrain.swarm.peer.peer import Peer
+from hivetrain.swarm import Peer
 from hivetrain.trainer.workspace import Workspace
 
 

@@ -7,14 +7,14 @@ from torch import nn
 
 from hivetrain.checkpoints.progress import progress_at
 from hivetrain.checkpoints.store import CheckpointStore
-from hivetrain.swarm.context import RunContext
+from hivetrain.swarm import Manager
 from hivetrain.tasks import LoadedTask
 
 logger = logging.getLogger(__name__)
 
 
-def keep_final_model(context: RunContext, model: nn.Module, task: LoadedTask, folder: Path) -> None:
-    replica = context.replica
-    progress = progress_at(replica.step, replica.step - 1, context.log, context.manifest)
+def keep_final_model(manager: Manager, model: nn.Module, task: LoadedTask, folder: Path) -> None:
+    replica = manager.replica
+    progress = progress_at(replica.step, replica.step - 1, manager.log, manager.manifest)
     saved = CheckpointStore(folder, keep=1).save(model, task.saved_files, replica.training_state(), progress)
     logger.warning("The run ended while its coordinator was away; send the organiser the model in %s", saved.folder)

@@ -8,8 +8,7 @@ from collections.abc import Callable, Iterator
 from hivetrain.display import duration
 from hivetrain.errors import HivetrainError
 from hivetrain.signals import DeferredStop
-from hivetrain.swarm.manager import Manager
-from hivetrain.swarm.member.flush import flush
+from hivetrain.swarm import Manager, flush_before_leaving
 
 logger = logging.getLogger(__name__)
 
@@ -25,7 +24,7 @@ def leaving_in_good_order(manager: Manager, deadline: float | None, save: Callab
     An interrupt raised at just any line could leave a lock held that the peer needs in order to close.
     `save` is called once the peer has stopped training, also if it has lost the run.
     """
-    context, inbox, is_leaving = manager.context, manager.context.inbox, False
+    inbox, is_leaving = manager.inbox, False
     _note_earlier_samples(manager)
 
     def end_the_block() -> None:
@@ -34,7 +33,7 @@ def leaving_in_good_order(manager: Manager, deadline: float | None, save: Callab
                 inbox.fail(_LeavingError("this peer is leaving"))
 
     def leave_in(seconds: float) -> None:
-        loop = context.runtime.loop
+        loop = manager.peer.runtime.loop
         loop.call_soon_threadsafe(loop.call_later, seconds, end_the_block)
 
     if deadline is not None:
@@ -46,7 +45,7 @@ def leaving_in_good_order(manager: Manager, deadline: float | None, save: Callab
             logger.info("Leaving the run%s", "" if stop.requested else ", since --max_hours is up")
             with inbox.changed:
                 is_leaving, inbox.error = True, None
-            flush(manager)
+            flush_before_leaving(manager)
             manager.stop_contributing()
             # The last commit may hold this peer's work, and the saved state should be of the step after it.
             with contextlib.suppress(HivetrainError):
@@ -60,13 +59,13 @@ def leaving_in_good_order(manager: Manager, deadline: float | None, save: Callab
 
 
 def _note_earlier_samples(manager: Manager) -> None:
-    stats, log = manager.stats, manager.context.log
-    credited = log.samples_at(stats.peer, max(manager.context.replica.step, log.base.step))
+    stats, log = manager.stats, manager.log
+    credited = log.samples_at(stats.peer, max(manager.replica.step, log.base.step))
     stats.earlier_samples = credited - stats.samples
 
 
 def contribution(manager: Manager) -> str:
-    stats, context = manager.stats, manager.context
+    stats = manager.stats
     gave = f"{stats.samples:,} samples" + (f" ({stats.tokens:,} tokens)" if stats.tokens else "")
     share = f", {stats.share_of_run:.1%} of the run's work in that time" if stats.samples else ""
     credited, total = manager.committed_samples, ""
@@ -77,7 +76,7 @@ def contribution(manager: Manager) -> str:
         )
     elif credited > stats.samples:
         total = f" With earlier visits, you have given {credited:,} samples."
-    traffic = context.node.traffic
+    traffic = manager.peer.node.traffic
     return (
         f"You contributed {gave} to {stats.steps:,} step{'s' * (stats.steps != 1)} in {duration(stats.seconds)}"
         f"{share}, sent {traffic.sent / 1e6:,.1f} MB and received {traffic.received / 1e6:,.1f} MB.{total}"

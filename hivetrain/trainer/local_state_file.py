@@ -11,9 +11,8 @@ from safetensors.torch import save_file
 
 from hivetrain.durable import sync
 from hivetrain.errors import ProtocolError
-from hivetrain.replica.state_tree import copy_to_cpu, flatten, unflatten
-from hivetrain.swarm.local_state import local_state, restore_local_state
-from hivetrain.swarm.manager import Manager
+from hivetrain.replica.state_tree import flatten, unflatten
+from hivetrain.swarm import Manager
 
 logger = logging.getLogger(__name__)
 
@@ -35,8 +34,8 @@ class LocalStateFile:
     """Does nothing under `gradients`, where the run has all of a trainer's state. No fault here stops training."""
 
     def __init__(self, path: Path, manager: Manager) -> None:
-        self._path, self._manager, self._context = path, manager, manager.context
-        self._is_used = self._context.manifest.settings.steps_locally
+        self._path, self._manager = path, manager
+        self._is_used = self._manager.settings.steps_locally
         self._next_save = time.monotonic() + LEAST_SECONDS_BETWEEN_SAVES
 
     def restore(self) -> None:
@@ -45,7 +44,7 @@ class LocalStateFile:
             return
         try:
             state = read_local_state(self._path)
-            kept = self._context.runtime.change_state(lambda: restore_local_state(self._context, state))
+            kept = self._manager.local_state.restore(state)
         except (OSError, SafetensorError, ProtocolError, ValueError, LookupError) as error:
             logger.warning("Cannot use %s (%s); the inner optimizer starts afresh", self._path, error)
         else:
@@ -58,7 +57,7 @@ class LocalStateFile:
             self.save()
             seconds = time.monotonic() - started
             self._next_save = started + max(LEAST_SECONDS_BETWEEN_SAVES, seconds / SHARE_OF_TIME)
-            self._manager.pacer.start_batch()
+            self._manager.training.pacer.start_batch()
 
     def save(self) -> None:
         """A run that has ended needs no file."""
@@ -68,7 +67,7 @@ class LocalStateFile:
         try:
             if self._manager.finished:
                 return self._path.unlink(missing_ok=True)
-            state = self._context.runtime.change_state(lambda: copy_to_cpu(local_state(self._context) or {}))
+            state = self._manager.local_state.copy()
             skeleton, tensors = flatten(state)
             save_file(tensors, partial, {"version": FORMAT_VERSION, "tree": json.dumps(skeleton)})
             sync(partial)

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from hivetrain.data.order import draw
 from hivetrain.protocol.ranges import Ranges
-from hivetrain.swarm.accumulator import piece_sizes
+from hivetrain.swarm import piece_sizes
 from hivetrain.tasks.base import LoadedTask
 from hivetrain.trainer.engine import Piece
 from hivetrain.transport.runtime import Worker

@@ -9,7 +9,7 @@ from hivetrain.optimizer import CollaborativeOptimizer
 from hivetrain.protocol.commit import Commit
 from hivetrain.protocol.speeds import SPEED_SECONDS
 from hivetrain.strategies.base import MicroBatch
-from hivetrain.swarm.peer.dht_metrics import DhtMetrics, PeerMetrics
+from hivetrain.swarm import DhtMetrics, PeerMetrics
 from hivetrain.trainer.device import Hardware
 from hivetrain.trainer.pause_clock import PauseClock
 
@@ -38,7 +38,7 @@ class Reporter:
         self._loggers, self._stats = loggers, optimizer._manager.stats
         loggers.rewind(optimizer.global_step)
         self._hardware = hardware
-        self._clock = PauseClock(optimizer._manager.context)
+        self._clock = PauseClock(optimizer._manager)
         self._reports = 0
         self._optimizer, self._dht_metrics, self._display = optimizer, dht_metrics, display
         self._recent_samples = self._recent_seconds = 0.0
@@ -90,7 +90,7 @@ class Reporter:
 
     def _log(self, commit: Commit, seconds: float) -> None:
         """The speeds are this peer's, since its last report."""
-        tokens = self._optimizer._manager.context.manifest.settings.tokens_in(self._samples)
+        tokens = self._optimizer._manager.settings.tokens_in(self._samples)
         self._loggers.log(
             {
                 "step": commit.step,

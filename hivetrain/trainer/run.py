@@ -18,8 +18,7 @@ from hivetrain.loggers import Loggers, Source, require_packages
 from hivetrain.optimizer import CollaborativeOptimizer
 from hivetrain.protocol.wire import printable
 from hivetrain.replica.replica import Replica
-from hivetrain.swarm.peer.dht_metrics import DhtMetrics
-from hivetrain.swarm.peer.peer import Peer
+from hivetrain.swarm import DhtMetrics, Peer
 from hivetrain.tasks import LoadedTask
 from hivetrain.tasks.fetch import FetchedFiles, fetch_task
 from hivetrain.tasks.schedules import Ends
@@ -52,12 +51,11 @@ def train(
     local_state: LocalStateFile,
 ) -> None:
     manager = optimizer._manager
-    assert manager.accumulator is not None
-    manager.accumulator.ranks = computer.ranks
+    manager.training.accumulator.ranks = computer.ranks
     while not optimizer.finished:
         largest = size.samples * computer.ranks
         wanted = optimizer.next_batch_size(largest, computer.ranks if size.may_be_cut else largest)
-        samples, later, ahead = manager.next_samples(wanted, largest, _SECONDS_TO_WAIT_FOR_DATA)
+        samples, later, ahead = manager.training.next_samples(wanted, largest, _SECONDS_TO_WAIT_FOR_DATA)
         if ahead is not None:
             batches.task.fetch_ahead(*ahead)
         if not samples or (pieces := batches.take(samples, later, _SECONDS_TO_WAIT_FOR_DATA)) is None:
@@ -154,8 +152,8 @@ class _Trainer:
                 logger.info("The first step waits until %d trainers have joined", run.min_peers)
             reporter = Reporter(optimizer, dht_metrics, display, self._hardware, loggers)
             train(optimizer, computer, batches, self._size, reporter, local_state)
-            if manager.context.leads:
-                keep_final_model(manager.context, self._model, self._task, workspace.checkpoints)
+            if manager.leads:
+                keep_final_model(manager, self._model, self._task, workspace.checkpoints)
 
     def _build_replica(self) -> Replica:
         task, model, is_whole = self._task, self._model, self._arguments.parallelism == "ddp"

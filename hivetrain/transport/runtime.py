@@ -1,13 +1,16 @@
-"""The background thread that runs a peer's event loop, and the workers that keep arithmetic off it."""
+"""Where a peer's code runs: its event loop, the workers that keep arithmetic off that loop, and its clocks."""
 
 import asyncio
 import concurrent.futures
 import contextlib
 import functools
 import queue
+import random
 import threading
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Coroutine
+from concurrent.futures import Executor
 from typing import Any, TypeVar
 
 from hivetrain.errors import NetworkError
@@ -79,28 +82,69 @@ def _report_unless_cancelled(loop: asyncio.AbstractEventLoop, context: dict[str,
         loop.default_exception_handler(context)
 
 
-class Runtime:
+class Runtime(ABC):
+    """The swarm takes time, threads and random numbers only from here, so that a simulator can supply them."""
+
+    loop: asyncio.AbstractEventLoop
+    # Each runs one job at a time. All work on the replica's tensors runs in `state`, so none of it overlaps.
+    encoder: Executor
+    reducer: Executor
+    state: Executor
+    disk: Executor
+    random: random.Random
+
     def __init__(self) -> None:
-        self.loop = asyncio.new_event_loop()
-        self.loop.set_exception_handler(_report_unless_cancelled)
-        # One thread each. All work on the replica's tensors runs in `state`, so none of it overlaps.
-        self.encoder, self.reducer, self.state, self.disk = self._workers = [
-            Worker(f"hivetrain-{name}") for name in ("encoder", "reducer", "state", "disk")
-        ]
         self._now = 0.0
-        self._last_reading = time.monotonic()
-        self._thread = threading.Thread(target=self.loop.run_forever, name="hivetrain-loop", daemon=True)
-        self._thread.start()
+        self._last_reading = self.loop.time()
 
     def now(self) -> float:
         """Seconds for which the loop has been awake, so that after a suspension it does not blame its peers."""
-        reading = time.monotonic()
+        reading = self.loop.time()
         self._now += min(reading - self._last_reading, _LONGEST_TICK)
         self._last_reading = reading
         return self._now
 
+    @abstractmethod
+    def wall_time(self) -> float: ...
+
+    @abstractmethod
+    def condition(self) -> threading.Condition:
+        """Return a new re-entrant condition, on which the caller's thread and the workers can wait."""
+
+    @abstractmethod
     def run(self, coroutine: Coroutine[Any, Any, T]) -> T:
         """Wait for a coroutine on the loop. An interrupt cancels it."""
+
+    @abstractmethod
+    def change_state(self, change: Callable[[], T]) -> T:
+        """Run `change` in `state`, to its end. An interrupt is raised afterwards: half a step would tear a replica."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+
+class ThreadRuntime(Runtime):
+    """Runs the event loop and each worker in a thread of its own."""
+
+    def __init__(self) -> None:
+        self.loop = asyncio.new_event_loop()
+        self.loop.set_exception_handler(_report_unless_cancelled)
+        super().__init__()
+        self._workers = [Worker(f"hivetrain-{name}") for name in ("encoder", "reducer", "state", "disk")]
+        self.encoder, self.reducer, self._state_worker, self.disk = self._workers
+        self.state, self.random = self._state_worker, random.SystemRandom()
+        self._thread = threading.Thread(target=self.loop.run_forever, name="hivetrain-loop", daemon=True)
+        self._thread.start()
+
+    def wall_time(self) -> float:
+        return time.time()
+
+    def condition(self) -> threading.Condition:
+        # `Condition.__enter__` is Python code, in which a notebook's interrupt can land with the lock taken for good.
+        lock = threading.RLock()
+        return type("Condition", (threading.Condition,), {"__enter__": lock.__enter__, "__exit__": lock.__exit__})(lock)
+
+    def run(self, coroutine: Coroutine[Any, Any, T]) -> T:
         if self.loop.is_closed():
             coroutine.close()
             raise NetworkError(_CLOSED)
@@ -111,8 +155,7 @@ class Runtime:
             future.cancel()
 
     def change_state(self, change: Callable[[], T]) -> T:
-        """Run `change` to its end. An interrupt is raised afterwards: half a step would tear the replica."""
-        if self.state.is_current:
+        if self._state_worker.is_current:
             return change()
         done, future = threading.Lock(), concurrent.futures.Future[T]()
         done.acquire()
@@ -163,16 +206,17 @@ class Tasks:
 
     def __init__(self, on_error: Callable[[BaseException], None]) -> None:
         self._on_error = on_error
-        self._running: set[asyncio.Task[Any]] = set()
+        # A dict keeps their order, so that they are cancelled in the same order in every run.
+        self._running: dict[asyncio.Task[Any], None] = {}
 
     def spawn(self, coroutine: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
         task = asyncio.create_task(coroutine)
-        self._running.add(task)
+        self._running[task] = None
         task.add_done_callback(self._finished)
         return task
 
     def _finished(self, task: asyncio.Task[Any]) -> None:
-        self._running.discard(task)
+        del self._running[task]
         if not task.cancelled() and (error := task.exception()) is not None:
             self._on_error(error)
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from hivetrain.protocol.verdicts import Verdict
 from hivetrain.strategies.layout import Layout
-from hivetrain.swarm.context import RunContext
+from hivetrain.swarm import Manager
 from hivetrain.validator.loss_gain import LossGain
 from hivetrain.validator.reducer_check import is_sound
 from hivetrain.validator.replay import Replay
@@ -16,9 +16,9 @@ _SAMPLES_ALWAYS_CHECKED, _TYPICAL_SHARES_CHECKED = 2**16, 8
 
 
 class ContributionChecks:
-    def __init__(self, context: RunContext, scratch: ScratchModel, on_error: Callable[[Exception], None]) -> None:
-        self._context, self._codec, self._on_error = context, context.codec, on_error
-        settings = context.manifest.settings
+    def __init__(self, manager: Manager, scratch: ScratchModel, on_error: Callable[[Exception], None]) -> None:
+        self._manager, self._codec, self._on_error = manager, manager.format.codec, on_error
+        settings = manager.settings
         self._method: Replay | LossGain
         if settings.steps_locally:
             layout = Layout(settings, [tuple(parameter.shape) for parameter in scratch.trained])
@@ -58,7 +58,7 @@ class ContributionChecks:
             is_its_fault = work and peer in case.in_the_mean and peer not in case.plan.dropped
             return Result("weak", "it sent parts, and no statement of their samples") if is_its_fault else UNCHECKED
         # Not by an order's target, since the leader does not cut counts down to that.
-        if self._context.run.manifest.settings.target_batch_size is None:
+        if self._manager.run.description.manifest.settings.target_batch_size is None:
             typical = case.typical_samples if len(case.entry.commit.shares) > 2 else 0
             if share.claimed_samples > max(_SAMPLES_ALWAYS_CHECKED, _TYPICAL_SHARES_CHECKED * typical):
                 return VOID

@@ -8,7 +8,7 @@ from hivetrain.errors import ProtocolError
 from hivetrain.protocol.messages import Plan
 from hivetrain.protocol.wire import Payload, digest
 from hivetrain.strategies.averaging import defended_mean
-from hivetrain.swarm.allreduce.retained_inputs import RetainedPart, is_signed
+from hivetrain.swarm import RetainedPart, is_signed
 
 # Unlike processors round a few values to other codes, or keep other entries of a sparse mean.
 _TOLERANCE = 0.05

@@ -8,8 +8,7 @@ from hivetrain.config.base import quote
 from hivetrain.display import DownloadDisplay
 from hivetrain.errors import ConfigError
 from hivetrain.replica.replica import Replica
-from hivetrain.swarm.bootstrap import join_run
-from hivetrain.swarm.peer.peer import Peer
+from hivetrain.swarm import Peer, join_run
 from hivetrain.tasks.fetch import FetchedFiles, fetch_task
 from hivetrain.tasks.schedules import Ends
 from hivetrain.trainer.device import pick_hardware

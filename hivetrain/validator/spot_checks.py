@@ -12,14 +12,14 @@ from hivetrain.errors import NetworkError, ProtocolError
 from hivetrain.protocol import timing
 from hivetrain.protocol.messages import GetInputs, GetTrainers, Trainers
 from hivetrain.protocol.verdicts import Attendance, Verdict
-from hivetrain.swarm.allreduce.retained_inputs import (
+from hivetrain.swarm import (
     FEWEST_ROUNDS_KEPT,
+    Manager,
     RetainedPart,
     download_retained_inputs,
     is_signed,
 )
-from hivetrain.swarm.manager import Manager
-from hivetrain.swarm.requests import ask
+from hivetrain.transport.requests import ask
 from hivetrain.transport.runtime import TICK_SECONDS
 from hivetrain.validator.copy_detection import find_twins
 from hivetrain.validator.picker import Picker
@@ -38,8 +38,8 @@ class SpotChecks:
     """Several threads may take a step each, and wait in it for the network."""
 
     def __init__(self, manager: Manager) -> None:
-        self._manager, self._context = manager, manager.context
-        count = self._context.manifest.settings.checks_per_round
+        self._manager = manager
+        count = self._manager.settings.checks_per_round
         self._reducers, self._contributors, self._members = Picker(count), Picker(count), Picker(count)
         self._waiting_for: set[concurrent.futures.Future[Any]] = set()
 
@@ -48,13 +48,13 @@ class SpotChecks:
         forgeries = self._spot_check(case)
         if suspects is not None:
             self._collect_work(case, suspects)
-        verdicts = {peer: Verdict(peer=peer, attendance=seen) for peer, seen in self._update_standby_list(case).items()}
+        verdicts = {peer: Verdict(peer=peer, attendance=seen) for peer, seen in self._take_attendance(case).items()}
         verdicts |= {peer: Verdict(peer=peer, withheld=True) for peer in case.withheld}
         verdicts |= {peer: Verdict(peer=peer, finding="forged", reason=why) for peer, why in forgeries.items()}
         return list(verdicts.values())
 
     def _spot_check(self, case: StepRecord) -> dict[str, str]:
-        context, commit, plan = self._context, case.entry.commit, case.plan
+        manager, commit, plan = self._manager, case.entry.commit, case.plan
         leader = case.entry.signed.signer.peer_id
         others = [contact.peer for contact in plan.reducers if contact.peer != leader]
         # The leader is trusted, but if it alone reduces, its inputs still show who copies.
@@ -74,15 +74,17 @@ class SpotChecks:
             except WithheldError:
                 case.withheld.add(reducer)
                 continue
-            settings = context.manifest.settings
-            if reducer != leader and (why := why_forged(settings, context.codec, plan, retained, present, count)):
+            settings = manager.settings
+            if reducer != leader and (
+                why := why_forged(settings, manager.format.codec, plan, retained, present, count)
+            ):
                 forgeries[reducer] = why
             else:
                 self._look_over(case, {peer: retained.inputs[peer][1] for peer in present}, count)
         return forgeries
 
     def _look_over(self, case: StepRecord, payloads: dict[str, memoryview], count: int) -> None:
-        codec = self._context.codec
+        codec = self._manager.format.codec
         case.twins |= find_twins(codec, payloads, count)
         norms = {peer: codec.norm(payload, count) for peer, payload in payloads.items()}
         median = statistics.median(norms.values())
@@ -101,7 +103,7 @@ class SpotChecks:
         requests = [GetInputs(round=plan.round, parts=(*case.parts_of(each),), peers=(*picked,)) for each in reducers]
         answers = self._fetch(case, list(zip(reducers, requests, strict=True)))
         case.work = {peer: {} for peer in picked}
-        case.totals = {peer: self._context.log.samples_at(peer, commit.step) for peer in picked}
+        case.totals = {peer: self._manager.log.samples_at(peer, commit.step) for peer in picked}
         for reducer, request, answer in zip(reducers, requests, answers, strict=True):
             if answer is None:
                 continue
@@ -114,17 +116,21 @@ class SpotChecks:
 
     def _fetch(self, case: StepRecord, requests: list[tuple[str, GetInputs]]) -> list[dict[int, RetainedPart] | None]:
         """None for a reducer that was asked too late to be blamed, and did not have it all."""
-        context = self._context
-        is_timely = context.log.head.step - case.entry.commit.step < FEWEST_ROUNDS_KEPT - 1
+        manager = self._manager
+        is_timely = manager.log.head.step - case.entry.commit.step < FEWEST_ROUNDS_KEPT - 1
 
         async def from_one(reducer: str, request: GetInputs) -> dict[int, RetainedPart] | None:
             found: dict[int, RetainedPart] = {}
             inputs = len(request.parts) * (len(request.peers or case.plan.contributors) + 1)
-            seconds = 2 * timing.GRACE_SECONDS + inputs * context.partition.part_bytes(case.plan) / timing.MIN_RATE
-            if reducer == context.peer.peer_id:
-                return self._manager.member_service.allreduce.reducer_service.retained_inputs.select(request)
+            seconds = (
+                2 * timing.GRACE_SECONDS + inputs * manager.format.partition.part_bytes(case.plan) / timing.MIN_RATE
+            )
+            if reducer == manager.peer.peer_id:
+                return self._manager.allreduce.reducer_service.retained_inputs.select(request)
             contact, contributors = case.contacts[reducer], case.plan.contributors
-            download = asyncio.ensure_future(download_retained_inputs(context.node, contact, request, contributors))
+            download = asyncio.ensure_future(
+                download_retained_inputs(manager.peer.node, contact, request, contributors)
+            )
             try:
                 with contextlib.suppress(NetworkError, ProtocolError):
                     found = await self._in_time(download, case.entry.commit.step, seconds)
@@ -141,42 +147,42 @@ class SpotChecks:
         self, download: "asyncio.Future[dict[int, RetainedPart]]", step: int, seconds: float
     ) -> dict[int, RetainedPart]:
         """A reducer sends more than this in each round, so one that takes several is stalling."""
-        context, started = self._context, self._context.runtime.now()
+        manager, started = self._manager, self._manager.peer.runtime.now()
         while not (await asyncio.wait([download], timeout=TICK_SECONDS))[0]:
-            waited, rounds = context.runtime.now() - started, context.log.head.step - step
+            waited, rounds = manager.peer.runtime.now() - started, manager.log.head.step - step
             if waited > seconds or (waited > timing.STALL_SECONDS and rounds >= FEWEST_ROUNDS_KEPT):
                 return {}
         return download.result()
 
-    def _update_standby_list(self, case: StepRecord) -> dict[str, Attendance]:
-        context, step = self._context, case.entry.commit.step
+    def _take_attendance(self, case: StepRecord) -> dict[str, Attendance]:
+        manager, step = self._manager, case.entry.commit.step
         if (answer := self._wait_for(self._trainers())) is None:
             return {}
         members, absentees = answer
-        first = max(step - _RECENT_STEPS, context.log.base.step) + 1
-        active = {share.peer for at in range(first, step + 1) for share in context.log.entry_at(at).commit.shares}
+        first = max(step - _RECENT_STEPS, manager.log.base.step) + 1
+        active = {share.peer for at in range(first, step + 1) for share in manager.log.entry_at(at).commit.shares}
         return {
             peer: Attendance(present=peer in members, in_sync=members.get(peer, False), took_part=peer in active)
             for peer in self._members.pick({*members, *absentees})
         }
 
     async def _trainers(self) -> tuple[dict[str, bool], list[str]] | None:
-        """And those that have worked and may since have left, until they have missed all the calls that count."""
-        context = self._context
+        """Return the leader's trainers, and peers that have worked and may since have left."""
+        manager = self._manager
         if (leader_service := self._manager.leader_service) is not None:
             members = leader_service.trainers()
         else:
             try:
-                async with ask(context.node, context.leader, GetTrainers()) as stream:
+                async with ask(manager.peer.node, manager.run.leader, GetTrainers()) as stream:
                     members, _ = await stream.expect(Trainers)
             except (NetworkError, ProtocolError):
                 return None
-        accounts = context.log.ledger.accounts.items()
+        accounts = manager.log.ledger.accounts.items()
         known = [peer for peer, each in accounts if each.samples and not (each.record and each.record.is_given_up)]
         return members.in_sync, known
 
     def _wait_for(self, coroutine: Coroutine[Any, Any, T]) -> T:
-        self._waiting_for.add(future := asyncio.run_coroutine_threadsafe(coroutine, self._context.runtime.loop))
+        self._waiting_for.add(future := asyncio.run_coroutine_threadsafe(coroutine, self._manager.peer.runtime.loop))
         future.add_done_callback(self._waiting_for.discard)
         return future.result()
 

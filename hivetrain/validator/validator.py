@@ -11,8 +11,7 @@ from torch import nn
 from hivetrain.protocol.commit import Commit, Head
 from hivetrain.protocol.messages import Contact, Plan, SignedReport
 from hivetrain.protocol.verdicts import Report, Verdict
-from hivetrain.swarm.allreduce.retained_inputs import FEWEST_ROUNDS_KEPT
-from hivetrain.swarm.manager import Manager
+from hivetrain.swarm import FEWEST_ROUNDS_KEPT, Manager
 from hivetrain.tasks.base import LoadedTask
 from hivetrain.trainer.device import Hardware
 from hivetrain.transport.runtime import Worker
@@ -34,11 +33,11 @@ class Validator:
 
     def __init__(self, manager: Manager, task: LoadedTask, model: nn.Module, hardware: Hardware) -> None:
         self.checks = 0
-        self._manager, self._context = manager, manager.context
-        self._scratch = ScratchModel(task, model, self._context.replica.workings, hardware)
+        self._manager = manager
+        self._scratch = ScratchModel(task, model, self._manager.replica.workings, hardware)
         self._spot_checks, self._contribution_checks = (
             SpotChecks(manager),
-            ContributionChecks(self._context, self._scratch, self._warn_of),
+            ContributionChecks(self._manager, self._scratch, self._warn_of),
         )
         self._clerks_threads = [Worker("hivetrain-clerk") for _ in range(_CLERKS)]
         self._judges_thread = Worker("hivetrain-judge")
@@ -52,7 +51,7 @@ class Validator:
         self._next_case: StepRecord | None = None
         self._steps_since_a_case = 0
         self._suspects: set[str] = set()
-        manager.member_service.allreduce.on_plan = self._note_plan
+        manager.allreduce.plan_listeners.append(self._note_plan)
         self._keep_weights(parent=None)
 
     def _note_plan(self, plan: Plan) -> None:
@@ -63,21 +62,23 @@ class Validator:
             del self._plans[next(iter(self._plans))]
 
     def observe(self, commit: Commit) -> None:
-        context, earlier = self._context, self._keep_weights(commit.parent)
+        manager, earlier = self._manager, self._keep_weights(commit.parent)
         idle = [thread for thread in self._clerks_threads if thread not in self._busy or self._busy[thread].done()]
         if (planned := self._plans.get(commit.round)) is None or not planned[0].keys or not idle:
             return
         if (
-            context.replica.head in context.log
-            and context.replica.step == commit.step
-            and not context.is_last(commit.step)
+            manager.replica.head in manager.log
+            and manager.replica.step == commit.step
+            and not manager.run.is_last(commit.step)
         ):
-            case = StepRecord(context.log.entry_at(commit.step), *planned, context.partition.parts_of(commit), earlier)
+            case = StepRecord(
+                manager.log.entry_at(commit.step), *planned, manager.format.partition.parts_of(commit), earlier
+            )
             self._start(idle[0], lambda: self._take_step(case))
 
     def _keep_weights(self, parent: bytes | None) -> dict[int, Weights]:
         """Returns those of the steps before this one."""
-        replica, limit = self._context.replica, self._context.manifest.settings.staleness_limit
+        replica, limit = self._manager.replica, self._manager.settings.staleness_limit
         earlier = self._weights if self._head is not None and self._head.hash == parent else {}
         self._weights = {step: weights for step, weights in earlier.items() if step >= replica.step - limit}
         trained = [tensor.detach().to("cpu", copy=True) for tensor in replica.strategy.shared]
@@ -106,21 +107,21 @@ class Validator:
         with self._lock:
             self._suspects -= {verdict.peer for verdict in verdicts if verdict.finding == "passed"}
             self._suspects |= {verdict.peer for verdict in verdicts if verdict.has_failed}
-            self._suspects = set(filter(self._context.peer.access.admits, self._suspects))
+            self._suspects = set(filter(self._manager.peer.access.admits, self._suspects))
         self.checks += len(verdicts)
         self._report(case, verdicts)
 
     def _report(self, case: StepRecord, verdicts: list[Verdict]) -> None:
         if not verdicts or self._scratch.stop.is_set():
             return
-        context, step = self._context, case.entry.commit.step
+        manager, step = self._manager, case.entry.commit.step
         for verdict in filter(lambda each: each.finding, verdicts):
             # A leader says so itself.
-            level = logging.INFO if verdict.has_failed and not context.leads else logging.DEBUG
+            level = logging.INFO if verdict.has_failed and not manager.leads else logging.DEBUG
             logger.log(level, "Step %d, %s: %s", step, verdict.peer, verdict.reason or verdict.finding)
         report = Report(step=step, commit_hash=case.entry.signed.hash, verdicts=tuple(verdicts))
-        message = SignedReport(report=context.node.identity.sign(report))
-        context.runtime.loop.call_soon_threadsafe(self._manager.member_service.tell_leader, message)
+        message = SignedReport(report=manager.peer.node.identity.sign(report))
+        manager.peer.runtime.loop.call_soon_threadsafe(self._manager.link.send, message)
 
     def _start(self, thread: Worker, work: Callable[[], None]) -> None:
         def guarded() -> None:
@@ -146,7 +147,7 @@ class Validator:
         return all(not concurrent.futures.wait([self._busy[t]], timeout).not_done for t in threads if t in self._busy)
 
     def close(self) -> None:
-        self._manager.member_service.allreduce.on_plan = None
+        self._manager.allreduce.plan_listeners = []
         self._scratch.stop.set()
         self._spot_checks.interrupt()
         # The judge may be waiting for data that nobody serves any more.

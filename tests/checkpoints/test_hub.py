@@ -8,7 +8,8 @@ import threading
 import pytest
 
 from hivetrain.checkpoints.header import open_checkpoint
-from hivetrain.checkpoints.hub import HubError, HubRepo
+from hivetrain.checkpoints.hub import HubRepo
+from hivetrain.checkpoints.hub_errors import HubError
 from hivetrain.checkpoints.store import CheckpointStore
 from hivetrain.checkpoints.uploader import Uploader
 from hivetrain.cli import main

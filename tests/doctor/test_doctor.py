@@ -23,8 +23,8 @@ from hivetrain.protocol.overview import Overview, PeerView
 from hivetrain.protocol.probe import MOST_BYTES, Probe, ProbeLimit
 from hivetrain.swarm.peer.link_probe import Link, measure_link
 from hivetrain.swarm.peer.peer import Peer
-from hivetrain.swarm.requests import ask
 from hivetrain.tasks.job import JOB_VERSION, Job
+from hivetrain.transport.requests import ask
 from hivetrain.transport.stream import RefusedError
 from tests.support.commands import LOOPBACK
 from tests.support.fake_hub import REPO, FakeHub, Reply, client_constants

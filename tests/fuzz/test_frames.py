@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 from hivetrain.errors import NetworkError, ProtocolError
 from hivetrain.protocol.messages import Chunk, Contribution, Notice
 from hivetrain.protocol.wire import encode_message
-from hivetrain.transport.stream import MAX_MESSAGE, Stream, Traffic
+from hivetrain.transport.libp2p.socket_stream import SocketStream
+from hivetrain.transport.stream import MAX_MESSAGE, Traffic
 from tests.support.fuzzing import allocating_at_most, flipped, records, seeded
 
 MAX_PAYLOAD = 64
@@ -41,7 +42,7 @@ def read_all(data, piece=1000, read_ahead=0, hang_up=True):
 
     async def read(near, far):
         frames, writing = [], asyncio.create_task(write(far))
-        with contextlib.closing(Stream("other", near, data[:read_ahead], Traffic())) as stream:
+        with contextlib.closing(SocketStream("other", near, data[:read_ahead], Traffic())) as stream:
             try:
                 async with asyncio.timeout(10):
                     while True:

@@ -127,14 +127,14 @@ def test_an_optimizer_may_replace_its_parameters_data(swarm, every_strategy):
 def test_a_dense_round_that_is_dropped_and_held_again_loses_no_progress(swarm):
     trainer = swarm.add(target_batch_size=10**6, **LOCAL["slices"])
     trainer.micro_batch()
-    context, work = trainer.manager.context, trainer.opt._replica.strategy.work
-    cut = {"parent": context.replica.head, "part_values": 2**20, "dense": True}
+    manager, work = trainer.manager, trainer.opt._replica.strategy.work
+    cut = {"parent": manager.replica.head, "part_values": 2**20, "dense": True}
 
     def seal(number):
         plan = Plan(round=number, revision=0, contributors=(), dropped=(), reducers=(), deal=(), **cut)
-        parts, mean = context.partition.parts_of(plan), torch.empty(context.partition.whole.values)
-        (payload,) = work.encode(Seal(plan, 0), parts, None, context.manifest.settings)
-        context.codec.decode(payload, mean)
+        parts, mean = manager.format.partition.parts_of(plan), torch.empty(manager.format.partition.whole.values)
+        (payload,) = work.encode(Seal(plan, 0), parts, None, manager.settings)
+        manager.format.codec.decode(payload, mean)
         return mean
 
     first = seal(1)

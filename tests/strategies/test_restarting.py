@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from hivetrain.errors import ConfigError, NetworkError
+from hivetrain.protocol.sync import Cause
 from hivetrain.swarm import local_state
-from hivetrain.swarm.inbox import Sync
 from hivetrain.trainer.local_state_file import LocalStateFile, read_local_state
 from tests.strategies.test_stopping import assert_same, coordinate, join, on_one_machine, take_steps, weights_of
 from tests.support.organiser import next_step
@@ -91,7 +91,7 @@ def test_a_download_keeps_the_inner_optimizer_until_it_is_too_old(swarm, tmp_pat
         moments = moments_of(trainer)
         monkeypatch.setattr(local_state, "MAX_AGE_STEPS", 1)
         for step, is_kept in ((2, True), (4, False)):
-            trainer.manager.context.inbox.set_sync(Sync.STALE, "it was away")
+            trainer.manager.inbox.update_sync(Cause.MOVED_ON)
             other.train(until=lambda _, step=step: other.opt.global_step == step)
             wait_until(lambda step=step: coordinator.global_step == step)
             trainer.manager.resync_if_stale()

@@ -149,7 +149,7 @@ def error_of(trainer):
 
 def test_sparse_keeps_the_entries_of_a_part_that_does_not_list_the_peer(swarm):
     start(swarm, strategy="sparse", top_k=64)
-    reducer_service = [trainer.manager.member_service.allreduce.reducer_service for trainer in swarm.trainers]
+    reducer_service = [trainer.manager.allreduce.reducer_service for trainer in swarm.trainers]
     for each in reducer_service:
         each._is_sound = lambda peer, *_: peer == swarm.trainers[0].opt.peer_id
     real_round(swarm)
@@ -170,14 +170,14 @@ def test_sparse_keeps_the_entries_that_the_reducer_has_no_room_for(swarm, monkey
 def test_steps_taken_during_an_exchange_join_the_next_round(swarm):
     start(swarm, strategy="diloco", overlap=True, outer_learning_rate=1, outer_momentum=0)
     founder, member = swarm.trainers
-    rounds = member.manager.member_service.allreduce
+    rounds = member.manager.allreduce
     encoded, held = rounds._encoded, []
     rounds._encoded = lambda *part: held.append(part)
     for trainer in (founder, founder, founder, member):
         trainer.micro_batch()
-    wait_until(lambda: held and founder.manager.accumulator.sealed_round)
+    wait_until(lambda: held and founder.manager.training.accumulator.sealed_round)
     founder.micro_batch()
-    member.manager.context.runtime.loop.call_soon_threadsafe(encoded, *held[0])
+    member.manager.peer.runtime.loop.call_soon_threadsafe(encoded, *held[0])
     founder.catch_up(1)
     sealed = [after_local_steps(noise(-1), peer, 0) for peer in (0, 1)]
     assert_near(flat(founder.model), weighted(sealed) - RATE * (sealed[0] - noise(0, 3)))

@@ -43,8 +43,8 @@ def take_steps(trainer, count):
     """With every commit applied before the next, which `fragments` would not wait for."""
     for _ in range(count):
         trainer.micro_batch()
-        if trainer.opt.position % trainer.manager.context.manifest.settings.target_batch_size == 0:
-            trainer.catch_up(trainer.opt.position // trainer.manager.context.manifest.settings.target_batch_size)
+        if trainer.opt.position % trainer.manager.settings.target_batch_size == 0:
+            trainer.catch_up(trainer.opt.position // trainer.manager.settings.target_batch_size)
 
 
 def weights_of(model):

@@ -14,4 +14,4 @@ def take_steps(founder, count, loss, seen_by):
     while founder.global_step < goal and not founder.finished:
         loss().backward()
         founder.step(batch_size=2)
-    wait_until(lambda: seen_by._manager.context.log.head.step >= founder.global_step)
+    wait_until(lambda: seen_by._manager.log.head.step >= founder.global_step)

@@ -32,7 +32,7 @@ gc.freeze()
 
 def _once_the_leader_is_lost(run):
     async def stalled(download):
-        while download._context.election.role == "following":
+        while download._run.election.role == "following":
             await asyncio.sleep(0.05)
         return await run(download)
 

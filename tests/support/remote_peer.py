@@ -20,7 +20,7 @@ from tests.support.swarm import Swarm, state_hash
 
 def inject(fault, step, trainer):
     def strike():
-        plan = trainer.manager.member_service.allreduce.member.plan
+        plan = trainer.manager.allreduce.member.plan
         if plan is not None and plan.parent.step + 1 >= step and trainer.opt.peer_id in plan.contributors:
             # With the loop held here nothing more is sent, while the daemon passes on what it has.
             time.sleep(0.2)

@@ -78,7 +78,7 @@ class Trainer:
         return self.opt._manager
 
     def commits(self):
-        log = self.manager.context.log
+        log = self.manager.log
         return [entry.commit for entry in log.entries_after(log.base.step)]
 
     def backward(self):
@@ -95,8 +95,8 @@ class Trainer:
 
     def train(self, until=None):
         """Loop as a user's program does, keeping to the leader's quotas."""
-        self.manager.pacer = Pacer(self.manager.context.inbox)
-        self.manager.keep_to_quotas(self.batch_size)
+        self.manager.training.pacer = Pacer(self.manager.inbox)
+        self.manager.training.keep_to_quotas(self.batch_size)
         while not (self.opt.finished or (until is not None and until(self))):
             self.micro_batch()
         self.ignore_quotas()
@@ -104,11 +104,11 @@ class Trainer:
     def ignore_quotas(self):
         """So that one thread can make several peers' micro-batches, in the order that a test chooses."""
         with contextlib.suppress(RuntimeError):
-            self.manager.ignore_quotas()
+            self.manager.training.ignore_quotas()
 
     def crash(self):
         """To the others, a dead daemon is a dead peer."""
-        socket = f"-listen={self.manager.context.node.p2p._daemon_listen_maddr}"
+        socket = f"-listen={self.manager.peer.node.p2p._daemon_listen_maddr}"
         for process in psutil.Process().children(recursive=True):
             with contextlib.suppress(psutil.NoSuchProcess):
                 if process.name() == "p2pd" and socket in process.cmdline():
@@ -117,11 +117,11 @@ class Trainer:
 
     @property
     def leads(self):
-        return self.manager.context.leads
+        return self.manager.leads
 
     @property
     def standbys(self):
-        return [contact.peer for contact in self.manager.context.election.standby_list.standbys]
+        return [contact.peer for contact in self.manager.run.election.standby_list.standbys]
 
     def catch_up(self, step):
         """Apply commits without contributing."""
@@ -209,7 +209,7 @@ def one_round(contributors, everyone=()):
 
 def deals_seen_by(manager):
     """Gives a function that counts each reducer's parts in the latest plan."""
-    plans, rounds = [], manager.member_service.allreduce
+    plans, rounds = [], manager.allreduce
     planned = rounds.planned
     rounds.planned = lambda plan: (plans.append(plan), planned(plan))
     return lambda: Counter(plans[-1].reducer_of(part) for part in range(len(plans[-1].deal)))

@@ -10,10 +10,10 @@ from hivetrain.config.run import RunSettings
 from hivetrain.errors import AdmissionError, ConfigError, MismatchError, NetworkError
 from hivetrain.protocol import messages
 from hivetrain.protocol.access_list import AccessEntries
-from hivetrain.swarm import requests
 from hivetrain.swarm.new_manifest import with_defaults
 from hivetrain.swarm.peer.dht_metrics import PeerMetrics
 from hivetrain.swarm.peer.peer import Peer
+from hivetrain.transport import requests
 from hivetrain.transport.libp2p.key_file import KeyFile
 from hivetrain.transport.stream import RefusedError
 from tests.support.strangers import identity, invitation
@@ -24,27 +24,27 @@ METRICS = PeerMetrics(step=3, samples_per_second=10, samples_accumulated=16, los
 
 def update_access_list(trainer, entries):
     async def on_its_loop():
-        trainer.manager.context.peer.access.update_access_list(entries)
+        trainer.manager.peer.access.update_access_list(entries)
 
-    trainer.manager.context.runtime.run(on_its_loop())
+    trainer.manager.peer.runtime.run(on_its_loop())
 
 
 def invite(founder, **options):
-    context = founder.manager.context
-    token, entries = invitation(context.node.identity, context.manifest.genesis, **options)
+    manager = founder.manager
+    token, entries = invitation(manager.peer.node.identity, manager.manifest.genesis, **options)
     update_access_list(founder, entries)
     return token.reveal()
 
 
 def ban(leader, peer_id, bars=True):
     update_access_list(
-        leader, AccessEntries(rulings=(leader.manager.context.peer.access.access_list.ruling(peer_id, bars, "noise"),))
+        leader, AccessEntries(rulings=(leader.manager.peer.access.access_list.ruling(peer_id, bars, "noise"),))
     )
 
 
 def answer_to(peer, trainer, protocol, message):
     async def exchange():
-        with contextlib.closing(await peer.node.open(trainer.manager.context.node.contact, protocol)) as stream:
+        with contextlib.closing(await peer.node.open(trainer.manager.peer.node.contact, protocol)) as stream:
             stream.send(message)
             return (await stream.answer(1 << 20))[0]
 
@@ -61,28 +61,28 @@ def test_a_stranger_gets_nothing_from_the_leader_or_a_member_on_any_stream(swarm
     with pytest.raises(AdmissionError, match=r"by invitation; .* --invite"):
         stranger.find_run()
     for trainer in (founder, guest):
-        ref = trainer.manager.context.peer.files.share(secret)
+        ref = trainer.manager.peer.files.share(secret)
         for protocol, message in [
-            (requests.CONTROL_PROTOCOL, trainer.manager.member_service.hello()),
+            (requests.CONTROL_PROTOCOL, trainer.manager.member.hello()),
             (requests.DATA_PROTOCOL, messages.Subscribe(round=0, revision=0)),
             (requests.REQUEST_PROTOCOL, messages.GetParts(step=1, parts=(0,))),
             (requests.REQUEST_PROTOCOL, messages.GetSnapshot(min_step=0)),
             (requests.REQUEST_PROTOCOL, messages.GetFile(hash=ref.hash)),
-            (requests.REQUEST_PROTOCOL, messages.GetCommits(after=trainer.manager.context.log.base)),
+            (requests.REQUEST_PROTOCOL, messages.GetCommits(after=trainer.manager.log.base)),
             (requests.REQUEST_PROTOCOL, messages.GetAccounts()),
-            (requests.REQUEST_PROTOCOL, trainer.manager.member_service.election_poller.election_status()),
+            (requests.REQUEST_PROTOCOL, trainer.manager.member.election_poller.election_status()),
         ]:
             with pytest.raises(RefusedError, match="by invitation"):
                 answer_to(stranger, trainer, protocol, message)
-    its_peer = guest.manager.context.peer
+    its_peer = guest.manager.peer
     assert answer_to(its_peer, founder, requests.REQUEST_PROTOCOL, messages.GetFile(hash=ref.hash)) == messages.Chunk()
 
-    board = founder.manager.context.peer.open_metrics("test")
+    board = founder.manager.peer.open_metrics("test")
     its_peer.open_metrics("test").publish(METRICS)
     stranger.open_metrics("test").publish(METRICS)
     wait_until(board.read)
     with pytest.raises(NetworkError):
-        stranger.runtime.run(stranger._records.meet(founder.manager.context.node.contact))
+        stranger.runtime.run(stranger._records.meet(founder.manager.peer.node.contact))
     assert board.read() == {guest.opt.peer_id: METRICS}
     assert guest.opt.peer_id not in stranger.open_metrics("test").read()
 

@@ -25,7 +25,7 @@ def test_a_temporary_commit_log_is_bounded_and_keeps_the_accounts(monkeypatch):
             weight.square().sum().backward()
             opt.step()
             opt.zero_grad()
-        log = opt._manager.context.log
+        log = opt._manager.log
         assert commit_log.size_of(log._file) < 25_000 and opt.committed_samples == 100
         assert [entry.commit.step for entry in log.entries_after(log.base.step)] == [*range(log.base.step + 1, 101)]
         assert log.accounts_at(log.base.step)[opt.peer_id].samples == log.base.step > 0
@@ -36,7 +36,7 @@ def test_a_temporary_commit_log_is_bounded_and_keeps_the_accounts(monkeypatch):
 def test_a_leader_with_a_slow_disk_waits_for_it_and_keeps_every_update(tmp_path, monkeypatch):
     disk_works, keep = threading.Event(), StateDir.keep_update
     monkeypatch.setattr(StateDir, "keep_update", lambda *call: (disk_works.wait(60), keep(*call)))
-    monkeypatch.setattr("hivetrain.swarm.context._SMALLEST_BACKLOG_BYTES", 1)
+    monkeypatch.setattr("hivetrain.swarm.history._SMALLEST_BACKLOG_BYTES", 1)
     kept, model = torch.nn.Linear(64, 64), torch.nn.Linear(64, 64)
     run = {"run_id": "r", "host_maddrs": LOOPBACK}
     own = {"target_batch_size": 1, "max_steps": 100, "dashboard": False, "output_dir": tmp_path}

@@ -10,7 +10,7 @@ import pytest
 
 from hivetrain.protocol.messages import Chunk, Contribution, ObjectRef, Reduced
 from hivetrain.protocol.wire import decode_message, encode_message
-from hivetrain.swarm.allreduce.bucket_io import BucketIO
+from hivetrain.swarm.buckets.bucket_io import BucketIO
 from hivetrain.transport.object_store.bucket import BucketError
 from hivetrain.transport.stream import Stream
 from tests.support.s3 import OWNERS, secret_of
@@ -163,7 +163,7 @@ def test_old_objects_are_deleted_and_a_peer_that_leaves_takes_its_parts(store, s
 
 def test_leftovers_are_found_in_a_listing_of_over_a_thousand_keys(store, swarm):
     trainers = pair(swarm, {"bucket": store.url()})
-    prefix = f"/first/{store.prefix}/{trainers[1].manager.context.bucket_io.prefix}"
+    prefix = f"/first/{store.prefix}/{trainers[1].manager._bucket_io.prefix}"
     with ThreadPoolExecutor(4) as threads:
         list(threads.map(lambda number: store.replace(f"{prefix}/parts/{number:024}", b"x"), range(1100)))
     store.replace(f"{prefix}/parts/notes.txt", b"not a part")
@@ -177,12 +177,12 @@ def test_leftovers_are_found_in_a_listing_of_over_a_thousand_keys(store, swarm):
 def with_history_only_in_the_bucket(store, swarm, steps):
     """A leader whose bucket has the state of step 1, and the steps after it."""
     leader = swarm.add(target_batch_size=8, bucket=store.url())
-    leader.manager.context.inbox.history_budget = 0
+    leader.manager.inbox.updates.history_budget = 0
     one_round([leader])
     swarm.add(bucket=store.url()).opt.close()
     for _ in range(steps):
         one_round([leader])
-    wait_until(lambda: leader.manager.context.bucket_history.holds(leader.manager.context.log.head))
+    wait_until(lambda: leader.manager.history.bucket.holds(leader.manager.log.head))
     return leader
 
 
@@ -242,15 +242,15 @@ def test_a_bucket_that_stalls_is_given_up_before_its_peer_counts_as_a_straggler(
 
 
 def test_reads_that_never_end_hold_few_threads(store, swarm):
-    context = swarm.add(read_buckets=store.endpoint).manager.context
+    manager = swarm.add(read_buckets=store.endpoint).manager
     store.fault = lambda method, path: "hang"
     ref = ObjectRef(bucket="", name="parts/0", link=f"{store.endpoint}/held", offset=0, size=1, hash=bytes(32))
 
     async def begin_and_give_up():
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(context.bucket_io.read("hostile", ref), 0.05)
+            await asyncio.wait_for(manager._bucket_io.read("hostile", ref), 0.05)
 
     with pytest.raises(BucketError, match="earlier reads have not ended"):
         for _ in range(20):
-            context.runtime.run(begin_and_give_up())
+            manager.peer.runtime.run(begin_and_give_up())
     assert len(store.requests) <= 6

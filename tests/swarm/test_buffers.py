@@ -210,7 +210,7 @@ def test_a_replica_with_other_buffers_fails_the_fingerprint(swarm, fingerprint_e
     shared_buffers(member)["mask"][1, 0] = 1e-30
     one_round([founder], [member])
     wait_until(lambda: not member.manager.in_sync)
-    assert "its buffers did not match" in member.manager.context.inbox.why_stale
+    assert member.manager.inbox.sync.reason.what == "buffers"
 
 
 def test_a_state_saved_in_mid_round_holds_the_runs_buffers(swarm):
@@ -227,12 +227,12 @@ def test_a_state_saved_in_mid_round_holds_the_runs_buffers(swarm):
 
 def test_a_joiner_replays_the_buffers_from_a_bucket(store, swarm):
     leader = swarm.add(Watcher(), target_batch_size=8, bucket=store.url())
-    leader.manager.context.inbox.history_budget = 0
+    leader.manager.inbox.updates.history_budget = 0
     one_round([leader])
     swarm.add(Watcher(), bucket=store.url()).opt.close()
     for _ in range(2):
         one_round([leader])
-    wait_until(lambda: leader.manager.context.bucket_history.holds(leader.opt._replica.head))
+    wait_until(lambda: leader.manager.history.bucket.holds(leader.opt._replica.head))
     joiner = swarm.add(Watcher(), bucket=store.url())
     assert len(store.seen("PUT", "/state/")) == 1 and store.seen("GET", "/history/")
     assert_exact(buffers_of(joiner.model), buffers_of(leader.model))

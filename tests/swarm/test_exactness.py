@@ -93,14 +93,14 @@ def test_one_large_contributor_beside_small_ones_counts_by_its_samples(swarm, ca
     OPTIMIZERS["sgd"](reference).step()
     assert sorted(share.samples for share in commit.shares) == [4] * (peers - 1) + [1100]
     assert_same_weights(large.model, reference)
-    metrics = StepMetrics.of(commit, large.manager.context.manifest)
+    metrics = StepMetrics.of(commit, large.manager.manifest)
     assert (metrics.clipped_peers, metrics.capped_peers, warnings_in(caplog)) == (0, 0, [])
 
 
 def test_a_run_that_is_declared_open_caps_weights_and_says_so(swarm, caplog):
     large = swarm.add(batch_size=1000, target_batch_size=1008, admission="open")
     commit = one_round([large, swarm.add(batch_size=4), swarm.add(batch_size=4)])
-    assert StepMetrics.of(commit, large.manager.context.manifest).describe().endswith("1 capped")
+    assert StepMetrics.of(commit, large.manager.manifest).describe().endswith("1 capped")
     assert f"max_peer_weight lowered the weight of {large.opt.peer_id}" in caplog.text
 
 
@@ -111,7 +111,7 @@ def test_by_default_only_broken_work_is_clipped_and_the_log_and_metrics_say_so(s
     plain = swarm.add(optimizer=OPTIMIZERS["sgd"])
     odd = swarm.add(optimizer=OPTIMIZERS["sgd"], loss=lambda model, inputs: scale * loss_of(model, inputs))
     commit = one_round([founder, plain, odd])
-    assert StepMetrics.of(commit, founder.manager.context.manifest).clipped_peers == clipped
+    assert StepMetrics.of(commit, founder.manager.manifest).clipped_peers == clipped
     assert (f"reducers clipped the work of {odd.opt.peer_id}" in caplog.text) == bool(clipped)
     assert (founder.model[0].weight - reference[0].weight).abs().max() < 1
 
@@ -146,7 +146,7 @@ def test_a_micro_batch_in_flight_joins_the_next_round_or_is_dropped(swarm, max_s
     slow = swarm.add(batch_size=8)
     slow.backward()
     fast.micro_batch()
-    wait_until(lambda: slow.manager.context.inbox.pending)
+    wait_until(lambda: slow.manager.inbox.updates.pending)
     slow.opt.step()
     slow.train(until=lambda trainer: trainer.opt.global_step == 2)
     fast.catch_up(2)

@@ -64,7 +64,7 @@ def test_a_leader_killed_among_busy_members(swarm):
 def test_a_step_that_only_one_survivor_applied_is_kept(swarm, client_mode):
     founder, standby, witness = swarm.add(target_batch_size=8), swarm.add(), swarm.add(client_mode=client_mode)
     wait_for_standby_list(swarm.trainers, 1 if client_mode else 2)
-    following = standby.manager.member_service.control_stream
+    following = standby.manager.member.control_stream
     handle = following.handle
     following.handle = lambda message: None if isinstance(message, Committed) else handle(message)
     first = one_round([founder], [witness])
@@ -113,7 +113,7 @@ def test_a_returning_founder_adopts_the_history_and_leads_again(swarm, tmp_path)
     assert trainer.leads
 
     founder.start(standbys="all")
-    while not founder.run.context.leads:
+    while not founder.run.leads:
         founder.run.apply_next(0.1)
     founder.train_to(5, trainer)
     assert [commit.term.number for commit in trainer.commits()] == [1, 1, 2, 2, 3]

@@ -9,8 +9,8 @@ import torch
 
 from hivetrain.errors import NetworkError
 from hivetrain.protocol.messages import Contribution
-from hivetrain.swarm.allreduce.bucket_io import OutgoingPart
 from hivetrain.swarm.allreduce.data_stream import DataStream
+from hivetrain.swarm.buckets.bucket_io import OutgoingPart
 from tests.support.swarm import assert_identical, build_model, loss_of, one_round, state_hash, wait_until
 
 pytestmark = pytest.mark.usefixtures("every_strategy")
@@ -94,7 +94,7 @@ def test_nan_bytes_from_a_contributor_are_left_out(swarm, compression):
     swarm.add(target_batch_size=24, compression=compression)
     swarm.add()
     liar = swarm.add(client_mode=True)
-    rounds = liar.manager.member_service.allreduce
+    rounds = liar.manager.allreduce
     honest = rounds._encoded
     rounds._encoded = lambda number, part, payload, weight: honest(number, part, garbage(payload), weight)
     commit = one_round(swarm.trainers)
@@ -108,7 +108,7 @@ def tamper_with_means(monkeypatch, reducer, change):
     honest = DataStream.send
 
     def send(channel, message, outgoing=None):
-        if channel._session is not reducer.manager.context or outgoing is None or not outgoing.is_mean:
+        if channel._bucket_io is not reducer.manager._bucket_io or outgoing is None or not outgoing.is_mean:
             honest(channel, message, outgoing)
         elif (payload := change(channel.stream.peer, outgoing.payload)) is not None:
             honest(channel, message, OutgoingPart(payload))
@@ -141,7 +141,7 @@ def test_a_member_that_a_reducer_cheats_fetches_the_committed_bytes(swarm, monke
 def test_a_contributor_that_never_sends_is_cut_off_and_benched(swarm, caplog):
     honest = [swarm.add(target_batch_size=24, averaging_timeout=1), swarm.add()]
     idler = swarm.add(client_mode=True)
-    reducer_streams = idler.manager.member_service.allreduce._reducer_streams
+    reducer_streams = idler.manager.allreduce._reducer_streams
     send = reducer_streams.send
     reducer_streams.send = lambda action: None if isinstance(action.message, Contribution) else send(action)
     assert one_round(swarm.trainers).samples == 16
@@ -154,7 +154,7 @@ def test_a_contributor_that_never_sends_is_cut_off_and_benched(swarm, caplog):
 def test_a_reducer_that_never_answers_has_its_parts_dealt_again(swarm):
     swarm.add(target_batch_size=24, averaging_timeout=1)
     swarm.add()
-    swarm.add().manager.member_service.allreduce.reducer_service._start = lambda jobs: None
+    swarm.add().manager.allreduce.reducer_service._start = lambda jobs: None
     assert one_round(swarm.trainers).samples == 24
     assert_healthy(swarm.trainers, 1)
 
@@ -169,13 +169,13 @@ def test_a_reducer_at_an_address_that_nobody_can_dial(swarm, unused_port, caplog
 
 def test_a_round_that_nobody_delivers_to_is_no_step(swarm):
     founder, leaver = swarm.add(target_batch_size=16), swarm.add(client_mode=True)
-    rounds = leaver.manager.member_service.allreduce
+    rounds = leaver.manager.allreduce
     rounds._encoded = lambda *part: None
     before = state_hash(founder.model, founder.opt)
     blocked = swarm.start(leaver.train)
-    wait_until(lambda: founder.manager.context.inbox.awaited_step == 1)
+    wait_until(lambda: founder.manager.inbox.awaited_step == 1)
     leaver.opt.close()
-    wait_until(lambda: founder.manager.context.inbox.awaited_step == 0)
+    wait_until(lambda: founder.manager.inbox.awaited_step == 0)
     assert "has left the run" in str(blocked.exception())
     assert (founder.commits(), state_hash(founder.model, founder.opt)) == ([], before)
     assert one_round([founder, founder]).samples == 16
@@ -184,9 +184,9 @@ def test_a_round_that_nobody_delivers_to_is_no_step(swarm):
 def test_a_member_whose_control_stream_breaks_carries_on_without_a_download(swarm):
     founder, member = swarm.add(target_batch_size=16), swarm.add()
     one_round(swarm.trainers)
-    following = member.manager.member_service.control_stream
+    following = member.manager.member.control_stream
     broken = following.stream
-    member.manager.context.runtime.loop.call_soon_threadsafe(broken.close)
+    member.manager.peer.runtime.loop.call_soon_threadsafe(broken.close)
     one_round([founder, founder], [member])
     wait_until(lambda: following.stream not in (None, broken) and founder.manager.members)
     assert len(one_round(swarm.trainers).shares) == 2
@@ -195,11 +195,11 @@ def test_a_member_whose_control_stream_breaks_carries_on_without_a_download(swar
 
 def test_a_member_that_stops_stepping_resyncs_rather_than_hoards(swarm, backlog_of_two):
     founder, idle = swarm.add(target_batch_size=8, max_steps=12), swarm.add()
-    inbox = idle.manager.context.inbox
+    inbox = idle.manager.inbox
     backlog_of_two(idle)
     founder.train(until=lambda trainer: trainer.opt.global_step == 8)
-    wait_until(lambda: inbox.why_stale)
-    assert not inbox.pending
+    wait_until(lambda: inbox.sync.reason)
+    assert not inbox.updates.pending
     idle.train()
     founder.catch_up(12)
     assert idle.manager.resyncs == 1
@@ -213,7 +213,7 @@ def test_a_micro_batch_that_outlasts_rounds_is_explained(swarm, caplog):
         assert "Dropped" not in caplog.text
         slow.backward()
         founder.train(until=lambda trainer, step=step: trainer.opt.global_step == step)
-        wait_until(lambda step=step: slow.manager.context.inbox.awaited_step == step)
+        wait_until(lambda step=step: slow.manager.inbox.awaited_step == step)
         slow.opt.step()
     assert "in which the run made 3 steps" in caplog.text
     assert_identical(swarm.trainers)

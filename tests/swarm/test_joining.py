@@ -161,7 +161,7 @@ def test_no_step_commits_before_min_peers_have_joined_once(swarm):
     founder = swarm.add(min_peers=2, target_batch_size=8, max_steps=3)
     training = swarm.start(founder.train)
     wait_until(lambda: founder.manager._roles.leader_service._leader.member_table.waiting_samples(0, 0))
-    assert founder.manager.context.inbox.awaited_step == 0
+    assert founder.manager.inbox.awaited_step == 0
     second = swarm.add()
     wait_until(lambda: founder.opt.global_step)
     second.opt.close()
@@ -190,7 +190,7 @@ def test_members_hear_when_the_founder_closes_early(swarm):
 
 
 def test_files_are_served_by_hash_and_checked(swarm, tmp_path):
-    founder = swarm.add().manager.context.peer
+    founder = swarm.add().manager.peer
     (source := tmp_path / "text").write_bytes(bytes(range(256)) * 10_000)
     ref = founder.files.share(source)
     joiner = open_peer(swarm, initial_peers=founder.addresses)
@@ -203,9 +203,9 @@ def test_files_are_served_by_hash_and_checked(swarm, tmp_path):
 
 
 def test_metrics_are_signed_by_the_peers_identity(swarm):
-    founder = swarm.add().manager.context.peer
+    founder = swarm.add().manager.peer
     board = founder.open_metrics("test")
-    member = swarm.add(client_mode=True).manager.context.peer
+    member = swarm.add(client_mode=True).manager.peer
     metrics = PeerMetrics(step=3, samples_per_second=10, samples_accumulated=16, loss=4.5, mini_steps=2)
     member.open_metrics("test").publish(metrics)
     wait_until(lambda: board.read() == {member.peer_id: metrics})

@@ -11,8 +11,8 @@ from hivetrain.protocol import limits
 from hivetrain.protocol.limits import TokenBucket
 from hivetrain.protocol.messages import Describe, Description, NoContribution
 from hivetrain.swarm.peer.peer import Peer
-from hivetrain.swarm.requests import REQUEST_PROTOCOL, ask
 from hivetrain.transport.libp2p.node import contacts_of
+from hivetrain.transport.requests import REQUEST_PROTOCOL, ask
 from hivetrain.transport.stream import MAX_MESSAGE, RefusedError
 from tests.support.swarm import assert_identical, one_round, wait_until
 
@@ -45,7 +45,7 @@ def test_too_many_streams(visit):
 
 
 def test_too_many_streams_a_second(swarm, visit):
-    swarm.trainers[0].manager.context.node._incoming = limits.TokenBuckets(rate=1)
+    swarm.trainers[0].manager.peer.node._incoming = limits.TokenBuckets(rate=1)
 
     async def hurry(node, contact):
         for _ in range(100):
@@ -79,9 +79,7 @@ def test_a_member_that_floods_the_leader_is_dropped(swarm, monkeypatch, caplog):
     monkeypatch.setattr("hivetrain.swarm.leader.service.CONTROL_MESSAGE_RATE", 20)
     founder, member = swarm.add(target_batch_size=8), swarm.add()
     for _ in range(1000):
-        member.manager.context.runtime.loop.call_soon_threadsafe(
-            member.manager.member_service.tell_leader, NoContribution(round=0)
-        )
+        member.manager.peer.runtime.loop.call_soon_threadsafe(member.manager.link.send, NoContribution(round=0))
     wait_until(lambda: f"Dropped {member.opt.peer_id}: it sent more than 20 messages a second" in caplog.text)
     assert one_round([founder]).step == 1
 

@@ -37,7 +37,7 @@ def test_seals_snapshots_and_fingerprints_wait_for_the_loop(swarm, every_strateg
         monkeypatch.setattr(owner, name, watched)
 
     with monkeypatch.context() as patch:
-        patch.setattr("hivetrain.swarm.context.SINGLE_THREADED_DEVICES", {"cpu"})
+        patch.setattr("hivetrain.swarm.manager.SINGLE_THREADED_DEVICES", {"cpu"})
         mac = swarm.add(build_model(0, 8), loss=slow_loss, overlap=overlap, min_peers=2, max_steps=6)
     replica, work = mac.opt._replica, mac.opt._replica.strategy.work
     for owner, name in DEVICE_WORK:

@@ -14,9 +14,9 @@ from tests.support.swarm import assert_identical, one_round, wait_until
 
 def order(founder, leader=None, signer=None, **changes):
     """As `hivetrain set` does. Gives the first step under it."""
-    context = founder.manager.context
-    election_status = (leader or founder).manager.context.order or Order(genesis=context.manifest.genesis, serial=0)
-    signed = (signer or founder).manager.context.node.identity.sign(election_status.followed_by(changes, time.time()))
+    manager = founder.manager
+    election_status = (leader or founder).manager.run.order or Order(genesis=manager.manifest.genesis, serial=0)
+    signed = (signer or founder).manager.peer.node.identity.sign(election_status.followed_by(changes, time.time()))
     with visitor((leader or founder).opt.addresses) as peer:
         peer.find_run(enters=False)
         return ask_leader(peer, SubmitOrder(order=signed), OrderAccepted).first_step
@@ -32,7 +32,7 @@ def test_every_peer_takes_an_order_at_one_step_and_a_joiner_follows_it(swarm, ev
     first = order(founder, learning_rate=0.004, target_batch_size=48, max_steps=9)
     swarm.train(until=lambda trainer: trainer.opt.global_step >= 7)
     for trainer in swarm.trainers:
-        trainer.catch_up(founder.manager.context.log.head.step)
+        trainer.catch_up(founder.manager.log.head.step)
     joiner = swarm.add()
     swarm.train()
 
@@ -104,19 +104,19 @@ def test_only_the_founders_key_steers_and_not_into_the_past(swarm):
         order(founder, signer=member, paused=True)
     with pytest.raises(ConfigError, match="give a later --max_steps"):
         order(founder, max_steps=1)
-    assert founder.manager.context.order is None and not one_round([member], [founder]).orders
+    assert founder.manager.run.order is None and not one_round([member], [founder]).orders
 
 
 def test_an_order_that_comes_late_changes_only_what_it_names_and_ends_everyone_at_one_step(swarm):
     founder = swarm.add(strategy="slices", target_batch_size=8)
-    member, context = swarm.add(), founder.manager.context
-    unaware = Order(genesis=context.manifest.genesis, serial=0).followed_by({"max_steps": 1}, time.time() + 60)
+    member, manager = swarm.add(), founder.manager
+    unaware = Order(genesis=manager.manifest.genesis, serial=0).followed_by({"max_steps": 1}, time.time() + 60)
     order(founder, learning_rate=0.004)
     for _ in range(3):
         one_round([founder])
-    late = AccessEntries(orders=(context.node.identity.sign(unaware),))
-    context.runtime.loop.call_soon_threadsafe(context.peer.access.update_access_list, late)
-    wait_until(lambda: member.manager.context.last_step == 4)
+    late = AccessEntries(orders=(manager.peer.node.identity.sign(unaware),))
+    manager.peer.runtime.loop.call_soon_threadsafe(manager.peer.access.update_access_list, late)
+    wait_until(lambda: member.manager.run.last_step == 4)
     swarm.train()
 
     assert_identical(swarm.trainers)

@@ -36,11 +36,11 @@ def test_a_capped_peer_sends_no_faster_and_reduces_nothing(swarm):
     founder, other = swarm.add(small[0], target_batch_size=24), swarm.add(small[1])
     capped = swarm.add(small[2], max_upload_mbps=4)
     assert capped.opt.peer_id not in [donor.peer for donor in founder.manager.leader_service._handshake._donors("Qm")]
-    traffic = capped.manager.context.node.traffic
+    traffic = capped.manager.peer.node.traffic
     started, before = time.monotonic(), traffic.sent
     commit = one_round([founder, other, capped])
 
-    sent, update_bytes = traffic.sent - before, capped.manager.context.update_bytes
+    sent, update_bytes = traffic.sent - before, capped.manager.format.update_bytes
     assert len(commit.shares) == 3 and update_bytes < sent < 1.1 * update_bytes
     # Only a bound from below, which no slow machine can break. A twentieth of a second may go at once.
     assert time.monotonic() - started + 0.05 > 8 * sent / 4e6

@@ -35,8 +35,8 @@ def test_with_overlap_a_member_computes_during_the_exchange_until_the_next_round
     reference, joiner = copy.deepcopy(founder.model), swarm.add(optimizer=sgd)
     exchange_may_end = threading.Event()
     swarm.callback(exchange_may_end.set)
-    joiner.manager.context.runtime.reducer.submit(exchange_may_end.wait)
-    inboxes = [trainer.manager.context.inbox for trainer in swarm.trainers]
+    joiner.manager.peer.runtime.reducer.submit(exchange_may_end.wait)
+    inboxes = [trainer.manager.inbox for trainer in swarm.trainers]
 
     for trainer in swarm.trainers:
         trainer.micro_batch()
@@ -69,7 +69,7 @@ def test_a_peer_on_a_slow_link_is_found_and_its_deposits_are_committed(swarm, ca
     reference = copy.deepcopy(founder.model)
     fast = [founder, swarm.add(optimizer=sgd), swarm.add(optimizer=sgd)]
     slow = swarm.add(optimizer=sgd)
-    reducer_streams, loop = slow.manager.member_service.allreduce._reducer_streams, slow.manager.context.runtime.loop
+    reducer_streams, loop = slow.manager.allreduce._reducer_streams, slow.manager.peer.runtime.loop
     send, leader = reducer_streams.send, founder.manager._roles.leader_service._leader
     reducer_streams.send = lambda action: loop.call_later(
         1.0 if isinstance(action.message, Contribution) else 0, send, action

@@ -26,7 +26,7 @@ def optimizer(**settings):
 @pytest.fixture
 def founder():
     with optimizer(target_batch_size=1)[0] as opt:
-        opt._manager.context.peer.open_metrics("r")
+        opt._manager.peer.open_metrics("r")
         yield opt
 
 
@@ -85,6 +85,6 @@ def test_a_changed_secret_outlasts_the_founders_process_and_lets_only_earlier_me
 
 def test_no_stranger_may_lead_an_open_run():
     with optimizer(target_batch_size=1, admission="open")[0] as opt:
-        assert not opt._manager.context.manifest.may_lead("QmStranger")
+        assert not opt._manager.manifest.may_lead("QmStranger")
     with pytest.raises(ConfigError, match="any stranger lead"):
         optimizer(target_batch_size=1, admission="open", standbys="all")

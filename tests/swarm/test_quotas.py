@@ -37,7 +37,7 @@ def test_unequal_loops_take_one_machines_steps_with_default_settings(swarm, pati
     for seed in (1, 2):
         swarm.add(build_model(seed, 8))
     for trainer in swarm.trainers:
-        trainer.manager.keep_to_quotas(16)
+        trainer.manager.training.keep_to_quotas(16)
     speeds = zip(swarm.trainers, (0.002, 0.004, 0.02), strict=True)
     for loop in [swarm.start(sized_loop, trainer, seconds) for trainer, seconds in speeds]:
         loop.result()
@@ -57,7 +57,7 @@ def test_unequal_loops_take_one_machines_steps_with_default_settings(swarm, pati
 
 def test_a_loop_that_pauses_does_not_stop_the_run_and_is_given_work_when_it_returns(swarm):
     founder, joiner = swarm.add(build_model(0, 8), target_batch_size=32), swarm.add(build_model(1, 8))
-    joiner.manager.keep_to_quotas(8)
+    joiner.manager.training.keep_to_quotas(8)
     founder.train(until=lambda trainer: trainer.opt.global_step >= 3)
     assert joiner.opt.committed_samples == 0
     swarm.train(until=lambda _: joiner.opt.committed_samples >= 24)

@@ -6,7 +6,7 @@ import pytest
 
 from hivetrain.config.peer import PeerSettings
 from hivetrain.errors import ConfigError, HivetrainError
-from hivetrain.swarm.member.auxiliary import Auxiliary
+from hivetrain.swarm.auxiliary import Auxiliary
 from hivetrain.swarm.peer.peer import Peer
 from hivetrain.transport.libp2p.dial_back import addresses_to_try
 from tests.support.swarm import assert_identical, deals_seen_by, one_round, wait_until, warnings_in

@@ -53,7 +53,7 @@ def test_it_catches_up_whatever_it_lost(stopped_at_5, lost):
 def test_it_takes_a_snapshot_when_the_members_have_dropped_the_updates(stopped_at_5):
     leader, trainer = stopped_at_5
     shutil.rmtree(leader.folder / "updates")
-    trainer.manager.context.inbox.history.clear()
+    trainer.manager.inbox.updates.history.clear()
     leader.start()
     assert leader.replica.step == 5
     leader.train_to(6, trainer)
@@ -64,7 +64,7 @@ def test_with_nobody_left_it_goes_back_to_its_checkpoint_and_a_returning_member_
     shutil.rmtree(leader.folder / "updates")
     monkeypatch.setattr(takeover, "MEMBER_WAIT_SECONDS", 0)
     for request in (GetParts, GetSnapshot):
-        del trainer.manager.context.peer.requests[request]
+        del trainer.manager.peer.requests[request]
     leader.start()
     assert leader.replica.step == 2
     assert len(list(leader.folder.glob("commits.log.*.dropped"))) == 1

@@ -75,11 +75,11 @@ def test_a_tampered_peer_is_caught_and_recovers(swarm, tamper, caplog):
 def settle(swarm):
     """Stop the rounds, and bring everyone to the last commit."""
     founder = swarm.trainers[0]
-    leader_service, context = founder.manager._roles.leader_service, founder.manager.context
+    leader_service, manager = founder.manager._roles.leader_service, founder.manager
     leader_service._settling = leader_service._leader.paused = True
-    wait_until(lambda: leader_service._leader._round is None and context.log.head == leader_service._leader.head)
+    wait_until(lambda: leader_service._leader._round is None and manager.log.head == leader_service._leader.head)
     for trainer in swarm.trainers:
-        trainer.catch_up(context.log.head.step)
+        trainer.catch_up(manager.log.head.step)
 
 
 @pytest.mark.usefixtures("fingerprint_every_step")
@@ -184,4 +184,4 @@ def test_gpu_peers_are_identical_and_a_cpu_peer_stays_in(swarm, compression, dty
     swarm.train()
     assert_identical(on_gpu)
     assert [trainer.manager.resyncs for trainer in swarm.trainers] == [0, 0, 0]
-    assert on_gpu[0].manager.accumulator._work._accumulator.flat.is_cuda
+    assert on_gpu[0].manager.training.accumulator._work._accumulator.flat.is_cuda

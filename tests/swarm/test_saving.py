@@ -6,18 +6,18 @@ import threading
 
 import torch
 
-from hivetrain.swarm.inbox import Sync
+from hivetrain.protocol.sync import Cause
 from tests.support.swarm import adamw, build_model, one_round, wait_until
 
 
 def test_a_peer_that_the_run_has_left_behind_saves_the_step_that_it_is_at(swarm):
     founder, member = swarm.add(build_model(0, 8), target_batch_size=16), swarm.add(build_model(1, 8))
     one_round([founder, member])
-    before, context = copy.deepcopy(member.opt.state_dict()), member.manager.context
-    context.inbox.set_sync(Sync.STALE, "it was suspended")
+    before, manager = copy.deepcopy(member.opt.state_dict()), member.manager
+    manager.inbox.update_sync(Cause.MOVED_ON)
     founder.train(until=lambda trainer: trainer.opt.global_step == 4)
-    context.runtime.loop.call_soon_threadsafe(member.manager.member_service.control_stream.greet_again)
-    wait_until(lambda: context.log.base.step == 4)
+    manager.peer.runtime.loop.call_soon_threadsafe(member.manager.member.control_stream.greet_again)
+    wait_until(lambda: manager.log.base.step == 4)
 
     for is_closed in (False, True):
         if is_closed:

@@ -8,15 +8,16 @@ import torch
 
 from hivetrain.errors import NetworkError, SyncError
 from hivetrain.protocol.messages import Chunk, GetSnapshot
+from hivetrain.protocol.sync import Cause
 from hivetrain.replica.replica import Replica
-from hivetrain.swarm.inbox import Sync
+from hivetrain.swarm.inbox import Inbox
 from hivetrain.swarm.state_transfer import snapshots
 from hivetrain.transport.stream import Stream
 from tests.support.swarm import assert_identical, build_model, one_round, wait_until
 
 
 def server_of(trainer):
-    return trainer.manager.context.peer.requests[GetSnapshot].__self__._snapshots
+    return trainer.manager.peer.requests[GetSnapshot].__self__._snapshots
 
 
 @pytest.fixture
@@ -133,7 +134,7 @@ def test_a_joiner_whose_leader_dies_gets_the_state_from_the_next(swarm, on_chunk
 def test_joiners_queue_at_a_busy_leader(swarm, monkeypatch):
     founder = swarm.add()
     queue = server_of(founder)._slots
-    runtime, traffic = founder.manager.context.runtime, founder.manager.context.node.traffic
+    runtime, traffic = founder.manager.peer.runtime, founder.manager.peer.node.traffic
     for _ in range(2):
         runtime.run(queue.acquire())
     monkeypatch.setattr(snapshots, "copy_seconds", lambda blueprint: 0)
@@ -149,12 +150,18 @@ def test_joiners_queue_at_a_busy_leader(swarm, monkeypatch):
 
 def test_a_joiner_that_cannot_keep_up_states_the_bandwidth_that_it_has_and_needs(swarm, monkeypatch):
     founder = swarm.add(target_batch_size=8)
-    monkeypatch.setattr("hivetrain.swarm.context._SMALLEST_BACKLOG_BYTES", 0)
-    monkeypatch.setattr("hivetrain.swarm.context._BACKLOG_BYTES_PER_VALUE", 2)
-    receive = snapshots.SnapshotDownload._receive
+    monkeypatch.setattr("hivetrain.swarm.history._SMALLEST_BACKLOG_BYTES", 0)
+    monkeypatch.setattr("hivetrain.swarm.history._BACKLOG_BYTES_PER_VALUE", 2)
+    receive, update_sync, reasons = snapshots.SnapshotDownload._receive, Inbox.update_sync, []
+
+    def note_falling_behind(inbox, event):
+        update_sync(inbox, event)
+        reasons[:] = [event] if event is Cause.TOO_FAR_BEHIND else []
+
+    monkeypatch.setattr(Inbox, "update_sync", note_falling_behind)
 
     async def receive_too_late(download):
-        while download._context.inbox.sync is Sync.SYNCING:
+        while not reasons:
             await asyncio.sleep(0.01)
         await receive(download)
 

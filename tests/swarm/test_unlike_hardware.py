@@ -16,7 +16,7 @@ from hivetrain.config.admin import AuditArguments
 from hivetrain.replica import drift
 from hivetrain.replica.replica import Replica
 from hivetrain.strategies.norms import AccurateNorms, total_norm
-from hivetrain.swarm.manager import MAX_RESYNCS, RESYNC_WINDOW_STEPS
+from hivetrain.swarm.resync import MAX_RESYNCS, RESYNC_WINDOW_STEPS
 from hivetrain.swarm.state_transfer.catch_up import CatchUp
 from tests.support import cuda_adamw, unlike
 from tests.support.swarm import LOOPBACK, assert_identical, build_model, one_round, wait_until, warnings_in

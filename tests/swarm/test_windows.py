@@ -1,11 +1,13 @@
 """Rounds that end by time."""
 
+import contextlib
 import time
 
 import pytest
 
 from hivetrain.swarm.inbox import Inbox
 from hivetrain.swarm.pacing import Pacer
+from hivetrain.transport.runtime import ThreadRuntime
 from tests.support.swarm import assert_identical, build_model, loss_of
 
 
@@ -32,8 +34,8 @@ def test_a_slow_peer_contributes_less_and_is_not_late(swarm, strategy):
         assert shares[slow.opt.peer_id].samples < shares[fast.opt.peer_id].samples
 
 
-def test_one_long_pause_does_not_make_a_peer_sit_out_whole_windows(monkeypatch):
-    pacer = Pacer(inbox := Inbox(0, 0))
+def test_one_long_pause_does_not_make_a_peer_sit_out_whole_windows(monkeypatch, swarm):
+    pacer = Pacer(inbox := Inbox(swarm.enter_context(contextlib.closing(ThreadRuntime())), 0, 0))
     inbox.set_window(30)
     for seconds, sits_out in ((0.2, False), (0.2, False), (40, False), (40, True)):
         monkeypatch.setattr(Pacer, "batch_seconds", seconds)

@@ -10,9 +10,9 @@ from tests.swarm.test_orders import order
 
 def test_a_pause_takes_no_time_by_the_clock_that_measures_speed(swarm):
     founder, wall = swarm.add(), SimpleNamespace(now=0)
-    context = founder.manager.context
-    clock, orders = PauseClock(context, lambda: wall.now), []
-    context.peer.access.listeners.append(orders.append)
+    manager = founder.manager
+    clock, orders = PauseClock(manager, lambda: wall.now), []
+    manager.peer.access.listeners.append(orders.append)
     wall.now = 3
     order(founder, paused=True)
     wait_until(lambda: len(orders) == 1)

@@ -7,7 +7,8 @@ import pytest
 
 from hivetrain.errors import NetworkError, ProtocolError
 from hivetrain.protocol.messages import Chunk, End
-from hivetrain.transport.stream import MAX_PAYLOAD, Stream, Traffic
+from hivetrain.transport.libp2p.socket_stream import SocketStream
+from hivetrain.transport.stream import MAX_PAYLOAD, Traffic
 
 
 def with_streams(test):
@@ -15,7 +16,7 @@ def with_streams(test):
         ends = socket.socketpair()
         for end in ends:
             end.setblocking(False)
-        streams = [Stream("other", end, b"", Traffic()) for end in ends]
+        streams = [SocketStream("other", end, b"", Traffic()) for end in ends]
         try:
             await test(*streams, ends[0])
         finally:

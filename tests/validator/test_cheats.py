@@ -52,7 +52,7 @@ def test_players_keep_their_turns_when_counts_reach_the_leader_late(tmp_path):
     """Or a round's cheat might be in the next round, or in none."""
     with league_of(tmp_path, target_batch_size=12) as league:
         *_, distant = (league.add(batch_size=4) for _ in range(3))
-        member_service, loop = distant.manager.member_service, distant.manager.context.runtime.loop
+        member_service, loop = distant.manager.member, distant.manager.peer.runtime.loop
         tell = member_service.tell_leader
         member_service.tell_leader = lambda said: (
             loop.call_later(0.3, tell, said) if type(said) is Status else tell(said)
@@ -128,7 +128,7 @@ def test_a_cheat_loses_its_weight_and_then_its_place(tmp_path):
         *honest, cheater = (league.add(batch_size=4) for _ in range(4))
         CHEATS["a flipped sign"](league, cheater)
         plans = []
-        honest[0].manager.member_service.allreduce.on_plan = plans.append
+        honest[0].manager.allreduce.plan_listeners.append(plans.append)
         play_until(league, lambda: league.is_banned(cheater))
         assert [plan.trust for plan in plans if plan.trust][-1] == {cheater.peer_id: 0.01}
         assert cheater.peer_id not in {contact.peer for plan in plans for contact in plan.reducers}
@@ -151,15 +151,15 @@ def test_reducers_that_forge_or_withhold_and_a_peer_that_signs_nothing(tmp_path)
         play_until(league, lambda: league.is_banned(quiet), rounds=3)
         assert all("not the mean of its signed inputs" in league.banned[each.peer_id] for each in (loud, quiet))
 
-        del shy.manager.context.peer.requests[GetInputs]
+        del shy.manager.peer.requests[GetInputs]
         play_until(league, lambda: league.record_of(shy).lapses, rounds=3)
         plans = []
-        honest.manager.member_service.allreduce.on_plan = plans.append
+        honest.manager.allreduce.plan_listeners.append(plans.append)
         league.play_round()
         assert [contact.peer for contact in plans[-1].reducers] == [honest.peer_id]
 
-        tell = shy.manager.member_service.tell_leader
-        shy.manager.member_service.allreduce._tell_leader = lambda said: type(said) is SignedStatement or tell(said)
+        tell = shy.manager.link.send
+        shy.manager.allreduce._tell_leader = lambda said: type(said) is SignedStatement or tell(said)
         play_until(league, lambda: league.record_of(shy).failed)
         assert "no statement" in league.record_of(shy).reason
         assert_unharmed(league, [honest])
@@ -190,7 +190,7 @@ def test_work_that_was_sent_ahead_is_checked_like_any_other(tmp_path):
         *_, slow = (league.add(batch_size=4) for _ in range(3))
         league.play_round()
         plans, before = [], league.record_of(slow).passed
-        slow.manager.member_service.allreduce.on_plan = plans.append
+        slow.manager.allreduce.plan_listeners.append(plans.append)
         league.leader.leader_service._members[slow.peer_id].as_contributor.until = math.inf
         play_until(league, lambda: league.record_of(slow).passed > before + 2)
         assert all(slow.peer_id in plan.signed_for for plan in plans if slow.peer_id in plan.contributors)

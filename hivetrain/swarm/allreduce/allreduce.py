@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import secrets
 from collections.abc import Callable, Iterable
 
 from hivetrain.errors import NetworkError, ProtocolError
@@ -11,13 +10,18 @@ from hivetrain.protocol.commit import Entry, Head, Update
 from hivetrain.protocol.member import Action, Fetch, Member, Seal, ToReducer
 from hivetrain.protocol.messages import Contribution, NoContribution, Plan, Reduced, SignedStatement, Unreachable
 from hivetrain.protocol.signing import Ed25519Key, Signed
+from hivetrain.protocol.sync import Cause
 from hivetrain.protocol.wire import Message, Payload, digest
 from hivetrain.swarm.accumulator import Accumulator
 from hivetrain.swarm.allreduce.reducer_service import ReducerService
 from hivetrain.swarm.allreduce.reducer_streams import ReducerStreams
-from hivetrain.swarm.context import RunContext
-from hivetrain.swarm.inbox import Sync
-from hivetrain.swarm.requests import download_parts
+from hivetrain.swarm.buckets.bucket_io import BucketIO
+from hivetrain.swarm.downloads import download_parts
+from hivetrain.swarm.history import History
+from hivetrain.swarm.inbox import Inbox
+from hivetrain.swarm.leader_link import LeaderLink
+from hivetrain.swarm.peer.peer import Peer
+from hivetrain.swarm.run_state import RunState
 from hivetrain.transport.runtime import Tasks
 
 logger = logging.getLogger(__name__)
@@ -28,58 +32,67 @@ TOO_FAR_BEHIND = "it fell too far behind the run"
 class AllReduce:
     """Runs on the event loop."""
 
-    def __init__(self, context: RunContext, accumulator: Accumulator | None, tell_leader: Callable[[Message], None]):
-        self.member = Member(context.peer.peer_id, context.replica.head, context.partition)
-        self.reducer_service = ReducerService(context, self._reduced, tell_leader)
-        # The leader's own member passes on each reduced part that it gets, and tells of each whole update.
-        self.on_part: Callable[[str, Reduced, int, bytes, Payload], None] | None = None
-        self.on_update: Callable[[], None] | None = None
-        # A validator is shown each plan.
-        self.on_plan: Callable[[Plan], None] | None = None
-        self.part_key = Ed25519Key(secrets.token_bytes(32))
-        self._context = context
+    def __init__(
+        self,
+        peer: Peer,
+        run: RunState,
+        history: History,
+        inbox: Inbox,
+        bucket_io: BucketIO,
+        accumulator: Accumulator | None,
+        link: LeaderLink,
+    ) -> None:
+        self._node, self._runtime, self._run = peer.node, peer.runtime, run
+        self._history, self._replica, self._format = history, history.replica, history.format
+        self._inbox, self._bucket_io, self._tasks = inbox, bucket_io, run.tasks
+        self.member = Member(self._node.peer_id, self._replica.head, self._format.partition)
+        self.reducer_service = ReducerService(peer, run, history.format, bucket_io, self._reduced, link.send)
+        # Each is shown every plan, as a validator needs to be.
+        self.plan_listeners: list[Callable[[Plan], None]] = []
+        self.part_key = Ed25519Key(peer.runtime.random.randbytes(32))
         self._accumulator = accumulator
-        self._tell_leader = tell_leader
-        self._me = context.peer.peer_id
-        self._reducer_streams = ReducerStreams(context, self._expects, self._reduced, self._link_lost)
+        self._link = link
+        self._me = self._node.peer_id
+        self._reducer_streams = ReducerStreams(
+            peer.node, run.tasks, bucket_io, history.format, self._expects, self._reduced, self._link_lost
+        )
         self._fetching = asyncio.Lock()
-        self._fetches = Tasks(context.inbox.fail)
+        self._fetches = Tasks(self._inbox.fail)
 
     def restart(self, head: Head) -> None:
-        self.member = Member(self._me, head, self._context.partition)
+        self.member = Member(self._me, head, self._format.partition)
         self.abandoned()
 
     def planned(self, plan: Plan) -> None:
-        actions = self.member.planned(plan, self._context.runtime.now())
-        if self.on_plan is not None:
-            self.on_plan(plan)
+        actions = self.member.planned(plan, self._runtime.now())
+        for listener in self.plan_listeners:
+            listener(plan)
         # One hold of the lock, so that `step()` never sees the round without its seal, or the seal alone.
-        with self._context.inbox.changed:
+        with self._inbox.changed:
             self.reducer_service.planned(plan)
             self._do(actions)
             self._publish_awaited()
             self.upload_if_invited()
         self._reducer_streams.close_unused(plan.round)
         # A large update makes room for this round's parts. The leader's budget always holds some.
-        self._context.inbox.trim_history(keep=0)
+        self._inbox.updates.trim_history(keep=0)
 
     def upload_if_invited(self) -> None:
-        context = self._context
-        with context.inbox.changed:
-            waiting = self._accumulator and self._accumulator.waiting_samples(context.manifest.settings.staleness_limit)
-            if waiting and (actions := self.member.has_work(context.inbox.next_parent)):
+        with self._inbox.changed:
+            waiting = self._accumulator and self._accumulator.waiting_samples(self._run.settings.staleness_limit)
+            if waiting and (actions := self.member.has_work(self._inbox.next_parent)):
                 self._do(actions)
                 self._publish_awaited()
 
     def _publish_awaited(self) -> None:
         member = self.member
-        self._context.inbox.set_awaited(member.head.step + (member.plan is not None), member.has_uploaded)
+        self._inbox.set_awaited(member.head.step + (member.plan is not None), member.has_uploaded)
 
     def committed(self, entry: Entry) -> None:
-        if self._context.inbox.sync is Sync.STALE:
+        if self._inbox.sync.is_stale:
             # Nothing is fetched for it, so the steps after one that lacks a part would pile up.
             return self.restart(entry.head)
-        actions = self.member.committed(entry, self._context.runtime.now())
+        actions = self.member.committed(entry, self._runtime.now())
         self.reducer_service.round_over()
         self._publish_awaited()
         self._do(actions)
@@ -120,30 +133,30 @@ class AllReduce:
                     self._deliver(action)
 
     def _start_sealing(self, order: Seal) -> None:
-        context, accumulator, plan = self._context, self._accumulator, order.plan
+        accumulator, plan = self._accumulator, order.plan
         if accumulator is None:
-            self._tell_leader(NoContribution(round=plan.round))
+            self._link.send(NoContribution(round=plan.round))
             return
-        bytes_sent = context.take_bytes_sent()
+        bytes_sent = self._node.traffic.take_sent()
 
         def emit(part: int, payload: Payload, weight: float) -> None:
-            context.runtime.loop.call_soon_threadsafe(self._encoded, order, part, payload, weight)
+            self._runtime.loop.call_soon_threadsafe(self._encoded, order, part, payload, weight)
 
         def seal() -> Message:
-            parts = context.partition.parts_of(plan)
-            statement = accumulator.seal(order, parts, context.manifest.settings, bytes_sent, emit)
+            parts = self._format.partition.parts_of(plan)
+            statement = accumulator.seal(order, parts, self._run.settings, bytes_sent, emit)
             if statement is None:
                 return NoContribution(round=plan.round)
             # The leader's signature on the commit will cover its own statement.
-            unsigned = Signed(body=statement.to_bytes(), signature=b"") if context.leads else None
-            return SignedStatement(statement=unsigned or context.node.identity.sign(statement))
+            unsigned = Signed(body=statement.to_bytes(), signature=b"") if self._run.leads else None
+            return SignedStatement(statement=unsigned or self._node.identity.sign(statement))
 
         async def report(sealed: asyncio.Future[Message]) -> None:
-            self._tell_leader(await asyncio.shield(sealed))
+            self._link.send(await asyncio.shield(sealed))
             accumulator.statement_sent()
 
         accumulator.expect_seal(plan.round)
-        context.tasks.spawn(report(context.runtime.loop.run_in_executor(context.encoder, seal)))
+        self._tasks.spawn(report(self._runtime.loop.run_in_executor(accumulator.encoder, seal)))
 
     def _encoded(self, order: Seal, part: int, payload: Payload, weight: float) -> None:
         signature = b""
@@ -159,25 +172,25 @@ class AllReduce:
         if (count := self.member.expects(sender, reduced)) is not None:
             part_hash = digest(payload)
             self._do(self.member.reduced(sender, reduced, part_hash, payload))
-            if self.on_part is not None:
-                self.on_part(sender, reduced, count, part_hash, payload)
+            if self._link.local is not None:
+                self._link.local.part_held(sender, reduced, count, part_hash, payload)
 
     def _link_lost(self, reducer: str, round_number: int, was_open: bool) -> None:
         # A member whose open stream breaks may be the slow one itself, but the leader needs every part.
-        if not was_open or self._context.leads:
-            self._tell_leader(Unreachable(round=round_number, reducer=reducer))
+        if not was_open or self._run.leads:
+            self._link.send(Unreachable(round=round_number, reducer=reducer))
         if (uploaded_in := self.member.async_upload_with(reducer)) is not None:
-            self._tell_leader(NoContribution(round=uploaded_in))
+            self._link.send(NoContribution(round=uploaded_in))
 
     async def _fetch(self, member: Member, fetch: Fetch) -> None:
-        context, commit = self._context, fetch.entry.commit
+        commit = fetch.entry.commit
         async with self._fetching:
-            for source in (context.leader, *fetch.others):
-                if not self._lacks(member, fetch.entry) or context.inbox.sync is Sync.STALE:
+            for source in (self._run.leader, *fetch.others):
+                if not self._lacks(member, fetch.entry) or self._inbox.sync.is_stale:
                     return
                 try:
                     payloads = await download_parts(
-                        context.node, source, fetch.entry, fetch.parts, context.bucket_io.read_all
+                        self._node, source, fetch.entry, fetch.parts, self._bucket_io.read_all
                     )
                 except (NetworkError, ProtocolError) as error:
                     logger.debug("Cannot fetch step %d from %s: %s", commit.step, source.peer, error)
@@ -189,15 +202,15 @@ class AllReduce:
             # The leader may have just died, in which case its loss will show and the step will be dropped.
             await asyncio.sleep(timing.STALL_SECONDS)
             if self._lacks(member, fetch.entry):
-                context.inbox.set_sync(Sync.STALE, TOO_FAR_BEHIND)
+                self._inbox.update_sync(Cause.TOO_FAR_BEHIND)
 
     def _lacks(self, member: Member, entry: Entry) -> bool:
         return member is self.member and member.held_step < entry.commit.step <= member.head.step
 
     def _deliver(self, update: Update) -> None:
-        inbox = self._context.inbox
-        self._context.deliver(update)
-        if self.on_update is not None:
-            self.on_update()
-        if inbox.backlog_full and not self._context.leads:
-            inbox.set_sync(Sync.STALE, TOO_FAR_BEHIND)
+        inbox = self._inbox
+        self._history.deliver(update)
+        if self._link.local is not None:
+            self._link.local.pause_if_behind()
+        if inbox.updates.is_full and not self._run.leads:
+            inbox.update_sync(Cause.TOO_FAR_BEHIND)

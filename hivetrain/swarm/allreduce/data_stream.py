@@ -8,9 +8,9 @@ from typing import Generic, TypeVar
 from hivetrain.errors import ProtocolError
 from hivetrain.protocol.messages import Collected, ObjectRef, Stored
 from hivetrain.protocol.wire import Message, Payload, decode_message
-from hivetrain.swarm.allreduce.bucket_io import READS_AT_ONCE, OutgoingPart
-from hivetrain.swarm.allreduce.timeouts import RetryBackoff
-from hivetrain.swarm.session import Session
+from hivetrain.swarm.buckets.bucket_io import READS_AT_ONCE, BucketIO, OutgoingPart
+from hivetrain.swarm.buckets.timeouts import RetryBackoff
+from hivetrain.swarm.update_format import UpdateFormat
 from hivetrain.transport.object_store.bucket import BucketError
 from hivetrain.transport.stream import MAX_PAYLOAD, Stream
 
@@ -29,17 +29,17 @@ class DataStream(Generic[M]):
 
     def __init__(
         self,
-        session: Session,
+        bucket_io: BucketIO,
+        update_format: UpdateFormat,
         stream: Stream,
         kind: type[M],
         wants: Callable[[M], bool],
         take: Callable[[M, Payload], None],
     ) -> None:
         self.stream = stream
-        self._session = session
-        self._bucket_io = session.bucket_io
+        self._bucket_io = bucket_io
         self._kind, self._wants, self._take = kind, wants, take
-        self._budget = _UPDATES_ON_THE_WAY * session.largest_update_bytes + MAX_PAYLOAD
+        self._budget = _UPDATES_ON_THE_WAY * update_format.largest_update_bytes + MAX_PAYLOAD
         self._offered: dict[str, tuple[bytes, Payload]] = {}
         self._offered_bytes = self._collecting_bytes = 0
         self._rest = RetryBackoff()
@@ -59,10 +59,10 @@ class DataStream(Generic[M]):
         self._offered[outgoing.name] = message, outgoing.payload
         self._offered_bytes += outgoing.payload.nbytes
         self._bucket_io.awaited[outgoing.name] += 1
-        self._own(self._session.tasks.spawn(self._announce(message, outgoing)))
+        self._own(self._bucket_io.tasks.spawn(self._announce(message, outgoing)))
 
     def _goes_as_object(self, outgoing: OutgoingPart) -> bool:
-        is_open = not self.stream.closed and self._session.runtime.now() >= self._rest.until
+        is_open = not self.stream.closed and self._bucket_io.now() >= self._rest.until
         return (
             self._bucket_io.can_store and is_open and outgoing.payload.nbytes > 0 and outgoing.name not in self._offered
         )
@@ -93,7 +93,7 @@ class DataStream(Generic[M]):
                 self._expect(decode_message(message.message), message.ref)
             elif isinstance(message, Collected):
                 if message.failed:
-                    self._rest.failed(self._session.runtime.now())
+                    self._rest.failed(self._bucket_io.now())
                 else:
                     self._rest.worked()
                 self._settle(message.name, resend=message.failed)
@@ -106,7 +106,7 @@ class DataStream(Generic[M]):
         if self._collecting_bytes + self.stream.queued > 2 * self._budget:
             raise ProtocolError(f"{self.stream.peer} announced more objects than a round has")
         self._collecting_bytes += max(ref.size, _LEAST_BYTES)
-        self._own(self._session.tasks.spawn(self._collect(message, ref)))
+        self._own(self._bucket_io.tasks.spawn(self._collect(message, ref)))
 
     async def _collect(self, message: M, ref: ObjectRef) -> None:
         failed = False

@@ -23,11 +23,13 @@ from hivetrain.protocol.reducer import Reduce, Reducer
 from hivetrain.protocol.wire import Message, Payload, encode_message
 from hivetrain.strategies.averaging import Mean, defended_mean
 from hivetrain.strategies.buffer_parts import check_buffers, mean_of_buffers
-from hivetrain.swarm.allreduce.bucket_io import OutgoingPart
 from hivetrain.swarm.allreduce.data_stream import DataStream
 from hivetrain.swarm.allreduce.retained_inputs import RetainedInputs, is_signed
-from hivetrain.swarm.requests import DATA_PROTOCOL
-from hivetrain.swarm.session import Session
+from hivetrain.swarm.buckets.bucket_io import BucketIO, OutgoingPart
+from hivetrain.swarm.peer.peer import Peer
+from hivetrain.swarm.run_state import RunState
+from hivetrain.swarm.update_format import UpdateFormat
+from hivetrain.transport.requests import DATA_PROTOCOL
 from hivetrain.transport.stream import FRAME_SECONDS, Stream
 
 logger = logging.getLogger(__name__)
@@ -46,14 +48,19 @@ class ReducerService:
 
     def __init__(
         self,
-        context: Session,
+        peer: Peer,
+        run: RunState,
+        update_format: UpdateFormat,
+        bucket_io: BucketIO,
         on_reduced: Callable[[str, Reduced, Payload], None],
         tell_leader: Callable[[Message], None],
     ) -> None:
-        self._context = context
+        self._node, self._runtime, self._peer = peer.node, peer.runtime, peer
+        self._run, self._format, self._bucket_io = run, update_format, bucket_io
+        self._tasks = run.tasks
         self._tell_leader = tell_leader
         self._on_reduced = on_reduced
-        self._me = context.peer.peer_id
+        self._me = self._node.peer_id
         self._reducer: Reducer | None = None
         self._upload_buffer = UploadBuffer(self._me)
         self._latest = (0, 0)
@@ -62,21 +69,21 @@ class ReducerService:
         self.retained_inputs = RetainedInputs()
 
     def start(self) -> None:
-        self._context.peer.handlers[DATA_PROTOCOL] = self.serve
-        self._context.peer.requests[GetInputs] = self._show_inputs
+        self._peer.handlers[DATA_PROTOCOL] = self.serve
+        self._peer.requests[GetInputs] = self._show_inputs
 
     async def _show_inputs(self, stream: Stream, request: GetInputs) -> None:
-        if self._context.manifest.may_validate(stream.peer):
+        if self._run.manifest.may_validate(stream.peer):
             await self.retained_inputs.send(stream, request)
         else:
             stream.send(Refusal(reason="only the run's validators may see a peer's own contribution"))
 
     def planned(self, plan: Plan) -> None:
-        context, uploaded = self._context, []
-        context.bucket_io.planned(plan)
+        uploaded = []
+        self._bucket_io.planned(plan)
         if self._reducer is None or self._reducer.plan.round != plan.round:
-            timeout = context.manifest.settings.averaging_timeout
-            self._reducer = Reducer(self._me, plan, context.partition.part_bytes(plan), timeout)
+            timeout = self._run.settings.averaging_timeout
+            self._reducer = Reducer(self._me, plan, self._format.partition.part_bytes(plan), timeout)
             uploaded = self._upload_buffer.opened(plan)
             if plan.keys:
                 self.retained_inputs.opened(plan.round)
@@ -86,7 +93,7 @@ class ReducerService:
         self._latest = plan.round, plan.revision
         self._planned.set()
         self._planned = asyncio.Event()
-        now = context.runtime.now()
+        now = self._runtime.now()
         self._start(self._reducer.planned(plan, now))
         for peer, contribution, payload in uploaded:
             if self._reducer.wants(peer, contribution):
@@ -95,7 +102,7 @@ class ReducerService:
 
     def still_encoding(self, news: Encoding) -> None:
         if self._reducer is not None and self._reducer.plan.round == news.round:
-            self._reducer.still_encoding(news.peers, self._context.runtime.now())
+            self._reducer.still_encoding(news.peers, self._runtime.now())
 
     def round_over(self) -> None:
         self._reducer = None
@@ -111,7 +118,9 @@ class ReducerService:
     async def serve(self, stream: Stream) -> None:
         """A member's data stream."""
         wants, take = functools.partial(self._wants, stream.peer), functools.partial(self.contribute, stream.peer)
-        with contextlib.closing(DataStream(self._context, stream, Contribution, wants, take)) as channel:
+        with contextlib.closing(
+            DataStream(self._bucket_io, self._format, stream, Contribution, wants, take)
+        ) as channel:
             while isinstance(message := await channel.receive(), Subscribe):
                 await self._subscribe(channel, message)
         raise ProtocolError(f"{type(message).__name__} does not belong on a data stream")
@@ -145,13 +154,13 @@ class ReducerService:
             if is_its_own := self._is_its_own(peer, reducer.plan, contribution, payload):
                 self.retained_inputs.keep_input(peer, contribution, payload)
             if is_its_own and self._is_sound(peer, reducer.plan, contribution.part, payload):
-                self._start(reducer.received(peer, contribution, payload, self._context.runtime.now()))
+                self._start(reducer.received(peer, contribution, payload, self._runtime.now()))
             else:
                 self._start(reducer.gave_up_on(peer))
 
     def _is_its_own(self, peer: str, plan: Plan, contribution: Contribution, payload: Payload) -> bool:
         """In a validated run, a reducer answers for any input that it cannot show a signature for."""
-        if peer == self._me or not self._context.manifest.settings.is_validated:
+        if peer == self._me or not self._run.settings.is_validated:
             return True
         # A peer may be invited to deposit by the very plan that takes its last deposit.
         as_invited = plan.model_copy(update={"signed_for": {}}) if contribution.async_upload else plan
@@ -161,10 +170,10 @@ class ReducerService:
 
     def _is_sound(self, peer: str, plan: Plan, part: int, payload: Payload) -> bool:
         try:
-            if (buffers := self._context.partition.buffer_part(plan, part)) is not None:
+            if (buffers := self._format.partition.buffer_part(plan, part)) is not None:
                 check_buffers(buffers, payload)
             elif peer != self._me:
-                self._context.codec_of(plan).check(payload, len(self._context.partition.parts_of(plan)[part]))
+                self._format.codec_of(plan).check(payload, len(self._format.partition.parts_of(plan)[part]))
         except ProtocolError as error:
             logger.warning("Left out a part from %s: %s", peer, error)
             return False
@@ -172,19 +181,16 @@ class ReducerService:
 
     def _start(self, jobs: Iterable[Reduce]) -> None:
         for job in jobs:
-            self._context.tasks.spawn(self._reduce(job))
+            self._tasks.spawn(self._reduce(job))
 
     async def _reduce(self, job: Reduce) -> None:
-        context = self._context
-        if len(job.payloads) > 1 and (buffers := context.partition.buffer_part(job, job.part)) is not None:
-            given = context.manifest.settings, buffers, job.payloads, job.weights, job.trust
-            payload, clipped = await context.runtime.loop.run_in_executor(
-                context.runtime.reducer, mean_of_buffers, *given
-            )
+        if len(job.payloads) > 1 and (buffers := self._format.partition.buffer_part(job, job.part)) is not None:
+            given = self._run.settings, buffers, job.payloads, job.weights, job.trust
+            payload, clipped = await self._runtime.loop.run_in_executor(self._runtime.reducer, mean_of_buffers, *given)
         elif len(job.payloads) > 1:
-            count = len(context.partition.parts_of(job)[job.part])
-            inputs = context.manifest.settings, context.codec_of(job), job.payloads, job.weights, job.trust, count
-            payload, clipped = await context.runtime.loop.run_in_executor(context.runtime.reducer, self.mean, *inputs)
+            count = len(self._format.partition.parts_of(job)[job.part])
+            inputs = self._run.settings, self._format.codec_of(job), job.payloads, job.weights, job.trust, count
+            payload, clipped = await self._runtime.loop.run_in_executor(self._runtime.reducer, self.mean, *inputs)
         else:
             payload, clipped = Mean(job.payloads[0] if job.payloads else memoryview(b""), ())
         reduced = Reduced(

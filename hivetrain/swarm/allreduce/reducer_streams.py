@@ -12,11 +12,12 @@ from hivetrain.protocol import timing
 from hivetrain.protocol.member import ToReducer
 from hivetrain.protocol.messages import Contact, Reduced
 from hivetrain.protocol.wire import Payload, encode_message
-from hivetrain.swarm.allreduce.bucket_io import OutgoingPart
 from hivetrain.swarm.allreduce.data_stream import DataStream
-from hivetrain.swarm.context import RunContext
-from hivetrain.swarm.requests import DATA_PROTOCOL
-from hivetrain.transport.runtime import TICK_SECONDS
+from hivetrain.swarm.buckets.bucket_io import BucketIO, OutgoingPart
+from hivetrain.swarm.update_format import UpdateFormat
+from hivetrain.transport.interface import Transport
+from hivetrain.transport.requests import DATA_PROTOCOL
+from hivetrain.transport.runtime import TICK_SECONDS, Tasks
 
 logger = logging.getLogger(__name__)
 
@@ -39,12 +40,15 @@ class _Link:
 class ReducerStreams:
     def __init__(
         self,
-        context: RunContext,
+        node: Transport,
+        tasks: Tasks,
+        bucket_io: BucketIO,
+        update_format: UpdateFormat,
         wants: Callable[[str, Reduced], bool],
         on_reduced: Callable[[str, Reduced, Payload], None],
         on_lost: Callable[[str, int, bool], None],
     ) -> None:
-        self._context = context
+        self._node, self._tasks, self._bucket_io, self._format = node, tasks, bucket_io, update_format
         self._wants = wants
         self._on_reduced = on_reduced
         self._on_lost = on_lost
@@ -54,7 +58,7 @@ class ReducerStreams:
         peer = action.reducer.peer
         if peer not in self._links:
             self._links[peer] = _Link(action.message.round)
-            self._links[peer].task = self._context.tasks.spawn(self._listen(action.reducer, self._links[peer]))
+            self._links[peer].task = self._tasks.spawn(self._listen(action.reducer, self._links[peer]))
         link = self._links[peer]
         link.round = max(link.round, action.message.round)
         if link.channel is None:
@@ -67,8 +71,10 @@ class ReducerStreams:
     async def _listen(self, reducer: Contact, link: _Link) -> None:
         wants, take = functools.partial(self._wants, reducer.peer), functools.partial(self._on_reduced, reducer.peer)
         try:
-            stream = await self._context.node.open(reducer, DATA_PROTOCOL, _DIAL_SECONDS)
-            with contextlib.closing(DataStream(self._context, stream, Reduced, wants, take)) as link.channel:
+            stream = await self._node.open(reducer, DATA_PROTOCOL, _DIAL_SECONDS)
+            with contextlib.closing(
+                DataStream(self._bucket_io, self._format, stream, Reduced, wants, take)
+            ) as link.channel:
                 while link.backlog:
                     self.send(link.backlog.pop(0))
                 raise ProtocolError(f"a reducer sent {type(await link.channel.receive()).__name__}")

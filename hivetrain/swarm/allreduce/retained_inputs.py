@@ -7,8 +7,8 @@ from hivetrain.errors import ProtocolError
 from hivetrain.protocol.messages import Contact, Contribution, End, GetInputs, Input, Plan, Reduced
 from hivetrain.protocol.signing import has_ed25519_signature
 from hivetrain.protocol.wire import Payload, digest
-from hivetrain.swarm.requests import ask
-from hivetrain.transport.libp2p.node import Node
+from hivetrain.transport.interface import Transport
+from hivetrain.transport.requests import ask
 from hivetrain.transport.stream import MAX_PAYLOAD, Stream
 
 # Rounds are kept beyond the first number only while they fit the bytes, which gives a fast run's validator time.
@@ -79,7 +79,7 @@ def _frames(retained_inputs: dict[int, RetainedPart]) -> Iterator[tuple[Input | 
 
 
 async def download_retained_inputs(
-    node: Node, reducer: Contact, request: GetInputs, contributors: Sequence[str]
+    node: Transport, reducer: Contact, request: GetInputs, contributors: Sequence[str]
 ) -> dict[int, RetainedPart]:
     """No more than was asked for. Nothing in it is checked."""
     retained_inputs = {part: RetainedPart() for part in request.parts}

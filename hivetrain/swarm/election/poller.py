@@ -1,4 +1,4 @@
-"""Carries a peer's canvasses, and passes on what its `Succession` makes of them."""
+"""Asks the standbys who leads, and feeds their answers to the election state machine."""
 
 import asyncio
 import contextlib
@@ -8,9 +8,11 @@ from hivetrain.errors import AdmissionError, MismatchError, NetworkError, Protoc
 from hivetrain.protocol import timing
 from hivetrain.protocol.election import Follow, Poll, StepDown, TakeOver
 from hivetrain.protocol.messages import Contact, ElectionStatus
-from hivetrain.swarm.requests import ask
-from hivetrain.swarm.session import NEW_RUN, Session
-from hivetrain.transport.libp2p.node import NobodyListensError
+from hivetrain.swarm.leader_link import LeaderLink
+from hivetrain.swarm.peer.peer import Peer
+from hivetrain.swarm.run_state import NEW_RUN, RunState
+from hivetrain.transport.interface import NobodyListensError
+from hivetrain.transport.requests import ask
 from hivetrain.transport.runtime import TICK_SECONDS
 from hivetrain.transport.stream import RefusedError, Stream
 
@@ -20,82 +22,85 @@ _HURRIED_TICK_SECONDS = 0.05
 class ElectionPoller:
     """Runs on the event loop. `progress` gives this peer's turn to lead, its last whole step and its samples."""
 
-    def __init__(self, session: Session, progress: Callable[[], tuple[int | None, int, int]]) -> None:
+    def __init__(
+        self, peer: Peer, run: RunState, link: LeaderLink, progress: Callable[[], tuple[int | None, int, int]]
+    ) -> None:
+        self._node, self._runtime, self._access = peer.node, peer.runtime, peer.access
+        self._peer, self._run, self._tasks = peer, run, run.tasks
+        self._link = link
         self.orders: asyncio.Queue[Follow | TakeOver] = asyncio.Queue()
-        # Set while this peer leads.
-        self.is_member: Callable[[str], bool] = lambda peer: False
-        self.step_down: Callable[[Contact], None] = lambda winner: None
-        self._session = session
+        # A rival leader whose history outranks this one's. Only a leader finds one, and it should then step down.
+        self.outranked_by: Contact | None = None
         self._progress = progress
 
     def start(self) -> None:
-        self._session.peer.requests[ElectionStatus] = self._answer
-        self._session.tasks.spawn(self._keep_time())
+        self._peer.requests[ElectionStatus] = self._answer
+        self._tasks.spawn(self._keep_time())
 
     def election_status(self) -> ElectionStatus:
-        session, election = self._session, self._session.election
+        election = self._run.election
         turn, step, samples = self._progress()
-        known = [session.peer.peer_id, *([election.leader.peer] if election.leader else [])]
+        known = [self._node.peer_id, *([election.leader.peer] if election.leader else [])]
         return ElectionStatus(
-            genesis=session.manifest.genesis,
+            genesis=self._run.manifest.genesis,
             role=election.role,
             turn=turn,
             term=election.term,
             step=step,
             samples=samples,
-            addresses=session.node.contact.addresses,
+            addresses=self._node.contact.addresses,
             leader=election.leader if election.role == "following" else None,
-            credentials=session.peer.access.access_list.credentials(known),
+            credentials=self._access.access_list.credentials(known),
         )
 
     def decide(self) -> None:
-        session = self._session
-        if session.election.role == "following":
+        if self._run.election.role == "following":
             return
-        for action in session.election.decide(self.election_status(), session.runtime.now(), self.is_member):
+        for action in self._run.election.decide(self.election_status(), self._runtime.now(), self._is_member):
             match action:
                 case Poll(contact):
-                    session.tasks.spawn(self._ask(contact))
+                    self._tasks.spawn(self._ask(contact))
                 case StepDown(winner):
-                    self.step_down(winner)
+                    self.outranked_by = winner
                 case _:
                     self.orders.put_nowait(action)
+
+    def _is_member(self, peer: str) -> bool:
+        return self._link.local is not None and self._link.local.is_member(peer)
 
     async def _keep_time(self) -> None:
         while True:
             self.decide()
-            hurried = self._session.election.role in ("seeking", "claiming")
+            hurried = self._run.election.role in ("seeking", "claiming")
             await asyncio.sleep(_HURRIED_TICK_SECONDS if hurried else TICK_SECONDS)
 
     async def _ask(self, contact: Contact) -> None:
-        session = self._session
         answer, refused = None, False
         with contextlib.suppress(NetworkError, ProtocolError, TimeoutError):
             try:
                 async with asyncio.timeout(timing.POLL_SECONDS):
-                    async with ask(session.node, contact, self.election_status()) as stream:
+                    async with ask(self._node, contact, self.election_status()) as stream:
                         answer, _ = await stream.expect(ElectionStatus)
             except NobodyListensError:
                 refused = True
             except RefusedError as error:
                 # Otherwise a peer that was shut out while it was away would take the leader for dead.
-                is_sure = contact.peer == session.manifest.founder or error.final
-                if error.shuts_out and is_sure and session.may_lead(contact.peer):
+                is_sure = contact.peer == self._run.manifest.founder or error.final
+                if error.shuts_out and is_sure and self._run.may_lead(contact.peer):
                     raise AdmissionError(str(error)) from None
         if answer is not None:
-            session.peer.access.learn(answer.credentials)
-        if answer is not None and answer.genesis != session.manifest.genesis:
+            self._access.learn(answer.credentials)
+        if answer is not None and answer.genesis != self._run.manifest.genesis:
             answer, refused = None, True
-            others = (contact for contact in session.election.contacts if contact.peer != session.manifest.founder)
-            alone = not session.leads and not any(session.may_lead(other.peer) for other in others)
-            if contact.peer == session.manifest.founder and alone and self.election_status().turn is None:
+            others = (contact for contact in self._run.election.contacts if contact.peer != self._run.manifest.founder)
+            alone = not self._run.leads and not any(self._run.may_lead(other.peer) for other in others)
+            if contact.peer == self._run.manifest.founder and alone and self.election_status().turn is None:
                 raise MismatchError(NEW_RUN)
-        session.election.answered(contact.peer, answer, session.runtime.now(), refused)
+        self._run.election.answered(contact.peer, answer, self._runtime.now(), refused)
         self.decide()
 
     async def _answer(self, stream: Stream, election_status: ElectionStatus) -> None:
-        session = self._session
         stream.send(self.election_status())
-        if election_status.genesis == session.manifest.genesis:
-            session.election.called(stream.peer, election_status, session.runtime.now())
+        if election_status.genesis == self._run.manifest.genesis:
+            self._run.election.called(stream.peer, election_status, self._runtime.now())
             self.decide()

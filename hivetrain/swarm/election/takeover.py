@@ -9,9 +9,12 @@ from hivetrain.protocol.commit import Entry, Update, best_branch
 from hivetrain.protocol.ledger import Accounts
 from hivetrain.protocol.messages import Contact
 from hivetrain.replica.replica import snapshot_head
-from hivetrain.swarm import requests
+from hivetrain.swarm import downloads
 from hivetrain.swarm.allreduce.allreduce import AllReduce
-from hivetrain.swarm.context import RunContext
+from hivetrain.swarm.history import History
+from hivetrain.swarm.inbox import Inbox
+from hivetrain.swarm.peer.peer import Peer
+from hivetrain.swarm.run_state import RunState
 from hivetrain.swarm.state_transfer.snapshots import SnapshotDownload
 from hivetrain.transport.runtime import TICK_SECONDS
 
@@ -25,8 +28,10 @@ _ASK_SECONDS = 3.0
 class Takeover:
     """Runs on the event loop. Update bytes come first, since commits prove them. A snapshot is taken on trust."""
 
-    def __init__(self, context: RunContext, allreduce: AllReduce) -> None:
-        self._context = context
+    def __init__(self, peer: Peer, run: RunState, history: History, inbox: Inbox, allreduce: AllReduce) -> None:
+        self._node, self._runtime, self._peer = peer.node, peer.runtime, peer
+        self._run, self._history, self._log = run, history, history.log
+        self._replica, self._inbox = history.replica, inbox
         self._allreduce = allreduce
 
     @property
@@ -35,10 +40,10 @@ class Takeover:
 
     async def run(self, accounts: Accounts) -> int:
         """Return the rollbacks of the history that it ends on. `accounts` stand in for a log that was lost."""
-        context, log = self._context, self._context.log
+        log = self._log
         # Only a restarted peer can have signed steps whose bytes it lacks, and their members may not be back yet.
-        waits = log.head.step > self._held and bool(context.peer.remembered)
-        deadline = context.runtime.now() + (MEMBER_WAIT_SECONDS if waits else 0)
+        waits = log.head.step > self._held and bool(self._peer.remembered)
+        deadline = self._runtime.now() + (MEMBER_WAIT_SECONDS if waits else 0)
         if (head := self._allreduce.member.head) not in log:
             await self._adopt_commits()
         if head not in log:
@@ -50,7 +55,7 @@ class Takeover:
             for donor in self._ahead_of(self._held):
                 if self._held < log.head.step and await self._take_snapshot(donor):
                     await self._replay()
-            if self._held == log.head.step or context.runtime.now() >= deadline:
+            if self._held == log.head.step or self._runtime.now() >= deadline:
                 break
             await asyncio.sleep(1)
         if self._held < log.head.step:
@@ -58,58 +63,54 @@ class Takeover:
                 "Nobody has steps %d to %d, so the run goes back to step %d", self._held + 1, log.head.step, self._held
             )
             log.cut(self._held)
-        return max(context.election.term.rollbacks, log.rollbacks_at(log.head.step))
+        return max(self._run.election.term.rollbacks, log.rollbacks_at(log.head.step))
 
     def _ahead_of(self, step: int) -> Sequence[Contact]:
-        return self._context.election.survivors_past(step)
+        return self._run.election.survivors_past(step)
 
     async def _adopt_commits(self) -> None:
-        context, head = self._context, self._context.log.head
+        head = self._log.head
 
         async def later_commits(member: Contact) -> list[Entry]:
             try:
-                return await requests.download_commits(context.node, member, context.may_lead, head, _ASK_SECONDS)
+                return await downloads.download_commits(self._node, member, self._run.may_lead, head, _ASK_SECONDS)
             except (NetworkError, ProtocolError):
                 return []
 
         branches = await asyncio.gather(*map(later_commits, self._ahead_of(head.step)))
-        for entry in best_branch(branches, context.election.term.rollbacks):
-            context.log.append(entry)
+        for entry in best_branch(branches, self._run.election.term.rollbacks):
+            self._log.append(entry)
 
     async def _replay(self) -> None:
-        context = self._context
-        for entry in context.log.entries_after(self._held):
-            while context.inbox.backlog_full:
+        for entry in self._log.entries_after(self._held):
+            while self._inbox.updates.is_full:
                 await asyncio.sleep(TICK_SECONDS)
-            stored = await context.runtime.loop.run_in_executor(context.runtime.disk, context.stored_update, entry)
+            stored = await self._runtime.loop.run_in_executor(self._runtime.disk, self._history.stored_update, entry)
             if (update := stored or await self._fetch(entry)) is None:
                 return
-            (context.inbox.deliver if stored else context.deliver)(update)
+            (self._inbox.deliver if stored else self._history.deliver)(update)
             self._allreduce.restart(entry.head)
 
     async def _fetch(self, entry: Entry) -> Update | None:
         for source in self._ahead_of(entry.commit.step - 1):
             try:
-                payloads = await requests.download_parts(
-                    self._context.node, source, entry, range(len(entry.commit.parts))
-                )
+                payloads = await downloads.download_parts(self._node, source, entry, range(len(entry.commit.parts)))
             except (NetworkError, ProtocolError):
                 continue
             return Update(entry, tuple(payloads))
         return None
 
     async def _take_snapshot(self, donor: Contact) -> bool:
-        context = self._context
         try:
-            snapshot = await SnapshotDownload(context, donor, self._held + 1).run()
+            snapshot = await SnapshotDownload(self._peer, self._run, donor, self._held + 1).run()
             head = snapshot_head(snapshot)
-            if head not in context.log or head.step <= self._held:
+            if head not in self._log or head.step <= self._held:
                 raise ProtocolError("its state is not from this run's history")
 
             def load() -> None:
-                context.runtime.change_state(lambda: context.replica.load_snapshot(snapshot, context.log.outcome_at))
+                self._runtime.change_state(lambda: self._replica.load_snapshot(snapshot, self._log.outcome_at))
 
-            await asyncio.wrap_future(context.inbox.ask_caller(load))
+            await asyncio.wrap_future(self._inbox.ask_caller(load))
         except (NetworkError, ProtocolError, SyncError) as error:
             logger.info("Cannot take the state from %s: %s", donor.peer, error)
             return False

@@ -2,8 +2,6 @@
 
 import functools
 import operator
-import secrets
-import time
 from collections.abc import Iterable
 
 from hivetrain.config.run import RunSettings
@@ -13,44 +11,49 @@ from hivetrain.protocol.leader.member_table import MemberTable
 from hivetrain.protocol.leader.trust_policy import believable
 from hivetrain.protocol.pace import Stopwatch
 from hivetrain.protocol.wire import digest, printable
-from hivetrain.swarm.context import RunContext
+from hivetrain.swarm.history import History
 from hivetrain.swarm.leader.validation import Validation
+from hivetrain.swarm.peer.peer import Peer
+from hivetrain.swarm.run_state import RunState
 
 # Fingerprints are as frequent as they can be while taking at most this share of the leader's time.
 _FINGERPRINT_TIME_SHARE = 0.005
 
 
 class CommitSigner:
-    def __init__(self, context: RunContext, term: Term, validation: Validation, member_table: MemberTable) -> None:
-        self.stopwatch = Stopwatch(context.runtime.now())
+    def __init__(
+        self, peer: Peer, run: RunState, history: History, term: Term, validation: Validation, member_table: MemberTable
+    ) -> None:
+        self._node, self._runtime, self._access = peer.node, peer.runtime, peer.access
+        self._run, self._history, self._log = run, history, history.log
+        self._replica = history.replica
+        self.stopwatch = Stopwatch(self._runtime.now())
         self._member_table = member_table
         self._validation = validation
-        self._context = context
         self._term = term
-        self._last_seeded = context.runtime.now()
-        log = context.log
+        self._last_seeded = self._runtime.now()
+        log = self._log
         self._last = log.entry_at(log.head.step).commit if log.head != log.base else None
-        self._tokens = context.data_progress().tokens
+        self._tokens = self._history.data_progress().tokens
         # The orders that the open round was planned under, and their sum.
-        self._orders, self._order = context.peer.access.access_list.orders, context.order
+        self._orders, self._order = self._access.access_list.orders, self._run.order
         # Earlier terms' are taken to be in the log if their number is right. If not, all go in again.
         is_logged = self._last is not None and self._last.order_count == len(self._orders)
         self._logged = set(self._orders) if is_logged else set()
 
     def round_opened(self) -> None:
-        self._orders, self._order = self._context.peer.access.access_list.orders, self._context.order
-        self.stopwatch.planned(self._context.runtime.now())
+        self._orders, self._order = self._access.access_list.orders, self._run.order
+        self.stopwatch.planned(self._runtime.now())
 
     def commit(self, decision: Decide, alone: bool) -> Entry:
         """Sign the next commit. It is in the log before anyone hears of it."""
-        context = self._context
-        parent = context.log.head
-        mask_bytes = (len(context.replica.trained) + 7) // 8
+        parent = self._log.head
+        mask_bytes = (len(self._replica.trained) + 7) // 8
         masks = (int.from_bytes(statement.touched[:mask_bytes], "little") for statement in decision.statements)
         last = self._last
         shares = believable([statement.share for statement in decision.statements], self._settings_for_counts())
         reports, ratings = self._validation.take_reports()
-        self._tokens += sum(share.tokens(context.manifest.settings) for share in shares)
+        self._tokens += sum(share.tokens(self._run.settings) for share in shares)
         commit = Commit(
             parent=parent.hash,
             step=parent.step + 1,
@@ -66,11 +69,11 @@ class CommitSigner:
             statement_hashes=tuple(digest(statement.to_bytes()) for statement in decision.statements),
             touched=functools.reduce(operator.or_, masks).to_bytes(mask_bytes, "little"),
             alive_peers=len(self._member_table.trainers()),
-            groups=context.replica.schedule.options_after(parent.step, context.log.outcome_at),
-            max_grad_norm=context.manifest.settings.max_grad_norm,
+            groups=self._replica.schedule.options_after(parent.step, self._log.outcome_at),
+            max_grad_norm=self._run.settings.max_grad_norm,
             portable=True,
-            leader_bytes_sent=context.take_bytes_sent(),
-            total_samples=context.log.ledger.samples + sum(share.samples for share in shares),
+            leader_bytes_sent=self._node.traffic.take_sent(),
+            total_samples=self._log.ledger.samples + sum(share.samples for share in shares),
             data=decision.data and decision.data.model_copy(update={"tokens": self._tokens}),
             doubts=decision.doubts,
             reports=reports,
@@ -80,24 +83,24 @@ class CommitSigner:
             # Local steps have been taken already, at the rate that the last commit gave.
             rate_scale=last.latest_rate_scale
             if last and last.outer
-            else context.manifest.rate_scale_under(self._order),
+            else self._run.manifest.rate_scale_under(self._order),
             names=self._new_names(shares),
-            time=max(0, int(time.time())),
-            times=self.stopwatch.lap(context.runtime.now()),
+            time=max(0, int(self._runtime.wall_time())),
+            times=self.stopwatch.lap(self._runtime.now()),
         )
-        context.count_tokens(commit)
+        self._run.count_tokens(commit)
         if not alone:
             commit = commit.model_copy(update={"fingerprint_seed": self._seed_if_due(commit.step)})
-        if context.manifest.settings.steps_locally:
+        if self._run.settings.steps_locally:
             commit = commit.model_copy(update={"outer": self._outer_step(commit)})
-        entry = Entry(commit, context.node.identity.sign(commit))
-        context.log.append(entry)
+        entry = Entry(commit, self._node.identity.sign(commit))
+        self._log.append(entry)
         self._last, self._logged = commit, set(self._orders)
         return entry
 
     def _settings_for_counts(self) -> RunSettings:
         """Work that was done toward a larger target is not a lie once an order has lowered it."""
-        settings, access_list = self._context.run.manifest.settings, self._context.peer.access.access_list
+        settings, access_list = self._run.description.manifest.settings, self._access.access_list
         if settings.target_batch_size is None or access_list.largest_ordered_target <= settings.target_batch_size:
             return settings
         return settings.model_copy(update={"target_batch_size": access_list.largest_ordered_target})
@@ -105,25 +108,24 @@ class CommitSigner:
     def _new_names(self, shares: Iterable[Share]) -> dict[str, str]:
         members = filter(None, (self._member_table.last_state(share.peer) for share in shares))
         names = {member.contact.peer: printable(member.hello.name) for member in members}
-        return {peer: name for peer, name in names.items() if name != self._context.log.ledger.account(peer).name}
+        return {peer: name for peer, name in names.items() if name != self._log.ledger.account(peer).name}
 
     def _outer_step(self, commit: Commit) -> OuterStep:
-        context, settings = self._context, self._context.manifest.settings
+        settings = self._run.settings
 
         def outcome_at(step: int) -> Outcome:
-            return commit.outcome if step == commit.step else context.log.outcome_at(step)
+            return commit.outcome if step == commit.step else self._log.outcome_at(step)
 
         # A flush is a plain mean, since a whole step of momentum would overshoot its short round.
         learning_rate, momentum = (1.0, 0.0) if commit.flush else settings.outer_step(settings.expected_steps)
-        next_groups = context.replica.schedule.options_after(commit.step, outcome_at)
-        scale = context.manifest.rate_scale_under(self._order)
+        next_groups = self._replica.schedule.options_after(commit.step, outcome_at)
+        scale = self._run.manifest.rate_scale_under(self._order)
         return OuterStep(learning_rate=learning_rate, momentum=momentum, next_groups=next_groups, next_rate_scale=scale)
 
     def _seed_if_due(self, step: int) -> bytes | None:
-        context = self._context
-        now = context.runtime.now()
-        due = (now - self._last_seeded) * _FINGERPRINT_TIME_SHARE >= context.replica.fingerprint_seconds
-        if not due and not context.is_last(step):
+        now = self._runtime.now()
+        due = (now - self._last_seeded) * _FINGERPRINT_TIME_SHARE >= self._replica.fingerprint_seconds
+        if not due and not self._run.is_last(step):
             return None
         self._last_seeded = now
-        return secrets.token_bytes(32)
+        return self._runtime.random.randbytes(32)

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import functools
 import logging
 from collections.abc import Iterable
 from typing import Any
@@ -22,17 +21,19 @@ from hivetrain.protocol.overview import GetOverview
 from hivetrain.protocol.signing import PublicKey
 from hivetrain.protocol.wire import Message, Payload, encode_message, printable
 from hivetrain.strategies.buffer_parts import check_buffers
-from hivetrain.swarm.context import RunContext
-from hivetrain.swarm.inbox import Sync
+from hivetrain.swarm.history import History
+from hivetrain.swarm.inbox import Inbox
 from hivetrain.swarm.leader.commit_signer import CommitSigner
 from hivetrain.swarm.leader.handshake import Handshake
-from hivetrain.swarm.leader.order_rpc import answer_order
+from hivetrain.swarm.leader.order_rpc import OrderService
 from hivetrain.swarm.leader.status_rpc import StatusService
 from hivetrain.swarm.leader.validation import Validation
 from hivetrain.swarm.member.service import MemberService
 from hivetrain.swarm.peer.admission import AdmissionService
-from hivetrain.swarm.requests import CONTROL_PROTOCOL
+from hivetrain.swarm.peer.peer import Peer
+from hivetrain.swarm.run_state import RunState
 from hivetrain.transport.libp2p.load_balancing import split_by_bandwidth
+from hivetrain.transport.requests import CONTROL_PROTOCOL
 from hivetrain.transport.runtime import TICK_SECONDS, Tasks
 from hivetrain.transport.stream import FRAME_SECONDS, MAX_LARGE_MESSAGE, Stream
 
@@ -47,44 +48,48 @@ _MAX_QUEUED_BYTES = 4 * MAX_LARGE_MESSAGE
 class LeaderService:
     """One term. Runs on the event loop, beside the leader's own membership."""
 
-    def __init__(self, context: RunContext, own: MemberService, term: Term) -> None:
-        self._context = context
+    def __init__(
+        self, peer: Peer, run: RunState, history: History, inbox: Inbox, own: MemberService, term: Term
+    ) -> None:
+        self._node, self._runtime, self._access = peer.node, peer.runtime, peer.access
+        self._peer, self._run, self._history = peer, run, history
+        self._log, self._format, self._inbox = history.log, history.format, inbox
         self._own = own
-        self._me = context.peer.peer_id
-        self._validation = Validation(context)
-        self._registrar = AdmissionService(context.peer.access)
-        manifest, log = context.manifest, context.log
+        self._me = self._node.peer_id
+        self._validation = Validation(peer, run, history)
+        self._admission = AdmissionService(self._access)
+        manifest, log = self._run.manifest, self._log
         self._leader = Leader(
             self._me,
             manifest.settings,
             log.head,
             term,
-            context.partition,
+            self._format.partition,
             split_by_bandwidth,
             log.ledger,
             manifest.founder,
-            context.new_dealer(term),
+            self._history.new_dealer(term),
         )
-        self._signer = CommitSigner(context, term, self._validation, self._leader.member_table)
-        self.status_service = StatusService(context, self._leader)
+        self._signer = CommitSigner(peer, run, history, term, self._validation, self._leader.member_table)
+        self.status_service = StatusService(peer, run, history, self._leader)
         self._requests: dict[type[Message], Any] = {
             messages.GetTrainers: self._show_trainers,
             GetOverview: self.status_service.answer,
-            SubmitOrder: functools.partial(answer_order, context, self._leader),
-            **self._registrar.requests,
+            SubmitOrder: OrderService(peer.access, run, history.replica.schedule, self._leader).answer,
+            **self._admission.requests,
         }
-        context.recount_tokens()
-        context.earliest_end = log.head.step
-        self._leader.last_step, self._leader.halted = context.last_step, context.is_paused
+        self._history.recount_tokens()
+        self._run.earliest_end = log.head.step
+        self._leader.last_step, self._leader.halted = self._run.last_step, self._run.is_paused
         self._members = self._leader.member_table.members
-        self._handshake = Handshake(context, self._leader.member_table)
-        self._tasks = Tasks(context.inbox.fail)
+        self._handshake = Handshake(peer, run, history, self._leader.member_table)
+        self._tasks = Tasks(self._inbox.fail)
         self._streams: dict[str, Stream] = {}
         self._unheard: list[Entry] = []
         self.founder_is_back = False
         self._joiner_may_return_until = 0.0
         self._settling = self._stopped = self._members_changed = False
-        # For the leader's own membership and from it: a queue, so that neither is entered from inside the other.
+        # Messages to and from this peer's own member wait here, so that neither is entered from inside the other.
         self._local: asyncio.Queue[tuple[bool, Message]] = asyncio.Queue()
 
     @property
@@ -126,67 +131,67 @@ class LeaderService:
             if ruling.bars and ruling.subject in self._members:
                 logger.warning("Banned %s: %s", ruling.subject, printable(ruling.reason))
         for claim in news.claims:
-            logger.info(
-                "%s has come as %s", quote(self._context.peer.access.access_list.name_of(claim.peer)), claim.peer
-            )
-        context, leader = self._context, self._leader
+            logger.info("%s has come as %s", quote(self._access.access_list.name_of(claim.peer)), claim.peer)
+        leader = self._leader
         if news.orders:
             # Where rounds take turns the last one is dense, which an open round was not planned to be.
-            passes_a_round = leader.has_open_round and context.manifest.settings.takes_turns
+            passes_a_round = leader.has_open_round and self._run.settings.takes_turns
             passes_a_round &= leader.last_step != leader.head.step + 1
-            context.earliest_end = leader.head.step + (not leader.finished) + passes_a_round
+            self._run.earliest_end = leader.head.step + (not leader.finished) + passes_a_round
         self._tell_others(
-            messages.AccessListUpdate(entries=news, earliest_end=context.earliest_end if news.orders else 0)
+            messages.AccessListUpdate(entries=news, earliest_end=self._run.earliest_end if news.orders else 0)
         )
         if news.orders:
-            now = context.runtime.now()
-            self._do(leader.steer(context.manifest.settings, context.is_paused, context.last_step, now))
+            now = self._runtime.now()
+            self._do(leader.steer(self._run.settings, self._run.is_paused, self._run.last_step, now))
 
     def start(self) -> None:
-        context, own = self._context, self._own
-        context.keep_history_for(leader_service=True)
-        own.local_leader = lambda message: self._local.put_nowait((True, message))
-        own.allreduce.on_part, own.allreduce.on_update = self._part_held, self._pause_if_behind
-        self._leader.joined(self._me, own.hello(), context.runtime.now())
-        context.election.set_standby_list(self._leader.standby_list)
+        own = self._own
+        self._history.keep_history_for(leading=True)
+        own.link.local = self
+        self._leader.joined(self._me, own.hello(), self._runtime.now())
+        self._run.election.set_standby_list(self._leader.standby_list)
         own.report()
-        context.peer.handlers[CONTROL_PROTOCOL] = self._serve
-        context.peer.relays = self.relays
-        context.peer.requests.update(self._requests)
-        context.peer.access.listeners.append(self._broadcast_access_changes)
+        self._peer.handlers[CONTROL_PROTOCOL] = self._serve
+        self._peer.relays = self.relays
+        self._peer.requests.update(self._requests)
+        self._access.listeners.append(self._broadcast_access_changes)
         self._tasks.spawn(self._keep_time())
         self._tasks.spawn(self._talk_to_self())
+
+    def receive_own(self, message: Message) -> None:
+        self._local.put_nowait((True, message))
 
     async def _talk_to_self(self) -> None:
         while True:
             to_leader, message = await self._local.get()
             if to_leader:
-                self._receive(self._me, self._context.node.identity.public, message)
+                self._receive(self._me, self._node.identity.public, message)
             elif isinstance(message, Committed):
                 self._own.committed(self._unheard.pop(0))
             else:
                 self._own.control_stream.handle(message)
 
     async def _keep_time(self) -> None:
-        context, last_heartbeat = self._context, 0.0
+        last_heartbeat = 0.0
         while True:
             await asyncio.sleep(TICK_SECONDS)
-            now = context.runtime.now()
-            self._pause_if_behind()
+            now = self._runtime.now()
+            self.pause_if_behind()
             if not self._leader.has_open_round:
                 self._signer.stopwatch.between_rounds(self.status_service.phase != "computing", now)
             self._do(self._leader.tick(now))
             if now - last_heartbeat >= timing.HEARTBEAT_SECONDS:
                 last_heartbeat = now
                 self._tell_others(messages.Heartbeat())
-                self._registrar.end_expired_stays()
+                self._admission.end_expired_stays()
             if self._members_changed:
                 self._members_changed = False
-                context.share_contacts(self._members[peer].contact for peer in self.members)
+                self._run.share_contacts(self._members[peer].contact for peer in self.members)
 
     async def _end_window(self) -> None:
         """On time, since members that have done their share are idle until then."""
-        windows, now = self._leader.windows, self._context.runtime.now
+        windows, now = self._leader.windows, self._runtime.now
         ends_at = windows.ends_at
         while ends_at is not None and windows.ends_at == ends_at and now() < ends_at:
             await asyncio.sleep(min(ends_at - now(), TICK_SECONDS))
@@ -194,14 +199,14 @@ class LeaderService:
 
     @property
     def _is_fit(self) -> bool:
-        inbox = self._context.inbox
-        return inbox.sync is Sync.IN_SYNC and not inbox.diverged and not self._stopped
+        inbox = self._inbox
+        return inbox.sync.in_sync and not inbox.sync.diverged and not self._stopped
 
-    def _pause_if_behind(self) -> None:
-        behind = self._context.inbox.backlog_full
+    def pause_if_behind(self) -> None:
+        behind = self._inbox.updates.is_full
         if behind and not self._leader.paused:
             logger.warning("The run is paused until the leader's own replica applies the steps that wait for it")
-        self._leader.paused = behind or self._settling or not self._is_fit or self._context.inbox.error is not None
+        self._leader.paused = behind or self._settling or not self._is_fit or self._inbox.error is not None
 
     async def _serve(self, stream: Stream) -> None:
         hello, _ = await asyncio.wait_for(stream.receive(), FRAME_SECONDS)
@@ -212,14 +217,14 @@ class LeaderService:
         if (refusal := self._handshake.objection(stream.peer, hello)) is not None:
             stream.send(refusal)
             return await stream.finish()
-        if not self._is_fit or not self._context.peer.access.admits(stream.peer):
+        if not self._is_fit or not self._access.admits(stream.peer):
             return
         self._admit(stream, hello)
         rate_limit = TokenBucket(CONTROL_MESSAGE_RATE)
         try:
             while self._streams.get(stream.peer) is stream:
                 message, _ = await stream.receive()
-                if not rate_limit.take(self._context.runtime.now()):
+                if not rate_limit.take(self._runtime.now()):
                     raise ProtocolError(f"it sent more than {CONTROL_MESSAGE_RATE:.0f} messages a second")
                 if self._streams.get(stream.peer) is stream:
                     self._receive(stream.peer, key, message)
@@ -229,44 +234,44 @@ class LeaderService:
             pass
         except Exception as error:  # noqa: BLE001
             # The leader's own failure, such as a full disk, and not this member's.
-            self._context.inbox.fail(error)
+            self._inbox.fail(error)
         finally:
             if self._streams.get(stream.peer) is stream:
                 quiet = self._leader.finished or self._stopped
                 logger.log(logging.DEBUG if quiet else logging.INFO, "%s left", stream.peer)
                 if not self._members[stream.peer].in_sync:
                     # It hangs up in order to ask for the steps after a state that it has loaded, or for another donor.
-                    self._joiner_may_return_until = self._context.runtime.now() + timing.STALL_SECONDS
+                    self._joiner_may_return_until = self._runtime.now() + timing.STALL_SECONDS
                 self._remove(stream.peer)
                 self._update_standby_list()
 
     def _remove(self, peer: str) -> None:
         self._streams.pop(peer).close()
-        self._do(self._leader.left(peer, self._context.runtime.now()))
+        self._do(self._leader.left(peer, self._runtime.now()))
 
     def _admit(self, stream: Stream, hello: Hello) -> None:
         peer = stream.peer
         # First, since the unseating may end a round, and a log that was just brought level would miss that commit.
         self._handshake.welcome(stream, hello)
-        welcomed_at = self._context.log.head.step
+        welcomed_at = self._log.head.step
         if peer in self._streams:
             self._remove(peer)
         else:
             logger.info("%s joined", peer)
-        for entry in self._context.log.entries_after(welcomed_at):
+        for entry in self._log.entries_after(welcomed_at):
             stream.send(Committed(commit=entry.signed))
         self._streams[peer] = stream
-        self._do(self._leader.joined(peer, hello, self._context.runtime.now()))
+        self._do(self._leader.joined(peer, hello, self._runtime.now()))
         self._update_standby_list(newcomer=peer)
 
     def _update_standby_list(self, newcomer: str | None = None) -> None:
         self._members_changed = True
-        self._do(self._leader.update_standby_list(self._context.may_lead, newcomer))
+        self._do(self._leader.update_standby_list(self._run.may_lead, newcomer))
         if not self._stopped:
-            self._context.election.set_standby_list(self._leader.standby_list)
+            self._run.election.set_standby_list(self._leader.standby_list)
 
     def _receive(self, peer: str, key: PublicKey, message: Message) -> None:
-        leader, now = self._leader, self._context.runtime.now()
+        leader, now = self._leader, self._runtime.now()
         match message:
             case messages.Status():
                 member = self._members[peer]
@@ -274,7 +279,7 @@ class LeaderService:
                 self._do(leader.reported(peer, message, now))
                 if (member.in_sync, member.can_lead) != before:
                     self._update_standby_list()
-                if peer == self._context.manifest.founder != self._me:
+                if peer == self._run.manifest.founder != self._me:
                     caught_up = message.applied_step >= leader.head.step - _FOUNDERS_LAG
                     self.founder_is_back = member.can_lead and caught_up and not leader.finished
             case messages.SignedStatement(statement=signed):
@@ -283,10 +288,10 @@ class LeaderService:
                 self._do(leader.statement_received(peer, statement, now))
             case messages.SignedReport(report=signed):
                 self._validation.receive(key, signed)
-            case messages.AccessListUpdate() if self._context.manifest.is_coordinator(peer):
-                self._context.peer.access.update_access_list(message.entries)
+            case messages.AccessListUpdate() if self._run.manifest.is_coordinator(peer):
+                self._access.update_access_list(message.entries)
             case SubmitOrder(order=signed):
-                self._context.peer.access.update_access_list(AccessEntries(orders=(signed,)))
+                self._access.update_access_list(AccessEntries(orders=(signed,)))
             case messages.NoContribution():
                 self._do(leader.had_nothing(peer, message.round, now))
             case Flush():
@@ -298,16 +303,16 @@ class LeaderService:
             case _:
                 raise ProtocolError(f"it sent {type(message).__name__}, which a leader does not expect")
 
-    def _part_held(self, reducer: str, reduced: Reduced, count: int, part_hash: bytes, payload: Payload) -> None:
-        context, now = self._context, self._context.runtime.now()
+    def part_held(self, reducer: str, reduced: Reduced, count: int, part_hash: bytes, payload: Payload) -> None:
+        now = self._runtime.now()
         if (plan := self._own.allreduce.member.plan) is None or plan.round != reduced.round:
             return
-        buffers = context.partition.buffer_part(plan, reduced.part)
+        buffers = self._format.partition.buffer_part(plan, reduced.part)
         try:
             if reducer != self._me and buffers is not None:
                 check_buffers(buffers, payload)
             elif reducer != self._me:
-                context.codec_of(plan).check_mean(payload, count)
+                self._format.codec_of(plan).check_mean(payload, count)
         except ProtocolError as error:
             why = str(error) if payload.nbytes else "no contributor's part reached it"
             self._do(self._leader.reducer_failed(reducer, reduced.round, why, now))
@@ -324,7 +329,7 @@ class LeaderService:
 
     def publish(self, fingerprint: Fingerprint) -> None:
         if self._streams and not self._stopped:
-            self._tell_others(messages.Fingerprinted(fingerprint=self._context.node.identity.sign(fingerprint)))
+            self._tell_others(messages.Fingerprinted(fingerprint=self._node.identity.sign(fingerprint)))
 
     def _do(self, actions: Iterable[Action]) -> None:
         for action in () if self._stopped else actions:
@@ -343,15 +348,15 @@ class LeaderService:
                 case Expel(peer, reason) if not self._streams[peer].closed:
                     logger.warning("Dropped %s: %s", peer, reason)
                     self._streams[peer].close()
-                    self._tasks.spawn(self._context.node.hang_up(peer))
+                    self._tasks.spawn(self._node.hang_up(peer))
                 case Decide():
                     entry = self._signer.commit(action, self.alone)
                     self.status_service.committed(entry.commit)
                     self._unheard.append(entry)
-                    self._leader.last_step = self._context.last_step
+                    self._leader.last_step = self._run.last_step
                     self._do([Tell(None, Committed(commit=entry.signed))])
                     self._do(self._validation.follow_up(entry.commit))
-                    self._do(self._leader.committed(entry.head, self._context.runtime.now()))
+                    self._do(self._leader.committed(entry.head, self._runtime.now()))
 
     def _tell_others(self, message: Message) -> None:
         encoded = encode_message(message)
@@ -362,34 +367,33 @@ class LeaderService:
 
     async def settle(self) -> None:
         """Open no more rounds, and wait a bounded time for the open one and for members that need bytes from here."""
-        context = self._context
         self._settling = self._leader.paused = True
-        linger = min(_LONGEST_LINGER_SECONDS, _LINGER_SECONDS + context.largest_update_bytes / timing.MIN_RATE)
+        linger = min(_LONGEST_LINGER_SECONDS, _LINGER_SECONDS + self._format.largest_update_bytes / timing.MIN_RATE)
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(linger):
-                while not (self._is_settled() or self._stopped or context.node.death.done()):
+                while not (self._is_settled() or self._stopped or self._node.death.done()):
                     await asyncio.sleep(TICK_SECONDS / 5)
 
     def _is_settled(self) -> bool:
         # At the run's end a joiner's last chance is here too.
-        joining = len(self.members) < len(self._streams) or self._context.runtime.now() < self._joiner_may_return_until
+        joining = len(self.members) < len(self._streams) or self._runtime.now() < self._joiner_may_return_until
         return self._leader.is_settled and not (joining and self._leader.finished)
 
     async def stop(self, goodbye: SteppedDown) -> None:
         """End the term. It may be called again if it is cancelled."""
-        context, own = self._context, self._own
+        own = self._own
         if not self._stopped:
             self._stopped = True
-            context.peer.handlers.pop(CONTROL_PROTOCOL, None)
-            context.peer.relays = tuple
+            self._peer.handlers.pop(CONTROL_PROTOCOL, None)
+            self._peer.relays = tuple
             for kind in self._requests:
-                context.peer.requests.pop(kind, None)
-            context.peer.access.listeners.remove(self._broadcast_access_changes)
+                self._peer.requests.pop(kind, None)
+            self._access.listeners.remove(self._broadcast_access_changes)
             while self._unheard:
                 own.committed(self._unheard.pop(0))
-            own.local_leader = own.allreduce.on_part = own.allreduce.on_update = None
+            own.link.local = None
             own.lost_leader()
-            context.keep_history_for(leader_service=False)
+            self._history.keep_history_for(leading=False)
             self._tell_others(goodbye)
         await self._tasks.cancel()
         with contextlib.suppress(TimeoutError):

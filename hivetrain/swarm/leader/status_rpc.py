@@ -10,12 +10,16 @@ from hivetrain.protocol.dataset import DataProgress
 from hivetrain.protocol.leader.leader import Leader
 from hivetrain.protocol.leader.member_table import MemberState
 from hivetrain.protocol.ledger import Account
+from hivetrain.protocol.messages import Contact
 from hivetrain.protocol.overview import MAX_LISTED_PEERS, GetOverview, Overview, PeerRole, PeerState, PeerView, Phase
 from hivetrain.protocol.pace import Pace
 from hivetrain.protocol.speeds import Speeds
 from hivetrain.protocol.wire import encode_message, printable
-from hivetrain.swarm.context import RunContext
-from hivetrain.swarm.requests import ask
+from hivetrain.swarm.history import History
+from hivetrain.swarm.peer.peer import Peer
+from hivetrain.swarm.run_state import RunState
+from hivetrain.transport.interface import Transport
+from hivetrain.transport.requests import ask
 from hivetrain.transport.stream import Stream
 
 # Anyone may ask in an open run, and a view of many peers takes the loop a while.
@@ -25,11 +29,13 @@ _SECONDS_REUSED_A_PEER = 0.002
 class StatusService:
     """One term. Runs on the event loop."""
 
-    def __init__(self, context: RunContext, leader: Leader) -> None:
-        self._context, self._leader = context, leader
+    def __init__(self, peer: Peer, run: RunState, history: History, leader: Leader) -> None:
+        self._node, self._runtime, self._access = peer.node, peer.runtime, peer.access
+        self._run, self._history, self._log = run, history, history.log
+        self._leader = leader
         # The run's end is foreseen from a longer stretch than the speeds are, so that it holds still.
         self._pace, self._speeds = Pace(), Speeds()
-        log = context.log
+        log = self._log
         self._last = log.entry_at(log.head.step).commit if log.head != log.base else None
         self._answer, self._answer_expires = b"", 0.0
 
@@ -39,28 +45,27 @@ class StatusService:
         self._speeds.count(commit, (member.contact.peer for member in self._leader.member_table.trainers()))
 
     async def answer(self, stream: Stream, request: GetOverview) -> None:
-        context = self._context
-        if (refusal := context.peer.access.refusal_to_show(stream.peer, request)) is not None:
+        if (refusal := self._access.refusal_to_show(stream.peer, request)) is not None:
             return stream.send(refusal)
-        if (now := context.runtime.now()) >= self._answer_expires:
+        if (now := self._runtime.now()) >= self._answer_expires:
             overview = self.overview()
             self._answer = encode_message(overview)
             self._answer_expires = now + _SECONDS_REUSED_A_PEER * len(overview.peers)
         stream.send(self._answer)
 
     def overview(self) -> Overview:
-        context, leader, pace, last = self._context, self._leader, self._pace, self._last
-        settings, now, samples = context.manifest.settings, context.runtime.now(), context.log.ledger.samples
-        progress = last.outcome.progress(settings) if last else context.data_progress()
-        steps_left, window, dataset = self._steps_left(progress), leader.windows.rest(now), context.manifest.dataset
+        leader, pace, last = self._leader, self._pace, self._last
+        settings, now, samples = self._run.settings, self._runtime.now(), self._log.ledger.samples
+        progress = last.outcome.progress(settings) if last else self._history.data_progress()
+        steps_left, window, dataset = self._steps_left(progress), leader.windows.rest(now), self._run.manifest.dataset
         peers, step_seconds = self._peers(now), self._speeds.seconds_per_step
         return Overview(
             run_id=settings.run_id,
             strategy=settings.strategy,
             compression="sparse" if settings.strategy == "sparse" else settings.compression,
-            parameters=context.manifest.blueprint.trained_values,
-            leader=context.peer.peer_id,
-            term=context.election.term,
+            parameters=self._run.manifest.blueprint.trained_values,
+            leader=self._node.peer_id,
+            term=self._run.election.term,
             phase=self.phase,
             step=leader.head.step,
             last_step=None if steps_left is None else leader.head.step + steps_left,
@@ -78,7 +83,7 @@ class StatusService:
             samples_per_second=step_seconds and sum(view.samples_per_second for view in peers),
             seconds_per_step=step_seconds,
             seconds_left=None if steps_left is None else pace.seconds_per_step and steps_left * pace.seconds_per_step,
-            order=context.order,
+            order=self._run.order,
             peers=peers,
         )
 
@@ -92,23 +97,23 @@ class StatusService:
         return "paused" if leader.halted else "computing" if leader.has_trainers else "waiting"
 
     def _steps_left(self, progress: DataProgress) -> int | None:
-        context, pace, settings = self._context, self._pace, self._context.manifest.settings
-        left = math.inf if context.last_step is None else context.last_step - self._leader.head.step
+        pace, settings = self._pace, self._run.settings
+        left = math.inf if self._run.last_step is None else self._run.last_step - self._leader.head.step
         step_samples = (pace.samples_per_second or 0) * (pace.seconds_per_step or 0) or settings.target_batch_size
-        if settings.max_tokens and settings.tokens_per_sample and step_samples and context.token_end is None:
+        if settings.max_tokens and settings.tokens_per_sample and step_samples and self._run.token_end is None:
             # The run's samples so far tell how much of each is padding.
-            samples = context.log.ledger.samples
+            samples = self._log.ledger.samples
             sample_tokens = progress.tokens / samples if progress.tokens and samples else settings.tokens_per_sample
             left = min(left, math.ceil((settings.max_tokens - progress.tokens) / sample_tokens / step_samples))
-        if settings.max_samples and step_samples and context.token_end is None:
+        if settings.max_samples and step_samples and self._run.token_end is None:
             left = min(left, math.ceil((settings.max_samples - progress.samples) / step_samples))
         return None if left == math.inf else max(0, int(left))
 
     def _peers(self, now: float) -> tuple[PeerView, ...]:
         member_table, ledger, access_list = (
             self._leader.member_table,
-            self._context.log.ledger,
-            self._context.peer.access.access_list,
+            self._log.ledger,
+            self._access.access_list,
         )
         gone = (ledger.accounts.keys() | access_list.banned_peers()) - member_table.members.keys()
         listed = [*member_table.members, *sorted(gone, key=lambda peer: -ledger.account(peer).samples)][
@@ -120,7 +125,7 @@ class StatusService:
 
     def _view(self, peer: str, account: Account, is_backed_off: bool, now: float) -> PeerView:
         access_list, member_table, record = (
-            self._context.peer.access.access_list,
+            self._access.access_list,
             self._leader.member_table,
             account.record,
         )
@@ -128,8 +133,8 @@ class StatusService:
         state: PeerState = "banned" if why_banned is not None else "left"
         if member is not None and peer in member_table.members and why_banned is None:
             state = self._state_of(member, is_backed_off, now)
-        is_checked = record is not None or self._context.manifest.settings.is_validated
-        is_leader = peer == self._context.peer.peer_id
+        is_checked = record is not None or self._run.settings.is_validated
+        is_leader = peer == self._node.peer_id
         # A pause leaves the speeds as they were, since they tell a newcomer what to expect of the run.
         has_speed = state in ("training", "slow") or (state == "idle" and self._leader.halted)
         return PeerView(
@@ -148,7 +153,7 @@ class StatusService:
         )
 
     def _role_of(self, member: MemberState) -> PeerRole:
-        manifest, peer = self._context.manifest, member.contact.peer
+        manifest, peer = self._run.manifest, member.contact.peer
         if member.hello.trains or member.hello.auxiliary:
             return "trainer" if member.hello.trains else "auxiliary"
         return "validator" if manifest.may_validate(peer) and not manifest.is_coordinator(peer) else "coordinator"
@@ -161,9 +166,9 @@ class StatusService:
         return "slow" if is_backed_off else "idle" if is_idle else "training"
 
 
-async def ask_leader_for_overview(context: RunContext) -> Overview | None:
+async def ask_leader_for_overview(node: Transport, leader: Contact) -> Overview | None:
     """For a member. None if the leader does not answer."""
     with contextlib.suppress(NetworkError, ProtocolError):
-        async with ask(context.node, context.leader, GetOverview(), timing.POLL_SECONDS) as stream:
+        async with ask(node, leader, GetOverview(), timing.POLL_SECONDS) as stream:
             return (await stream.expect(Overview, seconds=timing.GRACE_SECONDS))[0]
     return None

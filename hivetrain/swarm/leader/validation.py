@@ -13,7 +13,9 @@ from hivetrain.protocol.messages import Notice, Plan, Reduced
 from hivetrain.protocol.signing import PublicKey, Signed
 from hivetrain.protocol.verdicts import Rating, Report
 from hivetrain.protocol.wire import Payload, printable
-from hivetrain.swarm.context import RunContext
+from hivetrain.swarm.history import History
+from hivetrain.swarm.peer.peer import Peer
+from hivetrain.swarm.run_state import RunState
 
 logger = logging.getLogger(__name__)
 
@@ -30,8 +32,9 @@ _CAPPED = "this peer's work counts for less than its samples; ask the organiser 
 class Validation:
     """One term. Runs on the event loop."""
 
-    def __init__(self, context: RunContext) -> None:
-        self._context = context
+    def __init__(self, peer: Peer, run: RunState, history: History) -> None:
+        self._node, self._access, self._run = peer.node, peer.access, run
+        self._log, self._format = history.log, history.format
         self._reports: deque[tuple[Signed, Report]] = deque(maxlen=_REPORTS_WAITING)
         self._norms: dict[tuple[bool, int], NormWatch] = defaultdict(NormWatch)
         # For a peer and a defence: the first step at which it is reported again.
@@ -39,47 +42,47 @@ class Validation:
 
     def doubts(self, plan: Plan, reducer: str, reduced: Reduced, payload: Payload, count: int) -> bool:
         """A forged part would be applied before any validator saw it, so one that could do much harm is not taken."""
-        context, settings = self._context, self._context.manifest.settings
+        settings = self._run.settings
         if not settings.is_validated or not payload.nbytes:
             return False
-        norm = context.codec.norm(payload, count)
+        norm = self._format.codec.norm(payload, count)
         expected = len(plan.contributors) - len(plan.dropped)
         is_thin = 2 * (len(plan.contributors) - len(set(reduced.absent))) <= expected and expected > 2
         watch = self._norms[plan.dense, plan.parent.step % settings.fragments if settings.streams else 0]
         seen = plan.round, plan.part_values, reduced.part, norm
-        if reducer != context.peer.peer_id and (is_thin or watch.is_unusual(*seen)):
+        if reducer != self._node.peer_id and (is_thin or watch.is_unusual(*seen)):
             return True
         watch.note(*seen)
         return False
 
     def receive(self, key: PublicKey, signed: Signed) -> None:
-        if not self._context.manifest.may_validate(key.peer_id) or signed.key != key.der:
+        if not self._run.manifest.may_validate(key.peer_id) or signed.key != key.der:
             raise ProtocolError("it sent a report, and is not one of the run's validators")
         report = key.open(Report, signed)
-        if Head(step=report.step, hash=report.commit_hash) in self._context.log:
+        if Head(step=report.step, hash=report.commit_hash) in self._log:
             self._reports.append((signed, report))
 
     def take_reports(self) -> tuple[tuple[Signed, ...], tuple[Rating, ...]]:
         """For the next commit."""
         waiting = sorted(self._reports, key=lambda each: each[1].step)
         self._reports.clear()
-        ratings = self._context.log.ledger.ratings(report for _, report in waiting)
+        ratings = self._log.ledger.ratings(report for _, report in waiting)
         return tuple(signed for signed, _ in waiting), ratings
 
     def follow_up(self, commit: Commit) -> Iterator[Tell]:
         for rating in commit.ratings:
             has_failed = rating.after.failed > (rating.before.failed if rating.before else 0)
-            if has_failed and self._context.peer.access.admits(rating.peer):
+            if has_failed and self._access.admits(rating.peer):
                 yield from self._reject(rating)
         self._reported = {key: step for key, step in self._reported.items() if step > commit.step}
-        update_parts = len(self._context.partition.parts_of(commit))
+        update_parts = len(self._format.partition.parts_of(commit))
         for peer, parts in commit.clipped_parts.items():
             if self._is_news(peer, "clipped in a part", commit.step):
                 logger.warning("Step %d: reducers clipped the work of %s in %d parts", commit.step, peer, parts)
             # One reducer's word is not enough to blame a peer.
             if 2 * parts > update_parts and self._is_news(peer, "clipped in most parts", commit.step):
                 yield Tell(peer, Notice(text=_CLIPPED))
-        for peer in capped_peers(commit, self._context.manifest.settings):
+        for peer in capped_peers(commit, self._run.settings):
             if self._is_news(peer, "capped", commit.step):
                 logger.warning("Step %d: max_peer_weight lowered the weight of %s", commit.step, peer)
                 yield Tell(peer, Notice(text=_CAPPED))
@@ -90,11 +93,11 @@ class Validation:
         return is_news
 
     def _reject(self, rating: Rating) -> Iterator[Tell]:
-        access, peer, record = self._context.peer.access, rating.peer, rating.after
+        access, peer, record = self._access, rating.peer, rating.after
         logger.warning("Rejected the work of %s at %s; its score is %.2f", peer, printable(record.reason), record.score)
         weight = f", and its work has {record.trust:.0%} of its weight" if record.trust < 1 else ""
         text = f"a validator rejected this peer's work at {record.reason}. Its score is {record.score:.2f}{weight}"
         yield Tell(peer, Notice(text=text))
-        if record.is_ruined and peer != self._context.manifest.founder:
+        if record.is_ruined and peer != self._run.manifest.founder:
             reason = f"its work was rejected {record.failed} time{'s' * (record.failed > 1)}, lastly at {record.reason}"
             access.update_access_list(AccessEntries(rulings=(access.access_list.ruling(peer, True, reason),)))

@@ -14,8 +14,10 @@ from hivetrain.protocol.messages import Contact, Hello, Refusal, SteppedDown, We
 from hivetrain.protocol.orders import SubmitOrder
 from hivetrain.protocol.wire import Message, printable
 from hivetrain.swarm.election.poller import ElectionPoller
-from hivetrain.swarm.requests import CONTROL_PROTOCOL
-from hivetrain.swarm.session import Session
+from hivetrain.swarm.leader_link import LeaderLink
+from hivetrain.swarm.peer.peer import Peer
+from hivetrain.swarm.run_state import RunState
+from hivetrain.transport.requests import CONTROL_PROTOCOL
 from hivetrain.transport.runtime import TICK_SECONDS
 from hivetrain.transport.stream import FRAME_SECONDS, MAX_LARGE_MESSAGE, Stream
 
@@ -37,6 +39,9 @@ class Follower(Protocol):
     def catch_up(self, message: Message) -> None:
         """Take a message that comes before the welcome."""
 
+    def note_fork(self) -> None:
+        """The leader has said that this peer's steps are not the run's."""
+
     def accept(self, welcome: Welcome) -> None: ...
 
     def handle(self, message: Message) -> None: ...
@@ -50,9 +55,11 @@ class Follower(Protocol):
 class ControlStream:
     """Runs on the event loop."""
 
-    def __init__(self, session: Session, election_poller: ElectionPoller, follower: Follower) -> None:
-        self.stream: Stream | None = None
-        self._session = session
+    def __init__(
+        self, peer: Peer, run: RunState, link: LeaderLink, election_poller: ElectionPoller, follower: Follower
+    ) -> None:
+        self._node, self._runtime, self._access = peer.node, peer.runtime, peer.access
+        self._run, self._link = run, link
         self._election_poller = election_poller
         self._follower = follower
         self._last_heard = 0.0
@@ -60,28 +67,23 @@ class ControlStream:
         self._greet_again = False
         self._last_notice = ""
         self._last_leader: str | None = None
-        self._lost_at = session.runtime.now()
+        self._lost_at = self._runtime.now()
         self._refused_at: float | None = None
 
-    def send(self, message: Message) -> None:
-        if self.stream is not None:
-            self.stream.send(message)
-
     def tick(self, now: float) -> None:
-        if self.stream is not None and now - self._last_heard > timing.SILENCE_SECONDS:
+        if self._link.stream is not None and now - self._last_heard > timing.SILENCE_SECONDS:
             self._was_silent = True
-            self.stream.close()
+            self._link.stream.close()
 
     def greet_again(self) -> None:
         self._greet_again = True
-        if self.stream is not None:
-            self.stream.close()
+        if self._link.stream is not None:
+            self._link.stream.close()
 
     def seek(self, stepped_down: bool = False, was_silent: bool = False) -> None:
         """Start to look for a leader, having had one or been one."""
-        session = self._session
-        self._lost_at, self._last_leader = session.runtime.now(), session.leader.peer
-        session.election.lost(self._lost_at, stepped_down=stepped_down, was_silent=was_silent)
+        self._lost_at, self._last_leader = self._runtime.now(), self._run.leader.peer
+        self._run.election.lost(self._lost_at, stepped_down=stepped_down, was_silent=was_silent)
         self._election_poller.decide()
 
     async def follow_until_called(self) -> TakeOver:
@@ -91,16 +93,13 @@ class ControlStream:
         return order
 
     async def _next_order(self) -> Follow | TakeOver:
-        session = self._session
         while True:
-            waited = session.runtime.now() - self._lost_at
+            waited = self._runtime.now() - self._lost_at
             self._follower.check_wait(waited)
-            time_limit = (
-                session.peer.settings.leader_timeout if self._last_leader else session.peer.settings.join_timeout
-            )
+            time_limit = self._node.settings.leader_timeout if self._last_leader else self._node.settings.join_timeout
             if (
                 waited > time_limit
-                and session.election.role == "seeking"
+                and self._run.election.role == "seeking"
                 and self._election_poller.election_status().turn is None
             ):
                 raise NetworkError(
@@ -112,72 +111,76 @@ class ControlStream:
                     return await self._election_poller.orders.get()
 
     async def _follow(self, leader: Contact) -> None:
-        session, goodbye = self._session, None
+        goodbye = None
         while True:
             if not await self._greet(leader):
                 await asyncio.sleep(TICK_SECONDS)
-                session.election.lost(session.runtime.now())
+                self._run.election.lost(self._runtime.now())
                 return
-            assert self.stream is not None
-            with contextlib.closing(self.stream) as stream, contextlib.suppress(NetworkError):
+            assert self._link.stream is not None
+            with contextlib.closing(self._link.stream) as stream, contextlib.suppress(NetworkError):
                 try:
                     goodbye = None if self._greet_again else await self._listen(stream)
                 finally:
-                    self.stream = None
+                    self._link.stream = None
             step = self._follower.step
             self._follower.lost_leader()
             if goodbye is not None or not self._greet_again:
                 break
-            self._lost_at = session.runtime.now()
+            self._lost_at = self._runtime.now()
         if goodbye is not None:
             self._part(goodbye, step)
-        elif session.peer.access.admits(session.peer.peer_id):
-            time_limit = session.peer.settings.leader_timeout
+        elif self._access.admits(self._node.peer_id):
+            time_limit = self._node.settings.leader_timeout
             logger.warning("Lost the leader at step %d; waiting up to %.0f s for it or a standby", step, time_limit)
         if self._was_silent:
             # The connection may be dead, and libp2p would go on using it.
-            await session.node.hang_up(leader.peer)
+            await self._node.hang_up(leader.peer)
         self.seek(goodbye is not None, self._was_silent)
 
     def _part(self, goodbye: SteppedDown, step: int) -> None:
-        if self._session.is_last(step) and self._follower.step < step:
+        if self._run.is_last(step) and self._follower.step < step:
             raise NetworkError(f"the run ended at step {step} before its last bytes came; use its checkpoint")
-        if not goodbye.resumable or self._session.is_last(step):
+        if not goodbye.resumable or self._run.is_last(step):
             why = f" ({printable(goodbye.reason)})" if goodbye.reason else ""
             raise RunClosedError(f"the leader closed the run at step {step}{why}; save the model to keep it")
         logger.info("The leader has stepped down at step %d; waiting for the next", step)
         if goodbye.successor is not None:
-            self._session.election.remember([goodbye.successor])
+            self._run.election.remember([goodbye.successor])
 
     async def _greet(self, leader: Contact) -> bool:
-        session = self._session
         try:
             with contextlib.ExitStack() as on_failure:
-                stream = await session.node.open(leader, CONTROL_PROTOCOL)
+                stream = await self._node.open(leader, CONTROL_PROTOCOL)
                 on_failure.callback(stream.close)
                 self._greet_again = False
                 stream.send(self._follower.hello())
                 welcome = await self._await_welcome(stream)
                 if welcome.forked:
-                    session.note_fork()
-                session.adopt(welcome.manifest)
-                session.earliest_end = welcome.earliest_end
-                session.peer.access.update_access_list(AccessEntries(orders=welcome.orders))
-                session.token_end = welcome.token_end
+                    self._follower.note_fork()
+                self._run.adopt(welcome.manifest)
+                self._run.earliest_end = welcome.earliest_end
+                self._access.update_access_list(AccessEntries(orders=welcome.orders))
+                self._run.token_end = welcome.token_end
                 on_failure.pop_all()
         except DeniedError as denial:
-            self._refused_at = self._refused_at or session.runtime.now()
+            self._refused_at = self._refused_at or self._runtime.now()
             # A refusal may last only until the leader notices that this peer's earlier process has gone.
-            if denial.refusal.final or session.runtime.now() - self._refused_at > timing.SILENCE_SECONDS + 1:
+            if denial.refusal.final or self._runtime.now() - self._refused_at > timing.SILENCE_SECONDS + 1:
                 raise NetworkError(f"the leader refused this peer: {printable(denial.refusal.reason)}") from None
             return False
         except (NetworkError, TimeoutError):
             return False
         self._note_leader(leader, welcome)
-        self.stream, self._last_heard, self._was_silent, self._refused_at = stream, session.runtime.now(), False, None
+        self._link.stream, self._last_heard, self._was_silent, self._refused_at = (
+            stream,
+            self._runtime.now(),
+            False,
+            None,
+        )
         self._follower.accept(welcome)
-        session.election.welcomed(welcome.term)
-        session.share_contacts()
+        self._run.election.welcomed(welcome.term)
+        self._run.share_contacts()
         return True
 
     async def _await_welcome(self, stream: Stream) -> Welcome:
@@ -191,7 +194,7 @@ class ControlStream:
             self._follower.catch_up(message)
 
     def _note_leader(self, leader: Contact, welcome: Welcome) -> None:
-        known = self._session.election.term
+        known = self._run.election.term
         if self._last_leader is not None and welcome.term.rollbacks > known.rollbacks:
             logger.warning("The run was rolled back, and is at step %d", welcome.run_step)
         elif self._last_leader not in (None, leader.peer):
@@ -203,7 +206,7 @@ class ControlStream:
     async def _listen(self, stream: Stream) -> SteppedDown:
         while True:
             message, _ = await stream.receive(MAX_LARGE_MESSAGE)
-            self._last_heard = self._session.runtime.now()
+            self._last_heard = self._runtime.now()
             if isinstance(message, SteppedDown):
                 return message
             self.handle(message)
@@ -213,8 +216,8 @@ class ControlStream:
             case messages.Heartbeat():
                 pass
             case messages.StandbyList():
-                self._session.election.set_standby_list(message)
-                self._session.share_contacts()
+                self._run.election.set_standby_list(message)
+                self._run.share_contacts()
             case messages.AccessListUpdate():
                 self._update_access_list(message)
             case messages.Notice(text=text):
@@ -239,16 +242,16 @@ class ControlStream:
 
         So does any member with an order, which the last leader may have told to only some of them.
         """
-        session, access = self._session, self._session.peer.access
-        if update.is_whole and session.manifest.is_coordinator(session.peer.peer_id):
-            leaders = session.run.access_list_of(update.entries)
+        access = self._access
+        if update.is_whole and self._run.manifest.is_coordinator(self._node.peer_id):
+            leaders = self._run.description.access_list_of(update.entries)
             if lacking := leaders.merge(access.access_list.whole()):
-                self.send(messages.AccessListUpdate(entries=lacking))
+                self._link.send(messages.AccessListUpdate(entries=lacking))
         elif update.is_whole:
             access.access_list.forget_rulings()
             for order in set(access.access_list.orders.values()) - set(update.entries.orders):
-                self.send(SubmitOrder(order=order))
-        session.earliest_end = update.earliest_end or session.earliest_end
+                self._link.send(SubmitOrder(order=order))
+        self._run.earliest_end = update.earliest_end or self._run.earliest_end
         access.update_access_list(update.entries, overrule=True)
 
 

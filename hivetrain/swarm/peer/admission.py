@@ -14,8 +14,8 @@ from hivetrain.protocol.run import Run
 from hivetrain.protocol.wire import Message
 from hivetrain.swarm.peer.access_control import AccessControl
 from hivetrain.swarm.peer.discovery import first_to_answer
-from hivetrain.swarm.requests import ask
-from hivetrain.transport.libp2p.node import Node
+from hivetrain.transport.interface import Transport
+from hivetrain.transport.requests import ask
 from hivetrain.transport.stream import RefusedError, Stream
 
 logger = logging.getLogger(__name__)
@@ -35,7 +35,7 @@ async def look_in(access: AccessControl, run: Run) -> None:
     access.learn(run.credentials)
 
 
-async def enter(node: Node, access: AccessControl, run: Run, token: Token | None) -> None:
+async def enter(node: Transport, access: AccessControl, run: Run, token: Token | None) -> None:
     """Raises AdmissionError if the run that was just described will not have this peer."""
     await look_in(access, run)
     if token is None or run.manifest.settings.admission != "invite":
@@ -53,7 +53,7 @@ async def enter(node: Node, access: AccessControl, run: Run, token: Token | None
             logger.warning("This peer is admitted already, and its token is of no use: %s", error)
 
 
-async def _enrol(node: Node, token: Token, leader: Contact) -> AccessEntries:
+async def _enrol(node: Transport, token: Token, leader: Contact) -> AccessEntries:
     """Returns this peer's credentials."""
     try:
         async with ask(node, leader, Enrol(claim=token.claim(node.peer_id))) as stream:
@@ -64,7 +64,7 @@ async def _enrol(node: Node, token: Token, leader: Contact) -> AccessEntries:
         raise
 
 
-async def refresh_access_list(node: Node, access: AccessControl, run: Run | None) -> None:
+async def refresh_access_list(node: Transport, access: AccessControl, run: Run | None) -> None:
     """Members are told of each change. A peer that is in no round has to ask."""
     for leader in run.leaders if run else ():
         if leader.peer == node.peer_id:

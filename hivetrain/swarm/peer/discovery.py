@@ -13,9 +13,9 @@ from hivetrain.errors import AdmissionError, HivetrainError, MismatchError, Netw
 from hivetrain.protocol.messages import Contact, Describe, Description
 from hivetrain.protocol.run import Run
 from hivetrain.protocol.wire import PROTOCOL_VERSION, printable
-from hivetrain.swarm.requests import ask
+from hivetrain.transport.interface import BackoffError, NotServedError, Transport, WrongPeerError
 from hivetrain.transport.libp2p.dht import RunRecords
-from hivetrain.transport.libp2p.node import BackoffError, Node, NotServedError, WrongPeerError
+from hivetrain.transport.requests import ask
 from hivetrain.transport.stream import RefusedError
 
 logger = logging.getLogger(__name__)
@@ -82,7 +82,7 @@ def _spell(contact: Contact) -> str:
     return f"{contact.addresses[0] if contact.addresses else ''}/p2p/{contact.peer}"
 
 
-async def _description(node: Node, contact: Contact) -> Description:
+async def _description(node: Transport, contact: Contact) -> Description:
     try:
         async with ask(node, contact, Describe()) as stream:
             return (await stream.expect(Description))[0]
@@ -92,14 +92,14 @@ async def _description(node: Node, contact: Contact) -> Description:
         raise
 
 
-async def has_manifest(node: Node, contact: Contact) -> bool:
+async def has_manifest(node: Transport, contact: Contact) -> bool:
     try:
         return (await _description(node, contact)).manifest is not None
     except NotServedError:
         return False
 
 
-async def describe(node: Node, contact: Contact, run_id: str | None) -> Run:
+async def describe(node: Transport, contact: Contact, run_id: str | None) -> Run:
     description = await _description(node, contact)
     if description.version != PROTOCOL_VERSION:
         raise MismatchError(
@@ -126,7 +126,7 @@ async def describe(node: Node, contact: Contact, run_id: str | None) -> Run:
 
 
 async def describe_through_dht(
-    node: Node, records: RunRecords, contact: Contact, run_id: str, founder: str | None
+    node: Transport, records: RunRecords, contact: Contact, run_id: str, founder: str | None
 ) -> Run:
     """`contact` is a plain hivemind DHT node, such as a bootstrap server."""
     await records.meet(contact)

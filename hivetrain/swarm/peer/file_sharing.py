@@ -9,13 +9,13 @@ from hivetrain.errors import ConfigError, NetworkError, ProtocolError
 from hivetrain.hashing import hash_files
 from hivetrain.protocol.manifest import FileRef
 from hivetrain.protocol.messages import Contact
-from hivetrain.swarm import requests
-from hivetrain.transport.libp2p.node import Node
+from hivetrain.transport.interface import Transport
+from hivetrain.transport.requests import download_file
 from hivetrain.transport.runtime import Runtime
 
 
 class SharedFiles:
-    def __init__(self, runtime: Runtime, node: Callable[[], Node], sources: Callable[[], list[Contact]]) -> None:
+    def __init__(self, runtime: Runtime, node: Callable[[], Transport], sources: Callable[[], list[Contact]]) -> None:
         self._runtime, self._node, self._sources = runtime, node, sources
         self._paths: dict[str, Path] = {}
         self._folders: list[tuple[Path, str]] = []
@@ -61,7 +61,7 @@ class SharedFiles:
             for source in self._sources():
                 had = draft.stat().st_size
                 try:
-                    await requests.download_file(self._node(), source, ref, draft, progress)
+                    await download_file(self._node(), source, ref, draft, progress)
                 except (NetworkError, ProtocolError) as error:
                     failure = error
                     if draft.stat().st_size > had:

@@ -8,8 +8,8 @@ from hivetrain.display import duration
 from hivetrain.errors import ProtocolError
 from hivetrain.protocol.messages import Chunk, Contact, End, Refusal
 from hivetrain.protocol.probe import MOST_BYTES, MOST_PROBES, MOST_SECONDS, Probe, ProbeLimit
-from hivetrain.swarm.requests import ask, send_bytes
-from hivetrain.transport.libp2p.node import Node
+from hivetrain.transport.interface import Transport
+from hivetrain.transport.requests import ask, send_bytes
 from hivetrain.transport.stream import MAX_PAYLOAD, Stream
 
 _PINGS = 3
@@ -64,7 +64,7 @@ async def _discard(stream: Stream, size: int) -> None:
         size -= expected
 
 
-async def measure_link(node: Node, contact: Contact) -> Link:
+async def measure_link(node: Transport, contact: Contact) -> Link:
     """The result is the slower of the two ends' links, less what else they carry meanwhile."""
     async with ask(node, contact, Probe()) as stream:
         await stream.expect(End)

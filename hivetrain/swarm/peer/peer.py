@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import functools
 import logging
-import time
 from collections.abc import Awaitable, Callable, Sequence
 from pathlib import Path
 from typing import Any, Self
@@ -18,6 +17,7 @@ from hivetrain.protocol.invitations import Token
 from hivetrain.protocol.keyring import Keyring, SecretChange, first_secret
 from hivetrain.protocol.manifest import Manifest
 from hivetrain.protocol.messages import (
+    NOT_HERE,
     Contact,
     Describe,
     Description,
@@ -33,34 +33,42 @@ from hivetrain.protocol.overview import GetOverview
 from hivetrain.protocol.run import Run
 from hivetrain.protocol.wire import PROTOCOL_VERSION, Message
 from hivetrain.storage.peer_cache import PeerCache
-from hivetrain.swarm import requests
 from hivetrain.swarm.peer.access_control import AccessControl, refuse
 from hivetrain.swarm.peer.admission import enter, look_in, require_pinned
 from hivetrain.swarm.peer.dht_metrics import DhtMetrics
 from hivetrain.swarm.peer.discovery import describe, describe_through_dht, first_to_answer, has_manifest
 from hivetrain.swarm.peer.file_sharing import SharedFiles
 from hivetrain.swarm.peer.reachability import answer_dial_back, ask_for_dial_back
+from hivetrain.transport.interface import Handler, NotServedError, Transport
 from hivetrain.transport.libp2p.dht import RunRecords
 from hivetrain.transport.libp2p.dial_back import Prober
-from hivetrain.transport.libp2p.node import Handler, Node, NotServedError, contacts_of
+from hivetrain.transport.libp2p.node import Node, contacts_of
 from hivetrain.transport.libp2p.relay import relays_freely
 from hivetrain.transport.object_store.access import ObjectAccess
-from hivetrain.transport.runtime import Runtime, Tasks
+from hivetrain.transport.requests import CONTROL_PROTOCOL, DATA_PROTOCOL, REQUEST_PROTOCOL, send_file
+from hivetrain.transport.runtime import Runtime, Tasks, ThreadRuntime
 from hivetrain.transport.stream import FRAME_SECONDS, Stream
 
 logger = logging.getLogger(__name__)
 
-NOT_HERE = Refusal(reason="that peer does not have it")
+TransportFactory = Callable[[PeerSettings, asyncio.AbstractEventLoop, Keyring], Transport]
+
 _SPARES_TRIED = 24
 _RELAY_STARTS = 10
 _UNREACHABLE = "No peer can dial this one at %s, as behind NAT or a firewall, so it %s and does not reduce"
 
 
 class Peer:
-    """Owns the daemon and the background thread. Its methods block, and an interrupt stops them."""
+    """Owns the transport and the runtime, which by default are libp2p and threads. Its methods block until done."""
 
-    def __init__(self, settings: PeerSettings, offers_relay: bool = False) -> None:
-        self.settings = settings
+    def __init__(
+        self,
+        settings: PeerSettings,
+        offers_relay: bool = False,
+        runtime: Runtime | None = None,
+        make_transport: TransportFactory | None = None,
+    ) -> None:
+        self.settings, self._make_transport = settings, make_transport
         self._token = Token.read(settings.invite.get_secret_value()) if settings.invite else None
         self._run: Run | None = None
         self.access = AccessControl(secret_of(settings.initial_peers or ()), settings.identity_path)
@@ -71,7 +79,7 @@ class Peer:
         # The peers that the address book held when it was opened.
         self.remembered: list[Contact] = []
         self.objects = ObjectAccess(settings)
-        self.runtime = Runtime()
+        self.runtime = runtime or ThreadRuntime()
         self._initial = contacts_of(settings.initial_peers or [])
         self.files = SharedFiles(self.runtime, lambda: self.node, self.known_peers)
         self._records: RunRecords | None = None
@@ -88,20 +96,22 @@ class Peer:
             self.runtime.run(self._start())
             on_failure.pop_all()
 
-    def _new_node(self, relays: Sequence[Contact] = (), offers_relay: bool = False) -> Node:
+    def _new_node(self, relays: Sequence[Contact] = (), offers_relay: bool = False) -> Transport:
+        if self._make_transport is not None:
+            return self._make_transport(self.settings, self.runtime.loop, self.access.keyring)
         return Node(self.settings, self.runtime.loop, relays, offers_relay, self.access.keyring)
 
     async def _start(self) -> None:
         await self.node.start()
         starts = 1
-        while self.node.offers_relay and not await relays_freely(self.node):
+        while isinstance(self.node, Node) and self.node.offers_relay and not await relays_freely(self.node):
             if (starts := starts + 1) > _RELAY_STARTS:
                 raise NetworkError("the libp2p daemon will not relay; install the hivemind that constraints.txt names")
             await self.node.close()
             self.node = self._new_node(offers_relay=True)
             await self.node.start()
-        await self.node.serve(requests.REQUEST_PROTOCOL, self._answer)
-        for protocol in (requests.CONTROL_PROTOCOL, requests.DATA_PROTOCOL):
+        await self.node.serve(REQUEST_PROTOCOL, self._answer)
+        for protocol in (CONTROL_PROTOCOL, DATA_PROTOCOL):
             await self.node.serve(protocol, functools.partial(self._dispatch, protocol))
 
     @property
@@ -113,6 +123,12 @@ class Peer:
         self._run = run
         if run is not None:
             self.access.follow(run)
+
+    @property
+    def libp2p(self) -> Node:
+        """The transport, for what only the real one can do: the DHT, relays, and calls to experts."""
+        assert isinstance(self.node, Node)
+        return self.node
 
     @property
     def peer_id(self) -> str:
@@ -231,18 +247,18 @@ class Peer:
 
     async def _find_reach(self) -> None:
         assert self.run is not None
-        answer = await ask_for_dial_back(self.node, [self.run.leaders[0], *self.known_peers()])
+        answer = await ask_for_dial_back(self.libp2p, [self.run.leaders[0], *self.known_peers()])
         if answer is None:
             return
         if answer.address is not None:
-            return self.node.confirm_address(answer.address)
+            return self.libp2p.confirm_address(answer.address)
         tried = self.node.contact.addresses[0] if self.node.contact.addresses else "any address"
-        if answer.relays and not self.node.offers_relay:
+        if answer.relays and not self.libp2p.offers_relay:
             # The daemon takes its relays only as it starts.
             await self.node.close()
             self.node, self._records = self._new_node(relays=answer.relays), None
             await self._start()
-            if await self.node.wait_for_relay():
+            if await self.libp2p.wait_for_relay():
                 return logger.info(_UNREACHABLE, tried, "is reached through a relay")
         self.node.contact = Contact(peer=self.peer_id, addresses=())
         logger.info(_UNREACHABLE, tried, "is in client mode")
@@ -277,7 +293,7 @@ class Peer:
 
     async def open_records(self, run_id: str) -> RunRecords:
         if self._records is None:
-            self._records = RunRecords(self.node, run_id, self.access.admits)
+            self._records = RunRecords(self.libp2p, run_id, self.access.admits)
         await self._records.started()
         return self._records
 
@@ -303,7 +319,7 @@ class Peer:
             stream.send(refusal)
         elif isinstance(request, GetFile) and (path := self._shared_path(request.hash)) is not None:
             with contextlib.suppress(OSError):
-                await requests.send_file(stream, path, request.offset)
+                await send_file(stream, path, request.offset)
         elif isinstance(request, DialBack):
             await answer_dial_back(stream, request, self._prober, self.relays())
         elif (answer := self.requests.get(type(request))) is not None:
@@ -321,7 +337,7 @@ class Peer:
             return Description(version=PROTOCOL_VERSION)
         credentials = self.access.access_list.credentials([asker, *(contact.peer for contact in self.run.leaders)])
         reason = objection.reason if (objection := self.access.objection(asker)) else ""
-        return self.run.description(credentials, reason, time.time())
+        return self.run.description(credentials, reason, self.runtime.wall_time())
 
     def _add_delegate(self, peer: str, request: Introduce) -> Message:
         try:

@@ -9,10 +9,10 @@ from hivetrain.errors import NetworkError, ProtocolError
 from hivetrain.protocol import timing
 from hivetrain.protocol.limits import MAX_STANDBYS
 from hivetrain.protocol.messages import Contact, DialBack, Dialled, Refusal
-from hivetrain.swarm.requests import ask
 from hivetrain.transport.libp2p.daemon import is_loopback
 from hivetrain.transport.libp2p.dial_back import DIAL_BACK_SECONDS, Prober, addresses_to_try
 from hivetrain.transport.libp2p.node import Node
+from hivetrain.transport.requests import ask
 from hivetrain.transport.stream import Stream
 
 logger = logging.getLogger(__name__)

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Iterator, Sequence
+from concurrent.futures import Executor
 from dataclasses import dataclass
 
 from blake3 import blake3
@@ -9,13 +10,15 @@ from blake3 import blake3
 from hivetrain.errors import ProtocolError
 from hivetrain.protocol.commit import Head
 from hivetrain.protocol.messages import MAX_SPAN, GetBucketSnapshot, ObjectRef, Refusal, SnapshotHeader, Stored
-from hivetrain.swarm.allreduce.bucket_io import READS_AT_ONCE
-from hivetrain.swarm.context import RunContext
-from hivetrain.swarm.requests import ask, send_heartbeats
-from hivetrain.swarm.state_transfer.bucket_history import name_of
+from hivetrain.swarm.buckets.bucket_io import READS_AT_ONCE, BucketIO
+from hivetrain.swarm.buckets.history import name_of
+from hivetrain.swarm.history import History
+from hivetrain.swarm.peer.peer import Peer
+from hivetrain.swarm.run_state import RunState
 from hivetrain.swarm.state_transfer.snapshots import SnapshotDownload, copy_state
 from hivetrain.transport.object_store.bucket import BucketError
-from hivetrain.transport.runtime import in_thread
+from hivetrain.transport.requests import Progress, ask, send_heartbeats
+from hivetrain.transport.runtime import Runtime, in_thread
 from hivetrain.transport.stream import RefusedError, Stream
 
 
@@ -58,51 +61,54 @@ def _spans(chunks: Sequence[memoryview]) -> list[tuple[int, int, bytes]]:
 class BucketSnapshotServer:
     """Runs on the event loop."""
 
-    def __init__(self, context: RunContext) -> None:
-        self._context = context
+    def __init__(self, runtime: Runtime, history: History, bucket_io: BucketIO, reader: Executor) -> None:
+        self._runtime, self._history, self._log = runtime, history, history.log
+        self._replica, self._format, self._bucket_io = history.replica, history.format, bucket_io
+        self._reader = reader
         self._copy: _Copy | None = None
         self._writing = asyncio.Lock()
 
     async def send(self, stream: Stream) -> None:
-        context = self._context
-        reassuring = context.tasks.spawn(send_heartbeats(stream))
+        heartbeats = asyncio.create_task(send_heartbeats(stream))
         try:
             async with self._writing:
                 if self._copy is None or not self._is_recent(self._copy):
                     self._copy = await self._write()
                 copy = self._copy
-            refs = await context.bucket_io.refs(copy.name, copy.spans)
+            refs = await self._bucket_io.refs(copy.name, copy.spans)
         except BucketError:
             return stream.send(Refusal(reason="it cannot write to its bucket"))
         finally:
-            reassuring.cancel()
+            heartbeats.cancel()
         stream.send(copy.header)
         for ref in refs:
             stream.send(Stored(ref=ref))
 
     def _is_recent(self, copy: _Copy) -> bool:
         """The history must outlast the download, and replaying it should cost less than the state itself."""
-        context = self._context
-        age, size = context.log.head.step - copy.head.step, sum(size for _, size, _ in copy.spans)
-        is_young = 2 * age <= context.bucket_history.max_history and age * context.update_bytes <= size
-        is_there = copy.head in context.log and context.bucket_history.has(copy.name)
-        return is_young and is_there and context.can_replay_from(copy.head.step)
+        age, size = self._log.head.step - copy.head.step, sum(size for _, size, _ in copy.spans)
+        is_young = 2 * age <= self._history.bucket.max_history and age * self._format.update_bytes <= size
+        is_there = copy.head in self._log and self._history.bucket.has(copy.name)
+        return is_young and is_there and self._history.can_replay_from(copy.head.step)
 
     async def _write(self) -> _Copy:
-        context = self._context
-        state = await context.runtime.loop.run_in_executor(context.reader, copy_state, context.replica)
+        state = await self._runtime.loop.run_in_executor(self._reader, copy_state, self._replica)
         copy = _Copy(state.head, state.header, await in_thread(_spans, state.chunks))
         try:
-            await context.bucket_io.write(copy.name, state.chunks)
+            await self._bucket_io.write(copy.name, state.chunks)
         finally:
             # It may land after its deadline.
-            context.bucket_history.adopt(copy.name, copy.head.step)
+            self._history.bucket.adopt(copy.name, copy.head.step)
         return copy
 
 
 class BucketSnapshotDownload(SnapshotDownload):
+    def __init__(self, peer: Peer, run: RunState, bucket_io: BucketIO, progress: Progress) -> None:
+        super().__init__(peer, run, run.leader, 0, progress)
+        self._bucket_io = bucket_io
+
     async def _receive(self) -> None:
-        async with ask(self._context.node, self._donor, GetBucketSnapshot()) as stream:
+        async with ask(self._node, self._donor, GetBucketSnapshot()) as stream:
             self._make_room(await self._await_header(stream))
             pieces = [(group, (await stream.expect(Stored))[0].ref) for group in _groups(self._chunks)]
         if any(ref.size != sum(room.nbytes for room in group) for group, ref in pieces):
@@ -113,7 +119,7 @@ class BucketSnapshotDownload(SnapshotDownload):
 
     async def _fill(self, pieces: Sequence[tuple[list[memoryview], ObjectRef]]) -> int:
         try:
-            payloads = await self._context.bucket_io.read_all(self._donor.peer, [ref for _, ref in pieces])
+            payloads = await self._bucket_io.read_all(self._donor.peer, [ref for _, ref in pieces])
         except BucketError as error:
             raise RefusedError(str(error)) from None
         for (group, _), payload in zip(pieces, payloads, strict=True):

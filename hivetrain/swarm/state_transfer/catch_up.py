@@ -2,21 +2,27 @@
 
 import asyncio
 import logging
-import time
 from collections.abc import Callable
+from typing import Protocol
 
 from hivetrain.errors import NetworkError, ProtocolError, SyncError
 from hivetrain.protocol import timing
-from hivetrain.protocol.commit import Fingerprint
+from hivetrain.protocol.commit import Fingerprint, Head
+from hivetrain.protocol.manifest import Options
 from hivetrain.protocol.messages import Contact, Fingerprinted, GetFingerprint, Welcome
+from hivetrain.protocol.sync import AskedForState, Cause, DownloadFailed, State, Verified
 from hivetrain.replica.replica import snapshot_head
-from hivetrain.swarm import requests
-from hivetrain.swarm.allreduce.allreduce import TOO_FAR_BEHIND
-from hivetrain.swarm.context import RunContext
-from hivetrain.swarm.inbox import Sync
-from hivetrain.swarm.member.service import MemberService
+from hivetrain.swarm.buckets.bucket_io import BucketIO
+from hivetrain.swarm.downloads import copy_seconds
+from hivetrain.swarm.history import History
+from hivetrain.swarm.inbox import Inbox
+from hivetrain.swarm.leader_link import LeaderLink
+from hivetrain.swarm.peer.peer import Peer
+from hivetrain.swarm.run_state import RunState
 from hivetrain.swarm.state_transfer.bucket_snapshots import BucketSnapshotDownload
 from hivetrain.swarm.state_transfer.snapshots import SnapshotDownload
+from hivetrain.swarm.sync_text import explain
+from hivetrain.transport.requests import Progress, ask
 from hivetrain.transport.runtime import TICK_SECONDS
 
 logger = logging.getLogger(__name__)
@@ -26,44 +32,59 @@ _TRIES_WITH_THE_LEADER = 3
 _FAILURES = (NetworkError, ProtocolError, SyncError)
 
 
+class Joiner(Protocol):
+    """What catching up needs of the member that talks to the leader."""
+
+    link: LeaderLink
+    groups: tuple[Options, ...]
+
+    async def join_afresh(self, head: Head | None = None) -> Welcome: ...
+
+
 class CatchUp:
     """Runs in the caller's thread. `apply_until(step)` waits for commits and applies them, while they are kept."""
 
     def __init__(
         self,
-        context: RunContext,
-        member_service: MemberService,
+        peer: Peer,
+        run: RunState,
+        history: History,
+        inbox: Inbox,
+        bucket_io: BucketIO,
+        member: Joiner,
         apply_until: Callable[[int], None],
-        progress: requests.Progress | None,
+        progress: Progress | None,
     ) -> None:
-        self._context = context
-        self._member_service = member_service
+        self._node, self._runtime, self._run = peer.node, peer.runtime, run
+        self._history, self._log, self._replica = history, history.log, history.replica
+        self._format, self._inbox = history.format, inbox
+        self._peer, self._bucket_io, self._member = peer, bucket_io, member
         self._apply_until = apply_until
         self._progress = progress or (lambda done, total: None)
 
     def from_own_state(self) -> bool:
         """Replay the steps since the checkpoint that the replica holds, if the run still has them."""
-        context, step = self._context, self._context.replica.step
-        welcome = context.runtime.run(self._member_service.join_afresh(context.replica.head))
+        step = self._replica.step
+        welcome = self._runtime.run(self._member.join_afresh(self._replica.head))
         try:
             if welcome.donors:
                 raise SyncError(
                     "it is not of this run" if welcome.forked else "the run no longer has the steps after it"
                 )
-            self._verify(context.runtime.run(self._leaders_fingerprint(step)))
+            self._verify(self._runtime.run(self._leaders_fingerprint(step)))
         except _FAILURES as error:
             logger.warning("Cannot go on from the checkpoint of step %d (%s); downloading the state", step, error)
             return False
-        logger.info("Caught up from the checkpoint of step %d to step %d", step, context.replica.step)
+        logger.info("Caught up from the checkpoint of step %d to step %d", step, self._replica.step)
         return True
 
-    def run(self, from_leader: bool = False) -> None:
+    def download(self, from_leader: bool = False) -> None:
         """Download the state. `from_leader` passes over the other members, whose weights may have drifted."""
-        context, inbox = self._context, self._context.inbox
+        inbox = self._inbox
         tried: list[str] = []
         term, failure, may_use_bucket = None, "", True
         while True:
-            welcome = context.runtime.run(self._member_service.join_afresh())
+            welcome = self._runtime.run(self._member.join_afresh())
             if welcome.has_bucket_snapshot and may_use_bucket:
                 if self._from_bucket():
                     return
@@ -72,24 +93,24 @@ class CatchUp:
             if welcome.term != term:
                 # A failure under a leader that has since gone says nothing about this peer.
                 term, tried = welcome.term, []
-            leader = context.leader
+            leader = self._run.leader
             if tried.count(leader.peer) >= _TRIES_WITH_THE_LEADER:
-                inbox.set_sync(Sync.STALE, failure)
+                inbox.update_sync(DownloadFailed(SyncError(failure)))
                 raise SyncError(f"cannot get the run's state: {failure}")
             untried = [donor for donor in welcome.donors if donor.peer not in (*tried, leader.peer)]
             donor = untried[0] if untried and len(tried) < _MEMBERS_TRIED and not from_leader else leader
             tried.append(donor.peer)
-            started, received = time.monotonic(), context.node.traffic.received
+            started, received = inbox.clock(), self._node.traffic.received
             try:
                 return self._take_state(donor, welcome)
             except _FAILURES as error:
                 failure = str(error)
             if inbox.error is not None:
                 raise inbox.error
-            if inbox.why_stale == TOO_FAR_BEHIND:
-                seconds = time.monotonic() - started
-                has = (context.node.traffic.received - received) / seconds
-                needs = (context.log.head.step - welcome.run_step) * context.update_bytes / seconds
+            if inbox.sync.reason is Cause.TOO_FAR_BEHIND:
+                seconds = inbox.clock() - started
+                has = (self._node.traffic.received - received) / seconds
+                needs = (self._log.head.step - welcome.run_step) * self._format.update_bytes / seconds
                 failure = (
                     f"this peer received {has * 8e-6:.1f} Mbit/s, and needs more than the {needs * 8e-6:.1f} Mbit/s "
                     "that the run's updates alone take; join from a faster link"
@@ -98,12 +119,14 @@ class CatchUp:
 
     def _from_bucket(self) -> bool:
         """Load the state from the leader's bucket, and replay the history there."""
-        context, inbox = self._context, self._context.inbox
+        inbox = self._inbox
         # The bucket keeps the steps that are made meanwhile, so this peer need not.
-        inbox.set_sync(Sync.STALE, inbox.why_stale)
+        inbox.update_sync(AskedForState())
         try:
-            snapshot = context.runtime.run(BucketSnapshotDownload(context, context.leader, 0, self._progress).run())
-            context.runtime.change_state(lambda: context.replica.load_snapshot(snapshot, context.log.outcome_at))
+            snapshot = self._runtime.run(
+                BucketSnapshotDownload(self._peer, self._run, self._bucket_io, self._progress).run()
+            )
+            self._runtime.change_state(lambda: self._replica.load_snapshot(snapshot, self._log.outcome_at))
         except _FAILURES as error:
             logger.warning("Cannot take the run's state from the leader's bucket (%s); asking its members", error)
             return False
@@ -111,14 +134,15 @@ class CatchUp:
         return self.from_own_state()
 
     def _take_state(self, donor: Contact, welcome: Welcome) -> None:
-        context = self._context
-        runtime, replica = context.runtime, context.replica
-        snapshot = runtime.run(SnapshotDownload(context, donor, welcome.head.step, self._note_progress).run())
+        runtime, replica = self._runtime, self._replica
+        snapshot = runtime.run(
+            SnapshotDownload(self._peer, self._run, donor, welcome.head.step, self._note_progress).run()
+        )
         head = snapshot_head(snapshot)
         leaders = runtime.run(self._leaders_fingerprint(head.step))
         if not welcome.head.step <= head.step <= leaders.step:
             raise SyncError(f"its state is of step {head.step}, and the leader's of step {leaders.step}")
-        runtime.change_state(lambda: replica.load_snapshot(snapshot, context.log.outcome_at))
+        runtime.change_state(lambda: replica.load_snapshot(snapshot, self._log.outcome_at))
         snapshot.clear()
         self._verify(leaders)
         logger.info("Loaded the run's state at step %d from %s", replica.step, donor.peer)
@@ -128,34 +152,34 @@ class CatchUp:
         self._progress(done, total)
 
     def _require_syncing(self) -> None:
-        inbox = self._context.inbox
-        if inbox.sync is not Sync.SYNCING or inbox.error is not None:
-            raise SyncError(inbox.why_stale)
+        inbox = self._inbox
+        if inbox.sync.state is not State.SYNCING or inbox.error is not None:
+            raise SyncError(explain(inbox.sync.reason))
 
     def _verify(self, leaders: Fingerprint) -> None:
-        context, replica, inbox = self._context, self._context.replica, self._context.inbox
+        replica, inbox = self._replica, self._inbox
         try:
             self._apply_until(leaders.step)
-            mine = context.runtime.change_state(lambda: replica.fingerprint(leaders.seed))
+            mine = self._runtime.change_state(lambda: replica.fingerprint(leaders.seed))
         except (RuntimeError, TypeError, LookupError, ArithmeticError) as error:
             raise SyncError(f"the optimizer cannot step from it: {' '.join(str(error).split())}") from error
         with inbox.changed:
             self._require_syncing()
             if (what := inbox.fault_in(mine, leaders)) is not None:
                 raise SyncError(f"its {what} did not match the leader's")
-            if context.manifest.settings.steps_locally:
-                replica.schedule.set_options(self._member_service.groups)
-                replica.schedule.rate_scale = context.manifest.rate_scale_under(context.order)
-            context.replica_rollbacks = context.election.term.rollbacks
-            inbox.set_sync(Sync.IN_SYNC)
+            if self._run.settings.steps_locally:
+                replica.schedule.set_options(self._member.groups)
+                replica.schedule.rate_scale = self._run.manifest.rate_scale_under(self._run.order)
+            self._history.replica_rollbacks = self._run.election.term.rollbacks
+            inbox.update_sync(Verified())
 
     async def _leaders_fingerprint(self, min_step: int) -> Fingerprint:
         """A change of leader is waited out, so that it does not cost the download."""
-        context, control_stream = self._context, self._member_service.control_stream
-        seconds = timing.GRACE_SECONDS + requests.copy_seconds(context.manifest.blueprint)
-        while control_stream.stream is None:
+        link = self._member.link
+        seconds = timing.GRACE_SECONDS + copy_seconds(self._run.manifest.blueprint)
+        while not link.is_following:
             self._require_syncing()
             await asyncio.sleep(TICK_SECONDS / 5)
-        async with requests.ask(context.node, context.leader, GetFingerprint(min_step=min_step)) as stream:
+        async with ask(self._node, self._run.leader, GetFingerprint(min_step=min_step)) as stream:
             answer, _ = await stream.expect(Fingerprinted, seconds=seconds)
         return answer.fingerprint.signer.open(Fingerprint, answer.fingerprint)

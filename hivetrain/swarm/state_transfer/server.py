@@ -2,13 +2,14 @@
 
 import asyncio
 import contextlib
-import secrets
 from collections.abc import Iterable
+from concurrent.futures import Executor
 
 from hivetrain.errors import CheckpointError
 from hivetrain.protocol import timing
 from hivetrain.protocol.commit import Entry, Update
 from hivetrain.protocol.messages import (
+    NOT_HERE,
     AccountsAt,
     Chunk,
     Committed,
@@ -25,11 +26,13 @@ from hivetrain.protocol.messages import (
     Stored,
 )
 from hivetrain.protocol.probe import Probe
-from hivetrain.protocol.sample_hashes import CompareSamples
-from hivetrain.swarm.context import RunContext
-from hivetrain.swarm.inbox import Sync
+from hivetrain.protocol.sample_hashes import CompareSamples, SampleHashes
+from hivetrain.swarm.buckets.bucket_io import BucketIO
+from hivetrain.swarm.history import History
+from hivetrain.swarm.inbox import Inbox
 from hivetrain.swarm.peer.link_probe import ProbeServer
-from hivetrain.swarm.peer.peer import NOT_HERE
+from hivetrain.swarm.peer.peer import Peer
+from hivetrain.swarm.run_state import RunState
 from hivetrain.swarm.state_transfer.bucket_snapshots import BucketSnapshotServer
 from hivetrain.swarm.state_transfer.snapshots import SnapshotServer
 from hivetrain.transport.object_store.bucket import BucketError
@@ -39,16 +42,22 @@ _POLL_SECONDS = 0.02
 
 
 class StateServer:
-    def __init__(self, context: RunContext) -> None:
-        self._context = context
-        self._snapshots = SnapshotServer(context)
-        self._bucket_snapshots = BucketSnapshotServer(context)
+    def __init__(
+        self, peer: Peer, run: RunState, history: History, inbox: Inbox, bucket_io: BucketIO, reader: Executor
+    ) -> None:
+        self._node, self._runtime, self._peer = peer.node, peer.runtime, peer
+        self._run, self._history, self._log = run, history, history.log
+        self._replica, self._format, self._inbox = history.replica, history.format, inbox
+        self._bucket_io, self._reader = bucket_io, reader
+        self._snapshots = SnapshotServer(peer.runtime, history, inbox, reader)
+        self._bucket_snapshots = BucketSnapshotServer(peer.runtime, history, bucket_io, reader)
+        self.sample_hashes = SampleHashes(peer.peer_id)
         self._fingerprints = asyncio.Lock()
         # Each holds a whole update in memory.
         self._disk_readers = asyncio.Semaphore(2)
 
     def start(self) -> None:
-        self._context.peer.requests.update(
+        self._peer.requests.update(
             {
                 GetParts: self._parts,
                 GetCommits: self._commits,
@@ -62,45 +71,43 @@ class StateServer:
         )
 
     async def _parts(self, stream: Stream, request: GetParts) -> None:
-        context, entry = self._context, None
+        entry = None
         with contextlib.suppress(CheckpointError):
-            entry = context.log.entry_at(request.step)
+            entry = self._log.entry_at(request.step)
         if entry is not None and request.as_objects and (refs := await self._refs_in_bucket(entry, request.parts)):
             for ref in refs:
                 stream.send(Stored(ref=ref))
-        elif (update := context.inbox.find(request.step)) is not None or entry is None:
+        elif (update := self._inbox.updates.find(request.step)) is not None or entry is None:
             await _send_parts(stream, update, request)
         else:
             async with self._disk_readers:
                 await _send_parts(stream, await self._read_back(entry), request)
 
     async def _refs_in_bucket(self, entry: Entry, parts: Iterable[int]) -> list[ObjectRef]:
-        context = self._context
         with contextlib.suppress(BucketError):
-            if context.bucket_history.holds(entry.head):
+            if self._history.bucket.holds(entry.head):
                 wanted = _each_once(parts, len(entry.commit.parts))
-                return await context.bucket_history.refs(entry, context.part_sizes(entry.commit), wanted)
+                return await self._history.bucket.refs(entry, self._format.part_sizes(entry.commit), wanted)
         return []
 
     async def _read_back(self, entry: Entry) -> Update | None:
         """From the disk or, for a peer that cannot read the bucket itself, from there."""
-        context, update = self._context, None
-        if context.folder is not None:
-            update = await context.runtime.loop.run_in_executor(context.runtime.disk, context.stored_update, entry)
+        update = None
+        if self._history.state_dir is not None:
+            update = await self._runtime.loop.run_in_executor(self._runtime.disk, self._history.stored_update, entry)
         if update is None and (refs := await self._refs_in_bucket(entry, range(len(entry.commit.parts)))):
             with contextlib.suppress(BucketError):
-                update = Update(entry, tuple(await context.bucket_io.read_all(context.peer.peer_id, refs)))
+                update = Update(entry, tuple(await self._bucket_io.read_all(self._node.peer_id, refs)))
         return update
 
     async def _bucket_snapshot(self, stream: Stream, request: GetBucketSnapshot) -> None:
-        context = self._context
-        if context.leads and context.bucket_history.max_history and await self._reaches(0):
+        if self._run.leads and self._history.bucket.max_history and await self._reaches(0):
             await self._bucket_snapshots.send(stream)
         else:
             stream.send(NOT_HERE)
 
     async def _commits(self, stream: Stream, request: GetCommits) -> None:
-        log = self._context.log
+        log = self._log
         with contextlib.suppress(CheckpointError):
             for step in range(request.after.step, log.head.step) if request.after in log else ():
                 stream.send(Committed(commit=log.signed_at(step + 1)))
@@ -110,7 +117,7 @@ class StateServer:
     async def _snapshot(self, stream: Stream, request: GetSnapshot) -> None:
         if self._snapshots.can_resume(request):
             await self._snapshots.send(stream, request)
-        elif self._snapshots.busy and not self._context.leads:
+        elif self._snapshots.busy and not self._run.leads:
             stream.send(Refusal(reason="it is busy with other joiners"))
         elif request.resume is None and await self._reaches(request.min_step):
             await self._snapshots.send(stream, request)
@@ -118,31 +125,29 @@ class StateServer:
             stream.send(NOT_HERE)
 
     async def _fingerprint(self, stream: Stream, request: GetFingerprint) -> None:
-        context = self._context
-        if not context.leads:
+        if not self._run.leads:
             return stream.send(NOT_HERE)
         await self._reaches(request.min_step)
         # The seed is drawn only now, so no donor can have made a state to fit it.
         async with self._fingerprints:
-            fingerprint = await context.runtime.loop.run_in_executor(
-                context.reader, context.replica.fingerprint, secrets.token_bytes(32)
+            fingerprint = await self._runtime.loop.run_in_executor(
+                self._reader, self._replica.fingerprint, self._runtime.random.randbytes(32)
             )
-        stream.send(Fingerprinted(fingerprint=context.node.identity.sign(fingerprint)))
+        stream.send(Fingerprinted(fingerprint=self._node.identity.sign(fingerprint)))
 
     async def _accounts(self, stream: Stream, request: GetAccounts) -> None:
-        log = self._context.log
-        stream.send(AccountsAt(step=log.head.step, accounts=log.ledger.accounts) if self._context.leads else NOT_HERE)
+        log = self._log
+        stream.send(AccountsAt(step=log.head.step, accounts=log.ledger.accounts) if self._run.leads else NOT_HERE)
 
     async def _compare_samples(self, stream: Stream, request: CompareSamples) -> None:
-        context = self._context
-        stream.send(context.sample_hashes.compare(stream.peer, request.hashes) if context.leads else NOT_HERE)
+        stream.send(self.sample_hashes.compare(stream.peer, request.hashes) if self._run.leads else NOT_HERE)
 
     async def _reaches(self, step: int) -> bool:
         """Give the caller's `step()` a moment to bring the replica there."""
-        context, inbox = self._context, self._context.inbox
-        deadline = context.runtime.now() + timing.GRACE_SECONDS
-        while inbox.sync is Sync.IN_SYNC and not inbox.diverged and context.runtime.now() < deadline:
-            if context.replica.step >= step:
+        inbox = self._inbox
+        deadline = self._runtime.now() + timing.GRACE_SECONDS
+        while inbox.sync.in_sync and not inbox.sync.diverged and self._runtime.now() < deadline:
+            if self._replica.step >= step:
                 return True
             await asyncio.sleep(_POLL_SECONDS)
         return False

@@ -8,6 +8,7 @@ import mmap
 import secrets
 from collections import deque
 from collections.abc import Iterable
+from concurrent.futures import Executor
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,9 +19,14 @@ from hivetrain.protocol.commit import Head
 from hivetrain.protocol.messages import Chunk, Contact, GetSnapshot, SnapshotHeader
 from hivetrain.replica.replica import Replica, snapshot_head
 from hivetrain.replica.state_tree import flatten, unflatten
-from hivetrain.swarm.context import RunContext
-from hivetrain.swarm.requests import Progress, ask, copy_seconds, send_heartbeats
-from hivetrain.transport.libp2p.node import NobodyListensError
+from hivetrain.swarm.downloads import copy_seconds
+from hivetrain.swarm.history import History
+from hivetrain.swarm.inbox import Inbox
+from hivetrain.swarm.peer.peer import Peer
+from hivetrain.swarm.run_state import RunState
+from hivetrain.transport.interface import NobodyListensError
+from hivetrain.transport.requests import Progress, ask, send_heartbeats
+from hivetrain.transport.runtime import Runtime
 from hivetrain.transport.stream import MAX_PAYLOAD, RefusedError, Stream
 
 # How long a donor keeps a snapshot whose transfer broke off, and a joiner tries to take it up again.
@@ -60,8 +66,9 @@ def copy_state(replica: Replica) -> Offer:
 class SnapshotServer:
     """Runs on the event loop."""
 
-    def __init__(self, context: RunContext) -> None:
-        self._context = context
+    def __init__(self, runtime: Runtime, history: History, inbox: Inbox, reader: Executor) -> None:
+        self._runtime, self._log, self._replica = runtime, history.log, history.replica
+        self._format, self._inbox, self._reader = history.format, inbox, reader
         self._slots = asyncio.Semaphore(_SNAPSHOTS_AT_ONCE)
         self._offers: list[Offer] = []
 
@@ -74,28 +81,27 @@ class SnapshotServer:
 
     async def send(self, stream: Stream, request: GetSnapshot) -> None:
         """The leader is every joiner's last resort, so it queues them, and tells them that they are still queued."""
-        reassuring = self._context.tasks.spawn(send_heartbeats(stream))
+        heartbeats = asyncio.create_task(send_heartbeats(stream))
         try:
             # A broken transfer may still hold its slot, until this peer notices.
             async with contextlib.nullcontext() if self._is_sole_resumer(request) else self._slots:
                 offer = await self._offer_for(request)
-                reassuring.cancel()
+                heartbeats.cancel()
                 await self._send(stream, offer, request.offset if offer.header.id == request.resume else 0)
         finally:
-            reassuring.cancel()
+            heartbeats.cancel()
 
     def _is_sole_resumer(self, request: GetSnapshot) -> bool:
         return any(offer.header.id == request.resume and offer.readers == 1 for offer in self._offers)
 
     async def _offer_for(self, request: GetSnapshot) -> Offer:
-        context = self._context
         for offer in self._offers:
             if offer.header.id == request.resume:
                 return offer
         idle = [offer for offer in self._offers if not offer.readers]
         while idle and len(self._offers) >= _SNAPSHOTS_AT_ONCE:
             self._drop(idle.pop(0))
-        offer = await context.runtime.loop.run_in_executor(context.reader, copy_state, context.replica)
+        offer = await self._runtime.loop.run_in_executor(self._reader, copy_state, self._replica)
         self._offers.append(offer)
         return offer
 
@@ -110,7 +116,7 @@ class SnapshotServer:
         finally:
             offer.readers -= 1
             if not offer.readers and offer in self._offers:
-                offer.expiry = self._context.runtime.loop.call_later(KEEP_SECONDS, self._drop, offer)
+                offer.expiry = self._runtime.loop.call_later(KEEP_SECONDS, self._drop, offer)
 
     def _drop(self, offer: Offer) -> None:
         if offer.expiry is not None:
@@ -120,7 +126,7 @@ class SnapshotServer:
 
     async def _send_chunks(self, stream: Stream, offer: Offer, first_chunk: int) -> None:
         """While a round is open it sends a megabyte at a time, and then leaves the link alone for as long."""
-        now, on_the_way = self._context.runtime.now, deque[int]()
+        now, on_the_way = self._runtime.now, deque[int]()
 
         async def drain(down_to: int) -> None:
             while on_the_way and sum(on_the_way) > down_to:
@@ -146,14 +152,15 @@ class SnapshotServer:
 
     def _should_make_way(self, offer: Offer) -> bool:
         """Not for ever: the joiner has to keep every update that is made meanwhile."""
-        context = self._context
-        buffered = (context.log.head.step - offer.head.step) * context.update_bytes
-        return context.inbox.awaited_step > context.log.head.step and 3 * buffered < context.inbox.backlog_budget
+        buffered = (self._log.head.step - offer.head.step) * self._format.update_bytes
+        return self._inbox.awaited_step > self._log.head.step and 3 * buffered < self._inbox.updates.backlog_budget
 
 
 class SnapshotDownload:
-    def __init__(self, context: RunContext, donor: Contact, min_step: int, progress: Progress | None = None) -> None:
-        self._context = context
+    def __init__(
+        self, peer: Peer, run: RunState, donor: Contact, min_step: int, progress: Progress | None = None
+    ) -> None:
+        self._node, self._runtime, self._run = peer.node, peer.runtime, run
         self._donor = donor
         self._min_step = min_step
         self._progress = progress or (lambda done, total: None)
@@ -172,7 +179,7 @@ class SnapshotDownload:
             except (NobodyListensError, RefusedError):
                 raise
             except NetworkError:
-                if not self._filled or self._context.runtime.now() - self._last_progress > RESUME_SECONDS:
+                if not self._filled or self._runtime.now() - self._last_progress > RESUME_SECONDS:
                     raise
             await asyncio.sleep(0.5)
         assert self._header is not None
@@ -185,7 +192,7 @@ class SnapshotDownload:
     async def _receive(self) -> None:
         resume = self._header.id if self._header else None
         request = GetSnapshot(min_step=self._min_step, resume=resume, offset=self._filled)
-        async with ask(self._context.node, self._donor, request) as stream:
+        async with ask(self._node, self._donor, request) as stream:
             if (header := await self._await_header(stream)) != self._header:
                 if self._header is not None:
                     raise RefusedError("it no longer has the snapshot that it began to send")
@@ -198,12 +205,11 @@ class SnapshotDownload:
                     raise ProtocolError(f"{stream.peer} sent a chunk of the wrong size")
                 room[:] = chunk
                 stream.send(Chunk())
-                self._filled, self._last_progress = self._filled + 1, self._context.runtime.now()
+                self._filled, self._last_progress = self._filled + 1, self._runtime.now()
                 self._progress(done := done + chunk.nbytes, total)
 
     async def _await_header(self, stream: Stream) -> SnapshotHeader:
-        context = self._context
-        seconds = None if stream.peer == context.leader.peer else copy_seconds(context.manifest.blueprint)
+        seconds = None if stream.peer == self._run.leader.peer else copy_seconds(self._run.manifest.blueprint)
         try:
             async with asyncio.timeout(seconds):
                 while not isinstance(message := (await stream.answer())[0], SnapshotHeader):
@@ -213,7 +219,7 @@ class SnapshotDownload:
         return message
 
     def _make_room(self, header: SnapshotHeader) -> None:
-        blueprint = self._context.manifest.blueprint
+        blueprint = self._run.manifest.blueprint
         listing = [(name, _dtype_named(dtype), shape) for name, dtype, shape in header.tensors]
         total = sum(dtype.itemsize * math.prod(shape) for _, dtype, shape in listing)
         model = (*blueprint.parameters, *blueprint.buffers)

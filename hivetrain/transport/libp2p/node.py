@@ -3,12 +3,10 @@
 import asyncio
 import contextlib
 import ipaddress
-import logging
 import shutil
 import socket
 import tempfile
-import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Sequence
 from pathlib import Path
 
 from hivemind.p2p import P2P, PeerID
@@ -18,49 +16,31 @@ from hivemind.p2p.p2p_daemon_bindings.utils import ControlFailure
 from hivemind.utils.multiaddr import Multiaddr
 
 from hivetrain.config.addresses import secret_of, without_secret
-from hivetrain.config.compatibility import UPGRADE
 from hivetrain.config.peer import PeerSettings
-from hivetrain.errors import NetworkError, ProtocolError
-from hivetrain.protocol import limits
-from hivetrain.protocol.keyring import Keyring, Proof
-from hivetrain.protocol.limits import TokenBuckets
-from hivetrain.protocol.messages import Contact, Refusal
+from hivetrain.errors import NetworkError
+from hivetrain.protocol.keyring import Keyring
+from hivetrain.protocol.messages import Contact
 from hivetrain.protocol.wire import printable
+from hivetrain.transport.interface import (
+    DIAL_SECONDS,
+    BackoffError,
+    Handler,
+    NobodyListensError,
+    NotServedError,
+    Transport,
+    WrongPeerError,
+)
 from hivetrain.transport.libp2p.daemon import Daemon, PortTakenError, is_loopback
 from hivetrain.transport.libp2p.key_file import KeyFile
-from hivetrain.transport.stream import Stream, Traffic
-from hivetrain.transport.throttle import Throttle
+from hivetrain.transport.libp2p.socket_stream import SocketStream
+from hivetrain.transport.stream import Stream
 
-logger = logging.getLogger(__name__)
-
-Handler = Callable[[Stream], Awaitable[None]]
-
-DIAL_SECONDS = 10.0
 _RELAY_SECONDS = 5.0
-_PROOF_SECONDS, _PROOF_BYTES = 20.0, 1024
 _MAX_ADDRESSES = 32
 _PORT_RETRIES = 3
-# Past this many of a peer's streams, one is closed without waiting for it to read why.
-_REFUSALS_AWAITED = 2 * limits.MAX_STREAMS_PER_PEER
 # A Unix socket's path has about a hundred bytes.
 _LONGEST_TEMP_DIR = 60
 _P2P_CODE = b"\xa5\x03"
-
-
-class NotServedError(NetworkError):
-    """The peer is there, but does not speak the protocol that was asked for."""
-
-
-class WrongPeerError(NetworkError):
-    """The address is not that peer's, and trying again will not help."""
-
-
-class NobodyListensError(NetworkError):
-    """The machine is there, and the peer is not."""
-
-
-class BackoffError(NetworkError):
-    """libp2p did not dial, because an earlier dial has just failed."""
 
 
 def contacts_of(addresses: Sequence[str]) -> list[Contact]:
@@ -72,8 +52,8 @@ def contacts_of(addresses: Sequence[str]) -> list[Contact]:
     return [Contact(peer=peer, addresses=tuple(filter(None, found))) for peer, found in grouped.items()]
 
 
-class Node:
-    """`start`, use and `close` it on `loop`. `death` gets a message if the daemon dies."""
+class Node(Transport):
+    """The transport that real peers use: hivemind's libp2p daemon."""
 
     def __init__(
         self,
@@ -83,19 +63,10 @@ class Node:
         offers_relay: bool = False,
         keyring: Keyring | None = None,
     ) -> None:
-        self.settings = settings
-        self.keyring = keyring or Keyring(secret_of(settings.initial_peers or ()))
+        super().__init__(settings, loop, keyring or Keyring(secret_of(settings.initial_peers or ())))
         self.offers_relay = offers_relay
         self._relays = [f"{a}/p2p/{relay.peer}" for relay in relays for a in relay.addresses if _is_well_formed(a)]
-        self._incoming = TokenBuckets(limits.STREAM_RATE)
-        self._outgoing = TokenBuckets(limits.STREAM_RATE / 2)
-        self.traffic = Traffic(throttle=Throttle(settings.max_upload_mbps) if settings.max_upload_mbps else None)
-        self.death: asyncio.Future[str] = loop.create_future()
         self._cleanup = contextlib.AsyncExitStack()
-        self._inbound: dict[str, set[Stream]] = {}
-        self._handlers: set[asyncio.Task[None]] = set()
-        # Streams that have yet to show the run's secret. They are counted apart, so that they crowd out no member.
-        self._unproven = 0
 
     async def start(self) -> None:
         for _ in range(_PORT_RETRIES):
@@ -155,82 +126,20 @@ class Node:
         return False
 
     async def serve(self, protocol: str, handler: Handler) -> None:
-        """Run `handler` on each incoming stream, and close the stream when it returns."""
-
         async def accept(info: StreamInfo, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
             with contextlib.suppress(OSError):
-                stream = await Stream.take_over(info.peer_id.to_base58(), reader, writer, self.traffic)
+                stream = await SocketStream.take_over(info.peer_id.to_base58(), reader, writer, self.traffic)
                 stream.address = str(info.addr)
-                task = asyncio.create_task(self._handle(handler, stream))
-                self._handlers.add(task)
-                task.add_done_callback(self._handlers.discard)
+                self._accept(handler, stream)
 
         await self.p2p.add_binary_stream_handler(protocol, accept)
 
-    async def _handle(self, handler: Handler, stream: Stream) -> None:
-        (from_peer := self._inbound.setdefault(stream.peer, set())).add(stream)
-        try:
-            if (excess := self._excess(stream.peer)) is None:
-                if await self._is_proven(stream):
-                    await handler(stream)
-            else:
-                stream.send(Refusal(reason=excess))
-                if len(self._handlers) < 2 * limits.MAX_STREAMS and len(from_peer) < _REFUSALS_AWAITED:
-                    await asyncio.wait_for(stream.finish(), 1)
-        except (NetworkError, ProtocolError, TimeoutError) as error:
-            logger.debug("A stream from %s ended: %s", stream.peer, error)
-        finally:
-            from_peer.remove(stream)
-            if not from_peer:
-                del self._inbound[stream.peer]
-            stream.close()
-
-    async def _is_proven(self, stream: Stream) -> bool:
-        self._unproven += 1
-        try:
-            async with asyncio.timeout(_PROOF_SECONDS):
-                proof, _ = await stream.receive(_PROOF_BYTES)
-                if not isinstance(proof, Proof):
-                    refusal = Refusal(reason=f"this peer's protocol is too old; {UPGRADE}", final=True)
-                elif (why := self.keyring.objection(stream.peer, self.peer_id, proof.proofs)) is None:
-                    return True
-                elif self.keyring.secret is None:
-                    refusal = Refusal(reason="that peer is not in a run yet")
-                else:
-                    refusal = Refusal(reason=why, final=True, shuts_out=True)
-                stream.send(refusal)
-                # The request is read too, since a stream that is closed unread may be reset before the reason arrives.
-                if isinstance(proof, Proof):
-                    await stream.receive()
-                await stream.finish()
-                return False
-        finally:
-            self._unproven -= 1
-
-    def streams_from(self, peer: str) -> list[Stream]:
-        return list(self._inbound.get(peer, ()))
-
-    def _excess(self, peer: str) -> str | None:
-        if len(self._inbound[peer]) > limits.MAX_STREAMS_PER_PEER:
-            return f"a peer may hold {limits.MAX_STREAMS_PER_PEER} streams open"
-        if not self._incoming.of(peer, now := time.monotonic()).take(now):
-            return f"a peer may open {limits.STREAM_RATE:.0f} streams a second"
-        is_crowded = self._unproven > limits.MAX_STREAMS and not self.keyring.knows(peer)
-        if is_crowded or len(self._handlers) - self._unproven > limits.MAX_STREAMS:
-            return f"it has {limits.MAX_STREAMS} streams open already"
-        return None
-
-    async def open(self, contact: Contact, protocol: str, seconds: float = DIAL_SECONDS) -> Stream:
-        """Open a stream, over the connection that exists or a new one."""
-        while not (rate_limit := self._outgoing.of(contact.peer, now := time.monotonic())).take(now):
-            await asyncio.sleep(rate_limit.wait(now))
+    async def _dial(self, contact: Contact, protocol: str, seconds: float) -> Stream:
         async with dialling(seconds):
             if contact.addresses:
                 await self.connect(contact, seconds)
             _, reader, writer = await self.p2p.call_binary_stream_handler(PeerID.from_base58(contact.peer), protocol)
-            stream = await Stream.take_over(contact.peer, reader, writer, self.traffic)
-        stream.send(Proof(proofs=self.keyring.prove(self.peer_id, contact.peer)))
-        return stream
+            return await SocketStream.take_over(contact.peer, reader, writer, self.traffic)
 
     async def connect(self, contact: Contact, seconds: float = DIAL_SECONDS) -> None:
         async with dialling(seconds):

@@ -10,7 +10,8 @@ from hivemind.p2p import PeerID
 
 from hivetrain.config.peer import PeerSettings
 from hivetrain.protocol.messages import Contact
-from hivetrain.transport.libp2p.node import DIAL_SECONDS, Node, dialling
+from hivetrain.transport.interface import DIAL_SECONDS
+from hivetrain.transport.libp2p.node import Node, dialling
 
 _HOP_PROTOCOL = "/libp2p/circuit/relay/0.2.0/hop"
 # Two protobufs of that protocol: a request for a slot, with its length, and the data limit 2**50 in the answer.

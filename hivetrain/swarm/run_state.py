@@ -1,10 +1,10 @@
-"""What every peer in a run has, whether or not it keeps a replica."""
+"""What one peer knows of its run right now: the settings, the organiser's orders, who leads, and where it ends."""
 
 import dataclasses
 import logging
 from collections.abc import Callable, Iterable
 
-from hivetrain.compression import Codec
+from hivetrain.config.run import RunSettings
 from hivetrain.errors import AdmissionError, MismatchError
 from hivetrain.protocol.access_list import AccessEntries
 from hivetrain.protocol.commit import Commit, Term
@@ -13,12 +13,9 @@ from hivetrain.protocol.limits import MAX_STANDBYS
 from hivetrain.protocol.manifest import Manifest
 from hivetrain.protocol.messages import Contact
 from hivetrain.protocol.orders import Order
-from hivetrain.protocol.partition import Cut
 from hivetrain.protocol.run import Run
 from hivetrain.protocol.signing import Signed
 from hivetrain.protocol.wire import printable
-from hivetrain.strategies import codec_for, partition_for
-from hivetrain.swarm.allreduce.bucket_io import BucketIO
 from hivetrain.swarm.peer.peer import Peer
 from hivetrain.transport.runtime import Tasks
 
@@ -27,61 +24,50 @@ logger = logging.getLogger(__name__)
 NEW_RUN = "the leader has founded a new run; start this peer again to join it"
 
 
-class Session:
+class RunState:
+    """Every peer in a run has one, with or without a replica. Change it on the event loop only."""
+
     def __init__(self, peer: Peer, run: Run, term: Term, on_error: Callable[[BaseException], None]) -> None:
-        self.peer = peer
-        self.node = peer.node
-        self.runtime = peer.runtime
-        self.run = run
+        self.description = run
         # A restarted founder follows the standbys that it had named, until it leads and can tell the run of a change.
         self.former: Manifest | None = None
         # The step at which `max_tokens` or `num_train_epochs` ends the run, once a commit has shown it.
         self.token_end: int | None = None
         # An order that comes late ends the run here, so that no replica stops short of the others.
         self.earliest_end = 0
+        # These end when the peer leaves the run.
+        self.tasks = Tasks(on_error)
+        self._peer, self._on_error = peer, on_error
         self._steered: tuple[Manifest, Order, Manifest] | None = None
         self._announced: Order | None = None
-        self.codec = codec_for(run.manifest.settings)
-        shapes = [spec.shape for spec in run.manifest.blueprint.parameters if spec.trained]
-        self.partition = partition_for(run.manifest.settings, shapes, run.manifest.blueprint.buffers)
-        self._dense_codec = codec_for(run.manifest.settings.in_dense_rounds)
-        # The most in a usual round, and in a dense one.
-        self.update_bytes = self.partition.update_bytes
-        self.largest_update_bytes = self.partition.most_bytes
-        self.tasks = Tasks(on_error)
-        self.bucket_io = BucketIO(peer, run.manifest, self.tasks)
         founder = Contact(peer=run.manifest.founder, addresses=())
         self.election = Election(peer.peer_id, founder, self.may_lead, term)
         self.election.remember(reversed(run.leaders))
-        self._on_error = on_error
-        peer.access.listeners += [self._enforce, self._announce_order]
+        peer.access.listeners += [self._enforce_bans, self._announce_order]
         self._announce_order(AccessEntries())
-
-    def codec_of(self, cut: Cut) -> Codec:
-        return self._dense_codec if cut.dense else self.codec
 
     def _announce_order(self, news: AccessEntries) -> None:
         if (order := self.order) is not None and (changes := order.changes_from(self._announced)):
             logger.info("By the organiser's order: %s", changes)
         self._announced = order
 
-    def _enforce(self, news: AccessEntries) -> None:
+    def _enforce_bans(self, news: AccessEntries) -> None:
         """A peer that has been barred loses the streams that it has open, too."""
-        access = self.peer.access
+        access = self._peer.access
         guests = {key.hex(): claim.peer for key, claim in access.access_list.claims.items()} if news.rulings else {}
-        for peer in {guests.get(ruling.subject, ruling.subject) for ruling in news.rulings if ruling.bars}:
+        for peer in sorted({guests.get(each.subject, each.subject) for each in news.rulings if each.bars}):
             if (objection := access.objection(peer)) is None:
                 continue
-            if peer == self.peer.peer_id:
+            if peer == self._peer.peer_id:
                 self._on_error(AdmissionError(printable(objection.reason)))
-            for stream in self.node.streams_from(peer):
+            for stream in self._peer.node.streams_from(peer):
                 # On the loop's next turn, by when the leader has told it why.
-                self.runtime.loop.call_soon(stream.close)
+                self._peer.runtime.loop.call_soon(stream.close)
 
     @property
     def manifest(self) -> Manifest:
-        """With the settings that the founder's order has changed."""
-        signed, order = self.run.manifest, self.order
+        """The signed manifest, with the settings that the founder's order has changed."""
+        signed, order = self.description.manifest, self.order
         if order is None:
             return signed
         if (known := self._steered) is None or known[0] is not signed or known[1] is not order:
@@ -90,8 +76,12 @@ class Session:
         return known[2]
 
     @property
+    def settings(self) -> RunSettings:
+        return self.manifest.settings
+
+    @property
     def order(self) -> Order | None:
-        return self.peer.access.access_list.order
+        return self._peer.access.access_list.order
 
     @property
     def is_paused(self) -> bool:
@@ -103,44 +93,45 @@ class Session:
 
     @property
     def leader(self) -> Contact:
-        """The last one that this peer knew."""
-        return self.election.leader or self.run.leaders[0]
+        """The last leader that this peer knew."""
+        return self.election.leader or self.description.leaders[0]
 
     def may_lead(self, peer: str) -> bool:
         is_standby = self.manifest.may_lead(peer) or (self.former is not None and self.former.may_lead(peer))
-        return is_standby and self.peer.access.admits(peer)
+        return is_standby and self._peer.access.admits(peer)
 
     @property
     def last_step(self) -> int | None:
         ordered = max(self.order.max_steps, self.earliest_end) if self.order and self.order.max_steps else None
-        return min(filter(None, (ordered or self.manifest.settings.max_steps, self.token_end)), default=None)
+        return min(filter(None, (ordered or self.settings.max_steps, self.token_end)), default=None)
 
     def is_last(self, step: int) -> bool:
         return (last := self.last_step) is not None and step >= last
 
     def count_tokens(self, commit: Commit) -> None:
         """A run whose rounds take turns needs one more, which covers every value, if there are samples left to deal."""
-        settings = self.manifest.settings
+        settings = self.settings
         progress = commit.outcome.progress(settings)
         if self.token_end is None and settings.is_spent(progress.samples, progress.tokens):
             can_go_on = self.manifest.dataset is None or not settings.is_spent(progress.samples, tokens=0)
             self.token_end = commit.step + (settings.takes_turns and not commit.dense and can_go_on)
 
-    def note_fork(self) -> None:
-        """The leader has said that this peer's steps are not the run's."""
-
     def adopt(self, signed: Signed) -> None:
         """A restarted founder may have changed settings such as `max_steps`."""
-        manifest = self.run.founder.open(Manifest, signed)
+        manifest = self.description.founder.open(Manifest, signed)
         if manifest.genesis != self.manifest.genesis:
             raise MismatchError(NEW_RUN)
         if manifest.revision > self.manifest.revision:
-            self.run = dataclasses.replace(self.run, manifest=manifest, signed=signed)
+            self.description = dataclasses.replace(self.description, manifest=manifest, signed=signed)
 
     def share_contacts(self, members: Iterable[Contact] = ()) -> None:
-        """Pass on whom this peer knows: to joiners, and to its own next start."""
+        """Record the peers that this one knows, for joiners who ask and for its own next start."""
         election, leader = self.election, self.leader
         founder = [contact for contact in election.contacts if contact.peer == self.manifest.founder]
         leaders = {c.peer: c for c in (leader, *founder, *election.standby_list.standbys)} | {leader.peer: leader}
-        self.peer.run = self.run = dataclasses.replace(self.run, leaders=tuple(leaders.values())[: 2 * MAX_STANDBYS])
-        self.peer.remember([*members, *election.standby_list.others, *election.contacts, *reversed(self.run.leaders)])
+        self._peer.run = self.description = dataclasses.replace(
+            self.description, leaders=tuple(leaders.values())[: 2 * MAX_STANDBYS]
+        )
+        self._peer.remember(
+            [*members, *election.standby_list.others, *election.contacts, *reversed(self.description.leaders)]
+        )

@@ -1,7 +1,6 @@
 """A peer with no model, which lends the run its bandwidth: it reduces, and relays for peers behind NAT."""
 
 import asyncio
-import secrets
 
 from hivetrain.errors import NetworkError, ProtocolError
 from hivetrain.protocol import messages, timing
@@ -9,10 +8,13 @@ from hivetrain.protocol.commit import Entry, Term
 from hivetrain.protocol.messages import Hello, Status, Welcome
 from hivetrain.protocol.wire import Message
 from hivetrain.swarm.allreduce.reducer_service import ReducerService
+from hivetrain.swarm.buckets.bucket_io import BucketIO
 from hivetrain.swarm.election.poller import ElectionPoller
+from hivetrain.swarm.leader_link import LeaderLink
 from hivetrain.swarm.member.control_stream import ControlStream, RunClosedError
 from hivetrain.swarm.peer.peer import Peer
-from hivetrain.swarm.session import Session
+from hivetrain.swarm.run_state import RunState
+from hivetrain.swarm.update_format import UpdateFormat
 from hivetrain.transport.runtime import TICK_SECONDS
 
 
@@ -24,44 +26,48 @@ class Auxiliary:
         self.step = 0
         self.parts_reduced = 0
         self._error: BaseException | None = None
-        self._session = session = Session(peer, peer.run, Term(), self._fail)
-        self._election_poller = ElectionPoller(session, lambda: (None, 0, 0))
-        self._control_stream = ControlStream(session, self._election_poller, self)
-        self._reducer_service = ReducerService(session, self._count_part, self._control_stream.send)
-        self._instance = secrets.token_bytes(32)
+        self._peer, self._link = peer, LeaderLink()
+        run = self._run = RunState(peer, peer.run, Term(), self._fail)
+        self._bucket_io = BucketIO(peer, run.manifest, run.tasks)
+        self._election_poller = ElectionPoller(peer, run, self._link, lambda: (None, 0, 0))
+        self._control_stream = ControlStream(peer, run, self._link, self._election_poller, self)
+        self._reducer_service = ReducerService(
+            peer, run, UpdateFormat(run.manifest), self._bucket_io, self._count_part, self._link.send
+        )
+        self._instance = peer.runtime.random.randbytes(32)
 
     def run(self, seconds: float | None = None) -> bool:
         """Tells whether the run reached its last step in that time."""
         try:
-            self._session.runtime.run(asyncio.wait_for(self._run(), seconds))
+            self._peer.runtime.run(asyncio.wait_for(self._serve(), seconds))
         except TimeoutError:
             return False
         except RunClosedError:
-            if not self._session.is_last(self.step):
+            if not self._run.is_last(self.step):
                 raise
         return True
 
-    async def _run(self) -> None:
-        session, last_report = self._session, 0.0
+    async def _serve(self) -> None:
+        last_report = 0.0
         self._reducer_service.start()
         self._election_poller.start()
-        session.tasks.spawn(self._control_stream.follow_until_called())
+        self._run.tasks.spawn(self._control_stream.follow_until_called())
         try:
             while self._error is None:
-                if session.node.death.done():
-                    raise NetworkError(session.node.death.result())
-                now = session.runtime.now()
+                if self._peer.node.death.done():
+                    raise NetworkError(self._peer.node.death.result())
+                now = self._peer.runtime.now()
                 self._reducer_service.tick(now)
                 self._control_stream.tick(now)
-                if now - last_report >= timing.HEARTBEAT_SECONDS or session.is_last(self.step):
+                if now - last_report >= timing.HEARTBEAT_SECONDS or self._run.is_last(self.step):
                     last_report = now
                     self._report()
                 await asyncio.sleep(TICK_SECONDS)
             raise self._error
         finally:
-            session.peer.leave_run()
-            await session.bucket_io.close()
-            await session.tasks.cancel()
+            self._peer.leave_run()
+            await self._bucket_io.close()
+            await self._run.tasks.cancel()
 
     def _fail(self, error: BaseException) -> None:
         self._error = self._error or error
@@ -71,12 +77,12 @@ class Auxiliary:
 
     def _report(self) -> None:
         step = self.step
-        self._control_stream.send(
+        self._link.send(
             Status(in_sync=True, applied_step=step, held_step=step, samples=0, base_step=step, sealed_round=0)
         )
 
     def hello(self) -> Hello:
-        node = self._session.node
+        node = self._peer.node
         return Hello(
             public_key=node.identity.public.der,
             instance=self._instance,
@@ -91,6 +97,9 @@ class Auxiliary:
     def catch_up(self, message: Message) -> None:
         raise ProtocolError(f"the leader sent {type(message).__name__} in place of a welcome")
 
+    def note_fork(self) -> None:
+        """It has no steps of its own."""
+
     def accept(self, welcome: Welcome) -> None:
         self.step = welcome.head.step
         self._report()
@@ -100,7 +109,7 @@ class Auxiliary:
             case messages.Plan():
                 self._reducer_service.planned(message)
             case messages.Committed(commit=signed):
-                self._session.count_tokens(commit := Entry.open(signed).commit)
+                self._run.count_tokens(commit := Entry.open(signed).commit)
                 self.step = commit.step
                 self._reducer_service.round_over()
             case messages.Encoding():

@@ -14,7 +14,7 @@ from hivetrain.protocol import timing
 from hivetrain.protocol.manifest import Manifest
 from hivetrain.protocol.messages import ObjectRef, Plan
 from hivetrain.protocol.wire import Payload, digest
-from hivetrain.swarm.allreduce.timeouts import BucketTimeout, RetryBackoff, seconds_at_leisure
+from hivetrain.swarm.buckets.timeouts import BucketTimeout, RetryBackoff, seconds_at_leisure
 from hivetrain.swarm.peer.peer import Peer
 from hivetrain.transport.object_store.access import prefix_of
 from hivetrain.transport.object_store.bucket import PIECE_BYTES, BucketError
@@ -63,8 +63,8 @@ class BucketIO:
         self.awaited = Counter[str]()
         self._peer = peer
         self._manifest = manifest
-        self._tasks = tasks
-        self._now = peer.runtime.now
+        self.tasks = tasks
+        self.now = peer.runtime.now
         self._writes: dict[tuple[bool, int], asyncio.Semaphore] = {}
         self._threads = threading.Semaphore(_MOST_READING_THREADS)
         self._rest, self._pace = RetryBackoff(), BucketTimeout()
@@ -76,7 +76,7 @@ class BucketIO:
 
     @property
     def can_store(self) -> bool:
-        return self.bucket is not None and self._now() >= self._rest.until
+        return self.bucket is not None and self.now() >= self._rest.until
 
     def planned(self, plan: Plan) -> None:
         self._rounds_seen += plan.round != self._round
@@ -87,8 +87,8 @@ class BucketIO:
         return pace.limit(size, _SHARE_OF_TIMEOUT * timing.part_timeout(size, self._reducers, ceiling))
 
     def store(self, outgoing: OutgoingPart) -> asyncio.Task[ObjectRef | None]:
-        outgoing.stored = outgoing.stored or self._tasks.spawn(self._store(outgoing))
-        self._sweeper = self._sweeper or self._tasks.spawn(self._keep_sweeping())
+        outgoing.stored = outgoing.stored or self.tasks.spawn(self._store(outgoing))
+        self._sweeper = self._sweeper or self.tasks.spawn(self._keep_sweeping())
         return outgoing.stored
 
     async def _store(self, outgoing: OutgoingPart) -> ObjectRef | None:
@@ -96,10 +96,10 @@ class BucketIO:
         slots = _LARGE_WRITES_AT_ONCE if size >= _LARGE else _SMALL_WRITES_AT_ONCE
         # Means do not queue behind this peer's whole contribution, since everyone waits for them.
         async with self._writes.setdefault((outgoing.is_mean, slots), asyncio.Semaphore(slots)):
-            self._written[outgoing.name], started = self._rounds_seen, self._now()
+            self._written[outgoing.name], started = self._rounds_seen, self.now()
             try:
                 await self.write(outgoing.name, [outgoing.payload], self._seconds_in_a_round(size, self._pace))
-                self._pace.took(self._now() - started, size)
+                self._pace.took(self.now() - started, size)
                 return (await self.refs(outgoing.name, [(0, size, digest(outgoing.payload))]))[0]
             except BucketError:
                 self._pace.forget()
@@ -124,7 +124,7 @@ class BucketIO:
         except BucketError as error:
             if not self._rest.seconds:
                 logger.warning("Cannot write to the bucket (%s); parts go directly until it works again", error)
-            self._rest.failed(self._now())
+            self._rest.failed(self.now())
             raise
         finally:
             writing.cancel()
@@ -145,7 +145,7 @@ class BucketIO:
         """Raises BucketError, and at once while `owner`'s objects are being left alone."""
         source = self._sources.setdefault(owner, _Source())
         async with source.slots:
-            if (started := self._now()) < source.rest.until:
+            if (started := self.now()) < source.rest.until:
                 raise BucketError(source.why)
             at_leisure = seconds_at_leisure(READS_AT_ONCE * ref.size)
             seconds = self._seconds_in_a_round(ref.size, source.pace) if in_a_round else at_leisure
@@ -156,11 +156,11 @@ class BucketIO:
                 source.why = str(error) or "it comes too slowly"
                 if not source.rest.seconds:
                     logger.warning("Cannot read an object of %s (%s); asking for it directly", owner, source.why)
-                source.rest.failed(self._now())
+                source.rest.failed(self.now())
                 source.pace.forget()
                 raise BucketError(source.why) from None
         source.rest.worked()
-        source.pace.took(self._now() - started, ref.size)
+        source.pace.took(self.now() - started, ref.size)
         self._peer.node.traffic.received += ref.size
         return payload
 
@@ -206,8 +206,8 @@ class BucketIO:
         if self._sweeper is None:
             return
         self._sweeper.cancel()
-        deadline = self._now() + timing.STALL_SECONDS
-        while self.awaited and self._now() < deadline:
+        deadline = self.now() + timing.STALL_SECONDS
+        while self.awaited and self.now() < deadline:
             await asyncio.sleep(TICK_SECONDS / 10)
         self._rest.until = float("inf")
         self._written.clear()

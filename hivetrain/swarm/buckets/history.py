@@ -11,7 +11,9 @@ from collections.abc import Sequence
 from hivetrain.protocol import timing
 from hivetrain.protocol.commit import Commit, Entry, Head, Update
 from hivetrain.protocol.messages import ObjectRef
-from hivetrain.swarm.session import Session
+from hivetrain.swarm.buckets.bucket_io import BucketIO
+from hivetrain.swarm.run_state import RunState
+from hivetrain.swarm.update_format import UpdateFormat
 from hivetrain.transport.object_store.bucket import BucketError
 from hivetrain.transport.runtime import in_thread
 
@@ -30,10 +32,9 @@ def name_of(kind: str, head: Head) -> str:
 class BucketHistory:
     """Runs on the event loop. Without a bucket it holds nothing."""
 
-    def __init__(self, session: Session) -> None:
-        self.max_history = session.peer.settings.max_history if session.bucket_io.bucket is not None else 0
-        self._session = session
-        self._bucket_io = session.bucket_io
+    def __init__(self, run: RunState, update_format: UpdateFormat, bucket_io: BucketIO, max_history: int) -> None:
+        self.max_history = max_history if bucket_io.bucket is not None else 0
+        self._run, self._format, self._bucket_io = run, update_format, bucket_io
         # The step of each object.
         self._steps: dict[str, int] = {}
         self._queue: deque[Update] = deque()
@@ -45,7 +46,7 @@ class BucketHistory:
     async def start(self) -> None:
         """Waits a moment to learn what an earlier process left, since the first joiner may need it."""
         if self._bucket_io.bucket is not None:
-            self._session.tasks.spawn(self._work())
+            self._run.tasks.spawn(self._work())
             self._wake()
             await self.settle()
 
@@ -58,9 +59,9 @@ class BucketHistory:
         if self._bucket_io.bucket is None:
             return
         self._newest = update.entry.commit.step
-        if self._session.leads and self.max_history:
+        if self._run.leads and self.max_history:
             self._queue.append(update)
-            budget = max(_SMALLEST_QUEUE_BYTES, 2 * self._session.largest_update_bytes)
+            budget = max(_SMALLEST_QUEUE_BYTES, 2 * self._format.largest_update_bytes)
             # A bucket that is slower than the run gets gaps, and does not slow it or fill its memory.
             while len(self._queue) > min(self.max_history, budget // update.size):
                 self._queue.popleft()

@@ -7,11 +7,15 @@ import logging
 from hivetrain.errors import NetworkError, SyncError
 from hivetrain.protocol.ledger import Accounts
 from hivetrain.protocol.messages import Contact, SteppedDown
-from hivetrain.swarm.context import RunContext
+from hivetrain.protocol.sync import Cause
 from hivetrain.swarm.election.takeover import Takeover
-from hivetrain.swarm.inbox import NOT_FINITE, Sync
+from hivetrain.swarm.history import History
+from hivetrain.swarm.inbox import Inbox
 from hivetrain.swarm.leader.service import LeaderService
-from hivetrain.swarm.member.service import DIVERGED, MemberService
+from hivetrain.swarm.member.service import MemberService
+from hivetrain.swarm.peer.peer import Peer
+from hivetrain.swarm.run_state import RunState
+from hivetrain.swarm.sync_text import DIVERGED, explain
 from hivetrain.transport.runtime import TICK_SECONDS
 
 logger = logging.getLogger(__name__)
@@ -22,82 +26,87 @@ _NOBODY_REACHABLE = "no other peer can be reached, as in client mode, so none ca
 class Roles:
     """Runs on the event loop."""
 
-    def __init__(self, context: RunContext, member_service: MemberService, accounts: Accounts) -> None:
+    def __init__(
+        self,
+        peer: Peer,
+        run: RunState,
+        history: History,
+        inbox: Inbox,
+        member: MemberService,
+        accounts: Accounts,
+    ) -> None:
+        self._node, self._runtime, self._peer = peer.node, peer.runtime, peer
+        self._run, self._history, self._log = run, history, history.log
+        self._replica, self._inbox, self._tasks = history.replica, inbox, run.tasks
         self.leader_service: LeaderService | None = None
-        self._context = context
-        self._member_service = member_service
+        self._member = member
         self._accounts = accounts
         self._task: asyncio.Task[None] | None = None
-        self._winner: Contact | None = None
-        member_service.election_poller.is_member = lambda peer: (
-            self.leader_service is not None and self.leader_service.is_member(peer)
-        )
-        member_service.election_poller.step_down = self._step_down
 
     def seek(self) -> None:
-        self._context.election.remember(self._context.peer.remembered)
-        self._task = self._context.tasks.spawn(self._run())
-        for contact in self._context.peer.remembered:
-            self._context.tasks.spawn(self._dial(contact))
+        self._run.election.remember(self._peer.remembered)
+        self._task = self._tasks.spawn(self._follow_and_lead())
+        for contact in self._peer.remembered:
+            self._tasks.spawn(self._dial(contact))
 
     def lead(self, rollbacks: int) -> None:
         self._start_leading(rollbacks)
-        self._task = self._context.tasks.spawn(self._run())
+        self._task = self._tasks.spawn(self._follow_and_lead())
 
     async def _dial(self, contact: Contact) -> None:
         """A member that has been dialling this peer in vain is backing off, until it is dialled itself."""
         with contextlib.suppress(NetworkError):
-            await self._context.node.connect(contact)
+            await self._node.connect(contact)
 
-    async def _run(self) -> None:
-        context, member_service = self._context, self._member_service
+    async def _follow_and_lead(self) -> None:
+        member = self._member
         while True:
             if self.leader_service is None:
-                await member_service.control_stream.follow_until_called()
-                rollbacks = await Takeover(context, member_service.allreduce).run(self._accounts)
-                if context.election.leader is not None or context.manifest.founder != context.peer.peer_id:
-                    logger.info("This peer leads the run now, from step %d", context.log.head.step)
+                await member.control_stream.follow_until_called()
+                rollbacks = await Takeover(self._peer, self._run, self._history, self._inbox, member.allreduce).run(
+                    self._accounts
+                )
+                if self._run.election.leader is not None or self._run.manifest.founder != self._node.peer_id:
+                    logger.info("This peer leads the run now, from step %d", self._log.head.step)
                 self._start_leading(rollbacks)
             await self._lead_until_relieved()
-            member_service.control_stream.seek(stepped_down=True)
+            member.control_stream.seek(stepped_down=True)
 
     def _start_leading(self, rollbacks: int) -> None:
-        context, schedule = self._context, self._context.replica.schedule
+        schedule = self._replica.schedule
         if not schedule.is_the_runs:
             logger.warning("This peer now sets the run's learning rate, and its schedule is not the last leader's")
-        if schedule.scheduler is None and self._member_service.groups:
-            schedule.take_options(self._member_service.groups)
-        term = context.election.lead(context.node.contact, rollbacks, context.runtime.now())
-        if context.folder is not None:
-            context.folder.write_term(term)
-        self._winner = context.former = None
-        self._member_service.skip_to(context.log.ledger.account(context.peer.peer_id).position)
-        self.leader_service = LeaderService(context, self._member_service, term)
+        if schedule.scheduler is None and self._member.groups:
+            schedule.take_options(self._member.groups)
+        term = self._run.election.lead(self._node.contact, rollbacks, self._runtime.now())
+        if self._history.state_dir is not None:
+            self._history.state_dir.write_term(term)
+        self._member.election_poller.outranked_by = self._run.former = None
+        self._member.skip_to(self._log.ledger.account(self._node.peer_id).position)
+        self.leader_service = LeaderService(self._peer, self._run, self._history, self._inbox, self._member, term)
         self.leader_service.start()
-        context.share_contacts()
-
-    def _step_down(self, winner: Contact) -> None:
-        self._winner = winner
+        self._run.share_contacts()
 
     async def _lead_until_relieved(self) -> None:
-        context, inbox, leader_service = self._context, self._context.inbox, self.leader_service
+        inbox, leader_service = self._inbox, self.leader_service
         assert leader_service is not None
         while True:
             await asyncio.sleep(TICK_SECONDS / 2)
-            if (winner := self._winner) is not None:
+            if (winner := self._member.election_poller.outranked_by) is not None:
                 logger.warning("%s also leads, with a history that outranks this one; following it", winner.peer)
-                context.election.remember([winner])
+                self._run.election.remember([winner])
                 return await self._stop(SteppedDown(resumable=True, successor=winner), settle=False)
-            if inbox.sync is not Sync.IN_SYNC:
-                if leader_service.has_standby or context.manifest.durable:
+            if not inbox.sync.in_sync:
+                if leader_service.has_standby or self._run.manifest.durable:
                     return await self._stop(SteppedDown(resumable=True), settle=False)
-                diverged = inbox.why_stale == NOT_FINITE
-                await self._stop(SteppedDown(resumable=False, reason=f"its state was lost: {inbox.why_stale}"), False)
-                raise SyncError(DIVERGED if diverged else f"the leader cannot go on: {inbox.why_stale}; start again")
+                reason, why = inbox.sync.reason, explain(inbox.sync.reason)
+                await self._stop(SteppedDown(resumable=False, reason=f"its state was lost: {why}"), settle=False)
+                is_diverged = reason is Cause.NOT_FINITE
+                raise SyncError(DIVERGED if is_diverged else f"the leader cannot go on: {why}; start again")
             if leader_service.founder_is_back:
                 logger.info("Handing the run back to its founder")
                 return await self._stop(SteppedDown(resumable=True), settle=True)
-            if leader_service.has_standby and self._member_service.trains and inbox.backlog_full:
+            if leader_service.has_standby and self._member.trains and inbox.updates.is_full:
                 logger.warning("Handing the run over, because this peer has stopped calling step()")
                 return await self._stop(SteppedDown(resumable=True), settle=True)
 
@@ -106,7 +115,7 @@ class Roles:
         if settle:
             await self.leader_service.settle()
         # Before the farewell, so that no member who then canvasses is told that this peer still leads.
-        self._context.election.claim(self._context.runtime.now())
+        self._run.election.claim(self._runtime.now())
         await self.leader_service.stop(goodbye)
         self.leader_service = None
 
@@ -114,21 +123,20 @@ class Roles:
         """Stop leading, and keep the members waiting for `lead`."""
         await self._cancel()
         if self.leader_service is None:
-            self._task = self._context.tasks.spawn(self._run())
+            self._task = self._tasks.spawn(self._follow_and_lead())
             raise SyncError("this peer no longer leads the run; try again")
         await self._stop(SteppedDown(resumable=True), settle=False)
 
     async def close(self) -> None:
         """A leader first serves the members that lack its last commits, and then hands over if it can."""
-        context = self._context
-        self._member_service.closing = True
+        self._member.closing = True
         await self._cancel()
         if (leader_service := self.leader_service) is not None:
             await leader_service.settle()
-            finished = context.is_last(context.log.head.step)
-            unreachable = not finished and context.manifest.settings.standbys == ["all"]
-            resumable = context.manifest.durable or leader_service.has_standby
-            context.election.lost(context.runtime.now(), stepped_down=True)
+            finished = self._run.is_last(self._log.head.step)
+            unreachable = not finished and self._run.settings.standbys == ["all"]
+            resumable = self._run.manifest.durable or leader_service.has_standby
+            self._run.election.lost(self._runtime.now(), stepped_down=True)
             await leader_service.stop(SteppedDown(resumable=resumable, reason=_NOBODY_REACHABLE if unreachable else ""))
             self.leader_service = None
 

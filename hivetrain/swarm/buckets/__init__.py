@@ -1,0 +1,1 @@
+"""Moves a run's parts and history through object stores, within deadlines."""
