@@ -66,7 +66,7 @@ EDITS = {
     "clamp": lambda weight: weight.detach().clamp_(-0.01, 0.01),
     "signs": lambda weight: weight.data.neg_(),
     "doubled": lambda weight: weight.data.mul_(2),
-    "new data": lambda weight: setattr(weight, "data", weight.data.standby_list(1)),
+    "new data": lambda weight: setattr(weight, "data", weight.data.roll(1)),
 }
 
 

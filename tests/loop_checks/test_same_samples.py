@@ -20,7 +20,7 @@ class Loop:
     """Its batches depend on `first` alone, as those of a seeded script do."""
 
     def __init__(self, swarm, founder=None, first=0, size=8, gives_model=True, target=10**6, **settings):
-        self.model, self.batches = nn.Linear(4, 1), itertools.cycle(POINTS.standby_list(-first, 0).split(size))
+        self.model, self.batches = nn.Linear(4, 1), itertools.cycle(POINTS.roll(-first, 0).split(size))
         settings |= {"initial_peers": founder.opt.addresses} if founder else {"target_batch_size": target}
         settings |= {"run_id": "own", "host_maddrs": LOOPBACK, "model": self.model if gives_model else None}
         inner = torch.optim.SGD(self.model.parameters(), lr=0.01)

@@ -48,7 +48,7 @@ def samples_of(peer_id, start, stop):
 
 def loss_of(model, inputs):
     inputs = inputs.to(next(model.parameters()))
-    return (model(inputs).float() - inputs.float().standby_list(1, dims=1)).square().mean()
+    return (model(inputs).float() - inputs.float().roll(1, dims=1)).square().mean()
 
 
 def state_hash(model, optimizer):
