@@ -3,7 +3,7 @@
 import errno
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from hivetrain.errors import ConfigError
@@ -40,14 +40,30 @@ def replace_text(path: Path, text: str) -> None:
 
 def replace_bytes(path: Path, content: bytes) -> None:
     """Give `path` this content. On failure it keeps its old one."""
-    partial = path.with_name(f".{path.name}.partial")
-    try:
+    with replacing(path) as partial:
         partial.write_bytes(content)
-        sync(partial)
+
+
+@contextmanager
+def replacing(path: Path, *, flush: bool = True) -> Iterator[Path]:
+    """Yield a temporary path to write, which atomically replaces `path` if the block ends without an error.
+
+    Without `flush` it does not wait for the disk, so the new file survives a kill but may not survive a power cut.
+    """
+    partial = path.with_name(f".{path.name}.partial")
+    # A process that was killed may have left one behind.
+    partial.unlink(missing_ok=True)
+    try:
+        yield partial
+        if flush:
+            sync(partial)
         partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
-    sync(path.parent)
+    except BaseException:
+        with suppress(OSError):
+            partial.unlink()
+        raise
+    if flush:
+        sync(path.parent)
 
 
 def set_aside(path: Path, name: str) -> Path:

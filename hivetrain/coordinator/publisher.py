@@ -18,6 +18,7 @@ from hivetrain.checkpoints.store import CheckpointStore
 from hivetrain.checkpoints.uploader import Uploader
 from hivetrain.config.output import OutputSettings
 from hivetrain.dashboard import Dashboard
+from hivetrain.durable import replacing
 from hivetrain.errors import CheckpointError, ConfigError
 from hivetrain.protocol.manifest import Manifest
 
@@ -103,10 +104,8 @@ class Publisher:
         link = self.store.folder.with_name("best")
         if (best := self.store.best()) is not None and (link.is_symlink() or not link.exists()):
             # Some file systems have no links.
-            with contextlib.suppress(OSError):
-                (draft := link.with_name(".best.partial")).unlink(missing_ok=True)
-                draft.symlink_to(best.folder.relative_to(link.parent), target_is_directory=True)
-                draft.replace(link)
+            with contextlib.suppress(OSError), replacing(link, flush=False) as partial:
+                partial.symlink_to(best.folder.relative_to(link.parent), target_is_directory=True)
         self.store.prune(spare={folder for uploader in self._uploaders for folder in uploader.folders_in_use()})
         self._has_pruned = True
 

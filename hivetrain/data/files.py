@@ -1,7 +1,6 @@
 """A run's files as a task sees them: those that its manifest lists by label, and the data that those lead to."""
 
 import math
-import os
 import shutil
 from abc import ABC, abstractmethod
 from collections.abc import Collection
@@ -11,7 +10,7 @@ from blake3 import blake3
 
 from hivetrain.data.cache import Cache
 from hivetrain.data.shards import SHARD_SUFFIX, shard_path
-from hivetrain.durable import replace_bytes, writing_to
+from hivetrain.durable import replace_bytes, replacing, writing_to
 from hivetrain.hashing import hash_files
 from hivetrain.protocol.manifest import FileRef
 
@@ -66,4 +65,5 @@ class OwnFiles(RunFiles):
         path = self.paths[label] = self.folder / f"{label}-{name}{''.join(source.suffixes)}"
         with writing_to(self.folder):
             if not path.is_file() or hash_files(path)[:32] != name:
-                os.replace(shutil.copyfile(source, self.folder / ".partial"), path)
+                with replacing(path, flush=False) as partial:
+                    shutil.copyfile(source, partial)

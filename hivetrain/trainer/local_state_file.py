@@ -9,7 +9,7 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
-from hivetrain.durable import sync
+from hivetrain.durable import replacing
 from hivetrain.errors import ProtocolError
 from hivetrain.replica.state_tree import copy_to_cpu, flatten, unflatten
 from hivetrain.swarm.local_state import local_state, restore_local_state
@@ -64,15 +64,12 @@ class LocalStateFile:
         """A run that has ended needs no file."""
         if not self._is_used:
             return
-        partial = self._path.with_suffix(".partial")
         try:
             if self._manager.finished:
                 return self._path.unlink(missing_ok=True)
             state = self._context.runtime.change_state(lambda: copy_to_cpu(local_state(self._context) or {}))
             skeleton, tensors = flatten(state)
-            save_file(tensors, partial, {"version": FORMAT_VERSION, "tree": json.dumps(skeleton)})
-            sync(partial)
-            partial.replace(self._path)
+            with replacing(self._path) as partial:
+                save_file(tensors, partial, {"version": FORMAT_VERSION, "tree": json.dumps(skeleton)})
         except (OSError, SafetensorError) as error:
-            partial.unlink(missing_ok=True)
             logger.warning("Cannot save %s (%s); a restart would lose the inner optimizer", self._path, error)

@@ -1,4 +1,7 @@
-"""Key files, in libp2p's format, which hivemind's `identity_path` uses too."""
+"""Key files, in libp2p's format, which hivemind's `identity_path` uses too.
+
+A new key is not written with `durable.replacing`, because it must never replace one that another process has just made.
+"""
 
 import contextlib
 import errno

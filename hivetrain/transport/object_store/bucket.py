@@ -11,6 +11,7 @@ from fsspec.core import url_to_fs
 
 from hivetrain.config.base import quote
 from hivetrain.config.bucket import is_folder
+from hivetrain.durable import replacing
 from hivetrain.errors import ConfigError, NetworkError
 from hivetrain.protocol.wire import printable
 
@@ -104,11 +105,9 @@ class Bucket:
                 moved()
 
         def write_file(path: str) -> None:
-            draft = Path(f"{path}.partial")
-            draft.parent.mkdir(parents=True, exist_ok=True)
-            with draft.open("wb") as file:
+            Path(path).parent.mkdir(parents=True, exist_ok=True)
+            with replacing(Path(path), flush=False) as partial, partial.open("wb") as file:
                 copy_to(file)
-            draft.replace(path)
 
         def write_object(path: str) -> None:
             if sum(memoryview(chunk).nbytes for chunk in chunks) <= PIECE_BYTES:
