@@ -8,6 +8,9 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from typing import Any, Self
 
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
 from tqdm import tqdm
 from tqdm.contrib.logging import logging_redirect_tqdm
 
@@ -106,13 +109,18 @@ def duration(seconds: float) -> str:
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     """Numbers are set to the right. A cell stays on its line, whoever wrote it."""
-    lines = [list(headings), *(["".join(c if is_plain(c) else "?" for c in cell) for cell in row] for row in rows)]
-    for column in range(len(headings)):
-        width = max(len(line[column]) for line in lines)
-        is_numeric = all(re.fullmatch(r"[0-9.,%]*", line[column]) for line in lines[1:])
-        for line in lines:
-            line[column] = line[column].rjust(width) if is_numeric else line[column].ljust(width)
-    return "\n".join("  ".join(line).rstrip() for line in lines)
+    cells = [["".join(c if is_plain(c) else "?" for c in cell) for cell in row] for row in rows]
+    grid = Table(box=None, pad_edge=False)
+    for column, heading in enumerate(headings):
+        is_numeric = all(re.fullmatch(r"[0-9.,%]*", row[column]) for row in cells)
+        grid.add_column(Text(heading), justify="right" if is_numeric else "left")
+    for row in cells:
+        # Rich would read a plain string, such as a peer's name, as markup.
+        grid.add_row(*map(Text, row))
+    console = Console()
+    # The terminal's width is ignored, so that a peer id is never cut short or split over two lines.
+    lines = console.render_lines(grid, console.options.update_width(sys.maxsize), pad=False)
+    return "\n".join("".join(segment.text for segment in line).rstrip() for line in lines)
 
 
 def as_cell(value: object) -> object:

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from hivetrain.display import StepDisplay
+from hivetrain.display import StepDisplay, table
 
 
 class Terminal(io.StringIO):
@@ -37,3 +37,28 @@ def test_a_terminal_gets_a_bar(monkeypatch, caplog):
     last = sys.stderr.getvalue().split("\r")[-1]
     assert last.startswith("step 3/3 |") and "loss 0.333, own 48, peers 2" in last
     assert caplog.messages == []
+
+
+def test_a_table_sets_numbers_to_the_right_and_lines_up_wide_characters():
+    rows = [["山田太郎", "1,000", "now"], ["Al", "5", ""], ["👩\u200d🔬", "", "2 s ago"]]
+    assert table(("name", "samples", "seen"), rows).splitlines() == [
+        "name      samples  seen",
+        "山田太郎    1,000  now",
+        "Al              5",
+        "👩\u200d🔬                 2 s ago",
+    ]
+
+
+def test_a_table_without_rows_has_its_headings():
+    assert table(("name", "peer"), []) == "name  peer"
+
+
+@pytest.mark.parametrize("text", ["[bold]Al[/]", "[/nothing]", ":smile:", "a long name " * 40 + "ends"])
+def test_a_cell_is_shown_as_it_was_written_on_any_terminal(text, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "20")
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    assert table([text], [[text]]) == f"{text}\n{text}"
+
+
+def test_a_cell_cannot_break_its_line_or_steer_the_terminal():
+    assert table(["name"], [["a\nb\x1b[2J"]]) == "name\na?b?[2J"

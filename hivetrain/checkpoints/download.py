@@ -1,6 +1,7 @@
 """Downloads a checkpoint from one commit of a Hub repository, and goes on from wherever an earlier try ended.
 
 `hf_hub_download` is no use here: it begins each file anew in each process, and takes as many bytes as it is sent.
+It retries without `tenacity`, whose limits count from the first try and would end a download that is still advancing.
 """
 
 import functools

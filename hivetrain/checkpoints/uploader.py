@@ -1,4 +1,7 @@
-"""Pushes checkpoints to the Hub or a bucket from a background thread, so that training never waits for it."""
+"""Pushes checkpoints to the Hub or a bucket from a background thread, so that training never waits for it.
+
+It retries without `tenacity`, because between tries a newer checkpoint, a withdrawal or an exit changes what is due.
+"""
 
 import logging
 import threading

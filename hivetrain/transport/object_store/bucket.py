@@ -2,12 +2,12 @@
 
 import contextlib
 import os
-import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
 from fsspec.core import url_to_fs
+from tenacity import Retrying, retry_if_exception, stop_after_attempt, stop_before_delay, wait_exponential
 
 from hivetrain.config.base import quote
 from hivetrain.config.bucket import is_folder
@@ -18,7 +18,6 @@ from hivetrain.protocol.wire import printable
 T = TypeVar("T")
 
 SILENCE_SECONDS = 20.0
-_RETRY_SECONDS = (0.05, 0.1, 0.2, 0.4, 0.8)
 _PERSIST_SECONDS = 10.0
 _LINK_SECONDS = 6 * 3600
 # A larger object is sent in pieces, so that it is never copied whole.
@@ -54,17 +53,13 @@ class MissingObjectError(RefusedByBucketError):
 
 def persist(request: Callable[[], T], seconds: float = _PERSIST_SECONDS) -> T:
     """Try again for a second or two, which outlasts a store's throttling. No try begins after `seconds`."""
-    deadline = time.monotonic() + seconds
-    for pause in _RETRY_SECONDS:
-        try:
-            return request()
-        except RefusedByBucketError:
-            raise
-        except BucketError:
-            if time.monotonic() + pause > deadline:
-                raise
-            time.sleep(pause)
-    return request()
+    retrying = Retrying(
+        retry=retry_if_exception(lambda e: isinstance(e, BucketError) and not isinstance(e, RefusedByBucketError)),
+        wait=wait_exponential(multiplier=0.05),
+        stop=stop_after_attempt(6) | stop_before_delay(seconds),
+        reraise=True,
+    )
+    return retrying(request)
 
 
 class Bucket:
