@@ -1,4 +1,8 @@
-"""Turns a command's arguments into flags and `--help`."""
+"""Turns a command's arguments into flags and `--help`.
+
+`pydantic-settings` is not used, because it takes `--client_mode` alone or with a value but not both, and suggests
+nothing for a misspelt flag.
+"""
 
 import argparse
 import functools
@@ -9,8 +13,10 @@ from typing import Literal, NoReturn, get_args
 from hivetrain.config.arguments import Arguments, CoordinatorArguments, TrainerArguments
 from hivetrain.config.base import Settings, did_you_mean, quote, without_tokens
 from hivetrain.config.bucket import BucketSettings
+from hivetrain.config.common import common_settings
 from hivetrain.config.dashboard import DashboardSettings
 from hivetrain.config.data import DataSettings
+from hivetrain.config.doctor import DoctorArguments
 from hivetrain.config.hardware import HardwareSettings, RankSettings
 from hivetrain.config.job import JobSettings
 from hivetrain.config.loggers import LoggerSettings
@@ -41,6 +47,7 @@ _SECTIONS: dict[str, type[Settings]] = {
     "buckets": BucketSettings,
     "connection": PeerSettings,
 }
+_WITHOUT_BASELINE = (PlanSettings, DoctorArguments)
 _METAVARS = {int: "N", float: "X", Path: "PATH", list: "ADDRESS", bool: "True|False"}
 _OWN_METAVARS = {
     "data": "PATH",
@@ -65,11 +72,13 @@ class _Parser(argparse.ArgumentParser):
 
 def read_flags(command: type[Arguments], argv: Sequence[str], ignored: Iterable[str], prog: str | None) -> list[Entry]:
     """The flags in `argv`, still as text. `--help` prints the help and raises SystemExit."""
-    parser = _build_parser(command, ignored, prog)
-    given, unknown = parser.parse_known_args([_with_underscores(word) for word in argv])
+    words = [_with_underscores(word) for word in argv]
+    parser = _build_parser(command, ignored, prog, show_all="--help_all" in words)
+    given, unknown = parser.parse_known_args(words)
     if unknown and unknown[0].startswith("-"):
         flag = without_tokens(unknown[0].partition("=")[0])
-        advice = did_you_mean(flag.lstrip("-"), ["config", "help", *command.model_fields], "see --help", prefix="--")
+        known = ["config", "help", "help_all", *command.model_fields]
+        advice = did_you_mean(flag.lstrip("-"), known, "see --help", prefix="--")
         raise ConfigError(f"unknown flag {flag if flag.isprintable() else quote(flag)}; {advice}")
     entries = [Entry(name, value, f"--{name}") for name, value in vars(given).items()]
     if unknown and command.positional is not None:
@@ -83,7 +92,9 @@ def read_flags(command: type[Arguments], argv: Sequence[str], ignored: Iterable[
     return entries
 
 
-def _build_parser(command: type[Arguments], ignored: Iterable[str], prog: str | None) -> _Parser:
+def _build_parser(command: type[Arguments], ignored: Iterable[str], prog: str | None, show_all: bool) -> _Parser:
+    common = common_settings(command)
+    others = [name for name in command.model_fields if name not in common]
     parser = _Parser(
         prog=prog,
         usage=f"%(prog)s {'[RUN_DIR] ' * bool(command.positional)}[--flag VALUE ...]",
@@ -92,13 +103,20 @@ def _build_parser(command: type[Arguments], ignored: Iterable[str], prog: str | 
         allow_abbrev=False,
         argument_default=argparse.SUPPRESS,
     )
+    help_all = f"List the other {len(others)} settings too." if others else argparse.SUPPRESS
+    parser.add_argument("--help_all", action="help", help=help_all)
     parser.add_argument("--config", metavar="FILE", help="A YAML file of settings.")
-    if issubclass(command, CoordinatorArguments | TrainerArguments) and not issubclass(command, PlanSettings):
+    if issubclass(command, CoordinatorArguments | TrainerArguments) and not issubclass(command, _WITHOUT_BASELINE):
         parser.add_argument("--baseline", action="store_true", help="Train the --config alone, with no network.")
+    common_group = parser.add_argument_group("common settings" if others else "settings")
+    for name in common:
+        common_group.add_argument(f"--{name}", help=_help(command, name), **_shape(command, name))
     groups = {part: parser.add_argument_group(title) for title, part in _SECTIONS.items() if issubclass(command, part)}
-    for name in command.model_fields:
-        group = next((group for part, group in groups.items() if name in part.model_fields), parser)
-        group.add_argument(f"--{name}", help=_help(command, name), **_shape(command, name))
+    last_group = parser.add_argument_group("other settings")
+    for name in others:
+        group = next((group for part, group in groups.items() if name in part.model_fields), last_group)
+        text = _help(command, name) if show_all else argparse.SUPPRESS
+        group.add_argument(f"--{name}", help=text, **_shape(command, name))
     for old, name in RENAMED.items():
         if name in command.model_fields:
             parser.add_argument(f"--{old}", help=argparse.SUPPRESS, **_shape(command, name))

@@ -1,4 +1,7 @@
-"""Merges a config file, HIVETRAIN_* variables and flags into a command's arguments."""
+"""Merges a config file, HIVETRAIN_* variables and flags into a command's arguments.
+
+`pydantic-settings` is not used, because it neither warns of a misspelt variable nor says where a bad value was written.
+"""
 
 import logging
 import os

@@ -26,6 +26,7 @@ def run(*words):
     [
         (["trainer.py", "--help"], "--initial_peers"),
         (["coordinator.py", "--help"], "--experiment_prefix"),
+        (["coordinator.py", "--help_all"], "--adam_beta2"),
         (["-m", "hivetrain", "demo", "-h"], "--peers"),
         (["-m", "hivetrain", "--help"], "coordinator"),
         (["-m", "hivetrain", "--version"], __version__),
