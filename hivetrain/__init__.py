@@ -6,27 +6,46 @@ from typing import TYPE_CHECKING, Any
 from hivetrain.errors import HivetrainError
 
 if TYPE_CHECKING:
+    from hivetrain.compression.codec import Codec
     from hivetrain.config.library import read_settings
+    from hivetrain.config.registry import register
     from hivetrain.coordinator.library import Coordinator
     from hivetrain.integrations.lightning import CollaborativeStrategy as CollaborativeStrategy
     from hivetrain.integrations.transformers import CollaborativeTrainer as CollaborativeTrainer
     from hivetrain.optimizer import CollaborativeOptimizer
+    from hivetrain.strategies.outer import LocalSteps
+    from hivetrain.strategies.outer_optimizer import OuterOptimizer
     from hivetrain.tasks.images import ImageClassifier
     from hivetrain.tasks.own import Task
 
 __version__ = "0.1.0"
 # Without the two that need an extra.
-__all__ = ["CollaborativeOptimizer", "Coordinator", "HivetrainError", "ImageClassifier", "Task", "read_settings"]
+__all__ = [
+    "Codec",
+    "CollaborativeOptimizer",
+    "Coordinator",
+    "HivetrainError",
+    "ImageClassifier",
+    "LocalSteps",
+    "OuterOptimizer",
+    "Task",
+    "read_settings",
+    "register",
+]
 
 # Loaded on first use, so that `--help` does not wait for torch.
 _MODULES = {
+    "Codec": "compression.codec",
     "CollaborativeOptimizer": "optimizer",
     "CollaborativeStrategy": "integrations.lightning",
     "CollaborativeTrainer": "integrations.transformers",
     "Coordinator": "coordinator.library",
     "ImageClassifier": "tasks.images",
+    "LocalSteps": "strategies.outer",
+    "OuterOptimizer": "strategies.outer_optimizer",
     "Task": "tasks.own",
     "read_settings": "config.library",
+    "register": "config.registry",
 }
 
 

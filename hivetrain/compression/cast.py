@@ -54,5 +54,15 @@ class CastCodec(DenseCodec):
                 target.copy_(total)
 
 
+class Fp32Codec(CastCodec):
+    def __init__(self) -> None:
+        super().__init__(torch.float32)
+
+
+class Bf16Codec(CastCodec):
+    def __init__(self) -> None:
+        super().__init__(torch.bfloat16)
+
+
 def _widened(values: torch.Tensor) -> torch.Tensor:
     return values if values.dtype == torch.float32 else scratch_like(values).copy_(values)

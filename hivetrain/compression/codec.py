@@ -1,27 +1,41 @@
 """What every codec promises."""
 
+import functools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 
 import torch
 
-from hivetrain.errors import ProtocolError
+from hivetrain.compression.memory import MAX_PART_BYTES
+from hivetrain.errors import ConfigError, ProtocolError
 
 # Far above any real gradient, and low enough that its square, which optimizers keep, is finite in fp32.
 MAX_MAGNITUDE = 1e16
 # Times the smallest fp16 code, this is still a normal fp32 number. Some devices flush anything smaller to zero.
 MIN_SCALE = 2.0**-102
+# The fewest and the most values that a commit may give to a full part.
+_FEWEST_PART_VALUES, _MOST_PART_VALUES = 2**12, 2**22
 
 
 class Codec(ABC):
     """Turns fp32 values into bytes and back. One instance serves any number of threads.
 
     A payload is a writable byte view, aligned to 8 bytes. Check a peer's payload before anything else.
+
+    A codec of a fixed size needs only `encoded_size`, `encode` and `decode`. The other methods work by decoding, and
+    the built-in codecs override them for speed.
     """
 
-    part_values: int
-    """The values in a full part, which encodes to at most `MAX_PART_BYTES`."""
+    @functools.cached_property
+    def part_values(self) -> int:
+        """The number of values in a full part, which encodes to at most `MAX_PART_BYTES`."""
+        count = _MOST_PART_VALUES
+        while count >= _FEWEST_PART_VALUES:
+            if self.encoded_size(count) <= MAX_PART_BYTES:
+                return count
+            count //= 2
+        raise ConfigError(f"{type(self).__name__} needs over 1 MiB for {_FEWEST_PART_VALUES} values; make it send less")
 
     @abstractmethod
     def encoded_size(self, count: int) -> int:
@@ -31,12 +45,19 @@ class Codec(ABC):
     def encode(self, values: torch.Tensor) -> memoryview:
         """Encode 1-D contiguous fp32 on its device. Non-finite values give a payload that fails `check`."""
 
-    @abstractmethod
     def check(self, payload: memoryview, count: int) -> None:
         """Raise `ProtocolError` unless the payload holds `count` values, all finite and within `MAX_MAGNITUDE`."""
+        if payload.nbytes != (size := self.encoded_size(count)):
+            raise ProtocolError(f"A part of {count} values has {payload.nbytes} bytes, and must have {size}.")
+        try:
+            values = self._decoded(payload, count)
+        except (ValueError, LookupError, RuntimeError) as error:
+            raise ProtocolError(f"A part of {count} values cannot be decoded ({type(error).__name__}).") from None
+        if count and not all_within(values, -MAX_MAGNITUDE, MAX_MAGNITUDE):
+            raise out_of_range()
 
     def check_mean(self, payload: memoryview, count: int) -> None:
-        """The same for what `mean` returns, which may hold more than one contribution may."""
+        """Check what `mean` returned. Some codecs allow more in a mean than in one peer's contribution."""
         self.check(payload, count)
 
     @abstractmethod
@@ -44,15 +65,18 @@ class Codec(ABC):
         """Fill 1-D fp32 `out`, with the same bits on every device."""
 
     def side_by_side(self, payloads: Sequence[memoryview], count: int) -> Iterator[torch.Tensor]:
-        """Checked payloads' values on the CPU, a row each, in runs of columns. The caller may overwrite them."""
+        """Decode checked payloads to a CPU matrix with a row for each, and yield it in blocks of columns.
+
+        The caller may overwrite the blocks.
+        """
         rows = torch.empty(len(payloads), count, dtype=torch.float32, device="cpu")
         for payload, row in zip(payloads, rows, strict=True):
             self.decode(payload, row)
         yield rows
 
-    @abstractmethod
     def norm(self, payload: memoryview, count: int) -> float:
         """The Euclidean norm of a checked payload's values."""
+        return float(torch.linalg.vector_norm(self._decoded(payload, count), dtype=torch.float64))
 
     @torch.inference_mode()
     def mean(
@@ -60,7 +84,7 @@ class Codec(ABC):
     ) -> memoryview:
         """Encode the weighted mean of checked payloads. The result passes `check_mean`, whatever they hold.
 
-        Among several, each one's values are first multiplied by its scale. The scales' own mean is at most 1.
+        If there are several, each is first multiplied by its scale. The weighted mean of the scales is at most 1.
         """
         if len(payloads) == 1:
             return payloads[0]
@@ -69,10 +93,20 @@ class Codec(ABC):
             raise ValueError(f"Each payload needs a finite weight of 0 or more, and one above 0; got {weights}.")
         return self._blend(payloads, [weight / total for weight in weights], scales or [1] * len(weights), count)
 
-    @abstractmethod
     def _blend(
         self, payloads: Sequence[memoryview], fractions: list[float], scales: Sequence[float], count: int
-    ) -> memoryview: ...
+    ) -> memoryview:
+        """Encode the mean of two or more payloads. The fractions add up to 1."""
+        total = torch.zeros(count, dtype=torch.float32, device="cpu")
+        for payload, fraction, scale in zip(payloads, fractions, scales, strict=True):
+            total.add_(self._decoded(payload, count), alpha=fraction * scale)
+        # Rounding, here or in `encode`, could carry a mean of values at the limit past it.
+        return self.encode(total.clamp_(-MAX_MAGNITUDE / 2, MAX_MAGNITUDE / 2))
+
+    def _decoded(self, payload: memoryview, count: int) -> torch.Tensor:
+        values = torch.empty(count, dtype=torch.float32, device="cpu")
+        self.decode(payload, values)
+        return values
 
 
 def out_of_range() -> ProtocolError:

@@ -6,7 +6,8 @@ from typing import Any, Self
 from pydantic import Field, field_validator, model_validator
 
 from hivetrain.config.addresses import read_standbys
-from hivetrain.config.base import check_line
+from hivetrain.config.base import check_line, quote
+from hivetrain.config.registry import REGISTRIES
 from hivetrain.config.strategy import StrategySettings
 from hivetrain.config.trust import TrustSettings
 from hivetrain.errors import ConfigError
@@ -85,19 +86,19 @@ class RunSettings(TrustSettings, StrategySettings):
 
     def is_dense(self, step: int, last_step: int | None) -> bool:
         """Whether a run that takes turns covers every value in this step."""
-        at_interval = self.strategy == "slices" and self.dense_interval is not None and step % self.dense_interval == 0
+        at_interval = self.dense_round_interval is not None and step % self.dense_round_interval == 0
         return self.takes_turns and (at_interval or step == last_step)
 
     @property
     def flushes_densely(self) -> bool:
-        """Whether a flush is a dense round. A validator reads only the sparse form of `sparse`'s updates."""
-        return self.takes_turns or (self.strategy == "sparse" and not self.is_validated)
+        """Whether a flush is a dense round. A validator can read only what the strategy's own codec wrote."""
+        return self.takes_turns or (bool(self.traits.dense_round_settings) and not self.is_validated)
 
     @property
     def in_dense_rounds(self) -> Self:
-        """The settings that decide a dense round's codec. Under `sparse` it travels as `diloco`'s rounds do."""
-        as_diloco = {"strategy": "diloco", "fragments": 1, "compression": "int8"}
-        return self.model_copy(update=as_diloco) if self.strategy == "sparse" else self
+        """The settings that decide a dense round's codec."""
+        changes = self.traits.dense_round_settings
+        return self.model_copy(update=changes) if changes else self
 
     def tokens_in(self, samples: int) -> int | None:
         return None if self.tokens_per_sample is None else samples * self.tokens_per_sample
@@ -141,6 +142,15 @@ class RunSettings(TrustSettings, StrategySettings):
                 "num_train_epochs needs to know how many samples the data has; "
                 "set num_samples in a task of your own, or samples_per_epoch for a loop of your own"
             )
+
+    def require_checkable_work(self) -> None:
+        """A validator's thresholds were measured on the built-in methods, and might ban honest users of another."""
+        for setting, registry in REGISTRIES.items():
+            if self.is_validated and (name := getattr(self, setting)) not in registry.built_in:
+                raise ConfigError(
+                    f"a validator cannot check work under the {registry.noun} {quote(name)}; "
+                    "use a built-in one, or set validators to none"
+                )
 
     @field_validator("run_id")
     @classmethod

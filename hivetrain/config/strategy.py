@@ -1,28 +1,20 @@
 """What peers contribute to a round, and how the result is applied. docs/strategies.md says how to choose."""
 
 import math
-from typing import Any, Literal
+from collections.abc import Mapping
+from typing import Any, Self
 
-from pydantic import Field, field_validator
+from pydantic import Field, ValidationInfo, field_validator
 
-from hivetrain.config.base import Settings
+from hivetrain.config.base import Settings, quote
+from hivetrain.config.registry import CODECS, REGISTRIES, STRATEGIES, MissingNameError, traits_of
+from hivetrain.config.strategy_traits import StrategyTraits
+from hivetrain.errors import ConfigError
 
 # hivemind's names for its codecs.
 _CODEC_ALIASES = {"float16": "fp16", "meanstd_16bit": "fp16", "bfloat16": "bf16", "blockwise_8bit": "int8"}
 
-# The settings that only some strategies read.
-_READ_BY = {
-    "compression": ("gradients", "diloco", "slices"),
-    "local_batch_size": ("diloco", "sparse", "slices"),
-    "outer_learning_rate": ("diloco", "sparse"),
-    "outer_momentum": ("diloco", "sparse"),
-    "fragments": ("diloco",),
-    "top_k": ("sparse",),
-    "error_decay": ("sparse",),
-    "error_lookahead": ("sparse",),
-    "slice_fraction": ("slices",),
-    "dense_interval": ("slices",),
-}
+_DEFAULT_OUTER_OPTIMIZER = "nesterov"
 _MEAN_TOP_K_FACTOR = 8
 
 # DiLoCo's defaults, by the outer steps in the run. Two were tuned on the reference job; the last is published.
@@ -30,14 +22,19 @@ _OUTER_STEPS = ((30, 1.0, 0.0), (120, 1.0, 0.3), (3000, 0.7, 0.9))
 
 
 class StrategySettings(Settings):
-    strategy: Literal["gradients", "diloco", "sparse", "slices"] = Field(
-        default="gradients", description="What peers contribute to a round."
+    strategy: str = Field(
+        default="gradients", description=f"What peers contribute to a round: {', '.join(STRATEGIES.built_in)}."
     )
-    compression: Literal["none", "fp16", "bf16", "int8", "int4"] = Field(
-        default="int8", description="How updates travel; sparse has its own form."
+    compression: str = Field(
+        default="int8", description=f"How updates travel: {', '.join(CODECS.built_in)}; sparse has its own form."
     )
     local_batch_size: int | None = Field(
         default=None, gt=0, description="Samples in one of a peer's local steps; by default, one micro-batch."
+    )
+    outer_optimizer: str = Field(
+        default=_DEFAULT_OUTER_OPTIMIZER,
+        exclude_if=lambda name: name == _DEFAULT_OUTER_OPTIMIZER,
+        description="diloco and sparse: steps the shared weights on the mean update.",
     )
     outer_learning_rate: float | None = Field(
         default=None,
@@ -46,7 +43,7 @@ class StrategySettings(Settings):
         description="diloco and sparse: scales the mean update; by default it suits the run.",
     )
     outer_momentum: float | None = Field(
-        default=None, ge=0, lt=1, description="diloco and sparse: Nesterov momentum; by default it suits the run."
+        default=None, ge=0, lt=1, description="diloco and sparse: the outer momentum; by default it suits the run."
     )
     fragments: int = Field(
         default=1, ge=1, le=1024, description="diloco: stream the model in this many pieces, which take turns."
@@ -67,18 +64,47 @@ class StrategySettings(Settings):
         description="slices: steps between rounds that average everything; by default, checkpoints'.",
     )
 
+    @classmethod
+    def parse(cls, values: Mapping[str, Any], labels: Mapping[str, str] | None = None) -> Self:
+        """An unknown name in a manifest is a mismatch with the run. Here the user typed it, so list the choices."""
+        try:
+            return super().parse(values, labels)
+        except MissingNameError as error:
+            setting = error.registry.setting
+            *others, last = map(quote, error.registry.names())
+            choices = f"{', '.join(others)} or {last}" if others else last
+            raise ConfigError(
+                f"{(labels or {}).get(setting, setting)}: {quote(error.name)} will not do; "
+                f"it should be {choices}; to add your own, see docs/extending.md"
+            ) from None
+
+    @property
+    def traits(self) -> StrategyTraits:
+        return traits_of(self.strategy)
+
     @property
     def steps_locally(self) -> bool:
-        return self.strategy != "gradients"
+        return self.traits.steps_locally
 
     @property
     def streams(self) -> bool:
-        return self.strategy == "diloco" and self.fragments > 1
+        """Whether each round exchanges the next fragment of the model while the peers go on computing."""
+        return self.fragments > 1 and "fragments" in self.traits.reads
 
     @property
     def takes_turns(self) -> bool:
         """Whether a round covers only some of the values, and another round others."""
-        return self.streams or self.strategy == "slices"
+        return self.streams or self.traits.takes_turns
+
+    @property
+    def dense_round_interval(self) -> int | None:
+        """The steps between rounds that cover every value, if the strategy has such rounds at an interval."""
+        return self.dense_interval if "dense_interval" in self.traits.reads else None
+
+    @property
+    def codec_name(self) -> str:
+        """How updates travel, for people to read. A strategy that has its own codec gives it its name."""
+        return self.compression if "compression" in self.traits.reads else self.strategy
 
     @property
     def mean_top_k(self) -> int:
@@ -87,20 +113,26 @@ class StrategySettings(Settings):
 
     def outer_step(self, max_steps: int | None) -> tuple[float, float]:
         """The outer learning rate and momentum. High momentum pays off only over many steps."""
-        if self.strategy not in _READ_BY["outer_momentum"]:
+        if "outer_momentum" not in self.traits.reads:
             return 1.0, 0.0
-        rate, momentum = _diloco_defaults(max_steps, self.fragments) if self.strategy == "diloco" else (1.0, 0.0)
+        rate, momentum = _diloco_defaults(max_steps, self.fragments) if self.traits.tunes_outer_step else (1.0, 0.0)
         return self.outer_learning_rate or rate, momentum if self.outer_momentum is None else self.outer_momentum
 
     def unread(self) -> list[str]:
-        """The settings that were changed from their defaults in vain."""
-        changed = (name for name in _READ_BY if getattr(self, name) != StrategySettings.model_fields[name].default)
-        return [name for name in changed if self.strategy not in _READ_BY[name]]
+        """The settings that were changed from their defaults, although the strategy does not use them."""
+        fields, used = StrategySettings.model_fields, {"strategy", *self.traits.reads}
+        return [name for name, field in fields.items() if name not in used and getattr(self, name) != field.default]
 
-    @field_validator("strategy", "compression", mode="before")
+    @field_validator(*REGISTRIES)
     @classmethod
-    def _read_name(cls, value: Any) -> Any:
-        return _CODEC_ALIASES.get(value.lower(), value.lower()) if isinstance(value, str) else value
+    def _read_name(cls, value: str, info: ValidationInfo) -> str:
+        registry, name = REGISTRIES[str(info.field_name)], value.lower()
+        if registry is CODECS:
+            name = _CODEC_ALIASES.get(name, name)
+        if name not in registry:
+            # This is not a ValueError, so pydantic lets it reach whoever is reading the manifest.
+            raise MissingNameError(registry, name)
+        return name
 
 
 def _diloco_defaults(max_steps: int | None, fragments: int) -> tuple[float, float]:

@@ -63,10 +63,9 @@ class Checkpointer:
             self.try_to_save()
 
     def awaits_a_dense_round(self, step: int) -> bool:
-        """Between those, most of `slices`' shared weights are many rounds old."""
-        settings = self._manifest.settings
-        has_them = settings.strategy == "slices" and settings.dense_interval is not None
-        return has_them and (commit := self._commit_at(step)) is not None and not commit.dense
+        """Between dense rounds most shared weights are many rounds old, and would make a poor checkpoint."""
+        has_dense_rounds = self._manifest.settings.dense_round_interval is not None
+        return has_dense_rounds and (commit := self._commit_at(step)) is not None and not commit.dense
 
     def _commit_at(self, step: int) -> Commit | None:
         """None where the log starts, and where a change of history has just cut it."""

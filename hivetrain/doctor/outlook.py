@@ -61,9 +61,9 @@ class Outlook:
         return forecast_round(self._settings, self._shapes, swarm, self._speed or Speed(1, 1.0), dense)
 
     def _bytes_a_step(self) -> tuple[float, float]:
-        """On average, since every so often a round of `slices` covers every value."""
+        """Return the mean bytes sent and received in a step, counting any dense rounds."""
         usual = self._round.member if self._reduces else self._round.client
-        if self._settings.strategy != "slices" or (interval := self._settings.dense_interval) is None:
+        if (interval := self._settings.dense_round_interval) is None:
             return usual
         dense = self._forecast(self._link, dense=True)
         sent, received = dense.member if self._reduces else dense.client

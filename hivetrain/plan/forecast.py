@@ -11,11 +11,12 @@ from typing import NamedTuple
 
 import torch
 
-from hivetrain.compression import SparseCodec
+from hivetrain.compression import Codec
 from hivetrain.config.run import RunSettings
 from hivetrain.protocol.partition import Partition
-from hivetrain.strategies import codec_for, partition_for
+from hivetrain.strategies import codec_for, partition_for, strategy_class
 from hivetrain.strategies.layout import Shape
+from hivetrain.strategies.outer import LocalSteps
 
 # A fused AdamW step for one value, on one core and on a card that moves 500 GB/s.
 CPU_VALUE_SECONDS, GPU_VALUE_SECONDS = 2e-9, 6e-11
@@ -28,8 +29,6 @@ _MOST_BYTES_A_SECOND = 100e6
 _ROUND_TRIPS = 2.5
 # The plan and the commit list every peer, and go to every peer. From `python -m simulator --scale`.
 _LISTING_BYTES = 600
-# Passes over the values, in optimizer steps: to add a micro-batch, to seal a round, and to apply its commit.
-_PASSES = {"gradients": (0.5, 1, 2), "diloco": (1.5, 3, 4), "sparse": (1.5, 5, 5), "slices": (1.5, 10, 15)}
 # Python, torch, transformers and the daemon, from the `corpus_memory` and `memory` benchmarks.
 _RUNTIME_BYTES = 600_000_000
 _SAMPLE_VALUES, _MOST_SAMPLED_PEERS = 16 * 4096, 32
@@ -114,7 +113,8 @@ def forecast_round(
     whole = partition_for(settings, shapes)
     partition = whole.for_round(dense)
     exchange = _Exchange(settings, partition, swarm)
-    adding, sealing, applying = _PASSES["diloco" if dense and settings.takes_turns else settings.strategy]
+    # A dense round reads the values in their order, whichever ones the other rounds pick.
+    adding, sealing, applying = (LocalSteps if dense and settings.takes_turns else strategy_class(settings)).passes
     step = partition.values * speed.value_seconds
     batch = speed.batch_seconds + adding * whole.for_round(dense=True).values * speed.value_seconds
     is_alone = swarm.peers == 1 and swarm.coordinator_mbps is None
@@ -148,14 +148,9 @@ def trainer_memory(
 ) -> Memory:
     """On one device, with nothing offloaded. `activation_bytes` are those of one micro-batch."""
     partition = partition_for(settings, shapes).for_round(dense=True)
-    # The sum of micro-batches.
-    copies = int(not settings.steps_locally or settings.local_batch_size is not None)
-    if settings.steps_locally:
-        # The shared weights, the anchor and a round's progress; then the error buffer, and the outer momentum.
-        copies += 3 + (settings.strategy == "sparse") + bool(settings.outer_step(settings.expected_steps)[1])
     return Memory(
         model=4 * frozen_values + 4 * partition.values * (3 if optimizer == "sgd" else 4),
-        strategy=4 * partition.values * copies,
+        strategy=4 * partition.values * strategy_class(settings).weight_copies(settings),
         activations=activation_bytes,
         # Its own parts, the others' that it reduces, and the means.
         host=_RUNTIME_BYTES + 3 * partition.update_bytes,
@@ -222,17 +217,17 @@ def _on_wire(size: float, mbps: float) -> float:
 
 def _update_bytes(settings: RunSettings, values: int, peers: int) -> tuple[float, float]:
     """Of one contribution, and of the mean."""
-    if settings.strategy != "sparse":
-        size = codec_for(settings).encoded_size(values)
+    codec = codec_for(settings)
+    if not settings.traits.is_sparse:
+        size = codec.encoded_size(values)
         return size, size
-    contribution, mean = _sparse_rates(settings.top_k, settings.mean_top_k, min(peers, _MOST_SAMPLED_PEERS))
+    contribution, mean = _sparse_rates(codec, min(peers, _MOST_SAMPLED_PEERS))
     return contribution * values, mean * values
 
 
 @functools.lru_cache(maxsize=32)
-def _sparse_rates(top_k: int, mean_top_k: int, peers: int) -> tuple[float, float]:
+def _sparse_rates(codec: Codec, peers: int) -> tuple[float, float]:
     """Bytes a value, by encoding noise. Real peers choose some of the same positions, so their mean is smaller."""
-    codec = SparseCodec(top_k, mean_top_k)
     noise = torch.randn(peers, _SAMPLE_VALUES, generator=torch.Generator().manual_seed(0), device="cpu")
     payloads = [codec.encode(row) for row in noise]
     mean = codec.mean(payloads, [1.0] * peers, _SAMPLE_VALUES)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from hivetrain.config.arguments import CoordinatorArguments
+from hivetrain.config.registry import traits_of
 from hivetrain.plan.forecast import Memory, Round, Speed, Swarm, forecast_round, trainer_memory
 from hivetrain.plan.workload import Workload
 
@@ -27,6 +28,7 @@ class _Recipe(NamedTuple):
 
 
 # Strategies come in the order in which docs/strategies.md tries them, and each one's gentlest recipe first.
+# One that is not listed here is forecast when a config names it, and is never proposed.
 _RECIPES = {
     "gradients": [_Recipe(1, {"overlap": overlap, "compression": "int8"}) for overlap in (False, True)],
     "diloco": [
@@ -82,9 +84,9 @@ class Option:
     def mean_seconds(self) -> float:
         """Of a round, dense ones included."""
         settings = self.arguments.run_settings()
-        if self.dense_round is None or settings.strategy != "slices" or settings.dense_interval is None:
+        if self.dense_round is None or (interval := settings.dense_round_interval) is None:
             return self.round.seconds
-        return self.round.seconds + (self.dense_round.seconds - self.round.seconds) / settings.dense_interval
+        return self.round.seconds + (self.dense_round.seconds - self.round.seconds) / interval
 
     @property
     def computing(self) -> float:
@@ -166,13 +168,14 @@ class Planner:
         if given.steps_locally:
             batches = math.ceil((given.local_batch_size or 1) / micro_batch)
         local_batch = max(1, round(batches)) * micro_batch
+        steps_locally = traits_of(strategy).steps_locally
         for recipe in _RECIPES[strategy]:
             changes, samples = {"strategy": strategy, **recipe.settings}, recipe.local_steps * local_batch * peers
-            if strategy == "gradients" and recipe.settings["overlap"] and batches < _BATCHES_FOR_OVERLAP:
+            if not steps_locally and recipe.settings["overlap"] and batches < _BATCHES_FOR_OVERLAP:
                 continue
-            if strategy != "gradients" and not given.steps_locally:
+            if steps_locally and not given.steps_locally:
                 changes["local_batch_size"] = local_batch
-            if strategy != "gradients" or given.steps_locally:
+            if steps_locally or given.steps_locally:
                 changes |= self._resized(samples / self.given.round_samples)
             yield self._option(changes)
 

@@ -70,6 +70,7 @@ class Replica:
 
     def follow(self, settings: RunSettings, trains: bool) -> None:
         """Take up a run's strategy, from the state that the replica holds."""
+        settings.require_checkable_work()
         if self._settings is None:
             self.strategy, self._settings = make_strategy(settings, self, trains), settings
             self._start_strategy(self._shared_to_load)

@@ -51,14 +51,14 @@ def defended_mean(
             pairs = zip(scales, norms, strict=True)
             scales = [scale if scale < 1 / EXTREME_FACTOR and norm > EXTREME_NORM else 1.0 for scale, norm in pairs]
         clipped = {index for index, scale in enumerate(scales) if scale < 1}
-        if settings.clipping == "centered" and settings.strategy == "sparse":
+        if settings.clipping == "centered" and settings.traits.is_sparse:
             # Such parts share few positions, so they have no centre. One past the limit ends as far below it instead.
             scales = [scale**2 for scale in scales]
         elif settings.clipping == "centered" and _can_compare(norms):
             products = _inner_products(codec, payloads, scales, norms, count)
             pulls, far = _centered_scales(products, np.array(trusted) / sum(trusted), np.array(leeway))
             scales, clipped = [scale * pull for scale, pull in zip(scales, pulls, strict=True)], clipped | far
-    if settings.strategy == "sparse":
+    if settings.traits.is_sparse:
         # A position that one peer alone has sent gets its value, whatever its weight.
         scales = [scale * own for scale, own in zip(scales, trust, strict=True)]
     return Mean(codec.mean(payloads, trusted, count, scales), tuple(sorted(clipped)))

@@ -4,15 +4,17 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import ClassVar, NamedTuple, Protocol
 
 import torch
 
-from hivetrain.compression import Codec
+from hivetrain.compression import Codec, get_codec
 from hivetrain.config.run import RunSettings
-from hivetrain.protocol.commit import Share, Update
+from hivetrain.config.strategy_traits import StrategyTraits
+from hivetrain.protocol.commit import Head, Share, Update
 from hivetrain.protocol.member import Seal
 from hivetrain.protocol.ranges import Ranges
+from hivetrain.strategies.layout import Layout, Piece
 
 Gradients = Sequence[torch.Tensor | None]
 
@@ -86,8 +88,25 @@ class Work(ABC):
         return False
 
 
+class Passes(NamedTuple):
+    """What a strategy's own work costs, in multiples of one optimizer step. `hivetrain plan` uses these."""
+
+    # Adding one micro-batch to the work.
+    add: float
+    # Encoding the work for a round.
+    seal: float
+    # Applying the round's commit.
+    apply: float
+
+
 class Strategy(ABC):
-    """One replica's side of a strategy."""
+    """One replica's side of a strategy.
+
+    The class methods describe a round's bytes, for peers such as reducers that may have no replica.
+    """
+
+    traits: ClassVar[StrategyTraits]
+    passes: ClassVar[Passes]
 
     # None on a peer that does not train.
     work: Work | None
@@ -97,6 +116,32 @@ class Strategy(ABC):
     largest_norm = math.inf
     # The norm of the last step's mean gradient, if the run clips that.
     gradient_norm: float | None = None
+
+    @abstractmethod
+    def __init__(self, settings: RunSettings, learner: Learner, trains: bool) -> None:
+        """`trains` is False on a peer that only follows the run, such as a coordinator."""
+
+    @classmethod
+    def codec(cls, settings: RunSettings) -> Codec:
+        return get_codec(settings.compression)
+
+    @classmethod
+    def turn_values(cls, layout: Layout) -> int:
+        """If rounds take turns, return the most values in a round that is not dense."""
+        return -(-layout.total // layout.settings.fragments)
+
+    @classmethod
+    def pieces(cls, layout: Layout, parent: Head, dense: bool) -> Iterator[Piece]:
+        """Choose the values that the step after `parent` exchanges. A dense round must cover them all."""
+        if dense or not layout.settings.takes_turns:
+            return layout.between(0, layout.total)
+        start = parent.step % layout.settings.fragments * layout.turn_values
+        return layout.between(start, start + layout.turn_values)
+
+    @classmethod
+    def weight_copies(cls, settings: RunSettings) -> int:
+        """How many fp32 copies of the trained weights it keeps on a trainer. By default, one holds the gradients."""
+        return 1
 
     @abstractmethod
     def make_room(self, parts: Sequence[range]) -> list[torch.Tensor]:

@@ -9,11 +9,12 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from hivetrain.compression import MAX_MAGNITUDE, Codec, get_codec
+from hivetrain.compression import MAX_MAGNITUDE, Codec
+from hivetrain.config.registry import traits_of
 from hivetrain.config.run import RunSettings
 from hivetrain.protocol.commit import Share, Update, unpack_bits
 from hivetrain.protocol.member import Seal
-from hivetrain.strategies.base import Gradients, Learner, MicroBatch, Strategy, Work
+from hivetrain.strategies.base import Gradients, Learner, MicroBatch, Passes, Strategy, Work
 
 MAX_GRADIENT_NORM = MAX_MAGNITUDE / 4
 _NORM_ROW = 1024
@@ -51,9 +52,12 @@ def largest_norm(tensors: list[torch.Tensor]) -> float:
 
 
 class MeanGradient(Strategy):
+    traits = traits_of("gradients")
+    passes = Passes(add=0.5, seal=1, apply=2)
+
     def __init__(self, settings: RunSettings, learner: Learner, trains: bool) -> None:
         self._learner = learner
-        self._codec = get_codec(settings.compression)
+        self._codec = self.codec(settings)
         self.work = _GradientWork(learner, self._codec) if trains else None
         self.shared = learner.masters
 

@@ -1,30 +1,27 @@
 """Which of the trained values a round exchanges, in what order, and in what form."""
 
-import functools
 import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-import numpy as np
 import torch
-from blake3 import blake3
 
-from hivetrain.compression import Codec, SparseCodec, get_codec
+from hivetrain.compression import Codec
+from hivetrain.config.registry import STRATEGIES
 from hivetrain.config.run import RunSettings
 from hivetrain.protocol.buffer_layout import BufferLayout
 from hivetrain.protocol.commit import Commit, Head
 from hivetrain.protocol.manifest import TensorSpec
 from hivetrain.protocol.partition import Partition
 
+# The side of a square tile, which holds one chunk of the sparse codec.
 _TILE = 64
 Shape = tuple[int, ...]
 
 
 def codec_for(settings: RunSettings) -> Codec:
-    if settings.strategy == "sparse":
-        return SparseCodec(settings.top_k, settings.mean_top_k)
-    return get_codec(settings.compression)
+    return STRATEGIES.load(settings.strategy).codec(settings)
 
 
 def partition_for(settings: RunSettings, shapes: Sequence[Shape], buffers: Sequence[TensorSpec] = ()) -> Partition:
@@ -50,12 +47,12 @@ class Piece:
     """Some of one parameter's values, and where they lie in the round's vector."""
 
     parameter: int
-    # In row-major order. None stands for the whole of a matrix, tile by tile.
+    # Indices into the flattened parameter. None stands for the whole of a matrix, read tile by tile.
     positions: slice | torch.Tensor | None
     span: slice
 
     def read(self, tensor: torch.Tensor) -> torch.Tensor:
-        """1-D. It may share the tensor's memory."""
+        """Return these values of `tensor` as a vector, which may share its memory."""
         return _tiles(tensor).reshape(-1) if self.positions is None else tensor.reshape(-1)[self.positions]
 
     def write(self, tensor: torch.Tensor, values: torch.Tensor) -> None:
@@ -69,57 +66,32 @@ class Piece:
             tensor.copy_(flat.view(tensor.shape))
 
 
+def divides_into_tiles(shape: Shape) -> bool:
+    return len(shape) == 2 and all(side and side % _TILE == 0 for side in shape)
+
+
 def _tiles(matrix: torch.Tensor) -> torch.Tensor:
     return matrix.unflatten(1, (-1, _TILE)).unflatten(0, (-1, _TILE)).transpose(1, 2)
 
 
 class Layout:
+    """The trained parameters laid end to end, and the values among them that the run's strategy picks for a round."""
+
     def __init__(self, settings: RunSettings, shapes: Sequence[Shape]) -> None:
-        self._settings = settings
-        self._shapes = shapes
-        self._sizes = [math.prod(shape) for shape in shapes]
-        self.total = sum(self._sizes)
-        self._slice_sizes = [min(size, math.ceil(size * settings.slice_fraction)) for size in self._sizes]
-        # The values in a round that is not dense.
-        self.turn_values = (
-            sum(self._slice_sizes) if settings.strategy == "slices" else -(-self.total // settings.fragments)
-        )
+        self.settings = settings
+        self.shapes = shapes
+        self.sizes = [math.prod(shape) for shape in shapes]
+        self.total = sum(self.sizes)
+        self._strategy = STRATEGIES.load(settings.strategy)
+        # If rounds take turns, this is the length of the vector in a round that is not dense.
+        self.turn_values: int = self._strategy.turn_values(self)
 
     def pieces(self, parent: Head, dense: bool) -> Iterator[Piece]:
-        """For the step after `parent`. A last fragment may leave the end of the vector unused."""
-        if self._settings.strategy == "sparse":
-            return self._in_tiles()
-        if dense or not self._settings.takes_turns:
-            return self._between(0, self.total)
-        if self._settings.strategy == "slices":
-            return self._at_random(parent.hash)
-        start = parent.step % self._settings.fragments * self.turn_values
-        return self._between(start, start + self.turn_values)
+        """The values that the step after `parent` exchanges. They may leave the end of the round's vector unused."""
+        return self._strategy.pieces(self, parent, dense)
 
-    def _between(self, start: int, stop: int) -> Iterator[Piece]:
-        for index, (first, end) in enumerate(itertools.pairwise([0, *itertools.accumulate(self._sizes)])):
+    def between(self, start: int, stop: int) -> Iterator[Piece]:
+        """The values from `start` up to `stop`, counted through all the parameters in their order."""
+        for index, (first, end) in enumerate(itertools.pairwise([0, *itertools.accumulate(self.sizes)])):
             if (low := max(start, first)) < (high := min(stop, end)):
                 yield Piece(index, slice(low - first, high - first), slice(low - start, high - start))
-
-    def _in_tiles(self) -> Iterator[Piece]:
-        """The matrices that divide into tiles come first, so that each tile is one of the codec's chunks."""
-        tiled = [len(shape) == 2 and all(side and side % _TILE == 0 for side in shape) for shape in self._shapes]
-        start = 0
-        for index in sorted(range(len(tiled)), key=lambda index: not tiled[index]):
-            yield Piece(index, None if tiled[index] else slice(None), slice(start, start + self._sizes[index]))
-            start += self._sizes[index]
-
-    def _at_random(self, seed: bytes) -> Iterator[Piece]:
-        """One position from each of a tensor's equal runs. A hash draws them, so every release and device agrees."""
-        randomness = blake3(seed, derive_key_context="hivetrain slices 1").digest(4 * self.turn_values)
-        draws, start = np.frombuffer(randomness, "<u4"), 0
-        for index, (size, count) in enumerate(zip(self._sizes, self._slice_sizes, strict=True)):
-            if count:
-                span, edges = slice(start, start + count), _edges(size, count)
-                yield Piece(index, torch.from_numpy(edges[:-1] + draws[span] % np.diff(edges)), span)
-                start += count
-
-
-@functools.lru_cache(maxsize=32)
-def _edges(size: int, runs: int) -> np.ndarray:
-    return np.arange(runs + 1, dtype=np.int64) * size // runs

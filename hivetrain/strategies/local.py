@@ -7,7 +7,7 @@ both by the same amount, so that the steps taken during the exchange are kept fo
 import contextlib
 import threading
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 
@@ -28,10 +28,17 @@ _SEALS_REMEMBERED = 64
 class LocalWork(Work):
     """Call `settle`, `rebase` and `restart` with the lock held."""
 
-    def __init__(self, settings: RunSettings, learner: Learner, layout: Layout, lock: threading.Lock) -> None:
+    def __init__(
+        self,
+        settings: RunSettings,
+        learner: Learner,
+        layout: Layout,
+        lock: threading.Lock,
+        local_step: Callable[[Gradients], None],
+    ) -> None:
         self.touched = [False] * len(learner.masters)
         self._settings = settings
-        self._learner = learner
+        self._local_step = local_step
         self._layout = layout
         self._lock = lock
         self._dense_codec = codec_for(settings.in_dense_rounds)
@@ -54,7 +61,7 @@ class LocalWork(Work):
                 torch._foreach_copy_(self._masters, self._anchor)
         self.touched = [was or gradient is not None for was, gradient in zip(self.touched, gradients, strict=True)]
         if (whole := self._whole_batch(gradients, batch, settings.local_batch_size or 1)) is not None:
-            self._learner.descend(clipped(whole, settings.max_grad_norm))
+            self._local_step(clipped(whole, settings.max_grad_norm))
         if self._masters[0].is_cuda:
             self._stream = torch.cuda.current_stream(self._masters[0].device)
 

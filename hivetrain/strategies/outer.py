@@ -1,21 +1,29 @@
-"""The shared side of `diloco`, `sparse` and `slices`: an outer step on the mean of the peers' local progress."""
+"""The base of the strategies with local steps: an outer step on the mean of the peers' local progress."""
 
 import threading
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
 
 import torch
 
+from hivetrain.config.registry import OUTER_OPTIMIZERS, traits_of
 from hivetrain.config.run import RunSettings
 from hivetrain.errors import ProtocolError
 from hivetrain.protocol.commit import Head, OuterStep, Update
-from hivetrain.strategies.base import Learner, Strategy
+from hivetrain.strategies.base import Gradients, Learner, Passes, Strategy
 from hivetrain.strategies.layout import Layout, Piece, codec_for
 from hivetrain.strategies.local import MAX_WEIGHT_NORM, LocalWork
-from hivetrain.strategies.sparse import SparseWork
+from hivetrain.strategies.outer_optimizer import Nesterov, OuterOptimizer
 
 
 class LocalSteps(Strategy):
+    """As it stands, this is the `diloco` strategy. Subclass it to make another; docs/extending.md says how."""
+
+    traits = traits_of("diloco")
+    passes = Passes(add=1.5, seal=3, apply=4)
+    # Holds a trainer's progress between rounds, and encodes it.
+    work_class: ClassVar[type[LocalWork]] = LocalWork
+
     work: LocalWork | None
     largest_norm = MAX_WEIGHT_NORM
 
@@ -23,13 +31,29 @@ class LocalSteps(Strategy):
         self._learner = learner
         self._codec, self._dense_codec = codec_for(settings), codec_for(settings.in_dense_rounds)
         self._layout = Layout(settings, [tuple(master.shape) for master in learner.masters])
-        self._shares_local_weights = trains and settings.strategy == "slices"
+        self._outer_optimizer = _outer_optimizer(settings)
+        self._shares_local_weights = trains and settings.traits.has_stale_shared_weights
         self._takes_turns = settings.takes_turns
         # A seal may begin, in the background, while an earlier round is being applied.
         self._lock = threading.Lock()
-        kind = SparseWork if settings.strategy == "sparse" else LocalWork
-        self.work = kind(settings, learner, self._layout, self._lock) if trains else None
+        self.work = self.work_class(settings, learner, self._layout, self._lock, self.local_step) if trains else None
         self.shared = [_copy(master) for master in learner.masters] if trains else learner.masters
+
+    @classmethod
+    def weight_copies(cls, settings: RunSettings) -> int:
+        # The first three are the shared weights, the anchor and a round's progress.
+        _, momentum = settings.outer_step(settings.expected_steps)
+        accumulates = settings.local_batch_size is not None
+        return 3 + accumulates + _outer_optimizer(settings).state_copies(momentum)
+
+    @property
+    def local(self) -> list[torch.Tensor]:
+        """This peer's own trained weights in fp32, in the same order as `shared`."""
+        return self._learner.masters
+
+    def local_step(self, gradients: Gradients) -> None:
+        """Step this peer's own optimizer on clipped gradients. A parameter that had no gradient has None."""
+        self._learner.descend(gradients)
 
     def make_room(self, parts: Sequence[range]) -> list[torch.Tensor]:
         return [torch.empty(parts[-1].stop, dtype=torch.float32, device=self.shared[0].device)]
@@ -42,11 +66,13 @@ class LocalSteps(Strategy):
         codec = self._dense_codec if commit.dense else self._codec
         for part, payload in zip(parts, update.payloads, strict=True):
             codec.decode(payload, mean[part.start : part.stop])
+        # A flush applies the plain mean. Its commit says so with a rate of 1 and no momentum.
+        optimizer = Nesterov() if commit.flush else self._outer_optimizer
         with self._lock:
             if self.work is not None:
                 self.work.settle(commit, mean)
             for piece in self._layout.pieces(Head(step=commit.step - 1, hash=commit.parent), commit.dense):
-                shared = self._step(piece, mean[piece.span], commit.outer)
+                shared = self._outer_step(optimizer, piece, mean[piece.span], commit.outer)
                 if self.work is not None:
                     self.work.rebase(piece, shared, commit)
             if final and self.work is not None:
@@ -54,20 +80,25 @@ class LocalSteps(Strategy):
                 self.work.restart(self.shared)
             self._learner.refresh_model()
 
-    def _step(self, piece: Piece, mean: torch.Tensor, outer: OuterStep) -> torch.Tensor:
-        """Nesterov's: m = momentum * m + mean, then weights -= learning_rate * (mean + momentum * m)."""
-        weights, state = self.shared[piece.parameter], self._learner.outer_state
-        direction = mean.to(weights.device)
-        if outer.momentum:
-            if "momentum" not in state:
-                state["momentum"] = [tensor.new_zeros(tensor.shape) for tensor in self.shared]
-            buffer = state["momentum"][piece.parameter]
-            velocity = piece.read(buffer) * outer.momentum + direction
-            piece.write(buffer, velocity)
-            direction = velocity.mul_(outer.momentum).add_(direction)
-        stepped = piece.read(weights) - direction * outer.learning_rate
+    def _outer_step(
+        self, optimizer: OuterOptimizer, piece: Piece, mean: torch.Tensor, outer: OuterStep
+    ) -> torch.Tensor:
+        """Step one piece of the shared weights and of the outer state, and return the piece's new weights."""
+        weights = self.shared[piece.parameter]
+        state = _LazyState(lambda name: piece.read(self._outer_state(name)[piece.parameter]))
+        stepped = optimizer.step(
+            piece.read(weights), mean.to(weights.device), state, outer.learning_rate, outer.momentum
+        )
+        for name, values in state.items():
+            piece.write(self._outer_state(name)[piece.parameter], values)
         piece.write(weights, stepped)
         return stepped
+
+    def _outer_state(self, name: str) -> list[torch.Tensor]:
+        """One kind of the outer optimizer's state, with a tensor for each parameter. It starts as zeros."""
+        if name not in self._learner.outer_state:
+            self._learner.outer_state[name] = [tensor.new_zeros(tensor.shape) for tensor in self.shared]
+        return self._learner.outer_state[name]
 
     @torch.no_grad()
     def load(self, shared: Sequence[torch.Tensor] | None, local: Sequence[torch.Tensor] | None) -> None:
@@ -83,23 +114,20 @@ class LocalSteps(Strategy):
 
     @torch.no_grad()
     def unsent_progress(self) -> dict[str, Any]:
-        """What this trainer has learnt and the run has yet to take: an error buffer, or the weights between turns."""
-        if isinstance(self.work, SparseWork):
-            with self._lock:
-                return {"error": self.work.error.clone()}
+        """What this trainer has learnt and the run has yet to take, to be saved across a restart."""
         masters = [master.detach() for master in self._learner.masters]
         return {"local": masters, "shared": self.shared} if self._takes_turns else {}
 
     @torch.no_grad()
     def restore_progress(self, unsent: dict[str, Any], age: int, has_sent: bool) -> list[str]:
-        """Take up an `unsent_progress` from `age` steps ago, and name what was of use."""
+        """Take up an `unsent_progress` from `age` steps ago, and return the names of the parts that were used.
+
+        `has_sent` tells whether the run has taken work from this peer since then.
+        """
         masters, kept = self._learner.masters, []
         with self._lock:
-            if isinstance(self.work, SparseWork) and not has_sent:
-                self.work.restore_error(unsent["error"], age, self.shared)
-                kept = ["error buffer"]
             # Local weights that came with the run's state are a live trainer's, and so are newer.
-            elif self._takes_turns and all(map(torch.equal, masters, self.shared)):
+            if self._takes_turns and all(map(torch.equal, masters, self.shared)):
                 for master, now, local, then in zip(
                     masters, self.shared, unsent["local"], unsent["shared"], strict=True
                 ):
@@ -110,8 +138,24 @@ class LocalSteps(Strategy):
         return kept
 
     def local_weights(self) -> list[torch.Tensor] | None:
-        """Most of `slices`' shared weights are many rounds old, and a joiner with those would pull the others back."""
+        """A joiner that started from stale shared weights would pull the other peers back."""
         return [master.detach() for master in self._learner.masters] if self._shares_local_weights else None
+
+
+class _LazyState(dict[str, torch.Tensor]):
+    """The outer optimizer's state for one piece. Each entry is read when it is first asked for."""
+
+    def __init__(self, read: Callable[[str], torch.Tensor]) -> None:
+        self._read = read
+
+    def __missing__(self, name: str) -> torch.Tensor:
+        return self.setdefault(name, self._read(name))
+
+
+def _outer_optimizer(settings: RunSettings) -> OuterOptimizer:
+    if "outer_optimizer" not in settings.traits.reads:
+        return Nesterov()
+    return OUTER_OPTIMIZERS.load(settings.outer_optimizer)()
 
 
 def _copy(tensor: torch.Tensor) -> torch.Tensor:

@@ -1,21 +1,26 @@
-"""The `sparse` strategy's error feedback: progress that was not sent waits for a later round."""
+"""The `sparse` strategy: peers send their largest values, and the rest wait in an error buffer for a later round."""
 
+import functools
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 
 from hivetrain.compression import SparseCodec
+from hivetrain.config.registry import traits_of
 from hivetrain.config.run import RunSettings
 from hivetrain.protocol.commit import Commit, Head, Share
 from hivetrain.protocol.member import Seal
-from hivetrain.strategies.base import Learner
-from hivetrain.strategies.layout import Layout, Piece
+from hivetrain.strategies.base import Gradients, Learner, Passes
+from hivetrain.strategies.layout import Layout, Piece, divides_into_tiles
 from hivetrain.strategies.local import LocalWork
+from hivetrain.strategies.outer import LocalSteps
 
 # This strategy's layout is the same at every step.
 _ANY_PARENT = Head(step=0, hash=bytes(32))
+_shared_codec = functools.lru_cache(maxsize=32)(SparseCodec)
 
 
 @dataclass
@@ -46,8 +51,15 @@ class _Sent:
 
 
 class SparseWork(LocalWork):
-    def __init__(self, settings: RunSettings, learner: Learner, layout: Layout, lock: threading.Lock) -> None:
-        super().__init__(settings, learner, layout, lock)
+    def __init__(
+        self,
+        settings: RunSettings,
+        learner: Learner,
+        layout: Layout,
+        lock: threading.Lock,
+        local_step: Callable[[Gradients], None],
+    ) -> None:
+        super().__init__(settings, learner, layout, lock, local_step)
         self._codec = SparseCodec(settings.top_k, settings.mean_top_k)
         self.error = torch.zeros(layout.total, dtype=torch.float32, device=learner.masters[0].device)
         self._unsettled: list[_Sent] = []
@@ -116,3 +128,45 @@ class SparseWork(LocalWork):
         super().restart(shared)
         self.error.zero_()
         self._unsettled.clear()
+
+
+class SparseSteps(LocalSteps):
+    traits = traits_of("sparse")
+    passes = Passes(add=1.5, seal=5, apply=5)
+    work_class = SparseWork
+
+    work: SparseWork | None
+
+    @classmethod
+    def codec(cls, settings: RunSettings) -> SparseCodec:
+        return _shared_codec(settings.top_k, settings.mean_top_k)
+
+    @classmethod
+    def pieces(cls, layout: Layout, parent: Head, dense: bool) -> Iterator[Piece]:
+        """The matrices that divide into tiles come first, so that each tile is one of the codec's chunks."""
+        tiled, start = list(map(divides_into_tiles, layout.shapes)), 0
+        for index in sorted(range(len(tiled)), key=lambda index: not tiled[index]):
+            yield Piece(index, None if tiled[index] else slice(None), slice(start, start + layout.sizes[index]))
+            start += layout.sizes[index]
+
+    @classmethod
+    def weight_copies(cls, settings: RunSettings) -> int:
+        """The error buffer is one more copy."""
+        return super().weight_copies(settings) + 1
+
+    @torch.no_grad()
+    def unsent_progress(self) -> dict[str, Any]:
+        if self.work is None:
+            return {}
+        with self._lock:
+            return {"error": self.work.error.clone()}
+
+    @torch.no_grad()
+    def restore_progress(self, unsent: dict[str, Any], age: int, has_sent: bool) -> list[str]:
+        kept = []
+        with self._lock:
+            if self.work is not None and not has_sent:
+                self.work.restore_error(unsent["error"], age, self.shared)
+                kept = ["error buffer"]
+            self._learner.refresh_model()
+        return kept
