@@ -149,7 +149,7 @@ class CoordinatorSettings(Arguments, OutputSettings, PeerSettings, RunSettings):
 
     def run_settings(self) -> RunSettings:
         settings = self._select(RunSettings)
-        if self.strategy == "slices" and self.dense_interval is None and self.store_checkpoints:
+        if "dense_interval" in self.traits.reads and self.dense_interval is None and self.store_checkpoints:
             return settings.model_copy(update={"dense_interval": self.save_checkpoint_step_interval})
         return settings
 

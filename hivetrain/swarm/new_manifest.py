@@ -17,7 +17,7 @@ from hivetrain.transport.libp2p.daemon import is_loopback
 logger = logging.getLogger(__name__)
 
 # Members that wait for a restarted leader follow a change to any other setting.
-_FIXED_SETTINGS = ("run_id", "strategy", "compression", "fragments", "top_k", "slice_fraction")
+_FIXED_SETTINGS = ("run_id", "strategy", "compression", "outer_optimizer", "fragments", "top_k", "slice_fraction")
 # The labels of files that decide what is trained, beside the data set. Others may change with a library's release.
 _TRAINING_FILE = re.compile("tokenizer|data|base-|images")
 _DEFENSIVE = ("median", "centered")

@@ -68,7 +68,7 @@ class Handshake:
                 groups=context.replica.schedule.options_after(log.head.step, log.outcome_at),
                 # A joiner under `slices` needs a member's own weights, and as they are now.
                 has_bucket_snapshot=context.bucket_history.max_history > 0
-                and context.manifest.settings.strategy != "slices",
+                and not context.manifest.settings.traits.has_stale_shared_weights,
             )
         )
         stream.send(AccessListUpdate(entries=context.peer.access.access_list.whole(), is_whole=True))

@@ -57,7 +57,7 @@ class StatusService:
         return Overview(
             run_id=settings.run_id,
             strategy=settings.strategy,
-            compression="sparse" if settings.strategy == "sparse" else settings.compression,
+            compression=settings.codec_name,
             parameters=context.manifest.blueprint.trained_values,
             leader=context.peer.peer_id,
             term=context.election.term,
