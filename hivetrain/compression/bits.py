@@ -9,7 +9,7 @@ import functools
 import torch
 
 _LOW_BITS = 0x0101010101010101
-# A word's eight low bits, times this, meet in its top byte.
+# Multiplying by this gathers the lowest bit of each of a word's eight bytes into its top byte.
 _GATHER = 0x0102040810204080
 
 
@@ -18,7 +18,7 @@ def plane_bytes(count: int) -> int:
 
 
 def pack_planes(numbers: torch.Tensor, width: int) -> torch.Tensor:
-    """The lowest `width` bits of each of the 1-D `numbers`, as uint8."""
+    """Pack the lowest `width` bits of each of the 1-D `numbers` into uint8."""
     count, device = numbers.numel(), numbers.device
     planes = torch.empty(width, plane_bytes(count), dtype=torch.uint8, device=device)
     octets = torch.zeros(8 * plane_bytes(count), dtype=torch.uint8, device=device)
@@ -30,7 +30,7 @@ def pack_planes(numbers: torch.Tensor, width: int) -> torch.Tensor:
 
 
 def unpack_planes(packed: torch.Tensor, width: int, count: int) -> torch.Tensor:
-    """As uint8, or as int32 if they are wider than that."""
+    """Return the `count` packed numbers as uint8, or as int32 if they are wider than 8 bits."""
     numbers = torch.zeros(count, dtype=torch.uint8 if width <= 8 else torch.int32, device=packed.device)
     for first in range(0, width if count else 0, 8):
         planes = packed.view(width, -1)[first : first + 8]

@@ -14,7 +14,7 @@ _CLAMP = MAX_MAGNITUDE * (1 - 2**-24)
 
 
 class CastCodec(DenseCodec):
-    """For a dtype that has fp32's range, and so needs no scale."""
+    """Casts the values to a dtype that has fp32's range, and so needs no scale."""
 
     def __init__(self, dtype: torch.dtype) -> None:
         self._dtype = dtype

@@ -10,9 +10,9 @@ import torch
 from hivetrain.compression.memory import MAX_PART_BYTES
 from hivetrain.errors import ConfigError, ProtocolError
 
-# Far above any real gradient, and low enough that its square, which optimizers keep, is finite in fp32.
+# No value may exceed this. It is far above any real gradient, and its square, which optimizers keep, is finite in fp32.
 MAX_MAGNITUDE = 1e16
-# Times the smallest fp16 code, this is still a normal fp32 number. Some devices flush anything smaller to zero.
+# This scale times the smallest fp16 code is still a normal fp32 number. Some devices flush anything smaller to zero.
 MIN_SCALE = 2.0**-102
 # The fewest and the most values that a commit may give to a full part.
 _FEWEST_PART_VALUES, _MOST_PART_VALUES = 2**12, 2**22
@@ -114,6 +114,6 @@ def out_of_range() -> ProtocolError:
 
 
 def all_within(values: torch.Tensor, low: float, high: float) -> bool:
-    """False if any value is NaN."""
+    """Whether every value is between the bounds. NaN is not."""
     least, most = torch.aminmax(values)
     return low <= least.item() and most.item() <= high

@@ -38,7 +38,7 @@ def allocate(size: int, device: torch.device | str) -> torch.Tensor:
     try:
         buffer = _spare_buffers.pop()
     except IndexError:
-        # Mapped, so that only the pages in use take memory, and no thread's heap is left with holes.
+        # It is mapped, so that only the pages in use take memory, and no thread's heap is left with holes.
         buffer = mmap.mmap(-1, MAX_PART_BYTES, flags=mmap.MAP_PRIVATE)
     lease = np.frombuffer(buffer, dtype=np.uint8, count=size)
     weakref.finalize(lease, _spare_buffers.append, buffer)

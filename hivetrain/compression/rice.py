@@ -13,7 +13,7 @@ MAX_SHIFT = 22
 
 
 def most_bytes(count: int, span: int) -> int:
-    """For up to `count` positions below `span`."""
+    """Return the most bytes that up to `count` positions below `span` can take."""
     shift = _widest_shift(count, span)
     return plane_bytes(count * (shift + 3)) + MAX_SHIFT + 1
 
@@ -37,7 +37,7 @@ def pack_positions(positions: torch.Tensor, span: int) -> tuple[int, torch.Tenso
 
 
 def unpack_positions(packed: torch.Tensor, shift: int, count: int) -> torch.Tensor:
-    """Rising int64 positions. Raises ProtocolError if the bytes do not hold exactly `count`."""
+    """Return the rising int64 positions. Raises ProtocolError if the bytes do not hold exactly `count`."""
     boundary = shift * plane_bytes(count)
     if shift > MAX_SHIFT or packed.numel() < boundary:
         raise _malformed()

@@ -4,13 +4,13 @@ import numpy as np
 import torch
 
 CHUNK_VALUES = 4096
-# Their keys stay in the cache between the passes over them.
+# A CPU works on this many rows at once, so that they stay in its cache between passes.
 _CPU_ROWS = 48
 _MAGNITUDE_BITS = 0x7FFFFFFF & -CHUNK_VALUES
 
 
 def as_chunks(values: torch.Tensor) -> list[torch.Tensor]:
-    """Matrices with a chunk in each row. A short last chunk is a copy, padded with zeros."""
+    """Return the values as matrices with a chunk in each row. A short last chunk is a copy, padded with zeros."""
     whole = values.numel() - values.numel() % CHUNK_VALUES
     matrices = [values[:whole].view(-1, CHUNK_VALUES)]
     if tail := values.numel() - whole:
@@ -44,9 +44,9 @@ def largest_columns(rows: torch.Tensor, k: int) -> torch.Tensor:
 
 
 def _finalists(keys: np.ndarray, k: int) -> np.ndarray:
-    """Narrower rows that still hold the `k` largest keys of each, padded with -1.
+    """Return narrower rows that still hold the `k` largest keys of each, padded with -1.
 
-    If a row is dealt into groups, the k-th largest of their maxima is a bar that at least `k` keys reach, and few more.
+    Each row is split into groups. At least `k` keys reach the k-th largest of the groups' maxima, and few more do.
     """
     groups = max(256, 2 << (k - 1).bit_length())
     if groups > CHUNK_VALUES // 4:

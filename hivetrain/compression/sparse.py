@@ -26,7 +26,7 @@ _COARSE, _FINE = 2, 6
 _ROW_BYTES = {_COARSE: 8, _FINE: 4}
 _MIDDLE_CODE = (2**_FINE - 1) / 2
 _MAX_SCALE = float(np.float32(MAX_MAGNITUDE / _MIDDLE_CODE * (1 - 2**-22)))
-# Keeps a weight from rounding to zero, by which a position that only its peer sent would be divided.
+# A position is divided by its senders' weight, so no weight may round to zero.
 _MIN_FRACTION = 1e-9
 _MOST_CHUNKS = 1024
 
@@ -123,7 +123,7 @@ def _table(encoded: torch.Tensor, count: int, bits: int) -> torch.Tensor:
 
 
 def _largest(values: torch.Tensor, k: int) -> tuple[torch.Tensor, torch.Tensor]:
-    """The columns and the values, with a row for each chunk."""
+    """Return the columns and the values of each chunk's `k` largest magnitudes, with a row for each chunk."""
     matrices = as_chunks(values)
     columns = [largest_columns(rows, k) for rows in matrices]
     kept = [rows.gather(1, chosen.long()) for rows, chosen in zip(matrices, columns, strict=True)]
@@ -131,7 +131,7 @@ def _largest(values: torch.Tensor, k: int) -> tuple[torch.Tensor, torch.Tensor]:
 
 
 def _four_levels(kept: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """The codes, and each row's levels: a small and a large one of each sign, each the mean of its members."""
+    """Return the 2-bit codes and each row's levels. A level is the mean of the small or large values of one sign."""
     signs, sizes = kept.sign(), kept.abs()
     mean_sizes = sizes.sum(1, keepdim=True) / signs.abs().sum(1, keepdim=True).clamp_(min=1)
     large = sizes.sub_(mean_sizes).sign_().relu_()

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from blake3 import blake3
 
-# Relative to the norm. Unlike kernels' sketches of the same values differ by about a tenth of this.
+# This is relative to the norm. Two kernels' sketches of the same values differ by about a tenth of it.
 TOLERANCE = 5e-6
 # Some devices flush denormal numbers to zero, so differences this small mean nothing.
 _NEGLIGIBLE = 1e-30

@@ -91,7 +91,7 @@ def _advance(scheduler: LRScheduler, outcome: Outcome) -> None:
 
 
 class Schedule:
-    """The replica's thread moves it forward, while the leader's loop reads ahead of it."""
+    """The optimizer's options at each step. The replica's thread advances it, while the leader reads ahead of it."""
 
     def __init__(self, optimizer: torch.optim.Optimizer, scheduler: LRScheduler | None) -> None:
         self.scheduler = scheduler
@@ -132,7 +132,7 @@ class Schedule:
                     group[key] = options[key]
 
     def take_options(self, groups: tuple[Options, ...]) -> None:
-        """For a peer that starts to lead, and has no scheduler to say what comes next."""
+        """Adopt the run's options. A peer does so when it starts to lead, if it has no scheduler to set them."""
         with self._lock:
             if self._displaced is None:
                 self.set_options(groups)
@@ -223,7 +223,7 @@ class Schedule:
                     self.set_options([{"lr": float(rate)} for rate in scheduler.get_lr()])
 
     def set_data(self, data: DataProgress | None) -> None:
-        """After `restore` or `seek`, which do not know how far the run is through its data."""
+        """Tell the scheduler how far the run is through its data. Call it after `restore` or `seek`."""
         if isinstance(self.scheduler, SampleScheduler):
             self.scheduler.data = data
             self.restore(self.step, None)

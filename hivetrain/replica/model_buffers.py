@@ -51,7 +51,7 @@ class ModelBuffers:
         """Raise if the model has gained a persistent buffer, which the run's checkpoints would lack."""
         if (count := sum(1 for _ in self._model.buffers())) == self._count_seen:
             return
-        # By identity, since wrapping a module renames its buffers.
+        # Buffers are matched by identity, since wrapping a module renames its buffers.
         known = {id(self._live(index)) for index in range(len(self))}
         for name, buffer in persistent_buffers(self._model).items():
             if id(buffer) not in known:
@@ -75,7 +75,7 @@ class ModelBuffers:
         return self._live(index).dtype
 
     def read(self, indices: Iterable[int] | None = None) -> Buffers:
-        """Copies on the CPU, of all the buffers unless `indices` are given."""
+        """Return CPU copies of the buffers at `indices`, or of them all."""
         live = {index: self._live(index) for index in (range(len(self)) if indices is None else indices)}
         copies = _moved(live, dict.fromkeys(live, torch.device("cpu")))
         return {index: copies[index].clone() if buffer.is_cpu else copies[index] for index, buffer in live.items()}
@@ -115,7 +115,7 @@ def bytes_of(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _moved(tensors: Buffers, devices: Mapping[int, torch.device]) -> Buffers:
-    """One transfer for each device and dtype, since a net may have hundreds of small buffers."""
+    """Move the tensors in one transfer for each device and dtype, since a net may have hundreds of small buffers."""
     moved = {index: tensor.detach() for index, tensor in tensors.items()}
     groups: dict[tuple[torch.device, torch.device, torch.dtype], list[int]] = defaultdict(list)
     for index, tensor in moved.items():

@@ -8,14 +8,14 @@ from torch import nn
 from hivetrain.errors import ConfigError
 from hivetrain.protocol.manifest import TensorSpec
 
-# Set on a master, so that an optimizer that is wrapped a second time still finds the model's parameter.
+# A master has this attribute, so that an optimizer that is wrapped a second time still finds the model's parameter.
 _MODEL_PARAMETER = "_hivetrain_model_parameter"
 
 
 @dataclass(frozen=True)
 class SharedParameter:
     spec: TensorSpec
-    # What the model computes with, and what the run shares and the optimizer steps. Usually one tensor.
+    # The model computes with `working`. The optimizer steps `master`, and the run shares it. They are often one tensor.
     working: torch.Tensor
     master: torch.Tensor
 

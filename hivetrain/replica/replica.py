@@ -31,9 +31,9 @@ FROZEN = "frozen weights"
 
 
 class Replica:
-    """Not thread-safe, but for `head` and `schedule`: one thread at a time works on the tensors."""
+    """Any thread may read `head` and `schedule`. Only one thread at a time may use the rest."""
 
-    # Set by `follow`.
+    # This exists once `follow` has been called.
     strategy: Strategy
 
     def __init__(
@@ -54,9 +54,9 @@ class Replica:
         self.workings = [parameter.working for parameter in self.trained]
         self.buffers = SharedBuffers(model)
         self.gradients: GradientSource = OwnGradients(self.workings)
-        # Rises whenever the model's weights change.
+        # This count rises whenever the model's weights change.
         self.version = 0
-        # Called in the caller's thread before a commit is applied. If it raises, the commit stays pending.
+        # This is called in the caller's thread before a commit is applied. If it raises, the commit stays pending.
         self.before_commit: Callable[[], None] = lambda: None
         self.outer_state: dict[str, list[torch.Tensor]] = {}
         self.schedule = Schedule(optimizer, scheduler)
@@ -88,7 +88,7 @@ class Replica:
         self.refresh_model()
 
     def _shared_weights(self) -> list[torch.Tensor]:
-        """For every parameter, frozen ones too."""
+        """Return the weights that all replicas agree on, including the frozen ones."""
         trained = iter(self.masters if self._settings is None else self.strategy.shared)
         return [(next(trained) if each.spec.trained else each.master).detach() for each in self.parameters]
 
@@ -162,7 +162,7 @@ class Replica:
 
     @torch.no_grad()
     def mend_local_weights(self) -> bool:
-        """Go back to the shared weights, if local steps have ruined this peer's own. Tells whether they had."""
+        """Go back to the shared weights, if local steps have ruined this peer's own. Return whether they had."""
         if not self._steps_locally or self._are_usable(self.masters):
             return False
         torch._foreach_copy_(self.masters, self.strategy.shared)
@@ -187,7 +187,7 @@ class Replica:
                 if shape:
                     kinds[f"{OPTIMIZER_STATE}{key}"].append(torch.as_tensor(value))
                 elif key == "step":
-                    # Compared exactly, so that a missed update shows however small it was.
+                    # It is compared exactly, so that a missed update shows however small it was.
                     structure.append(float(value))
         sketches = {kind: sketch(each, seed, roots=kind.startswith(OPTIMIZER_STATE)) for kind, each in kinds.items()}
         self.fingerprint_seconds = time.perf_counter() - started
@@ -256,7 +256,7 @@ class Replica:
         return {str(kind): self._like_masters(tensors) for kind, tensors in state.items()}
 
     def reset_optimizer_state(self) -> None:
-        """What ruined the weights may have ruined it too. Zeroed, since some optimizers make theirs only once."""
+        """Zero the optimizer's state. It is not deleted, since some optimizers create theirs only once."""
         for tensor in flatten(self.optimizer.state_dict()["state"])[1].values():
             tensor.zero_()
 
@@ -270,7 +270,7 @@ class Replica:
         self.load_snapshot({**head, **shared, "weights": weights, "buffers": buffers, "outer_state": outer_state})
 
     def load_optimizer_state(self, state: dict[int, Any]) -> None:
-        # This peer's own groups, since the donor's may name a kernel that is not here.
+        # Keep this peer's own groups, since the sender's may name a kernel that is not available here.
         self.optimizer.load_state_dict({"state": state, "param_groups": self.optimizer.state_dict()["param_groups"]})
         for group in self.optimizer.param_groups:
             for master in group["params"]:
@@ -283,7 +283,7 @@ class Replica:
                         self.optimizer.state[master][key] = torch.empty_like(master).copy_(value)
 
     def training_state(self) -> dict[str, Any]:
-        """All but the model's own weights and buffers. The tensors are the live ones."""
+        """Return what a checkpoint needs besides the model's own weights and buffers. The tensors are not copies."""
         scheduler = self.schedule.scheduler
         has_local = self._steps_locally and not all(map(torch.equal, self.strategy.shared, self.masters))
         return {

@@ -29,12 +29,12 @@ class SharedBuffers:
     def __init__(self, model: nn.Module | None) -> None:
         self._live = ModelBuffers(model)
         self.specs = self._live.specs
-        # On the CPU and the same on every replica. The list and its tensors are replaced, and never written to.
+        # Every replica has the same ones, on the CPU. The list and its tensors are replaced, and never written to.
         self.values: list[torch.Tensor] = []
         # The mask of the buffers that differed from the shared ones after the last micro-batch.
         self.changed = b""
         self._layout = BufferLayout()
-        # The founder's, in which the shared buffers are kept so that its checkpoints hold them exactly.
+        # The shared buffers are kept in the founder's dtypes, so that its checkpoints hold them exactly.
         self._dtypes: list[torch.dtype] = []
         self._trains = False
         self._captured: Buffers = {}
@@ -117,7 +117,7 @@ class SharedBuffers:
 
     def load(self, values: Sequence[torch.Tensor]) -> None:
         """Make these the shared buffers, and the model's."""
-        # Copied, since a view would keep the whole snapshot in memory.
+        # They are copied, since a view would keep the whole snapshot in memory.
         self._start_from([value.clone() for value in values])
         self._live.write(dict(enumerate(self.values)))
 
@@ -135,7 +135,7 @@ class SharedBuffers:
 
 
 def _rebased(own: torch.Tensor, base: torch.Tensor, mean: torch.Tensor) -> torch.Tensor:
-    """Where `own`, which has gone on from `base`, belongs now that the run has put `mean` in that base's place.
+    """Adjust a buffer that has moved from `base` to `own`, now that the run has replaced `base` with `mean`.
 
     It moves as the base did, but only towards the mean and never past it, so a variance stays positive.
     """

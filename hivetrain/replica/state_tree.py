@@ -125,7 +125,7 @@ def _unpack(node: Any, depth: int, unused: dict[str, torch.Tensor]) -> Any:
         case "numpy", [str(dtype), value] if dtype in _NUMPY_TYPES:
             return _numpy_scalar(dtype, value)
         case "tensor", str(name):
-            # Taken out, because two entries that shared a tensor would overwrite each other in training.
+            # It is removed once used, because two entries that shared a tensor would overwrite each other in training.
             if name not in unused:
                 raise _malformed(f"the tensor {name[:80]!r} is missing or named twice")
             return unused.pop(name)

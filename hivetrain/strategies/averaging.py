@@ -12,21 +12,22 @@ from hivetrain.compression import Codec
 from hivetrain.config.run import RunSettings
 from hivetrain.protocol.leader.trust_policy import capped_weights
 
-# With fewer, the median may be the liar's.
+# With fewer contributors than this, the median could be a dishonest peer's.
 _FEWEST_TO_CLIP = 3
 _CENTERING_STEPS = 8
-# A hard batch among easy ones passes the first of these, and a loss of any scale the second. A fault passes both.
+# A part is extreme only if it exceeds both: this multiple of its clipping limit, and this norm. An honest part may
+# exceed one, through a hard batch or a loss of a large scale.
 EXTREME_FACTOR, EXTREME_NORM = 10.0, 1000.0
-# Of the heaviest. It keeps every fraction, and the leeway that a small batch gets, within bounds.
+# No weight is below this share of the largest. That bounds every fraction, and the leeway that a small batch gets.
 _LEAST_WEIGHT = 1e-6
 _MOST_LEEWAY = 32.0
-# Of the median norm. Below it, distances taken from fp32 inner products are rounding.
+# This is a share of the median norm. Smaller distances, taken from fp32 inner products, are only rounding error.
 _SMALLEST_RADIUS = 0.01
 
 
 class Mean(NamedTuple):
     payload: memoryview
-    # Indices of the inputs.
+    # The indices of the inputs that were scaled down.
     clipped: tuple[int, ...]
 
 
@@ -38,7 +39,7 @@ def defended_mean(
     trust: Sequence[float],
     count: int,
 ) -> Mean:
-    """Of checked payloads. If no defence acts, it is their weighted mean to the bit."""
+    """Average checked payloads. If nothing is capped or clipped, the result is exactly their weighted mean."""
     weights = capped_weights([max(weight, 1e-30) for weight in claimed_weights], settings.max_peer_weight)
     least = _LEAST_WEIGHT * max(weights)
     weights = [max(weight, least) for weight in weights]
@@ -52,27 +53,30 @@ def defended_mean(
             scales = [scale if scale < 1 / EXTREME_FACTOR and norm > EXTREME_NORM else 1.0 for scale, norm in pairs]
         clipped = {index for index, scale in enumerate(scales) if scale < 1}
         if settings.clipping == "centered" and settings.traits.is_sparse:
-            # Such parts share few positions, so they have no centre. One past the limit ends as far below it instead.
+            # Sparse parts share few positions and have no centre. One at n times the limit is cut to 1/n of it.
             scales = [scale**2 for scale in scales]
         elif settings.clipping == "centered" and _can_compare(norms):
             products = _inner_products(codec, payloads, scales, norms, count)
             pulls, far = _centered_scales(products, np.array(trusted) / sum(trusted), np.array(leeway))
             scales, clipped = [scale * pull for scale, pull in zip(scales, pulls, strict=True)], clipped | far
     if settings.traits.is_sparse:
-        # A position that one peer alone has sent gets its value, whatever its weight.
+        # A weight has no effect where only one peer sent a position, so trust must scale the values too.
         scales = [scale * own for scale, own in zip(scales, trust, strict=True)]
     return Mean(codec.mean(payloads, trusted, count, scales), tuple(sorted(clipped)))
 
 
 def _leeway(settings: RunSettings, weights: Sequence[float]) -> list[float]:
-    """A mean gradient grows as its batch shrinks, and the progress of local steps grows with their number."""
+    """Return the multiple of the median norm that each input may reach before it is clipped.
+
+    A mean gradient grows as its batch shrinks, and the progress of local steps grows with their number.
+    """
     typical = statistics.median(weights)
     ratios = (weight / typical if settings.steps_locally else typical / weight for weight in weights)
     return [settings.clip_factor * min(math.sqrt(max(1.0, ratio)), _MOST_LEEWAY) for ratio in ratios]
 
 
 def _can_compare(norms: Sequence[float]) -> bool:
-    """Zeros count in no median, since a peer's batch may leave a whole part without gradients."""
+    """Whether enough inputs are not zero. An honest peer's batch may leave a whole part without gradients."""
     return sum(map(bool, norms)) >= _FEWEST_TO_CLIP
 
 
@@ -87,7 +91,7 @@ def _median_scales(norms: Sequence[float], leeway: Sequence[float]) -> list[floa
 def _inner_products(
     codec: Codec, payloads: Sequence[memoryview], scales: Sequence[float], norms: Sequence[float], count: int
 ) -> np.ndarray:
-    """Of the scaled inputs, in units of the median norm."""
+    """Return the inner product of each pair of scaled inputs, in units of the median norm."""
     # Each is brought near 1 first, so that fp32 neither overflows nor flushes a small gradient to zero.
     units = torch.tensor(norms, dtype=torch.float32, device="cpu").clamp_(min=1e-30)[:, None]
     cosines = units.new_zeros(len(norms), len(norms))

@@ -24,8 +24,9 @@ class MicroBatch:
     samples: int
     weight: float
     loss: float | None
-    # The run's indices of its samples, if they were dealt, and the tokens by which they are not full.
+    # The samples' indices in the run's data, if the leader dealt them.
     indices: Ranges | None = None
+    # The number of padding tokens in the samples.
     padding: int = 0
 
 
@@ -44,7 +45,7 @@ class GradientSource(Protocol):
     """Where a peer's gradients are: on its parameters, or spread over its ranks."""
 
     def take(self) -> Gradients | None:
-        """The last micro-batch's, or None if any is non-finite or too large to travel."""
+        """Return the last micro-batch's gradients, or None if any is non-finite or too large to send."""
 
     def accumulator(self) -> Accumulating: ...
 
@@ -52,7 +53,7 @@ class GradientSource(Protocol):
 class Learner(Protocol):
     """A model's trained parameters, and the optimizer that the caller gave."""
 
-    # What the optimizer steps, in fp32.
+    # The fp32 weights that the optimizer steps. A model in lower precision computes with copies of them.
     masters: list[torch.Tensor]
     gradients: GradientSource
     # The outer optimizer's state, by kind, with a tensor for each parameter. Every replica has the same.
@@ -62,7 +63,7 @@ class Learner(Protocol):
         """One step of the optimizer, on fp32 gradients."""
 
     def refresh_model(self) -> None:
-        """Call it after writing to the masters."""
+        """Copy the masters into the model. Call it after writing to them."""
 
 
 class UnsendableError(Exception):
@@ -70,18 +71,24 @@ class UnsendableError(Exception):
 
 
 class Work(ABC):
-    """A training peer's contribution in the making. `add` and `encode` never run at once."""
+    """What a training peer has computed for the next round.
+
+    To *seal* the work is to encode it for a round, and start on the next. `add` and `encode` never run at once.
+    """
 
     # For each parameter, whether it has had a gradient since the last seal.
     touched: list[bool]
 
     @abstractmethod
     def add(self, gradients: Gradients, batch: MicroBatch, held_weight: float, settings: RunSettings) -> None:
-        """Take finite gradients. A `held_weight` of 0 means that what came before them is sealed or void."""
+        """Add one micro-batch's finite gradients.
+
+        `held_weight` is the weight of the micro-batches before it. If that is 0, they were sealed or are to be dropped.
+        """
 
     @abstractmethod
     def encode(self, order: Seal, parts: Sequence[range], share: Share, settings: RunSettings) -> Iterator[memoryview]:
-        """Seal the work, part by part. May raise UnsendableError before the first."""
+        """Seal the work, and yield each part's bytes. It may raise UnsendableError before the first part."""
 
     def has_progress(self, order: Seal) -> bool:
         """Whether that seal would have something to send, even with no new samples."""
@@ -108,11 +115,11 @@ class Strategy(ABC):
     traits: ClassVar[StrategyTraits]
     passes: ClassVar[Passes]
 
-    # None on a peer that does not train.
+    # This is None on a peer that does not train.
     work: Work | None
     # The trained weights that every replica agrees on. They may be the masters, whose `data` a caller may replace.
     shared: list[torch.Tensor]
-    # Shared weights with a larger norm are of no more use than infinite ones.
+    # Shared weights with a larger norm than this count as having diverged.
     largest_norm = math.inf
     # The norm of the last step's mean gradient, if the run clips that.
     gradient_norm: float | None = None
@@ -145,7 +152,7 @@ class Strategy(ABC):
 
     @abstractmethod
     def make_room(self, parts: Sequence[range]) -> list[torch.Tensor]:
-        """The memory that `apply` needs. Allocators keep a pool a thread, so call it where gradients were freed."""
+        """Allocate what `apply` needs. Call it in the thread that freed the gradients, so as to reuse their memory."""
 
     @abstractmethod
     def apply(self, update: Update, parts: Sequence[range], room: list[torch.Tensor], final: bool) -> None:
@@ -158,5 +165,5 @@ class Strategy(ABC):
         """
 
     def local_weights(self) -> list[torch.Tensor] | None:
-        """Given if a joiner had better start from them than from the shared ones."""
+        """Return this peer's own weights, if a joiner should start from them and not from the shared ones."""
         return None

@@ -1,6 +1,6 @@
-"""The bytes of a part of the model's buffers, and a reducer's mean of them. Every strategy uses the same.
+"""The bytes of a part of the model's buffers, and a reducer's mean of them. These are the same for every strategy.
 
-Peers send values and not differences. So a lone peer's come back to the bit, and a mean lies between the values
+Peers send values and not differences. So a lone peer's come back exactly, and a mean lies between the values
 that went into it, which keeps a variance from going negative. NaN stands for "no value": a peer sends it in place of
 anything that is not finite, it is never summed, and where it is the result the run keeps the value that it had.
 """
@@ -17,13 +17,13 @@ from hivetrain.errors import ProtocolError
 from hivetrain.protocol.buffer_layout import BufferPart
 from hivetrain.strategies.averaging import EXTREME_FACTOR, EXTREME_NORM, Mean
 
-# With fewer contributors, the median may be the liar's.
+# With fewer contributors than this, the median could be a dishonest peer's.
 _FEWEST_TO_CLIP = 3
 _MOST_LEEWAY = 32.0
 
 
 def encode_buffers(part: BufferPart, buffers: Mapping[int, torch.Tensor]) -> memoryview:
-    """`buffers` are on the CPU, by index."""
+    """Encode one part. `buffers` maps each buffer's index to a tensor on the CPU."""
     dtype = getattr(torch, part.dtype)
     spans = (as_real(buffers[index]).reshape(-1)[positions.start : positions.stop] for index, positions in part.spans)
     values = torch.cat([span.to(dtype) for span in spans])
@@ -55,7 +55,7 @@ def _overwritten(buffer: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
     old = as_real(buffer)
     new = values.view(old.shape).to(old.dtype)
     if new.is_floating_point():
-        # Tested after the cast, since a value may be too large for fp16.
+        # This is tested after the cast, since a value may be too large for fp16.
         new = torch.where(new.to(values.dtype).isfinite(), new, old)
     return torch.view_as_complex(new) if buffer.is_complex() else new
 

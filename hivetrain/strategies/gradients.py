@@ -21,6 +21,8 @@ _NORM_ROW = 1024
 
 
 class OwnGradients:
+    """Reads the gradients from the parameters of a model that is all in this process."""
+
     def __init__(self, parameters: Sequence[torch.Tensor]) -> None:
         self._parameters = parameters
 
@@ -41,7 +43,7 @@ def take_gradients(parameters: Sequence[torch.Tensor]) -> Gradients | None:
 
 
 def largest_norm(tensors: list[torch.Tensor]) -> float:
-    """NaN if any value is."""
+    """Return the largest of the tensors' L2 norms, or NaN if any value is NaN."""
     dtypes = {tensor.dtype for tensor in tensors}
     # The sum of squares of fp16 values overflows fp16.
     dtype = functools.reduce(torch.promote_types, dtypes, torch.float32) if torch.float16 in dtypes else None
@@ -157,7 +159,7 @@ def decode_gradients(
             rows[len(part) :] = 0
             row_norms.append(torch.linalg.vector_norm(rows.view(-1, _NORM_ROW), dim=1))
     if max_norm is not None:
-        # Short rows, then float64: one long fp32 sum would differ with the thread count and the kernel.
+        # Short rows are summed in float64, since one long fp32 sum would differ with the thread count and the kernel.
         norm = math.sqrt(torch.cat(row_norms).cpu().double().square().numpy().sum())
         if (scale := max_norm / (norm + 1e-6)) < 1:
             torch._foreach_mul_(flat, scale)

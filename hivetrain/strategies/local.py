@@ -1,6 +1,7 @@
 """A peer's local steps, and the progress that they make.
 
-Progress is the *anchor* minus the local weights. A seal takes it and moves the anchor to the weights. A commit moves
+The *anchor* is a copy of the weights from which the unsent steps began.
+Progress is the anchor minus the local weights. A seal takes it and moves the anchor to the weights. A commit moves
 both by the same amount, so that the steps taken during the exchange are kept for the next round.
 """
 
@@ -20,13 +21,13 @@ from hivetrain.strategies.gradients import GradientAccumulator, largest_norm
 from hivetrain.strategies.layout import Layout, Piece, codec_for
 from hivetrain.strategies.norms import total_norm
 
-# Leaves room for the progress of many rounds to add up in an error buffer.
+# This leaves room for the progress of many rounds to add up in an error buffer.
 MAX_WEIGHT_NORM = MAX_MAGNITUDE / 1e4
 _SEALS_REMEMBERED = 64
 
 
 class LocalWork(Work):
-    """Call `settle`, `rebase` and `restart` with the lock held."""
+    """A trainer's progress since its last seal. Call `settle`, `rebase` and `restart` with the lock held."""
 
     def __init__(
         self,
@@ -47,7 +48,7 @@ class LocalWork(Work):
         self._sealed_rounds: deque[int] = deque(maxlen=_SEALS_REMEMBERED)
         # The last seal and its progress, until a commit shows whether its round was dropped.
         self._in_doubt: tuple[Seal, torch.Tensor] | None = None
-        # For a local step of several micro-batches.
+        # This gathers the gradients of a local step that spans several micro-batches.
         self._accumulator: GradientAccumulator | None = None
         self._samples, self._weight = 0, 0.0
         self._stream: torch.cuda.Stream | None = None
@@ -57,7 +58,7 @@ class LocalWork(Work):
         if not held_weight:
             self.touched = [False] * len(self._masters)
             if not settings.takes_turns:
-                # Progress that was too late for its round goes. Usually there is none.
+                # Discard any progress that was too late for its round. Usually there is none.
                 torch._foreach_copy_(self._masters, self._anchor)
         self.touched = [was or gradient is not None for was, gradient in zip(self.touched, gradients, strict=True)]
         if (whole := self._whole_batch(gradients, batch, settings.local_batch_size or 1)) is not None:
@@ -66,7 +67,7 @@ class LocalWork(Work):
             self._stream = torch.cuda.current_stream(self._masters[0].device)
 
     def _whole_batch(self, gradients: Gradients, batch: MicroBatch, wanted: int) -> Gradients | None:
-        """The mean gradient of a local step, once it has its samples."""
+        """Return a local step's mean gradient once it has `wanted` samples, and None until then."""
         if not self._samples and batch.samples >= wanted:
             return [gradient if gradient is None else gradient.float() for gradient in gradients]
         self._accumulator = self._accumulator or GradientAccumulator(self._masters)
@@ -79,7 +80,7 @@ class LocalWork(Work):
 
     @torch.no_grad()
     def encode(self, order: Seal, parts: Sequence[range], share: Share, settings: RunSettings) -> Iterator[memoryview]:
-        # On the stream of the local steps, so that it reads the weights after the last and before the next.
+        # Using the local steps' CUDA stream means that the weights are read between two steps, and never during one.
         stream = torch.cuda.stream(self._stream) if self._stream is not None else contextlib.nullcontext()
         with self._lock, stream:
             if not largest_norm(self._masters) < MAX_WEIGHT_NORM:
@@ -120,6 +121,7 @@ class LocalWork(Work):
             self._in_doubt = None
 
     def rebase(self, piece: Piece, shared: torch.Tensor, commit: Commit) -> None:
+        """Move the anchor to the new `shared` values, and keep the local weights as far from it as they were."""
         master, anchor = self._masters[piece.parameter], self._anchor[piece.parameter]
         # Values that missed their turn would otherwise bring several turns' progress to the next.
         keeps_progress = not self._settings.takes_turns or commit.round in self._sealed_rounds
@@ -134,7 +136,7 @@ class LocalWork(Work):
 
 
 def clipped(gradients: Gradients, max_norm: float | None) -> Gradients:
-    """In place, as `clip_grad_norm_` would, and without waiting for the device."""
+    """Clip the gradients in place, as `clip_grad_norm_` would, without waiting for the device."""
     if max_norm is not None:
         present = [gradient for gradient in gradients if gradient is not None]
         scale = (max_norm / (total_norm(present) + 1e-6)).clamp_(max=1)

@@ -37,7 +37,7 @@ def _needs_care(tensor: torch.Tensor) -> bool:
 class AccurateNorms(TorchFunctionMode):
     """Within the block, and in this thread alone, the L2 norm of a whole tensor is `accurate_norm`.
 
-    That reaches the trust ratio of LAMB and its like, whoever wrote the optimizer.
+    This covers the norms inside optimizers such as LAMB, whoever wrote them.
     """
 
     def __torch_function__(

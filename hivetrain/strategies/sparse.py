@@ -25,7 +25,7 @@ _shared_codec = functools.lru_cache(maxsize=32)(SparseCodec)
 
 @dataclass
 class _Sent:
-    """Entries that have left the error buffer, and whose fate no commit has told yet."""
+    """Entries that have left the error buffer, and are kept until a commit shows whether they were used."""
 
     order: Seal
     share: Share
@@ -38,7 +38,7 @@ class _Sent:
     def parts_in(self, commit: Commit) -> list[bool] | None:
         """Whether each part lists this peer, if they went into this commit at all."""
         if self.order.async_upload:
-            # Not the whole share, since the leader may have cut its count.
+            # Shares are not compared whole, since the leader may have lowered the count of samples.
             taken = any(
                 (each.peer, each.positions) == (self.share.peer, self.share.positions) for each in commit.shares
             )
