@@ -14,7 +14,7 @@ _CLAMP = MAX_MAGNITUDE * (1 - 2**-24)
 
 
 class CastCodec(DenseCodec):
-    """For a dtype that has fp32's range, and so needs no scale."""
+    """Casts the values to a dtype that has fp32's range, and so needs no scale."""
 
     def __init__(self, dtype: torch.dtype) -> None:
         self._dtype = dtype
@@ -52,6 +52,16 @@ class CastCodec(DenseCodec):
                 target.clamp_(-_CLAMP, _CLAMP)
             else:
                 target.copy_(total)
+
+
+class Fp32Codec(CastCodec):
+    def __init__(self) -> None:
+        super().__init__(torch.float32)
+
+
+class Bf16Codec(CastCodec):
+    def __init__(self) -> None:
+        super().__init__(torch.bfloat16)
 
 
 def _widened(values: torch.Tensor) -> torch.Tensor:

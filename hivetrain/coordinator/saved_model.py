@@ -13,7 +13,7 @@ from hivetrain.checkpoints.contents import Saveable, load_contents
 from hivetrain.checkpoints.header import Checkpoint
 from hivetrain.checkpoints.weights import unshared
 from hivetrain.coordinator.phases import SavedSchedule, begin_phase_if_new, require_same_tokenizer
-from hivetrain.durable import sync, writing_to
+from hivetrain.durable import replacing, writing_to
 from hivetrain.errors import CheckpointError, MismatchError
 from hivetrain.protocol.commit import Head
 from hivetrain.replica.replica import Replica
@@ -72,10 +72,8 @@ class SavedModel:
         """Name the file of the initial weights, and write it if those are the ones that the model has now."""
         self._initial_path = path
         if is_now:
-            with writing_to(path.parent):
-                save_file(unshared(self.model.state_dict()), partial := path.with_suffix(".partial"))
-                sync(partial)
-                partial.replace(path)
+            with writing_to(path.parent), replacing(path) as partial:
+                save_file(unshared(self.model.state_dict()), partial)
 
     def load_initial(self, head: Head) -> None:
         self.model.load_state_dict(self._initial_weights())

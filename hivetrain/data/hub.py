@@ -16,7 +16,7 @@ from hivetrain.config.base import quote
 from hivetrain.config.data import DataSettings, hub_name
 from hivetrain.data.documents import format_of
 from hivetrain.data.order import draw
-from hivetrain.data.sources import Source
+from hivetrain.data.source import Source
 from hivetrain.errors import ConfigError, HivetrainError, NetworkError
 
 # The Hub's own Parquet copy of a data set. It has no card, and its paths are CONFIG/SPLIT/0000.parquet.

@@ -15,7 +15,8 @@ from hivetrain.config.data import DataSettings
 from hivetrain.config.text_files import unreadable
 from hivetrain.data.documents import Chunk, read_documents
 from hivetrain.data.shards import DATA_VERSION, Index, shard_path, write_shard
-from hivetrain.data.sources import Source, Splits
+from hivetrain.data.source import Source
+from hivetrain.data.sources import Splits
 from hivetrain.data.tokenizers import TokenizerSpec
 from hivetrain.data.tokens import Encoder, Tokens
 from hivetrain.display import ByteDisplay

@@ -5,14 +5,15 @@ import io
 import logging
 import os
 import tempfile
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, suppress
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from hivetrain.config.base import quote
 from hivetrain.config.data import DataSettings, hub_name
 from hivetrain.data.documents import format_of
+from hivetrain.data.source import Source
 from hivetrain.errors import ConfigError
 
 logger = logging.getLogger(__name__)
@@ -21,14 +22,6 @@ logger = logging.getLogger(__name__)
 DOWNLOAD_FOLDER = ".download"
 _HELD_OUT_SPLITS = ("validation", "valid", "dev", "test")
 _HUB_CHOICES = ("data_revision", "data_config")
-
-
-class Source(NamedTuple):
-    name: str
-    size: int
-    open: Callable[[], AbstractContextManager[io.BufferedReader]]
-    # For a file on the Hub, its data set and commit.
-    origin: str | None = None
 
 
 class Splits(NamedTuple):

@@ -84,7 +84,7 @@ class Visit:
             return Finding("ok", "in client mode, which needs no open port")
         if node.settings.client_mode:
             return Finding("skip", "the daemon could not listen")
-        if (answer := self.peer.runtime.run(ask_for_dial_back(node, contacts))) is None:
+        if (answer := self.peer.runtime.run(ask_for_dial_back(self.peer.libp2p, contacts))) is None:
             if all(map(is_loopback, node.contact.addresses)) and all(map(is_loopback, contacts[0].addresses)):
                 return Finding("ok", "this peer and the run are both on loopback")
             return Finding("warn", "no peer of the run could try to dial this one; try again")

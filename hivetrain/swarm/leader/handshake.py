@@ -68,7 +68,8 @@ class Handshake:
                 accounts=accounts if needs_all else {peer: own},
                 groups=self._replica.schedule.options_after(log.head.step, log.outcome_at),
                 # A joiner under `slices` needs a member's own weights, and as they are now.
-                has_bucket_snapshot=self._history.bucket.max_history > 0 and self._run.settings.strategy != "slices",
+                has_bucket_snapshot=self._history.bucket.max_history > 0
+                and not self._run.settings.traits.has_stale_shared_weights,
             )
         )
         stream.send(AccessListUpdate(entries=self._access.access_list.whole(), is_whole=True))

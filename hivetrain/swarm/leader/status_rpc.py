@@ -62,7 +62,7 @@ class StatusService:
         return Overview(
             run_id=settings.run_id,
             strategy=settings.strategy,
-            compression="sparse" if settings.strategy == "sparse" else settings.compression,
+            compression=settings.codec_name,
             parameters=self._run.manifest.blueprint.trained_values,
             leader=self._node.peer_id,
             term=self._run.election.term,
