@@ -1,1 +1,1 @@
-"""Drives the state machines of `hivetrain.protocol` through seeded schedules of faults: `python -m simulator`."""
+"""Runs the real swarm code on a virtual clock and an in-memory network, under seeded faults."""

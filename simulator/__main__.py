@@ -8,6 +8,8 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 
+import torch
+
 from simulator.scale import report_scale
 from simulator.world import Outcome, run_schedule
 
@@ -46,14 +48,15 @@ def _report(outcomes: Iterable[Outcome]) -> int:
 
 
 def main(arguments: list[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="python -m simulator", description="Try the protocol under seeded faults.")
+    parser = argparse.ArgumentParser(prog="python -m simulator", description="Try the swarm under seeded faults.")
     mode = parser.add_mutually_exclusive_group()
-    mode.add_argument("--schedules", type=_positive, default=1000, help="how many seeds to try (default: 1000)")
+    mode.add_argument("--schedules", type=_positive, default=200, help="how many seeds to try (default: 200)")
     mode.add_argument("--replay", type=int, metavar="SEED", help="print everything that happens in one schedule")
     mode.add_argument("--scale", type=_positive, nargs="*", metavar="PEERS", help="measure rounds of many peers")
     parser.add_argument("--first_seed", "--first-seed", type=int, default=0)
     parser.add_argument("--jobs", type=_positive, default=multiprocessing.cpu_count(), help="processes to use")
     options = parser.parse_args(arguments)
+    torch.set_num_threads(1)
     if options.scale is not None:
         report_scale(options.scale or [10, 100, 300, 1000])
         return 0
@@ -64,8 +67,8 @@ def main(arguments: list[str] | None = None) -> int:
     seeds = range(options.first_seed, options.first_seed + options.schedules)
     if options.jobs == 1:
         return _report(map(run_schedule, seeds))
-    with multiprocessing.get_context("spawn").Pool(options.jobs) as pool:
-        return _report(pool.imap(run_schedule, seeds, chunksize=50))
+    with multiprocessing.get_context("spawn").Pool(options.jobs, torch.set_num_threads, (1,)) as pool:
+        return _report(pool.imap(run_schedule, seeds, chunksize=10))
 
 
 if __name__ == "__main__":

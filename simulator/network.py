@@ -1,185 +1,188 @@
-"""Reliable, ordered streams and requests between hosts, and the ways in which they fail."""
+"""The swarm's `Transport` in memory. As over TCP, a stream's bytes arrive in order, and wait while its link is cut."""
 
+import asyncio
 import random
-from collections.abc import Callable
-from typing import Any
+from collections import Counter, deque
+from collections.abc import Iterable
 
-from simulator.clock import Clock, Process
+from hivetrain.config.peer import PeerSettings
+from hivetrain.errors import NetworkError
+from hivetrain.protocol.keyring import Keyring
+from hivetrain.protocol.messages import Contact
+from hivetrain.protocol.signing import Identity
+from hivetrain.transport.interface import DIAL_SECONDS, Handler, NobodyListensError, NotServedError, Transport
+from hivetrain.transport.stream import Stream
+from simulator.clock import VirtualLoop
 
-# How long the transport takes to give up on a stream whose other end says nothing.
-KEEPALIVE_SECONDS = 15.0
+_REDIAL_SECONDS = 1.0
 
-
-class Host(Process):
-    def __init__(self, name: str, client_mode: bool) -> None:
-        super().__init__(name)
-        self.client_mode = client_mode
-        # Whether its machine refuses connections once the process is dead, or says nothing.
-        self.machine_is_up = True
-        # Seconds that each payload takes to leave.
-        self.upload_seconds = 0.0
-        self.streams: list[Stream] = []
-        # A peer in client mode can be reached only over a connection that it has opened.
-        self.dialled: set[Host] = set()
-
-
-def _ignore(*arguments: Any) -> None:
-    pass
-
-
-class Stream:
-    """One end. A message of None is the end of the stream."""
-
-    __slots__ = ("_busy_until", "_network", "closed", "deaf", "held", "host", "on_close", "on_message", "other")
-    other: "Stream"
-
-    def __init__(self, network: "Network", host: Host) -> None:
-        self.host = host
-        self.on_message: Callable[[Any, Any], None] = _ignore
-        self.on_close: Callable[[], None] = _ignore
-        self.closed = False
-        # Whatever is sent to this end is lost.
-        self.deaf = False
-        # What waits for a partition to heal.
-        self.held: list[tuple[Any, Any]] | None = None
-        self._network = network
-        self._busy_until = 0.0
-        host.streams.append(self)
-
-    def send(self, message: Any, payload: Any = None) -> None:
-        if not self.closed:
-            self.carry(message, payload)
-
-    def carry(self, message: Any, payload: Any) -> None:
-        network, other = self._network, self.other
-        if self.held is None and network.cuts and (self.host.name, other.host.name) in network.cuts:
-            self.held = []
-            network.stalled.append(self)
-        if self.held is not None:
-            self.held.append((message, payload))
-            return
-        arrival = network.clock.now
-        if other.host is not self.host:
-            arrival = max(arrival + network.delay(), self._busy_until)
-            self._busy_until = arrival = arrival if payload is None else arrival + self.host.upload_seconds
-        network.clock.at(arrival, other.host, other._arrive, message, payload)
-
-    def _arrive(self, message: Any, payload: Any) -> None:
-        if self.closed or self.deaf:
-            return
-        if self._network.trace is not None:
-            self._network.trace(self.host, f"< {self.other.host.name}", message or "end of stream")
-        if message is None:
-            self.fail()
-        else:
-            self.on_message(message, payload)
-
-    def close(self) -> None:
-        self.send(None)
-        self.closed = True
-
-    def fail(self) -> None:
-        if not self.closed:
-            self.close()
-            self.on_close()
+Link = tuple[str, str]
 
 
 class Network:
-    def __init__(self, clock: Clock, chance: random.Random, latency: float) -> None:
-        self.clock = clock
-        self.latency = latency
-        self.hosts: dict[str, Any] = {}
-        # The (sender, receiver) pairs between which nothing passes, each with its number of causes.
-        self.cuts: dict[tuple[str, str], int] = {}
-        self.stalled: list[Stream] = []
-        self.trace: Callable[..., None] | None = None
-        self._random = chance.random
+    """Links are named by the peer ids of their sender and receiver."""
+
+    def __init__(self, loop: VirtualLoop, chance: random.Random, latency: float) -> None:
+        self.loop, self.latency = loop, latency
+        # The last process of each peer id, which may be dead.
+        self.hosts: dict[str, MemoryTransport] = {}
+        self._chance = chance
+        self._cuts = Counter[Link]()
 
     def delay(self) -> float:
-        return self.latency * (0.5 + self._random())
+        return self.latency * self._chance.uniform(0.5, 1.5)
 
-    def pair(self, near: Host, far: Host) -> Stream:
-        stream, other = Stream(self, near), Stream(self, far)
-        stream.other, other.other = other, stream
-        return stream
+    def carries(self, sender: str, receiver: str) -> bool:
+        return not self._cuts[sender, receiver] and self.hosts[receiver].machine_is_up
 
-    def call(
-        self, caller: Host, name: str, question: Callable[[Any], Any], seconds: float, done: Callable[[Any, bool], None]
-    ) -> None:
-        """Run `question` on the named host. `done` gets its answer, or None and whether the call was refused."""
-        clock, target, finished = self.clock, self.hosts[name], False
+    def cut(self, links: Iterable[Link]) -> None:
+        self._cuts.update(links)
 
-        def finish(answer: Any, refused: bool) -> None:
-            nonlocal finished
-            if not finished:
-                finished = True
-                done(answer, refused)
+    def heal(self, links: Iterable[Link] = ()) -> None:
+        self._cuts.subtract(links)
+        for host in self.hosts.values():
+            for stream in list(host.streams):
+                stream.deliver()
+                stream.other.deliver()
 
-        def arrive() -> None:
-            answer = question(target)
-            if (name, caller.name) not in self.cuts:
-                clock.after(self.delay(), caller, finish, answer, False)
 
-        if target.client_mode and caller not in target.dialled:
-            seconds = 0.0
-        elif (caller.name, name) not in self.cuts and (name, caller.name) not in self.cuts:
-            if target.alive:
-                caller.dialled.add(target)
-                clock.after(self.delay(), target, arrive)
-                # A process that dies with the question on its way resets the connection.
-                clock.after(3 * self.latency, caller, lambda: finish(None, False) if _refuses(target) else None)
-            elif target.machine_is_up:
-                clock.after(2 * self.delay(), caller, finish, None, True)
-        clock.after(seconds, caller, finish, None, False)
-
-    def open(
+class MemoryTransport(Transport):
+    def __init__(
         self,
-        caller: Host,
-        name: str,
-        accept: Callable[[Any, Stream], bool],
-        seconds: float,
-        done: Callable[[Stream | None], None],
+        network: Network,
+        identity: Identity,
+        settings: PeerSettings,
+        loop: asyncio.AbstractEventLoop,
+        keyring: Keyring,
     ) -> None:
-        def question(target: Host) -> Stream | None:
-            stream = self.pair(caller, target)
-            return stream if accept(target, stream.other) else None
+        super().__init__(settings, loop, keyring)
+        self.identity, self.peer_id = identity, identity.peer_id
+        self.listen_maddrs = [] if settings.client_mode else settings.host_maddrs
+        self.contact = Contact(peer=self.peer_id, addresses=tuple(self.listen_maddrs))
+        self.network, self.loop = network, loop
+        self.is_alive = self.machine_is_up = True
+        # Each payload takes this much longer to leave.
+        self.upload_seconds = 0.0
+        # Dicts keep their order, which a replay needs.
+        self.streams: dict[MemoryStream, None] = {}
+        self._connected: dict[str, MemoryTransport] = {}
+        self._served: dict[str, Handler] = {}
 
-        self.call(caller, name, question, seconds, lambda stream, _: done(stream))
+    async def start(self) -> None:
+        earlier, self.network.hosts[self.peer_id] = self.network.hosts.get(self.peer_id), self
+        if earlier is not None:
+            # The machine is back, and answers packets of the old connections with a reset.
+            earlier.die(machine_is_up=True)
+            self.network.heal()
 
-    def cut(self, pairs: list[tuple[str, str]]) -> None:
-        for pair in pairs:
-            self.cuts[pair] = self.cuts.get(pair, 0) + 1
+    async def close(self) -> None:
+        self.die(machine_is_up=True)
 
-    def heal(self, pairs: list[tuple[str, str]]) -> None:
-        for pair in pairs:
-            self.cuts[pair] -= 1
-            if not self.cuts[pair]:
-                del self.cuts[pair]
-        stalled, self.stalled = self.stalled, []
-        for stream in stalled:
-            held, stream.held = stream.held or [], None
-            for message, payload in held:
-                stream.carry(message, payload)
+    def die(self, machine_is_up: bool) -> None:
+        """If the machine goes down too, the other peers hear nothing at all."""
+        self.is_alive, self.machine_is_up = False, machine_is_up
+        for stream in list(self.streams) if machine_is_up else ():
+            stream.close()
 
-    def sever(self, stream: Stream, noticed_after: float) -> None:
-        """What is on its way is lost, and both ends learn of it later."""
-        for end in (stream, stream.other):
-            end.deaf = True
-            self.clock.after(noticed_after + self.delay(), end.host, end.fail)
+    async def serve(self, protocol: str, handler: Handler) -> None:
+        self._served[protocol] = handler
 
-    def kill(self, host: Host, machine_is_up: bool) -> None:
-        """Each stream delivers all that the process had written to it, or none."""
-        host.alive, host.machine_is_up = False, machine_is_up
-        for stream in host.streams:
-            cut_off = (host.name, stream.other.host.name) in self.cuts
-            if not machine_is_up or cut_off:
-                stream.other.deaf |= self._random() < 0.5
-                self.clock.after(KEEPALIVE_SECONDS, stream.other.host, stream.other.fail)
-            elif self._random() < 0.5 and not stream.closed:
-                self.sever(stream, 0.0)
+    async def connect(self, contact: Contact, seconds: float = DIAL_SECONDS) -> None:
+        await self._reach(contact, seconds)
+
+    async def hang_up(self, peer: str) -> None:
+        if (other := self._connected.pop(peer, None)) is not None:
+            other._connected.pop(self.peer_id, None)
+        for stream in [stream for stream in self.streams if stream.peer == peer]:
+            stream.close()
+
+    async def _reach(self, contact: Contact, seconds: float) -> "MemoryTransport":
+        """As in libp2p, a peer that accepts no connections can be reached over one that it has made."""
+        network, me, peer = self.network, self.peer_id, contact.peer
+        deadline = self.loop.time() + seconds
+        is_connected = peer in self._connected and self._connected[peer] is network.hosts[peer]
+        if not (is_connected or (contact.addresses and peer in network.hosts)):
+            raise NetworkError("no addresses")
+        await asyncio.sleep(network.delay() + network.delay())
+        while not (network.carries(me, peer) and network.carries(peer, me)):
+            if (left := deadline - self.loop.time()) <= 0:
+                raise NetworkError(f"no answer in {seconds:.0f} s; check the address and the firewall")
+            await asyncio.sleep(min(left, _REDIAL_SECONDS))
+        if not (other := network.hosts[peer]).is_alive:
+            raise NobodyListensError("nobody listens there")
+        self._connected[peer], other._connected[me] = other, self
+        return other
+
+    async def _dial(self, contact: Contact, protocol: str, seconds: float) -> Stream:
+        other = await self._reach(contact, seconds)
+        if (handler := other._served.get(protocol)) is None:
+            raise NotServedError("that peer is not in a hivetrain run")
+        near, far = MemoryStream(self, other.peer_id), MemoryStream(other, self.peer_id)
+        near.other, far.other = far, near
+        other.loop.call_soon(other._accept, handler, far)
+        return near
+
+
+class MemoryStream(Stream):
+    other: "MemoryStream"
+
+    def __init__(self, host: MemoryTransport, peer: str) -> None:
+        super().__init__(peer)
+        self._host, self._network = host, host.network
+        host.streams[self] = None
+        # What this end has sent, with the time at which it is due. None stands for the end of the stream.
+        self._on_the_way: deque[tuple[float, bytes | None]] = deque()
+        self._unread = bytearray()
+        self._has_ended = self.drops_everything = False
+        self._readable: asyncio.Future[None] | None = None
+
+    def _queue(self, pieces: list[memoryview]) -> None:
+        data = b"".join(pieces)
+        self.queued -= len(data)
+        self._host.traffic.sent += len(data)
+        self._send(data, self._host.upload_seconds if len(pieces) > 1 else 0.0)
+
+    def _send(self, data: bytes | None, extra_seconds: float = 0.0) -> None:
+        loop = self._network.loop
+        last = self._on_the_way[-1][0] if self._on_the_way else 0.0
+        self._on_the_way.append((due := max(last, loop.time() + self._network.delay()) + extra_seconds, data))
+        loop.call_at(due, self.deliver)
+
+    def deliver(self) -> None:
+        """Hand the other end whatever is due, unless the link is cut."""
+        now, other = self._network.loop.time(), self.other
+        is_open = self._host.machine_is_up and self._network.carries(self._host.peer_id, self.peer)
+        while is_open and not self.drops_everything and self._on_the_way and self._on_the_way[0][0] <= now:
+            if (data := self._on_the_way.popleft()[1]) is None:
+                other._has_ended = True
             else:
-                stream.close()
+                other._unread += data
+            other._wake()
 
+    def reset(self) -> None:
+        """Break this end, as when its connection has timed out."""
+        self._has_ended = True
+        self._wake()
 
-def _refuses(host: Host) -> bool:
-    return not host.alive and host.machine_is_up
+    def _wake(self) -> None:
+        if self._readable is not None and not self._readable.done():
+            self._readable.set_result(None)
+
+    async def _read(self, size: int) -> memoryview:
+        while self.closed or len(self._unread) < size:
+            if self.closed or self._has_ended:
+                raise NetworkError(f"the connection to {self.peer} has closed")
+            self._readable = self._host.loop.create_future()
+            await self._readable
+        data = self._unread[:size]
+        del self._unread[:size]
+        self.received += size
+        self._host.traffic.received += size
+        return memoryview(data)
+
+    def close(self) -> None:
+        if not self.closed:
+            self.closed = True
+            del self._host.streams[self]
+            self._send(None)
+            self._wake()

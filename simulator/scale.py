@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from hivetrain.config.run import RunSettings
-from hivetrain.protocol.commit import PartRecord, Share, Statement, Term, Update
+from hivetrain.protocol.commit import Commit, Entry, Head, PartRecord, Share, Statement, Term, Update
 from hivetrain.protocol.leader.actions import Action, Decide, Tell
 from hivetrain.protocol.leader.leader import Leader
 from hivetrain.protocol.member import Member, Seal, ToReducer
@@ -16,9 +16,7 @@ from hivetrain.protocol.partition import Partition
 from hivetrain.protocol.reducer import Reduce, Reducer
 from hivetrain.protocol.signing import Signed
 from hivetrain.protocol.wire import Message, encode_message
-from simulator.history import Violation
-from simulator.leading import evenly, make_entry
-from simulator.replica import GENESIS
+from simulator.safety import Violation
 
 # At a byte a value, as under int8. It has a part for each of 1,000 reducers.
 UPDATE_BYTES = 61_440_000
@@ -29,6 +27,35 @@ _TERM = Term(number=1)
 _MICRO_BATCHES = 2
 # The sizes of a peer id, an address, and an RSA-2048 signature and key.
 _ID_LENGTH, _ADDRESS, _SIGNATURE, _KEY = 46, "/ip4/203.0.113.100/tcp/31337", bytes(256), bytes(294)
+
+GENESIS = Head(step=0, hash=bytes(32))
+
+
+def evenly(parts: int, bandwidths: tuple[float | None, ...]) -> list[int]:
+    able = [index for index, bandwidth in enumerate(bandwidths) if bandwidth != 0]
+    counts = [0] * len(bandwidths)
+    for part in range(parts):
+        counts[able[part % len(able)]] += 1
+    return counts
+
+
+def make_entry(parent: Head, term: Term, decision: Decide, alive_peers: int) -> Entry:
+    commit = Commit(
+        parent=parent.hash,
+        step=parent.step + 1,
+        term=term,
+        round=decision.round,
+        contributors=decision.contributors,
+        part_values=decision.part_values,
+        parts=decision.parts,
+        shares=tuple(statement.share for statement in decision.statements),
+        statement_hashes=(bytes(32),) * len(decision.statements),
+        touched=b"\1",
+        alive_peers=alive_peers,
+        groups=(),
+        max_grad_norm=None,
+    )
+    return Entry(commit, Signed(body=commit.to_bytes(), signature=b""))
 
 
 @dataclass

@@ -1,21 +1,40 @@
-"""One schedule: its peers, its network, and the checks on them."""
+"""One schedule: its peers, its network, its faults, and the checks on them."""
 
+import contextlib
+import logging
 import random
+import tempfile
 import traceback
 from collections import Counter
-from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from unittest import mock
 
-from hivetrain.protocol.commit import Entry
-from hivetrain.protocol.messages import Contact
-from simulator.clock import Clock, Process
+from hivetrain.protocol.commit import Commit, Head, Statement
+from hivetrain.protocol.signing import Signed
+from hivetrain.protocol.wire import TaggedRecord
+from simulator.clock import Clock, VirtualLoop
+from simulator.cluster import Cluster
 from simulator.faults import Faults
-from simulator.history import History, Violation
+from simulator.liveness import HEALING_SECONDS, Liveness
 from simulator.network import Network
-from simulator.peer import Peer
-from simulator.progress import Progress
-from simulator.scenario import FOUNDER, PeerSpec, draw_scenario
-from simulator.trace import describe
+from simulator.process import Process, identity_of
+from simulator.safety import Safety, Violation
+from simulator.scenario import FOUNDER, NAMES, draw_scenario
+
+_POLL_SECONDS = 0.5
+# The swarm logs these with the events that they stand for.
+_EVENTS_IN_THE_LOG = {
+    "This peer leads the run now": "takeover",
+    "Handing the run back": "hand-over",
+    "%s also leads": "rival leaders",
+    "This peer is downloading the run's state again": "resync",
+    "Dropped %s": "expulsion",
+    "Nobody has steps": "lost steps",
+    "Took the state at step": "takeover by snapshot",
+    "Rolled back": "rollback",
+}
 
 
 @dataclass
@@ -24,103 +43,148 @@ class Outcome:
     # Why the schedule failed, if it did.
     failure: str | None = None
     events: Counter[str] = field(default_factory=Counter)
-    # For each leader that was lost with no other fault acting: how, and the time to the next commit.
     failover_seconds: list[tuple[str, float]] = field(default_factory=list)
 
 
-class World:
-    def __init__(self, seed: int, trace: Callable[[str], None] | None = None) -> None:
-        self.outcome = Outcome(seed)
-        self.chance = random.Random(seed)
-        self.scenario = draw_scenario(self.chance)
-        self.clock = Clock()
-        self.network = Network(self.clock, self.chance, self.scenario.latency)
-        self.director = Process("-")
-        self.history = History(self.scenario)
-        self.progress = Progress(self)
-        self.faults = Faults(self)
-        self.resumed_at = 0.0
-        if trace is not None:
-            trace(repr(self.scenario))
-            self.network.trace = lambda peer, *what: trace(f"{self.clock.now:8.3f} {peer.name} {describe(*what)}")
+class World(logging.Handler):
+    """It hears what the peers sign and log."""
+
+    def __init__(self, seed: int, folder: Path, trace: Callable[[str], None] | None) -> None:
+        super().__init__()
+        self.outcome, self._trace = Outcome(seed), trace
+        chance = random.Random(seed)
+        scenario = draw_scenario(chance)
+        self._clock = Clock()
+        self._loop = VirtualLoop("-", self._clock)
+        self._loop.set_exception_handler(lambda _, context: self.fail(context["exception"]))
+        self._safety = Safety()
+        self._liveness = Liveness(self._safety)
+        network = Network(self._loop, chance, scenario.latency)
+        self._cluster = Cluster(scenario, chance, self._clock, network, self._safety, self, folder)
+        self._faults = Faults(self._cluster, self._liveness, chance, self.note)
+        self._deadline: float | None = None
+        self._is_over = False
+        self.outcome.failover_seconds = self._liveness.failover_seconds
+        self.note("-", f"strategy: {scenario.strategy}", scenario)
+        for number, spec in enumerate(scenario.peers):
+            self._loop.call_later(number and 0.1 + 0.3 * chance.random(), self._cluster.start, spec)
 
     def run(self) -> None:
-        founder, *others = self.scenario.peers
-        Peer(self, founder).found()
-        for spec in others:
-            self.clock.after(0.3 * self.chance.random(), self.director, self.add, spec)
-        self.faults.start()
-        self.clock.run(self._check)
+        self._faults.start()
+        self._loop.call_later(_POLL_SECONDS, self._poll)
+        try:
+            self._clock.run(lambda: self._is_over)
+        except RuntimeError as error:
+            self.fail(error)
+        self._loop.suspend()
+        for process in self._cluster.all:
+            process.loop.suspend()
+        for process in self._cluster.all:
+            process.unwind(self._clock)
+        self._loop.close()
 
-    def _check(self, process: Process) -> None:
-        if type(process) is Peer:
-            self.history.check(process)
-            self.progress.check(process)
+    def fail(self, error: BaseException) -> None:
+        if not self._is_over:
+            self._is_over = True
+            self.outcome.failure = f"{type(error).__name__} at {self._clock.now:.3f} s: {error}"
+            if self._trace is not None and not isinstance(error, Violation):
+                self._trace("".join(traceback.format_exception(error)))
 
-    def note(self, peer: Peer, event: str, *details: object) -> None:
+    def note(self, name: str, event: str, *details: object) -> None:
         self.outcome.events[event] += 1
-        self.faults.happened(event)
-        if self.network.trace is not None:
-            self.network.trace(peer, event.upper(), *details)
+        self._faults.happened(event)
+        self._show(name, " ".join(map(str, (event.upper(), *details))) if self._trace else "")
 
-    def signed(self, peer: Peer, entry: Entry) -> None:
-        peer.note("commit", entry)
-        self.history.signed(peer, entry)
-        self.progress.signed(peer, entry)
+    def _show(self, name: str, text: str) -> None:
+        if self._trace is not None and not self._is_over:
+            for each in (FOUNDER, *NAMES):
+                text = text.replace(identity_of(each).peer_id, each)
+            self._trace(f"{self._clock.now:8.3f} {name} {text}")
 
-    def live_peers(self) -> list[Peer]:
-        return [peer for peer in self.network.hosts.values() if peer.alive]
+    def emit(self, record: logging.LogRecord) -> None:
+        name = self._clock.current.name if self._clock.current else "-"
+        self._show(name, record.getMessage() if self._trace else "")
+        for start, event in _EVENTS_IN_THE_LOG.items():
+            if record.msg.startswith(start) and not self._is_over:
+                self.note(name, event)
 
-    def add(self, spec: PeerSpec) -> None:
-        Peer(self, spec).join(self._introduction())
+    def signed(self, process: Process, record: TaggedRecord, signed: Signed) -> None:
+        if isinstance(record, Statement):
+            self.note(process.name, "statement", record.round, record.share.positions)
+        elif isinstance(record, Commit) and not self._is_over:
+            self._committed(process, record, Head(step=record.step, hash=signed.hash))
 
-    def _introduction(self) -> list[Contact]:
-        """What a joiner learns from its initial peer."""
-        reachable = [peer for peer in self.live_peers() if not peer.client_mode and peer.replica.in_sync]
-        if not reachable:
-            return []
-        initial = self.chance.choice(reachable)
-        return [initial.contact, *filter(None, [initial.election.leader]), *initial.election.standby_list.standbys]
+    def _committed(self, process: Process, commit: Commit, head: Head) -> None:
+        shares = {share.peer: share.positions for share in commit.shares}
+        self.note(process.name, "commit", commit.step, head.hash.hex()[:6], commit.term, shares)
+        kinds = {
+            "flush": commit.flush,
+            "dropped contributor": any(part.absent for part in commit.parts),
+            "late work": any(share.base_step < commit.step - 1 for share in commit.shares),
+        }
+        self.outcome.events.update(kind for kind, is_so in kinds.items() if is_so)
+        try:
+            self._safety.signed(process.manager, commit, head)
+            self._liveness.committed(head, self._clock.now)
+        except Violation as violation:
+            # The leader would take an exception here for its own failure.
+            self.fail(violation)
 
-    def crash(self, peer: Peer, machine_is_up: bool = True) -> None:
-        peer.note("exit")
-        peer.save()
-        self.network.kill(peer, machine_is_up)
+    def _poll(self) -> None:
+        self._loop.call_later(_POLL_SECONDS, self._poll)
+        cluster, now = self._cluster, self._clock.now
+        self._liveness.poll(cluster.live(), now)
+        if cluster.latest[FOUNDER].has_finished and not cluster.latest[FOUNDER].is_alive:
+            self.note(FOUNDER, "end of the run")
+            self._is_over = True
+        elif self._faults.are_over:
+            self._deadline = self._deadline or now + HEALING_SECONDS
+            self._restart_what_is_needed()
+            self._is_over = self._liveness.has_healed(cluster.live())
+            if now > self._deadline:
+                states = "; ".join(map(_describe, cluster.live()))
+                raise Violation(f"the run has not healed {HEALING_SECONDS:.0f} s after the last fault: {states}")
 
-    def restart(self, dead: Peer) -> None:
-        peer = Peer(self, dead.spec, dead.disk)
-        peer.note("restart" if dead.disk is None else "restart from disk", peer.replica.head.step)
-        peer.join(self._introduction() if dead.disk is None else ())
+    def _restart_what_is_needed(self) -> None:
+        """People step in where no protocol could: a peer has given up, nobody can lead, or nobody trains."""
+        cluster = self._cluster
+        for process in list(cluster.latest.values()):
+            if process.error is not None:
+                self.note(process.name, "restart after an error", process.error)
+                cluster.start(process.spec)
+        live = cluster.live()
+        if not any(
+            each.name == FOUNDER or each.leads or (each.manager and each.manager.member.can_lead) for each in live
+        ):
+            self.note(FOUNDER, "restart of the founder")
+            cluster.start(cluster.scenario.peers[0])
+        if not any(each.spec.trains for each in live):
+            cluster.start(next(spec for spec in cluster.scenario.peers if spec.trains))
 
-    def resume(self, peer: Peer) -> None:
-        self.resumed_at = self.clock.now
-        self.clock.resume(peer)
 
-    def rescue(self) -> None:
-        """What people do when no protocol could help: nobody can lead, nobody trains, or a peer knows nobody alive."""
-        peers, founder = self.live_peers(), self.network.hosts[FOUNDER]
-        is_idle = not founder.alive or founder.election.role == "seeking"
-        if is_idle and not any(peer.leading or peer.election_status().turn is not None for peer in peers):
-            if founder.alive:
-                founder.note("stranded")
-                self.crash(founder)
-            return self.restart(founder)
-        for peer in peers:
-            knows_nobody = not any(self.network.hosts[contact.peer].alive for contact in peer.election.contacts)
-            if knows_nobody and peer.election.role == "seeking" and peer.election_status().turn is None:
-                peer.note("stranded")
-                peer.election.remember(self._introduction())
-        if not any(peer.spec.trains for peer in peers) and "z" not in self.network.hosts:
-            self.add(replace(founder.spec, name="z", trains=True, has_disk=False))
+def _describe(process: Process) -> str:
+    if (manager := process.manager) is None:
+        return f"{process.name} is joining"
+    state = manager.inbox.sync.state.name
+    return f"{process.name} is {manager.run.election.role} and {state} at step {manager.replica.step}"
+
+
+@contextlib.contextmanager
+def _logging_to(handler: logging.Handler) -> Iterator[None]:
+    logger = logging.getLogger("hivetrain")
+    level = logger.level
+    logger.setLevel(logging.INFO)
+    try:
+        with mock.patch.multiple(logger, handlers=[handler], propagate=False):
+            yield
+    finally:
+        logger.setLevel(level)
 
 
 def run_schedule(seed: int, trace: Callable[[str], None] | None = None) -> Outcome:
-    world = World(seed, trace)
-    try:
-        world.run()
-    except Exception as error:  # noqa: BLE001
-        # No peer lies here, so a machine that raises has a bug too.
-        world.outcome.failure = f"{type(error).__name__} at {world.clock.now:.3f} s: {error}"
-        if trace is not None and not isinstance(error, Violation):
-            trace(traceback.format_exc())
+    # No power is really cut here, so nothing has to wait for the disk.
+    with tempfile.TemporaryDirectory(prefix="hivetrain-") as folder, mock.patch("os.fsync"):
+        world = World(seed, Path(folder), trace)
+        with _logging_to(world):
+            world.run()
     return world.outcome

@@ -241,7 +241,7 @@ def every_strategy(request, swarm):
 def backlog_of_two(monkeypatch):
     """Lets only two updates wait for a trainer's `step()`, whatever their size."""
     monkeypatch.setattr("hivetrain.protocol.commit.Update.size", 1)
-    return lambda trainer: setattr(trainer.manager.inbox, "backlog_budget", 2)
+    return lambda trainer: setattr(trainer.manager.inbox.updates, "backlog_budget", 2)
 
 
 @pytest.fixture

@@ -14,7 +14,7 @@ def founder():
 
 
 @pytest.fixture
-def register(founder):
+def access_list(founder):
     return AccessList(founder.public, GENESIS)
 
 

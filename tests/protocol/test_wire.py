@@ -6,8 +6,8 @@ import pytest
 from cryptography.hazmat.primitives.asymmetric import rsa
 
 from hivetrain.errors import ProtocolError
-from hivetrain.protocol.commit import Head, PartRecord, pack_bits, unpack_bits
-from hivetrain.protocol.messages import Contact, Contribution, Plan
+from hivetrain.protocol.commit import Head, pack_bits, unpack_bits
+from hivetrain.protocol.messages import Contact, Contribution, Delegation, Plan
 from hivetrain.protocol.signing import Identity
 from hivetrain.protocol.wire import decode_message, encode_message, printable
 
@@ -50,10 +50,10 @@ def test_a_field_from_a_later_release_is_ignored():
 
 def test_a_signature_binds_the_key_the_kind_and_the_bytes():
     signer, other = (Identity(rsa.generate_private_key(65537, 2048)) for _ in range(2))
-    signed = signer.sign(HEAD)
-    assert signer.public.open(Head, signed) == HEAD
-    changed = signed.model_copy(update={"body": Head(step=2, hash=bytes(32)).to_bytes()})
-    for key, kind, given in ((other, Head, signed), (signer, PartRecord, signed), (signer, Head, changed)):
+    signed = signer.sign(order := Order(genesis="run", serial=1))
+    assert signer.public.open(Order, signed) == order
+    changed = signed.model_copy(update={"body": Order(genesis="run", serial=2).to_bytes()})
+    for key, kind, given in ((other, Order, signed), (signer, Delegation, signed), (signer, Order, changed)):
         with pytest.raises(ProtocolError, match="is not signed by"):
             key.public.open(kind, given)
 

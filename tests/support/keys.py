@@ -3,20 +3,15 @@
 A peer's samples follow from its id, so each test gets the same keys at every run, whichever tests came before it.
 """
 
-import functools
 import itertools
-import random
 import types
 import zlib
 
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import rsa
 
-_EXPONENT = 65537
-# From the number that each seed gives to the next prime, which takes seconds to find.
-_GAPS_TO_A_PRIME = (198, 286, 396, 564, 1230, 330, 4791, 59, 814, 713, 2192, 754)
-# Keys that share a prime are easily broken, which does no harm here.
-_PAIRS_OF_PRIMES = list(itertools.combinations(range(len(_GAPS_TO_A_PRIME)), 2))
+from simulator.keys import fixed_key
+
 # None outside a test, as in a child process or a fixture that several tests share. Keys are random there.
 _turns = None
 
@@ -26,23 +21,10 @@ def start_test(name):
     _turns = name and itertools.count(zlib.crc32(name.encode()))
 
 
-def _prime(seed):
-    return (random.Random(seed).getrandbits(1024) | 3 << 1022) + _GAPS_TO_A_PRIME[seed]
-
-
-@functools.cache
-def _key(turn):
-    p, q = map(_prime, _PAIRS_OF_PRIMES[turn])
-    d = pow(_EXPONENT, -1, (p - 1) * (q - 1))
-    shortcuts = rsa.rsa_crt_dmp1(d, p), rsa.rsa_crt_dmq1(d, q), rsa.rsa_crt_iqmp(p, q)
-    numbers = rsa.RSAPrivateNumbers(p, q, d, *shortcuts, rsa.RSAPublicNumbers(_EXPONENT, p * q))
-    return numbers.private_key(unsafe_skip_rsa_key_validation=True)
-
-
 def next_key():
     if _turns is None:
-        return rsa.generate_private_key(public_exponent=_EXPONENT, key_size=2048)
-    return _key(next(_turns) % len(_PAIRS_OF_PRIMES))
+        return rsa.generate_private_key(public_exponent=65537, key_size=2048)
+    return fixed_key(next(_turns))
 
 
 def next_key_as_bytes():

@@ -99,7 +99,9 @@ async def has_manifest(node: Transport, contact: Contact) -> bool:
         return False
 
 
-async def describe(node: Transport, contact: Contact, run_id: str | None) -> Run:
+async def describe(
+    node: Transport, contact: Contact, run_id: str | None, wall_time: Callable[[], float] = time.time
+) -> Run:
     description = await _description(node, contact)
     if description.version != PROTOCOL_VERSION:
         raise MismatchError(
@@ -114,7 +116,7 @@ async def describe(node: Transport, contact: Contact, run_id: str | None) -> Run
     if run_id is not None and run_id != run.manifest.settings.run_id:
         found = printable(run.manifest.settings.run_id)
         raise MismatchError(f"the run at that address is {found!r}, not {run_id!r}; change run_id or the address")
-    offset = None if description.wall_time is None else time.time() - description.wall_time
+    offset = None if description.wall_time is None else wall_time() - description.wall_time
     if offset is not None and abs(offset) > CLOCK_SECONDS:
         logger.warning(
             "This machine's clock is %.0f s %s that of %s. Training does not mind, but the DHT may drop this peer's "

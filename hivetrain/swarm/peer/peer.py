@@ -228,7 +228,7 @@ class Peer:
 
     async def _describe(self, run_id: str | None, contact: Contact) -> Run:
         try:
-            run = await describe(self.node, contact, run_id)
+            run = await describe(self.node, contact, run_id, self.runtime.wall_time)
         except NotServedError:
             if run_id is None or contact not in self._initial:
                 raise
