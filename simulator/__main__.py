@@ -1,6 +1,7 @@
 """The command line: many schedules, one schedule with its trace, or the run at scale."""
 
 import argparse
+import gc
 import multiprocessing
 import statistics
 import sys
@@ -20,6 +21,12 @@ def _positive(text: str) -> int:
     if not text.isdecimal() or not int(text):
         raise argparse.ArgumentTypeError(f"{text!r} is not a count; give a whole number from 1")
     return int(text)
+
+
+def _prepare_worker() -> None:
+    torch.set_num_threads(1)
+    # Each full collection would walk the many objects that torch brings.
+    gc.freeze()
 
 
 def _report(outcomes: Iterable[Outcome]) -> int:
@@ -56,7 +63,6 @@ def main(arguments: list[str] | None = None) -> int:
     parser.add_argument("--first_seed", "--first-seed", type=int, default=0)
     parser.add_argument("--jobs", type=_positive, default=multiprocessing.cpu_count(), help="processes to use")
     options = parser.parse_args(arguments)
-    torch.set_num_threads(1)
     if options.scale is not None:
         report_scale(options.scale or [10, 100, 300, 1000])
         return 0
@@ -67,7 +73,7 @@ def main(arguments: list[str] | None = None) -> int:
     seeds = range(options.first_seed, options.first_seed + options.schedules)
     if options.jobs == 1:
         return _report(map(run_schedule, seeds))
-    with multiprocessing.get_context("spawn").Pool(options.jobs, torch.set_num_threads, (1,)) as pool:
+    with multiprocessing.get_context("spawn").Pool(options.jobs, _prepare_worker) as pool:
         return _report(pool.imap(run_schedule, seeds, chunksize=10))
 
 

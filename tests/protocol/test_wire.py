@@ -8,6 +8,7 @@ from cryptography.hazmat.primitives.asymmetric import rsa
 from hivetrain.errors import ProtocolError
 from hivetrain.protocol.commit import Head, pack_bits, unpack_bits
 from hivetrain.protocol.messages import Contact, Contribution, Delegation, Plan
+from hivetrain.protocol.orders import Order
 from hivetrain.protocol.signing import Identity
 from hivetrain.protocol.wire import decode_message, encode_message, printable
 
