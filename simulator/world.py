@@ -1,6 +1,7 @@
 """One schedule: its peers, its network, its faults, and the checks on them."""
 
 import contextlib
+import functools
 import logging
 import random
 import tempfile
@@ -20,6 +21,7 @@ from simulator.faults import Faults
 from simulator.liveness import HEALING_SECONDS, Liveness
 from simulator.network import Network
 from simulator.process import Process, identity_of
+from simulator.programs import give_pause_order
 from simulator.safety import Safety, Violation
 from simulator.scenario import FOUNDER, NAMES, draw_scenario
 
@@ -158,6 +160,10 @@ class World(logging.Handler):
         ):
             self.note(FOUNDER, "restart of the founder")
             cluster.start(cluster.scenario.peers[0])
+        is_paused = any(each.leads and each.manager and each.manager.run.is_paused for each in live)
+        if is_paused and not cluster.is_command_running:
+            # The order to resume was lost with the leader that took it.
+            cluster.run_command(functools.partial(give_pause_order, paused=False))
         if not any(each.spec.trains for each in live):
             cluster.start(next(spec for spec in cluster.scenario.peers if spec.trains))
 

@@ -54,9 +54,9 @@ def usage(tmp_path_factory, monkeypatch):
     return measure
 
 
-def assert_flat(before, after, rate_limit):
+def assert_flat(before, after, allowance):
     growth = Usage(*(late - early for early, late in zip(before, after, strict=True)))
-    assert all(grown <= allowed for grown, allowed in zip(growth, rate_limit, strict=True)), growth
+    assert all(grown <= allowed for grown, allowed in zip(growth, allowance, strict=True)), growth
 
 
 def test_a_hundred_rounds_that_time_out(usage, swarm, monkeypatch):
@@ -85,7 +85,10 @@ def test_a_hundred_rounds_that_time_out(usage, swarm, monkeypatch):
 
 
 @pytest.mark.timeout(400)
-def test_ten_thousand_metric_polls(usage):
+def test_ten_thousand_metric_polls(usage, monkeypatch):
+    # hivemind holds a few kB for each reading while the record lives, so a long life would look like a leak.
+    monkeypatch.setattr("hivetrain.swarm.peer.dht_metrics._LIFETIME_SECONDS", 6)
+    monkeypatch.setattr("hivetrain.swarm.peer.dht_metrics.PUBLISH_SECONDS", 0.5)
     with contextlib.ExitStack() as stack:
         reader = stack.enter_context(Peer(PeerSettings.parse({"host_maddrs": LOOPBACK})))
         board = reader.open_metrics("test")

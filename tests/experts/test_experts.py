@@ -200,7 +200,7 @@ def test_killing_an_expert_in_mid_call_does_not_stop_the_caller(experts, organis
     stepping = threading.Thread(target=lambda: steps.append(caller.step()))
     steps, loop = [], caller.peer.runtime.loop
     stepping.start()
-    wait_until(lambda: any(task.get_coro().__qualname__ == "Caller._call" for task in asyncio.all_tasks(loop)))
+    wait_until(lambda: any(task.get_coro().__qualname__ == "ExpertClient._call" for task in asyncio.all_tasks(loop)))
     victim.kill()
     stepping.join(60)
     assert [losses.experts for losses in (*steps, caller.step())] == [0, 0] and caller.learner.step == 3

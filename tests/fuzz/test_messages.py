@@ -18,14 +18,15 @@ import hivetrain.protocol
 from hivetrain.errors import MismatchError, ProtocolError
 from hivetrain.protocol.manifest import Manifest
 from hivetrain.protocol.signing import Identity, PublicKey, Signed
-from hivetrain.protocol.wire import Message, Record, decode_message, encode_message
+from hivetrain.protocol.wire import Message, Record, TaggedRecord, decode_message, encode_message
 from tests.support.fuzzing import allocating_at_most, records, seeded, with_one_bit_flipped, with_one_mistake
 
 for module in pkgutil.iter_modules(hivetrain.protocol.__path__):
     importlib.import_module(f"hivetrain.protocol.{module.name}")
 
 MESSAGES = list(Message.kinds.values())
-RECORDS = [kind for kind in Record.__subclasses__() if kind is not Message]
+SIGNED = [kind for kind in TaggedRecord.__subclasses__() if kind is not Message]
+RECORDS = [kind for kind in Record.__subclasses__() if kind is not TaggedRecord]
 
 
 def each_of(kinds):
@@ -78,6 +79,17 @@ def test_a_message_round_trips_and_damage_is_refused_or_valid(kind, data):
 
 
 @each_of(RECORDS)
+@seeded(4)
+@given(data=st.data())
+def test_a_record_round_trips_and_damage_is_refused_or_valid(kind, data):
+    record = data.draw(records(kind))
+    assert kind.from_bytes(record.to_bytes()) == record
+    assert_survives_damage(
+        kind.from_bytes, record.to_bytes(), map(msgpack.packb, with_one_mistake(record.model_dump()))
+    )
+
+
+@each_of(SIGNED)
 @seeded(4)
 @given(data=st.data())
 def test_a_signed_record_round_trips_and_damage_is_refused_or_valid(kind, identity, data):

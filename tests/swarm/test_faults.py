@@ -184,11 +184,11 @@ def test_a_round_that_nobody_delivers_to_is_no_step(swarm):
 def test_a_member_whose_control_stream_breaks_carries_on_without_a_download(swarm):
     founder, member = swarm.add(target_batch_size=16), swarm.add()
     one_round(swarm.trainers)
-    following = member.manager.member.control_stream
-    broken = following.stream
+    link = member.manager.link
+    broken = link.stream
     member.manager.peer.runtime.loop.call_soon_threadsafe(broken.close)
     one_round([founder, founder], [member])
-    wait_until(lambda: following.stream not in (None, broken) and founder.manager.members)
+    wait_until(lambda: link.stream not in (None, broken) and founder.manager.members)
     assert len(one_round(swarm.trainers).shares) == 2
     assert_healthy(swarm.trainers, 3)
 
