@@ -1,7 +1,7 @@
-"""Who is invited, who has come, who is barred, and what the founder has ordered.
+"""The access list: who is invited, who has joined, who is banned, and what the founder has ordered.
 
-The leader's register is the run's, and every member has a copy. It is kept apart from the log, so that no rollback
-lifts a ban or undoes an order.
+The leader's list is the authoritative one, and every member has a copy. It is kept apart from the commit log, so that
+no rollback lifts a ban or undoes an order.
 """
 
 import contextlib
@@ -25,7 +25,7 @@ EXPIRED, REVOKED = "has expired", "was revoked"
 class Ruling(Record):
     # A peer's id, or an invitation's key in hexadecimal.
     subject: Annotated[str, Field(pattern=r"^[0-9A-Za-z]{1,64}$")]
-    # Of two about one subject the later stands, and of two that were made apart the one that bars.
+    # Between two rulings on one subject, the higher serial wins. On a tie, the ban wins.
     serial: Count
     bars: bool
     reason: Text
@@ -44,7 +44,7 @@ class AccessEntries(Record):
 
 class Denial(NamedTuple):
     reason: str
-    # False if the peer is merely unknown, which a newer register may change.
+    # False if the peer is merely unknown, which a newer access list may change.
     is_bar: bool
 
 
@@ -53,7 +53,7 @@ class AccessList:
         self.genesis = genesis
         self.invitations: dict[bytes, Invitation] = {}
         self.claims: dict[bytes, Claim] = {}
-        # The sum of them all.
+        # All the founder's orders, merged into one.
         self.order: Order | None = None
         self.largest_ordered_target = 0
         self._orders: dict[int, tuple[Signed, Order]] = {}
@@ -73,26 +73,29 @@ class AccessList:
         )
 
     def secret_changes(self) -> list[SecretChange]:
-        """The oldest first. From any thread."""
+        """The changes of the run's secret, oldest first. Safe to call from any thread."""
         return [self._secret_changes[serial][1] for serial in sorted(self._secret_changes)]
 
     @property
     def orders(self) -> dict[int, Signed]:
-        """By their serials, the oldest first."""
+        """The signed orders by serial number, oldest first."""
         return {serial: self._orders[serial][0] for serial in sorted(self._orders)}
 
     def steered(self, settings: RunSettings) -> RunSettings:
         return settings if self.order is None else self.order.applied_to(settings)
 
     def credentials(self, peers: Iterable[str]) -> AccessEntries:
-        """What shows anyone that these peers were invited."""
+        """Return the entries that prove to anyone that these peers were invited."""
         keys = [key for peer in dict.fromkeys(peers) for key in self._good_keys(peer)[-1:]]
         return AccessEntries(
             invitations=tuple(self._signed[key] for key in keys), claims=tuple(self.claims[key] for key in keys)
         )
 
     def merge(self, entries: AccessEntries, overrule: bool = False) -> AccessEntries:
-        """Returns what was new. Forged entries are passed over, and a claim displaces another only by `overrule`."""
+        """Add the entries, and return the new ones. Forged entries are skipped.
+
+        A claim replaces another peer's claim to the same invitation only if `overrule` is set.
+        """
         return AccessEntries(
             invitations=tuple(filter(self._add_invitation, entries.invitations)),
             claims=tuple(claim for claim in entries.claims if self._add_claim(claim, overrule)),
@@ -150,7 +153,7 @@ class AccessList:
         self._rulings = {}
 
     def ruling(self, subject: str, bars: bool, reason: str = "") -> Ruling:
-        """One that outranks what this register has."""
+        """Make a ruling that overrides any that this list has on the subject."""
         serial = self._rulings[subject].serial + 1 if subject in self._rulings else 0
         return Ruling(subject=subject, serial=serial, bars=bars, reason=reason)
 
@@ -159,7 +162,7 @@ class AccessList:
         return ruling.reason if ruling is not None and ruling.bars else None
 
     def banned_peers(self) -> set[str]:
-        """From any thread."""
+        """Safe to call from any thread."""
         barred = {ruling.subject for ruling in list(self._rulings.values()) if ruling.bars}
         return barred - {key.hex() for key in list(self.invitations)}
 

@@ -1,7 +1,8 @@
 """How a peer on a slow link contributes without being waited for.
 
-The leader finds such a peer from the reducers' timings and benches it. A plan then invites it to *deposit*: to send its
-parts to that plan's reducers while the others compute. Once every reducer has them, the next round takes them.
+The leader finds such a peer from the reducers' timings and backs off from it. A plan then invites it to make an *async
+upload*: to send its parts to that plan's reducers while the others compute. Once every reducer has its parts, the next
+round takes them.
 """
 
 import statistics
@@ -18,7 +19,7 @@ _FEWEST_TO_COMPARE = 3
 
 
 def find_slow(contributors: Sequence[str], timings: Iterable[Sequence[int]]) -> dict[str, float]:
-    """For each contributor that was timed: the seconds by which it was slower than is typical, or 0 if it is not slow.
+    """Return how many seconds slower than typical each timed contributor was, or 0 if it does not count as slow.
 
     It takes medians, since a slow reducer sees everyone arrive late.
     """
@@ -50,7 +51,7 @@ class _Upload:
 
 
 class AsyncUploads:
-    """The leader's record: at most one deposit a peer, so that its uploads never queue behind each other."""
+    """The leader's record of async uploads. A peer has at most one, so that they never queue behind each other."""
 
     def __init__(self) -> None:
         self._open: dict[str, _Upload] = {}
@@ -91,11 +92,11 @@ class AsyncUploads:
         self._open = {peer: async_upload for peer, async_upload in self._open.items() if peer not in peers}
 
     def peer_left(self, peer: str) -> None:
-        """Its own deposit goes, and so do those that it held as a reducer."""
+        """Cancel the peer's own upload, and every upload for which it was a reducer."""
         self.cancel([peer, *(owner for owner, async_upload in self._open.items() if peer in async_upload.deal)])
 
     def cancel_misplaced(self, part_values: int, deal: tuple[str, ...], invited_before: float) -> None:
-        """Those that lie with other reducers than the next round's, and those that may never be whole."""
+        """Cancel the uploads that do not match the next round's parts and reducers, or are overdue."""
         self.cancel(
             [
                 peer
@@ -114,14 +115,14 @@ class _BufferedUpload:
 
 
 class UploadBuffer:
-    """The deposits that a reducer holds."""
+    """The async uploads that a reducer holds until a round takes them."""
 
     def __init__(self, me: str) -> None:
         self._me = me
         self._uploads: dict[str, _BufferedUpload] = {}
 
     def opened(self, plan: Plan) -> list[tuple[str, Contribution, Payload]]:
-        """Call once a round. Returns the deposited parts that the round takes, as contributions to it."""
+        """Call once a round. Returns the uploaded parts that the round takes, as contributions to it."""
         taken = [
             (peer, held.model_copy(update={"round": plan.round, "async_upload": False}), payload)
             for peer in plan.uploaded

@@ -16,7 +16,7 @@ _VALUE_BYTES = {"float32": 4, "float64": 8, "int64": 8, "uint8": 1}
 
 @dataclass(frozen=True)
 class BufferPart:
-    """A payload is the values themselves, little-endian."""
+    """One part of a round that holds buffers. Its payload is the raw values, little-endian."""
 
     dtype: str
     # Each buffer's index, and the positions of its values that are in this part.
@@ -36,7 +36,7 @@ class BufferLayout:
         self._dtypes = [wire_dtype(spec.dtype) for spec in specs]
         # A complex number travels as two real ones.
         self._sizes = [spec.size * (2 if spec.dtype.startswith("complex") else 1) for spec in specs]
-        # The bytes of a round in which every buffer has changed.
+        # The bytes that the buffers take in a round in which all of them have changed.
         self.most_bytes = sum(size * _VALUE_BYTES[dtype] for size, dtype in zip(self._sizes, self._dtypes, strict=True))
         self.parts = functools.lru_cache(maxsize=4)(self._cut)
 

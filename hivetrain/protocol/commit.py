@@ -37,12 +37,12 @@ RateScale = Annotated[Annotated[float, Field(gt=0)] | None, IfAny]
 
 
 class Batches(NamedTuple):
-    """Micro-batches in a row that were computed alike."""
+    """Consecutive micro-batches of one size that were computed on the same weights."""
 
     number: Annotated[int, Field(gt=0, lt=2**40)]
-    # The samples in each.
+    # The number of samples in each micro-batch.
     size: Annotated[int, Field(gt=0, lt=2**40)]
-    # Of the weights.
+    # The step of the weights that they were computed on.
     step: Count
 
 
@@ -54,24 +54,24 @@ class Share(Record):
     samples: Annotated[int, Field(ge=0, lt=2**40)]
     weight: Weight
     loss: Annotated[float, Field(ge=-MAX_LOSS, le=MAX_LOSS)] | None
-    # Ranges [start, stop) of the run's samples if they were `dealt`, and otherwise of the peer's own.
+    # Ranges [start, stop) of sample indices: the run's if the leader `dealt` them, and otherwise the peer's own.
     positions: Annotated[tuple[tuple[Count, Count], ...], Field(max_length=MAX_POSITION_RANGES)]
     dealt: Annotated[bool, IfAny] = False
-    # The tokens by which its samples fall short of `tokens_per_sample`.
+    # The number of tokens by which the samples fall short of `tokens_per_sample`, in total.
     padding: Annotated[Count, IfAny] = 0
     # The step of the oldest weights that the work was computed on.
     base_step: Count
     bytes_sent: Annotated[int, Field(ge=0, lt=2**50)] = 0
-    # In a validated run: how the positions were gone through, so that the work can be done again.
+    # In a validated run: how the samples were split into micro-batches, so that a validator can repeat the work.
     batches: Annotated[tuple[Batches, ...], Field(max_length=MAX_POSITION_RANGES), IfAny] = ()
 
     @property
     def claimed_samples(self) -> int:
-        """More than `samples`, if the leader did not believe the count."""
+        """The number of samples that the peer named. It exceeds `samples` if the leader capped the count."""
         return sum(stop - start for start, stop in self.positions)
 
     def indices(self) -> Iterator[int]:
-        """In the order in which they were computed."""
+        """Yield the sample indices in the order in which they were computed."""
         return itertools.chain.from_iterable(itertools.starmap(range, self.positions))
 
     def tokens(self, settings: RunSettings) -> int:
@@ -93,14 +93,14 @@ class PartRecord(Record):
     hash: Digest
     # Indices of the round's contributors that are not in this part's mean.
     absent: tuple[Count, ...]
-    # In bytes. If it is not given, the codec's size is fixed.
+    # The part's size in bytes, or None if the codec's output has a fixed size.
     size: Count | None = None
-    # By its reducer's word: those whose values it scaled down, and the absent ones whose bytes it refused.
+    # As the reducer reports them: the contributors that it clipped, and the absent ones whose bytes it refused.
     clipped: Annotated[tuple[Count, ...], IfAny] = ()
     refused: Annotated[tuple[Count, ...], IfAny] = ()
 
     def among(self, contributors: int) -> "PartRecord":
-        """With only the indices that a round of that many has, each once."""
+        """Return a copy without duplicate indices, or any that are out of range for so many contributors."""
         named = {name: getattr(self, name) for name in ("absent", "clipped", "refused")}
         kept = {name: tuple(sorted(set(each) & set(range(contributors)))) for name, each in named.items() if each}
         return self.model_copy(update=kept) if kept else self
@@ -124,39 +124,39 @@ class OuterStep(Record):
 
 
 class Term(Record):
-    """One peer's spell as the leader."""
+    """One peer's time as the leader."""
 
     number: Count = 0
-    # Rises with each rollback. A history with more outranks any count of samples.
+    # The number of rollbacks so far. A history with more rollbacks wins over one with more samples.
     rollbacks: Count = 0
 
     def first_round(self, leader: str) -> int:
-        """No two terms share a round's number, even if both sides of a partition take the same `number`."""
+        """Pick the term's first round number, which differs even between two leaders with the same term `number`."""
         return self.number % 2**21 << 40 | int.from_bytes(digest(leader.encode())[:4]) << 7
 
 
 class RoundTimes(NamedTuple):
     """Where the time since the last commit went, in milliseconds by the leader's clock."""
 
-    # Paused, or short of trainers.
+    # The run was paused, or had too few trainers.
     idle: Count
-    # Until the plan.
+    # Until the leader sent the round's plan.
     computing: Count
     # From the plan until the last contributor had encoded its work.
     encoding: Count
-    # From then until the leader held every reduced part.
+    # From the end of encoding until the leader held every reduced part.
     exchanging: Count
 
 
 class Outcome(NamedTuple):
-    """What a schedule may want to know of a step."""
+    """The facts about a step that a learning-rate schedule may need."""
 
     loss: float | None
     total_samples: int
     data: DataProgress | None = None
 
     def progress(self, settings: RunSettings) -> DataProgress:
-        """Where nothing is dealt, every sample counts and is taken to be full."""
+        """Return the progress through the data. If the run deals no samples, assume that none had padding."""
         return self.data or DataProgress(samples=self.total_samples, tokens=settings.tokens_in(self.total_samples) or 0)
 
 
@@ -171,7 +171,7 @@ class Commit(TaggedRecord, tag="Commit"):
     dense: bool = False
     # The buffers whose parts follow those of the update.
     buffers: Annotated[BufferMask, IfAny] = b""
-    # Whether it is a short round that took all local progress, because the run was stopping.
+    # Whether this was a flush: a short round that took all local progress because the run was stopping.
     flush: Annotated[bool, IfAny] = False
     parts: tuple[PartRecord, ...]
     shares: tuple[Share, ...]
@@ -188,21 +188,21 @@ class Commit(TaggedRecord, tag="Commit"):
     # If set, every replica takes a fingerprint with this seed after the step.
     fingerprint_seed: Digest | None = None
     leader_bytes_sent: Count = 0
-    # In the whole run, this step included.
+    # The samples in the whole run, this step included.
     total_samples: Count = 0
-    # After this step, in a run that deals its samples.
+    # The progress through the data after this step, if the leader deals out the samples.
     data: Annotated[DataProgress | None, IfAny] = None
     doubts: Annotated[tuple[Doubt, ...], IfAny] = ()
-    # Validators' reports on earlier steps, and what follows from them.
+    # Validators' reports on earlier steps, and the changes that they make to peers' track records.
     reports: Annotated[tuple[Signed, ...], IfAny] = ()
     ratings: Annotated[tuple[Rating, ...], IfAny] = ()
-    # The founder's orders that this is the first step under, and how many are in force.
+    # The founder's orders that take effect at this step, and how many orders are in force.
     orders: Annotated[tuple[Signed, ...], IfAny] = ()
     order_count: Annotated[Count, IfAny] = 0
     rate_scale: RateScale = None
-    # Of contributors that have just given or changed theirs.
+    # The display names of contributors that have just set or changed them.
     names: Annotated[dict[PeerId, Name], IfAny] = Field(default={})
-    # For charts alone. Unix time, by the leader's clock.
+    # Unix time by the leader's clock, used only for charts.
     time: Annotated[Count, IfAny] = 0
     times: Annotated[RoundTimes | None, IfAny] = None
 
@@ -217,7 +217,7 @@ class Commit(TaggedRecord, tag="Commit"):
 
     @property
     def clipped_parts(self) -> Counter[str]:
-        """By contributor."""
+        """The number of parts that were clipped, for each contributor."""
         return Counter(self.contributors[index] for part in self.parts for index in part.clipped)
 
     @property
@@ -252,12 +252,12 @@ class Fingerprint(TaggedRecord, tag="Fingerprint"):
     structure: Digest
     # A hash of the shared buffers.
     buffers: bytes = b""
-    # Not finite if the run has diverged; that must still be sayable.
+    # These may be NaN or infinite, since a run that has diverged must still be able to send a fingerprint.
     sketches: dict[str, tuple[Annotated[float, Field(allow_inf_nan=True)], ...]]
 
 
 class Head(Record):
-    """A place in a history."""
+    """A position in the commit history."""
 
     step: Count
     hash: Digest
@@ -293,12 +293,12 @@ class Update:
 
     @property
     def size(self) -> int:
-        """About the memory that it takes, which for a very small model is mostly the commit's."""
+        """Roughly the bytes of memory that the update takes. For a tiny model, the commit itself dominates."""
         return max(16384, sum(payload.nbytes for payload in self.payloads))
 
 
 def best_branch(branches: Iterable[Sequence[Entry]], rollbacks: int) -> Sequence[Entry]:
-    """Of the runs of commits that follow one head, the one to adopt. None that a rollback has undone."""
+    """Choose which of the branches that follow one head to adopt, ignoring any that a rollback has undone."""
     branches_in_force = [branch for branch in branches if branch and branch[-1].commit.term.rollbacks >= rollbacks]
     return max(
         branches_in_force,

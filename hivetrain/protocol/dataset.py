@@ -10,15 +10,18 @@ MAX_LISTED_FILES = 5
 
 
 class Dataset(Record):
-    """A run whose manifest has one deals its samples out. Sample `i` of the run is in epoch `i // samples`."""
+    """The training data of a run whose leader deals out the samples. Sample `i` is in epoch `i
 
-    # Changes whenever an index would stand for another sample.
+    samples`.
+    """
+
+    # The id changes whenever the same index would mean a different sample.
     id: Annotated[str, Field(max_length=64)]
-    # In one epoch. None if the task makes up its samples and never repeats one.
+    # The samples in one epoch. None if the task generates its samples and never repeats one.
     samples: Annotated[int, Field(gt=0, lt=2**50)] | None = None
-    # In one epoch, without padding.
+    # The tokens in one epoch, without padding.
     tokens: Count | None = None
-    # Documents that are longer than a sample, and the tokens that they lose.
+    # The number of documents that were truncated to fit a sample, and the tokens that they lost.
     cut_samples: Count = 0
     cut_tokens: Count = 0
     files: Count = 0
@@ -51,12 +54,12 @@ class PhaseStart(NamedTuple):
 
 
 class DataProgress(Record):
-    """It is in each commit, snapshot and checkpoint, so that any leader can go on dealing."""
+    """How much data the run has used. Commits, snapshots and checkpoints carry it, so any leader can continue."""
 
     dataset: Annotated[str, Field(max_length=64)] = ""
-    # Trained on, from that data set.
+    # The samples of that data set that have been trained on.
     samples: Count = 0
-    # Trained on in the whole run, without padding.
+    # The tokens trained on in the whole run, without padding.
     tokens: Count = 0
     # The indices that have been trained on or skipped, as ranges [start, stop).
     used: tuple[tuple[Count, Count], ...] = ()

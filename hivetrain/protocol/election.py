@@ -1,6 +1,6 @@
 """Who leads: finding the leader, taking over from a lost one, and choosing between two after a partition.
 
-Peers learn all of it by *canvassing*: one sends its `ElectionStatus` to another, and gets that peer's in return.
+Peers learn all of this by *polling*: one sends its `ElectionStatus` to another, and gets that peer's in return.
 """
 
 from collections.abc import Callable, Iterable
@@ -18,28 +18,28 @@ _FIRST_RIVAL_PAUSE, _LONGEST_RIVAL_PAUSE = 1.0, 15.0
 
 @dataclass(frozen=True)
 class Poll:
-    """Canvass this peer, and call `Succession.answered` within `timing.CANVASS_SECONDS`."""
+    """Poll this peer, and call `Election.answered` within `timing.POLL_SECONDS`."""
 
     contact: Contact
 
 
 @dataclass(frozen=True)
 class Follow:
-    """Greet this leader. Then call `Succession.welcomed`, or `Succession.lost` if that fails."""
+    """Greet this leader. Then call `Election.welcomed`, or `Election.lost` if that fails."""
 
     leader: Contact
 
 
 @dataclass(frozen=True)
 class TakeOver:
-    """Get the steps that these peers have and this one lacks, and then call `Succession.lead`."""
+    """Get the steps that these peers have and this one lacks, and then call `Election.lead`."""
 
     survivors: tuple[Contact, ...]
 
 
 @dataclass(frozen=True)
 class StepDown:
-    """Send the members to this leader, whose history wins, and then call `Succession.lost`."""
+    """Send the members to this leader, whose history wins, and then call `Election.lost`."""
 
     winner: Contact
 
@@ -56,7 +56,7 @@ class _PollState:
 
 
 class Election:
-    """Each method takes an event. Call `decide` after each, and often between them."""
+    """The election state machine. Report each event to it, and call `decide` after each and often in between."""
 
     def __init__(self, me: str, founder: Contact, may_lead: Callable[[str], bool], term: Term) -> None:
         self.role: Role = "seeking"
@@ -67,7 +67,7 @@ class Election:
         self._founder = founder
         self._may_lead = may_lead
         self._highest_term = term.number
-        # Whom to canvass, the most recently heard of last.
+        # The peers to poll, with the most recently heard of last.
         self._contacts: dict[str, Contact] = {}
         self._polls: dict[str, _PollState] = {}
         self._heard: dict[str, tuple[ElectionStatus, float]] = {}
@@ -92,7 +92,7 @@ class Election:
             del self._contacts[next(iter(self._contacts))]
 
     def standby_rank(self) -> int | None:
-        """This peer's turn among the standbys. One that was not ready, or has just led, comes after them."""
+        """This peer's position among the standbys. A peer that was not ready, or has just led, comes after them."""
         order = [contact.peer for contact in (*self.standby_list.standbys, *self.standby_list.others)]
         if self.leader is not None and self.leader.peer == self._me:
             order.append(self._me)
@@ -108,12 +108,12 @@ class Election:
         self.term, self._highest_term = term, max(self._highest_term, term.number)
 
     def lost(self, now: float, *, stepped_down: bool = False, was_silent: bool = False) -> None:
-        """The control stream has ended, or this peer has stopped leading, or has just started."""
+        """Look for a leader, because the control stream ended, or this peer stepped down or has just started."""
         self._enter("seeking", now)
         self._leader_is_gone, self._leader_was_silent = stepped_down, was_silent
 
     def answered(self, peer: str, status: ElectionStatus | None, now: float, refused: bool = False) -> None:
-        """`refused` says that the peer's machine is there and the peer is not, which no partition would cause."""
+        """Record a poll's result. `refused` means that the host refused the connection, so the peer is really gone."""
         if (poll := self._polls.get(peer)) is not None and poll.waiting:
             longest = _LONGEST_RIVAL_PAUSE if self.role == "leading" else _LONGEST_PAUSE
             poll.waiting, poll.tried, poll.due = False, True, now + poll.pause
@@ -134,7 +134,7 @@ class Election:
             self.remember([status.leader])
 
     def claim(self, now: float) -> None:
-        """Keep the others waiting for this peer, which will call `lead` without being told to."""
+        """Claim the run at once, so that others wait for this peer. The caller calls `lead` without a `TakeOver`."""
         self._enter("claiming", now)
         self._taking_over = True
 
@@ -149,14 +149,14 @@ class Election:
         return self.survivors_past(-1)
 
     def survivors_past(self, step: int) -> tuple[Contact, ...]:
-        """Those of the survivors that have later steps than this."""
+        """The survivors that are ahead of `step`, the furthest first."""
         furthest = sorted(self._heard.items(), key=lambda item: -item[1][0].step)
         return tuple(Contact(peer=peer, addresses=s.addresses) for peer, (s, _) in furthest if s.step > step)
 
     def decide(
         self, mine: ElectionStatus, now: float, is_member: Callable[[str], bool] = lambda peer: False
     ) -> list[Action]:
-        """`seated` tells which peers follow this one."""
+        """Return what to do now. `is_member` tells whether a peer follows this one."""
         if self.role == "following":
             return []
         if self.role == "leading":
@@ -188,7 +188,7 @@ class Election:
         return *_weight(status), peer == self._founder.peer, status.term.number, peer
 
     def _step_down(self, mine: ElectionStatus) -> list[Action]:
-        # A rival's count is older than this peer's, so two leaders never both give way.
+        # A rival's sample count is older than this peer's own, so two leaders never both step down.
         heard, self._heard = self._heard, {}
         rivals = {peer: s for peer, (s, _) in heard.items() if s.role == "leading" and self._may_lead(peer)}
         winner, status = max([(self._me, mine), *rivals.items()], key=lambda item: self._merit(*item))
@@ -221,14 +221,14 @@ class Election:
         return []
 
     def _is_first(self, contenders: dict[str, ElectionStatus]) -> bool:
-        """By the turns that the peers state themselves, since two of them may hold different rolls."""
+        """Whether this peer is next to lead. Each peer states its own turn, since their standby lists may differ."""
         if any(status.role == "claiming" for status in contenders.values()):
             return False
         first = min(contenders, key=lambda peer: (-contenders[peer].term.rollbacks, contenders[peer].turn, peer))
         return first == self._me
 
     def _may_claim(self, trusted: dict[str, ElectionStatus], now: float) -> bool:
-        # A standby that still follows a leader which this peer cannot hear shows that the fault is here.
+        # If a standby still follows a leader that this peer cannot hear, this peer's own link is at fault.
         leaders = {peer for peer, status in trusted.items() if status.role == "leading"}
         if any(status.leader is not None and status.leader.peer not in leaders for status in trusted.values()):
             return False
@@ -240,7 +240,9 @@ class Election:
         return all(poll.tried or peer == excused for peer, poll in self._polls.items())
 
     def _has_gathered(self, now: float) -> bool:
-        """Peers in client mode cannot be asked, so a new leader gives them time to call."""
+        """Whether a new leader has waited long enough for the members to call it. Those in client mode cannot be
+        polled.
+        """
         former = self.leader.peer if self.leader is not None else None
         present = sum(peer != former and status.role != "following" for peer, (status, _) in self._heard.items())
         return present >= self.standby_list.members - (former != self._me) or now - self._since >= timing.GATHER_SECONDS
@@ -251,7 +253,7 @@ def _weight(status: ElectionStatus) -> tuple[int, int]:
 
 
 def _merged(new: Contact, old: Contact) -> Contact:
-    """A peer may not know the address at which others reach it, so the ones that were known before stay."""
+    """Merge the addresses. The old ones stay, since a peer may not know the address at which others reach it."""
     if set(new.addresses) <= set(old.addresses):
         return old
     addresses = dict.fromkeys((*old.addresses[:1], *new.addresses, *old.addresses))

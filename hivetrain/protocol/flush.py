@@ -6,7 +6,7 @@ from hivetrain.protocol.wire import Count, Message
 
 
 class Flush(Message, tag="Flush"):
-    """This peer is about to leave, and waits for `Flushed`."""
+    """Tells the leader that this peer is about to leave. The peer then waits for `Flushed`."""
 
 
 class Flushed(Message, tag="Flushed"):
@@ -15,10 +15,10 @@ class Flushed(Message, tag="Flushed"):
 
 
 class Flushes:
-    """The leader's side. It flushes when it stops, when it pauses the run, and when the last trainer leaves."""
+    """Decides when the leader flushes: when it stops, when it pauses the run, and when the last trainer leaves."""
 
     def __init__(self, leader: str) -> None:
-        # Once the leader has asked, no round opens after the flush.
+        # Set once the leader itself has asked to leave. No round opens after that flush.
         self.is_stopping = False
         self._leader = leader
         self._leaving: set[str] = set()
@@ -26,7 +26,7 @@ class Flushes:
         self._is_wanted = self._is_open = False
 
     def ask(self, peer: str, trainers: Collection[str]) -> bool:
-        """Tells whether `peer` has to wait for its answer."""
+        """Record that `peer` is leaving, and return whether it has to wait for a flush."""
         self._leaving.add(peer)
         if peer == self._leader or (peer in trainers and self._leaving.issuperset(trainers)):
             self.want()
@@ -49,7 +49,7 @@ class Flushes:
         return self._is_open
 
     def take_answered(self) -> list[str]:
-        """After `opens`: the peers whose flush is over, or turned out not to be needed."""
+        """Return the peers whose flush is over, or turned out not to be needed. Call this after `opens`."""
         if self._is_wanted or self._is_open:
             return []
         answered, self._waiting = sorted(self._waiting), set()

@@ -20,18 +20,18 @@ _SEED_BYTES, _PIN_BYTES = 32, 12
 
 
 class Invitation(TaggedRecord, tag="Invitation"):
-    """The founder signs it."""
+    """The founder's signed permission for the holder of one token to join."""
 
     genesis: Text
     # The public half of the token.
     key: Digest
     name: Annotated[str, Field(min_length=1, max_length=MAX_NAME)]
-    # Unix time. Only the leader's clock ends a guest's stay.
+    # Unix time. Only the leader's clock decides whether the invitation has expired.
     expires_at: Annotated[float, Field(ge=0, le=1e11)]
 
 
 class Claim(Record):
-    """Binds an invitation to one identity. It is of no use to any other."""
+    """Binds an invitation to one peer id. No other peer can use the claim."""
 
     key: Digest
     peer: PeerId
@@ -53,7 +53,7 @@ def _pin(founder: str, genesis: str) -> bytes:
 @dataclass(frozen=True)
 class Token:
     seed: bytes = field(repr=False)
-    # Ties it to one run, and to that run's founder.
+    # A hash that ties the token to one run and its founder.
     pin: bytes
 
     @classmethod

@@ -17,7 +17,7 @@ from hivetrain.protocol.signing import Identity
 from hivetrain.protocol.wire import Count, Message, TaggedRecord, Text
 
 _Hash = Annotated[bytes, Field(min_length=SECRET_BYTES, max_length=SECRET_BYTES)]
-# Under the newest secret, and for a callee that has not heard of a change: the one before, and the one that was given.
+# A caller proves the newest secret and, in case the callee has missed a change, the previous and original ones.
 _PROOFS_SENT = 3
 _CALLERS_REMEMBERED = 4 * MAX_MEMBERS
 
@@ -30,7 +30,7 @@ def _hash(key: bytes, text: str) -> bytes:
 
 
 def first_secret(founder: Identity, run_id: str) -> bytes:
-    """It follows from the founder's key, so a founder that keeps its key keeps its join line."""
+    """Derive the run's secret from the founder's key, so that the join line stays the same across restarts."""
     return _hash(founder.private_der(), f"secret/{run_id}")
 
 
@@ -41,11 +41,11 @@ class Proof(Message, tag="Proof"):
 
 
 class SecretChange(TaggedRecord, tag="SecretChange"):
-    """The founder signs it. Only a holder of the last secret can compute the new one from it."""
+    """A change of secret that the founder signs. Only a holder of the previous secret can compute the new one."""
 
     genesis: Text
     serial: Count
-    # A hash of the last secret.
+    # A hash of the previous secret.
     follows: _Hash
     nonce: _Hash
 
@@ -59,18 +59,18 @@ class SecretChange(TaggedRecord, tag="SecretChange"):
 
 
 class Keyring:
-    """The newest secret admits anyone. An earlier one admits only a peer that was in the run already."""
+    """Makes and checks proofs. The newest secret admits anyone, and an older one only peers that are already known."""
 
     def __init__(self, secret: bytes | None = None) -> None:
         self.secret = secret
-        # The run sets these.
+        # These callbacks are replaced once the peer belongs to a run.
         self.is_required: Callable[[], bool] = lambda: False
         self.changes: Callable[[], Iterable[SecretChange]] = tuple
         self.is_member: Callable[[str], bool] = lambda peer: False
         self._callers: dict[str, None] = {}
 
     def _secrets(self) -> list[bytes]:
-        """The newest first."""
+        """Return the known secrets, newest first."""
         if self.secret is None:
             return []
         known = [self.secret]

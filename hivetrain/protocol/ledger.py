@@ -10,11 +10,11 @@ from hivetrain.protocol.wire import Count, Name, PeerId
 
 class Account(NamedTuple):
     samples: Count = 0
-    # The index of its next sample, if its loop draws its own.
+    # The index of the peer's next sample, if its loop draws its own samples.
     position: Count = 0
-    # None until a validator has spoken of it.
+    # None until a validator has reported on the peer.
     record: TrackRecord | None = None
-    # What it calls itself.
+    # The display name that the peer has chosen.
     name: Name = ""
 
 
@@ -30,7 +30,7 @@ class Ledger:
         return self.accounts.get(peer, Account())
 
     def ratings(self, reports: Iterable[Report]) -> tuple[Rating, ...]:
-        """For the next commit, if it is to carry these reports."""
+        """Compute the changes to track records that the next commit must list if it carries these reports."""
         records: dict[str, TrackRecord] = {}
         for report in reports:
             for verdict in report.verdicts:
@@ -54,7 +54,9 @@ class Ledger:
         self.samples += commit.samples
 
     def remove(self, commit: Commit) -> None:
-        """The newest first. Names stay. So do positions, or a run that goes back would meet the same batches."""
+        """Undo the newest commit. Names and sample positions stay, so that the run meets new batches after a
+        rollback.
+        """
         for share in commit.shares:
             account = self.account(share.peer)
             taken = min(account.samples, share.samples)

@@ -6,7 +6,7 @@ MAX_MEMBERS = 1024
 MAX_STANDBYS = 8
 MAX_STREAMS_PER_PEER = 32
 MAX_STREAMS = 4 * MAX_MEMBERS
-# A second. A peer keeps itself to half of each, so that a network that bunches them up does it no harm.
+# Rates per second. A sender keeps to half of each, so that it is not penalised if the network bunches them up.
 STREAM_RATE = 200.0
 CONTROL_MESSAGE_RATE = 2000.0
 # What one caller may ask of a DHT node: calls and stored bytes a second, keys in a call, and a record's lifetime.
@@ -17,10 +17,10 @@ BURST_SECONDS = 5.0
 
 @dataclass
 class TokenBucket:
-    """A token bucket."""
+    """A rate limiter that allows short bursts."""
 
     rate: float
-    # When it will be full again.
+    # The time at which the bucket will be full again.
     full_at: float = 0.0
 
     def wait(self, now: float) -> float:

@@ -117,7 +117,7 @@ class Manifest(TaggedRecord, tag="Manifest"):
 
     @property
     def learning_rate(self) -> float | None:
-        """The first group's, before any schedule scales it."""
+        """The first optimizer group's learning rate, before any schedule scales it."""
         group = self.blueprint.groups[0]
         rate = next((group[key] for key in ("max_lr", "initial_lr", "lr") if key in group), None)
         return float(rate) if isinstance(rate, int | float) and rate > 0 else None
@@ -129,7 +129,7 @@ class Manifest(TaggedRecord, tag="Manifest"):
         return peer == self.founder or self.settings.is_standby(peer)
 
     def is_coordinator(self, peer: str) -> bool:
-        """The founder, or a standby that it has named."""
+        """Whether `peer` is the founder, or a standby that the run's settings name."""
         return peer == self.founder or peer in (self.settings.standbys or ())
 
     def may_validate(self, peer: str) -> bool:
@@ -138,13 +138,15 @@ class Manifest(TaggedRecord, tag="Manifest"):
 
     @property
     def named_peers(self) -> tuple[str, ...]:
-        """A closed run admits whomever it names in any role."""
+        """The peers that the settings name in any role, all of which a closed run admits."""
         run = self.settings
         lists = run.allowed_peers, run.standbys, run.trusted_peers, run.validators
         return tuple(itertools.chain.from_iterable(filter(None, lists)))
 
     def turn_of(self, peer: str, standby_rank: int | None) -> int | None:
-        """When `peer` takes over from a lost leader: the founder first, and then the standbys in their order."""
+        """Return `peer`'s place in the order of taking over: the founder first, then the standbys. None if it has
+        none.
+        """
         if peer == self.founder:
             return 0
         if peer in (named := self.settings.standbys or []):

@@ -17,7 +17,7 @@ class Seal:
     """Encode the finished micro-batches, and call `Member.encoded` with each part."""
 
     plan: Plan
-    # The parent of the first step that can take them.
+    # The step just before the first step that can use these micro-batches.
     parent_step: int
     async_upload: bool = False
 
@@ -46,7 +46,7 @@ class _Round:
     plan: Plan | None
     opened_at: float = 0.0
     reduced: dict[int, tuple[bytes, Payload]] = field(default_factory=dict)
-    # A reducer is heard once about a part, or it could swap the bytes that the leader is about to commit.
+    # Only a reducer's first answer for a part counts, or it could swap the bytes that the leader is about to commit.
     heard: set[tuple[str, int]] = field(default_factory=set)
     entry: Entry | None = None
     committed_at: float = 0.0
@@ -58,7 +58,7 @@ class _Round:
 
 
 class Member:
-    """Each method takes an event and returns what to do. Updates come out whole, and in order."""
+    """A member's state machine. Each method takes an event and returns actions. Updates come out whole and in order."""
 
     def __init__(self, me: str, head: Head, partition: Partition) -> None:
         # The last commit that was heard of; its bytes may still be on their way.
@@ -70,13 +70,13 @@ class Member:
         # This peer's parts, kept until the commit in case they are dealt again.
         self._own: dict[int, tuple[Payload, float, bytes]] = {}
         self._last_heard: dict[str, float] = {}
-        # The plan that invited this peer to deposit and, once it has sealed for that, the parts.
+        # The plan that invited this peer to make an async upload and, once they are encoded, the upload's parts.
         self._invitation: Plan | None = None
         self._async_upload: dict[int, tuple[Payload, float, bytes]] | None = None
 
     @property
     def has_uploaded(self) -> bool:
-        """If so, the next round takes the deposit, and new work can only join the round after it."""
+        """Whether this peer has an async upload. The next round takes that, so new work joins the round after."""
         return self._async_upload is not None
 
     @property
@@ -113,7 +113,9 @@ class Member:
         return [Seal(plan, plan.parent.step)] if seals else []
 
     def has_work(self, parent_step: int) -> list[Action]:
-        """Finished micro-batches wait that are fresh enough for the step after `parent_step`."""
+        """Start an async upload, if invited. Call when finished work is fresh enough for the step after
+        `parent_step`.
+        """
         if self._invitation is None or self._async_upload is not None:
             return []
         self._async_upload = {}
@@ -129,7 +131,7 @@ class Member:
         return [_upload(plan, part, payload, weight, signature)]
 
     def expects(self, sender: str, reduced: Reduced) -> int | None:
-        """The number of values in the part, if it is wanted from this sender."""
+        """Return the number of values in the part, or None if the part is not expected from this sender."""
         view = self._awaiting(sender, reduced)
         return self._partition.count_values(view.plan, reduced.part) if view and view.plan else None
 
@@ -168,9 +170,9 @@ class Member:
         self._open, self._own = None, {}
 
     def lost_leader(self) -> None:
-        """Forget the commits whose bytes have not come: the next leader may not have them, and must be told the truth.
+        """Forget the commits whose bytes have not arrived, since the next leader may not have them either.
 
-        The leader forgets a deposit when its member leaves.
+        Forget the async upload too, since a leader drops it when its member leaves.
         """
         if self._incomplete and (first := self._incomplete[0].entry) is not None:
             self.head = Head(step=first.commit.step - 1, hash=first.commit.parent)
@@ -179,13 +181,13 @@ class Member:
         self._invitation = self._async_upload = None
 
     def async_upload_with(self, reducer: str) -> int | None:
-        """The round of this peer's deposit, if part of it went to `reducer`."""
+        """Return the round of this peer's async upload, if part of it went to `reducer`."""
         if self._invitation is None or self._async_upload is None or not self._invitation.parts_of(reducer):
             return None
         return self._invitation.round
 
     def tick(self, now: float, sending: Collection[str], connected: Collection[str]) -> list[Action]:
-        """`sending` are the reducers whose bytes have come since the last tick."""
+        """Fetch parts elsewhere if their reducer has stalled. `sending` lists those heard from since the last tick."""
         self._last_heard.update(dict.fromkeys(sending, now))
         actions: list[Action] = []
         for view in self._incomplete:

@@ -54,7 +54,7 @@ class Refusal(Message, tag="Refusal"):
     reason: Text
     # Whether asking again at once is pointless.
     final: bool = False
-    # Whether it is the asker that is refused, whatever it asks.
+    # Whether the asker itself is refused, so that any other request would fail too.
     shuts_out: Annotated[bool, IfAny] = False
     # Whether the peer lacks what was asked for, as when it does not lead.
     is_not_here: Annotated[bool, IfAny] = False
@@ -64,12 +64,12 @@ NOT_HERE = Refusal(reason="that peer does not have it", is_not_here=True)
 
 
 class AccessListUpdate(Message, tag="Amendment"):
-    """News for the register: from the leader, or to it from a coordinator or the organiser."""
+    """New entries for the access list: from the leader, or to it from a coordinator or the organiser."""
 
     entries: AccessEntries
-    # Whether that is all that the sender has.
+    # Whether the entries are the sender's entire list.
     is_whole: bool = False
-    # From the leader: where the run ends if an order names a step that it had passed when the order came.
+    # From the leader: the step at which the run ends if an order's `max_steps` had already passed when it arrived.
     earliest_end: Annotated[Count, IfAny] = 0
 
 
@@ -78,19 +78,19 @@ class AccessListUpdate(Message, tag="Amendment"):
 
 class Hello(Message, tag="Hello"):
     public_key: Annotated[bytes, Field(max_length=2048)]
-    # Tells a peer that reconnects from a second process with a copy of its key.
+    # Distinguishes a peer that reconnects from a second process that has a copy of its key.
     instance: Digest
-    # None asks for the state afresh.
+    # The peer's last commit. None asks for a fresh download of the state.
     head: Head | None
     trains: bool
     # Empty in client mode.
     addresses: Addresses
     bandwidth: Annotated[float, Field(gt=0)] | None
-    # It has no replica: it only reduces, and relays.
+    # An auxiliary peer has no replica. It only reduces and relays.
     auxiliary: bool = False
-    # From a peer that keeps the whole log: places in it, the newest first.
+    # If the peer keeps the whole log: some positions in it, newest first, for finding a commit that both logs share.
     logged: Annotated[tuple[Head, ...], Field(max_length=80)] = ()
-    # With which it signs each part in a validated run.
+    # The public key with which the peer signs each part in a validated run.
     part_key: Digest | None = None
     name: Name = ""
 
@@ -98,31 +98,31 @@ class Hello(Message, tag="Hello"):
 class Speed(Record):
     """How a trainer computes, by its own clock."""
 
-    # Its usual micro-batch, and the smallest that it can make. The others are multiples of that.
+    # The sizes of its usual and smallest micro-batches. Every size that it can make is a multiple of the smallest.
     batch_samples: Annotated[int, Field(gt=0, le=2**30)]
     least_samples: Annotated[int, Field(gt=0, le=2**30)]
     seconds_a_sample: Annotated[float, Field(ge=1e-9, le=1e6)]
-    # The micro-batches that it has timed.
+    # The number of micro-batches that the trainer has timed.
     batches: Count
-    # Whether its loop sets the optimizer's options. A leader's such loop must get control at every step.
+    # Whether its loop sets the optimizer's options. If the leader's loop does, it must get work in every step.
     sets_options: Annotated[bool, IfAny] = False
 
 
 class HeldSamples(Record):
     """The dealt samples that a trainer has. The leader deals again any that are no longer listed."""
 
-    # The last deal that it has had from this leader.
+    # The serial number of the last `Deal` that the trainer got from this leader.
     serial: Count
     held: SampleSpans
-    # How many of those it has yet to compute, and how many more it asks for.
+    # How many held samples the trainer has yet to compute, and how many more it asks for.
     unfinished: Count
     wanted: Count
-    # Those that it has given up since its last report, because they gave no usable gradient.
+    # The samples that it has given up since its last report, because they gave no usable gradient.
     failed: Annotated[SampleSpans, IfAny] = ()
 
 
 class Status(Message, tag="Status"):
-    """Sent when any of it changes, and as a heartbeat."""
+    """A member's report to the leader. It is sent whenever it changes, and as a heartbeat."""
 
     in_sync: bool
     applied_step: Count
@@ -132,16 +132,16 @@ class Status(Message, tag="Status"):
     samples: Count
     base_step: Count
     sealed_round: Count
-    # Whether it would take over, if the run allows it to.
+    # Whether the member is willing to take over as the leader, if the run allows it to.
     can_lead: bool = False
     # The buffers that its micro-batches have changed.
     changed_buffers: Annotated[BufferMask, IfAny] = b""
-    # Its micro-batches in a row whose gradients were not finite.
+    # The number of micro-batches in a row whose gradients were not finite.
     failed_batches: Count = 0
-    # From a trainer that keeps to quotas, and whether it is inside `step()`.
+    # Only from a trainer that follows quotas: its speed, and whether it is waiting inside `step()`.
     speed: Annotated[Speed | None, IfAny] = None
     is_waiting: Annotated[bool, IfAny] = False
-    # The round whose parts it is still encoding.
+    # The round whose parts the member is still encoding, or 0.
     encoding: Annotated[Count, IfAny] = 0
     holding: Annotated[HeldSamples | None, IfAny] = None
 
@@ -159,7 +159,7 @@ class NoContribution(Message, tag="Abstention"):
 
 
 class UploadReceived(Message, tag="Stocked"):
-    """This reducer has all its parts of a peer's deposit."""
+    """Tells the leader that this reducer has all its parts of a peer's async upload."""
 
     round: Count
     peer: PeerId
@@ -174,7 +174,7 @@ class Unreachable(Message, tag="Unreachable"):
 
 
 class Rewind(Message, tag="Rewind"):
-    """Answers `Hello.logged` with the last place that both logs share. The later commits follow, then the welcome."""
+    """Answers `Hello.logged` with the last commit that both logs share. The later commits follow, then `Welcome`."""
 
     head: Head
     # Given if the logs share nothing, and `head` is where the leader's starts.
@@ -182,17 +182,17 @@ class Rewind(Message, tag="Rewind"):
 
 
 class Welcome(Message, tag="Welcome"):
-    """The commits after `head` follow this message."""
+    """The leader's answer to `Hello`. The commits after `head` follow this message."""
 
     manifest: Signed
     term: Term
     head: Head
-    # Who can give the state. Empty if the member's own is still good.
+    # The peers from which the member can download the state. Empty if its own state is still good.
     donors: tuple[Contact, ...]
     # Whether the member's steps are not in the leader's history.
     forked: bool = False
     run_step: Count
-    # As of `head`. A peer that may lead gets everyone's, and any other only its own.
+    # The accounts as of `head`. A peer that may lead gets everyone's, and any other gets only its own.
     accounts: Accounts
     # The optimizer's options, for a standby that takes over before it has applied a commit.
     groups: tuple[Options, ...]
@@ -200,18 +200,18 @@ class Welcome(Message, tag="Welcome"):
     has_bucket_snapshot: bool = False
     # The step at which `max_tokens` or `num_train_epochs` ends the run, if the leader knows it yet.
     token_end: Count | None = None
-    # The founder's, since they may have moved the run's end.
+    # The founder's orders, which may have moved the run's end.
     orders: tuple[Signed, ...] = ()
     earliest_end: Count = 0
 
 
 class StandbyList(Message, tag="Roll"):
-    """Whom to turn to if the leader is lost."""
+    """The peers that a member should poll if the leader is lost."""
 
     standbys: Contacts = ()
-    # Those that may lead and are not ready, and then other members that a restarted peer can dial.
+    # Peers that may lead but are not ready, followed by other members that a restarted peer can dial.
     others: Contacts = ()
-    # Not counting the leader. Kept up to date only for the standbys.
+    # The number of members, not counting the leader. Only the standbys get every change of it.
     members: Count = 0
 
 
@@ -226,22 +226,22 @@ class Plan(Message, tag="Plan"):
     dropped: tuple[PeerId, ...]
     reducers: tuple[Contact, ...]
     part_values: PartValues
-    # Whether a run whose rounds take turns over the values covers them all in this one.
+    # Whether this round covers all values, in a run whose rounds usually cover only a slice each.
     dense: bool = False
     # The buffers whose parts follow those of the update.
     buffers: Annotated[BufferMask, IfAny] = b""
-    # Whether it takes whatever local progress there is, because the run is stopping.
+    # Whether this is a flush, which takes all local progress because the run is stopping.
     flush: Annotated[bool, IfAny] = False
     # For each part, an index into `reducers`.
     deal: tuple[Count, ...]
-    # Contributors whose parts already lie with the reducers.
+    # Contributors whose parts the reducers already hold, from async uploads.
     uploaded: tuple[PeerId, ...] = ()
-    # Peers that may deposit for a later round, each with the round whose deal it must follow.
+    # Peers that may make an async upload, each with the round whose assignment of parts it must follow.
     invited: tuple[tuple[PeerId, Count], ...] = ()
-    # In a validated run: the contributors' and depositors' part keys, and the round that each deposit was signed for.
+    # In a validated run: each sender's key for signing parts, and the round that each async upload was signed for.
     keys: Annotated[dict[PeerId, Digest], IfAny] = Field(default={})
     signed_for: Annotated[dict[PeerId, Count], IfAny] = Field(default={})
-    # What the weights of those with a bad record are multiplied by.
+    # The factors that scale down the weights of contributors with a bad track record.
     trust: Annotated[dict[PeerId, Annotated[float, Field(gt=0, le=1)]], IfAny] = Field(default={})
 
     def reducer_of(self, part: int) -> str:
@@ -255,7 +255,7 @@ class Quota(Message, tag="Quota"):
     """The member may start a micro-batch while it has fewer samples than this. The next plan ends the quota."""
 
     samples: Count
-    # If so, no round waits for the work, and the quota stands until another comes.
+    # If set, no round waits for the work, and the quota stands until another comes.
     may_be_late: bool = False
 
 
@@ -268,7 +268,7 @@ class Deal(Message, tag="Deal"):
     is_short: Annotated[bool, IfAny] = False
     # The range that later deals will probably come from, so that its shards can be fetched in time.
     ahead: tuple[Count, Count] | None = None
-    # Whether it takes back every earlier sample that is not in a statement, computed or not.
+    # Whether the leader takes back every earlier sample that is not yet in a statement, computed or not.
     recalls: Annotated[bool, IfAny] = False
 
 
@@ -312,11 +312,11 @@ class Heartbeat(Message, tag="Heartbeat"):
 
 
 class SteppedDown(Message, tag="Farewell"):
-    # Whether the run goes on: under a standby, or when a leader that keeps it on disk comes back.
+    # Whether the run goes on, either under a standby or when a leader that keeps it on disk comes back.
     resumable: bool
     # A leader whose history has won over this one's.
     successor: Contact | None = None
-    # Why the run has ended, if that is not plain.
+    # Why the run has ended, if that is not obvious.
     reason: Text = ""
 
 
@@ -335,7 +335,7 @@ class Contribution(Message, tag="Contribution"):
     part: Count
     weight: Weight
     async_upload: bool = False
-    # In a validated run, so that neither a contributor nor its reducer can blame the other.
+    # The contributor's signature, in a validated run, so that neither it nor its reducer can blame the other.
     signature: Annotated[Ed25519Signature, IfAny] = b""
 
     def signed_text(self, payload_hash: bytes) -> bytes:
@@ -343,7 +343,7 @@ class Contribution(Message, tag="Contribution"):
 
 
 class Reduced(Message, tag="Reduced"):
-    """Has no payload if every contributor is absent."""
+    """A reducer's mean of one part. It has no payload if every contributor is absent."""
 
     round: Count
     part: Count
@@ -355,12 +355,12 @@ class Reduced(Message, tag="Reduced"):
 
 
 class ObjectRef(Record):
-    """Some bytes of an object below its sender's own prefix."""
+    """A range of bytes in a bucket object, which lies under the sender's own prefix."""
 
-    # Empty for a folder.
+    # The bucket's name, or empty if the store is a plain folder.
     bucket: Annotated[str, Field(max_length=1024)]
     name: ObjectName
-    # Presigned or public.
+    # A presigned or public URL for the object.
     link: Annotated[str, Field(pattern=r"^[!-~]+$", max_length=8192)] | None
     offset: Count
     size: Annotated[int, Field(gt=0, le=MAX_SPAN)]
@@ -368,7 +368,7 @@ class ObjectRef(Record):
 
 
 class Stored(Message, tag="Stored"):
-    """Stands for `message`, or in answer to a request for a `Chunk`, whose payload is in a bucket."""
+    """Points to a payload in a bucket. It is sent in place of `message`, or of a `Chunk` that answers a request."""
 
     ref: ObjectRef
     message: bytes = b""
@@ -389,14 +389,14 @@ class Describe(Message, tag="Describe"):
 
 
 class Description(Message, tag="Description"):
-    """Its name and `version` never change, so that any two releases can tell that they differ."""
+    """Answers `Describe`. Its tag and `version` field never change, so any two releases can tell that they differ."""
 
     version: Count
     manifest: Signed | None = None
     # The leader first, as far as this peer knows, and then other peers that may lead.
     leaders: Contacts = ()
     wall_time: float | None = None
-    # Those of the leaders and of the asker, in a run by invitation.
+    # In a run by invitation: the entries that prove that the leaders and the asker were invited.
     credentials: Annotated[AccessEntries, IfAny] = AccessEntries()
     # Why the asker would not be admitted.
     objection: Annotated[Text, IfAny] = ""
@@ -409,7 +409,7 @@ class Enrol(Message, tag="Enrol"):
 
 
 class Delegation(TaggedRecord, tag="Deputy"):
-    """The founder's word that a peer speaks for it, since one key cannot run two peers."""
+    """The founder's signed word that another peer speaks for it, since one key cannot run two peers."""
 
     genesis: Text
     peer: PeerId
@@ -420,7 +420,7 @@ class Introduce(Message, tag="Introduce"):
 
 
 class GetAccessList(Message, tag="GetRegister"):
-    """Answered with an `AccessListUpdate`."""
+    """Asks for the access list. Answered with an `AccessListUpdate`."""
 
 
 class GetAccounts(Message, tag="GetAccounts"):
@@ -442,7 +442,11 @@ class Trainers(Message, tag="Seats"):
 
 
 class GetInputs(Message, tag="GetInputs"):
-    """A validator's. For each part: an `Input` for each of `peers`, or for all and then the `Reduced`. Then `End`."""
+    """A validator's request for a reducer's inputs.
+
+    The answer has, for each part, an `Input` from each of `peers`. If `peers` is None, it has every `Input` and then
+    the `Reduced`. An `End` closes it.
+    """
 
     round: Count
     parts: Annotated[tuple[Count, ...], Field(max_length=1 << 16)]
@@ -455,20 +459,20 @@ class Input(Message, tag="Input"):
 
 
 class ElectionStatus(Message, tag="Standing"):
-    """The question and the answer of a canvass."""
+    """A peer's view of the election, which is both the question and the answer of a poll."""
 
     genesis: Text
     role: Role
-    # Its place in the order of taking over, or None if it cannot.
+    # The peer's place in the order of taking over, or None if it cannot lead.
     turn: Count | None
     term: Term
-    # The last step whose bytes it has, and the samples in its history.
+    # The last step whose bytes the peer has, and the number of samples in its history.
     step: Count
     samples: Count
     addresses: Addresses
-    # Whom it follows.
+    # The leader that the peer follows.
     leader: Contact | None = None
-    # Its own and its leader's, for a peer that was away when they were invited.
+    # Proof that the peer and its leader were invited, for a receiver that was away at the time.
     credentials: Annotated[AccessEntries, IfAny] = AccessEntries()
 
 
@@ -487,12 +491,12 @@ class Dialled(Message, tag="Dialled"):
 class RollbackOrder(TaggedRecord, tag="RollbackOrder"):
     genesis: Text
     step: Count
-    # The term that it is meant for, so that it cannot be used twice.
+    # The term that the order is meant for, so that it cannot be used twice.
     term: Term
 
 
 class RollBack(Message, tag="RollBack"):
-    """Answered with `End` once it is done."""
+    """Asks the leader to roll the run back. Answered with `End` once that is done."""
 
     order: Signed
 
@@ -514,12 +518,12 @@ class GetParts(Message, tag="GetParts"):
 
 
 class GetBucketSnapshot(Message, tag="GetArchivedState"):
-    """Answered with a `SnapshotHeader`, and then `Stored` until its tensors are full."""
+    """Asks for a snapshot in a bucket. Answered with a `SnapshotHeader`, then a `Stored` for each range of bytes."""
 
 
 class GetSnapshot(Message, tag="GetSnapshot"):
     min_step: Count
-    # A snapshot that was begun, and how many of its chunks have come. The donor may have only a newer one.
+    # To resume a download: the snapshot's id and the chunks received. The donor may send a newer snapshot instead.
     resume: Digest | None = None
     offset: Count = 0
 
@@ -536,7 +540,7 @@ class SnapshotHeader(Message, tag="SnapshotHeader"):
 
 
 class Chunk(Message, tag="Chunk"):
-    """Carries a payload that answers a request. Sent back without one, it says that a snapshot's chunk has come."""
+    """Carries a payload that answers a request. Sent back without a payload, it acknowledges a snapshot's chunk."""
 
 
 class End(Message, tag="End"):

@@ -10,14 +10,14 @@ from hivetrain.protocol.orders import Order
 from hivetrain.protocol.signing import Signed
 from hivetrain.protocol.wire import Count, Message, PeerId, Record, Text
 
-# Past this many, those that have left with the fewest samples are not listed.
+# Beyond this many peers, the list drops those that have left, starting with the fewest samples.
 MAX_LISTED_PEERS = 4096
 
-# `waiting` is for trainers, and `computing` for their samples.
+# In `waiting` the run has too few trainers. In `computing` it waits for their samples.
 Phase = Literal["waiting", "computing", "exchanging", "paused", "finished"]
 # In any other phase no samples are committed, so every speed is shown as 0.
 TRAINING_PHASES = ("computing", "exchanging")
-# `slow` is benched: no round waits for it. `idle` is in sync, and has reported no work for a while.
+# `slow` means backed off: no round waits for the peer. `idle` means in sync, but with no recent work.
 PeerState = Literal["joining", "training", "idle", "slow", "serving", "left", "banned"]
 PeerRole = Literal["trainer", "coordinator", "validator", "auxiliary"]
 Amount = Annotated[float, Field(ge=0)]
@@ -25,32 +25,32 @@ Amount = Annotated[float, Field(ge=0)]
 
 class PeerView(Record):
     peer: PeerId
-    # What it calls itself, or else its invitation's name. Empty if it has neither.
+    # The peer's display name, or else the name on its invitation. Empty if it has neither.
     name: Text = ""
     role: PeerRole = "trainer"
     state: PeerState
-    # Committed, in the whole run.
+    # The peer's committed samples in the whole run.
     samples: Count = 0
     # These two are None in a run that has never had a validator.
     verified: Count | None = None
     score: float | None = None
-    # Its committed samples over the last steps that it was there for.
+    # Measured from committed samples, over the recent steps that the peer was present for.
     samples_per_second: Amount = 0.0
-    # Seconds. None for one that left before this leader's term.
+    # Seconds since the peer was last heard. None if it left before this leader's term.
     last_seen: Amount | None = None
-    # Whether others can dial it, which it must be to reduce.
+    # Whether others can dial the peer. Only then can it reduce.
     reachable: bool = False
-    # Mbit/s, by its own word.
+    # In Mbit/s, as the peer states it.
     bandwidth: Amount | None = None
     # Why it is banned, or why its work was last rejected.
     reason: Text = ""
 
 
 class GetOverview(Message, tag="GetOverview"):
-    """A closed run answers a stranger that shows an invitation, or the word of a peer that it admits."""
+    """Asks the leader for an `Overview`. In a closed run, an outsider must show an invitation or a voucher."""
 
     claim: Claim | None = None
-    # A `Deputy`, signed by that peer.
+    # A `Delegation` to the asker, signed by a peer that the run admits.
     voucher: Signed | None = None
 
 
@@ -63,30 +63,30 @@ class Overview(Message, tag="Overview"):
     term: Term
     phase: Phase
     step: Count
-    # About, if the run ends by tokens or epochs.
+    # The run's last step, which is an estimate if it ends by tokens or epochs.
     last_step: Count | None
     total_samples: Count
     total_tokens: Count | None
     # What the run trains on, in a sentence, and how many times it has been through that.
     data: Text = ""
     epoch: Amount | None = None
-    # Toward the next step.
+    # The samples collected so far for the next step.
     round_samples: Count
     target_batch_size: Count | None
     window_seconds: Amount | None
     window_left: Amount | None
     min_peers: Count
-    # Of the last step.
+    # The loss and learning rate of the last step.
     loss: float | None
     learning_rate: float | None
-    # The first is the sum of the peers' speeds. Both are None before the first step, and neither counts a pause.
+    # `samples_per_second` is the sum of the peers' speeds. Both are None before the first step, and ignore pauses.
     samples_per_second: Amount | None
     seconds_per_step: Amount | None
-    # Until the run's end, at the last minute's pace.
+    # The time until the run ends, at the last minute's pace.
     seconds_left: Amount | None
-    # The sum of the organiser's.
+    # All the organiser's orders, merged into one.
     order: Order | None
-    # Those with the most samples first.
+    # The peers with the most samples come first.
     peers: Annotated[tuple[PeerView, ...], Field(max_length=MAX_LISTED_PEERS)]
 
     @property

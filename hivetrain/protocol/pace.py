@@ -28,7 +28,7 @@ class Stopwatch:
         self._phase = "exchanging"
 
     def encoded(self, now: float) -> None:
-        """A contributor has signed for its work."""
+        """Call when a contributor's statement arrives, which means that it has finished encoding."""
         if self._phase == "exchanging":
             self._charge("encoding", now)
 
@@ -39,7 +39,7 @@ class Stopwatch:
 
 
 class Pace:
-    """Of the last steps, without the time in which the run was idle."""
+    """The run's speed over its recent steps, leaving out the time in which it was idle."""
 
     def __init__(self) -> None:
         self._steps: deque[tuple[float, dict[str, int]]] = deque()

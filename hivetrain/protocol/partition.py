@@ -15,7 +15,7 @@ _MOST_PARTS_WANTED = 8
 
 
 class Cut(Protocol):
-    """A round's choice, as its plan and its commit state it."""
+    """How one round is cut into parts. Both a plan and a commit have these fields."""
 
     @property
     def part_values(self) -> int: ...
@@ -32,9 +32,9 @@ class Partition:
     values: int
     # The values in the largest part that the codec allows.
     largest: int
-    # At most.
+    # An upper bound on the size of an encoded update.
     update_bytes: int
-    # If rounds take turns over the values: that of a dense round, which covers them all.
+    # If each round covers only a slice of the values: the partition of a dense round, which covers them all.
     whole: "Partition | None" = None
     buffers: BufferLayout = field(default_factory=BufferLayout)
 
@@ -60,7 +60,7 @@ class Partition:
         return self.for_round(cut.dense).parts(cut.part_values)
 
     def buffer_part(self, cut: Cut, part: int) -> BufferPart | None:
-        """None if that part of the round is one of the update's own."""
+        """Return the buffers that a part holds, or None if it is a part of the update itself."""
         parts, index = self.buffers.parts(cut.buffers), part - len(self.parts_of(cut))
         return parts[index] if 0 <= index < len(parts) else None
 
@@ -72,7 +72,7 @@ class Partition:
         return len(self.parts_of(cut)[part]) if buffers is None else buffers.values
 
     def part_bytes(self, cut: Cut) -> int:
-        """Roughly, for deadlines."""
+        """Estimate the size of the largest part, for setting deadlines."""
         partition = self.for_round(cut.dense)
         size = partition.update_bytes * min(cut.part_values, partition.values) // partition.values
         return max([size, *(part.nbytes for part in self.buffers.parts(cut.buffers))])

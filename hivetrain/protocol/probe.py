@@ -7,7 +7,7 @@ from pydantic import Field
 
 from hivetrain.protocol.wire import Message
 
-# For one measurement, which is one stream: bytes each way, probes, and time.
+# The limits on one measurement, which is one stream: its bytes each way, its probes, and its time.
 MOST_BYTES = 16 << 20
 MOST_PROBES = 32
 MOST_SECONDS = 30.0
@@ -32,7 +32,7 @@ class ProbeLimit:
         self._recent: deque[tuple[float, str]] = deque()
 
     def take(self, peer: str, now: float) -> float:
-        """0 if `peer` may measure now, which is then counted. Otherwise the seconds until it may."""
+        """Count a measurement by `peer` and return 0, or return the seconds that it must wait first."""
         while self._recent and self._recent[0][0] <= now:
             self._recent.popleft()
         own = [expires for expires, asker in self._recent if asker == peer]

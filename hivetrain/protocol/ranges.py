@@ -68,7 +68,7 @@ class Ranges:
         return all(place % 2 and stop <= self._edges[place] for place, stop in places)
 
     def lowest(self, count: int) -> "Ranges":
-        """That many of its members, or all of them if it has fewer."""
+        """Return the `count` lowest indices, or all of them if there are fewer."""
         spans = []
         for place in range(0, len(self._edges), 2):
             if count <= 0:

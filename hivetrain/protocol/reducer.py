@@ -20,7 +20,7 @@ class Reduce:
     weights: tuple[float, ...]
     absent: tuple[int, ...]
     timings: tuple[int, ...]
-    # The places among the contributors of those whose payloads these are, and how far each is trusted.
+    # For each payload: its sender's index among the contributors, and how far that sender is trusted.
     present: tuple[int, ...]
     trust: tuple[float, ...]
     refused: tuple[int, ...]
@@ -65,7 +65,7 @@ class Reducer:
         )
 
     def received(self, peer: str, contribution: Contribution, payload: Payload, now: float) -> list[Reduce]:
-        """Call with a payload that has been checked."""
+        """Add a contribution whose payload has already been checked."""
         if not self.wants(peer, contribution):
             return []
         # Only the part that is needed next is progress, or a peer could stall the first by sending the others.
@@ -78,7 +78,7 @@ class Reducer:
         self._encoding.update(dict.fromkeys(self._awaited.intersection(peers), now))
 
     def gave_up_on(self, peer: str) -> list[Reduce]:
-        """It has sent a part that cannot be used."""
+        """Stop waiting for a peer that has sent an unusable part."""
         self._refused.add(peer)
         self._awaited.discard(peer)
         return self._ready()

@@ -19,7 +19,7 @@ class Run:
     signed: Signed
     # The leader first, as far as is known, and then other peers that may lead.
     leaders: tuple[Contact, ...]
-    # From the peer that described it: credentials, and why it would not admit this peer.
+    # From the peer that described the run: proofs of invitation, and why it would not admit this peer.
     credentials: AccessEntries = field(default_factory=AccessEntries)
     objection: str = ""
     # Seconds by which this machine's clock is ahead of that peer's.

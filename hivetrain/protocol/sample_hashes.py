@@ -11,16 +11,16 @@ MAX_SAMPLE_HASHES = 32
 
 
 class CompareSamples(Message, tag="CompareSamples"):
-    """Answered with `SamplesCompared`."""
+    """Asks the leader whether another peer draws the same samples. Answered with `SamplesCompared`."""
 
-    # Of the asker's first 16, 32, 64, ... samples, so that peers with different batch sizes can be compared.
+    # Hashes of the asker's first 16, 32, 64, ... samples, so that peers with different batch sizes can be compared.
     hashes: Annotated[tuple[Digest, ...], Field(min_length=1, max_length=MAX_SAMPLE_HASHES)]
 
 
 class SamplesCompared(Message, tag="SamplesCompared"):
     # A peer that began with the same samples: the leader if it did, and otherwise any that says so.
     same_as: PeerId | None
-    # Whether the leader has yet to hash its own, so that the asker should ask again.
+    # Whether the leader has yet to hash its own samples, so that the asker should ask again.
     is_provisional: bool
 
 

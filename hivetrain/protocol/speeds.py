@@ -27,7 +27,7 @@ class Speeds:
         self._first_steps: dict[str, int] = {}
 
     def count(self, commit: Commit, trainers: Iterable[str]) -> None:
-        """`trainers` are those that are in sync now. Any other peer is measured afresh if it comes back."""
+        """Add a step. `trainers` are the peers now in sync, and any other is measured afresh if it comes back."""
         if commit.times is None:
             return
         seconds = max(1, sum(commit.times) - commit.times.idle) / 1000
@@ -43,7 +43,7 @@ class Speeds:
         return self._seconds / len(self._steps) if self._steps else None
 
     def speed_of(self, peer: str) -> float:
-        """It counts only the steps that the peer was there for."""
+        """Return the peer's samples per second, over only the steps that it was present for."""
         if (first := self._first_steps.get(peer)) is None:
             return 0.0
         # The peer came part way through its first step, so that step counts only until there is a better measure.

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 
 
 class State(enum.Enum):
-    # The replica is not the run's, so commits are not kept for it.
+    # The replica does not hold the run's state, so incoming commits are not queued for it.
     STALE = enum.auto()
     # The state is being loaded and checked, and commits are kept meanwhile.
     SYNCING = enum.auto()
@@ -23,7 +23,7 @@ class Cause(enum.Enum):
     NOT_FINITE = enum.auto()
     DRIFTED = enum.auto()
     TOO_FAR_BEHIND = enum.auto()
-    # The run has left this replica's steps: by a rollback, or for another leader's history.
+    # The run has abandoned this replica's steps, by a rollback or in favour of another leader's history.
     ROLLED_BACK = enum.auto()
     OUTWEIGHED = enum.auto()
     # The run no longer has the updates that follow this replica's step.
@@ -91,7 +91,7 @@ Event = Reason | AskedForState | Welcomed | Restoring | Verified | WeightsBroke
 class Sync:
     state: State = State.STALE
     reason: Reason | None = None
-    # Whether the replica is the run's, and its weights are not finite.
+    # Whether the replica matches the run, but the run's weights are not finite.
     diverged: bool = False
 
     @property
@@ -103,7 +103,7 @@ class Sync:
         return self.state is State.STALE
 
     def after(self, event: Event) -> "Sync":
-        """Return `self` if the event changes nothing."""
+        """Return the state after an event, which is `self` if the event changes nothing."""
         match event:
             case Verified():
                 return Sync(State.IN_SYNC, diverged=self.diverged)

@@ -13,9 +13,9 @@ MIN_RATE = 125_000
 STRAGGLER_FACTOR = 8.0
 # After a commit, a reducer that sends nothing for this long is passed over for another source.
 STALL_SECONDS = 2.0
-# A deposit that is not whole by then is asked for afresh. Nobody waits for it meanwhile.
+# An async upload that is unfinished after this long is requested afresh. Nobody waits for it meanwhile.
 ASYNC_UPLOAD_SECONDS = 600.0
-# A peer that is canvassed has this long to answer.
+# A peer that is polled has this long to answer.
 POLL_SECONDS = 3.0
 # A standby that takes over waits this long, at most, to hear from all the members.
 GATHER_SECONDS = 3.0

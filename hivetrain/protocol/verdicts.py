@@ -6,7 +6,7 @@ from pydantic import Field
 
 from hivetrain.protocol.wire import Count, Digest, IfAny, PeerId, Record, TaggedRecord
 
-# A void check settled nothing. It earns no credit, so that a cheat gains nothing by bringing one about.
+# A `void` check was inconclusive. It earns no credit, so that a cheat gains nothing by causing one.
 Finding = Literal["passed", "void", "weak", "wrong", "forged"]
 Reason = Annotated[str, Field(max_length=300), IfAny]
 Fraction = Annotated[float, Field(ge=0, le=1)]
@@ -30,13 +30,13 @@ class Attendance(Record):
 
 class Verdict(Record):
     peer: PeerId
-    # None if its work was not checked.
+    # None if the peer's work was not checked.
     finding: Annotated[Finding | None, IfAny] = None
     reason: Reason = ""
-    # With a finding: its samples in that step, and in the whole run until then.
+    # Given with a finding: the peer's samples in that step, and in the whole run until then.
     samples: Annotated[Count, IfAny] = 0
     total_samples: Annotated[Count, IfAny] = 0
-    # As a reducer, it did not hand over its inputs.
+    # Whether the peer, as a reducer, failed to give its inputs to the validator.
     withheld: Annotated[bool, IfAny] = False
     attendance: Annotated[Attendance | None, IfAny] = None
 
@@ -46,7 +46,7 @@ class Verdict(Record):
 
 
 class Report(TaggedRecord, tag="Report"):
-    """A validator signs it."""
+    """A validator's signed verdicts on one step."""
 
     step: Count
     commit_hash: Digest
@@ -54,20 +54,20 @@ class Report(TaggedRecord, tag="Report"):
 
 
 class TrackRecord(Record):
-    # Moving averages: of checks that it passed, and of roll calls at which it was in sync and had taken part.
+    # Moving averages of how often the peer passed a check, was in sync, and had taken part in recent steps.
     quality: Fraction = 0.7
     sync: Fraction = 1.0
     presence: Fraction = 1.0
     passed: Annotated[Count, IfAny] = 0
     failed: Annotated[Count, IfAny] = 0
-    # Checks in a row for which it was not there.
+    # The number of checks in a row that the peer missed.
     missed: Annotated[Count, IfAny] = 0
-    # Its samples up to its last finding, and those among them that a passed check has vouched for.
+    # The peer's samples up to its last finding, and how many of them a passed check has vouched for.
     judged: Annotated[Count, IfAny] = 0
     verified: Annotated[Count, IfAny] = 0
-    # How often it has withheld its inputs.
+    # How often the peer has withheld its inputs as a reducer.
     lapses: Annotated[Count, IfAny] = 0
-    # The steps of its last lapse, finding and roll call. No verdict of that kind about those steps counts again.
+    # The steps of the last lapse, finding and attendance check. No verdict of that kind up to them counts again.
     lapsed_at: Annotated[Count, IfAny] = 0
     found_at: Annotated[Count, IfAny] = 0
     called_at: Annotated[Count, IfAny] = 0
@@ -81,7 +81,7 @@ class TrackRecord(Record):
 
     @property
     def trust(self) -> float:
-        """Scales its weight in a round. Only rejected work lowers it, and one weak check does not."""
+        """The factor on the peer's weight in a round. Only rejected work lowers it, and one weak check does not."""
         return min(1.0, max(_LEAST_TRUST, (self.quality - _NO_WEIGHT) / (_FULL_WEIGHT - _NO_WEIGHT)))
 
     @property
@@ -98,7 +98,7 @@ class TrackRecord(Record):
 
     @property
     def rests_until(self) -> int:
-        """It does not reduce before this step."""
+        """The step before which the peer may not reduce, because it withheld its inputs."""
         return self.lapses and self.lapsed_at + (_FIRST_REST_STEPS << min(self.lapses - 1, 20))
 
     def after(self, verdict: Verdict, step: int) -> "TrackRecord":
@@ -109,13 +109,13 @@ class TrackRecord(Record):
             changes["sync"] = _moved(self.sync, seen.in_sync, _ATTENDANCE_KEPT) if seen.present else self.sync
         if verdict.withheld and step > self.lapsed_at and step >= self.rests_until:
             changes |= {"lapsed_at": step, "missed": self.missed + 1, "lapses": self.lapses + 1}
-        # A forgery counts even if its report was overtaken.
+        # A forgery counts even if a report on a later step arrived first.
         if verdict.finding is not None and (step > self.found_at or (verdict.finding == "forged" and self.quality)):
             changes |= self._found(verdict, verdict.finding, step)
         return self.model_copy(update=changes)
 
     def _found(self, verdict: Verdict, finding: Finding, step: int) -> dict[str, object]:
-        """A finding settles all the samples that no earlier one has."""
+        """Return the changes that a finding makes. It covers all the peer's samples since the previous finding."""
         changes: dict[str, object] = {"found_at": max(step, self.found_at)}
         changes["quality"] = _moved(self.quality, finding == "passed", _KEPT[finding])
         changes["judged"] = max(verdict.total_samples, self.judged)
@@ -133,7 +133,7 @@ def _moved(average: float, holds: bool, kept: float) -> float:
 
 
 class Rating(Record):
-    """What a commit's reports do to one peer. It has both ends, so that a log can be cut without being read again."""
+    """A change to one peer's track record. It keeps the old record too, so that a commit can be undone on its own."""
 
     peer: PeerId
     before: TrackRecord | None

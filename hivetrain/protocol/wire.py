@@ -40,7 +40,9 @@ def printable(text: str) -> str:
 
 
 def _stop_at_first_error(schema: Any) -> None:
-    """Otherwise pydantic keeps an error for each bad item: hundreds of bytes for each byte of a message."""
+    """Make validation fail fast. Otherwise pydantic keeps an error for each bad item, far more than the message's
+    size.
+    """
     if isinstance(schema, dict):
         if schema.get("type") in ("tuple", "dict"):
             schema["fail_fast"] = True
@@ -50,7 +52,7 @@ def _stop_at_first_error(schema: Any) -> None:
 
 
 class Record(BaseModel):
-    """Immutable and validated. Unknown fields are ignored, so that a later release may add some."""
+    """An immutable, validated model. Unknown fields are ignored, so that a later release may add some."""
 
     model_config = ConfigDict(frozen=True, allow_inf_nan=False)
 

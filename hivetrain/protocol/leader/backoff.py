@@ -18,7 +18,7 @@ class Reason(NamedTuple):
 
 
 def why_missing(current: Round, peer: str, was_refused: bool, timeout: float, update_bytes: int) -> Reason:
-    """For a contributor whose work is not in every part."""
+    """Explain why a contributor's work is missing from some parts."""
     if was_refused:
         return Reason(
             "a reducer refused this peer's work as malformed or not finite",
@@ -37,18 +37,18 @@ def why_missing(current: Round, peer: str, was_refused: bool, timeout: float, up
 def back_off_slow_links(
     current: Round, member_table: MemberTable, settings: RunSettings, computing_seconds: float, now: float
 ) -> list[Action]:
-    """Only where they can deposit instead, which makes their work late."""
+    """Stop waiting for contributors whose links are slow, if the run lets them make async uploads instead."""
     actions: list[Action] = []
     for peer, delay in find_slow(current.contributors, current.timings.values()).items():
         if (member := member_table.members.get(peer)) is None or not settings.takes_async_uploads:
             continue
-        # With quotas little work may be late, so the others would have to do nearly all of a benched peer's.
+        # Quotas allow little late work, so backing off would leave nearly all of this peer's work to the others.
         worth_waiting = computing_seconds * _work_beside_the_others(current, peer) if settings.has_quotas else 0.0
         member.slow_rounds = member.slow_rounds + 1 if delay > worth_waiting else 0
         if member.slow_rounds >= _SLOW_ROUNDS_TO_BACK_OFF and member.as_contributor.until <= now:
             member.as_reducer.record_failure(now)
-            rest = member.as_contributor.record_failure(now)
-            text = f"this peer's link is much slower than the others', so for {rest:.0f} s it sends its work ahead"
+            seconds = member.as_contributor.record_failure(now)
+            text = f"this peer's link is much slower than the others', so for {seconds:.0f} s it sends its work ahead"
             actions.append(Tell(peer, Notice(text=text)))
     return actions
 

@@ -22,5 +22,5 @@ class Complaints:
         return any(member in members and members[member][0] < round_number for members in self._against.values())
 
     def forget(self, reducer: str) -> None:
-        """It has left or been found at fault, so those who complained were right."""
+        """Drop the complaints about a reducer that has left or was at fault, since they were justified."""
         self._against.pop(reducer, None)

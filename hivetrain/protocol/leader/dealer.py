@@ -29,9 +29,9 @@ class _Trainer:
     active_step: int
     active_at: float
     reserved: Ranges = field(default_factory=Ranges)
-    # What it may name in a statement.
+    # The samples that the trainer may name in a statement.
     dealt: Ranges = field(default_factory=Ranges)
-    # It found no usable gradient in these or kept them too long, so they are for another trainer.
+    # Samples for another trainer, because this one got no usable gradient from them or kept them too long.
     passed_on: Ranges = field(default_factory=Ranges)
     # The last deal's number, and its samples until the trainer has acknowledged it.
     serial: int = 0
@@ -39,13 +39,13 @@ class _Trainer:
     unfinished: int = 0
     wanted: int = 0
     in_sync: bool = True
-    # Whether it has been told that there are no more for now.
+    # Whether the trainer has been told that there are no more samples for now.
     is_short: bool = False
 
 
 class Dealer:
     def __init__(self, progress: DataProgress, epoch_samples: int | None, step: int) -> None:
-        # The samples at which the run ends, and the most that one trainer may hold.
+        # The sample count at which the run ends, and the most samples that one trainer may hold.
         self.last_sample: float = math.inf
         self.most_held = 2**24
         self._start, self._samples, self._step = progress, progress.samples, step
@@ -55,7 +55,7 @@ class Dealer:
         self._trainers: dict[str, _Trainer] = {}
         # The samples of statements that a commit may yet take, by peer and round.
         self._pending: dict[tuple[str, int], Ranges] = {}
-        # How many are dealt, passed on or pending.
+        # The number of samples that are dealt, passed on or pending.
         self._outstanding = 0
         self._failed_once = Ranges()
         # Trainers whose `passed_on` is not empty, and those that held up the run's last samples.
@@ -69,7 +69,7 @@ class Dealer:
 
     @property
     def is_drained(self) -> bool:
-        """Whether those samples have also been computed, so that waiting for a full step is pointless."""
+        """Whether all the run's remaining samples have been computed, so that waiting for a full step is pointless."""
         return self.has_dealt_all and not self._passing_on and not any(t.unfinished for t in self._trainers.values())
 
     def has_run_out(self, peer: str) -> bool:
@@ -100,20 +100,20 @@ class Dealer:
         return self._note_failure(peer, failed) + self._deal(peer)
 
     def _claim(self, trainer: _Trainer, held: Ranges) -> bool:
-        """A trainer keeps its work through a reconnection or a change of leader, if nobody else has been given it."""
+        """Let a trainer keep its samples after a reconnection or a change of leader, if nobody else has them."""
         room = min(self.most_held, self.last_sample - self._samples - self._outstanding)
         if held and (len(held) > room or not self._free.covers(held)):
             return False
         self._free -= held
         trainer.dealt, self._outstanding = held, self._outstanding + len(held)
-        # It goes on from there, in the same shards, unless that would begin a new epoch.
+        # Reserve the samples that follow, which are in the same shards, unless that would begin a new epoch.
         end = held.spans[-1][1] if held else 0
         if end % self._epoch_samples and (following := next((s for s in self._free.spans if s[0] == end), None)):
             self._reserve(trainer, self._within_its_epoch(following))
         return True
 
     def _release(self, trainer: _Trainer | None, samples: Ranges) -> None:
-        """They go back to the same trainer if it is still here, since it has their shards."""
+        """Make samples available again: to the same trainer if it is still here, since it has their shards."""
         self._outstanding -= len(samples)
         if trainer is not None:
             trainer.reserved |= samples
@@ -159,7 +159,10 @@ class Dealer:
         return any(its.in_sync and other not in (peer, *self._stalled) for other, its in self._trainers.items())
 
     def _take_passed_on(self, peer: str, count: int) -> Ranges:
-        """A trainer retries its own only if it is alone, so that a broken card cannot make the run skip its data."""
+        """Take samples that other trainers gave up.
+
+        A trainer retries its own only if it is alone, so that a broken GPU cannot make the run skip data.
+        """
         samples = Ranges()
         for other in sorted(self._passing_on):
             if other != peer or not self._has_others(peer):
@@ -181,7 +184,7 @@ class Dealer:
         trainer.reserved |= Ranges([span])
 
     def _reserve_if_needed(self, trainer: _Trainer) -> None:
-        """From the earliest epoch that has samples left: a free stretch, or else half of the longest reserved one."""
+        """Reserve samples from the earliest unfinished epoch: a free stretch, or half of the longest reserved one."""
         if trainer.reserved and self._epoch_of(trainer.reserved) <= self._epoch_of(self._free):
             return
         owners = [each for each in self._trainers.values() if each.reserved]
@@ -200,7 +203,7 @@ class Dealer:
         trainer.reserved |= Ranges([taken])
 
     def statement_received(self, statement: Statement) -> None:
-        """Call it for a statement that a commit may take."""
+        """Mark a statement's samples as pending. Call this for every statement that a commit may take."""
         share, trainer = statement.share, self._trainers.get(statement.share.peer)
         samples = Ranges(share.positions)
         if trainer is None or not trainer.dealt.covers(samples):
@@ -212,7 +215,7 @@ class Dealer:
         self._pending[key] = self._pending.get(key, Ranges()) | samples
 
     def commit(self, statements: Iterable[Statement]) -> DataProgress:
-        """The progress after a step that takes these statements. Its tokens are still those of the term's start."""
+        """Mark the statements' samples as used, and return the new progress. Its token count is not updated here."""
         for statement in statements:
             if statement.share.dealt:
                 samples = Ranges(statement.share.positions)
@@ -223,7 +226,7 @@ class Dealer:
         return self._start.model_copy(update={"samples": self._samples, "used": self._used.spans})
 
     def keep_pending(self, statements: Collection[Statement]) -> None:
-        """Deal again the samples of all other statements, since no commit will take them."""
+        """Keep only these statements pending. No commit will take the others, so their samples are dealt again."""
         for peer, round_number in self._pending.keys() - {(each.share.peer, each.round) for each in statements}:
             self._release(self._trainers.get(peer), self._pending.pop((peer, round_number)))
 
@@ -236,7 +239,8 @@ class Dealer:
         trainer = self._trainers[peer]
         self._release(None, trainer.dealt | trainer.passed_on)
         self._free |= trainer.reserved
-        # They might otherwise come back to it after a reconnection, and be skipped on one machine's word.
+        # Forget their failure, or this trainer could reconnect, fail them again, and have them skipped on its word
+        # alone.
         self._failed_once -= trainer.passed_on
         self._passing_on.discard(peer)
         trainer.dealt = trainer.passed_on = trainer.reserved = Ranges()
@@ -249,7 +253,7 @@ class Dealer:
         return peer, Deal(serial=trainer.serial, recalls=True)
 
     def restart_clock(self, now: float) -> None:
-        """So that nobody is found stalled for time in which it was not meant to work."""
+        """Restart the stall timers, so that time in which trainers were not meant to work does not count."""
         for trainer in self._trainers.values():
             trainer.active_at = now
 
@@ -273,5 +277,5 @@ class Dealer:
         return recalled
 
     def deal_to_waiting(self) -> Messages:
-        """To those that were left short, since samples may have come back."""
+        """Deal again to the trainers that got fewer samples than they asked for, since some may have come back."""
         return [message for peer, each in self._trainers.items() if each.is_short for message in self._deal(peer)]

@@ -27,7 +27,7 @@ _ROUNDS_HELD, _SAMPLES_ALWAYS_ALLOWED = 4, 4096
 
 
 class Leader:
-    """Each method takes an event and the time, and returns what to do."""
+    """The leader's state machine. Each method takes an event and the time, and returns what to do."""
 
     def __init__(
         self,
@@ -48,9 +48,9 @@ class Leader:
         self.member_table = MemberTable(me, balance, lambda peer: self._trust_policy.may_reduce(peer, self.head.step))
         # While set, no round opens.
         self.paused = False
-        # The same, by the founder's order, and no window runs either.
+        # Set while the founder has ordered a pause. No round opens, and no time window runs.
         self.halted = False
-        # It comes nearer when the run has spent its tokens.
+        # The run's last step. It moves earlier once the run has used up its tokens.
         self.last_step = settings.max_steps
         self._me = me
         self._settings = settings
@@ -61,7 +61,7 @@ class Leader:
         self._async_uploads = AsyncUploads()
         self._scheduler = Scheduler()
         self._last_closed_at = 0.0
-        # The buffers that the last plan named, and that deposits therefore hold.
+        # The mask of buffers in the last plan, which are the buffers that async uploads hold.
         self._buffers = b""
         self._flushes = Flushes(me)
         self._complaints = Complaints()
@@ -85,7 +85,7 @@ class Leader:
 
     @property
     def has_trainers(self) -> bool:
-        """Enough of them for a round."""
+        """Whether the run has started and still has a trainer that is in sync."""
         return self._started and any(
             member.hello.trains and member.in_sync for member in self.member_table.members.values()
         )
@@ -96,7 +96,7 @@ class Leader:
         return sum(self.member_table.waiting_samples(self._oldest_step(), now).values())
 
     def steer(self, settings: RunSettings, halted: bool, last_step: int | None, now: float) -> list[Action]:
-        """An open round goes on as it was planned."""
+        """Adopt new settings, a pause or a new last step. An open round goes on as it was planned."""
         if halted or settings.window_seconds != self.windows.seconds:
             self.windows.stop()
         if halted and not self.halted:
@@ -134,7 +134,7 @@ class Leader:
             self._dealer.left(peer)
         self._flushes.peer_left(peer)
         self._complaints.forget(peer)
-        # A peer may vanish in mid-round once for free, since laptops do close.
+        # The first time that a peer vanishes in mid-round is forgiven, since laptops do close.
         if current is not None and peer in current.contributors and peer not in current.dropped:
             member.as_contributor.record_failure(now, first_free=True)
         if current is not None and current.open_parts(peer):
@@ -148,7 +148,7 @@ class Leader:
             if not self._dealer.is_heard(peer):
                 status = status.model_copy(update={"samples": 0})
             if self._dealer.has_run_out(peer):
-                # It could never fill a quota.
+                # A trainer without samples could never fill a quota, so hide its speed from the scheduler.
                 status = status.model_copy(update={"speed": None})
         self.member_table.report(peer, status, now)
         self._scheduler.reported(peer, status, self.member_table.members[peer].samples_since(self._oldest_step()), now)
@@ -170,7 +170,7 @@ class Leader:
         if not share.dealt or not share.positions:
             require_new_samples(share, max(member.position, self._ledger.account(peer).position))
         if not share.samples and (current is None or not current.flush):
-            # Only a flush takes earlier progress without new samples. This one may be late for it.
+            # Only a flush takes a statement without new samples, and this one may have arrived after its flush.
             return []
         if not share.dealt:
             member.position = share.positions[-1][1]
@@ -206,7 +206,10 @@ class Leader:
         return self._drop(now, contributor=peer) + self._advance(now)
 
     def cannot_reach(self, member: str, reducer: str, round_number: int, now: float) -> list[Action]:
-        """A reducer is benched on the word of the leader, or of most members. Otherwise the member is."""
+        """Handle a member's complaint that it cannot reach a reducer.
+
+        The leader backs off from the reducer if it or most members complain, and otherwise from the member.
+        """
         current, complaints, members = self._current(round_number), self._complaints, self.member_table.members
         if current is None or reducer == self._me or reducer not in members:
             return []
@@ -230,9 +233,10 @@ class Leader:
             # A round cannot do without its only contributor.
             notice = Notice(text=f"this peer cannot reach some reducers, which slows each round; {advice}")
             return [Tell(member, notice), *self._drop(now, reducer=reducer)]
-        rest = members[member].as_contributor.record_failure(now)
+        seconds = members[member].as_contributor.record_failure(now)
         text = (
-            f"this peer cannot reach {reducer}, which others can, so no round waits for it for {rest:.0f} s; {advice}"
+            f"this peer cannot reach {reducer}, which others can, "
+            f"so no round waits for it for {seconds:.0f} s; {advice}"
         )
         return [Tell(member, Notice(text=text)), *self._drop(now, contributor=member), *self._advance(now)]
 
@@ -244,12 +248,12 @@ class Leader:
 
     def _back_off_reducer(self, reducer: str, why: str, now: float) -> list[Action]:
         self._complaints.forget(reducer)
-        rest = self.member_table.members[reducer].as_reducer.record_failure(now)
-        notice = Notice(text=f"this peer will not reduce for {rest:.0f} s: {why}")
+        seconds = self.member_table.members[reducer].as_reducer.record_failure(now)
+        notice = Notice(text=f"this peer will not reduce for {seconds:.0f} s: {why}")
         return [Tell(reducer, notice), *self._drop(now, reducer=reducer)]
 
     def part_held(self, reducer: str, round_number: int, part: int, record: PartRecord, now: float) -> list[Action]:
-        """The leader's own replica has a reduced part."""
+        """Record that the leader's own replica has received a reduced part."""
         current = self._current(round_number)
         if current is None or part in current.held or current.deal[part].peer != reducer:
             return []
@@ -263,7 +267,9 @@ class Leader:
         return self._advance(now)
 
     def doubted(self, doubt: Doubt, round_number: int, now: float) -> list[Action]:
-        """The leader reduces that peer's open parts itself. It may be honest, so blame is left to a validator."""
+        """Move a suspect reducer's open parts to the leader. The reducer may be honest, so a validator decides
+        blame.
+        """
         current = self._current(round_number)
         if current is None or doubt.part not in (parts := current.open_parts(doubt.reducer)):
             return []
@@ -306,7 +312,7 @@ class Leader:
         if self.halted or self.paused or not self._started:
             dealer.restart_clock(now)
         if dealer.is_drained and not self._is_due(now):
-            # No other round will come to take these deposits, or to cancel them.
+            # No other round will come to take these async uploads, or to cancel them.
             self._async_uploads.cancel([statement.share.peer for statement in self._async_uploads.statements])
         recalls = dealer.recall_idle(self._settings.staleness_limit + 1, self._settings.averaging_timeout, now)
         for peer, _ in recalls:
@@ -316,7 +322,7 @@ class Leader:
         return [Tell(*each) for each in (*recalls, *dealer.deal_to_waiting())]
 
     def _wait_for_encoders(self, current: Round, now: float) -> list[Action]:
-        """Deadlines allow only for the upload, so they start again while a contributor says that it is encoding."""
+        """Restart the round's deadlines while a contributor is still encoding, since they allow only for the upload."""
         is_due = now - max(current.opened_at, current.encoding_seen_at) >= timing.HEARTBEAT_SECONDS
         if not is_due or now - current.opened_at > self._settings.averaging_timeout:
             return []
@@ -361,7 +367,7 @@ class Leader:
 
     @property
     def _awaits_quotas(self) -> bool:
-        """A leader that is alone keeps to none, which spares it a message for each micro-batch."""
+        """Whether a quota is unfinished. A lone leader has no quota, which saves a message for each micro-batch."""
         return len(self.member_table.members) > 1 and self._scheduler.is_waiting
 
     def _is_full(self, oldest_step: int, now: float) -> bool:
@@ -378,7 +384,7 @@ class Leader:
         return self._is_full(oldest, now)
 
     def _start_window(self, now: float) -> list[Action]:
-        """When members can begin the next round's work. A window that ends with none is followed by another."""
+        """Start a time window once members can begin the next round's work, or again if the last one ended empty."""
         if self.windows.is_over(now) and not self._awaits_quotas:
             self.windows.stop()
         is_going = self._started and not (self.finished or self.halted)
@@ -420,7 +426,7 @@ class Leader:
         self._last_round += 1
         sealing = self.member_table.waiting_samples(oldest, now)
         if flush:
-            # Progress may wait where no samples do. A trainer that has none abstains.
+            # A trainer may have unsent local progress but no new samples, so ask them all. Those with nothing say so.
             passed_over = {*sealing, *self.member_table.backed_off(now)}
             sealing |= {
                 member.contact.peer: 0
@@ -432,7 +438,7 @@ class Leader:
         taken = {peer: statement for peer, statement in async_uploads.usable(oldest).items() if peer not in sealing}
         late = async_uploads.too_late(oldest)
         if dense and settings.takes_async_uploads:
-            # Deposits are in the usual rounds' form.
+            # Async uploads are encoded for an ordinary round, so a dense round cannot use them.
             taken = {}
         async_uploads.cancel({*sealing, *taken, *late})
         if self._settings.takes_async_uploads and not flush:
@@ -454,12 +460,12 @@ class Leader:
         """Name the buffers that any trainer has changed, and give each of their parts a reducer."""
         layout, uploaders = self._partition.buffers, [peer for peer, _ in self._async_uploads.invitations]
         masks = [member.status.changed_buffers for member in self.member_table.trainers() if member.status]
-        # A deposit fits only a round with the same buffers, so none is left out while one is on its way.
+        # An async upload fits only a round with the same buffers, so no buffer is dropped while one is under way.
         if (buffers := layout.union([*masks, self._buffers] if uploaders else masks)) != self._buffers:
             self._buffers = buffers
             self._async_uploads.cancel(uploaders)
         count = len(layout.parts(buffers))
-        # A forged buffer would stay for good, so among strangers the leader reduces them itself.
+        # A forged buffer value would never be corrected, so in a validated run the leader reduces buffers itself.
         if self._settings.is_validated or not count:
             return [self.member_table.members[self._me].contact] * count
         return self.member_table.deal(count, now)
@@ -506,7 +512,7 @@ class Leader:
             return self._abandon(current, now)
         actions: list[Action] = []
         refused = {index for record in parts for index in record.refused}
-        # One that has nothing to give sends no part, so these have got into the mean without answering for it.
+        # A peer with nothing to give sends no part. These said so, yet are in the mean without having signed for it.
         evaders = current.had_nothing.intersection(present, self.member_table.members) - set(current.uploaded)
         for index, peer in enumerate(current.contributors):
             if peer in evaders or (peer not in current.dropped and (index in somewhere or peer in unsigned)):
@@ -520,11 +526,11 @@ class Leader:
 
     def _back_off(self, current: Round, peer: str, now: float, was_refused: bool = False) -> Action:
         why = why_missing(current, peer, was_refused, self._settings.averaging_timeout, self._partition.update_bytes)
-        rest = self.member_table.members[peer].as_contributor.record_failure(now)
-        return Tell(peer, Notice(text=f"{why.cause}, so no round waits for it for {rest:.0f} s; {why.advice}"))
+        seconds = self.member_table.members[peer].as_contributor.record_failure(now)
+        return Tell(peer, Notice(text=f"{why.cause}, so no round waits for it for {seconds:.0f} s; {why.advice}"))
 
     def _abandon(self, current: Round, now: float) -> list[Action]:
-        """Nobody delivered, so there is nothing to step on."""
+        """Give up a round in which nobody delivered, since there is nothing to step on."""
         self._round = None
         late = [peer for peer in current.contributors if peer not in current.dropped]
         return [Tell(None, Abandoned(round=current.number)), *(self._back_off(current, peer, now) for peer in late)]

@@ -8,8 +8,8 @@ from hivetrain.protocol import timing
 from hivetrain.protocol.limits import MAX_MEMBERS, MAX_STANDBYS
 from hivetrain.protocol.messages import Contact, Hello, StandbyList, Status
 
-_FIRST_REST_SECONDS = 15.0
-_LONGEST_REST_SECONDS = 600.0
+_FIRST_BACKOFF_SECONDS = 15.0
+_LONGEST_BACKOFF_SECONDS = 600.0
 
 # (parts, each peer's bandwidth: 0 for one that cannot reduce, None if unknown) -> each peer's number of parts
 Balance = Callable[[int, tuple[float | None, ...]], Sequence[int]]
@@ -23,14 +23,14 @@ class Backoff:
     until: float = 0.0
 
     def record_failure(self, now: float, first_free: bool = False) -> float:
-        if now - self.until > _LONGEST_REST_SECONDS:
+        if now - self.until > _LONGEST_BACKOFF_SECONDS:
             self.failures = 0
-        rest = min(_LONGEST_REST_SECONDS, _FIRST_REST_SECONDS * 2.0 ** min(self.failures, 10))
+        seconds = min(_LONGEST_BACKOFF_SECONDS, _FIRST_BACKOFF_SECONDS * 2.0 ** min(self.failures, 10))
         if first_free and not self.failures:
-            rest = 0.0
+            seconds = 0.0
         self.failures += 1
-        self.until = now + rest
-        return rest
+        self.until = now + seconds
+        return seconds
 
 
 @dataclass
@@ -40,11 +40,11 @@ class MemberState:
     last_heard: float
     last_worked: float
     status: Status | None = None
-    # Counts from before this round's seal are already spent.
+    # The last round whose plan named this member. Sample counts from before it sealed for that round are spent.
     named_in: int = 0
-    # Rounds in a row in which it was much slower to deliver than the others.
+    # The number of rounds in a row in which the member was much slower to deliver than the others.
     slow_rounds: int = 0
-    # The end of the last samples that it has signed for.
+    # The index after the last sample that the member has signed for.
     position: int = 0
     as_contributor: Backoff = field(default_factory=Backoff)
     as_reducer: Backoff = field(default_factory=Backoff)
@@ -74,9 +74,9 @@ class MemberTable:
         self._leader = leader
         self._balance = balance
         self._may_reduce = may_reduce
-        # The seats of peers that have left, oldest first, so that coming back does not clear a bench.
+        # The state of peers that have left, oldest first, so that rejoining does not clear a back-off.
         self._former: dict[str, MemberState] = {}
-        # Each seat's count, fresh or not. Their sum settles most reports without a pass over the seats.
+        # Each member's sample count, stale or not. The sum is a cheap upper bound that settles most reports.
         self._counts: dict[str, int] = {}
 
     def add(self, peer: str, hello: Hello, now: float) -> None:
@@ -86,7 +86,9 @@ class MemberTable:
             member.position = former.position
 
     def position_of(self, peer: str) -> int:
-        """Where a restarted peer goes on. The log may not show it yet, if its last work is in the open round."""
+        """The sample index at which a restarted peer continues. It is ahead of the log if the open round has its
+        work.
+        """
         return member.position if (member := self.last_state(peer)) else 0
 
     def last_state(self, peer: str) -> MemberState | None:
@@ -115,14 +117,16 @@ class MemberTable:
             self.members[peer].named_in, self._counts[peer] = round_number, 0
 
     def most_waiting(self) -> int:
-        """No less than the sum of `waiting_samples`."""
+        """Return a cheap upper bound on the sum of `waiting_samples`."""
         return sum(self._counts.values())
 
     def trainers(self) -> list[MemberState]:
         return [member for member in self.members.values() if member.hello.trains and member.in_sync]
 
     def standby_list(self, may_lead: Callable[[str], bool]) -> StandbyList:
-        """Coordinators come first, then those that have been here longest, and those behind a relay last."""
+        """Order the standbys: coordinators first, then trainers. Within each, direct before relayed, then oldest
+        first.
+        """
         members = [member for peer, member in self.members.items() if peer != self._leader and member.contact.addresses]
         members.sort(key=lambda member: (member.hello.trains, not member.contact.is_direct))
         able = [member.contact for member in members if member.can_lead and may_lead(member.contact.peer)][
@@ -135,10 +139,10 @@ class MemberTable:
         return StandbyList(standbys=tuple(able), others=tuple(others), members=len(self.members) - 1)
 
     def backed_off(self, now: float) -> list[str]:
-        """The trainers that a round should not wait for. None, if there is nobody else to hold up."""
+        """The trainers that a round should not wait for. The list is empty if no other trainer is working."""
         trainers = self.trainers()
-        playing = [member for member in trainers if member.as_contributor.until <= now]
-        if all(now - member.last_worked > timing.SILENCE_SECONDS for member in playing):
+        active = [member for member in trainers if member.as_contributor.until <= now]
+        if all(now - member.last_worked > timing.SILENCE_SECONDS for member in active):
             return []
         return [member.contact.peer for member in trainers if member.as_contributor.until > now]
 
@@ -148,9 +152,9 @@ class MemberTable:
         return {peer: count for peer, count in counts.items() if count and peer not in backed_off}
 
     def count_working(self, now: float) -> int:
-        """The trainers that a round can expect work from."""
-        playing = (member for member in self.trainers() if member.as_contributor.until <= now)
-        return sum(now - member.last_worked <= timing.SILENCE_SECONDS for member in playing)
+        """Count the trainers that a round can expect work from."""
+        active = (member for member in self.trainers() if member.as_contributor.until <= now)
+        return sum(now - member.last_worked <= timing.SILENCE_SECONDS for member in active)
 
     def deal(self, parts: int, now: float, without: Iterable[str] = ()) -> list[Contact]:
         """A reducer for each of `parts` parts, interleaved so that all reducers start at once."""

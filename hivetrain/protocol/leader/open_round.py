@@ -22,7 +22,7 @@ class Round:
     opened_at: float
     buffers: bytes = b""
     flush: bool = False
-    # Fixed for the round, so that a validator can tell from its last plan what each reducer was told.
+    # Keys and trust stay fixed during the round, so its last plan shows a validator what each reducer was told.
     keys: dict[str, bytes] = field(default_factory=dict)
     trust: dict[str, float] = field(default_factory=dict)
     doubts: list[Doubt] = field(default_factory=list)
@@ -41,7 +41,7 @@ class Round:
         return [part for part, contact in enumerate(self.deal) if contact.peer == reducer and part not in self.held]
 
     def plan(self, parent: Head, invited: tuple[tuple[str, int], ...]) -> Plan:
-        """`invited` are the peers that may deposit."""
+        """Build the round's plan. `invited` lists the peers that may make an async upload, each with its round."""
         reducers = {contact.peer: contact for contact in self.deal}
         index = {peer: position for position, peer in enumerate(reducers)}
         return Plan(

@@ -20,25 +20,25 @@ _WAIT_A_MISSED_STEP = 0.02
 # A trainer that seems to need several steps for a micro-batch is timed again after sitting out this many, since it may
 # only have paused. No round waits for that micro-batch, and it is dropped if the first timing was right.
 _MISSED_STEPS_TO_PROBE, _STEPS_A_PROBE_MUST_TAKE = (2, 8, 32, 128, 512), 3
-# A quicker one is simply waited for until it has been timed this often, since one early timing can be far off.
+# A quicker trainer is waited for until it has been timed this often, since one early timing can be far off.
 _BATCHES_TO_TRUST = 6
-# One long absence may rest on one bad timing, so a trainer is told only during its second, or a very long first.
+# One long absence from the steps may be due to a bad timing, so a trainer is warned only on its second or a longer one.
 _LONG_ABSENCE_STEPS, _STEPS_BETWEEN_NOTICES = 20, 1000
-# A window that is shorter than every micro-batch lasts this many times the quickest, so that like trainers all fit.
+# A window shorter than every micro-batch is stretched to this multiple of the quickest, so that similar trainers fit.
 _STRETCHED_WINDOW = 1.25
 _STEPS_OF_LAG = 32
 _LEAST_LOOKAHEAD_SECONDS = 0.05
-# A pass over many trainers takes time, so a crowd is not planned for at each report.
+# Planning takes a pass over all trainers, so with more than this many it is not repeated at every report.
 _CROWD, _SECONDS_BETWEEN_PLANS_A_TRAINER = 32, 1e-4
 
 
 class Demand(NamedTuple):
     """What the coming step asks for."""
 
-    # Infinite if only a window ends it.
+    # The target number of samples, or infinity if only a time window ends the step.
     samples: float
     ends_at: float
-    # The samples that count toward it so far: by trainer, and in deposits.
+    # The samples that count toward the step so far: for each trainer, and in async uploads.
     finished: dict[str, int]
     uploaded: int
     # Trainers that no round waits for.
@@ -52,13 +52,13 @@ class _Load:
     """One trainer's part in the coming step."""
 
     speed: Speed
-    # When it should finish its quota or, if it has, since when it has been idle.
+    # When the trainer should finish its quota or, if it already has, when it became idle.
     free_at: float
     quota: int = 0
     finished: int = 0
-    # A plan is due once it has only this many samples left.
+    # The quotas are planned again once the trainer has only this many samples left.
     refill_at: int = 0
-    # When it would finish its quota if only computing took time. None unless that is being timed.
+    # When the trainer would finish its quota with no overhead at all. None unless the overhead is being measured.
     ideal_end: float | None = None
     late_quota: int = 0
     probe: int = 0
@@ -76,7 +76,7 @@ class _Load:
 
     @property
     def lag(self) -> float:
-        """The mean without the largest, which may be a single pause."""
+        """The mean overhead of a quota in seconds, ignoring the largest, which may be a one-off pause."""
         usual = sorted(seconds for _, seconds in self.lags)[:-1]
         return max(0.0, sum(usual) / len(usual)) if usual else 0.0
 
@@ -126,7 +126,9 @@ def _finish_time(slots: Sequence[_Slot], samples: float) -> float:
 
 
 def _divide(slots: Sequence[_Slot], samples: float, end: float) -> list[int]:
-    """What each trainer can do by `end`, less what would pass `samples`."""
+    """Give each trainer what it can do by `end`, and trim the shares so that they do not needlessly exceed
+    `samples`.
+    """
     shares = [slot.samples_by(end) for slot in slots]
     for index in sorted(range(len(slots)), key=lambda index: -slots[index].samples):
         if (excess := sum(shares) - samples) <= 0:
@@ -136,7 +138,7 @@ def _divide(slots: Sequence[_Slot], samples: float, end: float) -> list[int]:
 
 
 class Scheduler:
-    """Knows only of trainers that state a speed. The others compute freely."""
+    """Hands out quotas to the trainers that report a speed. The others compute freely."""
 
     def __init__(self) -> None:
         self._loads: dict[str, _Load] = {}
@@ -214,7 +216,7 @@ class Scheduler:
         return min(twice + spare, max(since) + longest_wait)
 
     def restart_clock(self, now: float) -> None:
-        """So that nobody is found overdue for time in which it was not meant to work."""
+        """Restart the quota timers, so that time in which trainers were not meant to work does not count."""
         for load in self._loads.values():
             load.free_at = max(load.free_at, now)
 
@@ -229,19 +231,19 @@ class Scheduler:
             load.finished = demand.finished.get(peer, 0)
             if peer in demand.backed_off:
                 load.quota = 0
-        playing = {peer: load for peer, load in self._ready().items() if peer not in demand.backed_off}
+        active = {peer: load for peer, load in self._ready().items() if peer not in demand.backed_off}
         notices: list[tuple[str, Quota | Notice]] = []
-        if self._began is None and playing:
+        if self._began is None and active:
             self._began = now
-            notices += self._include_the_slow(playing, demand, now)
+            notices += self._include_the_slow(active, demand, now)
         if is_refused and not self.is_waiting:
-            for load in playing.values():
+            for load in active.values():
                 if load.finished < demand.samples:
                     load.grant(load.speed.batch_samples, now)
-        elif playing and (needed := self._needed(demand)) > 0:
-            slots = [load.slot(now) for load in playing.values()]
+        elif active and (needed := self._needed(demand)) > 0:
+            slots = [load.slot(now) for load in active.values()]
             shares = _divide(slots, needed, self._end(slots, demand, now))
-            for load, share in zip(playing.values(), shares, strict=True):
+            for load, share in zip(active.values(), shares, strict=True):
                 if instalment := _instalment(load, share):
                     load.grant(instalment, now)
         return [*self._changed_quotas(), *notices]
@@ -262,14 +264,14 @@ class Scheduler:
             window_end = max(window_end, now + _STRETCHED_WINDOW * (_finish_time(slots, 1) - now))
         return min(_finish_time(slots, max(1, self._needed(demand))), window_end)
 
-    def _include_the_slow(self, playing: dict[str, _Load], demand: Demand, now: float) -> Iterator[tuple[str, Notice]]:
-        """Trainers that the quickest plan leaves out work late, in a small share, or are waited for now and then."""
-        span = max(0.0, self._end([load.slot(now) for load in playing.values()], demand, now) - now)
+    def _include_the_slow(self, active: dict[str, _Load], demand: Demand, now: float) -> Iterator[tuple[str, Notice]]:
+        """Find work for the trainers that the quickest plan leaves out: a little late work, or an occasional wait."""
+        span = max(0.0, self._end([load.slot(now) for load in active.values()], demand, now) - now)
         late_room = int(LATE_SHARE * (demand.samples if demand.ends_at == math.inf else self._last_samples))
         ready = sorted(self._ready().items(), key=lambda each: -each[1].missed_steps)
         for peer, load in ready:
             slot = load.slot(now)
-            seconds, is_backed_off = slot.start + slot.seconds - now, peer not in playing
+            seconds, is_backed_off = slot.start + slot.seconds - now, peer not in active
             # A first micro-batch also warms up, so its time is no reason to leave a trainer out.
             is_new = load.speed.batches < 2 and not is_backed_off
             is_too_slow = is_backed_off or (seconds > span and not is_new)
@@ -309,7 +311,7 @@ def _steps_worth_waiting(load: _Load) -> float:
 
 
 def _instalment(load: _Load, share: int) -> int:
-    """Enough that the trainer never waits for the next. The rest is kept back, since speeds change."""
+    """Return how much of `share` to grant now: enough to keep the trainer busy, but no more, since speeds change."""
     batch = load.speed.batch_samples
     lookahead = (4 * load.lag + _LEAST_LOOKAHEAD_SECONDS) / load.speed.seconds_a_sample
     room = math.ceil(max(2 * batch, (load.left + share) / 2, lookahead) / batch) * batch - load.left

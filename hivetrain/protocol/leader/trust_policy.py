@@ -12,7 +12,7 @@ from hivetrain.protocol.verdicts import TrackRecord
 
 RecordOf = Callable[[str], TrackRecord | None]
 
-# A member stops computing once it alone has filled a round, so only a giant micro-batch can pass the first of these.
+# Caps on a claimed sample count. A member stops once it alone fills a round, so honest ones rarely reach the first.
 _MOST_ROUNDS_WORTH, _MOST_TYPICAL_SHARES = 4, 256
 _ALWAYS_BELIEVED, _NEVER_BELIEVED_IN_A_WINDOW = 2**16, 2**24
 _ROUNDS_OF_NORMS, _DOUBTED_GROWTH = 16, 3.0
@@ -27,7 +27,7 @@ class TrustPolicy:
         self._full_since: float | None = None
 
     def trust(self, peers: Iterable[str]) -> dict[str, float]:
-        """For those that have less than all of it."""
+        """Return the trust of each of these peers that is not fully trusted."""
         return {peer: record.trust for peer in peers if (record := self._record_of(peer)) and record.trust < 1}
 
     def may_reduce(self, peer: str, step: int) -> bool:
@@ -37,7 +37,7 @@ class TrustPolicy:
         return self.settings.reducers == "all" or peer in self._trusted or (record is not None and record.is_good)
 
     def fills_a_round(self, counts: Mapping[str, int], working: int, now: float) -> bool:
-        """No peer's count goes for more than a few times its even share, so a liar cannot starve a round of work."""
+        """Whether the counts fill a round. Each is capped at a few even shares, so a liar cannot open rounds early."""
         settings = self.settings
         if sum(counts.values()) < settings.round_samples:
             self._full_since = None
@@ -50,7 +50,7 @@ class TrustPolicy:
         believed = sum(min(count, math.ceil(most)) * trust.get(peer, 1) for peer, count in counts.items())
         # A round must fill even if few peers are trusted, or none.
         reachable = most * (working - len(trust) + sum(trust.values())) * (1 - 1e-9)
-        # No more than most of them, or one could hold up the rest.
+        # Never require more than a majority of the working peers, or one peer could hold up the rest.
         enough_peers = len(counts) >= min(settings.min_contributors, working // 2 + 1)
         return enough_peers and believed >= min(settings.round_samples, reachable)
 
@@ -70,7 +70,7 @@ def require_new_samples(share: Share, first_unused: int) -> None:
 
 
 def believable(shares: Sequence[Share], settings: RunSettings) -> tuple[Share, ...]:
-    """With their counts cut down, so that no claim can spend a run's tokens or outweigh a history."""
+    """Cap the shares' sample counts, so that a false claim cannot use up the run's tokens or win an election."""
     if settings.target_batch_size is not None:
         most = _MOST_ROUNDS_WORTH * settings.target_batch_size
     else:
@@ -82,7 +82,7 @@ def believable(shares: Sequence[Share], settings: RunSettings) -> tuple[Share, .
 
 
 def capped_weights(weights: Sequence[float], multiple: float | None) -> list[float]:
-    """Of two, the lighter may as well be the liar, so the cap is looser."""
+    """Cap each weight at a multiple of the median. With only two the cap is looser, since either may be the liar."""
     if multiple is None:
         return list(weights)
     most = statistics.median_low(weights) * (multiple if len(weights) > 2 else multiple**2)
@@ -90,15 +90,16 @@ def capped_weights(weights: Sequence[float], multiple: float | None) -> list[flo
 
 
 def capped_peers(commit: Commit, settings: RunSettings) -> list[str]:
-    """Those whose work counted for less than its samples."""
+    """Return the contributors whose weight was capped in this commit."""
     weights = capped_weights([share.weight for share in commit.shares], settings.max_peer_weight)
     return [share.peer for share, weight in zip(commit.shares, weights, strict=True) if weight < share.weight]
 
 
 class NormWatch:
-    """Notices a reduced part that is far larger than those at its place have lately been.
+    """Notices a reduced part whose norm is far larger than the same values had in recent rounds.
 
-    It is for rounds that cover the same values. A median, so that a forger cannot raise the bar with each round.
+    The rounds must all cover the same values. It compares with a median, so that a forger cannot raise the limit a
+    little with each round.
     """
 
     def __init__(self) -> None:

@@ -4,7 +4,7 @@ from hivetrain.protocol.messages import Window
 
 
 class Windows:
-    """With no length, no window ever starts."""
+    """Tracks the current time window. If `seconds` is None, no window ever starts."""
 
     def __init__(self, seconds: float | None) -> None:
         self.ends_at: float | None = None
@@ -14,7 +14,7 @@ class Windows:
         return self.ends_at is not None and now >= self.ends_at
 
     def start(self, now: float) -> Window | None:
-        """Returns what to tell the members, unless one is running."""
+        """Start a window and return the message for the members, or None if no new window starts."""
         if self.seconds is None or self.ends_at is not None:
             return None
         self.ends_at = now + self.seconds
