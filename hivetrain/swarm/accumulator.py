@@ -48,7 +48,9 @@ class PendingWork:
         return max(len(self.positions) + len(spans), (len(self.batches) + 2) * is_validated) <= MAX_POSITION_RANGES
 
     def note_batches(self, new: Batches) -> None:
-        """In any run, since a founder that restarts may bring a validator."""
+        """Record how micro-batches were cut. This is done in every run, since a restarted founder may add a
+        validator.
+        """
         is_alike = bool(self.batches) and (self.batches[-1].size, self.batches[-1].step) == (new.size, new.step)
         self.batches.append(new._replace(number=new.number + self.batches.pop().number) if is_alike else new)
 
@@ -79,14 +81,14 @@ class PendingWork:
 
 
 class Accumulator:
-    """The caller adds and the encoder seals, never at once. The inbox's condition guards the fields."""
+    """Holds finished micro-batches. The caller adds and the encoder seals, never at once, under the inbox's lock."""
 
     def __init__(
         self, peer: str, replica: Replica, inbox: Inbox, deferred: DeferredExecutor, encoder: Executor
     ) -> None:
-        # Seals are made here, since they take too long for the event loop.
+        # Seals run in this executor, since they take too long for the event loop.
         self.encoder = encoder
-        # A loop that draws its own samples counts them in `position`. hivetrain's trainer is dealt them.
+        # A loop that draws its own samples counts them in `position`. hivetrain's trainer gets its samples in `dealt`.
         self.position = 0
         self.dealt: DealtSamples | None = None
         # The samples of seals whose statements the leader has not been sent yet.
@@ -96,9 +98,9 @@ class Accumulator:
         self.pending = PendingWork()
         self.sealed_round = 0
         self.failed_batches = 0
-        # Whether the leader has allowed the micro-batch in flight to be late.
+        # Whether the leader has allowed the micro-batch that is being computed to be late.
         self.may_be_late = False
-        # Whether a seal has found this peer's local weights to be ruined.
+        # Whether a seal has found that this peer's local weights are not finite.
         self.was_unsendable = False
         self._peer = peer
         self._replica = replica
@@ -113,7 +115,9 @@ class Accumulator:
         self._warned: dict[str, float] = {}
 
     def add(self, batch: MicroBatch, settings: RunSettings, seconds: float) -> bool:
-        """Add the parameters' gradients, which took `seconds`, unless they are late. Tells if they are finite."""
+        """Add the parameters' gradients, which took `seconds`, unless they are late. Returns whether they are
+        finite.
+        """
         with self._inbox.changed:
             spans = batch.indices.spans if batch.indices else ((self.position, self.position + batch.samples),)
             self.position += batch.samples
@@ -157,7 +161,7 @@ class Accumulator:
 
     def _claim(self, spans: Spans, settings: RunSettings, seconds: float) -> PendingWork | None:
         inbox, step, staleness_limit = self._inbox, self._replica.step, settings.staleness_limit
-        # Work that is late by accident may be a large share of a step.
+        # Work that is late without permission may be a large share of a step, so it may be only one step late.
         most_late = min(1, staleness_limit) if settings.has_quotas and not self.may_be_late else staleness_limit
         self._offered += 1
         with inbox.changed:
@@ -165,11 +169,11 @@ class Accumulator:
             if not inbox.sync.in_sync or self._seals:
                 return None
             if self.dealt is not None and not self.dealt.unfinished.covers(Ranges(spans)):
-                # The leader has taken them back.
+                # The leader has recalled these samples.
                 return None
             if (late := inbox.awaited_step - step) > most_late:
                 self._too_late += late > 1
-                # A few are lost on any busy machine.
+                # Any busy machine drops a few micro-batches, so warn only if it happens often.
                 if late > 1 and self._too_late > max(_DROPS_WITHOUT_WARNING, self._offered / 4):
                     self._warn(
                         "Dropped a micro-batch that took %.2f s, in which the run made %d steps of %.2f s; "
@@ -186,7 +190,7 @@ class Accumulator:
             return self.pending
 
     def _wait_for_seals(self) -> None:
-        """Call it holding the inbox's condition. A deferred seal is this thread's to make, so it cannot be awaited."""
+        """Wait until no seal is pending, running deferred ones in this thread. Call it holding the inbox's lock."""
         inbox = self._inbox
         while self._seals and inbox.error is None:
             if not self._deferred.has_jobs:
@@ -205,7 +209,7 @@ class Accumulator:
 
     @property
     def round_being_sealed(self) -> int:
-        """0 if none is."""
+        """The round that is being sealed, or 0 if none is."""
         return self._last_seal if self._seals else 0
 
     def waiting_samples(self, staleness_limit: int) -> int:
@@ -226,7 +230,7 @@ class Accumulator:
                 self._inbox.changed.notify_all()
 
     def holding(self, staleness_limit: int) -> HeldSamples | None:
-        """For the leader. Work that is too old for any round is dropped first, so that it is dealt again."""
+        """Report the samples that this peer holds. Work too old for any round is dropped first, to be dealt again."""
         with self._inbox.changed:
             if self.dealt is None:
                 return None
@@ -247,7 +251,7 @@ class Accumulator:
                 self.dealt.lost_leader()
 
     def skip_to(self, position: int) -> None:
-        """The run has this peer's own samples up to there, perhaps from an earlier process."""
+        """Continue this peer's own samples from `position`, since the run has the earlier ones already."""
         with self._inbox.changed:
             if self.dealt is None and self.pending.positions and self.pending.positions[0][0] < position:
                 self.pending = PendingWork()
@@ -282,7 +286,7 @@ class Accumulator:
             if not (pending.samples or self._work.has_progress(order)):
                 return None
             if plan.flush and (plan.dense or not pending.samples):
-                # Most of that progress is from earlier rounds, so the last of them counts toward its weight.
+                # Most of a flush's progress is from earlier rounds, so the previous seal's weight is added.
                 pending.weight = (pending.weight + self._sealed_weight) or 1.0
             else:
                 self._sealed_weight = pending.weight

@@ -20,12 +20,12 @@ from hivetrain.swarm.stats import WorkStats
 from hivetrain.transport.runtime import Runtime
 
 MAX_RUINS_IN_A_STEP = 20
-# Drift is not mended this close to the run's end, since the leader might leave during the download.
+# Drift is not corrected this close to the run's end, since the leader might leave during the download.
 _LAST_STEPS = 100
 
 
 class Applier:
-    """Use it in the caller's thread. The replica takes a step nowhere else."""
+    """The only place where the replica takes a step. Use it in the caller's thread."""
 
     def __init__(
         self,
@@ -40,7 +40,7 @@ class Applier:
         self.last_commit: Commit | None = None
         self._runtime, self._run, self._history, self._replica = runtime, run, history, history.replica
         self._inbox, self._link, self._accumulator, self._stats = inbox, link, accumulator, stats
-        # The states from which this peer's local steps last ruined its weights.
+        # The commits from which this peer's local steps recently led to weights that were not finite.
         self._ruined_at: deque[Head] = deque(maxlen=MAX_RUINS_IN_A_STEP)
 
     def change_state(self, change: Callable[[], None]) -> None:
@@ -114,7 +114,7 @@ class Applier:
             self._inbox.updates.retire(update)
             self.last_commit, self._history.replica_rollbacks = commit, commit.term.rollbacks
             self._stats.count(commit)
-            # A peer that trains learns this from its next gradients, at no cost.
+            # A trainer finds broken weights for free from its next gradients, so only other peers check here.
             if self._accumulator is None:
                 self.check_weights()
             if commit.fingerprint_seed is not None:

@@ -37,7 +37,7 @@ class Auxiliary:
         self._instance = peer.runtime.random.randbytes(32)
 
     def run(self, seconds: float | None = None) -> bool:
-        """Tells whether the run reached its last step in that time."""
+        """Serve the run for up to `seconds`, and return whether it reached its last step."""
         try:
             self._peer.runtime.run(asyncio.wait_for(self._serve(), seconds))
         except TimeoutError:
@@ -98,7 +98,7 @@ class Auxiliary:
         raise ProtocolError(f"the leader sent {type(message).__name__} in place of a welcome")
 
     def note_fork(self) -> None:
-        """It has no steps of its own."""
+        """Do nothing, since an auxiliary peer has no steps of its own."""
 
     def accept(self, welcome: Welcome) -> None:
         self.step = welcome.head.step
@@ -121,4 +121,4 @@ class Auxiliary:
         self._reducer_service.lost_leader()
 
     def check_wait(self, waited: float) -> None:
-        """It has no reason of its own to stop waiting."""
+        """Do nothing, since an auxiliary peer has no reason of its own to stop waiting."""

@@ -39,7 +39,7 @@ def found_run(
 ) -> Manager:
     """Lead a new run from the replica's state or, if `folder` holds one, go on with that run.
 
-    `accounts` are those of the replica's step, for a log that has to start there.
+    `accounts` are the peers' totals at the replica's step, in case the commit log has to start there.
     """
     if peer.settings.client_mode:
         raise ConfigError("a peer in client mode cannot found a run, since nobody could reach it; drop client_mode")
@@ -92,7 +92,8 @@ def join_run(
 ) -> Manager:
     """Take part in `peer.run`. Returns with the run's state loaded.
 
-    A replica past step 0 holds a checkpoint. It is this peer's own if there is a `folder`, and is checked otherwise.
+    A replica past step 0 holds a checkpoint. With a `folder` it is trusted as this peer's own, and otherwise it is
+    checked against the leader.
     """
     assert peer.run is not None
     if (difference := replica.blueprint().first_difference(peer.run.manifest.blueprint)) is not None:

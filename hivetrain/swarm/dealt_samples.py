@@ -6,22 +6,22 @@ from typing import NamedTuple
 from hivetrain.protocol.messages import Deal, HeldSamples
 from hivetrain.protocol.ranges import Ranges
 
-# It asks for more while it still has this much work, so that it never waits for the answer.
+# A trainer asks for more samples while it still has this much work, so that it never waits for the answer.
 _BATCHES_IN_HAND, _SECONDS_IN_HAND = 3, 0.3
 
 
 class NextSamples(NamedTuple):
-    # The indices of the next micro-batch, and those of all that this peer has yet to compute.
+    # The indices of the next micro-batch, and of all the samples that this peer has yet to compute.
     batch: Ranges
     unfinished: Ranges
     ahead: tuple[int, int] | None
 
 
 class DealtSamples:
-    """The inbox's condition guards it."""
+    """The samples that the leader has dealt to this trainer. Use it only while holding the inbox's lock."""
 
     def __init__(self) -> None:
-        # They include the micro-batch in flight.
+        # The samples yet to be computed, including the current micro-batch.
         self.unfinished = Ranges()
         # Where the later deals will probably come from.
         self.ahead: tuple[int, int] | None = None
@@ -31,7 +31,7 @@ class DealtSamples:
 
     @property
     def wanted(self) -> int:
-        """It asks for twice what it needs in hand, so that it need not ask after every micro-batch."""
+        """How many samples to ask for. It tops up to twice the minimum, to avoid asking after every micro-batch."""
         count = len(self.unfinished)
         return 2 * self._least - count if count < self._least else 0
 
@@ -45,7 +45,7 @@ class DealtSamples:
         self._least = size * max(_BATCHES_IN_HAND, math.ceil(by_time / size))
 
     def next_batch(self, size: int) -> Ranges:
-        """Empty if there are too few and more are coming. A batch is short only if the leader has no more."""
+        """Return `size` samples, or none while more are coming. A batch is short only if the leader has no more."""
         return self.unfinished.lowest(size) if self._is_short or len(self.unfinished) >= size else Ranges()
 
     def receive(self, deal: Deal) -> None:
@@ -64,7 +64,7 @@ class DealtSamples:
         self._serial, self._is_short = 0, False
 
     def report(self, finished: Ranges) -> HeldSamples:
-        """`finished` are those that have been computed, and of which the leader has no statement yet."""
+        """Build the report for the leader. `finished` are the samples that are computed, but in no statement yet."""
         failed, self._failed, self._asked = self._failed, Ranges(), self.wanted
         return HeldSamples(
             serial=self._serial,

@@ -20,7 +20,7 @@ from hivetrain.transport.object_store.bucket import BucketError
 from hivetrain.transport.requests import ask
 from hivetrain.transport.stream import FRAME_SECONDS, MAX_PAYLOAD
 
-# Takes the objects' owner, and gives bytes that match each hash.
+# Reads a peer's objects from its bucket, and returns bytes that match each reference's hash.
 ReadObjects = Callable[[str, Sequence[ObjectRef]], Awaitable[list[Payload]]]
 
 _SLOWEST_COPY_RATE = 50e6
@@ -43,7 +43,7 @@ async def download_commits(
 async def download_parts(
     node: Transport, source: Contact, entry: Entry, parts: Sequence[int], read_objects: ReadObjects | None = None
 ) -> list[Payload]:
-    """From the source's bucket if it has them there and they can be read, and otherwise from the source itself."""
+    """Download a commit's parts: from the source's bucket if that works, and otherwise from the source itself."""
     payloads: list[Payload] = []
     refs = []
     request = GetParts(step=entry.commit.step, parts=tuple(parts), as_objects=read_objects is not None)

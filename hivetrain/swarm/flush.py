@@ -12,14 +12,14 @@ logger = logging.getLogger(__name__)
 
 
 class PendingFlush:
-    """Making one sends the request. Apply commits until it `is_over`, and then leave the run."""
+    """Creating one asks the leader for a flush. Apply commits until it `is_over`, and then leave the run."""
 
     def __init__(self, manager: Manager) -> None:
         self._manager = manager
         self._term = manager.run.election.term
         manager.inbox.flushed_step = None
         self._last_progress = manager.peer.runtime.run(self._ask())
-        # Enough for a round that is open now and then the flush, on the slowest link that is waited for.
+        # Allow for the open round and then the flush, on the slowest supported link.
         each = manager.settings.averaging_timeout + 2 * manager.format.largest_update_bytes / timing.MIN_RATE
         self._deadline = self._last_progress + 2 * each
 
@@ -48,10 +48,10 @@ class PendingFlush:
 
 
 def flush_before_leaving(manager: Manager) -> None:
-    """For a trainer that is about to leave. If the run stops with it, a last round takes all local progress."""
+    """Call this before a trainer leaves. If the run stops with it, a last round takes all local progress."""
     if manager.settings.steps_locally and manager.inbox.error is None and not manager.finished:
         try:
-            # A loop may have loaded its best weights before it closes, and that is not progress.
+            # A loop may have loaded its best weights before closing, and that change must not be sent as progress.
             manager.replica.before_commit()
             pending = PendingFlush(manager)
             while not pending.is_over():

@@ -22,7 +22,7 @@ from hivetrain.swarm.update_format import UpdateFormat
 from hivetrain.transport.runtime import Runtime
 
 _SMALLEST_BACKLOG_BYTES = 512 << 20
-# Twice an Adam snapshot: a joiner that has buffered this much is not catching up.
+# Twice the size of a snapshot with Adam's state. A joiner that has buffered this much is not catching up.
 _BACKLOG_BYTES_PER_VALUE = 24
 _MEMBER_HISTORY_BYTES = 4 << 20
 _LEADER_HISTORY_BYTES = 32 << 20
@@ -50,11 +50,11 @@ class History:
     ) -> None:
         self.format, self.replica, self.log = update_format, replica, log
         self.bucket, self.state_dir = bucket, state_dir
-        # A stale replica may be of a history with fewer rollbacks than the run's.
+        # The rollback count of the replica's own history, which may be lower than the run's while it is stale.
         self.replica_rollbacks = run.election.term.rollbacks
         self._run, self._inbox, self._disk = run, inbox, disk
         self._known_accounts: Accounts | None = None
-        # Where the replica was when the run turned out to have left its history.
+        # The replica's head when the leader said that it is on an abandoned branch.
         self._forked_at: Head | None = None
         # The writes of updates that have yet to reach the disk, with their sizes.
         self._unwritten: deque[tuple[Future[None], int]] = deque()
@@ -67,12 +67,12 @@ class History:
         return self.log.ledger.accounts if self._known_accounts is None else self._known_accounts
 
     def note_fork(self) -> None:
-        """The leader has said that this peer's steps are not the run's."""
+        """Record that the leader has said that this peer's steps are not in the run's history."""
         self._forked_at = self.replica.head
 
     @property
     def is_finished(self) -> bool:
-        """Steps that were rolled back do not count toward the run's end."""
+        """Whether the replica has reached the run's last step. Steps on an abandoned branch do not count."""
         return self._run.is_last(self.replica.step) and self.replica.head != self._forked_at
 
     def recount_tokens(self) -> None:
@@ -90,7 +90,7 @@ class History:
         return Outcome(None, log.ledger.samples, data).progress(self._run.settings)
 
     def new_dealer(self, term: Term) -> Dealer | None:
-        """The first leader after a rollback skips the samples of the steps that were undone."""
+        """Make the dealer for a new term. After a rollback, it skips the samples of the steps that were undone."""
         if (dataset := self._run.manifest.dataset) is None:
             return None
         progress = self.data_progress().model_copy(update={"dataset": dataset.id})
@@ -124,17 +124,17 @@ class History:
             return self.log.trim(keep_from=self.replica.step)
         while self._unwritten and self._unwritten[0][0].done():
             self._unwritten.popleft()
-        # A leader waits for its disk instead, since its restart and its laggards need every update.
+        # A follower skips writes when its disk lags. A leader cannot, since restarts and lagging members need them all.
         if self._run.leads or sum(size for _, size in self._unwritten) < self._inbox.updates.backlog_budget:
             self._unwritten.append((self._disk.submit(self.state_dir.keep_update, update), update.size))
 
     def wait_for_disk(self, timeout: float) -> bool:
-        """False if a leader's disk is still behind. It then applies nothing, so its backlog pauses the run."""
+        """Return False if a leader's disk is still behind. It then applies nothing, so its backlog pauses the run."""
         behind = [write for write, _ in list(self._unwritten)[:-_UPDATES_AHEAD_OF_THE_DISK]]
         return not (self._run.leads and behind and concurrent.futures.wait(behind[-1:], timeout).not_done)
 
     def can_replay_from(self, step: int) -> bool:
-        """Whether this peer can give the bytes of every step after that one, which is in its log."""
+        """Whether this peer can supply the bytes of every step after `step`, which must be in its log."""
         while step < min(self.replica.step, self.log.head.step) and self.bucket.holds(self.log.head_at(step + 1)):
             step += 1
         on_disk = self.state_dir is not None and self.state_dir.has_update(step + 1)

@@ -35,14 +35,14 @@ class Inbox:
         # When the next round is due, by `clock`.
         self.window_ends: float | None = None
         self.quota = NO_QUOTA
-        # The leader is told the caller's speed, if it keeps to quotas, and whether it is waiting for one.
+        # Reported to the leader: the caller's speed, if it follows quotas, and whether it is waiting for a quota.
         self.speed: Speed | None = None
         self.is_waiting = False
         # The leader's answer to this peer's request for a flush.
         self.flushed_step: int | None = None
         # Work on the replica that the event loop needs, and that only the caller's thread may do.
         self.jobs: deque[tuple[Callable[[], None], Future[None]]] = deque()
-        # It is raised in the caller, once that has applied the pending updates.
+        # The error to raise in the caller's thread, once the pending updates have been applied.
         self.error: BaseException | None = None
         self._fingerprints: dict[tuple[int, bool], Fingerprint] = {}
 
@@ -67,7 +67,7 @@ class Inbox:
             self.changed.notify_all()
 
     def end_quota(self) -> None:
-        """Call it when a round opens."""
+        """End the quota when a round opens, unless it allows late work."""
         with self.changed:
             if not self.quota.may_be_late:
                 self.quota = NO_QUOTA
@@ -79,7 +79,7 @@ class Inbox:
                 self.changed.notify_all()
 
     def update_sync(self, event: Event) -> None:
-        """Whatever was kept for the replica is dropped when it falls out of sync, or starts to load a state."""
+        """Advance the sync state. Any change that does not end in sync drops the queued updates and fingerprints."""
         with self.changed:
             before, self.sync = self.sync, self.sync.after(event)
             if self.sync is not before and not self.sync.in_sync:
@@ -105,7 +105,9 @@ class Inbox:
             return disagreement(one, other) or (None if self.drift.record(one, other) else WEIGHTS)
 
     def forget_drift(self) -> None:
-        """A new leader's weights may have drifted from the last one's, so a jump in the distance means nothing."""
+        """Reset the drift for a new leader. Its weights differ slightly from the last one's, so a jump means
+        nothing.
+        """
         with self.changed:
             self.drift = Drift()
 

@@ -1,4 +1,4 @@
-"""A member's way to its leader, which may be another peer or this one."""
+"""A member's connection to its leader, which may be another peer or this one."""
 
 from typing import Protocol
 
@@ -26,7 +26,7 @@ class LocalLeader(Protocol):
 
 
 class LeaderLink:
-    """Change it on the event loop only. Between two leaders it has neither end, and drops what it is sent."""
+    """Change it on the event loop only. While there is no leader, both fields are None and messages are dropped."""
 
     def __init__(self) -> None:
         # The control stream, while this peer follows another.

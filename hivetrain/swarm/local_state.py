@@ -1,4 +1,4 @@
-"""What a trainer holds under local steps and the run does not: its inner optimizer, error buffer and local weights."""
+"""A trainer's private state under local steps: its inner optimizer, error buffer and local weights."""
 
 import contextlib
 from collections.abc import Iterator
@@ -13,7 +13,7 @@ from hivetrain.swarm.history import History
 from hivetrain.swarm.run_state import RunState
 from hivetrain.transport.runtime import Runtime
 
-# After this many steps the saved moments describe other weights than the run's.
+# After this many steps, saved optimizer moments are too old for the run's weights.
 MAX_AGE_STEPS = 100
 
 
@@ -23,7 +23,7 @@ class LocalState:
         self._replica = history.replica
 
     def live(self) -> dict[str, Any] | None:
-        """Call it in the state thread, since the tensors may be the live ones. None without local steps."""
+        """Return the state without copying its tensors, so call it in the state thread. None without local steps."""
         replica, strategy = self._replica, self._replica.strategy
         if not isinstance(strategy, LocalSteps) or strategy.work is None:
             return None
@@ -44,7 +44,7 @@ class LocalState:
         return self._runtime.change_state(lambda: copy_to_cpu(self.live() or {}))
 
     def restore(self, state: dict[str, Any]) -> list[str]:
-        """Take up the parts that are still valid, and name them. Call it before any local step.
+        """Restore the parts that are still valid, and return their names. Call it before any local step.
 
         Raises ProtocolError if the state does not fit the model or is not finite.
         """
@@ -72,7 +72,7 @@ class LocalState:
 
     @contextlib.contextmanager
     def kept_meanwhile(self) -> Iterator[None]:
-        """Wrap a download of the run's state in it, which would otherwise start the local state afresh."""
+        """Preserve the local state across a download of the run's state, which would otherwise reset it."""
         state = self.copy()
         yield
         if state:

@@ -108,7 +108,7 @@ class Manager:
         peer.access.has_account = lambda other: other in log.ledger.accounts
         peer.access.listeners.append(lambda news: inbox.wake())
         if state_dir is not None:
-            # It goes first, so that a restart never frees an invitation that a member has heard was used.
+            # Store first, so that a restart never frees an invitation that a member has been told was used.
             peer.access.listeners.insert(0, self._store_access_list)
 
     def _store_access_list(self, news: AccessEntries) -> None:
@@ -228,7 +228,7 @@ class Manager:
         self._resync.if_stale(even_if_finished)
 
     def load_state(self, from_leader: bool = False) -> None:
-        """Replace the replica with the run's state. The leader's is that by definition, so it only catches up."""
+        """Replace the replica with the run's state. A leader already has that state, so it only catches up."""
         if not (self.leads and self.in_sync):
             if self._accumulator is not None:
                 self._accumulator.discard()
@@ -259,7 +259,7 @@ class Manager:
         self.peer.requests[RollBack] = RollbackService(self.run, self.inbox, obey).answer
 
     def roll_back(self, restore: Callable[[], Accounts]) -> None:
-        """Lead on from an earlier state, under a term that outranks every other. `restore` loads that state."""
+        """Roll back and keep leading, under a term that outranks every other. `restore` loads the earlier state."""
         self._runtime.run(self._roles.suspend())
         self._gradients_checked_at = None
         self.inbox.update_sync(Restoring())
@@ -293,7 +293,7 @@ class Manager:
     async def _close(self) -> None:
         try:
             await self._roles.close()
-            # Its last work may be in a commit that it will never apply.
+            # This peer's last work may be in a commit that it will never apply, so count those commits too.
             for entry in self.log.entries_after(max(self.replica.step, self.log.base.step)) if self.in_sync else ():
                 self.stats.count(entry.commit)
             await asyncio.gather(self._bucket_io.close(), self.history.bucket.settle())

@@ -15,7 +15,7 @@ from hivetrain.transport.libp2p.daemon import is_loopback
 
 logger = logging.getLogger(__name__)
 
-# Members that wait for a restarted leader follow a change to any other setting.
+# These settings cannot change when a run is resumed. Members adopt a change to any other.
 _FIXED_SETTINGS = ("run_id", "strategy", "compression", "outer_optimizer", "fragments", "top_k", "slice_fraction")
 # The labels of files that decide what is trained, beside the data set. Others may change with a library's release.
 _TRAINING_FILE = re.compile("tokenizer|data|base-|images")
@@ -25,7 +25,7 @@ _DEFENSIVE = ("median", "centered")
 def with_defaults(
     settings: RunSettings, stored: RunSettings | None, trains: bool, can_validate: bool = False
 ) -> RunSettings:
-    """A restart that leaves out who may join or lead, or a defence, does not thereby open the run."""
+    """Fill in the defaults. A restart that omits a restriction or a defence keeps it, rather than open the run."""
     given, changes = settings.model_fields_set, settings.defaults_for_strangers
     if stored is not None:
         defences = {
@@ -53,7 +53,7 @@ def with_defaults(
     if settings.standbys is None:
         admission = changes.get("admission", settings.admission)
         default = ["all" if not is_open and (trains or admission == "invite") else "none"]
-        # Everyone was a standby only while everyone was a guest.
+        # Drop a stored `standbys: all` if it may date from when everyone was invited, or if the run is now open.
         lapses = stored is not None and stored.standbys == ["all"] and (is_open or before == "invite")
         changes["standbys"] = default if stored is None or lapses else stored.standbys
     return settings.model_copy(update=changes)
@@ -87,7 +87,7 @@ def draft_manifest(
         files=files,
         durable=durable,
     )
-    # As the members will read it.
+    # Round-trip the manifest, so that the founder sees exactly what the members will read.
     return Manifest.from_bytes(manifest.to_bytes())
 
 

@@ -5,7 +5,7 @@ import html
 from hivetrain.display import duration
 from hivetrain.swarm.manager import Manager
 
-# It takes the notebook's own colours, so it suits any theme.
+# The card inherits the notebook's colours, so it suits any theme.
 _FRAME = "display:inline-block;min-width:22em;padding:.7em 1em;border:1px solid #8886;border-radius:8px"
 _ROW = '<div style="display:flex;justify-content:space-between;gap:2em"><span style="opacity:.7">{}</span>{}</div>'
 

@@ -45,13 +45,13 @@ class Pacer:
 
     @property
     def batch_seconds(self) -> float:
-        """Since the last `step()` returned."""
+        """The seconds since the last `step()` returned."""
         return 0.0 if self._started is None else self._inbox.clock() - self._started
 
     def finish_batch(self, samples: int, seconds: float) -> None:
         latest = _Timing(seconds, samples)
         if 2 * latest.seconds_a_sample < self.seconds_a_sample():
-            # The earlier ones included a warm-up, or were made while the machine was busy.
+            # The earlier timings included a warm-up, or were taken while the machine was busy.
             self._timings.clear()
         self._timings.append(latest)
         self._batches += 1
@@ -59,7 +59,7 @@ class Pacer:
             self._publish(samples)
 
     def _usual(self) -> list[_Timing]:
-        """Without the slowest, which may be a pause in which the caller evaluated or saved."""
+        """The recent timings without the slowest, which may include a pause to evaluate or save."""
         return sorted(self._timings, key=lambda each: each.seconds_a_sample)[: max(1, len(self._timings) - 1)]
 
     def seconds_a_sample(self) -> float:

@@ -27,7 +27,7 @@ class Resync:
         self.count = 0
         self._run, self._history, self._inbox = run, history, inbox
         self._local_state, self._load_state = local_state, load_state
-        # The steps of the last downloads that this peer was to blame for.
+        # The steps of the recent downloads that were this peer's own fault.
         self._steps: deque[int] = deque(maxlen=MAX_RESYNCS)
 
     def if_stale(self, even_if_finished: bool = False) -> None:
@@ -47,7 +47,7 @@ class Resync:
         self.count += 1
         rollbacks = self._run.election.term.rollbacks
         with contextlib.nullcontext() if sync.reason is Cause.NOT_FINITE else self._local_state.kept_meanwhile():
-            # Other members may have drifted as this one has.
+            # After drift, download from the leader, since other members may have drifted too.
             self._load_state(has_drifted)
         is_blameless = sync.reason in (Cause.DRIFTED, Cause.OUTWEIGHED, Cause.ROLLED_BACK)
         if not is_blameless and rollbacks == self._run.election.term.rollbacks:

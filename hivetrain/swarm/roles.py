@@ -54,7 +54,7 @@ class Roles:
         self._task = self._tasks.spawn(self._follow_and_lead())
 
     async def _dial(self, contact: Contact) -> None:
-        """A member that has been dialling this peer in vain is backing off, until it is dialled itself."""
+        """Dial a former member. If it has dialled this peer in vain, libp2p backs off until it is dialled in turn."""
         with contextlib.suppress(NetworkError):
             await self._node.connect(contact)
 
@@ -114,7 +114,7 @@ class Roles:
         assert self.leader_service is not None
         if settle:
             await self.leader_service.settle()
-        # Before the farewell, so that no member who then canvasses is told that this peer still leads.
+        # Change the role before the goodbye, so that no member who then polls is told that this peer still leads.
         self._run.election.claim(self._runtime.now())
         await self.leader_service.stop(goodbye)
         self.leader_service = None

@@ -29,13 +29,13 @@ class RunState:
 
     def __init__(self, peer: Peer, run: Run, term: Term, on_error: Callable[[BaseException], None]) -> None:
         self.description = run
-        # A restarted founder follows the standbys that it had named, until it leads and can tell the run of a change.
+        # A restarted founder's previous manifest. It accepts that manifest's standbys until it leads again.
         self.former: Manifest | None = None
         # The step at which `max_tokens` or `num_train_epochs` ends the run, once a commit has shown it.
         self.token_end: int | None = None
-        # An order that comes late ends the run here, so that no replica stops short of the others.
+        # An order whose `max_steps` has already passed ends the run here instead, so that all replicas stop together.
         self.earliest_end = 0
-        # These end when the peer leaves the run.
+        # Background tasks that are cancelled when the peer leaves the run.
         self.tasks = Tasks(on_error)
         self._peer, self._on_error = peer, on_error
         self._steered: tuple[Manifest, Order, Manifest] | None = None
@@ -52,7 +52,7 @@ class RunState:
         self._announced = order
 
     def _enforce_bans(self, news: AccessEntries) -> None:
-        """A peer that has been barred loses the streams that it has open, too."""
+        """Close the open streams of peers that have just been banned."""
         access = self._peer.access
         guests = {key.hex(): claim.peer for key, claim in access.access_list.claims.items()} if news.rulings else {}
         for peer in sorted({guests.get(each.subject, each.subject) for each in news.rulings if each.bars}):
@@ -61,7 +61,7 @@ class RunState:
             if peer == self._peer.peer_id:
                 self._on_error(AdmissionError(printable(objection.reason)))
             for stream in self._peer.node.streams_from(peer):
-                # On the loop's next turn, by when the leader has told it why.
+                # Close on the event loop's next turn, after the leader has told the peer why.
                 self._peer.runtime.loop.call_soon(stream.close)
 
     @property
@@ -109,7 +109,7 @@ class RunState:
         return (last := self.last_step) is not None and step >= last
 
     def count_tokens(self, commit: Commit) -> None:
-        """A run whose rounds take turns needs one more, which covers every value, if there are samples left to deal."""
+        """Set `token_end` once the run's data is spent. If rounds cover a slice each, allow one more, dense round."""
         settings = self.settings
         progress = commit.outcome.progress(settings)
         if self.token_end is None and settings.is_spent(progress.samples, progress.tokens):
@@ -117,7 +117,7 @@ class RunState:
             self.token_end = commit.step + (settings.takes_turns and not commit.dense and can_go_on)
 
     def adopt(self, signed: Signed) -> None:
-        """A restarted founder may have changed settings such as `max_steps`."""
+        """Take a newer manifest, since a restarted founder may have changed settings such as `max_steps`."""
         manifest = self.description.founder.open(Manifest, signed)
         if manifest.genesis != self.manifest.genesis:
             raise MismatchError(NEW_RUN)

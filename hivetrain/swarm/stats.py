@@ -12,13 +12,13 @@ class WorkStats:
     peer: str
     settings: RunSettings
     tokens: int = 0
-    # Its committed samples, the steps that had any, and everyone's samples in the steps that it has seen.
+    # This process's committed samples, the steps that had any of them, and everyone's samples in the steps it saw.
     samples: int = 0
     steps: int = 0
     run_samples: int = 0
     # The samples that the run credited to this peer before those that are counted here.
     earlier_samples: int = 0
-    # Outside `step()`: in forward and backward passes, and in whatever else the caller does.
+    # The time spent outside `step()`: in forward and backward passes, and in whatever else the caller does.
     computing_seconds: float = 0.0
     started: float = field(default_factory=time.monotonic)
     ended: float | None = None

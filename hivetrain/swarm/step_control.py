@@ -16,7 +16,7 @@ from hivetrain.swarm.stats import WorkStats
 
 
 class StepControl:
-    """Use it in the caller's thread. Each method raises what has put this peer out of the run."""
+    """Use it in the caller's thread. If an error has put this peer out of the run, its methods raise that error."""
 
     def __init__(
         self,
@@ -41,7 +41,7 @@ class StepControl:
         self._report()
 
     def ignore_quotas(self) -> None:
-        """For a caller that decides itself how much each peer computes, and when."""
+        """Stop following quotas, for a caller that decides itself how much each peer computes, and when."""
         self._inbox.speed = None
         self._report()
 
@@ -53,7 +53,7 @@ class StepControl:
         return min(largest, -(-left // least) * least) if left > 0 else largest
 
     def next_samples(self, size: int, largest: int, timeout: float) -> NextSamples:
-        """The result has fewer than `size` samples only at the end of the data, and none if none come in time."""
+        """Return the next dealt samples: fewer than `size` only at the end of the data, and none after a timeout."""
         inbox = self._inbox
         with inbox.changed:
             dealt = self.accumulator.dealt = self.accumulator.dealt or DealtSamples()
@@ -135,7 +135,7 @@ class StepControl:
         def has_filled_a_round() -> bool:
             return self.accumulator.waiting_samples(settings.staleness_limit) >= run.settings.round_samples
 
-        # Waking the event loop costs this thread too, and a peer that is alone has nobody else's count to add to.
+        # Waking the event loop slows this thread too, so a lone leader reports only once it has filled the round.
         if not self._leads_alone or settings.window_seconds or has_filled_a_round():
             self._report()
         with inbox.changed:

@@ -9,7 +9,7 @@ from hivetrain.strategies.layout import part_sizes
 
 
 class UpdateFormat:
-    """It is fixed for the whole run."""
+    """The partition and codecs of a run, which never change during it."""
 
     def __init__(self, manifest: Manifest) -> None:
         self._settings = settings = manifest.settings

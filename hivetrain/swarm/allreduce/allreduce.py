@@ -47,7 +47,7 @@ class AllReduce:
         self._inbox, self._bucket_io, self._tasks = inbox, bucket_io, run.tasks
         self.member = Member(self._node.peer_id, self._replica.head, self._format.partition)
         self.reducer_service = ReducerService(peer, run, history.format, bucket_io, self._reduced, link.send)
-        # Each is shown every plan, as a validator needs to be.
+        # Callbacks that get every plan. A validator needs them.
         self.plan_listeners: list[Callable[[Plan], None]] = []
         self.part_key = Ed25519Key(peer.runtime.random.randbytes(32))
         self._accumulator = accumulator
@@ -67,14 +67,14 @@ class AllReduce:
         actions = self.member.planned(plan, self._runtime.now())
         for listener in self.plan_listeners:
             listener(plan)
-        # One hold of the lock, so that `step()` never sees the round without its seal, or the seal alone.
+        # Hold the lock throughout, so that `step()` sees the new round and its seal together.
         with self._inbox.changed:
             self.reducer_service.planned(plan)
             self._do(actions)
             self._publish_awaited()
             self.upload_if_invited()
         self._reducer_streams.close_unused(plan.round)
-        # A large update makes room for this round's parts. The leader's budget always holds some.
+        # Drop old updates beyond the history budget, to make room for this round's parts. A leader's budget fits some.
         self._inbox.updates.trim_history(keep=0)
 
     def upload_if_invited(self) -> None:
@@ -90,7 +90,7 @@ class AllReduce:
 
     def committed(self, entry: Entry) -> None:
         if self._inbox.sync.is_stale:
-            # Nothing is fetched for it, so the steps after one that lacks a part would pile up.
+            # A stale replica fetches nothing, so the steps after an incomplete one would pile up.
             return self.restart(entry.head)
         actions = self.member.committed(entry, self._runtime.now())
         self.reducer_service.round_over()
@@ -176,7 +176,7 @@ class AllReduce:
                 self._link.local.part_held(sender, reduced, count, part_hash, payload)
 
     def _link_lost(self, reducer: str, round_number: int, was_open: bool) -> None:
-        # A member whose open stream breaks may be the slow one itself, but the leader needs every part.
+        # If an open stream breaks, this member may be the slow end, so it does not complain unless it is the leader.
         if not was_open or self._run.leads:
             self._link.send(Unreachable(round=round_number, reducer=reducer))
         if (uploaded_in := self.member.async_upload_with(reducer)) is not None:
@@ -199,7 +199,7 @@ class AllReduce:
                     for part, payload in zip(fetch.parts, payloads, strict=True):
                         self._do(member.fetched(commit.step, part, commit.parts[part].hash, payload))
                 return
-            # The leader may have just died, in which case its loss will show and the step will be dropped.
+            # The leader may have just died. Wait until that would show, since the step would then be dropped.
             await asyncio.sleep(timing.STALL_SECONDS)
             if self._lacks(member, fetch.entry):
                 self._inbox.update_sync(Cause.TOO_FAR_BEHIND)

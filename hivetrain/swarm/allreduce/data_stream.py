@@ -1,4 +1,4 @@
-"""A data stream whose parts may travel as objects. One that cannot be written or read goes on the stream instead."""
+"""A data stream whose parts may travel through a bucket. If the bucket fails, they go on the stream instead."""
 
 import asyncio
 import logging
@@ -20,7 +20,7 @@ M = TypeVar("M", bound=Message)
 
 _MAX_MESSAGE = 1 << 16
 _UPDATES_ON_THE_WAY = 2
-# What the smallest object counts for, so that a limit on bytes is one on their number too.
+# Every object counts as at least this large, so that a limit on bytes also limits the number of objects.
 _LEAST_BYTES = 1024
 
 
@@ -42,7 +42,7 @@ class DataStream(Generic[M]):
         self._budget = _UPDATES_ON_THE_WAY * update_format.largest_update_bytes + MAX_PAYLOAD
         self._offered: dict[str, tuple[bytes, Payload]] = {}
         self._offered_bytes = self._collecting_bytes = 0
-        self._rest = RetryBackoff()
+        self._backoff = RetryBackoff()
         self._slots = asyncio.Semaphore(READS_AT_ONCE)
         self._tasks: set[asyncio.Task[None]] = set()
 
@@ -62,7 +62,7 @@ class DataStream(Generic[M]):
         self._own(self._bucket_io.tasks.spawn(self._announce(message, outgoing)))
 
     def _goes_as_object(self, outgoing: OutgoingPart) -> bool:
-        is_open = not self.stream.closed and self._bucket_io.now() >= self._rest.until
+        is_open = not self.stream.closed and self._bucket_io.now() >= self._backoff.until
         return (
             self._bucket_io.can_store and is_open and outgoing.payload.nbytes > 0 and outgoing.name not in self._offered
         )
@@ -84,7 +84,7 @@ class DataStream(Generic[M]):
             self.stream.send(*offer)
 
     async def receive(self) -> Message:
-        """The next message that is not a part."""
+        """Receive until a message comes that is not a part, and return it."""
         while True:
             message, payload = await self.stream.receive(_MAX_MESSAGE, MAX_PAYLOAD)
             if isinstance(message, self._kind):
@@ -93,9 +93,9 @@ class DataStream(Generic[M]):
                 self._expect(decode_message(message.message), message.ref)
             elif isinstance(message, Collected):
                 if message.failed:
-                    self._rest.failed(self._bucket_io.now())
+                    self._backoff.failed(self._bucket_io.now())
                 else:
-                    self._rest.worked()
+                    self._backoff.worked()
                 self._settle(message.name, resend=message.failed)
             else:
                 return message
@@ -112,7 +112,7 @@ class DataStream(Generic[M]):
         failed = False
         try:
             async with self._slots:
-                # Asked as late as can be, so that announcing one part many times does not get it read many times.
+                # Check just before the read, so that announcing one part many times does not get it read many times.
                 if self._wants(message):
                     self._take(message, await self._bucket_io.read(self.stream.peer, ref, in_a_round=True))
         except BucketError:

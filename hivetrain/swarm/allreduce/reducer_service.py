@@ -108,7 +108,7 @@ class ReducerService:
         self._reducer = None
 
     def lost_leader(self) -> None:
-        """The next leader's rounds may have lower numbers."""
+        """Forget all rounds, since the next leader's may have lower numbers."""
         self._reducer, self._upload_buffer, self._latest, self._results = None, UploadBuffer(self._me), (0, 0), {}
 
     def tick(self, now: float) -> None:
@@ -116,25 +116,25 @@ class ReducerService:
             self._start(self._reducer.tick(now))
 
     async def serve(self, stream: Stream) -> None:
-        """A member's data stream."""
+        """Serve one member's data stream."""
         wants, take = functools.partial(self._wants, stream.peer), functools.partial(self.contribute, stream.peer)
         with contextlib.closing(
             DataStream(self._bucket_io, self._format, stream, Contribution, wants, take)
-        ) as channel:
-            while isinstance(message := await channel.receive(), Subscribe):
-                await self._subscribe(channel, message)
+        ) as data_stream:
+            while isinstance(message := await data_stream.receive(), Subscribe):
+                await self._subscribe(data_stream, message)
         raise ProtocolError(f"{type(message).__name__} does not belong on a data stream")
 
-    async def _subscribe(self, channel: DataStream[Contribution], request: Subscribe) -> None:
-        # The member may have the plan before this peer does. Not reading on until then bounds what it can send.
+    async def _subscribe(self, data_stream: DataStream[Contribution], request: Subscribe) -> None:
+        # The member may get the plan before this peer does. Stop reading until then, which bounds what it can send.
         async with asyncio.timeout(FRAME_SECONDS):
             while self._latest < (request.round, request.revision):
                 await self._planned.wait()
         results = self._results.get(request.round)
-        if results is not None and results.subscribers.get(channel.stream.peer) is not channel:
-            results.subscribers[channel.stream.peer] = channel
+        if results is not None and results.subscribers.get(data_stream.stream.peer) is not data_stream:
+            results.subscribers[data_stream.stream.peer] = data_stream
             for frame in results.frames:
-                channel.send(*frame)
+                data_stream.send(*frame)
 
     def _wants(self, peer: str, contribution: Contribution) -> bool:
         taker = self._upload_buffer if contribution.async_upload else self._reducer
@@ -159,10 +159,10 @@ class ReducerService:
                 self._start(reducer.gave_up_on(peer))
 
     def _is_its_own(self, peer: str, plan: Plan, contribution: Contribution, payload: Payload) -> bool:
-        """In a validated run, a reducer answers for any input that it cannot show a signature for."""
+        """Check the sender's signature in a validated run, where a reducer is blamed for any unsigned input."""
         if peer == self._me or not self._run.settings.is_validated:
             return True
-        # A peer may be invited to deposit by the very plan that takes its last deposit.
+        # The plan that takes a peer's async upload may also invite its next one, which is signed for this round.
         as_invited = plan.model_copy(update={"signed_for": {}}) if contribution.async_upload else plan
         if not (signed := is_signed(as_invited, peer, contribution, payload)):
             logger.warning("Left out a part from %s: it is not signed", peer)
@@ -204,6 +204,6 @@ class ReducerService:
         self.retained_inputs.keep_result(reduced, payload)
         if (results := self._results.get(job.round)) is not None:
             results.frames.append((encode_message(reduced), OutgoingPart(payload, is_mean=True)))
-            for channel in results.subscribers.values():
-                channel.send(*results.frames[-1])
+            for data_stream in results.subscribers.values():
+                data_stream.send(*results.frames[-1])
         self._on_reduced(self._me, reduced, payload)

@@ -21,7 +21,7 @@ from hivetrain.transport.runtime import TICK_SECONDS, Tasks
 
 logger = logging.getLogger(__name__)
 
-# Shorter than a reducer's patience, so that an unreachable reducer is blamed before its contributors are.
+# Shorter than a reducer's timeout, so that an unreachable reducer is blamed before its contributors are.
 _DIAL_SECONDS = timing.GRACE_SECONDS - 1
 _ROUNDS_UNUSED = 8
 _SLOWEST_TICK_BYTES = timing.MIN_RATE * TICK_SECONDS / 32
@@ -31,7 +31,7 @@ _SLOWEST_TICK_BYTES = timing.MIN_RATE * TICK_SECONDS / 32
 class _Link:
     round: int
     channel: DataStream[Reduced] | None = None
-    # What waits for the stream to open.
+    # Messages that wait for the stream to open.
     backlog: list[ToReducer] = field(default_factory=list)
     received_by_last_tick: int = 0
     task: asyncio.Task[None] | None = None
@@ -86,7 +86,7 @@ class ReducerStreams:
                 del self._links[reducer.peer]
 
     def close_all(self) -> None:
-        """A reducer may be waiting on one of them for a plan that it will never get."""
+        """Close every stream, since a reducer may be blocked on one, waiting for a plan that will never come."""
         while self._links:
             if (task := self._links.popitem()[1].task) is not None:
                 task.cancel()

@@ -11,7 +11,7 @@ from hivetrain.transport.interface import Transport
 from hivetrain.transport.requests import ask
 from hivetrain.transport.stream import MAX_PAYLOAD, Stream
 
-# Rounds are kept beyond the first number only while they fit the bytes, which gives a fast run's validator time.
+# More than the fewest rounds are kept only within the byte budget. That gives a fast run's validator time to ask.
 FEWEST_ROUNDS_KEPT, _MOST_ROUNDS_KEPT, _BYTES_KEPT = 3, 64, 32 << 20
 
 
@@ -19,7 +19,7 @@ FEWEST_ROUNDS_KEPT, _MOST_ROUNDS_KEPT, _BYTES_KEPT = 3, 64, 32 << 20
 class RetainedPart:
     """One part of one round."""
 
-    # By contributor, also those that were refused.
+    # The inputs by contributor, including those that were refused.
     inputs: dict[str, tuple[Contribution, Payload]] = field(default_factory=dict)
     result: tuple[Reduced, Payload] | None = None
 
@@ -32,30 +32,30 @@ def is_signed(plan: Plan, peer: str, contribution: Contribution, payload: Payloa
 
 
 class RetainedInputs:
-    """Runs on the event loop."""
+    """The inputs and results of this reducer's recent rounds. Use it on the event loop."""
 
     def __init__(self) -> None:
-        self._allreduce: dict[int, dict[int, RetainedPart]] = {}
+        self._rounds: dict[int, dict[int, RetainedPart]] = {}
         self._bytes: dict[int, int] = {}
 
     def opened(self, round_number: int) -> None:
-        self._allreduce[round_number], self._bytes[round_number] = {}, 0
-        while len(self._allreduce) > (
+        self._rounds[round_number], self._bytes[round_number] = {}, 0
+        while len(self._rounds) > (
             FEWEST_ROUNDS_KEPT if sum(self._bytes.values()) > _BYTES_KEPT else _MOST_ROUNDS_KEPT
         ):
-            del self._bytes[oldest := next(iter(self._allreduce))], self._allreduce[oldest]
+            del self._bytes[oldest := next(iter(self._rounds))], self._rounds[oldest]
 
     def keep_input(self, peer: str, contribution: Contribution, payload: Payload) -> None:
-        if (parts := self._allreduce.get(contribution.round)) is not None:
+        if (parts := self._rounds.get(contribution.round)) is not None:
             parts.setdefault(contribution.part, RetainedPart()).inputs[peer] = contribution, payload
             self._bytes[contribution.round] += payload.nbytes
 
     def keep_result(self, reduced: Reduced, payload: Payload) -> None:
-        if (parts := self._allreduce.get(reduced.round)) is not None:
+        if (parts := self._rounds.get(reduced.round)) is not None:
             parts.setdefault(reduced.part, RetainedPart()).result = reduced, payload
 
     def select(self, request: GetInputs) -> dict[int, RetainedPart]:
-        parts = self._allreduce.get(request.round, {})
+        parts = self._rounds.get(request.round, {})
         found = {part: parts[part] for part in request.parts if part in parts}
         if (peers := request.peers) is None:
             return {part: RetainedPart(dict(each.inputs), each.result) for part, each in found.items()}
@@ -81,7 +81,7 @@ def _frames(retained_inputs: dict[int, RetainedPart]) -> Iterator[tuple[Input | 
 async def download_retained_inputs(
     node: Transport, reducer: Contact, request: GetInputs, contributors: Sequence[str]
 ) -> dict[int, RetainedPart]:
-    """No more than was asked for. Nothing in it is checked."""
+    """Download a reducer's inputs. It accepts only what was asked for, and does not verify the contents."""
     retained_inputs = {part: RetainedPart() for part in request.parts}
     wanted = set(contributors if request.peers is None else request.peers)
     async with ask(node, reducer, request) as stream:

@@ -23,9 +23,9 @@ from hivetrain.transport.runtime import TICK_SECONDS, Tasks, in_thread
 logger = logging.getLogger(__name__)
 
 READS_AT_ONCE = 3
-# Small writes wait for the store, and large ones for the link.
+# Small writes are limited by the store's latency and large ones by the link, so more small ones run at once.
 _SMALL_WRITES_AT_ONCE, _LARGE_WRITES_AT_ONCE, _LARGE = 16, 3, 256 << 10
-# Of a reducer's patience: one share to write and one to read leave time to send the part directly.
+# A write and a read each get this share of a reducer's timeout, which leaves time to send the part directly.
 _SHARE_OF_TIMEOUT = 0.4
 _ROUNDS_KEPT = 2
 _SWEEP_SECONDS = 2.0
@@ -40,7 +40,7 @@ class OutgoingPart:
     payload: Payload
     is_mean: bool = False
     name: str = field(default_factory=lambda: f"parts/{secrets.token_hex(12)}")
-    # Gives None if the part has to go directly.
+    # The task that writes the part. Its result is None if the part has to be sent directly.
     stored: asyncio.Task[ObjectRef | None] | None = None
 
 
@@ -48,7 +48,7 @@ class OutgoingPart:
 class _Source:
     slots: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(READS_AT_ONCE))
     threads: threading.Semaphore = field(default_factory=lambda: threading.Semaphore(2 * READS_AT_ONCE))
-    rest: RetryBackoff = field(default_factory=RetryBackoff)
+    backoff: RetryBackoff = field(default_factory=RetryBackoff)
     pace: BucketTimeout = field(default_factory=BucketTimeout)
     why: str = ""
 
@@ -67,16 +67,16 @@ class BucketIO:
         self.now = peer.runtime.now
         self._writes: dict[tuple[bool, int], asyncio.Semaphore] = {}
         self._threads = threading.Semaphore(_MOST_READING_THREADS)
-        self._rest, self._pace = RetryBackoff(), BucketTimeout()
+        self._backoff, self._pace = RetryBackoff(), BucketTimeout()
         self._sources: dict[str, _Source] = {}
         self._reducers, self._round, self._rounds_seen = 1, 0, 0
-        # The count of rounds at which each part was written.
+        # For each part's name, the value of `_rounds_seen` when it was written.
         self._written: dict[str, int] = {}
         self._sweeper: asyncio.Task[None] | None = None
 
     @property
     def can_store(self) -> bool:
-        return self.bucket is not None and self.now() >= self._rest.until
+        return self.bucket is not None and self.now() >= self._backoff.until
 
     def planned(self, plan: Plan) -> None:
         self._rounds_seen += plan.round != self._round
@@ -106,12 +106,12 @@ class BucketIO:
                 return None
 
     async def write(self, name: str, chunks: Sequence[Payload], seconds: float | None = None) -> None:
-        """It has `seconds` for each piece of a large object."""
+        """Write an object to this peer's bucket. The timeout of `seconds` applies to each piece of a large object."""
         size, moved = sum(chunk.nbytes for chunk in chunks), threading.Event()
         if self.bucket is None or not self.can_store:
             raise BucketError("the bucket has just failed")
         if (throttle := self._peer.node.traffic.throttle) is not None:
-            # The store's client cannot be slowed, so an object waits for its bytes' turns first.
+            # The store's client cannot be throttled, so wait for the whole object's bandwidth before writing.
             for start in range(0, size, throttle.turn_bytes):
                 await asyncio.sleep(throttle.reserve(min(throttle.turn_bytes, size - start)))
         writing = asyncio.ensure_future(in_thread(self.bucket.write, f"{self.prefix}/{name}", chunks, moved.set))
@@ -122,17 +122,17 @@ class BucketIO:
                 moved.clear()
             await writing
         except BucketError as error:
-            if not self._rest.seconds:
+            if not self._backoff.seconds:
                 logger.warning("Cannot write to the bucket (%s); parts go directly until it works again", error)
-            self._rest.failed(self.now())
+            self._backoff.failed(self.now())
             raise
         finally:
             writing.cancel()
-        self._rest.worked()
+        self._backoff.worked()
         self._peer.node.traffic.sent += size
 
     async def refs(self, name: str, spans: Sequence[tuple[int, int, bytes]]) -> list[ObjectRef]:
-        """Announcements of one of this peer's objects: one for each offset, size and hash."""
+        """Return references to one of this peer's objects: one for each offset, size and hash in `spans`."""
         objects = self._peer.objects
         link = await in_thread(objects.link_to, f"{self.prefix}/{name}")
         where = {"bucket": objects.announced, "name": name, "link": link}
@@ -142,10 +142,10 @@ class BucketIO:
             raise BucketError("its URL or its link is too long to announce") from None
 
     async def read(self, owner: str, ref: ObjectRef, in_a_round: bool = False) -> Payload:
-        """Raises BucketError, and at once while `owner`'s objects are being left alone."""
+        """Read an object. Raises BucketError on failure, and at once while backing off from `owner`'s bucket."""
         source = self._sources.setdefault(owner, _Source())
         async with source.slots:
-            if (started := self.now()) < source.rest.until:
+            if (started := self.now()) < source.backoff.until:
                 raise BucketError(source.why)
             at_leisure = seconds_at_leisure(READS_AT_ONCE * ref.size)
             seconds = self._seconds_in_a_round(ref.size, source.pace) if in_a_round else at_leisure
@@ -154,18 +154,18 @@ class BucketIO:
                     payload = await in_thread(self._read_in_thread, owner, source, ref, seconds)
             except (BucketError, TimeoutError) as error:
                 source.why = str(error) or "it comes too slowly"
-                if not source.rest.seconds:
+                if not source.backoff.seconds:
                     logger.warning("Cannot read an object of %s (%s); asking for it directly", owner, source.why)
-                source.rest.failed(self.now())
+                source.backoff.failed(self.now())
                 source.pace.forget()
                 raise BucketError(source.why) from None
-        source.rest.worked()
+        source.backoff.worked()
         source.pace.took(self.now() - started, ref.size)
         self._peer.node.traffic.received += ref.size
         return payload
 
     def _read_in_thread(self, owner: str, source: _Source, ref: ObjectRef, seconds: float) -> Payload:
-        """A server can hold a thread and a socket long after the read was given up, so those are counted apart."""
+        """Read with a limit on threads, since a server can hold a thread and a socket long after the read timed out."""
         with contextlib.ExitStack() as held:
             for threads in (source.threads, self._threads):
                 if not threads.acquire(blocking=False):
@@ -191,7 +191,7 @@ class BucketIO:
                 await self._sweep()
 
     async def _sweep(self) -> None:
-        """By listing, which also finds what an earlier process left, and writes that landed after their deadline."""
+        """Delete old parts. Listing the bucket also finds those of an earlier process, and writes that landed late."""
         assert self.bucket is not None
         folder = f"{self.prefix}/parts"
         try:
@@ -209,7 +209,7 @@ class BucketIO:
         deadline = self.now() + timing.STALL_SECONDS
         while self.awaited and self.now() < deadline:
             await asyncio.sleep(TICK_SECONDS / 10)
-        self._rest.until = float("inf")
+        self._backoff.until = float("inf")
         self._written.clear()
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(self._sweep(), timing.GRACE_SECONDS)

@@ -25,7 +25,7 @@ _RETRY_SECONDS = 1.0
 
 
 def name_of(kind: str, head: Head) -> str:
-    """With the commit's hash, so that nothing of a history that the run has left is taken for this one's."""
+    """Name an object by its step and commit hash, so that one from an abandoned branch is never mistaken for it."""
     return f"{kind}/{head.step}-{head.hash.hex()[:16]}"
 
 
@@ -44,7 +44,7 @@ class BucketHistory:
         self._is_idle.set()
 
     async def start(self) -> None:
-        """Waits a moment to learn what an earlier process left, since the first joiner may need it."""
+        """Start the writer, and wait briefly for it to list what an earlier process left, which a joiner may need."""
         if self._bucket_io.bucket is not None:
             self._run.tasks.spawn(self._work())
             self._wake()
@@ -55,20 +55,20 @@ class BucketHistory:
             await asyncio.wait_for(self._is_idle.wait(), timing.GRACE_SECONDS)
 
     def add(self, update: Update) -> None:
-        """A peer that no longer leads goes on deleting what it wrote."""
+        """Queue the update for the bucket if this peer leads. A former leader only goes on deleting its old objects."""
         if self._bucket_io.bucket is None:
             return
         self._newest = update.entry.commit.step
         if self._run.leads and self.max_history:
             self._queue.append(update)
             budget = max(_SMALLEST_QUEUE_BYTES, 2 * self._format.largest_update_bytes)
-            # A bucket that is slower than the run gets gaps, and does not slow it or fill its memory.
+            # If the bucket is slower than the run, skip steps rather than slow the run or fill the memory.
             while len(self._queue) > min(self.max_history, budget // update.size):
                 self._queue.popleft()
         self._wake()
 
     def adopt(self, name: str, step: int) -> None:
-        """Delete this object too, when its step is old."""
+        """Track an object, so that it is deleted once its step is old."""
         self._steps[name] = step
 
     def has(self, name: str) -> bool:

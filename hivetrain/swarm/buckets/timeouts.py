@@ -4,21 +4,21 @@ from dataclasses import dataclass
 
 from hivetrain.protocol import timing
 
-_LONGEST_REST = 120.0
+_LONGEST_BACKOFF_SECONDS = 120.0
 _TIMES_THE_USUAL = 4
 _FORGETTING = 0.9
 
 
 @dataclass
 class RetryBackoff:
-    """Twice as long after each failure in a row."""
+    """A pause before the next try, which doubles with each failure in a row."""
 
     until: float = 0.0
     seconds: float = 0.0
 
     def failed(self, now: float) -> None:
         if now >= self.until:
-            self.seconds = min(2 * self.seconds or 1.0, _LONGEST_REST)
+            self.seconds = min(2 * self.seconds or 1.0, _LONGEST_BACKOFF_SECONDS)
             self.until = now + self.seconds
 
     def worked(self) -> None:
@@ -27,7 +27,7 @@ class RetryBackoff:
 
 @dataclass
 class BucketTimeout:
-    """The slowest of the recent transfers. A round waits for a straggler only a few times as long as for the rest."""
+    """A timeout of a few times the slowest recent transfer, since a round waits only so long for a straggler."""
 
     seconds: float = 0.0
     size: int = 0
@@ -45,5 +45,5 @@ class BucketTimeout:
 
 
 def seconds_at_leisure(size: int) -> float:
-    """Allows for the slowest link that a run waits for."""
+    """The timeout for a transfer that no round waits for. It allows for the slowest supported link."""
     return 2 * timing.GRACE_SECONDS + size / timing.MIN_RATE

@@ -29,7 +29,7 @@ class ElectionPoller:
         self._peer, self._run, self._tasks = peer, run, run.tasks
         self._link = link
         self.orders: asyncio.Queue[Follow | TakeOver] = asyncio.Queue()
-        # A rival leader whose history outranks this one's. Only a leader finds one, and it should then step down.
+        # A rival leader whose history outranks this one's. It is set only on a leader, which should then step down.
         self.outranked_by: Contact | None = None
         self._progress = progress
 
@@ -84,7 +84,7 @@ class ElectionPoller:
             except NobodyListensError:
                 refused = True
             except RefusedError as error:
-                # Otherwise a peer that was shut out while it was away would take the leader for dead.
+                # Stop here, or a peer that was banned while it was away would conclude that the leader is dead.
                 is_sure = contact.peer == self._run.manifest.founder or error.final
                 if error.shuts_out and is_sure and self._run.may_lead(contact.peer):
                     raise AdmissionError(str(error)) from None

@@ -26,7 +26,7 @@ _ASK_SECONDS = 3.0
 
 
 class Takeover:
-    """Runs on the event loop. Update bytes come first, since commits prove them. A snapshot is taken on trust."""
+    """Runs on the event loop. It prefers updates, which their commits prove, to a snapshot, which it must trust."""
 
     def __init__(self, peer: Peer, run: RunState, history: History, inbox: Inbox, allreduce: AllReduce) -> None:
         self._node, self._runtime, self._peer = peer.node, peer.runtime, peer
@@ -39,7 +39,7 @@ class Takeover:
         return self._allreduce.member.head.step
 
     async def run(self, accounts: Accounts) -> int:
-        """Return the rollbacks of the history that it ends on. `accounts` stand in for a log that was lost."""
+        """Catch up, and return the rollback count of the adopted history. `accounts` are used if the log was lost."""
         log = self._log
         # Only a restarted peer can have signed steps whose bytes it lacks, and their members may not be back yet.
         waits = log.head.step > self._held and bool(self._peer.remembered)

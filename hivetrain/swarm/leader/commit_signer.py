@@ -35,9 +35,9 @@ class CommitSigner:
         log = self._log
         self._last = log.entry_at(log.head.step).commit if log.head != log.base else None
         self._tokens = self._history.data_progress().tokens
-        # The orders that the open round was planned under, and their sum.
+        # The orders that the open round was planned under, separately and merged.
         self._orders, self._order = self._access.access_list.orders, self._run.order
-        # Earlier terms' are taken to be in the log if their number is right. If not, all go in again.
+        # If the last commit's count of orders is right, assume that the log has them all. Otherwise log them all again.
         is_logged = self._last is not None and self._last.order_count == len(self._orders)
         self._logged = set(self._orders) if is_logged else set()
 
@@ -99,7 +99,7 @@ class CommitSigner:
         return entry
 
     def _settings_for_counts(self) -> RunSettings:
-        """Work that was done toward a larger target is not a lie once an order has lowered it."""
+        """Return settings with the largest target ever ordered, so that work toward an earlier target is believed."""
         settings, access_list = self._run.description.manifest.settings, self._access.access_list
         if settings.target_batch_size is None or access_list.largest_ordered_target <= settings.target_batch_size:
             return settings

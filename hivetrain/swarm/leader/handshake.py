@@ -12,7 +12,7 @@ from hivetrain.transport.libp2p.load_balancing import UNSTATED_BANDWIDTH
 from hivetrain.transport.stream import MAX_PAYLOAD, Stream
 
 _DONORS_OFFERED = 4
-# As a share of the leader's bandwidth.
+# A member is not offered as a donor if its bandwidth is below this share of the leader's.
 _SLOWEST_DONOR = 0.1
 
 
@@ -31,7 +31,7 @@ class Handshake:
         return None
 
     async def send_history(self, stream: Stream, logged: tuple[Head, ...]) -> None:
-        """Bring the peer's log level with this one. It is level only until the loop's next turn."""
+        """Send the commits that the peer's log lacks. It is up to date only until the event loop's next turn."""
         log = self._log
         shared = next((head for head in logged if head in log), None)
         stream.send(Rewind(head=shared or log.base, accounts={} if shared else log.base_accounts))
@@ -67,7 +67,7 @@ class Handshake:
                 run_step=log.head.step,
                 accounts=accounts if needs_all else {peer: own},
                 groups=self._replica.schedule.options_after(log.head.step, log.outcome_at),
-                # A joiner under `slices` needs a member's own weights, and as they are now.
+                # A joiner under `slices` needs a member's current local weights, which a stored snapshot lacks.
                 has_bucket_snapshot=self._history.bucket.max_history > 0
                 and not self._run.settings.traits.has_stale_shared_weights,
             )
@@ -77,7 +77,7 @@ class Handshake:
             stream.send(Committed(commit=log.signed_at(step)))
 
     def _donors(self, joiner: str) -> tuple[Contact, ...]:
-        """Some members, then the leader. A member that is ahead of the leader's replica could not be checked."""
+        """Pick some members, then the leader. Members ahead of the leader's replica are left out, as uncheckable."""
         slowest = _SLOWEST_DONOR * (self._node.settings.usable_bandwidth or UNSTATED_BANDWIDTH)
         able = [
             member.contact

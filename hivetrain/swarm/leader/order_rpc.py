@@ -79,13 +79,13 @@ class RollbackService:
 
 
 def order_rollback(peer: Peer, founder: Identity, step: int) -> None:
-    """Return when the leader of `peer.run` has rolled it back."""
+    """Order the leader of `peer.run` to roll back to `step`, and return when it has."""
     assert peer.run is not None
     peer.runtime.run(_order_rollback(peer, peer.run.leaders[0], peer.run.manifest.genesis, founder, step))
 
 
 async def _order_rollback(peer: Peer, leader: Contact, genesis: str, founder: Identity, step: int) -> None:
-    # Of no run, so that the leader does not count this peer among its members.
+    # The status names no run, so that the leader does not count this peer among its members.
     question = ElectionStatus(genesis="", role="following", turn=None, term=Term(), step=0, samples=0, addresses=())
     async with ask(peer.node, leader, question) as stream:
         status, _ = await stream.expect(ElectionStatus)

@@ -46,7 +46,7 @@ _MAX_QUEUED_BYTES = 4 * MAX_LARGE_MESSAGE
 
 
 class LeaderService:
-    """One term. Runs on the event loop, beside the leader's own membership."""
+    """Leads the run for one term. Runs on the event loop, beside this peer's own `MemberService`."""
 
     def __init__(
         self, peer: Peer, run: RunState, history: History, inbox: Inbox, own: MemberService, term: Term
@@ -89,7 +89,7 @@ class LeaderService:
         self.founder_is_back = False
         self._joiner_may_return_until = 0.0
         self._settling = self._stopped = self._members_changed = False
-        # Messages to and from this peer's own member wait here, so that neither is entered from inside the other.
+        # Messages to and from this peer's own member are queued, so that neither side is re-entered from the other.
         self._local: asyncio.Queue[tuple[bool, Message]] = asyncio.Queue()
 
     @property
@@ -134,7 +134,7 @@ class LeaderService:
             logger.info("%s has come as %s", quote(self._access.access_list.name_of(claim.peer)), claim.peer)
         leader = self._leader
         if news.orders:
-            # Where rounds take turns the last one is dense, which an open round was not planned to be.
+            # If rounds cover a slice each, the last must be dense. The open round is not, so the run needs another.
             passes_a_round = leader.has_open_round and self._run.settings.takes_turns
             passes_a_round &= leader.last_step != leader.head.step + 1
             self._run.earliest_end = leader.head.step + (not leader.finished) + passes_a_round
@@ -190,7 +190,7 @@ class LeaderService:
                 self._run.share_contacts(self._members[peer].contact for peer in self.members)
 
     async def _end_window(self) -> None:
-        """On time, since members that have done their share are idle until then."""
+        """Tick exactly when the window ends, since members that have done their share are idle until then."""
         windows, now = self._leader.windows, self._runtime.now
         ends_at = windows.ends_at
         while ends_at is not None and windows.ends_at == ends_at and now() < ends_at:
@@ -240,7 +240,8 @@ class LeaderService:
                 quiet = self._leader.finished or self._stopped
                 logger.log(logging.DEBUG if quiet else logging.INFO, "%s left", stream.peer)
                 if not self._members[stream.peer].in_sync:
-                    # It hangs up in order to ask for the steps after a state that it has loaded, or for another donor.
+                    # A joiner hangs up in order to ask for another donor, or for the steps after the state that it
+                    # loaded.
                     self._joiner_may_return_until = self._runtime.now() + timing.STALL_SECONDS
                 self._remove(stream.peer)
                 self._update_standby_list()
@@ -251,7 +252,7 @@ class LeaderService:
 
     def _admit(self, stream: Stream, hello: Hello) -> None:
         peer = stream.peer
-        # First, since the unseating may end a round, and a log that was just brought level would miss that commit.
+        # Welcome first: removing the peer's old stream may commit a round, which its freshly synced log would miss.
         self._handshake.welcome(stream, hello)
         welcomed_at = self._log.head.step
         if peer in self._streams:
@@ -375,7 +376,7 @@ class LeaderService:
                     await asyncio.sleep(TICK_SECONDS / 5)
 
     def _is_settled(self) -> bool:
-        # At the run's end a joiner's last chance is here too.
+        # At the run's end, also wait for joiners, since this is their last chance to get the state.
         joining = len(self.members) < len(self._streams) or self._runtime.now() < self._joiner_may_return_until
         return self._leader.is_settled and not (joining and self._leader.finished)
 
@@ -397,7 +398,7 @@ class LeaderService:
             self._tell_others(goodbye)
         await self._tasks.cancel()
         with contextlib.suppress(TimeoutError):
-            # A member hangs up when it has read that. Stopping the daemon sooner could lose it on the way.
+            # A member hangs up once it has read the goodbye. Stopping the daemon sooner could lose the message.
             async with asyncio.timeout(timing.STALL_SECONDS):
                 while self._streams:
                     await asyncio.sleep(TICK_SECONDS / 25)

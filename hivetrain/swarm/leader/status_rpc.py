@@ -22,18 +22,18 @@ from hivetrain.transport.interface import Transport
 from hivetrain.transport.requests import ask
 from hivetrain.transport.stream import Stream
 
-# Anyone may ask in an open run, and a view of many peers takes the loop a while.
+# An answer is cached this long for each peer in it, since anyone may ask and building it blocks the event loop.
 _SECONDS_REUSED_A_PEER = 0.002
 
 
 class StatusService:
-    """One term. Runs on the event loop."""
+    """Answers requests for an overview during one term. Runs on the event loop."""
 
     def __init__(self, peer: Peer, run: RunState, history: History, leader: Leader) -> None:
         self._node, self._runtime, self._access = peer.node, peer.runtime, peer.access
         self._run, self._history, self._log = run, history, history.log
         self._leader = leader
-        # The run's end is foreseen from a longer stretch than the speeds are, so that it holds still.
+        # The time left is estimated over a longer period than the speeds, so that it does not jump around.
         self._pace, self._speeds = Pace(), Speeds()
         log = self._log
         self._last = log.entry_at(log.head.step).commit if log.head != log.base else None
@@ -167,7 +167,7 @@ class StatusService:
 
 
 async def ask_leader_for_overview(node: Transport, leader: Contact) -> Overview | None:
-    """For a member. None if the leader does not answer."""
+    """Ask the leader for an overview, as a member. Returns None if the leader does not answer."""
     with contextlib.suppress(NetworkError, ProtocolError):
         async with ask(node, leader, GetOverview(), timing.POLL_SECONDS) as stream:
             return (await stream.expect(Overview, seconds=timing.GRACE_SECONDS))[0]

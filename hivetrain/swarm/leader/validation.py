@@ -20,7 +20,7 @@ from hivetrain.swarm.run_state import RunState
 logger = logging.getLogger(__name__)
 
 _REPORTS_WAITING = 16
-# So that a peer that is limited at every step hears of it now and then.
+# A peer that is clipped or capped at every step is told only this often.
 _STEPS_BETWEEN_NOTICES = 100
 _CLIPPED = (
     "reducers scaled this peer's work down, since it was far from the others'; "
@@ -30,18 +30,20 @@ _CAPPED = "this peer's work counts for less than its samples; ask the organiser 
 
 
 class Validation:
-    """One term. Runs on the event loop."""
+    """The leader's validation state for one term. Runs on the event loop."""
 
     def __init__(self, peer: Peer, run: RunState, history: History) -> None:
         self._node, self._access, self._run = peer.node, peer.access, run
         self._log, self._format = history.log, history.format
         self._reports: deque[tuple[Signed, Report]] = deque(maxlen=_REPORTS_WAITING)
         self._norms: dict[tuple[bool, int], NormWatch] = defaultdict(NormWatch)
-        # For a peer and a defence: the first step at which it is reported again.
+        # For each peer and kind of notice: the first step at which that notice may be repeated.
         self._reported: dict[tuple[str, str], int] = {}
 
     def doubts(self, plan: Plan, reducer: str, reduced: Reduced, payload: Payload, count: int) -> bool:
-        """A forged part would be applied before any validator saw it, so one that could do much harm is not taken."""
+        """Whether a reduced part looks too suspicious to take. A forged one would be applied before a validator saw
+        it.
+        """
         settings = self._run.settings
         if not settings.is_validated or not payload.nbytes:
             return False
@@ -63,7 +65,7 @@ class Validation:
             self._reports.append((signed, report))
 
     def take_reports(self) -> tuple[tuple[Signed, ...], tuple[Rating, ...]]:
-        """For the next commit."""
+        """Return the waiting reports and the ratings that follow from them, for the next commit."""
         waiting = sorted(self._reports, key=lambda each: each[1].step)
         self._reports.clear()
         ratings = self._log.ledger.ratings(report for _, report in waiting)

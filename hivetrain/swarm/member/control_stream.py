@@ -32,7 +32,7 @@ class DeniedError(Exception):
 class Follower(Protocol):
     @property
     def step(self) -> int:
-        """The last commit that it has heard of."""
+        """The step of the last commit that the follower has heard of."""
 
     def hello(self) -> Hello: ...
 
@@ -81,13 +81,13 @@ class ControlStream:
             self._link.stream.close()
 
     def seek(self, stepped_down: bool = False, was_silent: bool = False) -> None:
-        """Start to look for a leader, having had one or been one."""
+        """Start to look for a leader, after losing one or stepping down."""
         self._lost_at, self._last_leader = self._runtime.now(), self._run.leader.peer
         self._run.election.lost(self._lost_at, stepped_down=stepped_down, was_silent=was_silent)
         self._election_poller.decide()
 
     async def follow_until_called(self) -> TakeOver:
-        """Follow one leader after another, until it is this peer's turn."""
+        """Follow one leader after another, until it is this peer's turn to lead."""
         while isinstance(order := await self._next_order(), Follow):
             await self._follow(order.leader)
         return order
@@ -238,9 +238,10 @@ class ControlStream:
                 raise ProtocolError(f"the leader sent {type(message).__name__}, which a member does not expect")
 
     def _update_access_list(self, update: messages.AccessListUpdate) -> None:
-        """A coordinator passes on what the leader lacks, such as a ban that was made while it was stopped.
+        """Merge the leader's access list, and send back what the leader lacks.
 
-        So does any member with an order, which the last leader may have told to only some of them.
+        A coordinator sends any entries, such as a ban that was made while the run was stopped. Other members send only
+        orders, which the last leader may have told to just some of them.
         """
         access = self._access
         if update.is_whole and self._run.manifest.is_coordinator(self._node.peer_id):

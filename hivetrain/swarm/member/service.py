@@ -1,4 +1,4 @@
-"""What a replica tells its leader, and what it does with the leader's word."""
+"""What a replica reports to its leader, and how it acts on the leader's messages."""
 
 import asyncio
 
@@ -24,13 +24,13 @@ from hivetrain.swarm.run_state import RunState
 from hivetrain.swarm.sync_text import DIVERGED
 from hivetrain.transport.runtime import TICK_SECONDS
 
-# By then any peer that could take over has.
+# After this long without a leader, any peer that could take over would have done so.
 _STRANDED_SECONDS = timing.CUT_OFF_SECONDS + timing.POLL_SECONDS + timing.GATHER_SECONDS
 _NOWHERE = Head(step=0, hash=bytes(32))
 
 
 class StrandedError(SyncError):
-    """A coordinator can still lead the run, if it starts again from its folder."""
+    """The leader left before this coordinator got the state. It can still lead if it restarts from its folder."""
 
 
 class MemberService:
@@ -60,7 +60,7 @@ class MemberService:
         self._instance = peer.runtime.random.randbytes(32)
         self._reports = TokenBucket(CONTROL_MESSAGE_RATE / 4)
         self._report_is_due = False
-        # A call of `join_afresh` that waits, with its head; and the call that the last hello was made for.
+        # The pending call of `join_afresh`, with its head, and the call for which the last hello was sent.
         self._wanted: tuple[asyncio.Future[Welcome], Head | None] | None = None
         self._asked_for: asyncio.Future[Welcome] | None = None
         self._has_all_accounts = self._run.may_lead(self._node.peer_id)
@@ -79,7 +79,7 @@ class MemberService:
         inbox = self._inbox
         return (
             inbox.sync.in_sync
-            # Not a mere validator, which would not save the model.
+            # A peer that only validates does not lead, since it would not save the model.
             and (self.trains or self._history.state_dir is not None)
             and not (self.closing or inbox.error or (self.trains and inbox.updates.is_full))
             and bool(self._node.contact.addresses)
@@ -108,7 +108,7 @@ class MemberService:
             head=head,
             trains=self.trains,
             addresses=node.contact.addresses,
-            # A coordinator that states a bandwidth offers to reduce, which a cap does not mean.
+            # A coordinator that states a bandwidth offers to reduce, so a mere upload cap is not stated as one.
             bandwidth=node.settings.usable_bandwidth if self.trains or node.settings.bandwidth else None,
             name=node.settings.name or "",
             logged=self._landmarks(),
@@ -116,7 +116,10 @@ class MemberService:
         )
 
     def _landmarks(self) -> tuple[Head, ...]:
-        """A trainer that may stand in for a coordinator keeps the whole log too, to give it back without a gap."""
+        """Return the positions for `Hello.logged`, if this peer keeps the whole log.
+
+        Coordinators do, and so do trainers that may stand in for one, so that they can hand it back without a gap.
+        """
         if self._history.state_dir is None and not (self._run.manifest.durable and self._has_all_accounts):
             self._keeps_whole_log = False
             return ()
@@ -159,7 +162,7 @@ class MemberService:
         self.link.send(status)
 
     async def stop_contributing(self) -> None:
-        """A leader has its own way, which is to hand over."""
+        """Leave the rounds, and wait briefly for the open one. A leader hands over instead, so it does nothing here."""
         if self.link.is_following:
             self._is_leaving = True
             self.report()
@@ -188,7 +191,7 @@ class MemberService:
         raise NetworkError(self._node.death.result())
 
     async def join_afresh(self, head: Head | None = None) -> Welcome:
-        """Ask for the state again, or for the steps after `head`. They are kept for the replica that will come."""
+        """Ask for the state again, or for the steps after `head`. New commits are queued while the state loads."""
         inbox = self._inbox
         # If the caller is interrupted from here on, its next `step()` starts the download again.
         inbox.update_sync(AskedForState())
@@ -216,7 +219,7 @@ class MemberService:
             raise StrandedError("the leader has gone before this coordinator could get the run's state")
 
     def catch_up(self, message: Message) -> None:
-        """A peer that keeps the whole log first gets the commits that it missed."""
+        """Take the missed commits that the leader sends before its welcome, to a peer that keeps the whole log."""
         log = self._log
         if isinstance(message, messages.Rewind):
             self._history.accounts_of_replica()

@@ -18,7 +18,7 @@ from hivetrain.protocol.signing import Signed
 from hivetrain.swarm.peer.secret_changes import SecretChanges
 from hivetrain.transport.stream import Stream
 
-# The leader tells a guest and the members at once that it is in, and the guest may be the quicker.
+# The leader admits a guest and tells the members at the same time, so the guest may call before they have heard.
 _SECONDS_FOR_NEWS = 1.0
 _DELEGATES_KEPT = 64
 _MOST_CREDENTIALS = 32
@@ -38,7 +38,7 @@ class AccessControl:
         keyring.is_member = self._is_member
         # Set by a peer that keeps the run's log.
         self.has_account: Callable[[str], bool] = lambda peer: False
-        # Each is called with what is new in the register.
+        # Callbacks that get each batch of new entries in the access list.
         self.listeners: list[Callable[[AccessEntries], None]] = []
         self.delegates: deque[str] = deque(maxlen=_DELEGATES_KEPT)
         self._run: Run | None = None
@@ -111,7 +111,7 @@ class AccessControl:
                 listener(news)
 
     def learn(self, credentials: AccessEntries) -> None:
-        """From any peer, since they prove themselves."""
+        """Take proofs of invitation. They are signed, so they may come from any peer."""
         if self._run is None or self._run.manifest.settings.admission != "invite" or not credentials:
             return
         most = _MOST_CREDENTIALS
@@ -129,7 +129,7 @@ class AccessControl:
 
 
 async def refuse(stream: Stream, refusal: Refusal) -> None:
-    """The peer's first message is read, since a stream that is closed unread may be reset before the reason arrives."""
+    """Send a refusal, and read the first message: closing a stream unread may reset it before the reason arrives."""
     stream.send(refusal)
     async with asyncio.timeout(timing.STALL_SECONDS):
         await stream.receive()

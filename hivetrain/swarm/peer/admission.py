@@ -1,4 +1,4 @@
-"""Both ends of getting into a run: a guest's claim, and the organiser's changes to the register."""
+"""Both ends of getting into a run: a guest's claim, and the organiser's changes to the access list."""
 
 import functools
 import logging
@@ -36,7 +36,7 @@ async def look_in(access: AccessControl, run: Run) -> None:
 
 
 async def enter(node: Transport, access: AccessControl, run: Run, token: Token | None) -> None:
-    """Raises AdmissionError if the run that was just described will not have this peer."""
+    """Redeem the token, if the run needs one. Raises AdmissionError if the run will not admit this peer."""
     await look_in(access, run)
     if token is None or run.manifest.settings.admission != "invite":
         if run.objection:
@@ -65,7 +65,7 @@ async def _enrol(node: Transport, token: Token, leader: Contact) -> AccessEntrie
 
 
 async def refresh_access_list(node: Transport, access: AccessControl, run: Run | None) -> None:
-    """Members are told of each change. A peer that is in no round has to ask."""
+    """Fetch the leader's access list. Members are told of each change, but a peer outside the rounds has to ask."""
     for leader in run.leaders if run else ():
         if leader.peer == node.peer_id:
             return access.update_access_list(access.access_list.expiries(time.time()))
@@ -79,7 +79,7 @@ async def refresh_access_list(node: Transport, access: AccessControl, run: Run |
 
 
 class AdmissionService:
-    """The leader's end. Runs on the event loop."""
+    """The leader's side of admission. Runs on the event loop."""
 
     def __init__(self, access: AccessControl) -> None:
         self._access = access

@@ -23,7 +23,7 @@ class PeerMetrics:
     step: int
     samples_per_second: float
     samples_accumulated: int
-    # The sum over `mini_steps` micro-batches.
+    # The loss, summed over `mini_steps` micro-batches.
     loss: float
     mini_steps: int
 
@@ -39,11 +39,11 @@ class DhtMetrics:
         self._newest: PeerMetrics | None = None
 
     def publish(self, metrics: PeerMetrics) -> None:
-        """Never blocks: the newest is stored every few seconds."""
+        """Never blocks. The newest metrics are stored in the background every few seconds."""
         self._newest = metrics
 
     def read(self) -> dict[str, PeerMetrics]:
-        """The live records, by the peer id of the key that signed each. Their numbers may be anything."""
+        """Return the live records by their signers' peer ids. Their numbers are unchecked."""
         return self._runtime.run(self._read())
 
     async def _read(self) -> dict[str, PeerMetrics]:
@@ -67,7 +67,7 @@ class DhtMetrics:
             if (own := founder()) is not None:
                 await self._records.store("founders", list(own.addresses), _LIFETIME_SECONDS)
             if (metrics := self._newest) is not None:
-                # The schema is strict: an int is not a float to it.
+                # The schema is strict, and rejects an int in place of a float.
                 record = {name: kind(getattr(metrics, name)) for name, kind in _FIELD_TYPES.items()}
                 await self._records.store("metrics", record, _LIFETIME_SECONDS)
             await asyncio.sleep(PUBLISH_SECONDS)

@@ -24,7 +24,7 @@ T = TypeVar("T")
 
 _FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 0.25, 2.0
 _MAX_FOUNDERS_TRIED = 8
-# A metrics record lives for 30 s by its writer's clock.
+# Warn about clocks that differ by more than this, since a metrics record expires after 30 s by its writer's clock.
 CLOCK_SECONDS = 20.0
 
 
@@ -110,7 +110,7 @@ async def describe(
         )
     if description.manifest is None:
         raise NetworkError("that peer is not in a run yet")
-    # The address that has just worked goes first: that peer may not know what it is called from outside.
+    # The address that has just worked goes first, since that peer may not know its own public address.
     leaders = [contact.merged(leader) if leader.peer == contact.peer else leader for leader in description.leaders]
     run = Run.open(description.manifest, leaders)
     if run_id is not None and run_id != run.manifest.settings.run_id:
@@ -130,7 +130,7 @@ async def describe(
 async def describe_through_dht(
     node: Transport, records: RunRecords, contact: Contact, run_id: str, founder: str | None
 ) -> Run:
-    """`contact` is a plain hivemind DHT node, such as a bootstrap server."""
+    """Find the run by looking up its founder through `contact`, a plain hivemind DHT node."""
     await records.meet(contact)
     runs, refusal = [], None
     founders = [each for each in (await records.read("founders")).items() if founder in (None, each[0])]

@@ -26,7 +26,7 @@ class SharedFiles:
         return ref
 
     def share_folder(self, folder: Path, suffix: str) -> None:
-        """Serve whatever is there, now or later, under its hash and `suffix`."""
+        """Serve every file in `folder`, now or later, whose name is its hash followed by `suffix`."""
         self._folders.append((folder, suffix))
 
     def path_of(self, file_hash: str) -> Path | None:
@@ -40,7 +40,7 @@ class SharedFiles:
     ) -> None:
         """Put the run's file at `path`, whole or not at all, and serve it from there.
 
-        If no peer sends any of it, they are asked again for `patience` seconds.
+        If no peer sends any of it, they are asked again for `time_limit` seconds.
         """
         if not (path.is_file() and hash_files(path) == ref.hash):
             try:
@@ -52,7 +52,7 @@ class SharedFiles:
             self._paths[ref.hash] = path
 
     async def _fetch(self, ref: FileRef, path: Path, progress: Callable[[int], None], time_limit: float) -> None:
-        """What has come stays in a draft, from which any peer's bytes go on, also after a restart."""
+        """Download into a partial file, which any peer's bytes can continue, even after a restart."""
         draft, failure, now = path.with_name(f".{path.name}.partial"), None, self._runtime.now
         draft.touch()
         to_resume = self._node().settings.join_timeout

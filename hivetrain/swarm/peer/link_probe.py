@@ -14,7 +14,7 @@ from hivetrain.transport.stream import MAX_PAYLOAD, Stream
 
 _PINGS = 3
 _FIRST_BYTES, _MOST_GROWTH = 1 << 15, 4
-# Long enough to time, and too short to make a heartbeat late.
+# A burst is long enough to time, and too short to make a heartbeat late.
 _BURST_SECONDS = 1.0
 _LARGEST_MESSAGE = 256
 
@@ -26,7 +26,7 @@ class Link(NamedTuple):
 
 
 class ProbeServer:
-    """One measurement at a time: two would halve each other's result, and double the load on the run."""
+    """Answers one measurement at a time. Two would halve each other's result, and double the load on the run."""
 
     def __init__(self) -> None:
         self._limit = ProbeLimit()
@@ -65,7 +65,7 @@ async def _discard(stream: Stream, size: int) -> None:
 
 
 async def measure_link(node: Transport, contact: Contact) -> Link:
-    """The result is the slower of the two ends' links, less what else they carry meanwhile."""
+    """Measure the link to a peer. The result is the spare bandwidth of the slower end."""
     async with ask(node, contact, Probe()) as stream:
         await stream.expect(End)
         round_trip = min([await _time(stream, Probe()) for _ in range(_PINGS)])
@@ -75,7 +75,7 @@ async def measure_link(node: Transport, contact: Contact) -> Link:
 
 
 async def _mbps(stream: Stream, direction: str, round_trip: float) -> float:
-    """Bursts grow until one is long enough. The earlier ones open TCP's window, and only the last one counts."""
+    """Send growing bursts until one is long enough to time. The earlier ones only open TCP's window."""
     size, left = _FIRST_BYTES, MOST_BYTES
     while True:
         elapsed = await _time(stream, Probe(**{direction: size}))

@@ -76,7 +76,7 @@ class Peer:
         self.handlers: dict[str, Handler] = {}
         self.requests: dict[type[Message], Callable[[Stream, Any], Awaitable[None]]] = {}
         self.relays: Callable[[], Sequence[Contact]] = tuple
-        # The peers that the address book held when it was opened.
+        # The peers that the peer cache held when it was opened.
         self.remembered: list[Contact] = []
         self.objects = ObjectAccess(settings)
         self.runtime = runtime or ThreadRuntime()
@@ -142,9 +142,10 @@ class Peer:
         return [with_secret(f"{address}/p2p/{self.peer_id}", secret) for address in self.node.contact.addresses]
 
     def take_founders_secret(self, run_id: str) -> None:
-        """Call it once the gate has the stored register, which says whether that secret has been changed since.
+        """Derive the run's secret from this peer's key. Load the stored access list first, since it records changes.
 
-        Changes that this key made in an earlier run of that name are made again, so that a revoked line stays so.
+        Changes that this key made in an earlier run of that name are made again, so that a revoked join line stays
+        revoked.
         """
         access = self.access
         access.keyring.secret = first_secret(self.node.identity, run_id)
@@ -156,7 +157,7 @@ class Peer:
                 access.access_list.merge(self._as_next_change(change))
 
     def change_secret(self) -> None:
-        """Only the founder may, and only while it leads."""
+        """Replace the run's secret. Only the founder may, and only while it leads."""
 
         async def change() -> None:
             assert self.access.keyring.newest is not None
@@ -174,7 +175,7 @@ class Peer:
         return self.node.listen_maddrs
 
     def run_settings(self) -> RunSettings:
-        """Those of the run that this peer is in, which its founder can change."""
+        """The current settings of this peer's run, with the founder's orders applied."""
         assert self.run is not None
         return self.access.access_list.steered(self.run.manifest.settings)
 
@@ -184,7 +185,7 @@ class Peer:
             self.remembered = self._cache.contacts
 
     def remember(self, contacts: Sequence[Contact]) -> None:
-        """The most useful come last."""
+        """Save contacts to the peer cache. Put the most useful ones last."""
         latest = {c.peer: c for c in reversed(contacts) if c.addresses and c.peer != self.peer_id}
         noted = list(latest.values())[::-1]
         if self._cache is not None and self.run is not None and noted and noted != self._noted:
@@ -194,9 +195,9 @@ class Peer:
     def find_run(
         self, run_id: str | None = None, seconds: float | None = None, enters: bool = True, as_expert: bool = False
     ) -> Manifest:
-        """Through the initial peers or, if they are gone, the peers that an earlier start met through them.
+        """Find the run through the initial peers or, if they are gone, through the peers in the cache.
 
-        Raises AdmissionError if it `enters`, and may not.
+        Raises AdmissionError if `enters` is set and the run does not admit this peer.
         """
         if not self._initial:
             raise ConfigError("there is no address to join through; give initial_peers")
@@ -207,7 +208,7 @@ class Peer:
         seconds = seconds or self.settings.join_timeout
         run = self.runtime.run(first_to_answer(self._initial, attempt, seconds, spares))
         require_pinned(run.manifest, self.settings.founder, self._token)
-        # Before an invitation is used up on a run of the other kind.
+        # Check the kind of run first, so that an invitation is not used up on the wrong kind.
         if as_expert and not run.manifest.is_of_experts:
             raise MismatchError("the run at that address averages one model; join it with `hivetrain trainer`")
         if enters and not as_expert:
@@ -222,7 +223,7 @@ class Peer:
         return self.runtime.run(first_to_answer(self.known_peers(), attempt, self.settings.join_timeout))
 
     def assume_run(self, run: Run) -> None:
-        """In place of `find_run`, for a run that was stored and whose peers do not answer."""
+        """Use a stored run in place of `find_run`, when its peers do not answer."""
         leaders = tuple(contact for contact in self._initial if run.manifest.may_lead(contact.peer))
         self.run = Run.open(run.signed, leaders)
 
@@ -307,7 +308,7 @@ class Peer:
         request, _ = await asyncio.wait_for(stream.receive(), FRAME_SECONDS)
         if isinstance(request, ElectionStatus):
             self.access.learn(request.credentials)
-        # These are how a stranger stops being one.
+        # `Describe`, `Introduce` and `Enrol` skip the access check, since they are how a stranger gets in.
         if isinstance(request, Describe):
             stream.send(self._description(stream.peer))
         elif isinstance(request, Introduce) and self.access.knows_a_run:
@@ -329,7 +330,7 @@ class Peer:
         await stream.finish()
 
     def _shared_path(self, file_hash: str) -> Path | None:
-        """Until it takes part in a closed run, a peer does not know who has been put out of it."""
+        """Return the file to serve. In a closed run, none is served until this peer has joined and knows the bans."""
         return None if self.access.is_closed and not self.handlers else self.files.path_of(file_hash)
 
     def _description(self, asker: str) -> Description:

@@ -18,7 +18,7 @@ from hivetrain.transport.stream import Stream
 logger = logging.getLogger(__name__)
 
 _PEERS_ASKED = 3
-# What a router takes to forward a port.
+# The time allowed for a router to forward a port.
 _MAPPING_SECONDS = 4.0
 
 
@@ -33,7 +33,7 @@ async def answer_dial_back(stream: Stream, request: DialBack, prober: Prober, re
 
 
 async def ask_for_dial_back(node: Node, peers: Sequence[Contact]) -> Dialled | None:
-    """None if there is nothing to find out, or nobody who can tell."""
+    """Ask a peer to dial this one back. Returns None if the test is pointless, or if no peer can make it."""
     if node.settings.client_mode:
         return None
     stays_here = all(is_loopback(address) for contact in peers for address in contact.addresses)

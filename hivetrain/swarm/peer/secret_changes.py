@@ -18,7 +18,9 @@ class _Stored(Record):
 
 
 class SecretChanges:
-    """They reveal nothing without the secret that they follow. A peer with no `identity_path` keeps them in memory."""
+    """The changes are safe to store, being useless without the old secret. With no `identity_path` they stay in
+    memory.
+    """
 
     def __init__(self, identity_path: Path | None) -> None:
         self.seen: tuple[SecretChange, ...] = ()

@@ -34,7 +34,7 @@ class _Copy:
 
 
 def _groups(chunks: Sequence[memoryview]) -> Iterator[list[memoryview]]:
-    """Runs of whole chunks, each of which is one read. Both ends work them out alike."""
+    """Group consecutive chunks into reads. The writer and the reader compute the same groups."""
     group: list[memoryview] = []
     size = 0
     for chunk in chunks:
@@ -85,7 +85,7 @@ class BucketSnapshotServer:
             stream.send(Stored(ref=ref))
 
     def _is_recent(self, copy: _Copy) -> bool:
-        """The history must outlast the download, and replaying it should cost less than the state itself."""
+        """Whether the copy is reusable: the steps after it must outlast a download, and be smaller than the state."""
         age, size = self._log.head.step - copy.head.step, sum(size for _, size, _ in copy.spans)
         is_young = 2 * age <= self._history.bucket.max_history and age * self._format.update_bytes <= size
         is_there = copy.head in self._log and self._history.bucket.has(copy.name)
@@ -97,7 +97,7 @@ class BucketSnapshotServer:
         try:
             await self._bucket_io.write(copy.name, state.chunks)
         finally:
-            # It may land after its deadline.
+            # Track the object even on failure, since a write may land after its deadline.
             self._history.bucket.adopt(copy.name, copy.head.step)
         return copy
 

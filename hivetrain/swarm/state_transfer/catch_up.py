@@ -120,7 +120,7 @@ class CatchUp:
     def _from_bucket(self) -> bool:
         """Load the state from the leader's bucket, and replay the history there."""
         inbox = self._inbox
-        # The bucket keeps the steps that are made meanwhile, so this peer need not.
+        # The bucket keeps the steps that are made during the download, so this peer need not queue them.
         inbox.update_sync(AskedForState())
         try:
             snapshot = self._runtime.run(
@@ -174,7 +174,7 @@ class CatchUp:
             inbox.update_sync(Verified())
 
     async def _leaders_fingerprint(self, min_step: int) -> Fingerprint:
-        """A change of leader is waited out, so that it does not cost the download."""
+        """Ask the leader for a fingerprint. If there is no leader, wait for one, so that the download is not wasted."""
         link = self._member.link
         seconds = timing.GRACE_SECONDS + copy_seconds(self._run.manifest.blueprint)
         while not link.is_following:

@@ -53,7 +53,7 @@ class StateServer:
         self._bucket_snapshots = BucketSnapshotServer(peer.runtime, history, bucket_io, reader)
         self.sample_hashes = SampleHashes(peer.peer_id)
         self._fingerprints = asyncio.Lock()
-        # Each holds a whole update in memory.
+        # Each reader holds a whole update in memory.
         self._disk_readers = asyncio.Semaphore(2)
 
     def start(self) -> None:
@@ -91,7 +91,7 @@ class StateServer:
         return []
 
     async def _read_back(self, entry: Entry) -> Update | None:
-        """From the disk or, for a peer that cannot read the bucket itself, from there."""
+        """Read an update from the disk or, for an asker that cannot read it there itself, from the bucket."""
         update = None
         if self._history.state_dir is not None:
             update = await self._runtime.loop.run_in_executor(self._runtime.disk, self._history.stored_update, entry)
@@ -143,7 +143,7 @@ class StateServer:
         stream.send(self.sample_hashes.compare(stream.peer, request.hashes) if self._run.leads else NOT_HERE)
 
     async def _reaches(self, step: int) -> bool:
-        """Give the caller's `step()` a moment to bring the replica there."""
+        """Wait briefly for the caller to bring the replica to `step`, and return whether it got there."""
         inbox = self._inbox
         deadline = self._runtime.now() + timing.GRACE_SECONDS
         while inbox.sync.in_sync and not inbox.sync.diverged and self._runtime.now() < deadline:

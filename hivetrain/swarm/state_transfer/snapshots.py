@@ -31,9 +31,9 @@ from hivetrain.transport.stream import MAX_PAYLOAD, RefusedError, Stream
 
 # How long a donor keeps a snapshot whose transfer broke off, and a joiner tries to take it up again.
 KEEP_SECONDS, RESUME_SECONDS = 60.0, 30.0
-# Each is a copy of the whole state in memory.
+# Each snapshot is a copy of the whole state in memory.
 _SNAPSHOTS_AT_ONCE = 2
-# Bytes that may be on their way. The daemons would buffer many more, and a round's parts would queue behind them.
+# The most unacknowledged bytes. The daemons would buffer many more, and a round's parts would queue behind them.
 _WINDOW = 4 * MAX_PAYLOAD
 _LONGEST_PAUSE, _POLL_SECONDS = 2.0, 0.02
 # A snapshot may hold this many fp32 numbers for each of the model's values, which is more than optimizers keep.
@@ -80,7 +80,9 @@ class SnapshotServer:
         return any(offer.header.id == request.resume for offer in self._offers)
 
     async def send(self, stream: Stream, request: GetSnapshot) -> None:
-        """The leader is every joiner's last resort, so it queues them, and tells them that they are still queued."""
+        """Send a snapshot once a slot is free, with heartbeats meanwhile. The leader, as the last resort, queues
+        joiners.
+        """
         heartbeats = asyncio.create_task(send_heartbeats(stream))
         try:
             # A broken transfer may still hold its slot, until this peer notices.
@@ -125,7 +127,7 @@ class SnapshotServer:
             self._offers.remove(offer)
 
     async def _send_chunks(self, stream: Stream, offer: Offer, first_chunk: int) -> None:
-        """While a round is open it sends a megabyte at a time, and then leaves the link alone for as long."""
+        """Send the chunks. While a round is open, send a megabyte at a time and then pause for as long as that took."""
         now, on_the_way = self._runtime.now, deque[int]()
 
         async def drain(down_to: int) -> None:
@@ -151,7 +153,9 @@ class SnapshotServer:
         await drain(0)
 
     def _should_make_way(self, offer: Offer) -> bool:
-        """Not for ever: the joiner has to keep every update that is made meanwhile."""
+        """Whether to yield the link to an open round. There is a limit, since the joiner must queue every new
+        update.
+        """
         buffered = (self._log.head.step - offer.head.step) * self._format.update_bytes
         return self._inbox.awaited_step > self._log.head.step and 3 * buffered < self._inbox.updates.backlog_budget
 
@@ -171,7 +175,7 @@ class SnapshotDownload:
         self._last_progress = 0.0
 
     async def run(self) -> Any:
-        """The whole snapshot, unchecked but for its size."""
+        """Download and return the snapshot. Only its size is checked."""
         while True:
             try:
                 await self._receive()
@@ -237,7 +241,7 @@ def _empty(shape: tuple[int, ...], dtype: torch.dtype, short_lived: bool) -> tor
     size = dtype.itemsize * math.prod(shape)
     if not short_lived or size < MAX_PAYLOAD:
         return torch.empty(shape, dtype=dtype, device="cpu")
-    # Mapped, because the allocator would keep a freed copy of the model for this thread, which never needs it again.
+    # Use mmap, because the allocator would keep the freed memory for this thread, which never needs it again.
     return torch.frombuffer(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE), dtype=dtype).view(shape)
 
 
