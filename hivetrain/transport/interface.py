@@ -22,7 +22,7 @@ Handler = Callable[[Stream], Awaitable[None]]
 
 DIAL_SECONDS = 10.0
 _PROOF_SECONDS, _PROOF_BYTES = 20.0, 1024
-# Past this many of a peer's streams, one is closed without waiting for it to read why.
+# Once a peer has this many streams, a refused one is closed without waiting for the peer to read why.
 _REFUSALS_AWAITED = 2 * limits.MAX_STREAMS_PER_PEER
 
 
@@ -35,7 +35,7 @@ class WrongPeerError(NetworkError):
 
 
 class NobodyListensError(NetworkError):
-    """The machine is there, and the peer is not."""
+    """The host refused the connection: the machine is up, but the peer is not running."""
 
 
 class BackoffError(NetworkError):
@@ -55,7 +55,7 @@ class Transport(ABC):
         self.settings = settings
         self.keyring = keyring
         self.traffic = Traffic(throttle=Throttle(settings.max_upload_mbps) if settings.max_upload_mbps else None)
-        # It gets the cause if the transport fails for good.
+        # Resolves to the cause if the transport fails for good.
         self.death: asyncio.Future[str] = loop.create_future()
         self._now = loop.time
         self._incoming = TokenBuckets(limits.STREAM_RATE)

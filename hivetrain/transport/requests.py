@@ -18,7 +18,7 @@ from hivetrain.protocol.wire import PROTOCOL_VERSION, Message, Payload
 from hivetrain.transport.interface import DIAL_SECONDS, Transport
 from hivetrain.transport.stream import MAX_PAYLOAD, Stream
 
-# The first is the same in every release, so that peers of two versions can tell each other so.
+# The request protocol has no version, so that peers of two releases can still tell each other that they differ.
 REQUEST_PROTOCOL = "/hivetrain/request"
 CONTROL_PROTOCOL = f"/hivetrain/{PROTOCOL_VERSION}/control"
 DATA_PROTOCOL = f"/hivetrain/{PROTOCOL_VERSION}/data"

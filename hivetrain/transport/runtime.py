@@ -49,7 +49,7 @@ class Worker(concurrent.futures.Executor):
                     job[0].set_result(job[1]())
                 except BaseException as error:  # noqa: BLE001
                     job[0].set_exception(error)
-            # A result may be as large as the model.
+            # Drop the reference now, since a result may be as large as the model.
             del job
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
@@ -59,7 +59,7 @@ class Worker(concurrent.futures.Executor):
 
 
 async def in_thread(function: Callable[..., T], *arguments: Any) -> T:
-    """For a call that may hang on a server. Its thread holds up no other call, and not the process's exit."""
+    """Run a call that may hang on a server in its own thread, which holds up neither other calls nor the exit."""
     future: concurrent.futures.Future[T] = concurrent.futures.Future()
 
     def work() -> None:
@@ -98,7 +98,7 @@ class Runtime(ABC):
         self._last_reading = self.loop.time()
 
     def now(self) -> float:
-        """Seconds for which the loop has been awake, so that after a suspension it does not blame its peers."""
+        """A clock that skips time in which the loop was suspended, so that peers are not blamed for that silence."""
         reading = self.loop.time()
         self._now += min(reading - self._last_reading, _LONGEST_TICK)
         self._last_reading = reading
@@ -117,7 +117,9 @@ class Runtime(ABC):
 
     @abstractmethod
     def change_state(self, change: Callable[[], T]) -> T:
-        """Run `change` in `state`, to its end. An interrupt is raised afterwards: half a step would tear a replica."""
+        """Run `change` in the `state` thread to its end. An interrupt is raised afterwards, so no step is left half
+        done.
+        """
 
     @abstractmethod
     def close(self) -> None: ...
@@ -140,7 +142,8 @@ class ThreadRuntime(Runtime):
         return time.time()
 
     def condition(self) -> threading.Condition:
-        # `Condition.__enter__` is Python code, in which a notebook's interrupt can land with the lock taken for good.
+        # `Condition.__enter__` is Python code, so a notebook's interrupt could land in it and leave the lock held for
+        # ever.
         lock = threading.RLock()
         return type("Condition", (threading.Condition,), {"__enter__": lock.__enter__, "__exit__": lock.__exit__})(lock)
 
@@ -162,7 +165,7 @@ class ThreadRuntime(Runtime):
         outcome: list[concurrent.futures.Future[T]] = []
 
         def run_once() -> None:
-            # An interrupt may have hidden whether it was queued, in which case it is queued again.
+            # After an interrupt the caller cannot tell whether this was queued, so it may be queued twice.
             if not outcome:
                 try:
                     future.set_result(change())
@@ -175,7 +178,7 @@ class ThreadRuntime(Runtime):
         while not outcome:
             try:
                 self.state.submit(run_once)
-                # A bare lock, since an interrupt inside a future's condition can leave that held.
+                # Wait on a bare lock, since an interrupt inside a future's condition can leave that condition locked.
                 done.acquire()
             except NetworkError:
                 raise

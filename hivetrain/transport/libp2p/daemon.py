@@ -43,7 +43,7 @@ def is_loopback(maddr: str) -> bool:
 
 
 class Daemon:
-    """`folder` is private to the daemon, and is removed when it stops."""
+    """The daemon's process. `folder` is private to it, and is removed when it stops."""
 
     def __init__(
         self,
@@ -116,7 +116,7 @@ class Daemon:
         if self._reader is not None:
             self._reader.cancel()
         assert self._process.stdin is not None
-        # A line rather than the pipe's end, which a forked data loader could hold open.
+        # Send a line rather than rely on closing the pipe, which a forked data loader could hold open.
         with contextlib.suppress(BrokenPipeError), self._process.stdin as pipe:
             pipe.write(b"\n")
         self._process.wait()

@@ -58,7 +58,9 @@ class _Schema(v1.BaseModel):
 
 
 class RunRecords:
-    """Each peer has one value under a key, signed with its identity key. Peers that it `admits` may use this node."""
+    """A DHT node in which each peer has one signed value under each key. Only peers that `admits` accepts may call
+    it.
+    """
 
     def __init__(self, node: Node, run_id: str, admits: Callable[[str], bool] = lambda peer: True) -> None:
         self._admits = admits
@@ -104,12 +106,12 @@ class RunRecords:
         await self._dht.store(f"{self._run_id}_{name}", value, get_dht_time() + lifetime, subkey=self._owner)
 
     async def declare_expert(self, uid: str, lifetime: float) -> None:
-        """So that hivemind's own `get_experts` finds it. Anyone can write such a record, so ours read another."""
+        """Publish the record that hivemind's `get_experts` reads. Anyone can forge one, so hivetrain reads its own."""
         dht = SimpleNamespace(num_workers=None, peer_id=self._node.p2p.peer_id)
         await _declare_experts(dht, self._dht, [uid], get_dht_time() + lifetime)
 
     async def read(self, name: str) -> dict[str, Any]:
-        """The live values, by the peer id of the key that signed each."""
+        """Return the live values under a key, by their signers' peer ids."""
         found = await self._dht.get(f"{self._run_id}_{name}", latest=True)
         entries = found.value if found is not None and isinstance(found.value, dict) else {}
         return {peer: entry.value for owner, entry in entries.items() if (peer := _peer_id_of(owner))}

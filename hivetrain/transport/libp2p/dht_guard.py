@@ -13,7 +13,7 @@ from hivetrain.transport.libp2p.node import Node
 
 
 class GuardedP2P:
-    """The node's own connection. The proof of the run's secret travels in a field that hivemind leaves unused."""
+    """Wraps the node's connection to check DHT calls. The proof of the secret travels in a field unused by hivemind."""
 
     def __init__(self, node: Node, admits: Callable[[str], bool]) -> None:
         self._node, self._admits = node, admits

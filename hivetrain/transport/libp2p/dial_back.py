@@ -16,7 +16,7 @@ _AT_ONCE = 32
 
 
 def addresses_to_try(claimed: Sequence[str], seen_at: str) -> tuple[str, ...]:
-    """The claimed ports on the host that the peer calls from, and its public addresses. No other private host."""
+    """Return the peer's public addresses, and its ports on the host that it calls from, but no other private host."""
     direct = [address for address in claimed if "/p2p" not in address and address.count("/") >= 4]
     host = "/".join(seen_at.split("/")[:3]) if "/p2p-circuit" not in seen_at else None
     moved = [f"{host}/{address.split('/', 3)[3]}" for address in direct if host]
@@ -24,7 +24,7 @@ def addresses_to_try(claimed: Sequence[str], seen_at: str) -> tuple[str, ...]:
 
 
 class Prober:
-    """A second daemon, started when needed: the first has a connection to the peer already, and would use that."""
+    """Dials from a second daemon, started on demand, since the main one would reuse its connection to the peer."""
 
     def __init__(self) -> None:
         self._node: Node | None = None
@@ -33,7 +33,7 @@ class Prober:
         self._stopping: asyncio.Task[None] | None = None
 
     async def probe(self, contact: Contact) -> str | None:
-        """The address that answered as that peer, if any. Raises NetworkError if it cannot tell."""
+        """Return the address at which the peer answered, if any. Raises NetworkError if the test cannot be made."""
         if contact.peer in self._probing or len(self._probing) >= _AT_ONCE:
             raise NetworkError("it is busy with other dial-backs")
         self._probing.add(contact.peer)

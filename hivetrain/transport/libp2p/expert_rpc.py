@@ -32,7 +32,7 @@ from hivetrain.protocol.wire import printable
 from hivetrain.transport.libp2p.node import Node, dialling
 
 Direction = Literal["forward", "backward"]
-# Is given a call's tensors and hivemind's way to compute it. It raises ProtocolError to refuse.
+# Takes a call's direction, its tensors, and a function that computes the result. It raises ProtocolError to refuse.
 Compute = Callable[[Direction, Sequence[torch.Tensor], Callable[[], Any]], Awaitable[Any]]
 
 _CALLS_A_PEER, _CALLS_IN_ALL = 4, 64
@@ -57,16 +57,16 @@ class _BoundedReader:
 
 
 class _BoundedP2P(P2P):
-    """The node's own connection, on which no message is read that is far larger than hivemind's own."""
+    """A copy of the node's connection that refuses to read a message far larger than hivemind's own limit."""
 
     def __init__(self, p2p: P2P) -> None:
-        # It listens already, so nothing that is copied here changes later.
+        # The connection is already listening, so nothing that is copied here changes later.
         for name, value in vars(p2p).items():
             setattr(self, name, value)
         self._opened: list[asyncio.StreamWriter] = []
 
     def __del__(self) -> None:
-        """The node closes it."""
+        """Do nothing, since the node owns the connection and closes it."""
 
     async def add_binary_stream_handler(self, name: str, handler: Any, balanced: bool = False) -> None:
         await super().add_binary_stream_handler(
@@ -79,13 +79,13 @@ class _BoundedP2P(P2P):
         return info, _BoundedReader(reader), writer
 
     def hang_up(self) -> None:
-        """Closing would wait, with all that is unsent, for a peer that may never read again."""
+        """Abort the streams. Closing them would hold the unsent bytes for a peer that may never read again."""
         for writer in self._opened:
             writer.transport.abort()
 
 
 async def _gather(messages: AsyncIterator[Any], most_bytes: int, check: Callable[[Any], object]) -> list[Any]:
-    """After a fault it reads on and keeps nothing, since a sender that is cut off never hears why."""
+    """Collect and check the messages. After a fault, drain the rest, since a sender that is cut off never hears why."""
     kept, size, fault = [], 0, None
     async for message in messages:
         try:
@@ -109,7 +109,7 @@ async def _discard(messages: AsyncIterator[Any]) -> None:
 
 
 def _check_pieces(pieces: Sequence[Any], most_bytes: int) -> None:
-    """Before they are decoded."""
+    """Check the tensors' types and sizes before they are decoded."""
     for piece in pieces:
         if piece.compression != runtime_pb2.CompressionType.NONE or piece.dtype not in ("", *_DTYPES):
             raise ProtocolError(f"tensors must be uncompressed, and {' or '.join(_DTYPES)}")
@@ -118,7 +118,9 @@ def _check_pieces(pieces: Sequence[Any], most_bytes: int) -> None:
 
 
 class ConnectionHandler(connection_handler.ConnectionHandler):
-    """hivemind names a protocol after its handler's class. This one is never started as a process."""
+    """hivemind's handler, never started as a process. The class keeps its name, since the protocol is named after
+    it.
+    """
 
     def __init__(self, uid: str, backend: ModuleBackend) -> None:
         self.module_backends = {uid: backend}
@@ -155,7 +157,7 @@ class ExpertService:
         await self._handler.add_p2p_handlers(SimpleNamespace(add_protobuf_handler=add))
 
     async def _guard_unary(self, handler: Any, request: Any, context: P2PContext) -> Any:
-        with self._seat_for(context, request):
+        with self._slot_for(context, request):
             response = await handler(self._checked(request), context)
         # hivemind chooses this kind of call by the size of its input, and the daemon would drop a larger answer.
         if response.ByteSize() > DEFAULT_MAX_MSG_SIZE - _FRAMING_BYTES:
@@ -167,10 +169,10 @@ class ExpertService:
     async def _guard_stream(
         self, handler: Any, requests: AsyncIterator[Any], context: P2PContext
     ) -> AsyncIterator[Any]:
-        with contextlib.ExitStack() as seat:
+        with contextlib.ExitStack() as stack:
             try:
                 first = await asyncio.wait_for(anext(requests), _SECONDS_TO_SEND)
-                seat.enter_context(self._seat_for(context, first))
+                stack.enter_context(self._slot_for(context, first))
             except (StopAsyncIteration, TimeoutError):
                 raise ProtocolError("the call is empty") from None
             except ProtocolError:
@@ -182,7 +184,7 @@ class ExpertService:
                 yield response
 
     @contextlib.contextmanager
-    def _seat_for(self, context: P2PContext, request: Any) -> Iterator[None]:
+    def _slot_for(self, context: P2PContext, request: Any) -> Iterator[None]:
         node, peer = self._node, context.remote_id.to_base58()
         if node.keyring.objection(peer, node.peer_id, getattr(request, "metadata", b"")) or not self._admits(peer):
             raise ProtocolError("the run does not admit this peer")
@@ -204,7 +206,7 @@ class ExpertService:
 
 
 def _is_news(record: logging.LogRecord) -> bool:
-    """Not a call that was refused, or whose caller has stopped waiting. Only that caller can mend either."""
+    """Filter out the logs of refused or abandoned calls, which only the caller can do anything about."""
     is_refusal = record.exc_info and isinstance(record.exc_info[1], ProtocolError)
     return not is_refusal and record.msg != "socket.send() raised exception."
 
@@ -212,7 +214,7 @@ def _is_news(record: logging.LogRecord) -> bool:
 async def call_expert(
     node: Node, expert: Contact, direction: Direction, tensors: Sequence[torch.Tensor], most_bytes: int, seconds: float
 ) -> torch.Tensor:
-    """Its hidden states, or the gradient of its input. Raises NetworkError or ProtocolError."""
+    """Return the expert's hidden states, or the gradient of its input. Raises NetworkError or ProtocolError."""
     stub = get_server_stub(p2p := _BoundedP2P(node.p2p), PeerID.from_base58(expert.peer))
     pieces = (piece for tensor in tensors for piece in split_for_streaming(serialize_torch_tensor(tensor), 1 << 20))
     heading = {"uid": uid_of(expert.peer), "metadata": node.keyring.prove(node.peer_id, expert.peer)}

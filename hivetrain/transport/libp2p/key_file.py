@@ -48,7 +48,7 @@ class KeyFile:
 
 
 def read_identity(path: Path) -> Identity:
-    """For signing an order, which needs no lock."""
+    """Read a key without locking it, as for signing an order while its peer is running."""
     try:
         with path.open("rb") as file:
             return _parse(path, file.read(_LARGEST_KEY_FILE))

@@ -38,7 +38,7 @@ from hivetrain.transport.stream import Stream
 _RELAY_SECONDS = 5.0
 _MAX_ADDRESSES = 32
 _PORT_RETRIES = 3
-# A Unix socket's path has about a hundred bytes.
+# A Unix socket's path is limited to about a hundred bytes.
 _LONGEST_TEMP_DIR = 60
 _P2P_CODE = b"\xa5\x03"
 
@@ -108,13 +108,15 @@ class Node(Transport):
         self.contact = Contact(peer=self.peer_id, addresses=own)
 
     def confirm_address(self, address: str) -> None:
-        """Another peer has dialled this one there, which may be a router's address that it could not know."""
+        """Add an address at which another peer reached this one. It may be a router's, which this peer could not
+        know.
+        """
         others = [own for own in self.contact.addresses if is_loopback(address) or not is_loopback(own)]
         own = by_reach(list(dict.fromkeys([address, *others])))
         self.contact = Contact(peer=self.peer_id, addresses=tuple(own[:_MAX_ADDRESSES]))
 
     async def wait_for_relay(self) -> bool:
-        """The daemon lists an address through a relay once that has agreed."""
+        """Wait until the daemon lists an address through a relay, which means that the relay has accepted it."""
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_RELAY_SECONDS):
                 while True:
@@ -146,7 +148,7 @@ class Node(Transport):
             await self.p2p._client.connect(PeerID.from_base58(contact.peer), map(_for_the_daemon, contact.addresses))
 
     async def address_of(self, peer: str) -> str | None:
-        """Where the connection to a peer goes, if there is one."""
+        """Return the remote address of the connection to a peer, if there is one."""
         async with dialling(DIAL_SECONDS):
             connected = await self.p2p._client.list_peers()
         return next((str(info.addrs[0]) for info in connected if info.peer_id.to_base58() == peer), None)
@@ -191,7 +193,7 @@ def explain_dial_failure(failure: str) -> NetworkError:
 
 
 def _for_the_daemon(maddr: str) -> Multiaddr:
-    """hivemind writes a relay's id as a CID, which the daemon cannot read. It wants the bare multihash."""
+    """Encode a relay's id as the bare multihash that the daemon wants. hivemind writes a CID, which it cannot read."""
     transport, through, rest = maddr.partition("/p2p/")
     if not through:
         return Multiaddr(maddr)
@@ -208,7 +210,7 @@ def _is_well_formed(maddr: str) -> bool:
 
 
 def is_public(maddr: str) -> bool:
-    """A name counts, unless it is localhost."""
+    """Whether the address is globally routable. Any DNS name but localhost counts."""
     kind, host = maddr.split("/")[1:3]
     try:
         return ipaddress.ip_address(host).is_global
@@ -223,7 +225,8 @@ def by_reach(maddrs: Sequence[str]) -> list[str]:
 
 
 def _outward_host() -> str | None:
-    # Connecting a datagram socket only reads the routing table. The address is one kept for documentation.
+    # Connecting a UDP socket sends nothing, and only reads the routing table. The address is reserved for
+    # documentation.
     with contextlib.suppress(OSError), socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
         probe.connect(("203.0.113.1", 9))
         return str(probe.getsockname()[0])

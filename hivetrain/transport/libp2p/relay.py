@@ -1,6 +1,6 @@
 """Makes sure that a daemon relays without libp2p's default limits, which cut a connection at 128 KiB.
 
-The daemon starts two relays at once, one with our limits and one with those, and whichever is second stays.
+The daemon starts two relays at once, one with our limits and one with the defaults, and whichever starts second stays.
 """
 
 import asyncio
@@ -20,7 +20,7 @@ _OUR_DATA_LIMIT = b"\x10" + b"\x80" * 7 + b"\x02"
 
 
 async def relays_freely(relay: Node) -> bool:
-    """Asks it from a second daemon."""
+    """Whether the relay has our limits. It finds out by asking for a slot from a second daemon."""
     here = tuple(maddr.replace("/0.0.0.0/", "/127.0.0.1/").replace("/::/", "/::1/") for maddr in relay.listen_maddrs)
     async with contextlib.AsyncExitStack() as stack:
         asker = Node(PeerSettings(client_mode=True), asyncio.get_running_loop())

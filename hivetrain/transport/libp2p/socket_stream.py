@@ -70,7 +70,7 @@ class SocketStream(Stream):
             self._flushed.set()
 
     def _take_turn(self, throttle: Throttle) -> bool:
-        """False if the turn is later. Writing then goes on by itself."""
+        """Reserve a turn under the throttle. If the turn is later, schedule the write for then and return False."""
         self._allowed = min(self.queued, throttle.turn_bytes)
         if delay := throttle.reserve(self._allowed):
             self._flushed.clear()

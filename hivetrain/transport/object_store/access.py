@@ -38,18 +38,20 @@ class ObjectAccess:
 
     @property
     def announced(self) -> str:
-        """A folder's path is of no use on another machine, and is nobody's business there."""
+        """The bucket's location as other peers are told it. A folder's path is useless elsewhere, so it stays
+        private.
+        """
         assert self.own is not None
         return "" if self.own.is_folder else self.own.location
 
     def _try_out(self, bucket: Bucket) -> None:
-        """A refusal is an error. An outage may pass, so it is a warning."""
+        """Test the bucket with a write and a deletion. A refusal is an error, and an outage only a warning."""
         name, where = f"probe-{secrets.token_hex(8)}", quote(bucket.location)
         try:
             bucket.write(f"{LAYOUT}/{name}/probe", [name.encode()])
             self._try_link(f"{LAYOUT}/{name}/probe", name.encode())
             bucket.delete(LAYOUT, [f"{name}/probe"])
-            # S3 refuses a deletion without an error.
+            # S3 can refuse a deletion without returning an error.
             if bucket.names(f"{LAYOUT}/{name}"):
                 raise RefusedByBucketError("an object that was deleted is still there")
         except RefusedByBucketError as error:
@@ -80,7 +82,9 @@ class ObjectAccess:
         return self.own.presign(name) if self._link_kind == "presigned" else None
 
     def read(self, prefix: str, ref: ObjectRef, seconds: float) -> Payload:
-        """The checked bytes. The caller derives `prefix` from who sent `ref`, so a peer can name only its own."""
+        """Read an object and check its hash. Derive `prefix` from the sender of `ref`, so a peer can name only its
+        own.
+        """
         failure: BucketError = RefusedByBucketError(
             f"it has no link; to read it with this peer's credentials, put {quote(ref.bucket)} in read_buckets"
             if ref.bucket

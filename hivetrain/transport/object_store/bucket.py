@@ -77,7 +77,7 @@ class Bucket:
         try:
             self._fs, root = url_to_fs("file:///" if self.is_folder else location, **options)
             if is_s3 and self._fs.s3.meta.endpoint_url.endswith(".amazonaws.com") and "." not in root.split("/")[0]:
-                # Or links would name Amazon's global host, which answers with a redirect for some regions.
+                # Otherwise links would name Amazon's global host, which answers with a redirect for some regions.
                 options["config_kwargs"] = {**_S3_OPTIONS["config_kwargs"], "s3": {"addressing_style": "virtual"}}
                 self._fs, root = url_to_fs(location, **options)
         except ImportError as error:
@@ -112,7 +112,8 @@ class Bucket:
                 copy_to(file)
                 file.close()
             except Exception:
-                # Closing would publish the pieces that did arrive, and S3 would go on charging for them otherwise.
+                # Discard the upload: closing would publish a partial object, and S3 charges for pieces that are left
+                # behind.
                 with contextlib.suppress(Exception):
                     file.discard()
                 file.closed = True
@@ -129,7 +130,7 @@ class Bucket:
         self._call(put, name)
 
     def read(self, name: str, offset: int, size: int) -> bytes:
-        """Fewer bytes if the object ends sooner."""
+        """Read `size` bytes from `offset`, or fewer if the object ends sooner."""
 
         def get(path: str) -> bytes:
             # In a shared folder, another peer may have put a pipe there, or a link to somewhere else.
@@ -148,7 +149,7 @@ class Bucket:
         return Path(path).resolve().is_relative_to(Path(self.location).resolve())
 
     def names(self, prefix: str) -> list[str]:
-        """Of all the objects below `prefix`, relative to it."""
+        """List all the objects below `prefix`, by their names relative to it."""
 
         def find(path: str) -> list[str]:
             found = (each for each in self._fs.find(path) if each.startswith(f"{path}/"))
@@ -170,7 +171,9 @@ class Bucket:
             self._call(remove, prefix)
 
     def _remove_objects(self, paths: list[str]) -> None:
-        """Some stores refuse a batch, and s3fs may hide that, so one object is looked for afterwards."""
+        """Delete in a batch, then one by one if the last is still there. s3fs may hide that a store refused the
+        batch.
+        """
         with contextlib.suppress(OSError):
             self._fs.rm(paths)
             if not self._fs.exists(paths[-1]):
@@ -180,7 +183,7 @@ class Bucket:
                 self._fs.rm_file(path)
 
     def presign(self, name: str) -> str | None:
-        """A link that reads this one object, if the store makes such links."""
+        """Return a link that reads this one object, or None if the store makes no such links."""
 
         def sign(path: str) -> str | None:
             with contextlib.suppress(NotImplementedError):

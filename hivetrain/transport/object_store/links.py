@@ -25,7 +25,7 @@ Origin = tuple[str, str, int]
 
 
 def _origin_of(link: str) -> Origin:
-    """By the parser that the request will use, so that the two cannot disagree."""
+    """Parse the link with the same parser that the request will use, so that the two cannot disagree."""
     try:
         url = parse_url(link)
     except HTTPError:
@@ -44,13 +44,13 @@ def _is_public(host: str) -> bool:
 
 
 class LinkReader:
-    """Goes only to public hosts over TLS, and to the hosts that it is told to trust."""
+    """Reads links. It contacts only public hosts over TLS, and the hosts that it is told to trust."""
 
     def __init__(self, trusted: Iterable[str]) -> None:
         self._trusted = set(map(_origin_of, trusted))
         self._public: set[Origin] = set()
         self._session = requests.Session()
-        # Or it would send the password that ~/.netrc has for the host.
+        # Otherwise requests would send the password that ~/.netrc has for the host.
         self._session.auth = lambda request: request
         for scheme in ("http://", "https://"):
             self._session.mount(scheme, requests.adapters.HTTPAdapter(pool_connections=64, pool_maxsize=256))
@@ -59,7 +59,7 @@ class LinkReader:
         self._trusted.add(_origin_of(link))
 
     def read(self, link: str, offset: int, size: int, seconds: float) -> bytes:
-        """Fewer bytes if the object ends sooner."""
+        """Read `size` bytes from `offset`, or fewer if the object ends sooner."""
         self._require_allowed(_origin_of(link))
         deadline = time.monotonic() + seconds
         return persist(lambda: self._get(link, offset, size, deadline), seconds)
@@ -68,7 +68,7 @@ class LinkReader:
         scheme, host, port = origin
         if origin in self._trusted or origin in self._public:
             return
-        # A name that later moves to a private address gains nothing: the server there lacks its certificate.
+        # It is safe if the name later resolves to a private address, since the server there lacks its certificate.
         if scheme != "https" or not _is_public(host):
             raise RefusedByBucketError(
                 f"its link is to a private host, or not https; to use it, put {scheme}://{host}:{port} in read_buckets"
@@ -80,7 +80,7 @@ class LinkReader:
         headers = {"Range": f"bytes={offset}-{offset + size - 1}", "Accept-Encoding": "identity"}
         data, silence = bytearray(), min(SILENCE_SECONDS, max(0.1, deadline - time.monotonic()))
         try:
-            # Through the adapter, since a session reads a redirect's whole body even when it does not follow it.
+            # Use the adapter directly, since a session reads a redirect's whole body even when it does not follow it.
             request = self._session.prepare_request(requests.Request("GET", link, headers=headers))
             options = self._session.merge_environment_settings(link, {}, True, None, None)
             with self._session.get_adapter(link).send(request, timeout=silence, **options) as response:
