@@ -1,4 +1,4 @@
-"""CollaborativeOptimizer, the library's front door."""
+"""CollaborativeOptimizer, the library's main entry point."""
 
 import contextlib
 import dataclasses
@@ -119,14 +119,14 @@ class CollaborativeOptimizer(torch.optim.Optimizer):
         pairs = zip(mine, theirs, strict=True)
         differing = {key for own, run in pairs for key in own.keys() & run.keys() if own[key] != run[key]}
         if "initial_lr" in theirs[0]:
-            # The founder's schedule has already moved its rate, so a difference says nothing.
+            # The founder's schedule has already changed its rate, so a difference is no sign of a mistake.
             differing.discard("lr")
         if differing:
             logger.warning("The run's optimizer has another %s; this peer follows it", ", ".join(sorted(differing)))
         return manager
 
     def _enter(self, manager: Manager, resources: contextlib.ExitStack) -> None:
-        # In a list, so that the finalizer closes the current one without keeping this object alive.
+        # The manager is held in a list, so that the finalizer closes the current one without keeping `self` alive.
         managers = self._managers = [manager]
         resources.callback(lambda: managers[0].close())
         resources.callback(lambda: flush_before_leaving(managers[0]))
@@ -166,7 +166,7 @@ class CollaborativeOptimizer(torch.optim.Optimizer):
 
     @property
     def global_step(self) -> int:
-        """The commits that this peer has applied."""
+        """The number of commits that this peer has applied."""
         return self._replica.step
 
     @property
@@ -181,7 +181,7 @@ class CollaborativeOptimizer(torch.optim.Optimizer):
 
     @property
     def committed_samples(self) -> int:
-        """This peer's samples in the run's commits."""
+        """The number of this peer's samples in the run's commits."""
         return self._manager.committed_samples
 
     @property
@@ -190,7 +190,7 @@ class CollaborativeOptimizer(torch.optim.Optimizer):
         return self._manager.last_commit
 
     def next_batch_size(self, largest: int, multiple_of: int = 1) -> int:
-        """The samples, up to `largest`, that the next micro-batch should have for every peer to finish together.
+        """Return the size, up to `largest`, that the next micro-batch should have for all peers to finish together.
 
         A loop that can cut its micro-batches to any size may call this before each one.
         """
@@ -289,8 +289,8 @@ class CollaborativeOptimizer(torch.optim.Optimizer):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """On a founder before anyone joins: go on from a saved state. Load the model's weights first.
 
-        Under local steps a joiner may call it too, to take up what is still valid of its own earlier state. It must
-        leave the model's weights as the run gave them.
+        Under local steps a joiner may call it too, to restore what is still valid of its own earlier state. A joiner
+        must not load its old weights into the model.
         """
         self._require_open()
         inner = {key: value for key, value in state_dict.items() if key != "hivetrain"}
@@ -357,7 +357,7 @@ def require_optimizer(optimizer: object) -> None:
 
 
 def _close_abandoned(resources: contextlib.ExitStack) -> None:
-    # The garbage collector may run in one of the peer's own threads, which closing waits for.
+    # The garbage collector may run in one of the peer's own threads, where closing would wait for itself.
     if threading.current_thread().name.startswith("hivetrain-"):
         threading.Thread(target=resources.close).start()
     else:

@@ -18,7 +18,7 @@ from hivetrain.storage.commit_log_format import MAGIC, Origin, frame_at, framed,
 
 logger = logging.getLogger(__name__)
 
-# A temporary log holds between this and twice as much.
+# A temporary log is trimmed to between this many bytes and twice as many.
 TEMPORARY_BYTES_KEPT = 8 << 20
 
 
@@ -37,7 +37,7 @@ class CommitLog:
             else open(os.open(path, os.O_RDWR | os.O_CREAT, 0o644), "r+b", buffering=0)  # noqa: SIM115
         )
         self.base = self.head = base
-        # Where `trim` will next make it start.
+        # The point at which the log will start after the next `trim`.
         self._mark: Origin | None = None
         # Where each commit's frame starts, and then the file's end.
         self._offsets = array("Q")
@@ -88,7 +88,7 @@ class CommitLog:
             self.ledger.add(entry.commit)
 
     def trim(self, keep_from: int) -> None:
-        """Bound a temporary log, by starting it at a place that it passed a while ago and not after `keep_from`."""
+        """Keep a temporary log small by dropping its oldest commits, but none after step `keep_from`."""
         with self._lock:
             mark = self._mark if self._mark is not None and self._mark.head in self else None
             start = 0 if mark is None else mark.head.step - self.base.step
@@ -135,7 +135,7 @@ class CommitLog:
         return ledger.accounts
 
     def accounts_if_known(self, head: Head) -> Accounts | None:
-        """None if the log does not pass through `head`, or is closed."""
+        """Return the accounts as of `head`, or None if the log does not contain it or is closed."""
         with self._lock:
             return self.accounts_at(head.step) if not self._file.closed and head in self else None
 
@@ -149,7 +149,7 @@ class CommitLog:
             ledger.remove(self.entry_at(later).commit)
 
     def landmarks(self, also: int) -> tuple[Head, ...]:
-        """Places in the log, ever further apart from its head back, by which a peer can find where two logs part."""
+        """Return exponentially spaced heads, newest first, from which a peer can find where two logs diverge."""
         with self._lock:
             length = self.head.step - self.base.step
             steps = {also, self.base.step, *(self.head.step + 1 - 2**n for n in range(length.bit_length()))}
@@ -162,7 +162,7 @@ class CommitLog:
             return self.base.step < head.step < self.head.step and self.head_at(head.step) == head
 
     def cut(self, step: int, set_aside: bool = True) -> None:
-        """Forget what follows `step`. A log with a path can keep those bytes in a file beside it."""
+        """Drop the commits after `step`. With `set_aside`, a log that has a path keeps them in a file beside it."""
         with self._lock:
             self._take_back(step, self.ledger)
             self.head = self.head_at(step)
@@ -176,7 +176,7 @@ class CommitLog:
             self._offsets = array("Q", [self._write(0, origin.to_bytes(), MAGIC)])
 
     def go_to(self, head: Head, accounts: Accounts, set_aside: bool = True) -> None:
-        """End at `head`, keeping what leads up to it if that is here."""
+        """Make the log end at `head`: cut it there if it contains `head`, and otherwise restart it from there."""
         with self._lock:
             if head in self:
                 self.cut(head.step, set_aside)

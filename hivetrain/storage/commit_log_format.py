@@ -40,7 +40,7 @@ def frame_at(file: BinaryIO, offset: int) -> bytes:
 
 
 def read_origin(file: BinaryIO) -> tuple[Origin, int]:
-    """And where the first commit starts."""
+    """Return the log's origin, and the offset of its first commit."""
     if os.pread(file.fileno(), len(MAGIC), 0) != MAGIC:
         raise ProtocolError("it does not begin as a commit log of this format does")
     frame = frame_at(file, len(MAGIC))
@@ -48,7 +48,7 @@ def read_origin(file: BinaryIO) -> tuple[Origin, int]:
 
 
 def read_entries(file: BinaryIO, head: Head, offset: int) -> Iterator[tuple[Entry, int]]:
-    """Each with the offset of its end. Raises ProtocolError at the first that is damaged or does not follow."""
+    """Yield each entry with its end offset. Raises ProtocolError at the first that is damaged or out of sequence."""
     while offset < size_of(file):
         signed = Signed.from_bytes(frame := frame_at(file, offset))
         if signed.to_bytes() != frame:

@@ -14,7 +14,7 @@ CACHE_VERSION = 1
 
 
 class PeerCache:
-    """It is only a shortcut, so a file that cannot be read or written is no error."""
+    """The cache is only a shortcut, so a file that cannot be read or written is not an error."""
 
     def __init__(self, path: Path) -> None:
         self._path = path

@@ -44,7 +44,7 @@ class StateDir:
             raise CheckpointError(f"cannot make {path} ({error.strerror}); {cure_for(error)}") from None
         kept = [file for file in self._updates.glob("*.bin") if file.stem.isdigit()]
         self._kept = deque(sorted(kept, key=lambda file: int(file.stem)))
-        # Manifests that named other leaders or validators, by which an audit judges the commits of their time.
+        # Earlier manifests that named other leaders or validators. An audit needs them to check older commits.
         self.earlier_runs: list[Run] = []
         self._stored = self._read()
 
@@ -53,7 +53,7 @@ class StateDir:
         return self._stored[0] if self._stored else None
 
     def read_term(self) -> Term:
-        """The last that this peer led."""
+        """Return the last term that this peer led."""
         return self._stored[1] if self._stored else Term()
 
     def write_manifest(self, signed: Signed) -> None:
@@ -91,7 +91,7 @@ class StateDir:
         self._stored = run, term
 
     def skip_samples(self, data: DataProgress | None, rollbacks_before: int, rollbacks: int) -> None:
-        """Call it before a rollback, so that the run does not meet the samples that it has used so far again."""
+        """Record the samples used so far, so that the run skips them after a rollback. Call it before the rollback."""
         if data is not None:
             used = Ranges(data.used) | Ranges(self.read_skipped(rollbacks_before))
             fields = {"version": FOLDER_VERSION, "rollbacks": rollbacks, "used": used.spans}
@@ -109,7 +109,7 @@ class StateDir:
             raise CheckpointError(f"{self._skipped_path} is damaged; restore it, or move it away") from None
 
     def read_access_list(self) -> AccessEntries:
-        """A damaged one is an error, since going on without it would lift every ban."""
+        """Read the access list. A damaged one is an error, since going on without it would lift every ban."""
         path = self._access_list_path
         try:
             content = path.read_bytes()
@@ -139,13 +139,13 @@ class StateDir:
     def keep_update(self, update: Update) -> None:
         """Store the parts end to end. It is not flushed, since it is read back against the commit's hashes."""
         while self._kept and int(self._kept[-1].stem) >= update.entry.commit.step:
-            # Of a history that the run has left.
+            # That stored update is from an abandoned branch.
             self._kept.pop().unlink(missing_ok=True)
         while self._kept and len(self._kept) >= min(_MAX_KEPT_UPDATES, max(1, self._update_budget // update.size)):
             self._kept.popleft().unlink(missing_ok=True)
         path = self.update_path(update.entry.commit.step)
         try:
-            # The checkpoints and the log need the space more.
+            # Leave free space for the checkpoints and the log, which matter more.
             if shutil.disk_usage(self._updates).free > _FREE_BYTES_TO_LEAVE + update.size:
                 with (draft := self._updates / ".partial").open("wb") as file:
                     file.writelines(update.payloads)
