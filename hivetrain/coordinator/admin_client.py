@@ -54,7 +54,7 @@ def stored_run(folder: RunFolder) -> Run:
 
 
 def local_addresses(folder: RunFolder, identity: Identity) -> list[str]:
-    """Those of the coordinator that runs from the folder, whose key this is."""
+    """Return the local addresses of the coordinator that runs from `folder` with the key `identity`."""
     run = stored_run(folder)
     is_founder = identity.peer_id == run.manifest.founder
     keyring = Keyring(first_secret(identity, run.manifest.settings.run_id) if is_founder else folder.read_secret())
@@ -64,7 +64,7 @@ def local_addresses(folder: RunFolder, identity: Identity) -> list[str]:
 
 @contextmanager
 def open_admin_client(arguments: OrganiserArguments) -> Iterator[AdminClient]:
-    """Raises ConfigError unless the key is the founder's."""
+    """Connect to the run, or lock its folder if it is stopped. Raises ConfigError unless the key is the founder's."""
     folder = RunFolder(arguments.output_dir, run_id="")
     stored = stored_run(folder) if arguments.initial_peers is None else None
     founder = read_identity(arguments.identity_path or folder.identity_path)

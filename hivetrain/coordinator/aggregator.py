@@ -7,7 +7,7 @@ from hivetrain.swarm import PeerMetrics
 
 
 class StepAggregator:
-    """Gives each step once, in order, made only of that step's records."""
+    """Returns each step once and in order, summarised from that step's records alone."""
 
     def __init__(self, last_step: int | None = None) -> None:
         self.last_step = -1 if last_step is None else last_step
@@ -31,7 +31,7 @@ class StepAggregator:
         return completed
 
     def flush(self) -> list[StepMetrics]:
-        """At the exit: the open steps that at least half of the peers have reached."""
+        """Close the open steps that at least half of the peers have reached. Call it before exiting."""
         steps = sorted(self._peer_steps.values())
         return self._close_through(steps[len(steps) // 2]) if steps else []
 

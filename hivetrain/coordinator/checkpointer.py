@@ -21,7 +21,7 @@ SKIPS_SAMPLES = "The samples of the undone steps are skipped in this epoch, sinc
 
 
 class Checkpointer:
-    """Call it only between steps, and `realign` first."""
+    """Saves and restores checkpoints. Call its methods only between steps, starting with `realign`."""
 
     def __init__(
         self,
@@ -42,7 +42,7 @@ class Checkpointer:
         self._banned = banned
 
     def realign(self) -> None:
-        """Call it whenever the replica has moved other than by a step."""
+        """Set aside checkpoints of abandoned branches. Call it whenever the replica has moved other than by a step."""
         store, log = self._publisher.store, self._log
         for checkpoint in store.whole():
             if checkpoint.progress.step >= log.base.step and checkpoint.progress.head not in log:
@@ -54,7 +54,7 @@ class Checkpointer:
     def is_due(self) -> bool:
         step = self._saved.replica.step
         has_passed_one = step // self.interval > self._tried_step // self.interval
-        # The run may rest at a flush for good.
+        # Save after a flush too, since the run may never go on from it.
         is_a_flush = step > self._tried_step and (commit := self._commit_at(step)) is not None and commit.flush
         return self.enabled and (has_passed_one or is_a_flush) and not self.awaits_a_dense_round(step)
 
@@ -63,12 +63,12 @@ class Checkpointer:
             self.try_to_save()
 
     def awaits_a_dense_round(self, step: int) -> bool:
-        """Between dense rounds most shared weights are many rounds old, and would make a poor checkpoint."""
+        """Whether to wait for a dense round. Between those, most shared weights are old and make a poor checkpoint."""
         has_dense_rounds = self._manifest.settings.dense_round_interval is not None
         return has_dense_rounds and (commit := self._commit_at(step)) is not None and not commit.dense
 
     def _commit_at(self, step: int) -> Commit | None:
-        """None where the log starts, and where a change of history has just cut it."""
+        """Return None if the log lacks the step, as at its start or after a change of history has cut it."""
         try:
             return self._log.entry_at(step).commit
         except CheckpointError:
@@ -82,7 +82,7 @@ class Checkpointer:
             logger.error("%s. Training goes on", error)
 
     def save(self) -> None:
-        """Save the replica's step, unless that is done. Raises CheckpointError."""
+        """Save the replica's step, unless it is saved already. Raises CheckpointError."""
         saved, step = self._saved, self._saved.replica.step
         if self.enabled and step > self.saved_step:
             progress = progress_at(
@@ -92,7 +92,7 @@ class Checkpointer:
             self.saved_step = step
 
     def steps_to_go_back_to(self) -> list[int]:
-        """The newest first."""
+        """The steps to which the run can be rolled back, newest first."""
         return list(_rollback_points(self._publisher.store, self._log))
 
     def require_step(self, step: int) -> None:
@@ -110,7 +110,7 @@ class Checkpointer:
 
 
 def _rollback_points(store: CheckpointStore, log: CommitLog) -> dict[int, Checkpoint | None]:
-    """None stands for the initial weights."""
+    """Map each step that the run can roll back to onto its checkpoint. None stands for the initial weights."""
     points: dict[int, Checkpoint | None] = {
         each.progress.step: each for each in store.whole() if each.progress.head in log
     }

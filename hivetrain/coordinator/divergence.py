@@ -11,7 +11,7 @@ _WAY_OUT = "found a new run with --resume_from and a lower --learning_rate, or w
 
 
 class Divergences:
-    """Positions in the data are not rolled back, so each try meets other batches."""
+    """Counts the rollbacks to each checkpoint. A retry can help, since the run then meets other batches."""
 
     def __init__(self, checkpoint_interval: int) -> None:
         self._interval = checkpoint_interval
@@ -19,11 +19,11 @@ class Divergences:
         self._furthest = 0
 
     def target(self, diverged_at: int, steps: Sequence[int]) -> int:
-        """One of `steps`, which are given newest first."""
+        """Choose the step to roll back to from `steps`, which are given newest first."""
         if diverged_at > self._furthest + self._interval:
             self._tries.clear()
         self._furthest = max(self._furthest, diverged_at)
-        # Losing the whole run is never better than stopping, while a checkpoint is left.
+        # Go back to step 0 only if there is no checkpoint, since stopping is better than losing the whole run.
         earlier = [step for step in steps if 0 < step < diverged_at] or [step for step in steps if step == 0]
         if not earlier or (earlier == [0] and diverged_at > 2 * self._interval):
             raise SyncError(

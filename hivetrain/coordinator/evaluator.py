@@ -20,7 +20,7 @@ logger = logging.getLogger(__name__)
 
 class Evaluation(NamedTuple):
     step: int
-    # Empty if it failed.
+    # Empty if the evaluation failed.
     scores: Scores
 
 
@@ -53,7 +53,7 @@ class Evaluator:
     @torch.no_grad()
     def _refreshed_copy(self) -> nn.Module:
         if self._copy is None:
-            # An adapter's base is most of the model, and never changes.
+            # Share the frozen parameters, since an adapter's base is most of the model and never changes.
             frozen = {id(p): p for p in self._model.parameters() if not p.requires_grad and p.device == self._device}
             self._copy = nn.Module.to(copy.deepcopy(self._model, frozen), self._device)
             for module in self._copy.modules():
@@ -80,14 +80,14 @@ class Evaluator:
         return Evaluation(step, {name: score for name, score in scores.items() if math.isfinite(score)})
 
     def take(self, timeout: float = 0.0) -> Evaluation | None:
-        """The result, if it comes in time."""
+        """Return the evaluation if it finishes within `timeout`."""
         if self._running is None or not concurrent.futures.wait([self._running], timeout).done:
             return None
         running, self._running = self._running, None
         return running.result()
 
     def abandon(self) -> None:
-        """Returns once the copy has reached its next layer."""
+        """Cancel the evaluation. This blocks until its forward pass reaches the next layer."""
         if self._running is not None:
             self._abandoned.set()
             concurrent.futures.wait([self._running])

@@ -26,7 +26,7 @@ class _Record(BaseModel):
 
 
 class FolderInUseError(ConfigError):
-    """A coordinator is running from it."""
+    """A coordinator is running from the folder."""
 
 
 class RunFolder:
@@ -86,7 +86,9 @@ class RunFolder:
         return [each.replace("/0.0.0.0/", "/127.0.0.1/").replace("/::/", "/::1/") for each in maddrs]
 
     def keep_secret(self, secret: bytes) -> None:
-        """A standby's, for commands that are given only its folder. A founder's follows from its key."""
+        """Store a standby's secret, for commands that are given only its folder. A founder derives its own from its
+        key.
+        """
         with writing_to(self.path):
             self._secret_path.touch(0o600)
             self._secret_path.write_bytes(secret)
@@ -158,6 +160,6 @@ def _with_last_port(maddr: str, last_maddrs: list[str]) -> str:
     if wanted is None or int(wanted[2]) != 0:
         return maddr
     ports = [port for port in map(_PORT.search, last_maddrs) if port and port[1] == wanted[1]]
-    # The same host's port if there is one; after a change of host, any port of the same protocol.
+    # Prefer the port last used on this host. After a change of host, take any port of the same protocol.
     ports.sort(key=lambda port: not port.string.startswith(maddr[: wanted.start(2)]))
     return _PORT.sub(ports[0][0], maddr, count=1) if ports else maddr

@@ -28,7 +28,7 @@ def join_command(address: str, manifest: Manifest | None = None) -> JoinCommand:
     program = "python trainer.py" if Path(sys.argv[0]).name == "coordinator.py" else "hivetrain trainer"
     needs_invitation = manifest is not None and manifest.settings.admission == "invite"
     if manifest is not None and not manifest.job:
-        # Its peers run their own script.
+        # A run without a job is joined from the peers' own scripts, so give the keyword arguments.
         arguments = f'initial_peers="{address}"' + ', invite="TOKEN"' * needs_invitation
         return JoinCommand(arguments, _reach(address), needs_invitation)
     if manifest is not None and manifest.is_of_experts:

@@ -65,7 +65,7 @@ class Coordinator:
         self._started: concurrent.futures.Future[None] = concurrent.futures.Future()
         self._ended: concurrent.futures.Future[None] = concurrent.futures.Future()
         self._has_told_its_end = False
-        # In a thread of its own, where the coordinator leaves the caller's signal handlers alone.
+        # Run in a separate thread, where the coordinator does not touch the caller's signal handlers.
         threading.Thread(target=self._run, args=(arguments, saved), name="hivetrain-keeper", daemon=True).start()
         atexit.register(self.close)
         with contextlib.ExitStack() as on_failure:
@@ -117,7 +117,7 @@ class Coordinator:
         return self._manager.finished
 
     def wait(self, timeout: float | None = None) -> bool:
-        """Until the run has ended, and its last checkpoint is saved and pushed. False if `timeout` came first.
+        """Block until the run has ended and its last checkpoint is saved and pushed. Returns False on a timeout.
 
         An interrupt stops the wait and leaves the run going.
         """

@@ -43,7 +43,7 @@ def lead_run(
 ) -> None:
     """`announce` is called when others can join. Setting `stop` does what a stop signal does."""
     pick_device(arguments.eval_device, "--eval_device")
-    # It outlasts the peer, so that the final upload keeps nobody waiting.
+    # The publisher outlives the peer, so that no other peer waits for the final upload.
     with Publisher(arguments, folder.checkpoints_dir, dashboard) as publisher:
         while True:
             try:

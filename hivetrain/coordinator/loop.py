@@ -27,7 +27,7 @@ _STALLED = (
     "No step for %.0f s, with %d trainers. Either a step takes that long, or min_peers is not met, "
     "or their gradients are not finite; look at a trainer's log"
 )
-# A leader whose weights are not finite commits no further than this, so past it the fault is this replica's alone.
+# A leader with broken weights commits at most this many more steps, so beyond that only this replica is broken.
 _STEPS_PAST_DIVERGENCE = 10
 
 
@@ -51,7 +51,7 @@ class CoordinatorLoop:
         self._reporter = reporter
         self._throughput = throughput
         self._divergences = Divergences(checkpointer.interval)
-        # Where the records have got to, and the last step at which the replica was finite.
+        # The last commit that was recorded, and the last step at which the replica was finite.
         self._head = self._manager.replica.head
         self._sound_step = self._head.step
         self._quiet_since, self._time_limit = time.monotonic(), _FIRST_STALL_SECONDS
@@ -129,7 +129,7 @@ class CoordinatorLoop:
             self._checkpointer.save_if_due()
 
     def _realign(self, downloaded: bool) -> None:
-        """Bring the records to where the replica is."""
+        """Bring the checkpoints, metrics and scores into line with the replica's step."""
         checkpointer, manager = self._checkpointer, self._manager
         self._head, self._quiet_since = self._manager.replica.head, time.monotonic()
         self._sound_step = self._head.step
@@ -153,7 +153,7 @@ class CoordinatorLoop:
 
     def _mind_duty(self) -> None:
         if self._manager.leads and not self._publisher.on_duty and not self._manager.diverged:
-            # Behind the last leader's steps, this one might publish an older checkpoint than that one did.
+            # Wait until caught up, or this coordinator might publish an older checkpoint than the last leader did.
             if self._manager.replica.step >= self._manager.log.head.step or self._signed(self._head.step):
                 self._take_duty()
         elif self._publisher.on_duty and not self._manager.leads:
@@ -171,7 +171,9 @@ class CoordinatorLoop:
         self._publisher.take_duty(self._manager.run.election.term.rollbacks)
 
     def _is_worth_saving(self) -> bool:
-        """A stale mixture is saved only if the stored updates would not bring a restart back to it."""
+        """Between dense rounds, a checkpoint is worth saving only if a restart could not replay stored updates to
+        here.
+        """
         checkpointer, folder = self._checkpointer, self._manager.history.state_dir
         can_replay = folder is not None and folder.has_update(checkpointer.saved_step + 1)
         return not (can_replay and checkpointer.awaits_a_dense_round(self._head.step))

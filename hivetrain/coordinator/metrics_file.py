@@ -22,14 +22,14 @@ _SCORE_PREFIX = "eval_"
 class MetricsFile:
     """Call `resume`, `resume_at` or `keep_through` before `append`: a kill may have left half a line.
 
-    Each gives `on_resume` the lines that it leaves in the file.
+    Each of those passes the lines that it leaves in the file to `on_resume`.
     """
 
     def __init__(self, path: Path, on_resume: Callable[[list[dict[str, Any]]], None] | None = None) -> None:
         self._path = path
         self._on_resume = on_resume
         self._unwritten = bytearray()
-        # From one that waits for its scores.
+        # Lines that are held back, because the first of them waits for its scores.
         self._held: list[dict[str, Any]] = []
 
     def resume(self) -> int | None:
@@ -61,7 +61,7 @@ class MetricsFile:
         return added
 
     def keep_through(self, step: int) -> None:
-        """For a process that has no log to mend the lines from."""
+        """Drop the lines after `step`. This is for a process that has no commit log to repair them from."""
         self.release({})
         self._resume_with([line for number, line in sorted(self._read().items()) if number <= step])
 
@@ -87,7 +87,7 @@ class MetricsFile:
             self._write([held[0] | _keyed(scores), *held[1:]])
 
     def add_scores(self, step: int, scores: dict[str, float]) -> None:
-        """To the line that awaits them or, more slowly, to one that has been written."""
+        """Add scores to the line that awaits them or, by rewriting the file, to one that has been written."""
         if self._held:
             return self.release(scores)
         try:

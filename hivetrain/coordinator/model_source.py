@@ -1,4 +1,4 @@
-"""What a coordinator keeps: the task that its settings describe, or its caller's own model."""
+"""Where a coordinator's model comes from: the task that its settings describe, or its caller."""
 
 import logging
 import math
@@ -31,7 +31,7 @@ class ModelSource(ABC):
     dataset: Dataset | None = None
 
     def prepare(self, folder: Path) -> dict[str, Any]:
-        """The run's job."""
+        """Prepare the run's files in `folder`, and return its job for the manifest."""
         return {}
 
     def share(self, peer: Peer) -> dict[str, FileRef]:
@@ -79,7 +79,7 @@ class TaskModelSource(ModelSource):
         return {label: peer.files.share(path) for label, path in self._files.paths.items()}
 
     def fetch(self, peer: Peer, folder: Path, stack: ExitStack) -> None:
-        """All of the run's data, since the trainers will have nobody else to ask."""
+        """Fetch the task and all its data, since trainers will have nobody else to ask if this standby takes over."""
         assert peer.run is not None
         if not peer.run.manifest.job:
             raise MismatchError("this run trains its founder's own model; stand by for it with hivetrain.Coordinator")

@@ -11,7 +11,7 @@ from hivetrain.protocol.verdicts import TrackRecord
 class PeerScore(NamedTuple):
     peer: str
     name: str | None
-    # None until a validator has spoken of it.
+    # None until a validator has reported on the peer.
     score: float | None
     samples: int
     verified: int
@@ -24,7 +24,7 @@ class PeerScore(NamedTuple):
 
 
 def standings(accounts: Mapping[str, Account], access_list: AccessList, weigh_by: str) -> list[PeerScore]:
-    """The best first. The weights sum to 1, unless nobody has earned any."""
+    """Return each peer's score, best first. The weights sum to 1, unless nobody has earned any."""
     banned = access_list.banned_peers()
     rows = [_standing(peer, accounts.get(peer, Account()), access_list, weigh_by) for peer in accounts.keys() | banned]
     total = sum(row.weight for row in rows) or 1.0
@@ -41,7 +41,7 @@ def _standing(peer: str, account: Account, access_list: AccessList, weigh_by: st
     }
     return PeerScore(
         peer=peer,
-        # The founder has signed an invitation's, and rewards may go by it.
+        # Prefer the invitation's name, which the founder has signed, since rewards may go by the name.
         name=access_list.name_of(peer) or account.name or None,
         score=None if account.record is None else record.score,
         samples=account.samples,

@@ -41,7 +41,7 @@ def require_same_tokenizer(checkpoint: Checkpoint, task: LoadedTask) -> None:
 def begin_phase_if_new(
     replica: Replica, checkpoint: Checkpoint, dataset: Dataset, saved: SavedSchedule, ends: Ends
 ) -> None:
-    """Call it once the replica has the checkpoint and this run's schedule."""
+    """Restart the schedule if the data or schedule differ from the checkpoint's. Call it once both are loaded."""
     samples = sum(checkpoint.progress.contributors.values())
     data = replica.data or DataProgress(samples=samples, tokens=samples * (ends.tokens_per_sample or 0))
     has_other_data = data.dataset not in ("", dataset.id)
@@ -50,7 +50,7 @@ def begin_phase_if_new(
     if data.dataset != dataset.id:
         data = DataProgress(dataset=dataset.id, tokens=data.tokens)
     elif ends.max_samples and dataset.samples and data.used:
-        # A phase that is measured in epochs has whole ones of its own.
+        # A phase that is measured in epochs starts at the beginning of an epoch.
         next_epoch = math.ceil(data.used[-1][1] / dataset.samples) * dataset.samples
         data = DataProgress(dataset=dataset.id, tokens=data.tokens, used=((0, next_epoch),))
     replica.set_data(data.model_copy(update={"phase": PhaseStart(replica.step, data.samples, data.tokens)}))

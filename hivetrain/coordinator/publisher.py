@@ -28,7 +28,7 @@ logger = logging.getLogger(__name__)
 class Publisher:
     """Checks every destination when it is made, so that a mistake shows before any training.
 
-    It only saves until `take_duty`, so that two coordinators never publish at once.
+    Until `take_duty` is called it only saves locally, so that two coordinators never publish at once.
     """
 
     def __init__(self, settings: OutputSettings, checkpoints_dir: Path, dashboard: Dashboard | None = None) -> None:
@@ -59,7 +59,7 @@ class Publisher:
             self._dashboard.deleted_from_hub(url)
 
     def require_own_repository(self, manifest: Manifest) -> None:
-        """A run that began from another's checkpoint may go on in that one's repository."""
+        """Refuse a Hub repository that holds another run's model, unless this run began from that run's checkpoint."""
         newest = self.store.newest()
         for uploader in self._uploaders:
             if isinstance(uploader.destination, HubRepo):
@@ -68,7 +68,7 @@ class Publisher:
                 )
 
     def copy_to_bucket(self, location: str, lineage: str) -> None:
-        """Call it once the run is known, by when the peer has checked the bucket."""
+        """Also upload checkpoints to the bucket. Call it once the run is known and the peer has tested the bucket."""
         if self._settings.bucket_checkpoints and not any(
             isinstance(each.destination, BucketStore) for each in self._uploaders
         ):
@@ -82,7 +82,7 @@ class Publisher:
         # A checkpoint that was spared for its upload can go now.
         if self._uploaders and not failures and self._has_pruned:
             self.store.prune()
-        # An error that is already on its way is not replaced. A stop signal is, or the exit would look clean.
+        # An upload failure does not replace an error in flight. It does replace an interrupt, so the exit shows it.
         raised = failures.pop(0) if failures and kind in (None, KeyboardInterrupt) else None
         for failure in failures:
             logger.error("%s", failure)
@@ -110,7 +110,7 @@ class Publisher:
         self._has_pruned = True
 
     def take_duty(self, rollbacks: int) -> None:
-        """Starts with the newest checkpoint, whose publishing a kill may have cut short."""
+        """Start publishing, beginning with the newest checkpoint, whose publishing a kill may have cut short."""
         self.on_duty = True
         for uploader in self._uploaders:
             uploader.destination.rollbacks = rollbacks
@@ -118,7 +118,7 @@ class Publisher:
             self._publish(newest)
 
     def see_to_the_last_push(self) -> None:
-        """For a standby at the run's end, since the leader may die before its upload is done."""
+        """At the run's end, have a standby push the last checkpoint if the leader does not, since it may have died."""
         if self._uploaders and not self.on_duty and (newest := self.store.newest()) is not None:
             for uploader in self._uploaders:
                 uploader.submit_if_nobody_does(newest)

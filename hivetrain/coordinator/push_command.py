@@ -11,7 +11,7 @@ def run_push(arguments: PushArguments) -> None:
     if not (folder := arguments.checkpoint).is_dir():
         raise ConfigError(f"{folder} is not a folder; name a run's folder, or one of its checkpoints")
     checkpoint = fetch_checkpoint(str(folder), folder)
-    # It does not know how many checkpoints the organiser keeps there, so it deletes none.
+    # This command does not know how many checkpoints the organiser keeps on the Hub, so it deletes none.
     repo = HubRepo(arguments.hub_repo, public=arguments.hub_public)
     repo.check_access()
     repo.require_own(checkpoint.progress.lineage, [arguments.continues])

@@ -64,14 +64,14 @@ class Reporter:
             self._dashboard.add_held_out_loss(step, scores["loss"])
 
     def report_start(self, step: int) -> None:
-        """The line before the first step, which waits for its scores."""
+        """Report a line for the state before the first step. It is held until its scores come."""
         self._file.keep_through(step - 1)
         self._file.append(start := StepMetrics(step, None, 0, 0, None, None, None), awaits_scores=True)
         if self._dashboard:
             self._dashboard.add_step(asdict(start))
 
     def report_rollback(self, step: int, target: int, cause: str, rollbacks: int) -> None:
-        """Before it is carried out. `rollbacks` counts it."""
+        """Call it before the rollback is carried out. `rollbacks` includes this one."""
         if self._dashboard:
             self._dashboard.rolling_back(step, target, cause, rollbacks)
 

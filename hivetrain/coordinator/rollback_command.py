@@ -33,7 +33,7 @@ def run_rollback(arguments: RollbackArguments) -> None:
 
 
 def _roll_folder_back(folder: RunFolder, step: int) -> None:
-    """In an order that a kill may cut short anywhere: the command can then be run again."""
+    """Roll a stopped run's folder back. The steps are ordered so that the command can be run again after a kill."""
     state, store = StateDir(folder.state_dir), CheckpointStore(folder.checkpoints_dir, keep=1)
     if not state.log_path.exists():
         raise ConfigError(f"{state.log_path} is missing; start the coordinator, and then roll back")

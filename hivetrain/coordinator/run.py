@@ -14,7 +14,7 @@ K = TypeVar("K", bound=CoordinatorSettings)
 
 
 def made_ready(arguments: K) -> K:
-    """With the address filled in, having checked that the packages that they need are there."""
+    """Check that the packages that the arguments need are installed, and resolve `address_from`."""
     require_packages(arguments)
     if arguments.address_from:
         return arguments.model_copy(update={"address": ask_for_address(arguments.address_from)})

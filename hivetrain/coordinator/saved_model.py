@@ -27,7 +27,7 @@ class Evaluate(Protocol):
 
 
 class SavedModel:
-    """A caller's own model. Nothing could draw its initial weights again, so they are kept in a file."""
+    """A model that the caller built. Its initial weights cannot be generated again, so they are kept in a file."""
 
     def __init__(
         self, model: nn.Module, replica: Replica, tokenizer: Saveable | None, evaluate: Evaluate | None
@@ -43,7 +43,9 @@ class SavedModel:
         self._load_state(checkpoint, load_contents(checkpoint, self.model))
 
     def _load_state(self, checkpoint: Checkpoint, state: dict[str, Any]) -> None:
-        """The optimizer's options stay this run's, since the checkpoint may be of a run that had others."""
+        """Load the training state, but keep this run's optimizer options, since the checkpoint's run may have had
+        others.
+        """
         replica = self.replica
         try:
             if replica.schedule.scheduler is not None and replica.schedule.is_a_function:
@@ -52,20 +54,20 @@ class SavedModel:
             pairs = zip(self._options, replica.optimizer.param_groups, strict=True)
             fits = all(own.keys() <= loaded.keys() for own, loaded in pairs)
         except (KeyError, ValueError, TypeError):
-            # How torch's optimizers refuse the state of another kind, or of other groups.
+            # These are what torch's optimizers raise for the state of another optimizer, or of other groups.
             fits = False
         if not fits:
             raise MismatchError(
                 f"{checkpoint.folder} is of another optimizer: "
                 "use the config that the run began with, or a new --output_dir"
             )
-        # Other schedulers work from the last rate.
+        # A schedule that is not a function of the step builds on the last rate, so it keeps the loaded options.
         if replica.schedule.is_a_function:
             replica.schedule.set_options(self._options)
             replica.schedule.restore(replica.step, None)
 
     def has_usable_gradients(self) -> bool:
-        """With no data to try, it cannot say that they are not."""
+        """Assume so, since there is no data with which to try a backward pass."""
         return True
 
     def keep_initial(self, path: Path, is_now: bool) -> None:
@@ -117,7 +119,7 @@ class TaskModel(SavedModel):
         begin_phase_if_new(self.replica, checkpoint, self.task.dataset, saved, self._ends())
 
     def has_usable_gradients(self) -> bool:
-        """Tried on one sample, which costs about the memory that a step does."""
+        """Try a backward pass on one sample, which costs about as much memory as a step."""
         loss, _ = self.task.loss(self.model, to_device(self.task.any_batch(), self.replica.workings[0].device))
         gradients = torch.autograd.grad(loss, self.replica.workings, allow_unused=True)
         return bool(torch.nn.utils.get_total_norm([g for g in gradients if g is not None]) < MAX_GRADIENT_NORM)

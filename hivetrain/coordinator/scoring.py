@@ -15,7 +15,7 @@ logger = logging.getLogger(__name__)
 
 
 class Scoring:
-    """Call it between steps, and `realign` first."""
+    """Runs evaluations in the background. Call its methods only between steps, starting with `realign`."""
 
     def __init__(self, saved: SavedModel, settings: OutputSettings, reporter: Reporter, publisher: Publisher) -> None:
         self._replica, self._reporter, self._publisher = saved.replica, reporter, publisher
@@ -31,7 +31,7 @@ class Scoring:
         self._has_skipped = False
 
     def realign(self) -> None:
-        """When the replica has moved other than by a step: `abandon`, bring the metrics there, and then call this."""
+        """Reload the known scores. After the replica has jumped, call `abandon`, resume the metrics, and then this."""
         losses = self._publisher.store.held_out_losses = {**self._reporter.held_out_losses()}
         self._started_step = max(losses, default=0)
 
@@ -43,7 +43,7 @@ class Scoring:
         )
         if is_wanted and self._evaluator is not None and step not in self._publisher.store.held_out_losses:
             self._reporter.report_start(step)
-            # Like a checkpoint's, so that no later step displaces it.
+            # Treat it like a checkpoint's evaluation, so that no later step displaces it.
             self._is_of_a_checkpoint, self._started_step = True, step
             self._evaluator.start(step)
 
@@ -71,7 +71,7 @@ class Scoring:
         return False
 
     def poll(self, timeout: float = 0.0) -> bool:
-        """Record the scores, if they have come. Tells whether some are still to come."""
+        """Record the scores, if they have come. Returns whether an evaluation is still running."""
         if self._evaluator is not None and (evaluation := self._evaluator.take(timeout)) is not None:
             self._reporter.report_scores(evaluation.step, evaluation.scores)
             losses = self._publisher.store.held_out_losses

@@ -40,7 +40,7 @@ class Started(NamedTuple):
 
 
 class Startup:
-    """The peer that it opens stays on `stack`."""
+    """Starts a coordinator. The peer that it opens is closed when `stack` is."""
 
     def __init__(
         self,
@@ -79,7 +79,7 @@ class Startup:
                 "pass --standby if the folder is a standby's, or else the founder's key as --identity_path"
             )
         if self._stored is not None:
-            # Or a closed run's files would be anyone's for a moment.
+            # Restrict access before sharing, or anyone could fetch a closed run's files for a moment.
             peer.access.follow(self._stored)
         files = self._model_source.share(peer)
         manager = found_run(
@@ -165,10 +165,10 @@ class Startup:
         if checkpoint is not None:
             saved.load(checkpoint)
             logger.info("Loaded the checkpoint of step %d", saved.replica.step)
-            # Only now, so that one of the wrong model is not left in the folder.
+            # Copy the checkpoint only after it has loaded, so that one of the wrong model is not left in the folder.
             self._store.adopt(checkpoint)
             shutil.rmtree(self._folder.download_dir, ignore_errors=True)
-        # From here on they would be drawn over the log at every checkpoint.
+        # From here on, transformers' progress bars would be drawn over the log at every checkpoint.
         disable_progress_bar()
         return saved, checkpoint.progress.accounts if checkpoint else {}
 

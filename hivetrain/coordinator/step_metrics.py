@@ -21,7 +21,7 @@ class StepMetrics:
     bytes_sent: int | None
     learning_rate: float | None
     samples_per_second: float | None
-    # In the whole run, without padding.
+    # The tokens in the whole run so far, without padding.
     tokens: int | None = None
     epoch: float | None = None
     # Unix time, by the leader's clock.
@@ -31,10 +31,10 @@ class StepMetrics:
     computing_seconds: float | None = None
     encoding_seconds: float | None = None
     exchanging_seconds: float | None = None
-    # The committed update as it travelled, and how much more the round would have moved with all values in fp32.
+    # The size of the encoded update, and how many more bytes the round would have moved with all values in fp32.
     update_bytes: int | None = None
     bytes_saved: int | None = None
-    # Where the step is not the plain mean by samples: peers whose work was scaled down, or whose weight was lowered.
+    # The number of peers whose values were scaled down, and of those whose weight was capped.
     clipped_peers: int | None = None
     capped_peers: int | None = None
 
@@ -43,7 +43,7 @@ class StepMetrics:
         progress = commit.outcome.progress(manifest.settings)
         times = commit.times._asdict() if commit.times else {}
         update_bytes = sum(part.size or 0 for part in commit.parts)
-        # As in any all-reduce, each contributor sends a copy and each peer gets one, but for what it reduces itself.
+        # As in any all-reduce, each contributor sends a copy and each peer gets one, except for what it reduces itself.
         copies = max(0, len(commit.shares) + commit.alive_peers + manifest.durable - 2)
         return cls(
             step=commit.step,
@@ -84,6 +84,6 @@ def finite(value: float | None) -> float | None:
 
 
 def total_speed(speeds: Iterable[float]) -> float | None:
-    """The sum of the believable ones among the speeds that peers claim."""
+    """Sum the speeds that peers claim, ignoring any that are negative or not finite."""
     believable = [speed for speed in speeds if math.isfinite(speed) and speed >= 0]
     return finite(sum(believable)) if believable else None
