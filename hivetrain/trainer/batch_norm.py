@@ -11,7 +11,7 @@ def has_batch_norm(model: nn.Module) -> bool:
 
 
 def allow_single_samples(model: nn.Module) -> None:
-    """A run's last micro-batch may be one sample, which has no variance. It is given the running statistics."""
+    """Make batch norm use its running statistics for a single sample, as a run's last micro-batch may be."""
     for module in model.modules():
         if isinstance(module, _BatchNorm):
             module.register_forward_pre_hook(_before)

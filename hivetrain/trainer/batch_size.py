@@ -17,7 +17,7 @@ from hivetrain.trainer.prefetch import build_pieces
 
 logger = logging.getLogger(__name__)
 
-# A round ends by whole micro-batches, so one that is a larger part of it would overshoot or be late.
+# Keep a micro-batch within this fraction of a round, since a larger one would overshoot the target or be late.
 _BATCHES_A_ROUND = 8
 _WORTHWHILE_GAIN = 1.05
 _LARGEST = 4096
@@ -26,14 +26,14 @@ _TRIALS = 3
 
 class BatchSize:
     def __init__(self, samples: int, device: torch.device) -> None:
-        # For each rank.
+        # The samples in a micro-batch, for each rank.
         self.samples = samples
         # Whether a micro-batch may be smaller, so as to end when the other trainers' do.
         self.may_be_cut = True
         self._device = device
 
     def backward(self, computer: Computer, pieces: list[Piece]) -> Result | None:
-        """None if memory ran out. The same samples are then to be tried in smaller micro-batches."""
+        """Compute a micro-batch. If memory runs out, halve the size and return None, so the samples are tried again."""
         if (result := computer.backward(pieces)) is None:
             self._halve()
             logger.warning("%s ran out of memory; going on with micro-batches of %d", self._device, self.samples)
@@ -48,9 +48,9 @@ class BatchSize:
         self.samples //= 2
 
     def search(self, engine: Engine, task: LoadedTask, run: RunSettings, ranks: int, offloads: bool) -> None:
-        """Doubles it while that fits, pays and suits the run."""
+        """Double the size while it fits in memory, improves throughput and suits the run."""
         trained = sum(parameter.numel() for parameter in engine.model.parameters() if parameter.requires_grad)
-        # Stands in for what a run adds later: the sum of gradients, Adam's moments, and a local strategy's copies.
+        # The ballast reserves what a run adds later: summed gradients, Adam's moments, and a local strategy's copies.
         copies = 1 if offloads else 3 + 3 * run.steps_locally
         ballast = torch.empty(copies * trained, device=engine.hardware.device)
         while (seconds := _time(engine, task, self.samples)) is None:
@@ -69,13 +69,13 @@ class BatchSize:
 
 def _most_samples(run: RunSettings) -> int:
     if run.steps_locally:
-        # There a micro-batch is a step, so a larger one would change the recipe.
+        # Under local steps a micro-batch is an optimizer step, so a larger one would change the recipe.
         return run.local_batch_size or 0
     return min(_LARGEST, (run.target_batch_size or _LARGEST * _BATCHES_A_ROUND) // _BATCHES_A_ROUND)
 
 
 def _time(engine: Engine, task: LoadedTask, size: int) -> float | None:
-    """The quickest of a few, since the first also warms up."""
+    """Return the quickest of a few timings, since the first also warms up. None if memory ran out."""
     pieces, durations = build_pieces(task, range(size)), []
     for _ in range(_TRIALS):
         started = time.perf_counter()
@@ -87,7 +87,7 @@ def _time(engine: Engine, task: LoadedTask, size: int) -> float | None:
 
 @contextmanager
 def explaining_lack_of_memory(device: torch.device) -> Iterator[None]:
-    """For what a smaller micro-batch cannot mend as it happens."""
+    """Turn running out of memory into advice, for the cases that halving the micro-batch cannot fix."""
     try:
         yield
     except (RuntimeError, MemoryError) as error:

@@ -13,7 +13,7 @@ from hivetrain.errors import ConfigError
 
 
 def blocks_of(model: nn.Module) -> list[nn.Module]:
-    """The members of its outermost lists, but for those that have no parameters or share some."""
+    """Return the modules in the model's outermost lists, except those with no parameters or with shared ones."""
     uses = Counter(id(parameter) for _, parameter in model.named_parameters(remove_duplicate=False))
     return [block for block in _listed(model) if {uses[id(each)] for each in block.parameters()} == {1}]
 

@@ -1,4 +1,4 @@
-"""Brings a volunteer's peer to the door of a run."""
+"""Opens a volunteer's peer and finds the run."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

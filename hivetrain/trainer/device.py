@@ -23,7 +23,7 @@ class Hardware:
     precision: str = "fp32"
 
     def autocast(self) -> AbstractContextManager:
-        """For the forward pass. Weights and gradients stay fp32 either way."""
+        """Return the autocast context for the forward pass. Weights and gradients stay fp32 either way."""
         return nullcontext() if self.precision == "fp32" else torch.autocast(self.device.type, _DTYPES[self.precision])
 
     def peak_memory(self) -> str:
@@ -41,7 +41,7 @@ class Hardware:
 
 
 def pick_hardware(settings: HardwareSettings, local_rank: int | None = None) -> Hardware:
-    """Under torchrun, each rank takes the card of its own number."""
+    """Choose the device and precision. Under torchrun, each rank takes the GPU with its local rank's number."""
     if local_rank is not None and ":" in settings.device:
         raise ConfigError("under torchrun each rank takes its own card; drop --device, and set CUDA_VISIBLE_DEVICES")
     device = pick_device(settings.device, "--device", local_rank or 0)

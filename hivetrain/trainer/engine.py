@@ -23,10 +23,10 @@ class Piece(NamedTuple):
     """One device's share of a micro-batch."""
 
     batch: Batch
-    # For dropout, so that it follows the samples and no two peers share it.
+    # The seed for dropout. It follows from the samples, so no two peers use the same one.
     seed: int
     padding: int = 0
-    # False for one that only keeps its rank in step with the others.
+    # False for a dummy piece that only keeps its rank in step with the others.
     counts: bool = True
 
 
@@ -41,11 +41,11 @@ class Computer(Protocol):
     ranks: int
 
     def backward(self, pieces: list[Piece]) -> Result | None:
-        """Leaves the gradients of the mean loss. None if memory ran out, and then there are none."""
+        """Leave the mean loss's gradients on the model. If memory runs out, leave none and return None."""
 
 
 class Engine:
-    """Under fp16 the loss's scale is this device's own, and is divided out again before any gradient leaves it."""
+    """Computes on one device. Under fp16 it has its own loss scale, and unscales before any gradient leaves it."""
 
     ranks = 1
 
@@ -67,7 +67,7 @@ class Engine:
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
                 raise
-        # Only here, since the error held on to the activations.
+        # Free the memory outside the `except`, since the exception holds on to the activations.
         self.model.zero_grad()
         self.hardware.release_memory()
         return None
@@ -97,11 +97,11 @@ class Engine:
         return [parameter.grad for parameter in self.model.parameters() if parameter.requires_grad]
 
     def _share(self, weight: torch.Tensor | float) -> float:
-        """Scales this device's loss, where the backward pass itself averages over ranks."""
+        """The factor on this device's loss. It differs from 1 only if the backward pass itself averages over ranks."""
         return 1.0
 
     def _everywhere(self, holds: bool) -> bool:
-        """Where ranks compute in step, they must also decide together."""
+        """Whether a condition holds on every rank. Ranks that compute in lockstep must also decide together."""
         return holds
 
     def _unscale(self) -> bool:

@@ -52,7 +52,7 @@ class LocalStateFile:
             logger.info("%s that this trainer saved at step %d", what, state["step"])
 
     def save_if_due(self) -> None:
-        """For a crash. Call it between micro-batches."""
+        """Save now and then, in case of a crash. Call it between micro-batches."""
         if self._is_used and (started := time.monotonic()) >= self._next_save:
             self.save()
             seconds = time.monotonic() - started
@@ -60,7 +60,7 @@ class LocalStateFile:
             self._manager.training.pacer.start_batch()
 
     def save(self) -> None:
-        """A run that has ended needs no file."""
+        """Save the state, or delete the file if the run has ended."""
         if not self._is_used:
             return
         try:

@@ -19,7 +19,7 @@ def dropout_seed(first_index: int) -> int:
 
 
 def build_pieces(task: LoadedTask, samples: Iterable[int], ranks: int = 1) -> list[Piece]:
-    """A rank that is left without a sample repeats one, at no weight, since all ranks must compute together."""
+    """Split samples among the ranks. A rank with none repeats one at no weight, since all must compute together."""
     indices = list(samples)
     edges = itertools.pairwise([0, *itertools.accumulate(piece_sizes(len(indices), ranks))])
     pieces = []
@@ -36,7 +36,7 @@ class Prefetcher:
         self._coming: dict[Ranges, concurrent.futures.Future[list[Piece]]] = {}
 
     def take(self, samples: Ranges, later: Ranges, timeout: float | None = None) -> list[Piece] | None:
-        """A piece for each rank. None if they are not there in time, as while a shard is on its way."""
+        """Return a piece for each rank, and prefetch from `later`. None on a timeout, as while a shard downloads."""
         wanted, later = [samples], later - samples
         while len(wanted) <= _AHEAD and len(following := later.lowest(len(samples))) == len(samples):
             wanted.append(following)
@@ -51,6 +51,6 @@ class Prefetcher:
         return self._coming.pop(samples).result()
 
     def close(self) -> None:
-        """One that is being built may be waiting for the network, so it gets only a moment."""
+        """Stop the worker. A batch that is being built may be waiting for the network, so wait only briefly for it."""
         building = [future for future in self._coming.values() if not future.cancel()]
         self._worker.shutdown(wait=not concurrent.futures.wait(building, timeout=1).not_done)

@@ -15,7 +15,7 @@ from hivetrain.trainer.pause_clock import PauseClock
 
 logger = logging.getLogger(__name__)
 
-# A step that was made wholly during a pause, as the open round's is, takes no time by the clock.
+# The least time that a step counts for. One that finishes during a pause takes none by the pause clock.
 _LEAST_SECONDS = 0.001
 
 
@@ -78,7 +78,7 @@ class Reporter:
             )
         )
         self._reports += 1
-        # By then the optimizer has made its state, and a micro-batch has run beside it.
+        # By the second report the optimizer has made its state, and a micro-batch has run beside it.
         if self._reports == 2:
             logger.info("Peak memory so far: %s", self._hardware.peak_memory())
         if step < self._step:
@@ -89,7 +89,7 @@ class Reporter:
             self._log(commit, seconds)
 
     def _log(self, commit: Commit, seconds: float) -> None:
-        """The speeds are this peer's, since its last report."""
+        """Log the step, with this peer's own speeds since its last report."""
         tokens = self._optimizer._manager.settings.tokens_in(self._samples)
         self._loggers.log(
             {

@@ -78,7 +78,7 @@ def run_trainer(arguments: TrainerArguments) -> None:
             follow_orders(groups, hardware, arguments)
         else:
             _be_the_peer(arguments, hardware, groups)
-    # Not after an error, when it would wait for ranks that are waiting for this one.
+    # This is skipped after an error, when it would wait for ranks that are waiting for this one.
     if groups is not None:
         groups.close()
 
@@ -107,7 +107,7 @@ class _Trainer:
         self, checkpoint: Checkpoint | None, groups: ProcessGroups | None, workspace: Workspace, deadline: float | None
     ) -> None:
         peer, run = self._peer, self._peer.run_settings()
-        # In a list, so that it is freed once it has been loaded.
+        # The state is held in a list, so that popping it frees it once it has been loaded.
         states = [load_contents(checkpoint, self._model) if checkpoint else None]
         replica, dht_metrics = self._build_replica(), peer.open_metrics(run.run_id)
         trained = f"{replica.blueprint().trained_values:,}"

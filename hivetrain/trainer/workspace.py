@@ -72,7 +72,7 @@ def _default_workspace(first_peer: str, stack: ExitStack) -> Workspace:
 
 
 def _delete_old_downloads(home: Path, own_run: str) -> None:
-    """Of other runs that no trainer is in, but for the last few. Identities and final models stay."""
+    """Delete the downloads of other runs that no trainer is using, except the last few. Keys and final models stay."""
     with suppress(OSError):
         locks = [lock for lock in home.glob("*/trainer.lock") if not lock.parent.name.startswith(own_run)]
         for lock in sorted(locks, key=lambda lock: lock.stat().st_mtime)[:-_OTHER_RUNS_KEPT]:

@@ -44,7 +44,7 @@ class RankBuffers:
 
 
 def _mean(values: list[torch.Tensor]) -> torch.Tensor:
-    """Integers count or index things, so they are the first rank's."""
+    """Average floating-point buffers. Integers count or index things, so the first rank's are taken as they are."""
     first = values[0]
     if not (first.is_floating_point() or first.is_complex()):
         return first

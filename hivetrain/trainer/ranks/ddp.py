@@ -1,4 +1,4 @@
-"""How a model lies over the ranks: whole on each."""
+"""The interface for spreading a model over ranks, and the plain form in which each rank holds all of it."""
 
 from abc import ABC, abstractmethod
 
@@ -21,16 +21,16 @@ class Parallelism(ABC):
     engine: Engine
     # This rank's piece of each trained parameter.
     pieces: list[torch.Tensor]
-    # Whether the backward pass has weighed and summed the ranks' gradients already.
+    # Whether the backward pass has already weighted and summed the ranks' gradients.
     backward_reduces: bool
 
     @abstractmethod
     def push(self, source: nn.Module | None, everything: bool) -> None:
-        """Take the trained weights, or else all tensors, of rank 0's `source`."""
+        """Copy the trained weights of rank 0's `source` to the ranks, or all its tensors if `everything` is set."""
 
     @abstractmethod
     def collect(self, flat: torch.Tensor, channel: Channel | None) -> torch.Tensor:
-        """From each rank's `pieces`, end to end, the whole on rank 0. Give a channel unless this is the main thread."""
+        """Combine the ranks' flat gradients into one whole on rank 0. Give a channel unless this is the main thread."""
 
 
 def tensors_of(model: nn.Module, everything: bool) -> Named:

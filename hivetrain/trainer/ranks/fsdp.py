@@ -29,7 +29,7 @@ class _ShardedEngine(Engine):
     groups: ProcessGroups
 
     def backward(self, pieces: list[Piece]) -> Result:
-        """A rank whose memory runs out has left the others in the middle of an exchange, so there is no way back."""
+        """Running out of memory is fatal here, since the rank leaves the others in the middle of an exchange."""
         try:
             return self.run(*pieces)
         except RuntimeError as error:
@@ -82,7 +82,7 @@ class FullySharded(Parallelism):
             raise ConfigError(f"this model cannot be sharded ({error}); use --parallelism ddp") from error
 
     def _rows(self, whole: torch.Tensor, rank: int) -> torch.Tensor:
-        """As FSDP2 cuts it: the last ranks may get fewer rows, or none."""
+        """Return a rank's rows of a tensor, as FSDP2 cuts it: the last ranks may get fewer rows, or none."""
         rows = -(-len(whole) // self._shards)
         return whole[rank % self._shards * rows :][:rows]
 
@@ -101,7 +101,7 @@ class FullySharded(Parallelism):
                 channel.send(piece, rank)
 
     def collect(self, flat: torch.Tensor, channel: Channel | None) -> torch.Tensor:
-        """The first group of ranks has it all, since the backward pass has averaged the groups."""
+        """Collect from the first group of ranks only, since the backward pass has averaged the groups."""
         channel = channel or self._groups.orders
         if rank := self._groups.rank_info.rank:
             if rank < self._shards:

@@ -23,7 +23,7 @@ class RankInfo(NamedTuple):
 
 
 def find_rank_info() -> RankInfo | None:
-    """None unless torchrun has started this process, and others with it."""
+    """Return None unless torchrun has started this process as one of several ranks."""
     try:
         rank_info = RankInfo(
             *(int(os.environ[name]) for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"))
@@ -43,7 +43,7 @@ def among_ranks() -> Iterator[None]:
 
 
 class Channel:
-    """Over gloo, for objects and for tensors on the CPU. One thread at a time may use it."""
+    """A gloo group for objects and CPU tensors. One thread at a time may use it."""
 
     def __init__(self, rank_info: RankInfo) -> None:
         self._rank_info = rank_info
@@ -51,7 +51,7 @@ class Channel:
 
     @among_ranks()
     def hand_out(self, orders: Sequence[Any] | None = None) -> Any:
-        """Rank 0 gives one for each rank, and each gets its own."""
+        """Scatter `orders` from rank 0, and return this rank's own."""
         own = [None]
         dist.scatter_object_list(own, None if orders is None else list(orders), src=0, group=self._group)
         return own[0]
@@ -68,7 +68,7 @@ class Channel:
 
     @among_ranks()
     def share(self, values: Sequence[float]) -> torch.Tensor:
-        """A row for each rank."""
+        """Exchange values among all ranks, and return a row for each rank."""
         rows = torch.zeros(self._rank_info.ranks, len(values), dtype=torch.float64)
         rows[self._rank_info.rank] = torch.tensor(values, dtype=torch.float64)
         dist.all_reduce(rows, group=self._group)
@@ -96,7 +96,7 @@ class ProcessGroups:
         self.rank_info = rank_info
         with among_ranks():
             dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=_FOREVER)
-            # A round is sealed while the ranks compute, so it has a channel of its own. Two of NCCL's could deadlock.
+            # Seals run while the ranks compute, so they get their own channel. Two NCCL groups could deadlock.
             self.orders, self.sums = Channel(rank_info), Channel(rank_info)
 
     def close(self) -> None:

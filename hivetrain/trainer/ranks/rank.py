@@ -30,7 +30,7 @@ logger = logging.getLogger(__name__)
 
 class Begin(NamedTuple):
     job: Job
-    # By label, for a task of the user's own. Another node may not have them.
+    # The files of a user's own task by label, which another node may not have.
     files: dict[str, bytes]
 
 
@@ -40,7 +40,7 @@ class Compute(NamedTuple):
 
 
 class Gather(NamedTuple):
-    """The last micro-batch's gradients, for a local step."""
+    """An order to gather the last micro-batch's gradients on rank 0, for a local step."""
 
 
 class Add(NamedTuple):
@@ -49,7 +49,7 @@ class Add(NamedTuple):
 
 
 class Collect(NamedTuple):
-    """The round's mean gradient."""
+    """An order to collect the round's mean gradient on rank 0."""
 
 
 class Computed(NamedTuple):
@@ -60,7 +60,7 @@ class Computed(NamedTuple):
 
 
 class Rank:
-    """`source` is the peer's own model, which only rank 0 has."""
+    """Carries out orders on one rank. `source` is the peer's own model, which only rank 0 has."""
 
     def __init__(
         self,
@@ -121,7 +121,7 @@ class Rank:
     def add(self, order: Add) -> None:
         with self._computing:
             self._take_gradients(order)
-        # So that no rank begins the next micro-batch before this one is safe.
+        # A barrier, so that no rank begins the next micro-batch before all have added this one.
         self._groups.sums.share([0])
 
     def _take_gradients(self, order: Add) -> None:
@@ -133,7 +133,7 @@ class Rank:
 
 
 def follow_orders(groups: ProcessGroups, hardware: Hardware, arguments: TrainerArguments) -> None:
-    """Until rank 0 hands out None."""
+    """Carry out rank 0's orders until it hands out None."""
     if (begin := groups.orders.hand_out()) is None:
         return
     with tempfile.TemporaryDirectory(prefix="hivetrain-") as folder:
@@ -144,7 +144,7 @@ def follow_orders(groups: ProcessGroups, hardware: Hardware, arguments: TrainerA
         rank = Rank(groups, make_task(begin.job, files, arguments.task), None, hardware, arguments)
         summing = threading.Thread(target=_keep_sums, args=(groups, rank), name="hivetrain-sums", daemon=True)
         summing.start()
-        # After an error or a signal it is still inside gloo, where the interpreter's exit would abort the process.
+        # After an error or a signal that thread is still inside gloo, where a normal exit would abort the process.
         atexit.register(lambda: summing.is_alive() and os._exit(1))
         while (order := groups.orders.hand_out()) is not None:
             if isinstance(order, Compute):
@@ -166,5 +166,5 @@ def _keep_sums(groups: ProcessGroups, rank: Rank) -> None:
         pass  # the main thread finds out too, and says so
     except Exception:
         logger.exception("Rank %d cannot keep its sum of gradients", groups.rank_info.rank)
-        # The others would wait for it for ever, and the main thread is blocked where nothing can reach it.
+        # The other ranks would wait for ever, and the main thread is blocked where nothing can interrupt it.
         os._exit(1)

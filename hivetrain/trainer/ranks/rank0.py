@@ -35,7 +35,7 @@ class RankZero:
         self._groups, self._replica, self._steps_locally = groups, replica, steps_locally
         self._rank = Rank(groups, task, model, hardware, arguments)
         self.ranks, self.engine = groups.rank_info.ranks, self._rank.parallelism.engine
-        # The ranks go by the model's order, and the run by the optimizer's.
+        # The ranks order parameters as the model does, and the run as the optimizer does.
         self._parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
         places = {id(parameter): place for place, parameter in enumerate(self._parameters)}
         self._places = [places[id(parameter)] for parameter in replica.workings]
@@ -50,7 +50,7 @@ class RankZero:
         return self._last.result if self._last else None
 
     def take(self) -> Gradients | None:
-        """Only a local step needs them here. Otherwise they stay on their ranks, and empty tensors stand in."""
+        """Return the gradients. Unless a local step needs them here, they stay on their ranks and these are empty."""
         if self._last is None or not self._last.is_finite:
             return None
         if self._steps_locally:
