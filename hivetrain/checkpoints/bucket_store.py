@@ -35,7 +35,7 @@ _BLOCK = 16 << 20
 
 class _Index(BaseModel):
     version: int = INDEX_VERSION
-    # Of the newest.
+    # The rollback count and step of the newest checkpoint.
     rollbacks: int = 0
     step: int = 0
     kept: list[Annotated[str, Field(pattern=f"^{_NAME}$")]] = []
@@ -50,7 +50,7 @@ def _read_index(bucket: Bucket, folder: str) -> _Index | None:
     except MissingObjectError:
         return None
     except (ValueError, LookupError, TypeError):
-        # The headers say the same, more slowly.
+        # The index is damaged, so rebuild it from the checkpoints whose headers are there.
         names = bucket.names(folder.rstrip("/"))
         whole = [name.partition("/")[0] for name in names if re.fullmatch(f"{_NAME}/{HEADER_FILE}", name)]
         return _Index(kept=sorted(whole, key=lambda name: -_step_of(name)))
@@ -71,11 +71,11 @@ class BucketStore:
 
     def __init__(self, location: str, keep: int, lineage: str) -> None:
         self.name = location
-        # Those of the history that the run is in now, which its older checkpoints do not show.
+        # The run's current rollback count, which may be higher than its older checkpoints show.
         self.rollbacks = 0
         self._bucket = Bucket(location)
         self._keep = keep
-        # The run's, and not the checkpoint's: one that a new run starts from must not disturb the old run's folder.
+        # Use the run's lineage, so that a checkpoint that it began from is not written into the old run's folder.
         self._folder = f"{_ROOT}/{lineage}/"
 
     def way_to_push(self, checkpoint: Checkpoint) -> str:
@@ -88,7 +88,7 @@ class BucketStore:
             return False
 
     def push(self, checkpoint: Checkpoint) -> bool:
-        """False if the bucket has a later one. Raises CheckpointError."""
+        """Upload the checkpoint, or return False if the bucket has a later one. Raises CheckpointError."""
         try:
             return self._push(checkpoint)
         except BucketError as error:
@@ -106,13 +106,15 @@ class BucketStore:
         if (index.rollbacks, index.step) > (rollbacks, step):
             logger.warning("Step %d is not pushed, since the bucket has step %d of this run", step, index.step)
             return False
-        # Any that is not earlier is of a history that the run has left.
+        # Any other checkpoint at this step or later is from an abandoned branch.
         kept = [name, *(other for other in index.kept if _step_of(other) < step)][: self._keep]
         text = _Index(rollbacks=rollbacks, step=step, kept=kept).model_dump_json()
         bucket.write(f"{folder}{INDEX_FILE}", [text.encode()])
 
         def is_spent(other: str) -> bool:
-            """A later one that was never whole may be in another coordinator's upload."""
+            """Whether to delete a checkpoint. A later one that is not in the index may be another coordinator's
+            upload.
+            """
             return (
                 bool(re.fullmatch(_NAME, other))
                 and other not in kept
@@ -197,7 +199,7 @@ def _download(bucket: Bucket, source: str, scratch: Path) -> Checkpoint:
 
 def _download_file(bucket: Bucket, name: str, path: Path, expected: FileDigest) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    # Bytes from an earlier process may have been spoilt here, so those get a second try.
+    # Bytes from an earlier process may have been corrupted locally, so a resumed file gets a second try.
     for _ in range(2 if path.exists() else 1):
         with path.open("ab") as file:
             while (left := expected.size - file.tell()) > 0 and file.write(

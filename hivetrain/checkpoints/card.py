@@ -26,7 +26,7 @@ def model_card(progress: Progress, file_names: Collection[str], is_prunable: boo
     metadata |= {PRUNABLE_KEY: True} if is_prunable else {}
     total = sum(progress.contributors.values())
     verified = {peer: record.verified for peer, record in progress.records.items()}
-    # A claim that no validator has vouched for earns no place, and neither does a cheat's earlier work.
+    # Rank by verified samples in a validated run, and give a proven cheat no credit for its earlier work.
     earned = {peer: record.verified for peer, record in progress.records.items() if not record.is_ruined}
     credit = earned if verified else progress.contributors
     contributors = (entry for entry in progress.contributors.items() if entry[1] or entry[0] not in verified)

@@ -46,7 +46,7 @@ T = TypeVar("T")
 _SHA = re.compile(r"[0-9a-f]{40,64}")
 _MAX_HEADER_BYTES = 64 << 20
 _SILENCE_SECONDS = 30.0
-# The pauses after tries in a row that brought nothing new.
+# The pauses between consecutive tries that bring no new bytes.
 _RETRY_SECONDS = (1.0, 2.0, 4.0, 8.0, 16.0)
 _LONGEST_REQUESTED_DELAY = 600.0
 _SECONDS_BETWEEN_LINES = 5.0
@@ -118,7 +118,7 @@ class HubDownload:
 
     def _fetch_checked(self, name: str, path: Path, expected: FileDigest) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
-        # Bytes from an earlier process may have been spoilt here, by a power cut, so those get a second try.
+        # A power cut may have corrupted the bytes from an earlier process, so a resumed file gets a second try.
         for _ in range(2 if path.exists() else 1):
             self._persist(functools.partial(self._append, name, path, expected.size))
             if digest_file(path) == expected:
@@ -166,7 +166,7 @@ class HubDownload:
                 error = HubError(cause)
                 if error.status is not None and error.status < 500 and error.status not in (408, 429):
                     raise self._refusal(cause, error.status) from None
-            # The status alone: a full message would quote a large file's URL, which is signed.
+            # Show only the status, since the full message would quote a large file's signed URL.
             why = str(error) if error.status is None else f"HTTP {error.status}"
             if self._progress.done > done:
                 pauses = iter(_RETRY_SECONDS)
@@ -188,7 +188,7 @@ class HubDownload:
             )
         if isinstance(cause, GatedRepoError):
             return ConfigError(f"{repo} is gated: ask for access on its page, then run `hf auth login`")
-        # To a stranger the Hub gives the same answer for a private repository as for none.
+        # Without a token, the Hub gives the same answer for a private repository as for a missing one.
         if status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.NOT_FOUND) and get_token() is None:
             return ConfigError(
                 f"{repo} is no folder, nor a public repository on the Hub: "

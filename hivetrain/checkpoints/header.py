@@ -44,10 +44,10 @@ class Progress(BaseModel):
     rollbacks: int = Field(default=0, ge=0)  # a history with more of them outranks any step
     commit_hash: str
     loss: float | None  # the mean since the previous checkpoint
-    contributors: dict[str, Annotated[int, Field(ge=0, lt=2**60)]]  # samples in the whole run, by peer id
+    contributors: dict[str, Annotated[int, Field(ge=0, lt=2**60)]]  # each peer's samples in the whole run
     positions: dict[str, Annotated[int, Field(ge=0, lt=2**60)]] = {}  # the index of each peer's next sample
-    records: Annotated[dict[str, TrackRecord], IfAny] = {}  # in a validated run
-    names: Annotated[dict[str, Name], IfAny] = {}  # what contributors call themselves
+    records: Annotated[dict[str, TrackRecord], IfAny] = {}  # validators' track records of the peers
+    names: Annotated[dict[str, Name], IfAny] = {}  # the contributors' display names
 
     @property
     def head(self) -> Head:
@@ -70,7 +70,8 @@ class Header(BaseModel):
 
     format_version: PositiveInt
     progress: Progress
-    progress_checksum: Annotated[str, IfAny] = ""  # for the audit: the log cannot vouch for every name and position
+    # lets the audit check `progress`, since the log cannot vouch for every name and position
+    progress_checksum: Annotated[str, IfAny] = ""
     files: dict[FileName, FileDigest] = Field(min_length=1)
 
 

@@ -24,8 +24,10 @@ _SHADOWING_FILES = {"adapter_config.json", "adapter_model.safetensors", "model.s
 
 
 class HubRepo:
-    """With `keep`, each push deletes the run's checkpoints there but for that many, and calls `on_deleted` with the
-    address of each one's page.
+    """A Hub repository to which checkpoints are pushed.
+
+    With `keep`, each push deletes all but that many of the run's checkpoints, and calls `on_deleted` with the address
+    of each one's page.
     """
 
     place = "the Hub"
@@ -43,10 +45,10 @@ class HubRepo:
         except HFValidationError:
             raise ConfigError(f"--hub_repo {repo_id!r} is not a repository's name: write it as OWNER/NAME") from None
         self.repo_id, self._public, self._keep, self._on_deleted = repo_id, public, keep, on_deleted
-        # Those of the history that the run is in now, which its older checkpoints do not show.
+        # The run's current rollback count, which may be higher than its older checkpoints show.
         self.rollbacks = 0
         self._own_lineage: str | None = None
-        # That one, and those of the runs that this one went on from.
+        # The run's own lineage, and those of the runs that it continues.
         self._lineages: set[str] = set()
         self._api = HfApi(library_name="hivetrain")
         self._exists = False
@@ -84,7 +86,7 @@ class HubRepo:
             logger.log(level, "Checkpoints go to %s, which is %s", self.repo_id, "private" if is_private else "public")
 
     def require_own(self, lineage: str, earlier: Iterable[str | None] = ()) -> None:
-        """Raises ConfigError if it holds a model of none of these runs. If the Hub is down, each push looks again."""
+        """Raise ConfigError if the repository holds another run's model. If the Hub is down, each push checks again."""
         self._own_lineage = lineage
         self._lineages.update(filter(None, (lineage, *earlier)))
         try:
@@ -108,7 +110,7 @@ class HubRepo:
         return f"push it later with: {shlex.join(words)}"
 
     def holds(self, checkpoint: Checkpoint) -> bool:
-        """False also if the Hub does not answer."""
+        """Whether the repository's newest commit is this checkpoint. False if the Hub does not answer."""
         try:
             self._create()
             return _stamp_of(self._api.model_info(self.repo_id)) == card_stamp(checkpoint.progress)
@@ -137,7 +139,7 @@ class HubRepo:
                 self._tag(wanted, self._commit(checkpoint, head))
         except Exception as cause:  # noqa: BLE001 - as above
             raise HubError(cause) from None
-        # A run's first push may be the checkpoint that it began from, whose siblings are not this run's to delete.
+        # The first push may be another run's checkpoint that this one began from, so prune by this run's lineage.
         self._prune(self._own_lineage or checkpoint.progress.lineage)
         return True
 
@@ -153,7 +155,7 @@ class HubRepo:
             )
 
     def _is_later(self, stamp: dict[str, Any], own: Progress) -> bool:
-        """As when another coordinator led the run further, and has gone."""
+        """Whether the Hub's checkpoint is later in this run, as when another coordinator led it further."""
         if not own.lineage or stamp.get("lineage") != own.lineage or not isinstance(stamp.get("rollbacks"), int):
             return False
         return (stamp["rollbacks"], stamp["step"]) > (max(self.rollbacks, own.rollbacks), own.step)
@@ -175,7 +177,7 @@ class HubRepo:
             stale &= checkpoint_files(self.repo_id, str(head.sha)) | _SHADOWING_FILES
         changes: list[CommitOperation] = [*files, CommitOperationAdd("README.md", text.encode())]
         changes += map(CommitOperationDelete, sorted(stale))
-        # With the parent named, a stalled try that lands late and this one cannot both succeed.
+        # Name the parent, so that this try and a stalled one that lands late cannot both succeed.
         return self._api.create_commit(
             self.repo_id, changes, commit_message=f"Step {checkpoint.progress.step}", parent_commit=head.sha
         ).oid

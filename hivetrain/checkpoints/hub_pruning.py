@@ -14,7 +14,7 @@ logger = logging.getLogger(__name__)
 
 
 def checkpoint_files(repo_id: str, revision: str) -> set[str]:
-    """Those that hivetrain pushed in that commit."""
+    """Return the names of the files that hivetrain pushed in that commit."""
     response = get_session().get(hf_hub_url(repo_id, HEADER_FILE, revision=revision), headers=build_hf_headers())
     if response.status_code == 404:
         return set()
@@ -23,7 +23,10 @@ def checkpoint_files(repo_id: str, revision: str) -> set[str]:
 
 
 def _worth(commit: str, main: str, places: dict[str, tuple[int, int]]) -> tuple[bool, bool, int, int]:
-    """The last one pushed is worth most, and those that a rollback undid least. A place is rollbacks and step."""
+    """A sort key: the last commit pushed is worth most, and those that a rollback undid least.
+
+    `places` has each commit's rollback count and step.
+    """
     rollbacks, step = places[commit]
     is_undone = main in places and step > places[main][1]
     is_undone |= any(later > rollbacks and other_step <= step for later, other_step in places.values())
@@ -31,7 +34,7 @@ def _worth(commit: str, main: str, places: dict[str, tuple[int, int]]) -> tuple[
 
 
 def prune(api: HfApi, repo_id: str, lineage: str, keep: int, untagged: Collection[str], others: set[str]) -> set[str]:
-    """Delete for good the large files of this run's older checkpoints, but for any that another tag or branch has.
+    """Permanently delete the large files of this run's older checkpoints, except any that another tag or branch has.
 
     `untagged` are commits that have lost their tags to steps that were made again. `others` collects the commits
     that are not this run's to delete, so that the Hub is asked about each only once. Returns the deleted tags.
@@ -61,7 +64,7 @@ def prune(api: HfApi, repo_id: str, lineage: str, keep: int, untagged: Collectio
         spent.update(digest for path, digest in large_files(commit).items() if path in own)
     spent.difference_update(digest for commit in kept for digest in large_files(commit).values())
     files = [file for file in api.list_lfs_files(repo_id) if file.file_oid in spent]
-    # The history is the owner's, so it is not rewritten. The tags go last, so that a failed try is made again.
+    # The owner's history is not rewritten. The tags are deleted last, so that the next push retries after a failure.
     api.permanently_delete_lfs_files(repo_id, files, rewrite_history=False)
     for tag in sorted(tags):
         api.delete_tag(repo_id, tag=tag)

@@ -12,7 +12,7 @@ def lineage_of(manifest: Manifest) -> str:
 
 
 def mean_loss(steps: Iterable[tuple[float | None, int]]) -> float | None:
-    """Of each step's loss and samples."""
+    """Return the mean loss by samples, given each step's loss and samples."""
     loss_sum, total = 0.0, 0
     for loss, samples in steps:
         if loss is not None:
@@ -21,7 +21,7 @@ def mean_loss(steps: Iterable[tuple[float | None, int]]) -> float | None:
 
 
 def progress_at(step: int, since: int, log: CommitLog, manifest: Manifest, banned: Collection[str] = ()) -> Progress:
-    """Its loss is the mean over the steps after `since`. A ban is how an organiser keeps a name off the model card."""
+    """Describe the run at `step`, with the mean loss after `since`. Banned peers' names are kept off the model card."""
     commits = (log.entry_at(number).commit for number in range(max(since, log.base.step) + 1, step + 1))
     accounts = log.accounts_at(step)
     return Progress(

@@ -65,7 +65,7 @@ def _repo_and_tag(source: str) -> tuple[str, str | None]:
     if page := _PAGE.fullmatch(source):
         return page["repo"], page["tag"] and unquote(page["tag"])
     name = _NAME.fullmatch(source)
-    # `run/chekpoints` is a slip, and must not fetch a stranger's repository of that name.
+    # A typo such as `run/chekpoints` must not fetch a stranger's repository of that name.
     if name and (name["scheme"] or name["tag"] or not os.path.isdir(source.partition("/")[0])):
         return name["repo"], name["tag"]
     if "://" in source:

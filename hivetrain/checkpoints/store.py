@@ -33,7 +33,7 @@ class CheckpointStore:
         self.folder = folder
         self._keep = keep
         self._checked: dict[int, Checkpoint | None] = {}  # None: damaged
-        # By step. None stands for one that is being measured.
+        # The held-out loss by step. None means that the step is still being evaluated.
         self.held_out_losses: dict[int, float | None] = {}
 
     def newest(self) -> Checkpoint | None:
@@ -106,7 +106,7 @@ class CheckpointStore:
         self._checked.pop(step, None)
 
     def best(self) -> Checkpoint | None:
-        """By held-out loss or, if none has one, by training loss."""
+        """Return the checkpoint with the lowest held-out loss or, if none has one, the lowest training loss."""
         whole = self.whole()
         for losses in (
             [self.held_out_losses.get(each.progress.step) for each in whole],

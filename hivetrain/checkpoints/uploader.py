@@ -37,7 +37,7 @@ class Destination(Protocol):
     def way_to_push(self, checkpoint: Checkpoint) -> str: ...
 
     def push(self, checkpoint: Checkpoint) -> bool:
-        """False if it has a later one. Raises CheckpointError, which may say how long to wait in `retry_after`."""
+        """Upload, or return False if a later one is there. Raises CheckpointError, perhaps with a `retry_after`."""
 
 
 class Uploader:
@@ -74,7 +74,7 @@ class Uploader:
             self._changed.notify()
 
     def submit_if_nobody_does(self, checkpoint: Checkpoint) -> None:
-        """Blocks while another coordinator may still be pushing it."""
+        """Wait for as long as another coordinator may need to push the checkpoint, and submit it if it has not come."""
         seconds = _seconds_to_push([checkpoint])
         logger.info("Waiting up to %.0f s for the leader to push step %d", seconds, checkpoint.progress.step)
         deadline, pause = time.monotonic() + seconds, self._first_backoff
@@ -89,7 +89,7 @@ class Uploader:
             self._waiting, self._withdrawn = None, self._uploading
 
     def folders_in_use(self) -> set[Path]:
-        """What pruning must spare. Until the next `submit`, this set can only shrink."""
+        """The checkpoint folders that pruning must spare. Until the next `submit`, this set can only shrink."""
         with self._changed:
             return {checkpoint.folder for checkpoint in self._unpushed()}
 
@@ -114,7 +114,7 @@ class Uploader:
             return not self._unpushed()
 
     def failure(self) -> CheckpointError:
-        """After a `close` that failed."""
+        """Return the error to report after `close` has failed."""
         with self._changed:
             last, destination = self._last_submitted, self.destination
         assert last is not None

@@ -20,12 +20,12 @@ BESIDE_ADAPTER_FILE = "unfrozen.safetensors"
 
 
 def _is_wrapped_by_peft(model: nn.Module) -> bool:
-    # By name, since peft is an extra.
+    # Check by name, since peft is an optional dependency.
     return any(kind.__name__ == "PeftModel" for kind in type(model).__mro__)
 
 
 def _has_adapter(model: nn.Module) -> bool:
-    """Given by peft, or by transformers' own `add_adapter`."""
+    """Whether the model has an adapter, from peft or from transformers' own `add_adapter`."""
     return _is_wrapped_by_peft(model) or getattr(model, "_hf_peft_config_loaded", False)
 
 
@@ -73,7 +73,7 @@ def _was_resized(model: Any) -> bool:
 
 
 def load_weights(wrapped: nn.Module, folder: Path) -> None:
-    """Raises MismatchError before it changes anything."""
+    """Load the weights in `folder`. If they do not fit, raise MismatchError before changing anything."""
     model: Any = _as_written(wrapped)
     if _has_adapter(model):
         return _load_adapter(model, folder)
@@ -112,7 +112,10 @@ def _load_adapter(model: Any, folder: Path) -> None:
 
 
 def _as_transformers_reads_it(model: PreTrainedModel, folder: Path) -> dict[str, Tensor] | None:
-    """Only from_pretrained undoes save_pretrained's renaming. None if the config alone does not build this model."""
+    """Read the weights through from_pretrained, which alone undoes save_pretrained's renaming.
+
+    Returns None if the config alone does not build this model.
+    """
     config = folder / "config.json"
     saved_type = json.loads(config.read_bytes()).get("model_type") if config.exists() else None
     if saved_type != model.config.model_type:
@@ -133,7 +136,7 @@ def _adapter_of(model: nn.Module, with_embeddings: bool = False) -> dict[str, Te
 
 
 def _trained_beside_the_adapter(model: nn.Module) -> dict[str, Tensor]:
-    """Those that were unfrozen by hand, of which peft saves none."""
+    """Return the parameters that the user has unfrozen beside the adapter, which peft does not save."""
     known = {tensor.data_ptr() for tensor in _adapter_of(model).values()}
     return {k: v.detach() for k, v in model.named_parameters() if v.requires_grad and v.data_ptr() not in known}
 
