@@ -11,7 +11,7 @@ from hivetrain.validator.replay import Replay
 from hivetrain.validator.scratch_model import ScratchModel, StoppedError
 from hivetrain.validator.step_record import UNCHECKED, VOID, Result, StepRecord
 
-# With no target to bound a claim, one beyond both of these is not worth the time that it would take.
+# In a run with no target batch size, a claim beyond both of these limits would take too long to check.
 _SAMPLES_ALWAYS_CHECKED, _TYPICAL_SHARES_CHECKED = 2**16, 8
 
 
@@ -26,40 +26,42 @@ class ContributionChecks:
         else:
             self._method = Replay(scratch, self._codec)
 
-    def verdicts(self, case: StepRecord) -> list[Verdict]:
-        results = {peer: self._try_to_examine(case, peer) for peer in case.work}
-        for peer, twin in case.twins.items():
-            # Only one of two like updates can fit its sender's batches.
+    def verdicts(self, record: StepRecord) -> list[Verdict]:
+        results = {peer: self._try_to_examine(record, peer) for peer in record.work}
+        for peer, twin in record.twins.items():
+            # Of two similar updates only one can fit its sender's batches, so the one that fails is the copy.
             findings = results.get(twin, UNCHECKED).finding, results.get(peer, UNCHECKED).finding
             if findings in (("passed", "weak"), ("passed", "wrong")):
                 results[peer] = Result("wrong", f"its update is a copy of that of {twin}")
-        samples = {share.peer: share.samples for share in case.entry.commit.shares}
+        samples = {share.peer: share.samples for share in record.entry.commit.shares}
         return [
-            Verdict(peer=peer, finding=found, reason=why, samples=samples.get(peer, 0), total_samples=case.totals[peer])
+            Verdict(
+                peer=peer, finding=found, reason=why, samples=samples.get(peer, 0), total_samples=record.totals[peer]
+            )
             for peer, (found, why) in results.items()
             if found
         ]
 
-    def _try_to_examine(self, case: StepRecord, peer: str) -> Result:
+    def _try_to_examine(self, record: StepRecord, peer: str) -> Result:
         try:
-            return self._examine(case, peer)
+            return self._examine(record, peer)
         except StoppedError:
             raise
         except Exception as error:  # noqa: BLE001 - a task may be a user's code, and one peer must not shield the rest
             self._on_error(error)
             return UNCHECKED
 
-    def _examine(self, case: StepRecord, peer: str) -> Result:
-        work, share = case.work[peer], case.share_of(peer)
-        if not all(is_sound(self._codec, payload, len(case.parts[part])) for part, (_, payload) in work.items()):
+    def _examine(self, record: StepRecord, peer: str) -> Result:
+        work, share = record.work[peer], record.share_of(peer)
+        if not all(is_sound(self._codec, payload, len(record.parts[part])) for part, (_, payload) in work.items()):
             return Result("wrong", "it signed a part that is malformed or not finite")
         if share is None:
             # A reducer can keep a peer's statement out of a commit, and so can a broken link.
-            is_its_fault = work and peer in case.in_the_mean and peer not in case.plan.dropped
+            is_its_fault = work and peer in record.in_the_mean and peer not in record.plan.dropped
             return Result("weak", "it sent parts, and no statement of their samples") if is_its_fault else UNCHECKED
-        # Not by an order's target, since the leader does not cut counts down to that.
+        # Use the manifest's target and not an ordered one, since the leader does not cap counts by a lowered target.
         if self._manager.run.description.manifest.settings.target_batch_size is None:
-            typical = case.typical_samples if len(case.entry.commit.shares) > 2 else 0
+            typical = record.typical_samples if len(record.entry.commit.shares) > 2 else 0
             if share.claimed_samples > max(_SAMPLES_ALWAYS_CHECKED, _TYPICAL_SHARES_CHECKED * typical):
                 return VOID
         elif share.claimed_samples > share.samples:
@@ -67,7 +69,7 @@ class ContributionChecks:
             return Result("wrong", why)
         if not work:
             return VOID
-        result = self._method.check(case, share)
-        # Own data shows less in a fraction of an update, and it may be the reducers that kept the rest.
-        is_partial = isinstance(self._method, LossGain) and 2 * len(work) <= len(case.parts)
+        result = self._method.check(record, share)
+        # A fraction of an update shows less sign of the peer's own data, and the reducers may have withheld the rest.
+        is_partial = isinstance(self._method, LossGain) and 2 * len(work) <= len(record.parts)
         return VOID if is_partial and result.finding == "weak" else result

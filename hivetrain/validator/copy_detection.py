@@ -16,7 +16,10 @@ _FEWEST_TO_STAND_OUT_AMONG = 4
 
 @torch.inference_mode()
 def find_twins(codec: Codec, payloads: Mapping[str, Payload], count: int) -> dict[str, str]:
-    """Of checked payloads: by the cosine of their values or, if they are sparse, of the positions that they hold."""
+    """Map each peer to another whose payload is nearly the same. The payloads must already be checked.
+
+    Likeness is the cosine of their values or, if they are sparse, of the positions that they hold.
+    """
     if len(peers := list(payloads)) < 2:
         return {}
     start = random.SystemRandom().randrange(max(1, count - _VALUES_COMPARED))

@@ -15,15 +15,15 @@ from hivetrain.strategies.layout import Layout
 from hivetrain.validator.scratch_model import ScratchModel
 from hivetrain.validator.step_record import PASSED, UNCHECKED, VOID, Result, StepRecord, Weights
 
-# Of the outer step. A whole one can overshoot for a single peer.
+# The trial step, as a share of the outer step. A whole one can overshoot with a single peer's update.
 _STEP = 0.2
 _FIRST_BATCHES, _MOST_SAMPLES, _LARGEST_BATCH = 10, 2048, 8
-# In standard errors.
+# Thresholds of significance, in standard errors.
 _NONE, _CLEAR, _BEYOND_DOUBT = 1.5, 2.5, 3.5
 # The standard error of a median, over that of a mean.
 _MEDIAN_ERROR = 1.25
 _KEPT, _USUAL = 0.7, 0.7
-# Until then, it may just not have got round to a second peer.
+# With no other peer to compare with, this many first checks do not count, since a second peer may yet be picked.
 _FIRST_CHECKS = 4
 _CHECKS_FOR_A_STANDARD = 12
 
@@ -44,7 +44,7 @@ class Gains(NamedTuple):
 
 
 class LossGain:
-    """How plainly honest work shows depends on the job and on how far it has come, so peers are held to each other."""
+    """Compares each peer with the others, since how clearly honest work shows depends on the job and its progress."""
 
     def __init__(self, scratch: ScratchModel, codec: Codec, layout: Layout, local_batch_size: int) -> None:
         self._local_batch_size = local_batch_size
@@ -54,16 +54,16 @@ class LossGain:
         # For each peer, moving averages of whether its own data showed, and of whether its update helped.
         self._habits: dict[str, tuple[float, float]] = {}
 
-    def check(self, case: StepRecord, share: Share) -> Result:
+    def check(self, record: StepRecord, share: Share) -> Result:
         # A flush may take earlier progress with no new samples.
-        if not share.samples or (weights := case.weights.get(share.base_step)) is None:
+        if not share.samples or (weights := record.weights.get(share.base_step)) is None:
             return UNCHECKED
-        gains = self.measure(share, weights, self._stepped(case, share, weights))
+        gains = self.measure(share, weights, self._stepped(record, share, weights))
         others = [habits for peer, habits in self._habits.items() if peer != share.peer]
         # A peer with far less work than the others sends mostly what it has saved up from earlier batches.
-        is_small = share.samples < max(case.typical_samples / 2, 2 * self._local_batch_size)
-        # Nor does it set the standard, since a sample or two leave a mark that a larger share cannot.
-        if share.samples >= case.typical_samples / 2:
+        is_small = share.samples < max(record.typical_samples / 2, 2 * self._local_batch_size)
+        # A small share does not set the standard for others, since a sample or two show far more clearly than many.
+        if share.samples >= record.typical_samples / 2:
             self._note(share.peer, gains)
         self._checks += 1
         if gains.shows_own_data:
@@ -90,8 +90,8 @@ class LossGain:
         if len(self._habits) > MAX_MEMBERS:
             del self._habits[next(iter(self._habits))]
 
-    def _stepped(self, case: StepRecord, share: Share, weights: Weights) -> Weights:
-        commit, update = case.entry.commit, case.update_of(share.peer, self._codec)
+    def _stepped(self, record: StepRecord, share: Share, weights: Weights) -> Weights:
+        commit, update = record.entry.commit, record.update_of(share.peer, self._codec)
         rate = _STEP * (commit.outer.learning_rate if commit.outer else 1)
         stepped = [tensor.clone() for tensor in weights]
         for piece in self._layout.pieces(Head(step=commit.step - 1, hash=commit.parent), commit.dense):
@@ -99,7 +99,7 @@ class LossGain:
         return stepped
 
     def measure(self, share: Share, before: Weights, after: Weights) -> Gains:
-        """On twice as many batches each time, until the answer is plain.
+        """Measure the gains on twice as many batches each time, until the answer is clear.
 
         The other batches follow the peer's own in the run's order, so they come from the same shards.
         """
@@ -131,7 +131,7 @@ class LossGain:
 
 
 def _summed_up(own: torch.Tensor, other: torch.Tensor, is_exhaustive: bool) -> Gains:
-    """Medians, so that a few batches that were really trained on do not vouch for many that were not."""
+    """Summarise by medians, so that a few batches that were really trained on do not vouch for many that were not."""
     middle, others_middle = float(own.quantile(0.5)), float(other.quantile(0.5))
     error = _MEDIAN_ERROR * max(float(other.std()), 1e-3 * abs(middle), 1e-12)
     advantage = (middle - others_middle) / (error * math.sqrt(1 / len(own) + 1 / len(other)))

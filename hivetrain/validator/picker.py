@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 
 from hivetrain.protocol.limits import MAX_MEMBERS
 
-# In turns, for one that has never been picked.
+# A peer that has never been picked counts as last picked this many turns before the first.
 _STRANGERS_WAIT = 16
 
 
@@ -21,7 +21,7 @@ class Picker:
         self._random = random.SystemRandom()
 
     def pick(self, candidates: Collection[str], suspects: Collection[str] = (), odd: Collection[str] = ()) -> list[str]:
-        """Suspects come first, then those that look odd, and there is always a place for one more."""
+        """Pick suspects first, then peers that look odd, and always at least one other candidate."""
         with self._lock:
             return self._pick(candidates, suspects, odd)
 

@@ -10,12 +10,12 @@ from hivetrain.protocol.wire import Payload, digest
 from hivetrain.strategies.averaging import defended_mean
 from hivetrain.swarm import RetainedPart, is_signed
 
-# Unlike processors round a few values to other codes, or keep other entries of a sparse mean.
+# The relative error allowed, since another processor may round a few values differently, or keep other sparse entries.
 _TOLERANCE = 0.05
 
 
 class WithheldError(Exception):
-    """The exhibit is not whole, so nothing can be told from it."""
+    """The reducer did not hand over all its inputs and its result, so the part cannot be checked."""
 
 
 def is_sound(codec: Codec, payload: Payload, count: int) -> bool:
@@ -27,7 +27,7 @@ def is_sound(codec: Codec, payload: Payload, count: int) -> bool:
 
 
 def inputs_of(retained: RetainedPart, plan: Plan, part_hash: bytes, absent: tuple[int, ...] | None) -> list[str]:
-    """The contributors in its mean. `absent` is the commit's word, which a part that was doubted does not have."""
+    """Return the contributors in the part's mean. `absent` comes from the commit, and is None for a doubted part."""
     if retained.result is None or digest(retained.result[1]) != part_hash:
         raise WithheldError
     left_out = retained.result[0].absent if absent is None else absent

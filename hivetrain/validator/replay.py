@@ -13,10 +13,10 @@ from hivetrain.strategies.gradients import GradientAccumulator
 from hivetrain.validator.scratch_model import ScratchModel
 from hivetrain.validator.step_record import PASSED, UNCHECKED, Result, StepRecord
 
-# Of the gradient's norm: what bf16 and unlike kernels account for, with no closer look.
+# An error within this share of the gradient's norm passes at once, since bf16 and other kernels explain it.
 _ROUNDING = 0.03
 _CODEC_MARGIN = 1.5
-# How far from the same batches with other dropout, towards other batches, a gradient may lie.
+# The error may be this multiple of the dropout noise, or this share of the way from that to other batches' gradient.
 _NOISE_MARGIN, _WAY_TO_OTHER_DATA = 1.3, 0.35
 _LARGEST_SIZE_RATIO = 2.0
 _WEIGHT_MARGIN = 1.01
@@ -27,15 +27,15 @@ class Replay:
         self._scratch, self._codec = scratch, codec
         self._accumulator = GradientAccumulator(scratch.trained)
 
-    def check(self, case: StepRecord, share: Share) -> Result:
+    def check(self, record: StepRecord, share: Share) -> Result:
         steps = {each.step for each in share.batches}
-        if not _is_consistent(share) or not steps <= set(range(share.base_step, case.entry.commit.step)):
+        if not _is_consistent(share) or not steps <= set(range(share.base_step, record.entry.commit.step)):
             return Result("wrong", "its micro-batches do not add up to the samples that it claims")
-        if not steps <= case.weights.keys():
+        if not steps <= record.weights.keys():
             return UNCHECKED
-        sent, work = case.update_of(share.peer, self._codec), case.work[share.peer]
+        sent, work = record.update_of(share.peer, self._codec), record.work[share.peer]
         try:
-            own, weight = self._gradient(case, share)
+            own, weight = self._gradient(record, share)
         except (ValueError, RuntimeError) as failure:
             if isinstance(failure, HivetrainError):
                 raise
@@ -47,7 +47,7 @@ class Replay:
         size, error = _norm(own), _norm(sent - own)
         if error <= _ROUNDING * size:
             return PASSED
-        allowed = _CODEC_MARGIN * _norm(self._as_sent(case, share, own) - own)
+        allowed = _CODEC_MARGIN * _norm(self._as_sent(record, share, own) - own)
         if error <= allowed + _ROUNDING * size:
             return PASSED
         if not size / _LARGEST_SIZE_RATIO <= _norm(sent) <= size * _LARGEST_SIZE_RATIO:
@@ -55,35 +55,37 @@ class Replay:
                 "wrong", f"its gradient is {_norm(sent) / max(size, 1e-30):.3g} times the size of its batches'"
             )
         # Another kind of device draws other dropout, so the yardstick is how far apart two honest results can be.
-        noise = _norm(self._gradient(case, share, salt=1 + secrets.randbits(60))[0] - own)
-        spread = _norm(self._gradient(case, share, shift=share.claimed_samples)[0] - own)
+        noise = _norm(self._gradient(record, share, salt=1 + secrets.randbits(60))[0] - own)
+        spread = _norm(self._gradient(record, share, shift=share.claimed_samples)[0] - own)
         if error <= allowed + max(_NOISE_MARGIN * noise, noise + _WAY_TO_OTHER_DATA * (spread - noise)):
             return PASSED
         cosine = float(torch.cosine_similarity(sent.double(), own.double(), dim=0, eps=1e-60))
         return Result("wrong", f"its gradient is not that of its batches (cosine {cosine:.2f})")
 
-    def _gradient(self, case: StepRecord, share: Share, salt: int = 0, shift: int = 0) -> tuple[torch.Tensor, float]:
-        """Over the parts that the validator has, and its weight."""
+    def _gradient(self, record: StepRecord, share: Share, salt: int = 0, shift: int = 0) -> tuple[torch.Tensor, float]:
+        """Compute the peer's gradient again, zeroed in the parts that the validator lacks, and return it with its
+        weight.
+        """
         total = 0.0
         self._accumulator.flat.zero_()
         self._scratch.unload()
         for indices, step in _micro_batches(share):
-            self._scratch.load(case.weights[step])
+            self._scratch.load(record.weights[step])
             while indices:
                 gradients, weight, done = self._scratch.gradients([index + shift for index in indices], salt)
                 if weight:
                     self._accumulator.add(gradients, weight / (total + weight), first=not total)
                 indices, total = indices[done:], total + weight
         flat = self._accumulator.flat.to("cpu", copy=True)
-        for part, positions in enumerate(case.parts):
-            if part not in case.work[share.peer]:
+        for part, positions in enumerate(record.parts):
+            if part not in record.work[share.peer]:
                 flat[positions.start : positions.stop] = 0
         return flat, total
 
-    def _as_sent(self, case: StepRecord, share: Share, gradient: torch.Tensor) -> torch.Tensor:
+    def _as_sent(self, record: StepRecord, share: Share, gradient: torch.Tensor) -> torch.Tensor:
         rounded = gradient.clone()
-        for part in case.work[share.peer]:
-            values = rounded[case.parts[part].start : case.parts[part].stop]
+        for part in record.work[share.peer]:
+            values = rounded[record.parts[part].start : record.parts[part].stop]
             self._codec.decode(self._codec.encode(values), values)
         return rounded
 
@@ -97,7 +99,7 @@ def _is_consistent(share: Share) -> bool:
 
 
 def _micro_batches(share: Share) -> Iterator[tuple[list[int], int]]:
-    """Each one's indices, and the step of its weights."""
+    """Yield each micro-batch's sample indices, and the step of the weights that it was computed on."""
     indices = share.indices()
     for number, size, step in share.batches:
         for _ in range(number):

@@ -24,7 +24,7 @@ class StoppedError(Exception):
 
 class ScratchModel:
     def __init__(self, task: LoadedTask, model: nn.Module, trained: Sequence[torch.Tensor], hardware: Hardware) -> None:
-        # An adapter's base is most of the model, and never changes.
+        # Share the frozen parameters, since an adapter's base is most of the model and never changes.
         frozen = {id(p): p for p in model.parameters() if not p.requires_grad and p.device == hardware.device}
         self._model, self.trained = copy.deepcopy((model, list(trained)), frozen)
         nn.Module.to(self._model, hardware.device).train()
@@ -38,7 +38,9 @@ class ScratchModel:
 
     @torch.no_grad()
     def load(self, weights: Weights) -> None:
-        """The trained weights, and then the buffers. While they stay loaded, forward passes move the buffers on."""
+        """Load the trained weights, which the buffers follow in `weights`. Loading the same object again does
+        nothing.
+        """
         if weights is not self._loaded:
             for own, given in zip(self.trained, weights[: len(self.trained)], strict=True):
                 own.copy_(given)
@@ -55,7 +57,10 @@ class ScratchModel:
         return self._task.batch(indices)
 
     def gradients(self, indices: Sequence[int], salt: int) -> tuple[Gradients, float, int]:
-        """And their weight, and how many of the samples fitted. With no `salt`, dropout is drawn as the peer's was."""
+        """Return the gradients, their weight, and how many of the samples fitted in memory.
+
+        With a `salt` of 0, dropout is drawn as the peer's was.
+        """
         while True:
             size = min(len(indices), self._most_samples)
             result = self._engine.backward([Piece(self.batch(indices[:size]), dropout_seed(indices[0]) ^ salt)])
@@ -66,7 +71,7 @@ class ScratchModel:
             self._most_samples = size // 2
 
     def losses(self, batches: Sequence[Batch]) -> torch.Tensor:
-        """In fp32, since a gain may be a thousandth of the loss."""
+        """Compute each batch's loss without autocast, since a gain may be a thousandth of the loss."""
         with evaluating(self._model):
             losses = [self._task.loss(self._model, to_device(batch, self._hardware.device))[0] for batch in batches]
         if self.stop.is_set():

@@ -1,4 +1,4 @@
-"""The quick half of validating a step: it spot-checks reducers, calls the roll, and collects work for the judge."""
+"""The quick half of validating a step: it spot-checks reducers, takes attendance, and collects work to check."""
 
 import asyncio
 import concurrent.futures
@@ -30,7 +30,7 @@ T = TypeVar("T")
 
 # A peer that has had no share in this many steps is not taking part.
 _RECENT_STEPS = 10
-# A part this many times larger or smaller than the median earns its sender a closer look, and no more than that.
+# A part this many times larger or smaller than the median gets its sender checked, but is not itself a fault.
 _ODD_RATIO = 3.0
 
 
@@ -43,36 +43,36 @@ class SpotChecks:
         self._reducers, self._contributors, self._members = Picker(count), Picker(count), Picker(count)
         self._waiting_for: set[concurrent.futures.Future[Any]] = set()
 
-    def take_step(self, case: StepRecord, suspects: Collection[str] | None) -> list[Verdict]:
-        """Fills in the case's work too, unless `suspects` is None."""
-        forgeries = self._spot_check(case)
+    def take_step(self, record: StepRecord, suspects: Collection[str] | None) -> list[Verdict]:
+        """Check the reducers and take attendance. Unless `suspects` is None, also fill in `record.work`."""
+        forgeries = self._spot_check(record)
         if suspects is not None:
-            self._collect_work(case, suspects)
-        verdicts = {peer: Verdict(peer=peer, attendance=seen) for peer, seen in self._take_attendance(case).items()}
-        verdicts |= {peer: Verdict(peer=peer, withheld=True) for peer in case.withheld}
+            self._collect_work(record, suspects)
+        verdicts = {peer: Verdict(peer=peer, attendance=seen) for peer, seen in self._take_attendance(record).items()}
+        verdicts |= {peer: Verdict(peer=peer, withheld=True) for peer in record.withheld}
         verdicts |= {peer: Verdict(peer=peer, finding="forged", reason=why) for peer, why in forgeries.items()}
         return list(verdicts.values())
 
-    def _spot_check(self, case: StepRecord) -> dict[str, str]:
-        manager, commit, plan = self._manager, case.entry.commit, case.plan
-        leader = case.entry.signed.signer.peer_id
+    def _spot_check(self, record: StepRecord) -> dict[str, str]:
+        manager, commit, plan = self._manager, record.entry.commit, record.plan
+        leader = record.entry.signed.signer.peer_id
         others = [contact.peer for contact in plan.reducers if contact.peer != leader]
         # The leader is trusted, but if it alone reduces, its inputs still show who copies.
         spots = [(doubt.reducer, doubt.part, doubt.hash, None) for doubt in commit.doubts] + [
             (reducer, part, commit.parts[part].hash, commit.parts[part].absent)
             for reducer in self._reducers.pick(others) or [leader]
-            for part in [self._reducers.any_of(case.parts_of(reducer))]
+            for part in [self._reducers.any_of(record.parts_of(reducer))]
         ]
-        answers = self._fetch(case, [(spot[0], GetInputs(round=plan.round, parts=(spot[1],))) for spot in spots])
+        answers = self._fetch(record, [(spot[0], GetInputs(round=plan.round, parts=(spot[1],))) for spot in spots])
         forgeries = {}
         for (reducer, part, part_hash, absent), answer in zip(spots, answers, strict=True):
             if answer is None:
                 continue
-            retained, count = answer.get(part, RetainedPart()), len(case.parts[part])
+            retained, count = answer.get(part, RetainedPart()), len(record.parts[part])
             try:
                 present = inputs_of(retained, plan, part_hash, absent)
             except WithheldError:
-                case.withheld.add(reducer)
+                record.withheld.add(reducer)
                 continue
             settings = manager.settings
             if reducer != leader and (
@@ -80,60 +80,62 @@ class SpotChecks:
             ):
                 forgeries[reducer] = why
             else:
-                self._look_over(case, {peer: retained.inputs[peer][1] for peer in present}, count)
+                self._look_over(record, {peer: retained.inputs[peer][1] for peer in present}, count)
         return forgeries
 
-    def _look_over(self, case: StepRecord, payloads: dict[str, memoryview], count: int) -> None:
+    def _look_over(self, record: StepRecord, payloads: dict[str, memoryview], count: int) -> None:
         codec = self._manager.format.codec
-        case.twins |= find_twins(codec, payloads, count)
+        record.twins |= find_twins(codec, payloads, count)
         norms = {peer: codec.norm(payload, count) for peer, payload in payloads.items()}
         median = statistics.median(norms.values())
-        case.odd |= {peer for peer, norm in norms.items() if not median / _ODD_RATIO <= norm <= median * _ODD_RATIO}
+        record.odd |= {peer for peer, norm in norms.items() if not median / _ODD_RATIO <= norm <= median * _ODD_RATIO}
 
-    def _collect_work(self, case: StepRecord, suspects: Collection[str]) -> None:
-        commit, plan = case.entry.commit, case.plan
+    def _collect_work(self, record: StepRecord, suspects: Collection[str]) -> None:
+        commit, plan = record.entry.commit, record.plan
         flagged = {commit.contributors[index] for part in commit.parts for index in (*part.clipped, *part.refused)}
-        large = {share.peer for share in commit.shares if share.samples > _ODD_RATIO * case.typical_samples}
-        unsigned = case.in_the_mean - {share.peer for share in commit.shares}
-        odd = {*flagged, *large, *unsigned, *case.twins, *case.odd}
-        picked = self._contributors.pick(case.in_the_mean | flagged, suspects, odd)
-        # Only the two together show which is the copy.
-        picked = list(dict.fromkeys([*picked, *(case.twins[peer] for peer in picked if peer in case.twins)]))
-        reducers = [contact.peer for contact in plan.reducers if case.parts_of(contact.peer)]
-        requests = [GetInputs(round=plan.round, parts=(*case.parts_of(each),), peers=(*picked,)) for each in reducers]
-        answers = self._fetch(case, list(zip(reducers, requests, strict=True)))
-        case.work = {peer: {} for peer in picked}
-        case.totals = {peer: self._manager.log.samples_at(peer, commit.step) for peer in picked}
+        large = {share.peer for share in commit.shares if share.samples > _ODD_RATIO * record.typical_samples}
+        unsigned = record.in_the_mean - {share.peer for share in commit.shares}
+        odd = {*flagged, *large, *unsigned, *record.twins, *record.odd}
+        picked = self._contributors.pick(record.in_the_mean | flagged, suspects, odd)
+        # Check both of two similar contributions, since only that shows which is the copy.
+        picked = list(dict.fromkeys([*picked, *(record.twins[peer] for peer in picked if peer in record.twins)]))
+        reducers = [contact.peer for contact in plan.reducers if record.parts_of(contact.peer)]
+        requests = [GetInputs(round=plan.round, parts=(*record.parts_of(each),), peers=(*picked,)) for each in reducers]
+        answers = self._fetch(record, list(zip(reducers, requests, strict=True)))
+        record.work = {peer: {} for peer in picked}
+        record.totals = {peer: self._manager.log.samples_at(peer, commit.step) for peer in picked}
         for reducer, request, answer in zip(reducers, requests, answers, strict=True):
             if answer is None:
                 continue
             for part, peer in itertools.product(request.parts, picked):
                 sent = answer.get(part, RetainedPart()).inputs.get(peer)
                 if sent is not None and is_signed(plan, peer, *sent):
-                    case.work[peer][part] = sent
+                    record.work[peer][part] = sent
                 elif commit.contributors.index(peer) not in commit.parts[part].absent:
-                    case.withheld.add(reducer)
+                    record.withheld.add(reducer)
 
-    def _fetch(self, case: StepRecord, requests: list[tuple[str, GetInputs]]) -> list[dict[int, RetainedPart] | None]:
-        """None for a reducer that was asked too late to be blamed, and did not have it all."""
+    def _fetch(self, record: StepRecord, requests: list[tuple[str, GetInputs]]) -> list[dict[int, RetainedPart] | None]:
+        """Fetch inputs from reducers. An answer is None if it is empty and the reducer was asked too late to be
+        blamed.
+        """
         manager = self._manager
-        is_timely = manager.log.head.step - case.entry.commit.step < FEWEST_ROUNDS_KEPT - 1
+        is_timely = manager.log.head.step - record.entry.commit.step < FEWEST_ROUNDS_KEPT - 1
 
         async def from_one(reducer: str, request: GetInputs) -> dict[int, RetainedPart] | None:
             found: dict[int, RetainedPart] = {}
-            inputs = len(request.parts) * (len(request.peers or case.plan.contributors) + 1)
+            inputs = len(request.parts) * (len(request.peers or record.plan.contributors) + 1)
             seconds = (
-                2 * timing.GRACE_SECONDS + inputs * manager.format.partition.part_bytes(case.plan) / timing.MIN_RATE
+                2 * timing.GRACE_SECONDS + inputs * manager.format.partition.part_bytes(record.plan) / timing.MIN_RATE
             )
             if reducer == manager.peer.peer_id:
                 return self._manager.allreduce.reducer_service.retained_inputs.select(request)
-            contact, contributors = case.contacts[reducer], case.plan.contributors
+            contact, contributors = record.contacts[reducer], record.plan.contributors
             download = asyncio.ensure_future(
                 download_retained_inputs(manager.peer.node, contact, request, contributors)
             )
             try:
                 with contextlib.suppress(NetworkError, ProtocolError):
-                    found = await self._in_time(download, case.entry.commit.step, seconds)
+                    found = await self._in_time(download, record.entry.commit.step, seconds)
             finally:
                 download.cancel()
             return found if is_timely or any(each.inputs for each in found.values()) else None
@@ -146,7 +148,9 @@ class SpotChecks:
     async def _in_time(
         self, download: "asyncio.Future[dict[int, RetainedPart]]", step: int, seconds: float
     ) -> dict[int, RetainedPart]:
-        """A reducer sends more than this in each round, so one that takes several is stalling."""
+        """Wait for the download, or give up. A reducer sends more than this each round, so taking several is
+        stalling.
+        """
         manager, started = self._manager, self._manager.peer.runtime.now()
         while not (await asyncio.wait([download], timeout=TICK_SECONDS))[0]:
             waited, rounds = manager.peer.runtime.now() - started, manager.log.head.step - step
@@ -154,8 +158,8 @@ class SpotChecks:
                 return {}
         return download.result()
 
-    def _take_attendance(self, case: StepRecord) -> dict[str, Attendance]:
-        manager, step = self._manager, case.entry.commit.step
+    def _take_attendance(self, record: StepRecord) -> dict[str, Attendance]:
+        manager, step = self._manager, record.entry.commit.step
         if (answer := self._wait_for(self._trainers())) is None:
             return {}
         members, absentees = answer

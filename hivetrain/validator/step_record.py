@@ -14,16 +14,16 @@ from hivetrain.protocol.verdicts import Finding
 from hivetrain.protocol.wire import Payload
 
 Weights = Sequence[torch.Tensor]
-# Those of one contributor's parts that bear its signature.
+# One contributor's validly signed parts, by part number.
 Work = dict[int, tuple[Contribution, Payload]]
 
 
 @dataclass
 class StepRecord:
     entry: Entry
-    # The round's last.
+    # The last revision of the round's plan.
     plan: Plan
-    # Of every reducer that the round has had.
+    # The contacts of every reducer that the round has had.
     contacts: Mapping[str, Contact]
     # The update's own parts. The leader reduces those of the buffers, so they need no check.
     parts: Sequence[range]
@@ -35,7 +35,7 @@ class StepRecord:
     # Contributors whose part was of an odd size, and reducers that did not hand over their inputs.
     odd: set[str] = field(default_factory=set)
     withheld: set[str] = field(default_factory=set)
-    # Each picked peer's samples in the run, up to this step.
+    # Each picked peer's total samples in the run, up to this step.
     totals: dict[str, int] = field(default_factory=dict)
 
     @property
@@ -55,7 +55,7 @@ class StepRecord:
         return next((share for share in self.entry.commit.shares if share.peer == peer), None)
 
     def update_of(self, peer: str, codec: Codec) -> torch.Tensor:
-        """Zero in the parts that the validator lacks."""
+        """Decode a peer's update, with zeros in the parts that the validator lacks."""
         update = torch.zeros(self.parts[-1].stop, dtype=torch.float32, device="cpu")
         for part, (_, payload) in self.work[peer].items():
             codec.decode(payload, update[self.parts[part].start : self.parts[part].stop])
@@ -68,5 +68,5 @@ class Result(NamedTuple):
 
 
 PASSED, VOID = Result("passed"), Result("void")
-# For want of something on the validator's side. The samples wait for the next check.
+# The validator lacked something that the check needs. The peer's samples wait for the next check.
 UNCHECKED = Result(None)

@@ -23,8 +23,8 @@ from hivetrain.validator.step_record import StepRecord, Weights
 logger = logging.getLogger(__name__)
 
 _PLANS_KEPT = 8
-# More than the rounds for which a reducer can stall one, so that it cannot choose steps to go unchecked.
-_CLERKS = FEWEST_ROUNDS_KEPT + 3
+# More threads than the rounds for which a reducer can stall one, so that it cannot make steps go unchecked.
+_SPOT_CHECK_THREADS = FEWEST_ROUNDS_KEPT + 3
 _CLOSING_SECONDS = 10.0
 
 
@@ -39,8 +39,8 @@ class Validator:
             SpotChecks(manager),
             ContributionChecks(self._manager, self._scratch, self._warn_of),
         )
-        self._clerks_threads = [Worker("hivetrain-clerk") for _ in range(_CLERKS)]
-        self._judges_thread = Worker("hivetrain-judge")
+        self._spot_check_threads = [Worker("hivetrain-clerk") for _ in range(_SPOT_CHECK_THREADS)]
+        self._contribution_thread = Worker("hivetrain-judge")
         self._busy: dict[Worker, concurrent.futures.Future[None]] = {}
         self._plans: dict[int, tuple[Plan, dict[str, Contact]]] = {}
         self._weights: dict[int, Weights] = {}
@@ -48,14 +48,14 @@ class Validator:
         self._warned_of: set[type] = set()
         # Guards the three below.
         self._lock = threading.Lock()
-        self._next_case: StepRecord | None = None
-        self._steps_since_a_case = 0
+        self._next_record: StepRecord | None = None
+        self._steps_since_a_check = 0
         self._suspects: set[str] = set()
         manager.allreduce.plan_listeners.append(self._note_plan)
         self._keep_weights(parent=None)
 
     def _note_plan(self, plan: Plan) -> None:
-        """A reducer whose parts were dealt again is in no later revision, and may still have to be asked."""
+        """Keep the plan and all the round's reducers so far, since one that was replaced may still have to be asked."""
         contacts = self._plans.get(plan.round, (plan, {}))[1]
         self._plans[plan.round] = plan, contacts | {contact.peer: contact for contact in plan.reducers}
         while len(self._plans) > _PLANS_KEPT:
@@ -63,7 +63,7 @@ class Validator:
 
     def observe(self, commit: Commit) -> None:
         manager, earlier = self._manager, self._keep_weights(commit.parent)
-        idle = [thread for thread in self._clerks_threads if thread not in self._busy or self._busy[thread].done()]
+        idle = [thread for thread in self._spot_check_threads if thread not in self._busy or self._busy[thread].done()]
         if (planned := self._plans.get(commit.round)) is None or not planned[0].keys or not idle:
             return
         if (
@@ -71,13 +71,13 @@ class Validator:
             and manager.replica.step == commit.step
             and not manager.run.is_last(commit.step)
         ):
-            case = StepRecord(
+            record = StepRecord(
                 manager.log.entry_at(commit.step), *planned, manager.format.partition.parts_of(commit), earlier
             )
-            self._start(idle[0], lambda: self._take_step(case))
+            self._start(idle[0], lambda: self._take_step(record))
 
     def _keep_weights(self, parent: bytes | None) -> dict[int, Weights]:
-        """Returns those of the steps before this one."""
+        """Copy the current weights, and return the copies from the steps before this one."""
         replica, limit = self._manager.replica, self._manager.settings.staleness_limit
         earlier = self._weights if self._head is not None and self._head.hash == parent else {}
         self._weights = {step: weights for step, weights in earlier.items() if step >= replica.step - limit}
@@ -86,40 +86,40 @@ class Validator:
         self._head = replica.head
         return earlier
 
-    def _take_step(self, case: StepRecord) -> None:
+    def _take_step(self, record: StepRecord) -> None:
         with self._lock:
-            # Each step that passes while the judge is busy has the same chance, so none is safe to cheat in.
-            self._steps_since_a_case += 1
-            is_chosen = random.SystemRandom().randrange(self._steps_since_a_case) == 0
+            # Every step that passes during a slow check is equally likely to be next, so none is safe to cheat in.
+            self._steps_since_a_check += 1
+            is_chosen = random.SystemRandom().randrange(self._steps_since_a_check) == 0
             suspects = set(self._suspects) if is_chosen else None
-        self._report(case, self._spot_checks.take_step(case, suspects))
+        self._report(record, self._spot_checks.take_step(record, suspects))
         if is_chosen:
             with self._lock:
-                is_awaited, self._next_case = self._next_case is not None, case
+                is_awaited, self._next_record = self._next_record is not None, record
             if not is_awaited:
-                self._start(self._judges_thread, self._check_next)
+                self._start(self._contribution_thread, self._check_next)
 
     def _check_next(self) -> None:
         with self._lock:
-            case, self._next_case, self._steps_since_a_case = self._next_case, None, 0
-        assert case is not None
-        verdicts = self._contribution_checks.verdicts(case)
+            record, self._next_record, self._steps_since_a_check = self._next_record, None, 0
+        assert record is not None
+        verdicts = self._contribution_checks.verdicts(record)
         with self._lock:
             self._suspects -= {verdict.peer for verdict in verdicts if verdict.finding == "passed"}
             self._suspects |= {verdict.peer for verdict in verdicts if verdict.has_failed}
             self._suspects = set(filter(self._manager.peer.access.admits, self._suspects))
         self.checks += len(verdicts)
-        self._report(case, verdicts)
+        self._report(record, verdicts)
 
-    def _report(self, case: StepRecord, verdicts: list[Verdict]) -> None:
+    def _report(self, record: StepRecord, verdicts: list[Verdict]) -> None:
         if not verdicts or self._scratch.stop.is_set():
             return
-        manager, step = self._manager, case.entry.commit.step
+        manager, step = self._manager, record.entry.commit.step
         for verdict in filter(lambda each: each.finding, verdicts):
-            # A leader says so itself.
+            # A leader logs its rejections elsewhere, when it commits them.
             level = logging.INFO if verdict.has_failed and not manager.leads else logging.DEBUG
             logger.log(level, "Step %d, %s: %s", step, verdict.peer, verdict.reason or verdict.finding)
-        report = Report(step=step, commit_hash=case.entry.signed.hash, verdicts=tuple(verdicts))
+        report = Report(step=step, commit_hash=record.entry.signed.hash, verdicts=tuple(verdicts))
         message = SignedReport(report=manager.peer.node.identity.sign(report))
         manager.peer.runtime.loop.call_soon_threadsafe(self._manager.link.send, message)
 
@@ -143,14 +143,14 @@ class Validator:
 
     def wait(self, timeout: float | None = None) -> bool:
         """Until it has nothing left to check. False if `timeout` came first."""
-        threads = *self._clerks_threads, self._judges_thread
+        threads = *self._spot_check_threads, self._contribution_thread
         return all(not concurrent.futures.wait([self._busy[t]], timeout).not_done for t in threads if t in self._busy)
 
     def close(self) -> None:
         self._manager.allreduce.plan_listeners = []
         self._scratch.stop.set()
         self._spot_checks.interrupt()
-        # The judge may be waiting for data that nobody serves any more.
+        # The contribution check may be waiting for data that nobody serves any more.
         is_idle = self.wait(_CLOSING_SECONDS)
-        for thread in (*self._clerks_threads, self._judges_thread):
+        for thread in (*self._spot_check_threads, self._contribution_thread):
             thread.shutdown(wait=is_idle)
