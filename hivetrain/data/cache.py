@@ -32,7 +32,9 @@ class Cache:
         self._threads: list[threading.Thread] = []
 
     def get(self, name: str, fill: Callable[[Path], None]) -> Path:
-        """`fill` makes sure that the file is there and whole. It never runs twice at once for one name."""
+        """Return a file's path, after `fill` has made sure that it is whole. `fill` never runs twice at once for a
+        name.
+        """
         path = self.folder / name
         with self._changed:
             self._changed.wait_for(lambda: path not in self._filling)
@@ -55,7 +57,9 @@ class Cache:
         return path
 
     def in_background(self, fetch: Callable[[], object]) -> None:
-        """For what will be wanted soon. A failure shows again then."""
+        """Prefetch something that will be wanted soon. A failure is ignored, since the real fetch will meet it
+        again.
+        """
 
         def work() -> None:
             try:

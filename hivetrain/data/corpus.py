@@ -18,7 +18,10 @@ _MOST_TOKENS_LOST_A_SAMPLE = 100
 
 
 def count_samples(index: Index, files: RunFiles, cut: Cut, recipe: str, length: int) -> Index:
-    """The organiser's side. `recipe` holds all else that decides which sample an index stands for."""
+    """Add each shard's sample count and the data set's id to the index. This runs on the organiser's machine.
+
+    `recipe` holds everything besides the shards that decides which sample an index means.
+    """
     counts, tokens, cut_samples, cut_tokens = [], 0, 0, 0
     name = blake3(recipe.encode())
     for ref in index.shards:
@@ -67,7 +70,7 @@ class Corpus:
         self._fetched = shards
 
     def held_out(self, limit: int | None) -> Iterator[np.ndarray]:
-        """Samples that `sample` never reaches; at most `limit`, evenly spread."""
+        """Yield up to `limit` held-out samples, evenly spread. `sample` never returns any of them."""
         samples = self._cut(Shard(self._files.shard(self._index.held_out)))
         count = min(limit or samples.count, samples.count)
         return (samples[number * samples.count // count] for number in range(count))

@@ -9,10 +9,10 @@ from hivetrain.data.shards import Shard
 
 
 class Samples(ABC):
-    """Each has at most `length` tokens."""
+    """A shard's samples, each of at most `length` tokens."""
 
     count: int
-    # The documents that lose their ends, and the tokens that they lose.
+    # The number of documents that are truncated, and the tokens that they lose.
     cut_samples = cut_tokens = 0
 
     @abstractmethod
@@ -20,7 +20,7 @@ class Samples(ABC):
 
 
 class Windows(Samples):
-    """The documents end to end, with `separator` before each but the first."""
+    """Fixed-length windows over the documents laid end to end, with `separator` between them."""
 
     def __init__(self, shard: Shard, length: int, separator: Sequence[int]) -> None:
         self._shard, self._length, self._separator = shard, length, np.array(separator, np.int64)
@@ -44,10 +44,10 @@ class Windows(Samples):
 
 
 class Documents(Samples):
-    """The start of each document."""
+    """One sample for each document, truncated to `length`."""
 
     def __init__(self, shard: Shard, length: int, spare: int) -> None:
-        """A document may have `spare` tokens more without losing any text."""
+        """`spare` is the number of closing special tokens, whose loss does not count as truncation."""
         self._shard, self._length, self.count = shard, length, len(shard.starts)
         self._sizes = np.diff(shard.starts, append=shard.size)
         excess = (self._sizes - length - spare).clip(0)
@@ -60,7 +60,7 @@ class Documents(Samples):
 
 
 class Passages(Samples):
-    """Each document in equal pieces."""
+    """Each document cut into equal pieces of at most `length` tokens."""
 
     def __init__(self, shard: Shard, length: int) -> None:
         self._shard, self._starts = shard, np.union1d(shard.starts, [0])

@@ -40,7 +40,7 @@ def read_documents(file: io.BufferedReader, name: str, settings: DataSettings) -
         if kind == "parquet":
             yield from _of_records(records.from_parquet(stream, name, column))
             return
-        # A table's cells keep their own line ends.
+        # The csv module needs the original line ends, since cells may contain them.
         with open_text(stream, name, settings.encoding, newline="" if kind == "table" else None) as text:
             if kind == "text":
                 yield from _of_text(text, name, settings.split_text)
@@ -49,7 +49,7 @@ def read_documents(file: io.BufferedReader, name: str, settings: DataSettings) -
 
 
 def _format_by_content(start: bytes, column: str) -> str:
-    """For a name such as `dump.zst`."""
+    """Guess the format from the first bytes, for a name such as `dump.zst` that does not show it."""
     if start.startswith(b"PAR1"):
         return "parquet"
     if re.match(rb'(\xef\xbb\xbf)?\s*(\[\s*)?\{\s*"', start):

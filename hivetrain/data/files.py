@@ -34,7 +34,7 @@ class RunFiles(ABC):
 
 
 class OwnFiles(RunFiles):
-    """The organiser's. Copies are named by their hashes, so none replaces another."""
+    """The files on the organiser's own machine. Copies are named by their hashes, so none replaces another."""
 
     def __init__(self, folder: Path) -> None:
         super().__init__(folder / "cache", math.inf, use_hub_login=True)

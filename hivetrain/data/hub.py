@@ -26,7 +26,7 @@ _CONVERTED_FILE = re.compile(r"(?P<config>.+)/(?P<partial>partial[-/])?(?P<split
 
 @contextmanager
 def asking_the_hub(repository: str, advice: str) -> Iterator[None]:
-    """The Hub's libraries raise errors of many kinds. Those that waiting could cure become NetworkErrors."""
+    """Turn the Hub libraries' many errors into a ConfigError, or a NetworkError if waiting could help."""
     try:
         yield
     except HivetrainError:
@@ -59,7 +59,7 @@ class HubDataset:
         return datasets.load_dataset_builder(self.name, self._config, revision=self._commit)
 
     def sources(self, download_folder: Path) -> dict[str, list[Source]]:
-        """By split. They are shuffled, since a run may read only the first few."""
+        """Return the files of each split. They are shuffled, since a run may read only the first few."""
         with self.asking():
             tree = HfApi().list_repo_tree(self.name, repo_type="dataset", revision=self._commit, recursive=True)
             sizes = {entry.path: entry.size for entry in tree if isinstance(entry, RepoFile)}
@@ -99,7 +99,9 @@ class HubDataset:
 
     @contextmanager
     def _open(self, path: str, folder: Path) -> Iterator[io.BufferedReader]:
-        """One file is on the disk at a time. A download that fails stays there, and goes on at the next start."""
+        """Download one file, and delete it after use. A failed download stays on disk, to be resumed at the next
+        start.
+        """
         with self.asking():
             local = hf_hub_download(self.name, path, repo_type="dataset", revision=self._commit, local_dir=folder)
         try:
@@ -110,5 +112,5 @@ class HubDataset:
 
 
 def _is_of_a_conversion(path: str) -> bool:
-    """For a run that names the conversion by its commit."""
+    """Whether a path looks like part of the Hub's Parquet conversion, which a run may have named by its commit."""
     return path == ".gitattributes" or bool(re.fullmatch(r"[^/]+/.+/\d{4}\.parquet", path))

@@ -46,7 +46,7 @@ def pack_images(settings: DataSettings) -> ImageFile:
         given, its_test = _read(settings.eval_data, DataSettings())
         test = its_test or given
     if test is None:
-        # Every twentieth, since such files are often sorted by class.
+        # Hold out every twentieth image, since such files are often sorted by class.
         held = np.arange(len(training.labels)) % (100 // HELD_OUT_PERCENT) == 0
         training, test = (Labelled(training.images[rows], training.labels[rows]) for rows in (~held, held))
     if not (len(training.labels) and len(test.labels)) or training.images.shape[1:] != test.images.shape[1:]:
@@ -153,7 +153,7 @@ class Images:
         return len(self._training.labels)
 
     def batch(self, indices: Iterable[int], among: int | None = None) -> tuple[torch.Tensor, torch.Tensor]:
-        """`among` keeps to that many images, evenly spaced since files are often sorted by class."""
+        """With `among`, draw from only that many images, evenly spaced since files are often sorted by class."""
         order = Order([count := min(among or self.count, self.count)], self._seed)
         return _rows(self._training, [order.place(index)[1] * self.count // count for index in indices])
 

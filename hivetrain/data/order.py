@@ -11,12 +11,12 @@ SHARDS_A_BLOCK = 4
 
 
 def draw(key: str) -> int:
-    """64 random bits. The streams of numpy's and torch's generators can change between releases."""
+    """Hash `key` to 64 random bits. numpy's and torch's generators are avoided, since they change between releases."""
     return int.from_bytes(hashlib.blake2b(key.encode(), digest_size=8).digest(), "little")
 
 
 def own_indices(name: str, position: int, size: int) -> range:
-    """For a learner that is in no run's deal: samples from epochs of its own."""
+    """Return sample indices for a learner that no leader deals to, from a range that its name picks."""
     start = (draw(name) >> 8) + position
     return range(start, start + size)
 
@@ -45,18 +45,18 @@ class Order:
         return shards, [0, *itertools.accumulate(self._sizes[shard] for shard in shards)]
 
     def _block(self, index: int) -> tuple[int, int, int]:
-        """Its epoch, and the places of its first shard and of the one after its last."""
+        """Find the block of shards that holds a sample: its epoch, and its start and stop in that epoch's order."""
         shards, before = self._shards_in(epoch := index // self.samples)
         first = (bisect_right(before, index % self.samples) - 1) // SHARDS_A_BLOCK * SHARDS_A_BLOCK
         return epoch, first, min(first + SHARDS_A_BLOCK, len(shards))
 
     def shards_for(self, index: int) -> list[int]:
-        """Those that a peer needs in order to go on from there."""
+        """Return the shards that a peer needs in order to go on from sample `index`."""
         epoch, first, stop = self._block(index)
         return self._shards_in(epoch)[0][first:stop]
 
     def place(self, index: int) -> tuple[int, int]:
-        """The shard, and the sample's number in it."""
+        """Return the shard that holds sample `index`, and the sample's number in that shard."""
         epoch, first, stop = self._block(index)
         shards, before = self._shards_in(epoch)
         start, key = before[first], f"{self._seed}/{epoch}/{first}"

@@ -25,7 +25,7 @@ class Prepared:
 
 
 def prepare_folder(settings: DataSettings, folder: Path) -> Index:
-    """The index is written last, so a folder that has one is whole."""
+    """Tokenise the data into `folder`. The index is written last, so a folder that has one is complete."""
     if (folder / _INDEX_FILE).exists():
         raise ConfigError(f"{quote(folder)} holds prepared data already; delete it, or choose another --output_dir")
     if (prepared := open_prepared(settings.data)) is not None:
@@ -47,7 +47,7 @@ def prepare_folder(settings: DataSettings, folder: Path) -> Index:
 
 
 def open_prepared(data: list[str] | None) -> Prepared | None:
-    """None if `data` is anything else."""
+    """Open the prepared folder that `data` names, or return None if it names anything else."""
     if (folder := next((Path(each) for each in data or () if Path(each, _INDEX_FILE).is_file()), None)) is None:
         return None
     if len(data or ()) > 1:

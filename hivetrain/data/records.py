@@ -30,7 +30,7 @@ def refusal(name: str, place: str, cause: str, advice: str) -> ConfigError:
 
 
 def lines_of(text: TextIO, name: str, start: str = "") -> Iterator[str]:
-    """`start` has been read from the first line already."""
+    """Yield the lines. `start` is the part of the first line that has already been read."""
     for number in itertools.count(1):
         line, start = start if start.endswith("\n") else start + text.readline(LONGEST_RECORD), ""
         if not line:
@@ -86,7 +86,7 @@ def _of_an_array(blocks: Iterable[str], name: str) -> Iterator[tuple[str, Any]]:
 
 
 def _items(events: Iterable[tuple[str, Any]]) -> Iterator[Any]:
-    """`ijson.items` keeps the whole path of every level, which takes gigabytes if a file is deeply nested."""
+    """Yield an array's items. `ijson.items` keeps every level's path, which takes gigabytes if nesting is deep."""
     depth, item = 0, ijson.ObjectBuilder()
     for event, value in events:
         is_in_an_item = depth > 1 or (depth == 1 and event != "end_array")

@@ -63,7 +63,7 @@ def shard_corpus(
 
 
 def read_held_out(sources: Sequence[Source], settings: DataSettings, encoder: Encoder) -> Tokens:
-    """Up to about a shard of them."""
+    """Tokenise the text to evaluate on, up to about one shard's worth."""
     parts, most = [], settings.shard_tokens
     with closing(_documents(sources, settings, [])) as documents:
         for part in encoder.encode(documents):
@@ -76,7 +76,10 @@ def read_held_out(sources: Sequence[Source], settings: DataSettings, encoder: En
 
 
 def _cut_near(tokens: Tokens, place: int) -> int | None:
-    """The start of a document if one is near, or if these are records. None if the last record goes past it."""
+    """Choose where to cut near `place`: at a document's start if one is near, and never inside a record.
+
+    Returns None if there is no such place in these tokens.
+    """
     if place >= len(tokens.ids):
         return None
     before, after = np.split(tokens.starts, [np.searchsorted(tokens.starts, place, "right")])
@@ -107,7 +110,9 @@ class _ShardWriter:
             self._rest = self._rest.between(cut, len(self._rest.ids))
 
     def cut_held_out(self) -> Tokens:
-        """The corpus's end: 5% of it, up to a quarter of a shard, in whole records. One record alone gives none."""
+        """Hold out the last 5% of the corpus, up to a quarter of a shard, in whole records. A lone record gives
+        none.
+        """
         rest, count = self._rest, len(self._rest.ids)
         wanted = min(self.tokens * HELD_OUT_PERCENT // 100, self._shard_tokens // 4)
         starts = rest.starts if self._shards else rest.starts[1:]
@@ -141,7 +146,7 @@ def _documents(sources: Sequence[Source], settings: DataSettings, opened: list[S
 def shard_unless_done(
     splits: Splits, settings: DataSettings, tokenizer: TokenizerSpec, folder: Path, enough: Enough | None
 ) -> Index:
-    """A coordinator's restart finds the shards that its first start made of the same files."""
+    """Shard the corpus, unless an earlier start has already made shards of the same files and settings."""
     if not all(source.origin or Path(source.name).is_file() for sources in splits for source in sources):
         return shard_corpus(splits, settings, tokenizer, folder, enough)
     reading = settings.model_dump(include={"text_column", "split_text", "encoding", "shard_tokens"})

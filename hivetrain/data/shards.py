@@ -27,11 +27,11 @@ class Index(BaseModel):
     version: int = DATA_VERSION
     shards: list[FileRef] = Field(min_length=1)
     held_out: FileRef
-    # What they were made of.
+    # A description of the data that the shards were made from.
     dataset: Dataset = Dataset(id="")
     # Whether the run needed only the start of a data set on the Hub.
     is_partial: bool = False
-    # In a run's index: the samples that its task cuts from each shard.
+    # The number of samples that the task cuts from each shard. Only a run's index has it.
     samples: list[Annotated[int, Field(ge=0, lt=2**40)]] = []
 
     @classmethod
@@ -59,7 +59,7 @@ def write_shard(tokens: Tokens, folder: Path) -> FileRef:
 
 
 class Shard:
-    """It is read in place, and its bytes are not trusted. Tokens before its first start go on from the last shard."""
+    """An untrusted shard file, read in place. Tokens before its first start continue the previous shard's document."""
 
     def __init__(self, path: Path) -> None:
         try:

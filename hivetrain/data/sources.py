@@ -18,7 +18,7 @@ from hivetrain.errors import ConfigError
 
 logger = logging.getLogger(__name__)
 
-# Below an output folder, for the file of a Hub data set that is being read.
+# The subfolder of an output folder that holds a Hub data set's file while it is being read.
 DOWNLOAD_FOLDER = ".download"
 _HELD_OUT_SPLITS = ("validation", "valid", "dev", "test")
 _HUB_CHOICES = ("data_revision", "data_config")
@@ -31,12 +31,12 @@ class Splits(NamedTuple):
 
 
 def find_sources(settings: DataSettings, download_folder: Path) -> Splits:
-    """Without `data`, the language reference that comes with Python."""
+    """Find the training and held-out files. Without `data`, train on the language reference that comes with Python."""
     found = [_splits_of(each, settings, download_folder) for each in settings.data or ()]
     training = [source for splits in found for source in splits[choose_split(splits, settings.data_split)]]
     held_out = [source for splits in found for source in splits.get(held_out_split(splits, settings.data_split), ())]
     if settings.eval_data:
-        # These two choose within `data`.
+        # The Hub revision and configuration describe `data`, so they do not apply to other `eval_data`.
         own = settings.model_copy(update={} if settings.eval_data == settings.data else dict.fromkeys(_HUB_CHOICES))
         found = [_splits_of(each, own, download_folder) for each in settings.eval_data]
         held_out = [source for each in found for source in each[held_out_split(each, "") or next(iter(each))]]
@@ -60,7 +60,7 @@ def choose_split(splits: Mapping[str, object], wanted: str) -> str:
 
 
 def held_out_split(splits: Mapping[str, object], training: str) -> str:
-    """Empty if there is none."""
+    """Return the name of the split to evaluate on, or "" if there is none."""
     return next((split for split in _HELD_OUT_SPLITS if split in splits and split != training), "")
 
 
@@ -83,12 +83,14 @@ def _splits_of(data: str, settings: DataSettings, download_folder: Path) -> dict
 
 
 def _split_folder(folder: Path, evaluates: bool) -> dict[str, list[Path]]:
-    """As `datasets` does by the files' names. If no name says "train", the files of no other split are trained on."""
+    """Split a folder by file names, as `datasets` does. If none says "train", files in no other split are trained
+    on.
+    """
     from datasets.data_files import FILES_TO_IGNORE, DataFilesDict, get_data_patterns
 
     paths = _with_text({path for path in _files_in(folder) if path.name not in FILES_TO_IGNORE})
     split_of: dict[Path, str] = {}
-    # It is shown empty files of the same names, since it follows no links and would count files that are not text.
+    # Show `datasets` empty files of the same names, since it follows no links and would count non-text files.
     with tempfile.TemporaryDirectory() as names, suppress(FileNotFoundError):
         stand_ins = {Path(names, path.relative_to(folder)): path for path in paths}
         for each in stand_ins:

@@ -12,7 +12,7 @@ from hivetrain.data.records import LONGEST_RECORD, find_column, lines_of, refusa
 logger = logging.getLogger(__name__)
 
 _LINES_BEFORE_A_HEADER = 50
-# The first is for a file of one column, whose commas a spreadsheet that writes semicolons has not quoted.
+# The first delimiter never occurs, so it reads a one-column file whose commas are not quoted.
 _DELIMITERS = "\x1f,;\t|"
 
 
@@ -61,7 +61,7 @@ def from_table(text: TextIO, name: str, column: str) -> Iterator[str]:
 
 
 def _is_quoted(body: Iterator[str], header: _Header) -> bool:
-    """Most TSV has no quoting, and then a quote is text. It has if all its quotes are in order, and join no rows."""
+    """Whether a TSV file uses quoting. Most do not, so say yes only if its quotes all parse and join no whole rows."""
     lines = whole_lines = 0
 
     def counted() -> Iterator[str]:
@@ -78,7 +78,7 @@ def _is_quoted(body: Iterator[str], header: _Header) -> bool:
 
 
 def _find_header(top: list[str], name: str, column: str) -> _Header:
-    """The widest line that has the column and does not continue a table, since a title or a row may hold its name."""
+    """Pick the widest line that names the column and is not a table's row, since a title or a row may name it too."""
     found = []
     for delimiter in _DELIMITERS:
         rows = [[cell.strip() for cell in next(csv.reader([line[:65536]], delimiter=delimiter), [])] for line in top]

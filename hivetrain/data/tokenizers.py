@@ -26,9 +26,9 @@ _USUAL_TOKENS = {
 
 @dataclass(frozen=True)
 class TokenizerSpec:
-    # The text of `tokenizer.json`. None stands for bytes.
+    # The text of `tokenizer.json`, or None for the byte tokenizer.
     description: str | None = None
-    # By role. One that the vocabulary lacks is added at its end.
+    # The special tokens by role. One that the vocabulary lacks is added at its end.
     special_tokens: Mapping[str, str] = field(default_factory=dict)
     # The other files that its `save_pretrained` writes, such as a chat template. They are copied and never loaded.
     files: Mapping[str, bytes] = field(default_factory=dict)
@@ -74,13 +74,13 @@ class Template:
         self.tokens: list[int] = [token for token, text, _ in self._places if text is None]
 
     def fill(self, *texts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The tokens, and the segment of each."""
+        """Put the texts into the template, and return the tokens and each token's segment."""
         parts = [np.array([token]) if text is None else texts[text] for token, text, _ in self._places]
         return np.concatenate(parts), np.repeat([segment for *_, segment in self._places], [len(p) for p in parts])
 
 
 def document_end(tokenizer: PreTrainedTokenizerFast) -> list[int]:
-    """What the tokenizer itself puts after a text, or else its end or separator token. It may have none."""
+    """Return the tokens that end a document: the template's suffix, or else the end or separator token, if any."""
     end = tokenizer.sep_token_id if tokenizer.eos_token_id is None else tokenizer.eos_token_id
     return Template(tokenizer).suffix or ([] if end is None else [end])
 
@@ -98,7 +98,7 @@ def _byte_backend() -> Tokenizer:
 
 
 def find_tokenizer(name: str, named_tokens: Mapping[str, str], revision: str | None = None) -> TokenizerSpec:
-    """`bytes`, or a tokenizer on the Hub or on disk. A start token that the user has named begins every text."""
+    """Load `bytes`, or a tokenizer from the Hub or the disk. A start token that the user names begins every text."""
     spec = (TokenizerSpec() if name == BYTE_TOKENIZER else _load(name, revision)).with_special_tokens(named_tokens)
     if not named_tokens:
         return spec

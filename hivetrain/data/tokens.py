@@ -27,7 +27,7 @@ class Tokens(NamedTuple):
     ids: np.ndarray
     # Where documents begin.
     starts: np.ndarray
-    # Whether the last of them is a record, which is never divided between shards or splits.
+    # Whether the last document is a record, which is never divided between shards or splits.
     ends_in_a_record: bool = True
 
     @classmethod
@@ -46,14 +46,14 @@ class Tokens(NamedTuple):
 
 class _Piece(NamedTuple):
     text: str
-    # None at a document's start.
+    # The stand-in for the text before this piece, or None at a document's start.
     context: str | None
     is_last: bool
     is_record: bool
 
 
 class Encoder:
-    """A document ends with the tokenizer's own end or, if it has none, with a line break."""
+    """Tokenises documents, and ends each with the tokenizer's end token or, if it has none, with a line break."""
 
     def __init__(self, spec: TokenizerSpec) -> None:
         tokenizer = spec.open()

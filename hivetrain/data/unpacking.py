@@ -21,7 +21,7 @@ else:
 
 COMPRESSED_SUFFIXES = (".gz", ".bz2", ".xz", ".zst", ".zstd")
 
-# By how such a file begins. Large dumps use Zstandard's longest window, and pzstd begins with a frame to skip.
+# Openers by magic bytes. Large dumps use Zstandard's longest window, and pzstd begins with a skippable frame.
 _OPENERS: dict[bytes, Callable[[Any], Any]] = {
     rb"\x1f\x8b": gzip.open,
     rb"BZh\d1AY&SY": bz2.open,
@@ -38,7 +38,7 @@ def unpacked(file: io.BufferedReader, name: str) -> Iterator[Any]:
     try:
         yield next((opener(file) for magic, opener in _OPENERS.items() if re.match(magic, start)), file)
     except (EOFError, OSError, zlib.error, lzma.LZMAError, zstd.ZstdError) as error:
-        # An error of the disk has a number.
+        # An error with an errno comes from the disk, and not from the decompressor.
         if getattr(error, "errno", None):
             raise
         raise ConfigError(f"{quote(name)} is damaged or cut short ({error}); fetch it again") from None

@@ -20,7 +20,7 @@ from hivetrain.tasks.saved_files import SavedFiles
 
 # Tensors, alone or in tuples, lists and dicts.
 Batch = Any
-# A mean, and its denominator.
+# A mean loss, and its denominator.
 Loss = tuple[torch.Tensor, torch.Tensor | float]
 Scores = dict[str, float]
 
@@ -30,7 +30,7 @@ _LARGEST_EXPONENT = 700
 class LoadedTask(ABC):
     """Only `open_data`, `build_model` and what gives samples read the run's files, which most ranks of a peer lack."""
 
-    # Whether `architecture` can run with no memory behind it.
+    # Whether `architecture` can run on torch's meta device, which allocates no memory.
     builds_on_meta = True
     # Whether the seed alone is known to decide the initial weights.
     is_reproducible = True
@@ -56,9 +56,10 @@ class LoadedTask(ABC):
         """The model with any weights, on torch's default device."""
 
     def build_model(self, initial_weights: bool) -> nn.Module:
-        """On the CPU, in training mode.
+        """Build the model on the CPU, in training mode.
 
-        With `initial_weights` it has the run's step 0, the same at every call. Without, it waits for the run's weights.
+        With `initial_weights` it has the run's weights at step 0, the same at every call. Otherwise its weights are
+        arbitrary until the run's are loaded.
         """
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(self.job.seed)
@@ -68,7 +69,7 @@ class LoadedTask(ABC):
         return self.architecture()
 
     def shared_part(self, model: nn.Module) -> nn.Module | None:
-        """None if only the optimizer's parameters travel."""
+        """Return the module whose tensors peers share, or None if they share only the optimizer's parameters."""
         return model
 
     def build_optimizer(self, model: nn.Module) -> torch.optim.Optimizer:
@@ -87,23 +88,23 @@ class LoadedTask(ABC):
         """Each sample depends on the run's seed and its index alone. Indices run on through the epochs."""
 
     def padding_in(self, batch: Batch) -> int:
-        """The tokens by which its samples fall short of the sequence length."""
+        """Return the number of tokens by which the batch's samples fall short of the sequence length."""
         return 0
 
     def fetch_ahead(self, start: int, stop: int) -> None:  # noqa: B027
-        """Those samples will probably be wanted, in order."""
+        """Start to fetch the samples from `start` to `stop`, which will probably be wanted in that order."""
 
     def any_batch(self) -> Batch:
-        """A small one."""
+        """Return a small batch to try the model on."""
         return self.batch([0])
 
     @abstractmethod
     def loss(self, model: nn.Module, batch: Batch) -> Loss:
-        """The batch is on the model's device."""
+        """Return the mean loss and its denominator, for a batch that is already on the model's device."""
 
     @abstractmethod
     def evaluate(self, model: nn.Module, max_samples: int | None) -> Scores:
-        """On data that nobody trains on. Empty if the task has none."""
+        """Score the model on held-out data. The result is empty if the task has none."""
 
     def held_out_loss(self, model: nn.Module, max_samples: int | None = 2048) -> float:
         return self.evaluate(model, max_samples)["loss"]

@@ -55,14 +55,14 @@ class CausalLM(TextTask):
         return {"loss": output.loss, **scores}, (targets != IGNORED).sum()
 
     def _try_out(self, model: nn.Module) -> torch.Tensor:
-        """A model that can read the answer looks as if it learns fast."""
+        """Refuse a model that can see later tokens, since it would only seem to learn fast."""
         first, second = _logits(model, torch.tensor([[5, 6], [5, 7]]))[:, 0]
         if (first - second).abs().max() > 1e-4 * first.abs().max():
             raise ConfigError("this model sees the tokens that it is to predict; choose a causal one, such as llama")
         return first
 
     def sample(self, model: nn.Module, prompt: str = "The ", length: int = 240, temperature: float = 0.7) -> str:
-        """The prompt and `length` tokens that the model writes after it. It can hold any character."""
+        """Return the prompt and `length` generated tokens. The text may hold any character, control characters too."""
         generator, device = torch.Generator().manual_seed(self.job.seed), next(model.parameters()).device
         ids, prefix = self.tokenizer.encode(prompt, add_special_tokens=False), self._template.prefix
         with evaluating(model):
@@ -75,7 +75,7 @@ class CausalLM(TextTask):
 
 
 def next_tokens(batch: torch.Tensor) -> torch.Tensor:
-    """What each place is to predict."""
+    """Return the target for each position, which is the token after it."""
     return nn.functional.pad(batch[:, 1:], (0, 1), value=IGNORED)
 
 

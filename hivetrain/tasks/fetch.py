@@ -26,7 +26,7 @@ def fetch_task(peer: Peer, files: "FetchedFiles", allowed: str | None = None) ->
 
 
 class FetchedFiles(RunFiles):
-    """They go into `folder`, from where the peer serves them to others."""
+    """Files that are downloaded from peers into `folder`, from where this peer serves them to others."""
 
     def __init__(self, peer: Peer, folder: Path, settings: CacheSettings) -> None:
         assert peer.run is not None
@@ -38,7 +38,7 @@ class FetchedFiles(RunFiles):
         self._delete_those_of_other_runs()
 
     def _delete_those_of_other_runs(self) -> None:
-        """Shards are left to the cache, which has a budget."""
+        """Delete earlier downloads that this run does not list. Shards are left to the cache, which has a budget."""
         wanted = {ref.hash for ref in self._refs.values()}
         for path in self._folder.glob("*"):
             name = re.match(r"\.?([0-9a-f]{64})(\.|$)", path.name)

@@ -80,7 +80,7 @@ class ImageClassification(LoadedTask):
         return self._images.batch(indices)
 
     def batch_among(self, count: int, indices: Sequence[int]) -> ImageBatch:
-        """From only that many of the images, which are the same for every peer."""
+        """Draw a batch from only `count` of the images, which are the same for every peer."""
         return self._images.batch(indices, count)
 
     def loss(self, model: nn.Module, batch: ImageBatch) -> Loss:

@@ -17,13 +17,13 @@ _OLDEST_JOB_VERSION = 2
 TOKENIZER_FILE = "tokenizer"
 IMAGES_FILE = "images"
 SAVED_FILES = "saved"
-# These two begin a label, which goes on with the file's own name or suffix.
+# These two are prefixes of labels, which continue with the file's own name or suffix.
 BASE_FILES = "base-"
 OWN_DATA_FILE = "data"
 
 
 class Pretrained(Settings):
-    """Where the initial weights are. A trainer looks only under LoRA, whose frozen weights do not travel."""
+    """Where the initial weights are. Trainers load them only under LoRA, whose frozen weights peers do not share."""
 
     name: str
     revision: str  # a commit on the Hub, or the hash of a folder's weights

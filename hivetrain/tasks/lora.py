@@ -14,7 +14,7 @@ from hivetrain.tasks.pretrained import ADAPTER_WEIGHTS, adapter_folder
 
 
 def adapted(model: PreTrainedModel, job: Job) -> nn.Module:
-    """The model itself, if the job asks for no adapter."""
+    """Wrap the model in a LoRA adapter, or return it as it is if the job asks for none."""
     if job.lora_rank is None or job.pretrained is None:
         return model
     import peft

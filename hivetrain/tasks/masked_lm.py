@@ -58,7 +58,7 @@ class MaskedLM(TextTask):
         return self._masked([(self._template.fill(self._without_end(tokens))[0], key) for tokens, key in samples])
 
     def _without_end(self, tokens: np.ndarray) -> np.ndarray:
-        """A sample's own frame ends it, and in a pair a document's end would give the order away."""
+        """Strip the document's end token. The template adds its own, and in a pair it would give the order away."""
         while len(tokens) and tokens[-1] in self._document_end:
             tokens = tokens[:-1]
         return tokens
@@ -75,7 +75,7 @@ class MaskedLM(TextTask):
         }
 
     def _mask(self, tokens: np.ndarray, key: str) -> tuple[np.ndarray, np.ndarray]:
-        # From a hash, since the streams of numpy's generators can change between releases.
+        # The noise comes from a hash, since numpy's generators can change between releases.
         noise = hashlib.shake_128(f"{self.job.seed}/{key}".encode()).digest(12 * len(tokens))
         ranks, fates, others = np.frombuffer(noise, "<u4").reshape(3, -1).astype(np.int64)
         places = np.flatnonzero(self._is_ordinary[tokens])

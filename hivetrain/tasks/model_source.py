@@ -21,7 +21,7 @@ from hivetrain.tasks.pretrained import ADAPTER_CONFIG
 
 # Older spellings, which transformers converts but no config class declares.
 _LEGACY_KEYS = {"model_type", "rope_theta", "rope_scaling", "partial_rotary_factor", "tie_word_embeddings"}
-# Their configs have an `is_decoder` that the models do not need.
+# These model types are always causal, whatever `is_decoder` says in their configs.
 _ALWAYS_CAUSAL = ("gpt_neox", "gpt_neox_japanese")
 
 
@@ -58,7 +58,7 @@ def _pinned(name: str, its_file: Path) -> Pretrained:
 
 
 def find_file(source: str, name: str, revision: str | None) -> Path | None:
-    """One that a model's folder or repository may lack."""
+    """Find a file in a model's folder or Hub repository, or return None if it is not there."""
     if Path(source).is_dir():
         return path if (path := Path(source, name)).is_file() else None
     with blaming_the_model(f"{quote(source)} is neither on disk nor on the Hub", "check the name and your access"):
@@ -69,7 +69,7 @@ def find_file(source: str, name: str, revision: str | None) -> Path | None:
 
 
 def adapter_settings(settings: JobSettings, adapter: Pretrained) -> dict[str, Any]:
-    """For a LoRA run that goes on training that adapter."""
+    """Return a saved adapter's LoRA settings, for a run that goes on training it."""
     path = find_file(adapter.name, ADAPTER_CONFIG, adapter.revision)
     assert path is not None
     its = _read_json(path)
@@ -106,7 +106,7 @@ def _read_json(path: Path) -> dict[str, Any]:
 
 
 def _check_keys(values: dict[str, Any], head: Head, only_misspelt: bool = False) -> None:
-    """transformers keeps a misspelt key and uses the default in its place, which for Llama makes a 7B model."""
+    """Reject unknown keys. transformers would silently use the default, which for Llama makes a 7B model."""
     kind = config_class(values, head)
     known = {*inspect.signature(kind).parameters, *kind.__dataclass_fields__, *kind.attribute_map, *_LEGACY_KEYS}
     for key in portable(values):
@@ -132,7 +132,7 @@ def fit_to_tokenizer(values: dict[str, Any], head: Head, tokenizer: PreTrainedTo
 
 
 def with_balancing_loss(values: dict[str, Any], head: Head) -> dict[str, Any]:
-    """transformers leaves it off, and then a new mixture of experts sends most tokens to a few of them."""
+    """Turn on the router's balancing loss, without which a new mixture of experts sends most tokens to a few."""
     is_a_mixture = "output_router_logits" in config_class(values, head).__dataclass_fields__
     return {"output_router_logits": True, **values} if is_a_mixture else values
 

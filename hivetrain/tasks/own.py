@@ -84,7 +84,7 @@ def find_task(name: str, allowed: str | None) -> type[Task]:
 
 def _import(name: str) -> object:
     module, _, attribute = name.partition(":")
-    # Last, so that a file there hides no installed module.
+    # The working folder goes last on the path, so that a file there hides no installed module.
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())
     return getattr(importlib.import_module(module.removesuffix(".py")), attribute)
@@ -136,6 +136,6 @@ class OwnTask(LoadedTask):
 
 
 def as_scores(result: Any) -> Scores:
-    """What a user's function gave: numbers by name, or just the loss."""
+    """Convert what a user's function returned, which is either numbers by name or just the loss."""
     named = result if isinstance(result, Mapping) else {} if result is None else {"loss": result}
     return {str(name).removeprefix("eval_"): float(value) for name, value in named.items()}

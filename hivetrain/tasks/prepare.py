@@ -45,7 +45,7 @@ from hivetrain.tasks.saved_files import GENERATION_CONFIG, pack_files
 
 logger = logging.getLogger(__name__)
 
-# So that a short run does not take all its text from the start of one file.
+# Read at least this many tokens from the Hub, so that a short run's text is not all from the start of one file.
 _LEAST_HUB_TOKENS = 2**27
 
 
@@ -57,7 +57,7 @@ def prepare_job(settings: JobSettings, folder: Path, run_samples: int | None = N
     files = OwnFiles(folder)
     if settings.task in TEXT_CLASSES:
         job, tokenizer = _prepare_model(settings, files)
-        # Before the data, which may take long.
+        # Check the model before preparing the data, which may take long.
         (task := TEXT_CLASSES[job.task](job, files)).check_fit()
         index = task.counted(_index_of(settings, tokenizer, files, run_samples))
         if index.is_partial and (run_samples or math.inf) > sum(index.samples):
@@ -71,7 +71,7 @@ def prepare_job(settings: JobSettings, folder: Path, run_samples: int | None = N
 
 
 def job_without_data(settings: JobSettings, files: OwnFiles, images: dict[str, Any]) -> Job:
-    """Enough to build the model. `images` gives the `shape` and `classes` that the data would have."""
+    """Make a job that can only build the model. `images` gives the `shape` and `classes` that the data would have."""
     if settings.task in TEXT_CLASSES:
         return _prepare_model(settings, files)[0]
     return _job(settings, {"model": _net_of(settings).model_dump() | images})

@@ -28,7 +28,9 @@ _WEIGHT_FILE = re.compile(r"[\w.-]+\.safetensors", re.ASCII)
 def load_pretrained(
     source: Pretrained, config: PreTrainedConfig, head: Head, files: RunFiles, is_base: bool
 ) -> PreTrainedModel:
-    """A folder that `is_base` to an adapter is among the run's files, since every peer needs it."""
+    """Load the weights. A local folder that `is_base` to an adapter comes from the run's files, as all peers need
+    it.
+    """
     advice = "it needs safetensors weights" + ("" if files.use_hub_login else ", and --use_hub_login if it is gated")
     with (
         tempfile.TemporaryDirectory(prefix="hivetrain-") as scratch,
@@ -43,13 +45,13 @@ def load_pretrained(
             folder, config=config, dtype=torch.float32, use_safetensors=True, trust_remote_code=False
         )
     if model.can_generate():
-        # Checkpoints get the published one as a file. `save_pretrained` refuses many that load well.
+        # Use a plain one, since `save_pretrained` refuses many that load well. Checkpoints get the original as a file.
         model.generation_config = GenerationConfig.from_model_config(config)
     return model
 
 
 def warn_if_volunteers_need_a_login(base: Pretrained) -> None:
-    """For an adapter's base, which each peer takes from the Hub."""
+    """Warn if an adapter's base model, which each peer downloads from the Hub, is gated or private."""
     if base.is_folder:
         return
     try:
@@ -71,7 +73,7 @@ def adapter_folder(source: Pretrained) -> Path:
 
 
 def _check_index(path: Path) -> None:
-    """transformers unpickles any file of another suffix that an index names."""
+    """Refuse an index that names anything but safetensors files, since transformers would unpickle those."""
     if path.exists() and not all(map(_WEIGHT_FILE.fullmatch, json.loads(path.read_bytes())["weight_map"].values())):
         raise ValueError(f"{path.name} names other files")
 

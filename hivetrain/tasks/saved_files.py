@@ -35,7 +35,7 @@ def _is_allowed(name: str) -> bool:
 
 
 class SavedFiles:
-    """They are written as the organiser's own libraries saved them, and over what the model has saved."""
+    """Writes these files as the organiser's own libraries saved them, replacing any that the model has saved."""
 
     def __init__(self, tokenizer: TokenizerSpec) -> None:
         self._tokenizer = tokenizer

@@ -16,7 +16,7 @@ _NUDGE = 1e-9
 
 
 class Ends(NamedTuple):
-    """Run settings, and not part of the job, so that a restart can change them."""
+    """Where the run ends. These are run settings and not part of the job, so that a restart can change them."""
 
     max_steps: int | None = None
     max_tokens: int | None = None
@@ -42,7 +42,7 @@ def build_scheduler(
 def rate_factor(
     settings: ScheduleSettings, ends: Ends, steps: int, samples: int, data: DataProgress | None = None
 ) -> float:
-    """For the step after these. With several ends, it follows the one that is nearest."""
+    """Return the factor on the learning rate for the next step. With several ends, the nearest sets the schedule."""
     data = data or DataProgress(samples=samples, tokens=samples * (ends.tokens_per_sample or 0))
     start = data.phase or PhaseStart()
     steps, samples, tokens = steps - start.step, data.samples - start.samples, data.tokens - start.tokens

@@ -45,7 +45,7 @@ class TextTask(LoadedTask):
 
     @classmethod
     def complete(cls, spec: TokenizerSpec) -> TokenizerSpec:
-        """With the special tokens that the task needs."""
+        """Add the special tokens that the task needs to a tokenizer."""
         return spec
 
     @functools.cached_property
@@ -65,7 +65,7 @@ class TextTask(LoadedTask):
 
     @property
     def base_vocabulary(self) -> dict[str, int]:
-        """Without the tokens that the task adds."""
+        """The vocabulary without the tokens that the task adds."""
         return self._spec.open().get_vocab()
 
     @functools.cached_property
@@ -78,7 +78,7 @@ class TextTask(LoadedTask):
 
     @functools.cached_property
     def _vocabulary_size(self) -> int:
-        """The tokens that both the tokenizer and the model have."""
+        """The number of tokens that both the tokenizer and the model have."""
         rows = getattr(self._config.get_text_config(), "vocab_size", None)
         return min(rows, self._tokenizer_size) if isinstance(rows, int) else self._tokenizer_size
 
@@ -98,13 +98,15 @@ class TextTask(LoadedTask):
     def _cut(self, shard: Shard) -> Samples: ...
 
     def _room(self, added: int) -> int:
-        """For the text of a sample that has that many tokens added to it."""
+        """Return how many tokens of text fit in a sample beside `added` special tokens."""
         if self.job.sequence_length < added + 2:
             raise ConfigError(f"sequence_length leaves no room for text; make it at least {added + 2}")
         return self.job.sequence_length - added
 
     def counted(self, index: Index) -> Index:
-        """The organiser's side: the run's index, having checked that the model has every token of the text."""
+        """Check that the model has every token of the text, and count the samples. This runs on the organiser's
+        machine.
+        """
         if self._vocabulary_size < self._tokenizer_size:
             for shard in (Shard(self.files.shard(ref)) for ref in (*index.shards, index.held_out)):
                 self._require_known(shard.read(0, shard.size))
@@ -135,7 +137,7 @@ class TextTask(LoadedTask):
         self._check_positions(getattr(self._config.get_text_config(), "max_position_embeddings", None))
 
     def _added_tokens(self) -> list[int]:
-        """Those that the task puts into samples."""
+        """The special tokens that the task puts into samples."""
         return self._template.prefix
 
     def _check_positions(self, positions: object) -> None:
@@ -169,7 +171,7 @@ class TextTask(LoadedTask):
 
     @abstractmethod
     def _try_out(self, model: nn.Module) -> torch.Tensor:
-        """Some logits, having checked that the model suits the task."""
+        """Check that the model suits the task, and return some of its logits."""
 
     def shared_part(self, model: nn.Module) -> nn.Module | None:
         return None if self.job.lora_rank else model
@@ -188,7 +190,7 @@ class TextTask(LoadedTask):
     def _collate(self, samples: Sequence[Sample]) -> Batch: ...
 
     def loss(self, model: nn.Module, batch: Batch) -> Loss:
-        """In nats a token. Its weight is the number of tokens predicted."""
+        """Return the loss in nats per token, and the number of tokens predicted."""
         means, weight = self._measure(model, batch)
         return means["loss"], weight
 
