@@ -9,7 +9,7 @@ Floats = NDArray[np.float64]
 
 
 def number(value: float) -> float | None:
-    """JSON has no NaN. Counts stay exact, and the rest keep more digits than a chart can show."""
+    """Convert a value for JSON, which has no NaN. Whole numbers stay exact, and the rest keep six digits."""
     if not math.isfinite(value):
         return None
     return int(value) if value == int(value) and abs(value) < 2**63 else float(f"{value:.6g}")

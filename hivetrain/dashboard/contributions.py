@@ -42,7 +42,7 @@ class Contributions:
             try:
                 entry = log.entry_at(head.step + 1)
             except CheckpointError:
-                return  # a rollback has come between, as it has if the parent is another
+                return  # a rollback has cut the log meanwhile, which a different parent below also shows
             if entry.commit.parent != head.hash:
                 return
             self.add(entry)
@@ -77,7 +77,7 @@ class Contributions:
                 self._sums_of(share.peer)[:, span] += amounts
                 total += amounts
             self._sums_of(_EVERYONE)[:, span] += total
-            # Identities cost a stranger nothing.
+            # Bound the table, since a stranger can make any number of identities.
             if len(self._sums) > 2 * MAX_LISTED_PEERS:
                 self._sums = dict(heapq.nlargest(MAX_LISTED_PEERS, self._sums.items(), lambda item: item[1][0].sum()))
             self.revision += 1
@@ -120,7 +120,7 @@ class Contributions:
         return file.getvalue()
 
     def load(self, content: bytes) -> None:
-        """What cannot be read is summed again from the log."""
+        """Load saved sums. If they cannot be read, they are summed again from the log."""
         try:
             with np.load(io.BytesIO(content), allow_pickle=False) as arrays:
                 width, places = int(arrays["width"]), zip(arrays["steps"].tolist(), arrays["hashes"], strict=True)

@@ -22,12 +22,12 @@ class KnownPeer(BaseModel):
 
     presence: Presence
     name: str
-    # Unix time. A leader knows it only for its own term.
+    # Unix time. A leader knows this only for peers that it has seen in its own term.
     last_seen: float | None
 
 
 class Memory(BaseModel):
-    """What the events so far have told, which a restart must not tell again."""
+    """What the events so far have reported, so that a restart does not report it again."""
 
     model_config = ConfigDict(defer_build=True)
 
@@ -50,7 +50,7 @@ class EventDetector:
         if self._term != (term := (run.leader, run.term)):
             self._term, self._awaited_until = term, now + SECONDS_TO_COME_BACK
             self._awaited = {peer for peer, known in memory.peers.items() if known.presence == "here"}
-        # What came before a first look at a run under way is not news.
+        # On the first look at a run that is under way, nothing counts as an event.
         is_news = memory.leader is not None or run.step == 0
         events = [*self._of_peers(run, now), *self._of_leader(run, now)]
         events += [Event(time=now, step=run.step, kind=kind, text=text) for kind, text in self._of_run(run)]
@@ -82,7 +82,7 @@ class EventDetector:
 
     def _of_peers(self, run: Overview, now: float) -> Iterator[Event]:
         known, views = self.memory.peers, {view.peer: view for view in run.peers}
-        # One that leaves without a sample to its name drops off the list.
+        # A peer that leaves without having contributed drops off the leader's list.
         views |= {peer: PeerView(peer=peer, state="left") for peer in known if peer not in views}
         listed = {view.peer for view in run.peers}
         awaited = self._awaited if now < self._awaited_until and run.phase != "finished" else ()
@@ -93,7 +93,7 @@ class EventDetector:
             if (entry := known.get(peer)) is None:
                 entry = known[peer] = KnownPeer(presence="left", name="", last_seen=None)
             if run.phase == "finished" and presence != "banned":
-                # Everyone is about to go, which is no news.
+                # Everyone leaves at the run's end, which is not worth an event.
                 entry.presence = presence = "left"
             entry.name = redact(view.name) or entry.name
             if view.last_seen is not None:

@@ -18,7 +18,7 @@ Kind = Literal[
     "checkpoint", "push",
 ]  # fmt: skip
 
-# Of each kind, so that peers that come and go never push a rollback out.
+# The limit is for each kind, so that peers that come and go never push a rollback out.
 KEPT_OF_A_KIND = 2000
 _FILE = "events.jsonl"
 
@@ -31,7 +31,7 @@ class Event(BaseModel):
     time: float
     step: int
     kind: Kind
-    # With a peer, it is what follows the peer's name.
+    # In an event about a peer, the text is shown after the peer's name.
     text: str
     peer: str | None = None
     name: str | None = None

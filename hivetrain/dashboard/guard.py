@@ -21,9 +21,10 @@ _WRONG_HOST = "this dashboard is for its own machine; open it as localhost, or s
 
 
 class Guard:
-    """`private_host` is the name of a dashboard on loopback.
+    """Checks the Host header and adds security headers. `private_host` is the name of a dashboard on loopback.
 
-    That one answers to no other name, or any web site could point its own at 127.0.0.1 and read it (DNS rebinding).
+    Such a dashboard answers to no other name. Otherwise any web site could point its own name at 127.0.0.1 and read it
+    (DNS rebinding).
     """
 
     def __init__(self, app: ASGIApp, private_host: str | None) -> None:

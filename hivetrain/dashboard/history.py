@@ -48,12 +48,12 @@ class History:
             self.revision += 1
 
     def _columns(self) -> dict[str, Floats]:
-        """Views, which outlast the lock because a step that is there is never moved."""
+        """Return views of the columns. They stay valid without the lock, because a stored step is never moved."""
         with self._lock:
             return dict(zip(_COLUMNS, self._table[:, : self._length], strict=True))
 
     def latest(self) -> dict[str, float | None]:
-        """The last step's values, but for the held-out loss, which is the last known, and the sums over the run."""
+        """Return the last step's values, the last known held-out loss, and the sums over the run."""
         columns = self._columns()
         values = {name: number(column[-1]) if len(column) else None for name, column in columns.items()}
         scored = np.flatnonzero(np.isfinite(columns["eval_loss"]))
@@ -70,13 +70,13 @@ class History:
         columns = {name: column[start:stop] for name, column in whole.items()}
         groups = _Groups(columns["step"], points)
         busy = np.sum([columns[name] for name in PHASES[1:]], axis=0)
-        # What was committed says more than what peers claim, but a monitor knows only the claims.
+        # Prefer the speed measured from commits. A monitor has only the speeds that peers claim.
         committed = ratio(groups.sum(np.where(np.isnan(busy), np.nan, columns["samples"])), groups.sum(busy))
         values = {
             "step": columns["step"][groups.ends],
             "time": columns["time"][groups.ends],
             **{name: groups.mean(columns[name]) for name in _AVERAGED},
-            # So that one bad step in a hundred thousand still shows.
+            # The extremes are kept, so that one bad step in a hundred thousand still shows.
             "loss_min": np.fmin.reduceat(columns["loss"], groups.starts),
             "loss_max": np.fmax.reduceat(columns["loss"], groups.starts),
             "samples_per_second": np.where(np.isnan(committed), groups.mean(columns["samples_per_second"]), committed),

@@ -1,4 +1,4 @@
-"""The board in Prometheus's text format."""
+"""The dashboard's state in Prometheus's text format."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -45,7 +45,7 @@ _PHASES = [phase for phase in (*get_args(Phase), *get_args(Stage)) if phase != "
 class Exporter(Collector):
     def __init__(self, views: Views) -> None:
         self._views = views
-        # Its own, since a process may hold several coordinators, and its caller's metrics are not the run's.
+        # Use a private registry, since a process may hold several coordinators, and other metrics of its own.
         self._registry = CollectorRegistry()
         self._registry.register(self)
 
@@ -65,7 +65,7 @@ class Exporter(Collector):
         yield _gauge("round_seconds", "Where the last round's time went.", times)
         states = Counter(peer["state"] for peer in peers)
         yield _gauge("peers", "Peers by state.", (({"state": s}, states[s]) for s in get_args(PeerState) if peers))
-        # Only those that are here, and a name in one series alone: both are for strangers to multiply.
+        # List only present peers, and put names in one series only, since strangers can multiply both ids and names.
         here = [peer for peer in peers if peer["state"] not in ("left", "banned")]
         labels = ({key: peer[key] for key in ("peer", "name", "role")} for peer in here)
         yield _gauge("peer_info", "What a peer calls itself.", ((each, 1) for each in labels))
@@ -74,7 +74,7 @@ class Exporter(Collector):
 
 
 def _gauge(name: str, meaning: str, samples: Iterable[tuple[dict[str, str], float | None]]) -> GaugeMetricFamily:
-    """What is unknown is left out."""
+    """Build a gauge, leaving out the samples whose value is unknown."""
     family = GaugeMetricFamily(f"hivetrain_{name}", meaning)
     for labels, value in samples:
         if value is not None:

@@ -1,4 +1,4 @@
-"""Keeps the board up to date and saves it, in a thread of its own, so that no step waits for either."""
+"""Updates and saves the dashboard's state in a thread of its own, so that no step waits for either."""
 
 import concurrent.futures
 import contextlib
@@ -22,7 +22,7 @@ logger = logging.getLogger(__name__)
 _MEMORY_FILE, _CONTRIBUTIONS_FILE = "memory.json", "contributions.npz"
 # An overview of many peers takes the leader's loop a while, so it is asked for less often.
 _LEAST_PAUSE, _PAUSE_A_PEER = 1.0, 0.002
-# Of each turn. It bounds what a long log takes from training while it is summed again.
+# The time that each turn may spend reading the log, so that summing a long log does not slow training.
 _SECONDS_FOR_THE_LOG = 0.25
 _SECONDS_BETWEEN_SAVES = 60.0
 _EXIT_SECONDS = 10.0
@@ -49,7 +49,8 @@ class Recorder:
         self._state, self._storage = state, storage
         self._detector = EventDetector(Memory())
         self._source: Source | None = None
-        # Held while the log is read or its sums are used, since its owner reads it too in `let_go`, and closes it.
+        # Held while the log or its sums are in use, since the coordinator also reads the log in `let_go`, then closes
+        # it.
         self._reading = threading.Lock()
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._wake = threading.Event()
@@ -72,7 +73,7 @@ class Recorder:
             self._post(lambda: self._see(last))
 
     def _last_overview(self, source: Source) -> Overview | None:
-        """A standby does not ask for it, since a leader that is gone would hold up the exit."""
+        """Take a final overview. A standby does not ask the leader, since one that is gone would hold up the exit."""
         if source.leads():
             with contextlib.suppress(HivetrainError):
                 return source.overview()
@@ -88,7 +89,9 @@ class Recorder:
         self._post(lambda: self._state.events.unlink_push(url))
 
     def note_rollback(self, event: Event, rollbacks: int) -> None:
-        """Before the run's count of rollbacks reaches `rollbacks`, or the overview would tell of it first."""
+        """Call it before the run's rollback count reaches `rollbacks`, or the overview would report the rollback
+        first.
+        """
 
         def add() -> None:
             self._detector.memory.rollbacks = rollbacks
@@ -140,7 +143,7 @@ class Recorder:
             # The peer may close meanwhile.
             with contextlib.suppress(HivetrainError, concurrent.futures.CancelledError):
                 run = source.overview()
-        # After the overview was taken, so that a rollback that it shows has been noted with its cause.
+        # Run these after taking the overview, so that any rollback that it shows has been noted with its cause.
         while not self._inbox.empty():
             self._inbox.get()()
         with self._reading:
@@ -164,7 +167,7 @@ class Recorder:
         self._state.latest = LatestOverview(run, {peer: each.last_seen for peer, each in known.items()})
 
     def _add_if_new(self, event: Event) -> None:
-        # A restart makes sure of the last push by doing it again.
+        # A restart repeats the last push to make sure of it, which is not a new event.
         earlier = self._state.events.newest(1, ("push", "rollback")) if event.kind == "push" else []
         if not any((each.text, each.url) == (event.text, event.url) for each in earlier):
             self._state.events.add(event)

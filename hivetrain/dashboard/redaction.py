@@ -5,5 +5,5 @@ from hivetrain.config.base import without_tokens
 
 
 def redact(text: str) -> str:
-    """An invitation's token or a join address may have been pasted into a name or a reason."""
+    """Hide invitation tokens and run secrets, which may have been pasted into a name or a reason."""
     return hiding_secrets(without_tokens(text))

@@ -16,7 +16,7 @@ from hivetrain.errors import ConfigError
 
 logger = logging.getLogger(__name__)
 
-# Tried in turn, so that a second coordinator on a machine also keeps its address over a restart.
+# This many ports are tried in turn, so that a second coordinator on a machine also keeps its port over a restart.
 _USUAL_PORTS = 10
 _EXIT_SECONDS = 10.0
 
@@ -31,7 +31,7 @@ class Server:
         self._is_private = ip_address(address).is_loopback
         shown = socket.gethostname() if ip_address(address).is_unspecified else self._host
         self.url = f"http://[{shown}]:{port}/" if ":" in shown else f"http://{shown}:{port}/"
-        # Closing the one makes the other readable.
+        # Closing `_closer` makes `_closed` readable, which wakes the server's thread.
         self._closer, self._closed = socket.socketpair()
         self._thread = threading.Thread(target=self._run, name="hivetrain-dashboard", daemon=True)
         self._thread.start()
@@ -73,7 +73,7 @@ class Server:
             server_header=False,
             timeout_graceful_shutdown=1,
         )
-        # Off the main thread, it installs no signal handlers.
+        # Off the main thread, uvicorn installs no signal handlers.
         server, loop = uvicorn.Server(config), asyncio.get_running_loop()
 
         def stop() -> None:

@@ -67,13 +67,13 @@ class Dashboard:
 
     @_harmless
     def watch(self) -> None:
-        """For a monitor, which has steps and no overview."""
+        """Start for `--monitor_only`, which has steps but no overview."""
         self._state.stage = "watching"
         logger.info("The dashboard is at %s", self.url)
 
     @contextlib.contextmanager
     def following(self, source: Source, join: JoinCommand) -> Iterator[None]:
-        """Leave the block before the peer closes."""
+        """Follow a live run for the length of the block. Leave the block before the peer closes."""
         self._follow(source, join)
         try:
             yield
@@ -95,7 +95,7 @@ class Dashboard:
 
     @_harmless
     def restore(self, lines: Sequence[Line]) -> None:
-        """In place of the history so far."""
+        """Replace the history so far with these lines."""
         self._state.history.replace(lines)
 
     @_harmless
@@ -113,17 +113,17 @@ class Dashboard:
 
     @_harmless
     def pushed(self, step: int, url: str) -> None:
-        """From any thread, once the Hub has it."""
+        """Note that the Hub has a checkpoint. Any thread may call it."""
         text = f"Checkpoint {step:,} is on the Hub"
         self._recorder.note(Event(time=time.time(), step=step, kind="push", text=text, url=url))
 
     @_harmless
     def deleted_from_hub(self, url: str) -> None:
-        """From any thread. The push that linked there loses its link."""
+        """Remove the link from the event of a push that the Hub no longer has. Any thread may call it."""
         self._recorder.unlink(url)
 
     @_harmless
     def rolling_back(self, step: int, target: int, cause: str, rollbacks: int) -> None:
-        """Call it first. `rollbacks` counts this one."""
+        """Call it before the rollback is carried out. `rollbacks` includes this one."""
         text = f"Rolled back from step {step:,} to step {target:,}, {cause}"
         self._recorder.note_rollback(Event(time=time.time(), step=target, kind="rollback", text=text), rollbacks)

@@ -36,7 +36,7 @@ class DashboardState:
     history: History = field(default_factory=History)
     contributions: Contributions = field(default_factory=Contributions)
     stage: Stage = "starting"
-    # This coordinator's.
+    # This coordinator's peer id.
     peer_id: str | None = None
     join: JoinCommand | None = None
     latest: LatestOverview | None = None

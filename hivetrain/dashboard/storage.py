@@ -25,14 +25,14 @@ class Storage:
             logger.warning("%s is from a later hivetrain, so new events are not saved; upgrade to use it", folder)
 
     def read(self, name: str) -> bytes:
-        """Empty if it is missing or unreadable."""
+        """Return a file's content, which is empty if it is missing or unreadable."""
         try:
             return b"" if self._is_foreign else (self._folder / name).read_bytes()
         except OSError:
             return b""
 
     def replace(self, name: str, content: bytes) -> bool:
-        """Tells whether it worked."""
+        """Replace a file, and return whether that worked."""
         if not self._is_foreign:
             with self._writing():
                 self._prepare()
@@ -41,7 +41,7 @@ class Storage:
         return False
 
     def append(self, name: str, content: bytes) -> bool:
-        """Tells whether it worked. If not, part of `content` may be there."""
+        """Append to a file, and return whether that worked. If not, part of `content` may have been written."""
         if not self._is_foreign:
             with self._writing():
                 self._prepare()

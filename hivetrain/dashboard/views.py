@@ -27,7 +27,7 @@ _STATES_IN_ORDER = ("training", "slow", "idle", "joining", "serving", "left", "b
 
 
 class Views:
-    """For one thread. What is costly is worked out once for each change, however many pages ask."""
+    """Use it from one thread. Costly results are computed once for each change, however many pages ask."""
 
     def __init__(self, state: DashboardState) -> None:
         self._state = state
@@ -67,7 +67,7 @@ class Views:
         }
 
     def every_peer(self) -> list[Document]:
-        """Those with the most samples first."""
+        """Return a row for every peer, those with the most samples first."""
         seen = self._state.latest
         return self._rows(seen, self._state.phase in TRAINING_PHASES) if seen else []
 
@@ -130,7 +130,7 @@ def _row(view: PeerView, rank: int, seen: LatestOverview, is_training: bool) -> 
 
 
 def _place(sort: SortKey, row: Document) -> Any:
-    """Names from A, the busiest state first, and numbers from the largest."""
+    """The sort key: names from A, the busiest state first, and numbers from the largest."""
     if sort == "name":
         return not row["name"], row["name"].casefold()
     if sort == "state":

@@ -1,4 +1,4 @@
-"""Founds or joins a run of experts. It has a manifest and a register like any other, and no rounds."""
+"""Founds or joins a run of experts. It has a manifest and an access list like any other, and no rounds."""
 
 import logging
 import secrets
@@ -18,7 +18,7 @@ _NO_MODEL = Blueprint(parameters=(), buffers=(), optimizer="", optimizer_attribu
 
 
 def require_own_folder(folder: RunFolder, arguments: ExpertArguments) -> None:
-    """Before anything in it is changed."""
+    """Refuse a folder that belongs to another kind of peer. Call it before anything in the folder is changed."""
     if (run := StateDir(folder.state_dir, create=False).read_run()) is None:
         return
     if not run.manifest.is_of_experts:
@@ -59,7 +59,7 @@ def found(peer: Peer, arguments: ExpertArguments, folder: RunFolder, spec: Exper
     )
     state.write_manifest(signed := peer.node.identity.sign(manifest))
 
-    async def open_the_door() -> None:
+    async def start_admitting() -> None:
         peer.run = Run(manifest, signed, (peer.node.contact,))
         peer.access.access_list.merge(state.read_access_list())
         peer.take_founders_secret(manifest.settings.run_id)
@@ -67,5 +67,5 @@ def found(peer: Peer, arguments: ExpertArguments, folder: RunFolder, spec: Exper
         peer.access.listeners.append(lambda news: state.write_access_list(peer.access.access_list.whole()))
         peer.requests.update(AdmissionService(peer.access).requests)
 
-    peer.runtime.run(open_the_door())
+    peer.runtime.run(start_admitting())
     say_who_may_join(manifest.settings, peer.listen_maddrs)

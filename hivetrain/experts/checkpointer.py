@@ -31,7 +31,7 @@ class ExpertCheckpointer:
     def __init__(
         self, learner: Learner, arguments: ExpertArguments, folder: RunFolder, publisher: Publisher, loggers: Loggers
     ) -> None:
-        # Only a checkpoint's is published, so none ever comes from steps that turn out to have diverged.
+        # Only a checkpoint's ranking is published, so none ever comes from steps that turn out to have diverged.
         self.ranking: Ranking = {}
         self._learner, self._arguments, self._publisher, self._loggers = learner, arguments, publisher, loggers
         self._metrics = MetricsFile(folder.metrics_path)
@@ -49,7 +49,9 @@ class ExpertCheckpointer:
         self._loggers.rewind(learner.step)
 
     def guard(self, change: Callable[[], T]) -> T | None:
-        """None if the change ruined the weights. They are then the last checkpoint's, before any caller sees them."""
+        """Run `change`. If it breaks the weights, reload the last checkpoint before any caller sees them, and return
+        None.
+        """
         try:
             return change()
         except NotFiniteError:

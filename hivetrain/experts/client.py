@@ -22,17 +22,21 @@ class ExpertClient:
 
     def __init__(self, peer: Peer, spec: ExpertSpec, seconds: float, is_causal: bool) -> None:
         self._peer, self._spec, self._seconds, self._is_causal = peer, spec, seconds, is_causal
-        self._rests: dict[str, RetryBackoff] = defaultdict(RetryBackoff)
+        self._backoffs: dict[str, RetryBackoff] = defaultdict(RetryBackoff)
 
     def usable(self, announced: Mapping[str, Announcement]) -> dict[str, Contact]:
-        """An expert that sees later tokens would hand a causal model its answers."""
+        """Return the experts that may be asked now. A causal model skips those that see later tokens, which would
+        cheat.
+        """
         now = self._peer.runtime.loop.time()
-        self._rests = defaultdict(RetryBackoff, {peer: rest for peer, rest in self._rests.items() if peer in announced})
+        self._backoffs = defaultdict(
+            RetryBackoff, {peer: backoff for peer, backoff in self._backoffs.items() if peer in announced}
+        )
         return {
             peer: Contact(peer=peer, addresses=each.addresses)
             for peer, each in announced.items()
             if each.addresses and each.is_causal >= self._is_causal
-            if self._rests[peer].until <= now and self._peer.access.admits(peer)
+            if self._backoffs[peer].until <= now and self._peer.access.admits(peer)
         }
 
     def forward(self, experts: Sequence[Contact], inputs: torch.Tensor) -> dict[str, torch.Tensor]:
@@ -48,19 +52,19 @@ class ExpertClient:
         return {expert.peer: answer for (expert, _), answer in zip(calls, answers, strict=True) if answer is not None}
 
     async def _call(self, direction: Direction, expert: Contact, tensors: list[torch.Tensor]) -> torch.Tensor | None:
-        rest, spec, now = self._rests[expert.peer], self._spec, self._peer.runtime.loop.time
+        backoff, spec, now = self._backoffs[expert.peer], self._spec, self._peer.runtime.loop.time
         began = now()
         try:
             answer = await call_expert(self._peer.libp2p, expert, direction, tensors, spec.most_bytes, self._seconds)
             if direction == "forward":
                 spec.check_hidden(answer, tensors[0], "its hidden states")
         except (NetworkError, ProtocolError) as error:
-            level = logging.DEBUG if rest.seconds else logging.WARNING
+            level = logging.DEBUG if backoff.seconds else logging.WARNING
             logger.log(level, "Going on without %s for a while: %s", expert.peer, error)
-            rest.failed(now())
-            # So that waiting for one that is slow takes at most a fifth of the time.
-            rest.until = max(rest.until, now() + 4 * (now() - began))
+            backoff.failed(now())
+            # Back off for long enough that waiting for a slow expert takes at most a fifth of the time.
+            backoff.until = max(backoff.until, now() + 4 * (now() - began))
             return None
         if direction == "forward":
-            rest.worked()
+            backoff.worked()
         return answer

@@ -33,7 +33,7 @@ class ExpertDirectory:
         assert peer.run is not None
         self.others: dict[str, Announcement] = {}
         self._peer, self._announce, self._manifest = peer, announce, peer.run.manifest
-        # What `hivetrain status` is shown of each other expert, and until when if its record is gone.
+        # Each other expert's announcement for `hivetrain status`, and until when it is shown if its record is gone.
         self._shown: dict[str, tuple[Signed, float]] = {}
         self._error: BaseException | None = None
         self._tasks = Tasks(self._fail)
@@ -64,7 +64,7 @@ class ExpertDirectory:
                 async with asyncio.timeout(_TIMEOUT_SECONDS):
                     await self._read()
                     await self._publish(self._announce())
-            # Sooner while it is alone, as it is until it has met the DHT.
+            # Refresh sooner while no other expert is known, as before this peer has joined the DHT.
             await asyncio.sleep(_REFRESH_SECONDS if self.others else _REFRESH_SECONDS / 4)
 
     async def _follow_the_access_list(self) -> None:
@@ -74,7 +74,7 @@ class ExpertDirectory:
             await asyncio.sleep(_REFRESH_SECONDS)
 
     async def _adopt_a_newer_manifest(self) -> None:
-        """A founder that has restarted may have closed the run."""
+        """Check for a newer manifest, since a founder that has restarted may have restricted who may join."""
         peer = self._peer
         if peer.run is not None and self._manifest.founder != peer.peer_id:
             with contextlib.suppress(HivetrainError):
@@ -92,7 +92,7 @@ class ExpertDirectory:
     async def _read(self) -> None:
         peer, signed = self._peer, dict[str, Signed]()
         values = list((await self._records.read("experts")).items())
-        # Those that it knows come first, so that a flood of new names displaces none.
+        # Known experts come first, so that a flood of new names displaces none of them.
         random.shuffle(values)
         for owner, value in sorted(values, key=lambda each: each[0] not in self.others):
             with contextlib.suppress(ProtocolError):
@@ -125,7 +125,9 @@ class ExpertDirectory:
         self._shown = shown
 
     async def _meet(self, contact: Contact) -> None:
-        """So that the DHT outlasts the peer through which this one came."""
+        """Add an expert to this peer's DHT routing table, so that it does not depend on the peer that it joined
+        through.
+        """
         with contextlib.suppress(NetworkError, TimeoutError):
             await asyncio.wait_for(self._records.meet(contact), _TIMEOUT_SECONDS)
 

@@ -116,7 +116,9 @@ class Expert:
         return result
 
     def step(self) -> Losses | None:
-        """None if it had to go back to a checkpoint. It then meets other batches."""
+        """Take one training step. Returns None if it diverged and went back to a checkpoint. The next try has new
+        batches.
+        """
         arguments, learner, in_turn = self._arguments, self.learner, self.peer.runtime.change_state
         lesson = lesson_of(learner.task, self.peer.peer_id, self._position, arguments.labelled_samples)
         self._position += arguments.batch_size_per_step

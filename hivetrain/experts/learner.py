@@ -21,7 +21,7 @@ from hivetrain.tasks.schedules import Ends, rate_factor
 from hivetrain.transport.libp2p.expert_rpc import Direction
 
 STATE_VERSION = 1
-# The student heeds the mixture a third as much for each quarter of a nat by which that is the worse of the two.
+# The distillation weight falls to about a third for each quarter of a nat by which the remote loss exceeds the local.
 _SCEPTICISM = 4.0
 
 
@@ -31,7 +31,7 @@ class NotFiniteError(Exception):
 
 @dataclass(frozen=True)
 class Losses:
-    """One line of an expert's `metrics.jsonl`. Those that need the others are None in a step without any."""
+    """One line of an expert's `metrics.jsonl`. The remote and distillation losses are None if no expert answered."""
 
     step: int
     learning_rate: float
@@ -59,7 +59,9 @@ class Learner:
         self._gap: float | None = None
 
     def learn(self, lesson: SplitBatch, answers: Mapping[str, torch.Tensor]) -> Losses:
-        """Leaves in each answer's `grad` the gradient of the remote loss."""
+        """Take a step on a batch and the experts' answers, and leave the remote loss's gradient in each answer's
+        `grad`.
+        """
         inputs, targets = lesson.inputs.to(self._device), lesson.targets.to(self._device)
         with self.trunk.watching() as seen:
             local, _ = self.task.loss(self.model, to_device(lesson.batch, self._device))
@@ -73,7 +75,7 @@ class Learner:
         remote = nn.functional.cross_entropy(logits.flatten(0, -2), targets.flatten())
         if not math.isfinite(remote.item()):
             return self.learn(lesson, {})
-        # Not into the model, so that poor experts reach it only as far as it heeds them.
+        # The remote loss does not train the model, so poor experts reach it only through the weighted distillation.
         remote.backward(inputs=[*self.router.parameters(answers), *answers.values()])
         self.router.step(answers)
         student = (
@@ -109,7 +111,9 @@ class Learner:
     def answer(
         self, direction: Direction, tensors: Sequence[torch.Tensor], compute: Callable[[], Any]
     ) -> tuple[Any, Losses | None]:
-        """With the step that it has taken, if callers' gradients are its only steps. Raises ProtocolError."""
+        """Answer a call, or raise ProtocolError. Also returns the step's losses if callers' gradients are its only
+        steps.
+        """
         if len(tensors) != (wanted := 1 + (direction == "backward")):
             raise ProtocolError(f"a {direction} call takes {wanted} tensor{'s' * (wanted > 1)}, not {len(tensors)}")
         self._spec.check_inputs(tensors[0])
@@ -135,7 +139,7 @@ class Learner:
         return fixed | {"width": self._spec.width}
 
     def state(self) -> dict[str, Any]:
-        """All but the model's own weights."""
+        """Return the training state, which is everything but the model's own weights."""
         return {
             "expert_version": STATE_VERSION,
             "step": self.step,
@@ -152,7 +156,7 @@ class Learner:
             raise CheckpointError("that folder's checkpoints are a coordinator's, or a newer hivetrain's; use another")
         if (change := next(changes_between("", self._fixed_settings(), state["fixed"]), None)) is not None:
             raise MismatchError(f"cannot resume this expert: {change}; change it back, or pass a new --output_dir")
-        # Its options are this start's.
+        # Keep the optimizer's current options, rather than the checkpoint's.
         groups = self._optimizer.state_dict()["param_groups"]
         self._optimizer.load_state_dict({"state": state["optimizer"]["state"], "param_groups": groups})
         self._optimizer.zero_grad()

@@ -23,24 +23,27 @@ class Announcement(TaggedRecord, tag="Announcement"):
     genesis: Text
     name: Name
     model: Name
-    # Empty if it cannot be called.
+    # Empty if the expert cannot be called.
     addresses: Addresses
     # Whether a token's hidden state depends on no later token.
     is_causal: bool
     applies_gradients: bool
     step: Count
-    # As of its last good checkpoint.
+    # How useful it finds each other expert, as of its last good checkpoint.
     ranking: Annotated[dict[PeerId, Annotated[float, Field(ge=0, le=1)]], Field(max_length=MOST_RANKED)]
 
 
 class Announcements(Message, tag="Announcements"):
-    """Answers `GetOverview`. Each is signed by the expert that it is of."""
+    """Answers `GetOverview`. Each announcement is signed by the expert that it describes."""
 
     signed: Annotated[tuple[Signed, ...], Field(max_length=MOST_EXPERTS + 1)]
 
 
 def open_announcements(signed: Iterable[Signed], genesis: str) -> dict[str, Announcement]:
-    """By signer, without those that are forged, of another run, or rank their own signer or to another sum than 1."""
+    """Return the valid announcements by signer.
+
+    It drops any that is forged, is from another run, ranks its own signer, or has a ranking that does not sum to 1.
+    """
     opened = {}
     for each in signed:
         with contextlib.suppress(ProtocolError):
@@ -93,14 +96,14 @@ def describe_experts(run_id: str, experts: list[dict[str, Any]]) -> str:
     ]
     lines = [f"{printable(run_id)}: {len(experts)} expert{'s' * (len(experts) != 1)}", ""]
     lines.append(table(("rank", "score", "name", "model", "step", "peer"), rows))
-    columns, judges = experts[:_MOST_COLUMNS], [each for each in experts if each["ranking"]]
+    columns, rankers = experts[:_MOST_COLUMNS], [each for each in experts if each["ranking"]]
     weights = [
         [
-            label(judge),
-            *(f"{judge['ranking'][c['peer']]:.3f}" if c["peer"] in judge["ranking"] else "" for c in columns),
+            label(ranker),
+            *(f"{ranker['ranking'][c['peer']]:.3f}" if c["peer"] in ranker["ranking"] else "" for c in columns),
         ]
-        for judge in judges
+        for ranker in rankers
     ]
-    if not judges:
+    if not rankers:
         return "\n".join([*lines, "", "No peer has published a ranking yet; each does at its checkpoints."])
     return "\n".join([*lines, "", "How useful each row finds each column:", table(("", *map(label, columns)), weights)])

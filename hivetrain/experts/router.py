@@ -15,7 +15,7 @@ _LARGEST_SCORE = 3.0
 
 
 class _Route(nn.Module):
-    """One for each peer, since no two models mean the same by a hidden state."""
+    """The gate's score and an adapter for one peer. Each needs its own, since no two models share a hidden space."""
 
     def __init__(self, width: int, own_width: int, device: torch.device) -> None:
         super().__init__()
@@ -36,7 +36,7 @@ class Router:
         self._noise = torch.Generator().manual_seed(seed)
 
     def _route(self, peer: str) -> _Route:
-        """The least recently used goes, when there are too many."""
+        """Get or make a peer's route, and drop the least recently used one if there are too many."""
         route = self._routes[peer] = (
             self._routes.pop(peer) if peer in self._routes else _Route(*self._sizes, self._device)
         )
@@ -46,7 +46,7 @@ class Router:
 
     @torch.no_grad()
     def choose(self, inputs: torch.Tensor, live: Collection[str], count: int) -> list[str]:
-        """The best by their mean score and Gumbel noise. One that it has never asked scores 0."""
+        """Pick the peers with the best mean scores plus Gumbel noise. A peer that was never asked scores 0."""
         features, peers = _features(inputs.to(self._device)), sorted(live)
         scores = [float(self._routes[peer].scores(features).mean()) if peer in self._routes else 0.0 for peer in peers]
         noise = -torch.empty(len(peers)).exponential_(generator=self._noise).log()
@@ -56,7 +56,7 @@ class Router:
         """The mixture, in the width of this peer's own model; and the gate's mean weights."""
         features, routes = _features(inputs), [self._route(peer) for peer in answers]
         weights = torch.stack([route.scores(features) for route in routes]).softmax(0)
-        # Normalised, so that no peer counts for more by answering louder.
+        # Normalise the answers, so that no peer counts for more by sending larger values.
         normal = (nn.functional.layer_norm(hidden.to(self._device), self._sizes[:1]) for hidden in answers.values())
         adapted = torch.stack([route.adapter(hidden) for route, hidden in zip(routes, normal, strict=True)])
         mixture = torch.einsum("ps,ps...->s...", weights, adapted)

@@ -21,12 +21,12 @@ Size = Annotated[int, Field(gt=0, lt=2**31)]
 
 
 class ExpertSpec(Record):
-    """The founder signs it, as its manifest's job."""
+    """The shapes and limits that all experts of a run share. The founder signs it as the manifest's job."""
 
     version: int = SPEC_VERSION
     width: Annotated[int, Field(gt=0, le=16384)]
     max_call_samples: Size
-    # An image's, or the most tokens in a sample.
+    # The shape of an image or, for text, the most tokens in a sample.
     shape: Annotated[tuple[Size, ...], Field(min_length=1, max_length=3)]
     # For text: a hash of the tokenizer's vocabulary.
     tokenizer: Text | None = None
@@ -47,7 +47,7 @@ class ExpertSpec(Record):
 
     @property
     def most_bytes(self) -> int:
-        """Of a backward call, which has inputs and gradients."""
+        """The size of the largest call, which is a backward call with both inputs and gradients."""
         values = math.prod(self.shape)
         return self.max_call_samples * (values * (8 + 4 * self.width) if self.is_of_text else 4 * (values + self.width))
 
@@ -84,7 +84,7 @@ class ExpertSpec(Record):
         _require_usable(inputs, "inputs")
 
     def check_hidden(self, hidden: torch.Tensor, inputs: torch.Tensor, what: str) -> None:
-        """Hidden states, or their gradients."""
+        """Check the shape and values of hidden states, or of their gradients."""
         shape = [*inputs.shape[: 1 + self.is_of_text], self.width]
         if hidden.dtype != torch.float32 or list(hidden.shape) != shape:
             raise ProtocolError(f"{what} must be float32 of shape {shape}, not {_describe(hidden)}")

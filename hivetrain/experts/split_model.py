@@ -25,15 +25,17 @@ from hivetrain.tasks.text import IGNORED, TextTask
 
 
 class SplitBatch(NamedTuple):
-    # As the task takes it.
+    # The batch in the task's own form.
     batch: Batch
-    # As experts take them. Any rows beyond the targets' have no label.
+    # The inputs in the form that is sent to experts. Any rows beyond the targets' have no label.
     inputs: torch.Tensor
     targets: torch.Tensor
 
 
 def open_task(arguments: ExpertArguments, files_dir: Path, saved: Path | None, joined: ExpertSpec | None) -> LoadedTask:
-    """Without data, an image's shape is the one in its checkpoint, its run or its arguments."""
+    """Load the task. With `serve_only` there is no data, so an image's shape comes from a checkpoint, the run or a
+    flag.
+    """
     settings = arguments.job_settings()
     if not arguments.serve_only:
         run_samples = arguments.max_steps and arguments.max_steps * arguments.batch_size_per_step
@@ -54,7 +56,7 @@ def spec_for(task: LoadedTask, arguments: ExpertArguments) -> ExpertSpec:
     agreed = arguments.model_dump(include={"width", "max_call_samples"})
     if not isinstance(task, TextTask):
         return ExpertSpec(shape=task.job.model["shape"], **agreed)
-    # The base one, so that causal and masked models can share a run.
+    # Hash the vocabulary without the task's added tokens, so that causal and masked models can share a run.
     vocabulary = json.dumps(task.base_vocabulary, sort_keys=True).encode()
     return ExpertSpec(shape=(task.job.sequence_length,), tokenizer=digest(vocabulary).hex(), **agreed)
 
@@ -86,7 +88,7 @@ class Trunk(nn.Module):
         self.projection: nn.Module = nn.Identity()
         if self.head.in_features != width:
             self.projection = nn.Linear(self.head.in_features, width, bias=False)
-            # Only callers' gradients train it, so it starts as one that loses as little as can be.
+            # Only callers' gradients train the projection, so it starts orthogonal, which loses the least information.
             nn.init.orthogonal_(self.projection.weight, generator=torch.Generator().manual_seed(seed))
 
     @property
@@ -104,7 +106,7 @@ class Trunk(nn.Module):
             if isinstance(self.model, ImageClassifier):
                 self.model(inputs)
             else:
-                # A masked model's caller sends tokens that a causal one has never had.
+                # A caller with a masked model may send tokens, such as the mask, that a causal model does not have.
                 is_known = (inputs >= 0) & (inputs < self.model.get_input_embeddings().num_embeddings)
                 self.model(input_ids=inputs * is_known, attention_mask=(inputs >= 0).long())
         return seen[0]
