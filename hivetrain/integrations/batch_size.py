@@ -11,7 +11,7 @@ from hivetrain.errors import ConfigError
 
 def count_samples(batch: Any, loader: Any) -> int:
     """The loader's batch size, unless the batch is a shorter last one. A flattened batch's shape would mislead."""
-    # Accelerate's loaders read from a plain one.
+    # Accelerate's loaders wrap a plain DataLoader.
     loader = getattr(loader, "base_dataloader", loader)
     full = getattr(getattr(loader, "batch_sampler", None), "batch_size", None)
     if not isinstance(full, int):
@@ -32,7 +32,7 @@ def _sampler_of(loader: Any) -> Any:
 
 
 def _possible_sizes(batch: Any) -> Iterator[int]:
-    """The likeliest first."""
+    """Yield the sizes that the batch might have, the likeliest first."""
     if isinstance(batch, Mapping):
         positions = batch.get("position_ids")
         if positions is not None and getattr(positions, "shape", ())[:-1] == (1,):
@@ -46,7 +46,7 @@ def _possible_sizes(batch: Any) -> Iterator[int]:
         for field in dataclasses.fields(batch):
             yield from _possible_sizes(getattr(batch, field.name))
     elif isinstance(batch, list | tuple):
-        # Either a batch's columns, or its samples one by one.
+        # A list holds either a batch's columns, or its samples one by one.
         for value in batch:
             yield from _possible_sizes(value)
         yield len(batch)

@@ -35,9 +35,9 @@ def enter_run(
         raise ConfigError("the run has no name; give run_id among its settings")
     if type(scheduler).__name__ in ("ReduceLROnPlateau", "GreedyLR"):
         raise ConfigError("a run's schedule cannot follow one peer's evaluation; choose a scheduler that counts steps")
-    # A joiner that would have clipped otherwise is told so.
+    # A joiner passes only its clipping norm, so that it is warned if the run's differs.
     defaults = loops_own if founds(settings) else {"max_grad_norm": loops_own["max_grad_norm"]}
-    # Made in two halves, because a joiner already takes steps within the constructor.
+    # Allocate before initialising, because the hook needs `peer` and a joiner already steps within the constructor.
     peer = CollaborativeOptimizer.__new__(CollaborativeOptimizer)
     with contextlib.ExitStack() as hooks:
         if before_step is not None:
@@ -55,7 +55,7 @@ def overrides(instance: object, base: type, method: str) -> bool:
 
 
 def resume(peer: CollaborativeOptimizer, optimizer_state: dict[str, Any], step: int, scheduler_state: Any) -> None:
-    """The last two count only for a checkpoint that the loop wrote by itself, outside any run."""
+    """Load saved optimizer state. `step` and `scheduler_state` are used only for a checkpoint made outside any run."""
     peer.load_state_dict({"hivetrain": plain_state(step, scheduler_state), **optimizer_state})
 
 
@@ -66,10 +66,10 @@ class Stepped:
         self._original = original
 
     def step(self, *_: object) -> None:
-        """Nothing is left to do."""
+        """Do nothing, since the run has already stepped."""
 
     def load_state_dict(self, _: object) -> None:
-        """The peer's state holds it."""
+        """Do nothing, since this state is loaded with the peer's."""
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._original, name)

@@ -49,7 +49,7 @@ class CollaborativeStrategy(SingleDeviceStrategy):
             raise ConfigError("Lightning moves the optimizer's state to its device; leave offload_optimizer out")
         super().__init__()
         self.peer: CollaborativeOptimizer | None = None
-        # The trainer fills it in, from its `accelerator` and `devices`.
+        # The trainer fills this in from its `accelerator` and `devices`.
         self.parallel_devices: list[torch.device] = []
         self._settings = settings
         self._samples, self._loss = 0, torch.zeros(())
@@ -62,7 +62,9 @@ class CollaborativeStrategy(SingleDeviceStrategy):
         return self.parallel_devices[0] if self.parallel_devices else torch.device("cpu")
 
     def setup(self, trainer: Trainer) -> None:
-        """After the module's own `setup`, so that a seeded split of the data is the same on every peer."""
+        """Reseed after the module's own `setup` has run, so that a seeded split of the data is the same on every
+        peer.
+        """
         if trainer.state.fn == TrainerFn.FITTING:
             reseed_globals(new_seed())
         super().setup(trainer)
@@ -87,7 +89,8 @@ class CollaborativeStrategy(SingleDeviceStrategy):
         self.optimizers = [self.peer]
         for each in schedules:
             each.scheduler, each.frequency = Stepped(scheduler), sys.maxsize  # type: ignore[assignment]
-            # At that frequency Lightning never steps it, and the peer refuses a module that does.
+            # At that frequency Lightning never steps the scheduler. If a module does, the real step lets the peer
+            # refuse it.
             vars(each.scheduler)["step"] = scheduler.step
         self._loss = torch.zeros((), device=self.root_device)
         self._count_the_runs_steps(trainer)
@@ -107,7 +110,7 @@ class CollaborativeStrategy(SingleDeviceStrategy):
             trainer.fit_loop.max_epochs = -1
 
     def _count_the_runs_steps(self, trainer: Any) -> None:
-        """To loggers and callbacks, a batch that does not finish the run's step is one that accumulates."""
+        """Make loggers and callbacks see a batch that does not finish the run's step as gradient accumulation."""
         loop = trainer.fit_loop.epoch_loop
         accumulates, self._batch_within_a_step = loop._should_accumulate, None
         vars(loop)["_should_accumulate"] = lambda: self._batch_within_a_step == loop.total_batch_idx or accumulates()
@@ -162,7 +165,7 @@ class CollaborativeStrategy(SingleDeviceStrategy):
         self._follow(self.peer, about_to_count=0)
 
     def on_validation_end(self) -> None:
-        """The time that it took says nothing of this peer's speed."""
+        """Restart the micro-batch timer, since time spent validating says nothing of this peer's speed."""
         if self.peer is not None:
             self.peer._manager.training.pacer.start_batch()
 
@@ -179,7 +182,7 @@ class CollaborativeStrategy(SingleDeviceStrategy):
         self._loss.zero_()
 
     def backward(self, closure_loss: torch.Tensor, optimizer: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
-        # Lightning has divided it by the number of batches that it accumulates.
+        # Lightning has already divided the loss by the number of batches that it accumulates.
         self._loss += closure_loss.detach().reshape(())
         return super().backward(closure_loss, optimizer, *args, **kwargs)
 
@@ -205,7 +208,7 @@ class CollaborativeStrategy(SingleDeviceStrategy):
 
     @property
     def _step_counts(self) -> Any:
-        """Its `completed` is the trainer's `global_step`."""
+        """Lightning's step counter, whose `completed` field is the trainer's `global_step`."""
         return self._trainer.fit_loop.epoch_loop.automatic_optimization.optim_progress.optimizer.step.total
 
     @property
@@ -214,14 +217,14 @@ class CollaborativeStrategy(SingleDeviceStrategy):
         return self.lightning_module.trainer
 
     def teardown(self) -> None:
-        """Lightning calls it after an error too."""
+        """Leave the run and undo the patches. Lightning calls this after an error too."""
         self.peer = None
         self._undo.close()
         super().teardown()
 
 
 class _SavePassedSteps(callbacks.Callback):
-    """A slow peer takes several steps at once, and may pass the one at which a checkpoint was due."""
+    """Saves a checkpoint whose step was skipped over, since a slow peer may take several steps at once."""
 
     def on_train_batch_start(self, trainer: Trainer, *_: Any, **__: Any) -> None:
         self._began_at = trainer.global_step

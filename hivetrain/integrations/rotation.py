@@ -16,8 +16,8 @@ _LONGEST_STREAM_BATCHES = 1000
 
 
 def rotated(loader: Any, seed: int) -> Any:
-    """What to read in place of `loader`. A `DataLoader` may be changed, and returned itself."""
-    # Accelerate's loaders read from a plain one.
+    """Return what to read in place of `loader`. A `DataLoader` may be changed in place and returned."""
+    # Accelerate's loaders wrap a plain DataLoader.
     base = getattr(loader, "base_dataloader", loader)
     if not isinstance(base, DataLoader):
         return loader if isinstance(loader, Iterator) else _RotatedStream(loader, seed)
@@ -44,7 +44,7 @@ class _Rotated:
         self._original, self._random = original, random.Random(seed)
 
     def _draw_start(self, length: int) -> int:
-        """Never 0, which is where the founder starts."""
+        """Draw where to start. It avoids 0, which is where the founder starts."""
         return self._random.randrange(1, length) if length > 1 else 0
 
     def _known_length(self) -> int | None:
@@ -87,7 +87,7 @@ def _count(batches: Iterable[Any], limit: int) -> int:
 
 
 def _first(batches: Iterable[Any], limit: int) -> Generator[Any, None, bool]:
-    """Returns whether there were any."""
+    """Yield the first `limit` batches, and return whether there were any."""
     has_any = False
     for batch in itertools.islice(batches, limit):
         has_any = True

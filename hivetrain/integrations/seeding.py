@@ -13,12 +13,12 @@ from hivetrain.data.order import draw
 
 # A generator may lie as deep as loader.dataset.dataset.transform.transforms[0].generator.
 _DEEPEST = 6
-# A longer collection holds samples.
+# A longer collection is taken to hold samples, and is not searched for generators.
 _LONGEST_COLLECTION = 64
 
 
 def new_seed() -> int:
-    """Small enough for numpy, with room to add an epoch."""
+    """Draw a seed that is small enough for numpy, with room to add an epoch."""
     return secrets.randbelow(2**30)
 
 
@@ -36,7 +36,7 @@ def reseed_loader(loader: object, seed: int) -> None:
 
 
 def _mix(seed: int, next_draw: object) -> int:
-    """Generators that were in step stay in step, as those of workers that share out one shuffled stream must."""
+    """Derive a seed from a generator's next draw, so that those in step stay so, as workers sharing a stream must."""
     return draw(f"{seed}/{next_draw}") % 2**32
 
 
@@ -63,7 +63,7 @@ def _members(owner: object) -> list[object]:
 
 
 class _WorkerInit:
-    """The user's function may set a fixed seed. Without one, torch seeds each worker from the loader's generator."""
+    """Calls the user's `worker_init_fn` and then reseeds, since that function may set a fixed seed."""
 
     def __init__(self, users: Callable[[int], None], seed: int) -> None:
         self._users, self._seed = users, seed

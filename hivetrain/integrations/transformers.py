@@ -24,7 +24,7 @@ from hivetrain.loop_checks.checksums import checksum, has_changed
 from hivetrain.optimizer import CollaborativeOptimizer
 
 _NO_END = 10**9
-# Of a micro-batch with nothing to predict. With a weight of 0 its samples would not count toward the step.
+# The weight of a micro-batch with nothing to predict. At 0 its samples would not count toward the step.
 _NEGLIGIBLE_WEIGHT = 1e-9
 
 
@@ -48,7 +48,7 @@ class CollaborativeTrainer(Trainer):
         self._resumed_from: str | None = None
         self._batches: Iterator[Any] | None = None
         self._undo = contextlib.ExitStack()
-        # First, so that the progress bar and the loggers begin with the run's step and length.
+        # This callback goes first, so that the progress bar and the loggers begin with the run's step and length.
         self.callback_handler.callbacks.insert(0, _FollowTheRun(self))
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
@@ -60,7 +60,7 @@ class CollaborativeTrainer(Trainer):
         own = {"max_steps": state.max_steps, "max_grad_norm": self.args.max_grad_norm or None}
         if "window_seconds" not in self._collaboration:
             own["target_batch_size"] = self.get_total_train_batch_size(self.args)
-        # Accelerate has wrapped it.
+        # Unwrap the optimizer from Accelerate's wrapper.
         inner, schedule = self.optimizer.optimizer, self.lr_scheduler  # type: ignore[union-attr]
         _require_ordinary_steps(inner)
         schedule.optimizer = inner  # type: ignore[union-attr]
@@ -72,7 +72,7 @@ class CollaborativeTrainer(Trainer):
         self._undo.enter_context(self.peer)
         self._undo.callback(vars(self).update, optimizer=inner, lr_scheduler=schedule)
         self.optimizer, self.lr_scheduler = Stepped(self.peer), Stepped(schedule)  # type: ignore[assignment]
-        # On the instance, so that a subclass's `training_step` is called for each micro-batch.
+        # Patch the instance, so that a subclass's `training_step` is still called for each micro-batch.
         self._replace(self, "training_step", self._take_step)
         self._gradient_callbacks = _GradientCallbacks(self)
         if self._gradient_callbacks.are_present:
@@ -82,7 +82,7 @@ class CollaborativeTrainer(Trainer):
             self._resume(Path(self._resumed_from), inner, state.global_step)
         self._samples_seen = outcome_at(self.peer, self.peer.global_step).total_samples
         if not founds(self._collaboration):
-            # Its first step counts the tokens of the whole run so far.
+            # Start from 0, so that a joiner's first step counts the tokens of the whole run so far.
             state.num_input_tokens_seen = self._initial_num_input_tokens_seen = self._samples_seen = 0
         state.max_steps = settings_of(self.peer).max_steps or _NO_END
         state.global_step = self._initial_global_step = self._globalstep_last_logged = self.peer.global_step
@@ -101,13 +101,13 @@ class CollaborativeTrainer(Trainer):
         resume(self.peer, optimizer_state, step, scheduler_state)
 
     def set_initial_training_values(self, args: TrainingArguments, dataloader: Any) -> Any:
-        """The run decides when to stop, and not a count of epochs. The schedule is built for the last value."""
+        """Remove the limit on epochs, since the run decides when to stop. The last value sets the schedule's length."""
         _, self._steps_in_an_epoch, *counts, own_steps = super().set_initial_training_values(args, dataloader)
         asked = RunSettings.parse({"run_id": "any", "max_steps": self._collaboration.get("max_steps")}).max_steps
         return sys.maxsize, self._steps_in_an_epoch, *counts, asked or own_steps
 
     def get_batch_samples(self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device) -> Any:
-        """One micro-batch, which the loop is to take for a whole step."""
+        """Return one micro-batch, which the loop treats as a whole step."""
         if self._batches is None:
             self._batches = self._endless_batches(epoch_iterator)
         batch = super().get_batch_samples(self._batches, 1, device)
@@ -137,7 +137,7 @@ class CollaborativeTrainer(Trainer):
             loss, weight = self._contribute(model, inputs, samples, num_items_in_batch)
             own_samples, own_loss, own_weight = own_samples + samples, own_loss + loss * weight, own_weight + weight
             super()._track_num_input_tokens(inputs)
-            # The loop counts the first one's.
+            # The loop itself counts the first micro-batch's operations.
             self.current_flos += 0 if own_samples == samples else int(self.floating_point_ops(inputs))
             if peer.global_step != began_at or peer.finished:
                 break
@@ -175,32 +175,32 @@ class CollaborativeTrainer(Trainer):
         return loss, weight
 
     def _count_the_runs_tokens(self, tokens_before: int, own_samples: int) -> None:
-        """Other peers' samples count as being as long as this peer's."""
+        """Estimate the run's tokens, assuming that other peers' samples are as long as this peer's."""
         total = max(outcome_at(self.peer, self.peer.global_step).total_samples, self._samples_seen)
         own_tokens, new_samples = self.state.num_input_tokens_seen - tokens_before, total - self._samples_seen
         self.state.num_input_tokens_seen = tokens_before + own_tokens * new_samples // own_samples
         self._samples_seen = total
 
     def _track_num_input_tokens(self, inputs: Any) -> None:
-        """`_take_step` has counted them."""
+        """Do nothing, since `_take_step` has counted the tokens."""
 
     def _get_learning_rate(self) -> float:
-        """That of the step just taken, as the loop logs by itself."""
+        """Return the rate of the step just taken, which is what a plain `Trainer` logs."""
         commit = self.peer.last_commit if isinstance(self.optimizer, Stepped) else None
         return super()._get_learning_rate() if commit is None else commit.learning_rate or 0.0
 
     def _clip_grad_norm(self, model: torch.nn.Module) -> None:
-        """The run clips the mean."""
+        """Do nothing, since the run clips the mean gradient."""
 
     def _get_grad_norm(self, model: torch.nn.Module, grad_norm: Any = None) -> float | None:
-        """The gradients have gone to the run."""
+        """Return the norm that the run measured, since the model no longer has the gradients."""
         return self.peer._replica.strategy.gradient_norm
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         self._resumed_from = checkpoint
 
     def _load_rng_state(self, checkpoint: str | None) -> None:
-        """A joiner's checkpoint may be a copy of another peer's."""
+        """Only a founder restores its random state, since a joiner's checkpoint may be a copy of another peer's."""
         if founds(self._collaboration):
             super()._load_rng_state(checkpoint)
 
@@ -227,7 +227,8 @@ def _epochs(loader: Any, first: int) -> Iterator[Any]:
 class _GradientCallbacks:
     """Calls `on_pre_optimizer_step` within the run's step, where the model has the mean gradient, clipped.
 
-    A joiner applies steps before its callbacks have begun, and a coordinator has none, so they may only read it.
+    Callbacks may only read the gradient, since a coordinator has none and a joiner applies steps before its own have
+    begun.
     """
 
     def __init__(self, trainer: CollaborativeTrainer) -> None:
@@ -266,7 +267,7 @@ class _FollowTheRun(TrainerCallback):
         args.gradient_accumulation_steps = self._accumulation_steps
 
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
-        """A slow peer takes several steps at once, and may pass the one at which something was due."""
+        """Log, save or evaluate if the step for it was skipped over, since a slow peer may take several at once."""
 
         def has_passed(interval: int) -> bool:
             return interval > 0 and state.global_step // interval > self._last_step // interval

@@ -27,7 +27,7 @@ class LoopChecks:
         self.remember()
 
     def remember(self) -> None:
-        """Call it whenever the run has had the replica, before the loop gets control."""
+        """Record the weights and options for later comparison. Call it each time before control returns to the loop."""
         self._parameters.remember_weights()
         self._options.remember()
 

@@ -22,6 +22,6 @@ def checksum(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def has_changed(tensor: torch.Tensor, earlier: torch.Tensor) -> bool:
-    """`earlier` is what `checksum` gave."""
+    """Compare a tensor with its `earlier` checksum."""
     now = checksum(tensor)
     return now.dtype != earlier.dtype or not torch.equal(now, earlier.to(now.device))

@@ -18,7 +18,7 @@ _REFUSALS = {
         "call clip_grad_value_ on every peer, in a register_step_pre_hook of the optimizer that you wrap"
     ),
 }
-# The relative error of a clipped norm, and how many norms must lie that near the largest before chance is ruled out.
+# The tolerance on a clipped norm, and how many norms must be that close to the largest to rule out chance.
 _EVIDENCE_IN_FP32, _EVIDENCE_IN_HALF_PRECISION = (1e-5, 3), (1e-2, 6)
 
 

@@ -51,17 +51,17 @@ def _bytes_by_row(tensor: torch.Tensor) -> Any:
 
 
 class FirstSamples:
-    """Call `add_micro_batch` until `hashes` is set. It is empty if the data is too uniform to tell peers apart.
+    """Call `add_micro_batch` until `hashes` is set. `hashes` is empty if the data is too uniform to tell peers apart.
 
-    Where no module's inputs can be seen, the first gradient stands in for them. Two peers have the same gradient only
-    at the same weights, so that finds no peer that joins later.
+    If no module's inputs can be seen, the first gradient is hashed instead. Gradients match only at the same weights,
+    so that cannot catch a peer that joins later.
     """
 
     def __init__(self, model: nn.Module | None, parameters: Sequence[torch.Tensor]) -> None:
         self.hashes: tuple[bytes, ...] | None = None
         self._parameters = parameters
         self._hook = _InputHook(is_active=True)
-        # On every module, since a loop may call the model's parts and never the whole.
+        # Hook every module, since a loop may call the model's parts and never the whole.
         modules = () if model is None else model.modules()
         self._handles = [
             module.register_forward_pre_hook(self._hook, with_kwargs=True)

@@ -13,7 +13,7 @@ Key = tuple[int, str]
 
 class _Change(NamedTuple):
     step: int
-    # What the run used until then.
+    # The option's value before the change.
     replaced: Any
 
 
@@ -63,7 +63,7 @@ class OptionChecks:
             self._require_used(manager, last_commit)
 
     def _require_used(self, manager: Manager, commit: Commit) -> None:
-        """The leader's loop may make the same change later, so wait until it has trained past that step."""
+        """Refuse a change that the leader has not made too, once the leader has trained past that step."""
         leader = manager.run.leader.peer
         leaders_step = max((share.base_step for share in commit.shares if share.peer == leader), default=-1)
         if manager.manifest.durable and manager.manifest.is_coordinator(leader):

@@ -39,12 +39,12 @@ class ParameterChecks:
                 )
 
     def remember_weights(self) -> None:
-        """Call it before the loop gets control."""
+        """Take checksums of the weights. Call it before the loop gets control."""
         if self._remembered is None or self._remembered[0] != self._replica.version:
             self._remembered = self._replica.version, [checksum(each.working) for each in self._watched]
 
     def require_same_weights(self) -> None:
-        """Call it before the run changes the weights."""
+        """Refuse weights that the loop has edited. Call it before the run changes them."""
         if self._remembered is not None and self._remembered[0] == self._replica.version:
             for parameter, earlier in zip(self._watched, self._remembered[1], strict=True):
                 if has_changed(parameter.working, earlier):

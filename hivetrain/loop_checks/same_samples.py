@@ -19,7 +19,7 @@ _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.05, 30.0
 
 
 class SameSamplesCheck:
-    """Asks each leader in the background. No micro-batch waits for the answer.
+    """Asks each new leader, in the background, to compare this peer's first samples with the others'.
 
     Only a match with the leader's own samples is an error. Any other peer could have lied about its hashes in order
     to put this one out, so that match is a warning.
