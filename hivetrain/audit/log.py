@@ -21,10 +21,10 @@ class AuditError(CheckpointError):
 
 
 class LogAudit:
-    """Read `entries` to the end. `ledger` and `head` are always as of the one that it gave last."""
+    """Iterate over `entries` to audit the log. `ledger` and `head` are always as of the last entry yielded."""
 
     def __init__(self, file: BinaryIO, manifests: Sequence[Manifest], access_list: AccessList) -> None:
-        """The run's present manifest comes first."""
+        """`manifests` starts with the run's current manifest, and the earlier ones follow."""
         self._file, self._manifest, self._access_list = file, manifests[0], access_list
         self._manifests = [each for each in manifests if each.genesis == self._manifest.genesis]
         self._name = Path(file.name).name
@@ -35,10 +35,10 @@ class LogAudit:
             raise AuditError(0, f"the start of {self._name} is damaged ({error})") from None
         self.ledger, self.head = Ledger(self.origin.accounts), self.origin.head
         self.reports = 0
-        # The sum of the founder's orders after each, with the first step that was made under it.
+        # For each of the founder's orders: the first step made under it, and all the orders so far merged into one.
         self.orders: list[tuple[int, Order]] = []
         self._signed_orders: dict[int, Order] = {}
-        # Not the ledger's, since those that a log starts with may be ahead of its first commits.
+        # Kept apart from the ledger, whose starting positions may be ahead of the log's first commits.
         self._positions: dict[str, int] = {}
         self._used = Ranges()
         self._hashes = [self.head.hash]
@@ -50,7 +50,7 @@ class LogAudit:
             raise ProtocolError("it is not this run's")
 
     def entries(self) -> Iterator[Entry]:
-        # A standby's folder may lack a manifest that was once in force. The founder vouches for what it builds on.
+        # An unknown signer is excused if the founder signs a later commit, since a standby may lack an old manifest.
         unvouched: AuditError | None = None
         try:
             for entry, _ in read_entries(self._file, self.head, self._offset):

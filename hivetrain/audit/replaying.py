@@ -1,4 +1,4 @@
-"""Takes the kept updates from one checkpoint to the next, and compares the result with it."""
+"""Replays the stored updates from one checkpoint to the next, and compares the result with that checkpoint."""
 
 import copy
 import secrets
@@ -33,7 +33,7 @@ class Replaying:
         self._replica.follow(manifest.settings, trains=False)
         self._replica.buffers.follow(manifest.blueprint.buffers, trains=False)
         self._partition = partition_for(manifest.settings, [tuple(master.shape) for master in self._replica.masters])
-        # The step that the replica set out from, while no update since has been missing.
+        # The step at which the replay began, or None if an update since then is missing.
         self.since: int | None = None
         # Until a commit has exchanged buffers, the log may be of a release in which each peer kept its own.
         self._checks_buffers = False
@@ -52,7 +52,7 @@ class Replaying:
         self._replica.apply(update, parts, self._replica.strategy.make_room(parts), leads=False, final=False)
 
     def arrive_at(self, checkpoint: Checkpoint) -> int | None:
-        """Go on from it. Returns the step from which it was reached, if it was."""
+        """Compare the replica with a checkpoint, and load it. Returns the step that the replay began at, if any."""
         seed, since, step = secrets.token_bytes(32), self.since, checkpoint.progress.step
         reached = None if since is None else self._replica.fingerprint(seed)
         self._saved.load(checkpoint)

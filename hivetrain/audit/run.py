@@ -114,7 +114,7 @@ class _Audit:
         accounts = progress.accounts
         for peer in log.ledger.accounts.keys() | accounts.keys():
             stated, due = accounts.get(peer), log.ledger.account(peer)
-            # Its position may be further on, since a rollback takes none back, and a banned peer's name is left out.
+            # The stated position may be further on, since rollbacks keep positions. A banned peer's name is left out.
             has_its_credit = stated is not None and (stated.samples, stated.record) == (due.samples, due.record)
             if stated is None or not has_its_credit or stated.position < due.position:
                 raise AuditError(step, f"{path} does not give {peer} the credit that the log does")
@@ -124,7 +124,9 @@ class _Audit:
             self._replay_to(checkpoint)
 
     def _is_a_recent_mean(self, stated: float | None) -> bool:
-        """The checkpoint before it may be gone, so the mean may be over any number of the last steps."""
+        """Whether `stated` is the mean loss of any number of the last steps, since the previous checkpoint may be
+        gone.
+        """
         loss_sum, total = 0.0, 0
         for back, (loss, samples) in enumerate(reversed(self._losses), 1):
             loss_sum, total = loss_sum + (loss or 0) * samples, total + samples * (loss is not None)
@@ -154,7 +156,7 @@ class _Audit:
     def _summary(self, log: LogAudit) -> list[str]:
         first, ranked = log.origin.head.step, sorted(log.ledger.accounts.items(), key=lambda each: -each[1].samples)
         before = Ledger(log.origin.accounts)
-        # Only what the signed commits show.
+        # Count only the credit that signed commits show, and none that the log started with.
         counts = ((peer, _credit(each), _credit(before.account(peer))) for peer, each in ranked)
         rows = [(peer, *(f"{new - old:,}" for new, old in zip(*both, strict=True))) for peer, *both in counts]
         limits = [f"; it covers nothing up to step {first}, whose credit is left out"] * bool(first)
@@ -181,7 +183,7 @@ def _credit(account: Account) -> tuple[int, int]:
 
 
 def _check_data(folder: Path) -> None:
-    """Each is named by its hash, but for the notes that are named by their sources'."""
+    """Check each file against the hash in its name. `made-from-` notes are named for their sources, and are skipped."""
     for path in sorted(folder.glob("*")):
         named = re.search(r"(?:^|-)([0-9a-f]{32,64})(?:\.|$)", path.name)
         if named and not path.name.startswith("made-from-") and not hash_files(path).startswith(named[1]):

@@ -46,7 +46,7 @@ def without_secret(address: str) -> str:
 
 
 def hiding_secrets(text: str) -> str:
-    """For a page or a log that others may read."""
+    """Replace the secrets in any addresses, for a page or a log that others may read."""
     return re.sub(rf"{_SECRET_PART}[\w-]+", f"{_SECRET_PART}SECRET", text)
 
 
@@ -115,7 +115,7 @@ def read_peer_id(value: str) -> str:
 
 
 def read_token(value: Any) -> str:
-    """Its errors never repeat the value."""
+    """Check the form of an invitation's token. Errors never repeat the value, since it is secret."""
     token = str(value).strip().strip(_WRAPPING)
     if not re.fullmatch(rf"{TOKEN_PREFIX}\w+", token, re.ASCII):
         raise ValueError(f"that is not an invitation's token; copy the whole word that begins with {TOKEN_PREFIX}")

@@ -37,7 +37,7 @@ _QUOTER.maxstring = _QUOTER.maxother = 200
 
 
 def without_tokens(text: str) -> str:
-    """An invitation's token may have been pasted where something else belongs."""
+    """Hide invitation tokens, which may have been pasted where something else belongs."""
     return re.sub(rf"{TOKEN_PREFIX}\w+", "<token>", text)
 
 
@@ -48,7 +48,7 @@ def quote(value: object) -> str:
 
 
 def is_plain(character: str) -> bool:
-    """Whether it is text in some script, and cannot break a line, steer a terminal or reverse the text after it."""
+    """Whether a character is ordinary text, which cannot break a line, steer a terminal or reverse what follows."""
     return character.isprintable() or unicodedata.category(character) == "Zs" or bool(_ALSO_PLAIN.match(character))
 
 
@@ -76,7 +76,9 @@ def read_json(value: Any) -> Any:
 
 
 def require_bounded(root: Any, children_of: Callable[[Any], Iterable[Any]]) -> None:
-    """It counts a value each time that it appears, since a few YAML aliases can stand for billions of values."""
+    """Refuse a tree that is too large or deep. Repeats count, since a few YAML aliases can stand for billions of
+    values.
+    """
     level, left = [root], _MOST_VALUES
     for _ in range(_MOST_LEVELS):
         level = list(itertools.islice(itertools.chain.from_iterable(map(children_of, level)), left + 1))

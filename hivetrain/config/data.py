@@ -30,7 +30,7 @@ class HubName(NamedTuple):
 
 
 def hub_name(source: str) -> HubName | None:
-    """`corpus/prat` is a slip if there is a folder `corpus`, and must not fetch a stranger's data of that name."""
+    """Parse a Hub data set's name. `corpus/prat` is not one if a folder `corpus` exists, since it is likely a typo."""
     found = _ON_THE_HUB.fullmatch(source)
     if found and (found["scheme"] or not (os.path.exists(source.partition("/")[0]) or _FILE_NAME.search(source))):
         return HubName(found["name"], found["revision"])
@@ -38,7 +38,7 @@ def hub_name(source: str) -> HubName | None:
 
 
 def check_source(value: Any) -> Any:
-    """Of a model or a tokenizer. Catches a mistyped path now, and not after the imports and a question to the Hub."""
+    """Check a model's or tokenizer's source, to catch a mistyped path before the slow imports and a call to the Hub."""
     if not isinstance(value, str):
         return value
     if "://" in value:

@@ -43,7 +43,7 @@ class Registry:
         self._classes: dict[str, type] = {}
 
     def __contains__(self, name: str) -> bool:
-        """Asking imports nothing."""
+        """Whether the name is available. This imports nothing."""
         return name in self.built_in or name in self._classes or name in entry_points(group=self._group).names
 
     def names(self) -> list[str]:

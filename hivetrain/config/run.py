@@ -69,14 +69,14 @@ class RunSettings(TrustSettings, StrategySettings):
 
     @property
     def staleness_limit(self) -> int:
-        """With overlap every micro-batch may be a step late, and one in flight is late on top of that."""
+        """The most steps by which a micro-batch may be late. Overlap makes each a step late, so it adds one."""
         # Quotas keep late work to a small share, but a validator has to keep the weights of each step allowed.
         default = _STEPS_LATE_WITH_QUOTAS if self.has_quotas and not self.is_validated else 1
         return (default if self.max_staleness is None else self.max_staleness) + self.overlaps
 
     @property
     def takes_async_uploads(self) -> bool:
-        """Whether work that was sent ahead can join a later round, which it cannot if that covers other values."""
+        """Whether an async upload can join a later round, which it cannot if that round covers other values."""
         return self.staleness_limit > 0 and not self.takes_turns
 
     @property
@@ -85,7 +85,7 @@ class RunSettings(TrustSettings, StrategySettings):
         return math.inf if self.target_batch_size is None else self.target_batch_size - self.batch_size_lead
 
     def is_dense(self, step: int, last_step: int | None) -> bool:
-        """Whether a run that takes turns covers every value in this step."""
+        """Whether this step covers every value, in a run whose other rounds cover only some."""
         at_interval = self.dense_round_interval is not None and step % self.dense_round_interval == 0
         return self.takes_turns and (at_interval or step == last_step)
 
@@ -131,7 +131,7 @@ class RunSettings(TrustSettings, StrategySettings):
         return None if self.num_train_epochs else min(filter(None, (by_tokens, by_steps)), default=None)
 
     def with_epoch(self, samples: int | None) -> Self:
-        """With the length of a task's epoch, if it has one."""
+        """Return these settings with the task's epoch length, if it has one."""
         return self if samples is None else self.model_copy(update={"samples_per_epoch": samples})
 
     def require_countable_end(self) -> None:

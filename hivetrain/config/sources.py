@@ -74,7 +74,9 @@ def parse_arguments(command: type[A], argv: Sequence[str] | None = None, *, prog
 
 
 def _for_preparing(config: dict[str, Entry]) -> dict[str, Entry]:
-    """What a run's config says about its data. Its output_dir is the coordinator's."""
+    """Keep only a config's data settings, for `hivetrain prepare`. Its output_dir is the coordinator's, and is
+    dropped.
+    """
     model = config.get("model")
     implied = {"tokenizer": model._replace(name="tokenizer")} if model and isinstance(model.value, str) else {}
     foreign = DemoArguments.model_fields.keys() - DataSettings.model_fields.keys()
@@ -82,7 +84,7 @@ def _for_preparing(config: dict[str, Entry]) -> dict[str, Entry]:
 
 
 def _organisers_settings(command: type[Arguments]) -> set[str]:
-    """hivemind's trainers each repeat the run's settings. Here they come from the run."""
+    """The run settings that a trainer accepts and ignores, since hivemind's scripts repeat them on every trainer."""
     if not issubclass(command, TrainerArguments):
         return set()
     names = CoordinatorArguments.model_fields.keys() - command.model_fields.keys()

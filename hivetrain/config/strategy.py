@@ -136,7 +136,7 @@ class StrategySettings(Settings):
 
 
 def _diloco_defaults(max_steps: int | None, fragments: int) -> tuple[float, float]:
-    """A run with no stated end counts as fairly short, since that is safe in a long one and not the reverse."""
+    """Interpolate the defaults by the run's length. With no stated end, assume a short run, which is the safe error."""
     shortest, short, long = _OUTER_STEPS
     steps = short[0] if max_steps is None else min(max(max_steps / fragments, shortest[0]), long[0])
     low, high = (shortest, short) if steps < short[0] else (short, long)

@@ -54,7 +54,7 @@ def open_text(stream: Any, name: str, encoding: str | None = None, newline: str 
 
 
 def read_text(path: Path) -> str:
-    """The whole of a file of settings."""
+    """Read a whole file of settings."""
     check_file(path)
     try:
         with path.open("rb") as file, open_text(file, str(path)) as stream:

@@ -52,7 +52,7 @@ class TrustSettings(Settings):
 
     @property
     def defaults_for_strangers(self) -> dict[str, Any]:
-        """Defences bend honest steps too, so only a run that is set up for strangers gets them unasked."""
+        """The defences to turn on by default. They alter honest steps too, so only a run for strangers gets them."""
         given = self.model_fields_set
         has_strangers = self.is_validated or self.admission == "open"
         defences: dict[str, Any] = {"max_peer_weight": 16.0} if has_strangers else {}

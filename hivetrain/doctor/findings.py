@@ -65,19 +65,19 @@ def describe_error(error: BaseException) -> str:
 
 
 def one_line(text: str) -> str:
-    """A finding may quote a run, a peer or a server."""
+    """Make text safe to print on one line, since a finding may quote a run, a peer or a server."""
     words = " ".join(without_tokens(text).split())
     shown = "".join(character if character.isprintable() else "?" for character in words)
-    # The fix comes last, so it is the middle that goes.
+    # The fix comes last, so a long line is shortened in the middle.
     return shown if len(shown) <= _LONGEST_LINE else f"{shown[: _LONGEST_LINE // 2]} ... {shown[-_LONGEST_LINE // 2 :]}"
 
 
 def size(count: float) -> str:
-    """Of bytes."""
+    """Format a number of bytes."""
     scale, unit = next((each for each in ((1e12, "TB"), (1e9, "GB"), (1e6, "MB")) if count >= each[0]), (1e3, "kB"))
     return f"{number(count / scale)} {unit}"
 
 
 def number(value: float) -> str:
-    """As exact as an estimate deserves."""
+    """Format a number with no more digits than an estimate deserves."""
     return f"{value:,.0f}" if value >= 10 else f"{value:.2g}"

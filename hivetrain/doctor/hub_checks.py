@@ -38,7 +38,7 @@ def check_hub(task: "LoadedTask | None", use_login: bool) -> Finding:
 
 
 def _repositories(task: "LoadedTask") -> list[Repository]:
-    """Those that a trainer reads. It gets any other pretrained weights from its peers."""
+    """Return the repositories that a trainer reads. It gets any other pretrained weights from its peers."""
     base = task.job.pretrained
     return [Repository(base.name, base.revision)] if base and task.job.lora_rank and not base.is_folder else []
 

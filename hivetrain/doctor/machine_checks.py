@@ -1,4 +1,4 @@
-"""The checks that need no run. Each imports what it checks, so that a failure to is a finding."""
+"""The checks that need no run. Each imports what it checks, so that a failed import becomes a finding."""
 
 import importlib
 import importlib.metadata
@@ -69,7 +69,7 @@ def _unmet_requirements() -> Iterator[str]:
     try:
         declared = importlib.metadata.requires("hivetrain") or []
     except importlib.metadata.PackageNotFoundError:
-        # It runs from a checkout.
+        # hivetrain is running from a checkout, and is not installed.
         return
     for wanted in map(Requirement, declared):
         if wanted.marker is None or wanted.marker.evaluate({"extra": ""}):
@@ -111,7 +111,7 @@ def check_disk(folder: Path, cache_bytes: float) -> Finding:
 def check_device(hardware: "Hardware", was_chosen: bool) -> Finding:
     import torch
 
-    # A card that this torch has no kernels for shows only now.
+    # Run a kernel, since only that reveals a GPU that this build of torch does not support.
     with hardware.autocast():
         ones = torch.ones(8, 8, device=hardware.device)
         (ones @ ones).sum().item()
@@ -126,7 +126,7 @@ def check_device(hardware: "Hardware", was_chosen: bool) -> Finding:
 
 
 def free_ram() -> int:
-    """With what this process holds, which a trainer would have in its place."""
+    """Return the free RAM plus what this process holds, since a trainer would run in its place."""
     import psutil
 
     limits = [psutil.virtual_memory().available + psutil.Process().memory_info().rss]

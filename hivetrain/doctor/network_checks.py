@@ -16,7 +16,7 @@ _FORWARD = "open or forward a port, and give it in --host_maddrs /ip4/0.0.0.0/tc
 
 
 class Visit:
-    """Each check leaves what it learns here, for the later ones."""
+    """The checks against a live run. Each stores what it learns here, for the later ones."""
 
     def __init__(self, peer: Peer, arguments: DoctorArguments) -> None:
         """Finds the run."""
@@ -34,7 +34,7 @@ class Visit:
         return Finding("ok", f"{quote(settings.run_id)} trains {values:,} parameters by {settings.strategy}")
 
     def check_admission(self, may_enrol: bool) -> Finding:
-        """An invitation binds to the first identity that enrols with it, so that must surely be the trainer's."""
+        """An invitation binds to the first key that uses it, so set `may_enrol` only if this is the trainer's key."""
         peer, run, invite = self.peer, self.run, self._arguments.invite
         token = Token.read(invite.get_secret_value()) if invite else None
         require_pinned(run.manifest, None, token)

@@ -19,10 +19,10 @@ _MOST_WAITING = 0.5
 
 
 class Pace(NamedTuple):
-    """Of the run, once this peer is in it."""
+    """The run's pace once this peer is in it."""
 
     seconds_per_step: float
-    # This peer's. None if its speed is not known.
+    # This peer's speed and share of the work, or None if its speed is not known.
     samples_per_second: float | None = None
     share: float | None = None
 
@@ -87,7 +87,7 @@ class Outlook:
         return Pace(computing + waiting, own * computing / (computing + waiting), own / (own + others))
 
     def check_traffic(self) -> Finding:
-        """Against the pace that the run has now. With no other trainer, it goes at this link's."""
+        """Compare this link with the run's current pace. With no other trainer, any link will do."""
         text = f"a step sends {size(self._sent)} and receives {size(self._received)}"
         if not (self._is_link_known and self._overview.trainers and (step := self._overview.seconds_per_step)):
             return Finding("ok", text)

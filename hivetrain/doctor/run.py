@@ -73,7 +73,7 @@ class _Examination:
                 self._report.add(name, check())
 
     def _is_installed(self, name: str, module: str) -> bool:
-        """So that one broken package is one failure, and not one for each check that needs it."""
+        """Skip a check whose module cannot be imported, so that one broken package is reported only once."""
         if self._report.verdicts["versions"] == "FAIL" and not machine_checks.imports(module):
             self._report.skip("needs the installation mended", name)
             return False
@@ -90,7 +90,7 @@ class _Examination:
         return None
 
     def _folder(self) -> Workspace:
-        """The trainer's own, so that the run sees its identity, and what is downloaded now serves it too."""
+        """Open the trainer's own folder, so that the run sees its identity and it can reuse what is downloaded now."""
         arguments, report = self._arguments, self._report
         workspace, folder = None, arguments.output_dir or Path(os.environ.get("XDG_STATE_HOME") or "~").expanduser()
         with report.checking("folder"):
@@ -111,7 +111,7 @@ class _Examination:
         with report.checking("p2pd"):
             from hivetrain.swarm import Peer
 
-            # The invitation is the admission check's to use. And nothing here waits for a lost leader.
+            # Only the admission check may use the invitation, and nothing here should wait for a lost leader.
             own = {"invite": None, "leader_timeout": arguments.join_timeout}
             key = {"identity_path": arguments.identity_path or workspace.identity}
             settings = arguments.peer_settings().model_copy(update=own | key)

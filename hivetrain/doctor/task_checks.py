@@ -21,7 +21,7 @@ from hivetrain.trainer.prefetch import build_pieces
 
 
 class Room:
-    """What a trainer needs before activations, by the manifest alone: a model that cannot fit is never built."""
+    """A trainer's memory without activations, from the manifest alone, so a model that cannot fit is never built."""
 
     def __init__(self, manifest: Manifest, hardware: Hardware, arguments: DoctorArguments) -> None:
         blueprint, device = manifest.blueprint, hardware.device
@@ -30,7 +30,7 @@ class Room:
         optimizer = blueprint.optimizer.rpartition(".")[2].lower()
         memory = trainer_memory(manifest.settings, shapes, frozen, optimizer)
         self._arguments, self._has_card = arguments, device.type == "cuda"
-        # Each is (needed, free). Activations go into the first.
+        # The bytes needed and free, for each kind of memory. Activations go into the first.
         self._places = {"RAM": (memory.total, free_ram())}
         if self._has_card:
             # The weights, their gradients and the sum of those stay on the card.
@@ -49,7 +49,7 @@ class Room:
         return free - needed
 
     def make_room_for(self, model: nn.Module) -> None:
-        """An adapter's frozen base does not travel, so the manifest does not list it."""
+        """Add the frozen weights that the manifest does not list, as for an adapter's base."""
         unlisted = sum(each.numel() for each in model.parameters() if not each.requires_grad) - self._frozen
         place, (needed, free) = next(iter(self._places.items()))
         self._places[place] = needed + 4 * max(0, unlisted), free
@@ -82,9 +82,9 @@ class Trial:
         self._size = BatchSize(arguments.batch_size_per_step or task.job.batch_size_per_step, hardware.device)
 
     def fit_into(self, spare: int) -> int:
-        """Returns the activations of the usual micro-batch, and makes the trial's small enough.
+        """Return the activation bytes of the usual micro-batch, and shrink the trial's until it fits in `spare`.
 
-        They are reckoned from the smallest ones, since a process that runs out of RAM is killed without a word.
+        It extrapolates from one and two samples, since a process that runs out of RAM is killed without warning.
         """
         one = self._activations(1)
         each = max(0, self._activations(2) - one) if self._size.samples > 1 and 2 * one <= spare else one
@@ -115,7 +115,7 @@ class Trial:
         if should_search(arguments.find_batch_size, arguments.batch_size_per_step, device):
             batch.search(self._engine, self._task, run, 1, arguments.offload_optimizer)
         durations: list[float] = []
-        # The first warms up, and may compile.
+        # The first micro-batch does not count, since it warms up and may compile.
         while sum(durations[1:]) < arguments.trial_seconds:
             pieces = build_pieces(self._task, range(first := len(durations) * batch.samples, first + batch.samples))
             started = time.perf_counter()

@@ -1,4 +1,4 @@
-"""A model of one round among like peers: its bytes, its time, and a trainer's memory. docs/planning.md tests it.
+"""A model of one round among identical peers: its bytes, its time, and a trainer's memory. docs/planning.md tests it.
 
 Nothing here reads a clock, a file or a socket.
 """
@@ -18,14 +18,14 @@ from hivetrain.strategies import codec_for, partition_for, strategy_class
 from hivetrain.strategies.layout import Shape
 from hivetrain.strategies.outer import LocalSteps
 
-# A fused AdamW step for one value, on one core and on a card that moves 500 GB/s.
+# The seconds that a fused AdamW step takes for one value: on one core, and on a GPU that moves 500 GB/s.
 CPU_VALUE_SECONDS, GPU_VALUE_SECONDS = 2e-9, 6e-11
 
 # The share of a link that carries payload, from the `links` benchmark: headers, and flows that end unevenly.
 _LINK_EFFICIENCY = 1 / 1.16
 # What a peer's daemon and reducer get through on any link, from the `exchange` benchmark.
 _MOST_BYTES_A_SECOND = 100e6
-# A count, the plan, a part, its mean and the commit each cross once.
+# Five messages each cross the network once: a count, the plan, a part, its mean and the commit.
 _ROUND_TRIPS = 2.5
 # The plan and the commit list every peer, and go to every peer. From `python -m simulator --scale`.
 _LISTING_BYTES = 600
@@ -44,13 +44,13 @@ class Swarm:
     round_trip_seconds: float = 0.05
     # How many of the peers are in client mode, and so reduce nothing.
     clients: int = 0
-    # Each way. None if one of the training peers leads.
+    # The coordinator's link, in each direction. None if one of the training peers leads.
     coordinator_mbps: float | None = None
 
 
 @dataclass(frozen=True)
 class Speed:
-    """Of one peer."""
+    """How fast one peer computes."""
 
     batch_size: int
     # A micro-batch's forward and backward pass.
@@ -68,16 +68,16 @@ class Traffic(NamedTuple):
 
 @dataclass(frozen=True)
 class Round:
-    # Of a peer that reduces an even share, of one in client mode, and of the leader's work alone.
+    # The traffic of a peer that reduces an even share, of one in client mode, and of the leader's work alone.
     member: Traffic
     client: Traffic
     leader: Traffic
     seconds: float
     # From the count that fills the round until its commit has arrived.
     exchange_seconds: float
-    # The share of `seconds` in micro-batches that are committed, and in their local steps.
+    # The share of `seconds` that is spent on committed micro-batches and their local steps.
     computing: float
-    # Over all peers. Peers finish whole micro-batches, so it may exceed the target.
+    # The samples from all peers. Peers finish whole micro-batches, so this may exceed the target.
     samples: float
 
     @property
@@ -152,7 +152,7 @@ def trainer_memory(
         model=4 * frozen_values + 4 * partition.values * (3 if optimizer == "sgd" else 4),
         strategy=4 * partition.values * strategy_class(settings).weight_copies(settings),
         activations=activation_bytes,
-        # Its own parts, the others' that it reduces, and the means.
+        # A trainer holds its own parts, the others' parts that it reduces, and the means.
         host=_RUNTIME_BYTES + 3 * partition.update_bytes,
     )
 
@@ -165,7 +165,7 @@ class _Exchange:
         self._listeners = swarm.peers + (swarm.coordinator_mbps is not None)
         self._listing = _LISTING_BYTES * swarm.peers * (self._listeners > 1)
         self._contribution, self._mean = _update_bytes(settings, partition.values, swarm.peers)
-        # With none, the leader reduces everything.
+        # If no peer can reduce, the leader reduces everything.
         self.reducers = swarm.peers - swarm.clients
         dealt_to = max(1, self.reducers)
         part_values = partition.part_values(dealt_to, alone=self._listeners == 1)
@@ -195,7 +195,7 @@ class _Exchange:
         return Traffic(round(sent) + self._listing * (self._listeners - 1), round(received))
 
     def seconds(self) -> float:
-        """On the wire: that of the busiest link, and the time for which a reducer waits for its first part."""
+        """The transfer time: that of the busiest link, plus the time for which a reducer waits for its first part."""
         swarm = self._swarm
         links = [(self._phases(share), swarm.upload_mbps, swarm.download_mbps) for share in self._shares]
         if swarm.coordinator_mbps is not None:
@@ -216,7 +216,7 @@ def _on_wire(size: float, mbps: float) -> float:
 
 
 def _update_bytes(settings: RunSettings, values: int, peers: int) -> tuple[float, float]:
-    """Of one contribution, and of the mean."""
+    """Return the size of one contribution, and of the mean."""
     codec = codec_for(settings)
     if not settings.traits.is_sparse:
         size = codec.encoded_size(values)
@@ -227,7 +227,9 @@ def _update_bytes(settings: RunSettings, values: int, peers: int) -> tuple[float
 
 @functools.lru_cache(maxsize=32)
 def _sparse_rates(codec: Codec, peers: int) -> tuple[float, float]:
-    """Bytes a value, by encoding noise. Real peers choose some of the same positions, so their mean is smaller."""
+    """Measure bytes per value by encoding noise. Real peers pick some of the same positions, so their mean is
+    smaller.
+    """
     noise = torch.randn(peers, _SAMPLE_VALUES, generator=torch.Generator().manual_seed(0), device="cpu")
     payloads = [codec.encode(row) for row in noise]
     mean = codec.mean(payloads, [1.0] * peers, _SAMPLE_VALUES)

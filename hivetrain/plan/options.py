@@ -22,7 +22,7 @@ _COUNTED_IN_ROUNDS = ("max_steps", "warmup_steps", "save_checkpoint_step_interva
 
 
 class _Recipe(NamedTuple):
-    # A peer's, in a round.
+    # The local steps that each peer takes in a round.
     local_steps: int
     settings: Mapping[str, Any]
 
@@ -47,11 +47,11 @@ _WHY = {
 
 @dataclass(frozen=True)
 class Option:
-    # From the given config.
+    # The settings that differ from the given config.
     changes: dict[str, Any]
     arguments: CoordinatorArguments
     round: Round
-    # Where rounds take turns, the occasional one that covers everything.
+    # If each round covers only some values: the occasional round that covers them all.
     dense_round: Round | None
     memory: Memory
     epoch_samples: int | None = None
@@ -62,12 +62,12 @@ class Option:
 
     @property
     def round_samples(self) -> float:
-        """As the config means them, without any overshoot."""
+        """The samples in a round as the config intends them, without any overshoot."""
         return self.arguments.target_batch_size or self.round.samples
 
     @property
     def rounds(self) -> int | None:
-        """In the whole run, if it has an end."""
+        """The number of rounds in the whole run, if it has an end."""
         settings = self.arguments.run_settings().with_epoch(self.epoch_samples)
         tokens = self.round.samples * (settings.tokens_per_sample or 0)
         by_tokens = math.ceil(settings.max_tokens / tokens) if settings.max_tokens and tokens else None
@@ -82,7 +82,7 @@ class Option:
 
     @property
     def mean_seconds(self) -> float:
-        """Of a round, dense ones included."""
+        """The mean length of a round, dense ones included."""
         settings = self.arguments.run_settings()
         if self.dense_round is None or (interval := settings.dense_round_interval) is None:
             return self.round.seconds
@@ -122,7 +122,7 @@ class Planner:
         return best
 
     def recommend(self, others: list[Option]) -> Recommendation:
-        """The least change of recipe that keeps the peers busy. That is never to `slices`, which loses the most."""
+        """Recommend the least change that keeps the peers busy, but never a change to `slices`, which learns worst."""
         given = self.given
         if given.computing >= ENOUGH_COMPUTING:
             return Recommendation(given, f"Peers compute {given.computing:.0%} of the time.")
@@ -142,7 +142,7 @@ class Planner:
         return self._instead(best, why)
 
     def _enlarged(self, option: Option, factor: int) -> Option:
-        """With rounds `factor` times as large, and enough of them."""
+        """Return the option with rounds `factor` times as large, and enough of them for the outer optimizer."""
         settings = option.arguments
         changes = option.changes | _scaled_round(settings, factor)
         if settings.steps_locally and settings.max_steps is not None:
@@ -180,14 +180,14 @@ class Planner:
             yield self._option(changes)
 
     def _resized(self, factor: float) -> dict[str, Any]:
-        """For rounds `factor` times as large, in a run of the same samples."""
+        """Return the changes that make rounds `factor` times as large, and keep the run's total samples."""
         given = self._arguments
         counts = {name: count for name in _COUNTED_IN_ROUNDS if (count := getattr(given, name))}
         return _scaled_round(given, factor) | {name: max(1, round(count / factor)) for name, count in counts.items()}
 
     def _option(self, wanted: Mapping[str, Any]) -> Option:
         given, workload = self._arguments, self._workload
-        # The coordinator warns of any that the new strategy does not read.
+        # Reset the settings that the new strategy does not read, or the coordinator would warn of them.
         unread = given.model_copy(update=wanted).unread() if wanted else []
         wanted = {**wanted, **{name: CoordinatorArguments.model_fields[name].default for name in unread}}
         changes = {name: value for name, value in wanted.items() if value != getattr(given, name)}
@@ -223,5 +223,5 @@ def _will_do(option: Option) -> bool:
 
 
 def _busyness(option: Option) -> float:
-    """Level once it is enough, so that `max` takes the first such."""
+    """The share of time computing, capped at what is enough, so that `max` takes the first option that suffices."""
     return min(option.computing, ENOUGH_COMPUTING)

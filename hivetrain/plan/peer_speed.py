@@ -20,7 +20,7 @@ from hivetrain.trainer.prefetch import build_pieces
 # A model that is too large to time on a CPU will be trained on cards. This is a guess at a mid-range one.
 _ASSUMED_TFLOPS = 20.0
 _SLOWEST_GPU_FLOPS = 1e12
-# About a second's work.
+# A micro-batch is timed by default if it takes no more operations than this, which is about a second's work.
 _CHEAP_FLOPS = {"cpu": 5e10, "mps": 2e12, "cuda": 2e13}
 _FEWEST_TIMINGS, _TIMING_SECONDS = 3, 0.5
 
@@ -28,7 +28,7 @@ _FEWEST_TIMINGS, _TIMING_SECONDS = 3, 0.5
 class FoundSpeed(NamedTuple):
     speed: Speed
     source: Literal["given", "measured", "estimated"]
-    # In words, to follow the figure.
+    # Where the figure came from, in words to print after it.
     basis: str
 
 
@@ -74,7 +74,7 @@ def _memory_of(device: torch.device) -> int:
 
 
 def _measure(workload: Workload, hardware: Hardware, settings: HardwareSettings) -> Speed | None:
-    """With the trainer's own engine, on random weights. None if memory runs out."""
+    """Time the trainer's own engine on random weights. Returns None if memory runs out."""
     task, size = workload.task, workload.task.job.batch_size_per_step
     model = task.architecture().train().to(hardware.device)
     engine, pieces = Engine(task, model, hardware, settings), build_pieces(task, range(size))

@@ -24,7 +24,7 @@ class Plan:
     swarm: Swarm
     speed: FoundSpeed
     given: Option
-    # One under each strategy.
+    # The best option under each strategy.
     others: list[Option]
     recommendation: Recommendation
     warnings: list[str]

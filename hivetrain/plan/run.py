@@ -62,7 +62,7 @@ def _assumptions(arguments: PlanArguments) -> Iterator[str]:
 
 
 def _warnings(option: Option, swarm: Swarm, batch_seconds: float) -> Iterator[str]:
-    """Of what the recommended run would meet."""
+    """Yield warnings about problems that the recommended run would meet."""
     settings, forecast = option.arguments, option.round
     if min(swarm.upload_mbps, swarm.download_mbps) < (least := timing.MIN_RATE * 8e-6):
         yield f"Rounds do not wait for links under {least:g} Mbit/s, so much of these peers' work may be dropped."

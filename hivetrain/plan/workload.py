@@ -30,7 +30,7 @@ from hivetrain.tasks.model_source import find_model
 logger = logging.getLogger(__name__)
 
 _IMAGE_SIDE, _IMAGE_CLASSES = 28, 10
-# Forward and backward, for each weight and token.
+# The operations of a forward and a backward pass, for each weight and token.
 _FLOPS_A_WEIGHT = 6
 _MOST_TEXT_BYTES = 100_000_000
 
@@ -38,10 +38,10 @@ _MOST_TEXT_BYTES = 100_000_000
 @dataclass(frozen=True)
 class Workload:
     task: LoadedTask
-    # Of the trained parameters.
+    # The shapes of the trained parameters.
     shapes: list[Shape]
     frozen_values: int
-    # Both for one micro-batch.
+    # The operations and the activations of one micro-batch.
     flops: float
     activation_bytes: int
     assumptions: list[str]
@@ -54,7 +54,7 @@ class Workload:
 
 
 def size_up(settings: JobSettings, folder: Path) -> Workload:
-    """The task reads stand-in data from `folder`, and so lasts as long as that does."""
+    """Size a job. The returned task reads stand-in data from `folder`, so keep that for as long as it is used."""
     assumptions: list[str] = []
     stand_ins: dict[str, Any] = {}
     if settings.task in TEXT_TASKS:
@@ -89,7 +89,7 @@ def size_up(settings: JobSettings, folder: Path) -> Workload:
 def _read_data(
     settings: JobSettings, stand_ins: dict[str, Any], folder: Path, assumptions: list[str]
 ) -> Dataset | None:
-    """Only text that is here and takes seconds to tokenise."""
+    """Read the real data, but only if it is local text that takes seconds to tokenise."""
     if settings.task not in TEXT_TASKS or "tokenizer" in stand_ins:
         return None
     own = settings.model_copy(
@@ -159,7 +159,7 @@ def _trace(task: LoadedTask, model: nn.Module, batch: Batch) -> tuple[float, int
         with kept, torch.autograd.graph.saved_tensors_hooks(kept.note, lambda tensor: tensor):
             loss, _ = task.loss(model, batch)
         loss.backward()
-    # The gradients into and out of the largest, which in a language model is the logits.
+    # Add the gradients into and out of the largest tensor, which in a language model is the logits.
     return counter.get_total_flops(), sum(kept.sizes) + 2 * max(kept.sizes, default=0)
 
 
