@@ -45,7 +45,7 @@ def test_a_trainer_stopped_in_mid_round_leaves_nothing_and_restarts_at_once_on_i
 
         started = time.monotonic()
         trainer = organiser.trainer("stopped", listen)
-        # Had the leader kept the old seat, it would refuse this key until 8 s of silence had passed.
+        # Had the leader kept the old member, it would refuse this key until 8 s of silence had passed.
         assert time.monotonic() - started < 6
         assert trainer.peer_id == peer_id
         assert all(map(is_gone, family))

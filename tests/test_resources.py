@@ -88,16 +88,16 @@ def test_a_hundred_rounds_that_time_out(usage, swarm, monkeypatch):
 def test_ten_thousand_metric_polls(usage):
     with contextlib.ExitStack() as stack:
         reader = stack.enter_context(Peer(PeerSettings.parse({"host_maddrs": LOOPBACK})))
-        board = reader.open_metrics("test")
+        dht_metrics = reader.open_metrics("test")
         writer = stack.enter_context(
             Peer(PeerSettings.parse({"host_maddrs": LOOPBACK, "initial_peers": reader.addresses}))
         )
         metrics = PeerMetrics(step=3, samples_per_second=10, samples_accumulated=16, loss=4.5, mini_steps=2)
         writer.open_metrics("test").publish(metrics)
-        wait_until(board.read)
+        wait_until(dht_metrics.read)
 
         def poll(times):
-            assert all(board.read() == {writer.peer_id: metrics} for _ in range(times))
+            assert all(dht_metrics.read() == {writer.peer_id: metrics} for _ in range(times))
             return usage()
 
         # The first ones bring the daemons' heaps to their working size.

@@ -6,7 +6,7 @@ from hivetrain.errors import NetworkError
 from hivetrain.swarm.peer.dht_metrics import PeerMetrics
 
 
-class ScriptedBoard:
+class ScriptedDhtMetrics:
     """Each `read` waits for the test, as a slow lookup would."""
 
     def __init__(self):
@@ -32,13 +32,13 @@ def record(speed):
 
 
 def test_sums_believable_speeds_of_members_and_never_waits_for_a_read():
-    board, members = ScriptedBoard(), {"a", "b", "nan", "negative", "silent"}
-    with Throughput(board, period=0) as throughput:
-        board.wait_for_a_read()
+    dht_metrics, members = ScriptedDhtMetrics(), {"a", "b", "nan", "negative", "silent"}
+    with Throughput(dht_metrics, period=0) as throughput:
+        dht_metrics.wait_for_a_read()
         assert throughput.samples_per_second(members) is None
 
-        board.answer(NetworkError("the DHT is down"))
-        board.answer({"a": 10.0, "b": 5.0, "nan": nan, "negative": -3.0, "stranger": 1e6})
+        dht_metrics.answer(NetworkError("the DHT is down"))
+        dht_metrics.answer({"a": 10.0, "b": 5.0, "nan": nan, "negative": -3.0, "stranger": 1e6})
         assert throughput.samples_per_second(members) == 15.0
         members.remove("b")
         assert throughput.samples_per_second(members) == 10.0

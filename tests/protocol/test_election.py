@@ -110,7 +110,7 @@ def test_a_standby_that_hears_nobody_first_doubts_its_own_link():
     assert peer.role(after=1) == "claiming"
 
 
-def test_a_peer_that_was_still_joining_at_the_last_roll_is_asked_and_has_the_last_turn():
+def test_a_peer_that_was_still_joining_at_the_last_standby_list_is_asked_and_has_the_last_turn():
     machine = Election("a", contact("F"), lambda peer: peer != "m", Term())
     machine.set_standby_list(StandbyList(standbys=(), others=(contact("b"), contact("a"), contact("m"))))
     assert (machine.contacts, machine.standby_rank()) == ([contact("F"), contact("b")], 1)

@@ -263,7 +263,7 @@ def test_a_reducer_cannot_swap_a_part_that_it_has_sent():
     assert member.committed(entry, 0) == [Update(entry, (BYTES,) * PARTS)]
 
 
-def test_coming_back_does_not_clear_a_bench():
+def test_coming_back_does_not_clear_a_backoff():
     leader, _ = leader_in_a_round()
     hello = leader.member_table.members["a"].hello
     leader.reducer_failed("a", ROUND, "why", 1)
@@ -307,7 +307,7 @@ def leader_with_an_async_upload_on_its_way():
     return leader
 
 
-def test_a_whole_deposit_counts_toward_the_next_round():
+def test_a_whole_async_upload_counts_toward_the_next_round():
     leader = leader_with_an_async_upload_on_its_way()
     leader.upload_received("b", "c", ROUND, 1)
     plan = next_plan(leader, samples=20)
@@ -315,7 +315,7 @@ def test_a_whole_deposit_counts_toward_the_next_round():
     assert [work.share.peer for work in finish_round(leader, plan, 1).statements] == ["a", "c"]
 
 
-def test_no_round_waits_for_a_deposit_or_takes_a_stale_one():
+def test_no_round_waits_for_an_async_upload_or_takes_a_stale_one():
     leader = leader_with_an_async_upload_on_its_way()
     plan = next_plan(leader)
     assert (plan.contributors, plan.invited) == (("a",), (("c", ROUND),))
@@ -326,7 +326,7 @@ def test_no_round_waits_for_a_deposit_or_takes_a_stale_one():
     assert (plan.contributors, plan.invited) == (("a",), (("c", ROUND + 2),))
 
 
-def test_a_deposit_with_reducers_that_have_changed_is_asked_for_again():
+def test_an_async_upload_with_reducers_that_have_changed_is_asked_for_again():
     leader = leader_with_an_async_upload_on_its_way()
     leader.upload_received("b", "c", ROUND, 1)
     leader.left("b", 1)
@@ -341,7 +341,7 @@ def test_with_overlap_members_are_held_once_the_next_round_is_full():
     assert leader.reported("b", status(2, sealed_round=ROUND), 1) == []
 
 
-def test_a_deposit_goes_with_a_reducer_that_restarts():
+def test_an_async_upload_goes_with_a_reducer_that_restarts():
     leader = leader_with_an_async_upload_on_its_way()
     leader.upload_received("b", "c", ROUND, 1)
     hello = leader.member_table.members["b"].hello
@@ -351,14 +351,14 @@ def test_a_deposit_goes_with_a_reducer_that_restarts():
     assert next_plan(leader).uploaded == ()
 
 
-def test_a_deposit_goes_when_its_peer_fails_a_fingerprint():
+def test_an_async_upload_goes_when_its_peer_fails_a_fingerprint():
     leader = leader_with_an_async_upload_on_its_way()
     leader.upload_received("b", "c", ROUND, 1)
     leader.reported("c", status().model_copy(update={"in_sync": False}), 1)
     assert next_plan(leader).uploaded == ()
 
 
-def test_a_member_deposits_once_an_invitation_and_forgets_it_with_its_leader():
+def test_a_member_uploads_once_for_each_invitation_and_forgets_it_with_its_leader():
     member, plan = (
         Member("c", HEAD, PARTITION),
         plan_of(contributors="ab").model_copy(update={"invited": (("c", ROUND),)}),
@@ -395,7 +395,7 @@ def test_the_next_window_starts_when_members_can_work_again(overlap):
     assert (at_plan, at_commit) == (([Window(seconds=3)], []) if overlap else ([], [Window(seconds=3)]))
 
 
-def test_a_peer_that_sends_parts_and_then_abstains_is_benched():
+def test_a_peer_that_sends_parts_and_then_abstains_is_backed_off():
     leader, plan = leader_in_a_round()
     leader.had_nothing("c", ROUND, 1)
     for peer in "ab":
@@ -416,7 +416,7 @@ def next_round(leader):
     return [action.message for actions in reports for action in actions if isinstance(action.message, Plan)][-1]
 
 
-def test_a_member_that_reaches_no_reducer_benches_none_and_is_warned():
+def test_a_member_that_reaches_no_reducer_causes_no_reducer_backoff_and_is_warned():
     leader, _ = leader_in_a_round()
     assert warned([action for reducer in "bc" for action in leader.cannot_reach("a", reducer, ROUND, 1)]) == []
     plan = next_round(leader)
@@ -435,7 +435,7 @@ def test_the_only_contributor_is_told_that_it_reaches_no_reducer_and_is_still_wa
     assert warned(actions) == ["a"] and (actions[-1].message.contributors, actions[-1].message.dropped) == (("a",), ())
 
 
-def test_a_reducer_that_most_cannot_reach_is_benched_and_warned():
+def test_a_reducer_that_most_cannot_reach_is_backed_off_and_warned():
     leader, _ = leader_in_a_round()
     leader.cannot_reach("a", "c", ROUND, 1)
     assert warned(leader.cannot_reach("b", "c", ROUND, 1)) == ["c"]

@@ -77,13 +77,13 @@ def test_a_stranger_gets_nothing_from_the_leader_or_a_member_on_any_stream(swarm
     its_peer = guest.manager.peer
     assert answer_to(its_peer, founder, requests.REQUEST_PROTOCOL, messages.GetFile(hash=ref.hash)) == messages.Chunk()
 
-    board = founder.manager.peer.open_metrics("test")
+    dht_metrics = founder.manager.peer.open_metrics("test")
     its_peer.open_metrics("test").publish(METRICS)
     stranger.open_metrics("test").publish(METRICS)
-    wait_until(board.read)
+    wait_until(dht_metrics.read)
     with pytest.raises(NetworkError):
         stranger.runtime.run(stranger._records.meet(founder.manager.peer.node.contact))
-    assert board.read() == {guest.opt.peer_id: METRICS}
+    assert dht_metrics.read() == {guest.opt.peer_id: METRICS}
     assert guest.opt.peer_id not in stranger.open_metrics("test").read()
 
     impostor = identity("other").sign(messages.Delegation(genesis=its_peer.run.manifest.genesis, peer=stranger.peer_id))

@@ -233,7 +233,7 @@ def test_a_run_in_buckets_outlives_its_leader(store, swarm, frames):
 
 
 def test_a_bucket_that_stalls_is_given_up_before_its_peer_counts_as_a_straggler(store, swarm, monkeypatch):
-    # As with large parts, for which a reducer's patience far outlasts that for a straggler.
+    # As with large parts, for which a reducer's timeout far outlasts that for a straggler.
     monkeypatch.setattr("hivetrain.protocol.timing.MIN_RATE", 5000)
     trainers = [swarm.add(target_batch_size=24, bucket=store.url()) for _ in range(3)]
     full_rounds(trainers, 2)

@@ -172,9 +172,9 @@ def test_a_reducer_refuses_a_malformed_part_of_the_buffers(swarm):
     assert_exact(shared_buffers(broken), after(Watcher(), share, 8))
 
 
-def test_a_deposit_brings_its_buffers(swarm):
+def test_an_async_upload_brings_its_buffers(swarm):
     def build():
-        # A deposit is made again if another buffer starts to change, as this minimum would for some samples.
+        # An async upload is made again if another buffer starts to change, as this minimum would for some samples.
         (model := Watcher()).least.fill_(-100)
         return model
 

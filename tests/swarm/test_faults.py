@@ -138,7 +138,7 @@ def test_a_member_that_a_reducer_cheats_fetches_the_committed_bytes(swarm, monke
     assert_healthy(swarm.trainers, 1)
 
 
-def test_a_contributor_that_never_sends_is_cut_off_and_benched(swarm, caplog):
+def test_a_contributor_that_never_sends_is_cut_off_and_backed_off(swarm, caplog):
     honest = [swarm.add(target_batch_size=24, averaging_timeout=1), swarm.add()]
     idler = swarm.add(client_mode=True)
     reducer_streams = idler.manager.allreduce._reducer_streams

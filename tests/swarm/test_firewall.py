@@ -4,7 +4,7 @@ from hivetrain.errors import NetworkError
 from tests.support.swarm import assert_identical
 
 
-def test_it_is_told_and_no_healthy_reducer_is_benched(swarm, caplog, monkeypatch):
+def test_it_is_told_and_no_healthy_reducer_is_backed_off(swarm, caplog, monkeypatch):
     leader = swarm.add(target_batch_size=64, max_steps=12, min_peers=4)
     swarm.add(), swarm.add()
     node = swarm.add(client_mode=True).manager.peer.node

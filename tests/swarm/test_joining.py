@@ -204,8 +204,8 @@ def test_files_are_served_by_hash_and_checked(swarm, tmp_path):
 
 def test_metrics_are_signed_by_the_peers_identity(swarm):
     founder = swarm.add().manager.peer
-    board = founder.open_metrics("test")
+    dht_metrics = founder.open_metrics("test")
     member = swarm.add(client_mode=True).manager.peer
     metrics = PeerMetrics(step=3, samples_per_second=10, samples_accumulated=16, loss=4.5, mini_steps=2)
     member.open_metrics("test").publish(metrics)
-    wait_until(lambda: board.read() == {member.peer_id: metrics})
+    wait_until(lambda: dht_metrics.read() == {member.peer_id: metrics})

@@ -64,7 +64,7 @@ def test_a_free_run_with_overlap_keeps_replicas_identical_and_staleness_bounded(
 
 
 @pytest.mark.parametrize("strategy", ["gradients", "diloco", "sparse"])
-def test_a_peer_on_a_slow_link_is_found_and_its_deposits_are_committed(swarm, caplog, strategy):
+def test_a_peer_on_a_slow_link_is_found_and_its_async_uploads_are_committed(swarm, caplog, strategy):
     founder = swarm.add(optimizer=sgd, compression="none", target_batch_size=32, strategy=strategy)
     reference = copy.deepcopy(founder.model)
     fast = [founder, swarm.add(optimizer=sgd), swarm.add(optimizer=sgd)]
