@@ -31,7 +31,7 @@ test-cuda: $(VENV)/installed-dev
 test-oldest:
 	$(MAKE) test-cpu test-cuda VENV=$(OLDEST_VENV) CONSTRAINTS=constraints-oldest.txt
 
-# It installs nothing into the Python that it uses. See docs/hardware.md.
+# It installs nothing into the Python that it uses. See docs/volunteer.md.
 gpu-check:
 	$(or $(wildcard $(BIN)/python),$(PYTHON)) -m tests.gpu_check $(ARGS)
 

@@ -1,4 +1,4 @@
-"""Teaches a small Llama to count, with transformers.Trainer. docs/own-loop.md says how to run it."""
+"""Teaches a small Llama to count, with transformers.Trainer. docs/library.md says how to run it."""
 
 import torch
 import transformers

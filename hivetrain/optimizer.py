@@ -41,7 +41,7 @@ class CollaborativeOptimizer(torch.optim.Optimizer):
 
     Run settings, such as `target_batch_size`, `window_seconds`, `strategy`, `compression` and `max_steps`, are the
     founder's, and a joiner may leave them out. Peer settings, such as `host_maddrs`, `identity_path`, `client_mode` and
-    `bucket`, are each peer's own. docs/library.md describes them all.
+    `bucket`, are each peer's own. docs/settings.md describes them all.
     """
 
     # None in hivetrain's own trainer, whose loop needs no checking.

@@ -72,7 +72,7 @@ def main():
     import torch
 
     if not torch.cuda.is_available():
-        sys.exit("error: torch sees no CUDA device; see docs/hardware.md for the build that your card needs")
+        sys.exit("error: torch sees no CUDA device; see docs/volunteer.md for the build that your card needs")
     versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in NEEDED[:3])
     card = "A simulated device, whose speed means nothing" if is_simulated() else torch.cuda.get_device_name()
     text = f"# GPU check\n\n{card}. Python {platform.python_version()}, {versions}, {os.cpu_count()} cores.\n\n"

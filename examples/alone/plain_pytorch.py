@@ -1,4 +1,4 @@
-"""Learns which points lie inside a circle, in a plain PyTorch loop. docs/own-loop.md says how to run it."""
+"""Learns which points lie inside a circle, in a plain PyTorch loop. docs/library.md says how to run it."""
 
 import torch
 

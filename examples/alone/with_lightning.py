@@ -1,4 +1,4 @@
-"""Learns which points lie inside a circle, with Lightning. docs/own-loop.md says how to run it."""
+"""Learns which points lie inside a circle, with Lightning. docs/library.md says how to run it."""
 
 import lightning
 import torch

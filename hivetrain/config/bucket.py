@@ -1,4 +1,4 @@
-"""Where a peer stores objects, and whose it reads. docs/buckets.md is the guide."""
+"""Where a peer stores objects, and whose it reads. docs/strategies.md is the guide."""
 
 import os
 import re

@@ -1,4 +1,4 @@
-"""Who may join a run, and how far a contribution is believed. docs/strangers.md says how to choose."""
+"""Who may join a run, and how far a contribution is believed. docs/security.md says how to choose."""
 
 from typing import Any, Literal, Self
 

@@ -1,5 +1,5 @@
 # The tiny Llama, for a run that strangers may join: every defence is on, and the coordinator checks their work.
-# For your own model, copy the first block. docs/strangers.md explains it, and docs/threats.md what it leaves open.
+# For your own model, copy the first block. docs/security.md explains it, and what it leaves open.
 version: 1
 run_id: public
 

@@ -1,4 +1,4 @@
-"""A model of one round among like peers: its bytes, its time, and a trainer's memory. docs/planning.md tests it.
+"""A model of one round among like peers: its bytes, its time, and a trainer's memory. docs/performance.md tests it.
 
 Nothing here reads a clock, a file or a socket.
 """

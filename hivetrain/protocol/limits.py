@@ -1,4 +1,4 @@
-"""How much a peer may ask of another. docs/guarantees.md lists these for users."""
+"""How much a peer may ask of another. docs/design.md lists these for users."""
 
 from dataclasses import dataclass
 

@@ -1,4 +1,4 @@
-"""What a validator says of a peer, and the record that the log keeps of it. docs/strangers.md has the rule."""
+"""What a validator says of a peer, and the record that the log keeps of it. docs/security.md has the rule."""
 
 from typing import Annotated, Literal
 
