@@ -1,6 +1,6 @@
-"""A model of one round among identical peers: its bytes, its time, and a trainer's memory. docs/planning.md tests it.
+"""A model of one round among identical peers: its bytes, its time, and a trainer's memory.
 
-Nothing here reads a clock, a file or a socket.
+docs/performance.md compares it with real runs. Nothing here reads a clock, a file or a socket.
 """
 
 import functools
