@@ -180,7 +180,7 @@ class League(contextlib.ExitStack):
             while not inbox.updates.pending:
                 member = machine.member_table.members.get(player.peer_id)
                 is_heard = member is None or _is_up_to_date(member, player)
-                if is_heard and machine._round is None and machine.head.step < step:
+                if is_heard and not machine.has_open_round and machine.head.step < step:
                     return
                 await asyncio.sleep(_POLL_SECONDS)
 

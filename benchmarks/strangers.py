@@ -117,7 +117,11 @@ def time_both(trial: TrialPeer, rounds: int, **arguments: Any) -> Report:
 
 
 def _validators_seconds() -> float:
-    threads = (thread for thread in threading.enumerate() if thread.name in ("hivetrain-clerk", "hivetrain-judge"))
+    threads = (
+        thread
+        for thread in threading.enumerate()
+        if thread.name in ("hivetrain-spot-checks", "hivetrain-contribution-checks")
+    )
     return sum(time.clock_gettime(time.pthread_getcpuclockid(thread.ident or 0)) for thread in threads)
 
 

@@ -60,6 +60,9 @@ class Liveness:
         for process in live:
             if (manager := process.manager) is None:
                 continue
+            if self._failover is not None and manager.in_sync and manager.replica.step > self._failover.furthest.step:
+                # The lost leader's last commit was still on its way.
+                self._failover.furthest = manager.replica.head
             plan = manager.allreduce.member.plan if process.leads and process.is_running else None
             state, since = self._rounds.get(process, (None, now))
             if plan is None or state != (plan.round, plan.revision):

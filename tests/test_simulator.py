@@ -1,15 +1,27 @@
 """The real swarm under seeded faults. `python -m simulator --replay SEED` shows what happened in a failure."""
 
+import asyncio
+import dataclasses
+import inspect
+import itertools
+import random
 import subprocess
 import sys
 from collections import Counter
 
 import pytest
 
+from hivetrain.protocol.election import Election
 from hivetrain.protocol.leader.leader import Leader
+from hivetrain.protocol.leader.round_tracker import RoundTracker
+from hivetrain.swarm.allreduce.allreduce import AllReduce
+from hivetrain.swarm.allreduce.reducer_service import ReducerService
+from hivetrain.swarm.election.takeover import Takeover
+from hivetrain.swarm.history import History
+from hivetrain.swarm.member.control_stream import ControlStream
 from simulator.__main__ import main
 from simulator.scale import UPDATE_BYTES, Crowd
-from simulator.scenario import FAULT_WEIGHTS, STRATEGIES
+from simulator.scenario import FAULT_WEIGHTS, STRATEGIES, draw_scenario
 from simulator.world import run_schedule
 from tests.support.swarm import ROOT
 
@@ -36,6 +48,61 @@ def test_a_seed_replays_exactly_even_in_another_process(capsys):
     command = [sys.executable, "-m", "simulator", "--replay", "1"]
     assert subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True).stdout == trace
     assert trace.count(" COMMIT ") == run_schedule(1).events["commit"] > 20
+
+
+def does_nothing(method):
+    return lambda *arguments: asyncio.sleep(0) if inspect.iscoroutinefunction(method) else []
+
+
+def averages_only_the_first(reduce):
+    return lambda self, job: reduce(self, dataclasses.replace(job, payloads=job.payloads[:1], weights=job.weights[:1]))
+
+
+def reverses_the_parts(deliver):
+    return lambda self, update: deliver(self, dataclasses.replace(update, payloads=update.payloads[::-1]))
+
+
+def forgets_the_used_samples(data_progress):
+    return lambda self: data_progress(self).model_copy(update={"used": ()})
+
+
+def prefers_the_lighter(merit):
+    return lambda self, peer, status: (-status.samples, peer)
+
+
+def failures_with(kind, trigger=None, most=40):
+    """The failures among the first schedules whose only fault is of that kind, strikes the leader, and lasts."""
+
+    def is_wanted(seed):
+        scenario = draw_scenario(random.Random(seed))
+        fault, *others = scenario.faults
+        is_lasting = fault.seconds > 16 if kind == "partition" else not fault.restarts
+        is_alone = (fault.kind, others) == (kind, []) and trigger in (None, fault.trigger)
+        return (
+            is_alone and is_lasting and fault.hits_leader and scenario.standbys == ["all"] and len(scenario.peers) > 3
+        )
+
+    return (run_schedule(seed).failure or "" for seed in itertools.islice(filter(is_wanted, itertools.count()), most))
+
+
+@pytest.mark.parametrize(
+    ("owner", "method", "mutate", "fault", "complaint"),
+    [
+        (ReducerService, "_reduce", averages_only_the_first, ["kill"], "is not the mean"),
+        (History, "deliver", reverses_the_parts, ["kill"], "applied other bytes"),
+        (History, "data_progress", forgets_the_used_samples, ["kill"], "commits a sample twice"),
+        (ControlStream, "tick", does_nothing, ["power_cut"], "no commit within"),
+        (AllReduce, "_fetch", does_nothing, ["break"], "has not healed"),
+        (Takeover, "_adopt_commits", does_nothing, ["power_cut", "commit"], "which a survivor had applied"),
+        (RoundTracker, "reducer_failed", does_nothing, ["black_hole"], "has stood still"),
+        (Election, "_step_down", does_nothing, ["partition"], "has not healed"),
+        (Election, "_merit", prefers_the_lighter, ["partition"], "lighter"),
+        (Election, "_may_claim", does_nothing, ["kill"], "no commit within"),
+    ],
+)
+def test_a_planted_bug_is_caught(monkeypatch, owner, method, mutate, fault, complaint):
+    monkeypatch.setattr(owner, method, mutate(getattr(owner, method)))
+    assert any(complaint in failure for failure in failures_with(*fault))
 
 
 def test_a_failure_names_its_seed_and_fails_the_command(monkeypatch, capsys):

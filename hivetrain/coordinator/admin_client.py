@@ -57,8 +57,9 @@ def local_addresses(folder: RunFolder, identity: Identity) -> list[str]:
     """Return the local addresses of the coordinator that runs from `folder` with the key `identity`."""
     run = stored_run(folder)
     is_founder = identity.peer_id == run.manifest.founder
-    keyring = Keyring(first_secret(identity, run.manifest.settings.run_id) if is_founder else folder.read_secret())
-    keyring.changes = run.access_list_of(StateDir(folder.state_dir, create=False).read_access_list()).secret_changes
+    secret = first_secret(identity, run.manifest.settings.run_id) if is_founder else folder.read_secret()
+    access_list = run.access_list_of(StateDir(folder.state_dir, create=False).read_access_list())
+    keyring = Keyring(secret, access_list.secret_changes)
     return [with_secret(f"{maddr}/p2p/{identity.peer_id}", keyring.newest) for maddr in folder.local_maddrs()]
 
 

@@ -46,7 +46,7 @@ class Checkpointer:
         store, log = self._publisher.store, self._log
         for checkpoint in store.whole():
             if checkpoint.progress.step >= log.base.step and checkpoint.progress.head not in log:
-                self._publisher.leave_duty()
+                self._publisher.stop_publishing()
                 store.set_aside(checkpoint)
         newest = store.newest()
         self.saved_step = self._tried_step = newest.progress.step if newest else 0
@@ -104,7 +104,7 @@ class Checkpointer:
             self._saved.load_initial(self._log.base)
         else:
             self._saved.load(checkpoint)
-        self._publisher.leave_duty()
+        self._publisher.stop_publishing()
         set_aside_after(step, self._publisher.store)
         return checkpoint.progress.accounts if checkpoint else {}
 

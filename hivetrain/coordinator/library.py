@@ -66,7 +66,7 @@ class Coordinator:
         self._ended: concurrent.futures.Future[None] = concurrent.futures.Future()
         self._has_told_its_end = False
         # Run in a separate thread, where the coordinator does not touch the caller's signal handlers.
-        threading.Thread(target=self._run, args=(arguments, saved), name="hivetrain-keeper", daemon=True).start()
+        threading.Thread(target=self._run, args=(arguments, saved), name="hivetrain-coordinator", daemon=True).start()
         atexit.register(self.close)
         with contextlib.ExitStack() as on_failure:
             on_failure.callback(self._stop.set)

@@ -51,7 +51,7 @@ def lead_run(
                 break
             except StrandedError as error:
                 logger.warning("Going on from what %s holds, because %s", folder.path, error)
-                publisher.leave_duty()
+                publisher.stop_publishing()
         publisher.see_to_the_last_push()
 
 

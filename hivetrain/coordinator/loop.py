@@ -92,7 +92,7 @@ class CoordinatorLoop:
 
     def _take_turn(self, timeout: float = _STOP_CHECK_SECONDS) -> None:
         manager = self._manager
-        self._mind_duty()
+        self._publish_if_leading()
         self._scoring.poll()
         manager.check_gradients(self._saved.has_usable_gradients)
         if manager.diverged and manager.leads:
@@ -151,13 +151,13 @@ class CoordinatorLoop:
             self._scoring.start(of_a_checkpoint=True)
             self._publisher.tidy()
 
-    def _mind_duty(self) -> None:
-        if self._manager.leads and not self._publisher.on_duty and not self._manager.diverged:
+    def _publish_if_leading(self) -> None:
+        if self._manager.leads and not self._publisher.is_publishing and not self._manager.diverged:
             # Wait until caught up, or this coordinator might publish an older checkpoint than the last leader did.
             if self._manager.replica.step >= self._manager.log.head.step or self._signed(self._head.step):
-                self._take_duty()
-        elif self._publisher.on_duty and not self._manager.leads:
-            self._publisher.leave_duty()
+                self._start_publishing()
+        elif self._publisher.is_publishing and not self._manager.leads:
+            self._publisher.stop_publishing()
 
     def _signed(self, step: int) -> bool:
         try:
@@ -165,10 +165,10 @@ class CoordinatorLoop:
         except CheckpointError:
             return False
 
-    def _take_duty(self) -> None:
+    def _start_publishing(self) -> None:
         if not self._signed(self._head.step) and self._is_worth_saving():
             self._checkpointer.try_to_save()
-        self._publisher.take_duty(self._manager.run.election.term.rollbacks)
+        self._publisher.start_publishing(self._manager.run.election.term.rollbacks)
 
     def _is_worth_saving(self) -> bool:
         """Between dense rounds, a checkpoint is worth saving only if a restart could not replay stored updates to
@@ -189,8 +189,8 @@ class CoordinatorLoop:
                     "start again with a --max_steps that is well beyond it"
                 )
             is_founder = manager.manifest.founder == manager.peer.peer_id
-            if not self._publisher.on_duty and (manager.leads or (is_founder and manager.finished)):
-                self._publisher.take_duty(manager.run.election.term.rollbacks)
+            if not self._publisher.is_publishing and (manager.leads or (is_founder and manager.finished)):
+                self._publisher.start_publishing(manager.run.election.term.rollbacks)
             while not must_stop() and (self._scoring.poll(_STOP_CHECK_SECONDS) or self._scoring.start()):
                 pass
         logger.info("The run is finished at step %d" if self._is_over() else "Stopping at step %d", self._head.step)

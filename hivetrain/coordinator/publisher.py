@@ -38,7 +38,7 @@ class Publisher:
         self._mirror: Mirror | None = None
         self._uploaders: list[Uploader] = []
         self._has_pruned = False
-        self.on_duty = False
+        self.is_publishing = False
         if settings.repo_path:
             if settings.repo_path.resolve().is_relative_to(checkpoints_dir.resolve()):
                 raise ConfigError(f"--repo_path is inside {checkpoints_dir}, which gets pruned: name another folder")
@@ -95,7 +95,7 @@ class Publisher:
         logger.info("Saved %s", checkpoint.folder)
         if self._dashboard:
             self._dashboard.saved(progress.step)
-        if self.on_duty:
+        if self.is_publishing:
             self._publish(checkpoint)
         self.tidy()
 
@@ -109,9 +109,9 @@ class Publisher:
         self.store.prune(spare={folder for uploader in self._uploaders for folder in uploader.folders_in_use()})
         self._has_pruned = True
 
-    def take_duty(self, rollbacks: int) -> None:
+    def start_publishing(self, rollbacks: int) -> None:
         """Start publishing, beginning with the newest checkpoint, whose publishing a kill may have cut short."""
-        self.on_duty = True
+        self.is_publishing = True
         for uploader in self._uploaders:
             uploader.destination.rollbacks = rollbacks
         if (newest := self.store.newest()) is not None:
@@ -119,12 +119,12 @@ class Publisher:
 
     def see_to_the_last_push(self) -> None:
         """At the run's end, have a standby push the last checkpoint if the leader does not, since it may have died."""
-        if self._uploaders and not self.on_duty and (newest := self.store.newest()) is not None:
+        if self._uploaders and not self.is_publishing and (newest := self.store.newest()) is not None:
             for uploader in self._uploaders:
                 uploader.submit_if_nobody_does(newest)
 
-    def leave_duty(self) -> None:
-        self.on_duty = False
+    def stop_publishing(self) -> None:
+        self.is_publishing = False
         for uploader in self._uploaders:
             uploader.withdraw()
 

@@ -24,8 +24,7 @@ def run_secret(arguments: SecretArguments) -> None:
         manifest, access_list = admin.run.manifest, admin.read_access_list()
         if manifest.settings.admission == "open":
             raise ConfigError("this run is open, and has no secret; restart its coordinator without --admission open")
-        keyring = Keyring(first_secret(admin.founder, manifest.settings.run_id))
-        keyring.changes = access_list.secret_changes
+        keyring = Keyring(first_secret(admin.founder, manifest.settings.run_id), access_list.secret_changes)
         if arguments.change:
             assert keyring.newest is not None
             change = SecretChange.after(keyring.newest, manifest.genesis, len(access_list.secret_changes()))

@@ -22,7 +22,7 @@ from hivetrain.experts.client import ExpertClient
 from hivetrain.experts.directory import ExpertDirectory
 from hivetrain.experts.learner import Learner, Losses
 from hivetrain.experts.rankings import Announcement
-from hivetrain.experts.split_model import lesson_of, open_task, spec_for
+from hivetrain.experts.split_model import open_task, spec_for, split_batch
 from hivetrain.loggers import Loggers, Source
 from hivetrain.swarm import Peer
 from hivetrain.transport.libp2p.expert_rpc import Direction, ExpertService
@@ -120,7 +120,7 @@ class Expert:
         batches.
         """
         arguments, learner, in_turn = self._arguments, self.learner, self.peer.runtime.change_state
-        lesson = lesson_of(learner.task, self.peer.peer_id, self._position, arguments.labelled_samples)
+        lesson = split_batch(learner.task, self.peer.peer_id, self._position, arguments.labelled_samples)
         self._position += arguments.batch_size_per_step
         usable = self.caller.usable(announced := self.directory.others)
         chosen = in_turn(lambda: learner.router.choose(lesson.inputs, usable, arguments.top_k))

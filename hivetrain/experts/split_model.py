@@ -61,7 +61,7 @@ def spec_for(task: LoadedTask, arguments: ExpertArguments) -> ExpertSpec:
     return ExpertSpec(shape=(task.job.sequence_length,), tokenizer=digest(vocabulary).hex(), **agreed)
 
 
-def lesson_of(task: LoadedTask, peer: str, position: int, labelled_samples: int | None) -> SplitBatch:
+def split_batch(task: LoadedTask, peer: str, position: int, labelled_samples: int | None) -> SplitBatch:
     batch = task.batch(indices := own_indices(peer, position, task.job.batch_size_per_step))
     if isinstance(task, ImageClassification) and labelled_samples:
         labelled = task.batch_among(labelled_samples, indices)

@@ -61,12 +61,15 @@ class SecretChange(TaggedRecord, tag="SecretChange"):
 class Keyring:
     """Makes and checks proofs. The newest secret admits anyone, and an older one only peers that are already known."""
 
-    def __init__(self, secret: bytes | None = None) -> None:
-        self.secret = secret
-        # These callbacks are replaced once the peer belongs to a run.
-        self.is_required: Callable[[], bool] = lambda: False
-        self.changes: Callable[[], Iterable[SecretChange]] = tuple
-        self.is_member: Callable[[str], bool] = lambda peer: False
+    def __init__(
+        self,
+        secret: bytes | None = None,
+        changes: Callable[[], Iterable[SecretChange]] = tuple,
+        is_required: Callable[[], bool] = lambda: False,
+        is_member: Callable[[str], bool] = lambda peer: False,
+    ) -> None:
+        self.secret, self.is_required = secret, is_required
+        self._changes, self._is_member = changes, is_member
         self._callers: dict[str, None] = {}
 
     def _secrets(self) -> list[bytes]:
@@ -74,7 +77,7 @@ class Keyring:
         if self.secret is None:
             return []
         known = [self.secret]
-        for change in self.changes():
+        for change in self._changes():
             if (following := change.next_secret(known[0])) is not None:
                 known.insert(0, following)
         return known
@@ -89,7 +92,7 @@ class Keyring:
         return b"".join(_hash(secret, f"proof/{caller}/{callee}") for secret in used)
 
     def knows(self, peer: str) -> bool:
-        return peer in self._callers or self.is_member(peer)
+        return peer in self._callers or self._is_member(peer)
 
     def objection(self, caller: str, callee: str, proofs: bytes) -> str | None:
         if not self.is_required():

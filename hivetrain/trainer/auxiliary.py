@@ -5,14 +5,14 @@ import logging
 from hivetrain.config.arguments import TrainerArguments
 from hivetrain.config.base import quote
 from hivetrain.swarm import Auxiliary
-from hivetrain.trainer.connect import arrive
+from hivetrain.trainer.connect import connect_to_run
 from hivetrain.trainer.workspace import open_workspace
 
 logger = logging.getLogger(__name__)
 
 
 def run_auxiliary(arguments: TrainerArguments) -> None:
-    with open_workspace(arguments) as workspace, arrive(arguments, workspace) as peer:
+    with open_workspace(arguments) as workspace, connect_to_run(arguments, workspace) as peer:
         peer.require_reach("an auxiliary peer")
         logger.info("Serving %s as the auxiliary peer %s", quote(peer.run_settings().run_id), peer.addresses[0])
         auxiliary = Auxiliary(peer)

@@ -9,7 +9,7 @@ from hivetrain.trainer.workspace import Workspace
 
 
 @contextmanager
-def arrive(arguments: TrainerArguments, workspace: Workspace) -> Iterator[Peer]:
+def connect_to_run(arguments: TrainerArguments, workspace: Workspace) -> Iterator[Peer]:
     """A peer that has found the run, and knows whether the others can reach it."""
     identity = {"identity_path": arguments.identity_path or workspace.identity}
     with Peer(arguments.peer_settings().model_copy(update=identity), offers_relay=arguments.auxiliary) as peer:

@@ -24,7 +24,7 @@ from hivetrain.tasks.fetch import FetchedFiles, fetch_task
 from hivetrain.tasks.schedules import Ends
 from hivetrain.trainer.batch_norm import has_batch_norm
 from hivetrain.trainer.batch_size import BatchSize, explaining_lack_of_memory, should_search
-from hivetrain.trainer.connect import arrive
+from hivetrain.trainer.connect import connect_to_run
 from hivetrain.trainer.device import Hardware, pick_hardware
 from hivetrain.trainer.engine import Computer, Engine
 from hivetrain.trainer.final_model import keep_final_model
@@ -89,7 +89,7 @@ def _be_the_peer(arguments: TrainerArguments, hardware: Hardware, groups: Proces
         checkpoint = None
         if arguments.resume_from is not None:
             checkpoint = fetch_checkpoint(arguments.resume_from, workspace.files)
-        with arrive(arguments, workspace) as peer:
+        with connect_to_run(arguments, workspace) as peer:
             files = FetchedFiles(peer, workspace.files, arguments)
             with closing(files.cache):
                 task = fetch_task(peer, files, arguments.task)

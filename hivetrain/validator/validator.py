@@ -39,8 +39,8 @@ class Validator:
             SpotChecks(manager),
             ContributionChecks(self._manager, self._scratch, self._warn_of),
         )
-        self._spot_check_threads = [Worker("hivetrain-clerk") for _ in range(_SPOT_CHECK_THREADS)]
-        self._contribution_thread = Worker("hivetrain-judge")
+        self._spot_check_threads = [Worker("hivetrain-spot-checks") for _ in range(_SPOT_CHECK_THREADS)]
+        self._contribution_thread = Worker("hivetrain-contribution-checks")
         self._busy: dict[Worker, concurrent.futures.Future[None]] = {}
         self._plans: dict[int, tuple[Plan, dict[str, Contact]]] = {}
         self._weights: dict[int, Weights] = {}

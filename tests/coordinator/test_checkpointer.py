@@ -39,7 +39,7 @@ class Run(contextlib.ExitStack):
         manifest = SimpleNamespace(genesis="ab" * 32, settings=arguments)
         self.checkpointer = Checkpointer(saved, self.publisher, arguments, self.log, manifest)
         self.checkpointer.realign()
-        self.publisher.take_duty(rollbacks=0)
+        self.publisher.start_publishing(rollbacks=0)
 
     def commit(self, loss, samples=8):
         head, peer = self.log.head, self.identity.peer_id

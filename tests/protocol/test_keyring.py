@@ -5,10 +5,8 @@ from hivetrain.protocol.keyring import NO_SECRET, WRONG_SECRET, Keyring, SecretC
 SECRET = b"s" * 16
 
 
-def keyring(secret=SECRET, changes=()):
-    ring = Keyring(secret)
-    ring.is_required, ring.changes = lambda: True, lambda: changes
-    return ring
+def keyring(secret=SECRET, changes=(), is_member=lambda peer: False):
+    return Keyring(secret, lambda: changes, lambda: True, is_member)
 
 
 def test_a_proof_is_good_only_between_the_two_peers_that_it_is_for():

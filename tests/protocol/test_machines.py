@@ -411,7 +411,7 @@ def warned(actions):
 
 def next_round(leader):
     """The round is given up, and the trainers fill another."""
-    leader._abandon(leader._round, 1)
+    leader._rounds.abandon(leader._rounds.current, 1)
     reports = (leader.reported(peer, status(10, sealed_round=ROUND), 1) for peer in "abc")
     return [action.message for actions in reports for action in actions if isinstance(action.message, Plan)][-1]
 
@@ -429,7 +429,7 @@ def test_a_member_that_reaches_no_reducer_causes_no_reducer_backoff_and_is_warne
 def test_the_only_contributor_is_told_that_it_reaches_no_reducer_and_is_still_waited_for():
     leader, _ = leader_in_a_round()
     leader.cannot_reach("a", "b", ROUND, 1)
-    leader._abandon(leader._round, 1)
+    leader._rounds.abandon(leader._rounds.current, 1)
     leader.reported("a", status(100, sealed_round=ROUND), 1)
     actions = leader.cannot_reach("a", "c", ROUND + 1, 2)
     assert warned(actions) == ["a"] and (actions[-1].message.contributors, actions[-1].message.dropped) == (("a",), ())

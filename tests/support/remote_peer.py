@@ -30,7 +30,7 @@ def inject(fault, step, trainer):
 
     def send_up_then_strike(self, action):
         send_up(self, action)
-        if isinstance(action.message, Contribution) and self._links[action.reducer.peer].channel is not None:
+        if isinstance(action.message, Contribution) and self._links[action.reducer.peer].data_stream is not None:
             strike()
 
     def send_down_then_strike(self, message, outgoing=None):

@@ -77,7 +77,7 @@ def settle(swarm):
     founder = swarm.trainers[0]
     leader_service, manager = founder.manager._roles.leader_service, founder.manager
     leader_service._settling = leader_service._leader.paused = True
-    wait_until(lambda: leader_service._leader._round is None and manager.log.head == leader_service._leader.head)
+    wait_until(lambda: not leader_service._leader.has_open_round and manager.log.head == leader_service._leader.head)
     for trainer in swarm.trainers:
         trainer.catch_up(manager.log.head.step)
 

@@ -56,7 +56,7 @@ def test_perplexity_is_that_of_the_held_out_loss(tmp_path):
     }
 
 
-@pytest.mark.parametrize(("optimizer", "rate"), [("adamw", 0.02), ("lamb", 0.1), ("sgd", 0.3)])
+@pytest.mark.parametrize(("optimizer", "rate"), [("adamw", 0.02), ("lamb", 0.05), ("sgd", 0.3)])
 def test_each_optimizer_learns_a_text_and_writes_it(tmp_path, optimizer, rate):
     # Its length is odd, so that samples begin at every place in it.
     (tmp_path / "text.txt").write_text("The owls fund. " * 200)

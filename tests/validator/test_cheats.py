@@ -52,11 +52,9 @@ def test_players_keep_their_turns_when_counts_reach_the_leader_late(tmp_path):
     """Or a round's cheat might be in the next round, or in none."""
     with league_of(tmp_path, target_batch_size=12) as league:
         *_, distant = (league.add(batch_size=4) for _ in range(3))
-        member_service, loop = distant.manager.member, distant.manager.peer.runtime.loop
-        tell = member_service.tell_leader
-        member_service.tell_leader = lambda said: (
-            loop.call_later(0.3, tell, said) if type(said) is Status else tell(said)
-        )
+        link, loop = distant.manager.link, distant.manager.peer.runtime.loop
+        tell = link.send
+        link.send = lambda said: loop.call_later(0.3, tell, said) if type(said) is Status else tell(said)
         for _ in range(3):
             assert [share.samples for share in league.play_round().shares] == [4, 4, 4]
             assert not any(player.waiting_samples for player in league.players)
@@ -159,7 +157,7 @@ def test_reducers_that_forge_or_withhold_and_a_peer_that_signs_nothing(tmp_path)
         assert [contact.peer for contact in plans[-1].reducers] == [honest.peer_id]
 
         tell = shy.manager.link.send
-        shy.manager.allreduce._tell_leader = lambda said: type(said) is SignedStatement or tell(said)
+        shy.manager.link.send = lambda said: type(said) is SignedStatement or tell(said)
         play_until(league, lambda: league.record_of(shy).failed)
         assert "no statement" in league.record_of(shy).reason
         assert_unharmed(league, [honest])

@@ -10,16 +10,15 @@ from hivetrain.protocol.async_uploads import AsyncUploads
 from hivetrain.protocol.commit import Doubt, Head, PartRecord, Statement, Term
 from hivetrain.protocol.flush import Flushed, Flushes
 from hivetrain.protocol.leader.actions import Action, Expel, Tell
-from hivetrain.protocol.leader.backoff import back_off_slow_links, why_missing
-from hivetrain.protocol.leader.complaints import Complaints
 from hivetrain.protocol.leader.dealer import Dealer
-from hivetrain.protocol.leader.member_table import Backoff, Balance, MemberTable
+from hivetrain.protocol.leader.member_table import Balance, MemberTable
 from hivetrain.protocol.leader.open_round import Round
+from hivetrain.protocol.leader.round_tracker import RoundTracker
 from hivetrain.protocol.leader.scheduler import Demand, Scheduler
 from hivetrain.protocol.leader.trust_policy import TrustPolicy, require_new_samples
 from hivetrain.protocol.leader.window import Windows
 from hivetrain.protocol.ledger import Ledger
-from hivetrain.protocol.messages import Abandoned, Contact, Encoding, Hello, NextRoundFull, Notice, StandbyList, Status
+from hivetrain.protocol.messages import Contact, Hello, NextRoundFull, Notice, StandbyList, Status
 from hivetrain.protocol.partition import Partition
 
 # No trainer holds more dealt samples than the larger of these, so none can take the data from the rest.
@@ -57,14 +56,12 @@ class Leader:
         self._partition = partition
         self.standby_list = StandbyList()
         self._last_round = term.first_round(me)
-        self._round: Round | None = None
         self._async_uploads = AsyncUploads()
         self._scheduler = Scheduler()
-        self._last_closed_at = 0.0
         # The mask of buffers in the last plan, which are the buffers that async uploads hold.
         self._buffers = b""
         self._flushes = Flushes(me)
-        self._complaints = Complaints()
+        self._rounds = RoundTracker(me, settings, partition, self.member_table, self._async_uploads, dealer)
         self.windows = Windows(settings.window_seconds)
         self._started = term.number > 1 and head.step > 0
         self._set_dealers_limits()
@@ -81,7 +78,7 @@ class Leader:
 
     @property
     def has_open_round(self) -> bool:
-        return self._round is not None
+        return self._rounds.current is not None
 
     @property
     def has_trainers(self) -> bool:
@@ -91,7 +88,7 @@ class Leader:
         )
 
     def samples_toward_the_step(self, now: float) -> int:
-        if (current := self._round) is not None:
+        if (current := self._rounds.current) is not None:
             return sum(statement.share.samples for statement in current.statements.values())
         return sum(self.member_table.waiting_samples(self._oldest_step(), now).values())
 
@@ -101,7 +98,7 @@ class Leader:
             self.windows.stop()
         if halted and not self.halted:
             self._flushes.want()
-        self._settings = self._trust_policy.settings = settings
+        self._settings = self._trust_policy.settings = self._rounds.settings = settings
         self._set_dealers_limits()
         self.halted, self.last_step, self.windows.seconds = halted, last_step, settings.window_seconds
         return self._advance(now)
@@ -112,7 +109,9 @@ class Leader:
         statuses = (
             member.status for peer, member in self.member_table.members.items() if peer != self._me and member.in_sync
         )
-        return self._round is None and all(status and status.held_step >= self.head.step for status in statuses)
+        return self._rounds.current is None and all(
+            status and status.held_step >= self.head.step for status in statuses
+        )
 
     def update_standby_list(self, may_lead: Callable[[str], bool], newcomer: str | None = None) -> list[Action]:
         """Call when a peer has come or gone, or its `in_sync` or `can_lead` has changed."""
@@ -127,19 +126,13 @@ class Leader:
         return [Tell(peer, window)] if (window := self.windows.rest(now)) else []
 
     def left(self, peer: str, now: float) -> list[Action]:
-        member, current = self.member_table.remove(peer), self._round
+        member = self.member_table.remove(peer)
         self._async_uploads.peer_left(peer)
         self._scheduler.left(peer)
         if self._dealer is not None:
             self._dealer.left(peer)
         self._flushes.peer_left(peer)
-        self._complaints.forget(peer)
-        # The first time that a peer vanishes in mid-round is forgiven, since laptops do close.
-        if current is not None and peer in current.contributors and peer not in current.dropped:
-            member.as_contributor.record_failure(now, first_free=True)
-        if current is not None and current.open_parts(peer):
-            member.as_reducer.record_failure(now, first_free=True)
-        return self._drop(now, contributor=peer, reducer=peer) + self._advance(now)
+        return self._rounds.member_left(member, now) + self._advance(now)
 
     def reported(self, peer: str, status: Status, now: float) -> list[Action]:
         deals: list[Action] = []
@@ -161,7 +154,7 @@ class Leader:
         return self._advance(now) if waits else [Tell(peer, Flushed(step=0))]
 
     def statement_received(self, peer: str, statement: Statement, now: float) -> list[Action]:
-        share, current = statement.share, self._current(statement.round)
+        share, current = statement.share, self._rounds.numbered(statement.round)
         if share.peer != peer or share.base_step > self.head.step:
             raise ProtocolError("its statement is not about this run")
         member = self.member_table.members[peer]
@@ -192,94 +185,29 @@ class Leader:
         self._async_uploads.upload_received(reducer, peer, round_number)
         return self._advance(now)
 
-    def timed(self, reducer: str, round_number: int, timings: tuple[int, ...]) -> None:
-        if (current := self._current(round_number)) is not None:
-            current.timings[reducer] = timings
-
     def had_nothing(self, peer: str, round_number: int, now: float) -> list[Action]:
         if self._async_uploads.awaits(peer, round_number):
             self._async_uploads.cancel([peer])
             return []
-        if (current := self._current(round_number)) is None:
+        if (current := self._rounds.numbered(round_number)) is None:
             return []
         current.had_nothing.add(peer)
-        return self._drop(now, contributor=peer) + self._advance(now)
+        return self._rounds.drop(now, contributor=peer) + self._advance(now)
+
+    def timed(self, reducer: str, round_number: int, timings: tuple[int, ...]) -> None:
+        self._rounds.timed(reducer, round_number, timings)
 
     def cannot_reach(self, member: str, reducer: str, round_number: int, now: float) -> list[Action]:
-        """Handle a member's complaint that it cannot reach a reducer.
-
-        The leader backs off from the reducer if it or most members complain, and otherwise from the member.
-        """
-        current, complaints, members = self._current(round_number), self._complaints, self.member_table.members
-        if current is None or reducer == self._me or reducer not in members:
-            return []
-        if not (current.open_parts(reducer) or complaints.witnesses(reducer)):
-            return []
-        complaints.add(member, reducer, round_number, now)
-        witnesses = complaints.witnesses(reducer) & members.keys()
-        if member == self._me or len(witnesses) > max(1, len(members.keys() - {self._me, reducer}) / 2):
-            for witness in witnesses - {self._me}:
-                members[witness].as_contributor = Backoff()
-            why = "other peers cannot reach it; open its port, or use client_mode"
-            return self._back_off_reducer(reducer, why, now)
-        working = set(current.contributors) - current.dropped
-        if member not in working or not current.open_parts(reducer):
-            return []
-        # The reducer may have just died.
-        if not complaints.has_complained_before(member, round_number):
-            return self._drop(now, reducer=reducer)
-        advice = "let it make outgoing connections to any port, and not only to the coordinator's"
-        if working == {member}:
-            # A round cannot do without its only contributor.
-            notice = Notice(text=f"this peer cannot reach some reducers, which slows each round; {advice}")
-            return [Tell(member, notice), *self._drop(now, reducer=reducer)]
-        seconds = members[member].as_contributor.record_failure(now)
-        text = (
-            f"this peer cannot reach {reducer}, which others can, "
-            f"so no round waits for it for {seconds:.0f} s; {advice}"
-        )
-        return [Tell(member, Notice(text=text)), *self._drop(now, contributor=member), *self._advance(now)]
+        return self._rounds.cannot_reach(member, reducer, round_number, now) + self._advance(now)
 
     def reducer_failed(self, reducer: str, round_number: int, why: str, now: float) -> list[Action]:
-        current = self._current(round_number)
-        if current is None or reducer == self._me or not current.open_parts(reducer):
-            return []
-        return self._back_off_reducer(reducer, why, now)
-
-    def _back_off_reducer(self, reducer: str, why: str, now: float) -> list[Action]:
-        self._complaints.forget(reducer)
-        seconds = self.member_table.members[reducer].as_reducer.record_failure(now)
-        notice = Notice(text=f"this peer will not reduce for {seconds:.0f} s: {why}")
-        return [Tell(reducer, notice), *self._drop(now, reducer=reducer)]
+        return self._rounds.reducer_failed(reducer, round_number, why, now)
 
     def part_held(self, reducer: str, round_number: int, part: int, record: PartRecord, now: float) -> list[Action]:
-        """Record that the leader's own replica has received a reduced part."""
-        current = self._current(round_number)
-        if current is None or part in current.held or current.deal[part].peer != reducer:
-            return []
-        record = record.among(len(current.contributors))
-        if len(record.absent) == len(current.contributors):
-            if reducer == self._me:
-                return self._abandon(current, now) + self._advance(now)
-            return self.reducer_failed(reducer, round_number, "no contributor's part reached it", now)
-        current.held[part] = record
-        current.progress[reducer] = now
-        return self._advance(now)
+        return self._rounds.part_held(reducer, round_number, part, record, now) + self._advance(now)
 
     def doubted(self, doubt: Doubt, round_number: int, now: float) -> list[Action]:
-        """Move a suspect reducer's open parts to the leader. The reducer may be honest, so a validator decides
-        blame.
-        """
-        current = self._current(round_number)
-        if current is None or doubt.part not in (parts := current.open_parts(doubt.reducer)):
-            return []
-        current.doubts.append(doubt)
-        current.failed_reducers.add(doubt.reducer)
-        for part in parts:
-            current.deal[part] = self.member_table.members[self._me].contact
-        current.progress[self._me] = now
-        current.revision += 1
-        return [self._announce(current)]
+        return self._rounds.doubted(doubt, round_number, now)
 
     def committed(self, head: Head, now: float) -> list[Action]:
         self.head = head
@@ -293,21 +221,12 @@ class Leader:
         ]
         if self.halted:
             self._scheduler.restart_clock(now)
-        self._scheduler.tick(self._round is None and self._is_due(now), self._settings.averaging_timeout, now)
-        if (current := self._round) is not None:
-            actions += self._wait_for_encoders(current, now)
-            # A reducer may itself be waiting for a contributor, and then has to send the part here.
-            part_bytes = self._partition.part_bytes(current)
-            time_limit = 2 * timing.part_timeout(part_bytes, len(current.progress), self._settings.averaging_timeout)
-            for reducer in list(current.progress):
-                if now - current.progress[reducer] > time_limit + 1:
-                    why = f"it reduced nothing for {time_limit:.0f} s"
-                    actions += self.reducer_failed(reducer, current.number, why, now)
-        return actions + self._deal_again(now) + self._advance(now)
+        self._scheduler.tick(self._rounds.current is None and self._is_due(now), self._settings.averaging_timeout, now)
+        return actions + self._rounds.tick(now) + self._deal_again(now) + self._advance(now)
 
     def _deal_again(self, now: float) -> list[Action]:
         """Give out the samples that no commit will take, and those of trainers that hold up the rest."""
-        if (dealer := self._dealer) is None or self._round is not None or self.finished:
+        if (dealer := self._dealer) is None or self._rounds.current is not None or self.finished:
             return []
         if self.halted or self.paused or not self._started:
             dealer.restart_clock(now)
@@ -321,36 +240,18 @@ class Leader:
         dealer.keep_pending(self._async_uploads.statements)
         return [Tell(*each) for each in (*recalls, *dealer.deal_to_waiting())]
 
-    def _wait_for_encoders(self, current: Round, now: float) -> list[Action]:
-        """Restart the round's deadlines while a contributor is still encoding, since they allow only for the upload."""
-        is_due = now - max(current.opened_at, current.encoding_seen_at) >= timing.HEARTBEAT_SECONDS
-        if not is_due or now - current.opened_at > self._settings.averaging_timeout:
-            return []
-        statuses = {
-            peer: self.member_table.members[peer].status for peer in set(current.contributors) - current.dropped
-        }
-        current.encoding = tuple(peer for peer, its in statuses.items() if its and its.encoding == current.number)
-        current.encoding_seen_at = now
-        if not current.encoding:
-            return []
-        current.progress = dict.fromkeys(current.progress, now)
-        return [Tell(None, Encoding(round=current.number, peers=current.encoding))]
-
-    def _current(self, round_number: int) -> Round | None:
-        return self._round if self._round is not None and self._round.number == round_number else None
-
     def _oldest_step(self) -> int:
         return self.head.step - self._settings.staleness_limit
 
     def _advance(self, now: float) -> list[Action]:
-        if (current := self._round) is None:
+        if (current := self._rounds.current) is None:
             actions = self._open_if_due(now) + self._start_window(now) + self._give_quotas(now)
             return actions + [Tell(peer, Flushed(step=self.head.step)) for peer in self._flushes.take_answered()]
-        return self._close_if_whole(current, now) or self._hold_if_next_is_full(current, now)
+        return self._rounds.close_if_whole(current, now) or self._hold_if_next_is_full(current, now)
 
     def _give_quotas(self, now: float) -> list[Action]:
         settings, oldest = self._settings, self._oldest_step()
-        if self._round is not None or self.halted or self.finished or not self._scheduler.is_plan_due(now):
+        if self._rounds.current is not None or self.halted or self.finished or not self._scheduler.is_plan_due(now):
             return []
         demand = Demand(
             samples=settings.round_samples,
@@ -388,7 +289,7 @@ class Leader:
         if self.windows.is_over(now) and not self._awaits_quotas:
             self.windows.stop()
         is_going = self._started and not (self.finished or self.halted)
-        can_work = is_going and (self._round is None or self._settings.overlaps)
+        can_work = is_going and (self._rounds.current is None or self._settings.overlaps)
         return [Tell(None, window)] if can_work and (window := self.windows.start(now)) else []
 
     def _hold_if_next_is_full(self, current: Round, now: float) -> list[Action]:
@@ -399,7 +300,6 @@ class Leader:
 
     def _open_if_due(self, now: float) -> list[Action]:
         self._started = self._started or len(self.member_table.trainers()) >= self._settings.min_peers
-        oldest, async_uploads = self._oldest_step(), self._async_uploads
         flush = self._flushes.opens(
             self._settings.steps_locally and not self.finished and self.has_trainers, self.paused
         )
@@ -418,9 +318,15 @@ class Leader:
         )
         deal = self.member_table.deal(len(partition.parts(part_values)), now) + self._deal_buffers(now)
         reducers = tuple(contact.peer for contact in deal)
-        async_uploads.cancel_misplaced(part_values, reducers, invited_before=now - timing.ASYNC_UPLOAD_SECONDS)
+        self._async_uploads.cancel_misplaced(part_values, reducers, invited_before=now - timing.ASYNC_UPLOAD_SECONDS)
         if not flush and not self._is_due(now):
             return []
+        return self._open(flush, dense, part_values, deal, now)
+
+    def _open(self, flush: bool, dense: bool, part_values: int, deal: list[Contact], now: float) -> list[Action]:
+        """Name the round's contributors, and announce its plan."""
+        settings, oldest, async_uploads = self._settings, self._oldest_step(), self._async_uploads
+        reducers = tuple(contact.peer for contact in deal)
         self.windows.stop()
         self._trust_policy.round_opened()
         self._last_round += 1
@@ -445,16 +351,17 @@ class Leader:
             async_uploads.invite(self.member_table.backed_off(now), self._last_round, part_values, reducers, now)
         progress = dict.fromkeys(reducers, now)
         contributors = (*sealing, *taken)
-        self._round = Round(self._last_round, contributors, part_values, deal, progress, taken, (*taken,), dense, now)
-        self._round.buffers, self._round.flush = self._buffers, flush
+        opened = Round(self._last_round, contributors, part_values, deal, progress, taken, (*taken,), dense, now)
+        opened.buffers, opened.flush = self._buffers, flush
         if self._settings.is_validated:
-            signers = (*self._round.contributors, *(peer for peer, _ in async_uploads.invitations))
-            self._round.keys = {
-                peer: key for peer in signers if (key := self.member_table.members[peer].hello.part_key)
-            }
-            self._round.trust = self._trust_policy.trust(self._round.contributors)
+            members, signers = (
+                self.member_table.members,
+                (*contributors, *(peer for peer, _ in async_uploads.invitations)),
+            )
+            opened.keys = {peer: key for peer in signers if (key := members[peer].hello.part_key)}
+            opened.trust = self._trust_policy.trust(contributors)
         text = "this peer's upload outlasted a round and was dropped; ask the organiser to raise max_staleness"
-        return [self._announce(self._round), *(Tell(peer, Notice(text=text)) for peer in late)]
+        return [self._rounds.open(opened, self.head), *(Tell(peer, Notice(text=text)) for peer in late)]
 
     def _deal_buffers(self, now: float) -> list[Contact]:
         """Name the buffers that any trainer has changed, and give each of their parts a reducer."""
@@ -469,68 +376,3 @@ class Leader:
         if self._settings.is_validated or not count:
             return [self.member_table.members[self._me].contact] * count
         return self.member_table.deal(count, now)
-
-    def _announce(self, current: Round) -> Action:
-        return Tell(None, current.plan(self.head, self._async_uploads.invitations))
-
-    def _drop(self, now: float, contributor: str | None = None, reducer: str | None = None) -> list[Action]:
-        """Stop waiting for a contributor, and deal a reducer's open parts again. The round itself goes on."""
-        if (current := self._round) is None:
-            return []
-        changed = False
-        if contributor in current.contributors and contributor not in current.dropped:
-            current.dropped.add(contributor)
-            changed = True
-        if len(current.dropped) == len(current.contributors):
-            return self._abandon(current, now)
-        if reducer is not None and (parts := current.open_parts(reducer)):
-            current.failed_reducers.add(reducer)
-            for part, contact in zip(
-                parts, self.member_table.deal(len(parts), now, current.failed_reducers), strict=True
-            ):
-                current.deal[part] = contact
-                current.progress[contact.peer] = now
-            changed = True
-        if not changed:
-            return []
-        current.revision += 1
-        return [self._announce(current)]
-
-    def _close_if_whole(self, current: Round, now: float) -> list[Action]:
-        if len(current.held) < len(current.deal):
-            return []
-        parts = tuple(current.held[part] for part in range(len(current.deal)))
-        absent = [set(record.absent) for record in parts]
-        nowhere, somewhere = set.intersection(*absent), set.union(*absent)
-        present = [peer for index, peer in enumerate(current.contributors) if index not in nowhere]
-        unsigned = {peer for peer in present if peer not in current.statements} - current.dropped
-        grace = min(timing.GRACE_SECONDS, self._settings.averaging_timeout)
-        if unsigned and now - max(current.progress.values()) < grace:
-            return []
-        statements = tuple(current.statements[peer] for peer in present if peer in current.statements)
-        if not statements:
-            return self._abandon(current, now)
-        actions: list[Action] = []
-        refused = {index for record in parts for index in record.refused}
-        # A peer with nothing to give sends no part. These said so, yet are in the mean without having signed for it.
-        evaders = current.had_nothing.intersection(present, self.member_table.members) - set(current.uploaded)
-        for index, peer in enumerate(current.contributors):
-            if peer in evaders or (peer not in current.dropped and (index in somewhere or peer in unsigned)):
-                actions.append(self._back_off(current, peer, now, index in refused))
-        actions += back_off_slow_links(
-            current, self.member_table, self._settings, current.opened_at - self._last_closed_at, now
-        )
-        self._round, self._last_closed_at = None, now
-        progress = None if self._dealer is None else self._dealer.commit(statements)
-        return [*actions, current.decision(parts, statements, progress)]
-
-    def _back_off(self, current: Round, peer: str, now: float, was_refused: bool = False) -> Action:
-        why = why_missing(current, peer, was_refused, self._settings.averaging_timeout, self._partition.update_bytes)
-        seconds = self.member_table.members[peer].as_contributor.record_failure(now)
-        return Tell(peer, Notice(text=f"{why.cause}, so no round waits for it for {seconds:.0f} s; {why.advice}"))
-
-    def _abandon(self, current: Round, now: float) -> list[Action]:
-        """Give up a round in which nobody delivered, since there is nothing to step on."""
-        self._round = None
-        late = [peer for peer in current.contributors if peer not in current.dropped]
-        return [Tell(None, Abandoned(round=current.number)), *(self._back_off(current, peer, now) for peer in late)]

@@ -30,7 +30,7 @@ _SLOWEST_TICK_BYTES = timing.MIN_RATE * TICK_SECONDS / 32
 @dataclass
 class _Link:
     round: int
-    channel: DataStream[Reduced] | None = None
+    data_stream: DataStream[Reduced] | None = None
     # Messages that wait for the stream to open.
     backlog: list[ToReducer] = field(default_factory=list)
     received_by_last_tick: int = 0
@@ -61,10 +61,10 @@ class ReducerStreams:
             self._links[peer].task = self._tasks.spawn(self._listen(action.reducer, self._links[peer]))
         link = self._links[peer]
         link.round = max(link.round, action.message.round)
-        if link.channel is None:
+        if link.data_stream is None:
             link.backlog.append(action)
         else:
-            link.channel.send(
+            link.data_stream.send(
                 encode_message(action.message), None if action.payload is None else OutgoingPart(action.payload)
             )
 
@@ -74,13 +74,13 @@ class ReducerStreams:
             stream = await self._node.open(reducer, DATA_PROTOCOL, _DIAL_SECONDS)
             with contextlib.closing(
                 DataStream(self._bucket_io, self._format, stream, Reduced, wants, take)
-            ) as link.channel:
+            ) as link.data_stream:
                 while link.backlog:
                     self.send(link.backlog.pop(0))
-                raise ProtocolError(f"a reducer sent {type(await link.channel.receive()).__name__}")
+                raise ProtocolError(f"a reducer sent {type(await link.data_stream.receive()).__name__}")
         except (NetworkError, ProtocolError) as error:
             logger.debug("No data stream to %s: %s", reducer.peer, error)
-            self._on_lost(reducer.peer, link.round, link.channel is not None)
+            self._on_lost(reducer.peer, link.round, link.data_stream is not None)
         finally:
             if self._links.get(reducer.peer) is link:
                 del self._links[reducer.peer]
@@ -93,8 +93,8 @@ class ReducerStreams:
 
     def close_unused(self, round_number: int) -> None:
         for link in self._links.values():
-            if link.channel is not None and round_number - link.round > _ROUNDS_UNUSED:
-                link.channel.stream.close()
+            if link.data_stream is not None and round_number - link.round > _ROUNDS_UNUSED:
+                link.data_stream.stream.close()
 
     @property
     def connected(self) -> set[str]:
@@ -104,8 +104,11 @@ class ReducerStreams:
         """The reducers whose bytes have come since the last call, or are being read from a bucket."""
         sending = set()
         for peer, link in self._links.items():
-            if (channel := link.channel) is not None:
-                if channel.is_collecting or channel.stream.received - link.received_by_last_tick > _SLOWEST_TICK_BYTES:
+            if (data_stream := link.data_stream) is not None:
+                if (
+                    data_stream.is_collecting
+                    or data_stream.stream.received - link.received_by_last_tick > _SLOWEST_TICK_BYTES
+                ):
                     sending.add(peer)
-                link.received_by_last_tick = channel.stream.received
+                link.received_by_last_tick = data_stream.stream.received
         return sending

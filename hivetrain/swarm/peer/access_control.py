@@ -32,10 +32,7 @@ class AccessControl:
 
     def __init__(self, secret: bytes | None, identity_path: Path | None) -> None:
         self.secret_changes = SecretChanges(identity_path)
-        self.keyring = keyring = Keyring(secret)
-        keyring.is_required = lambda: self.is_closed if self.knows_a_run else keyring.secret is not None
-        keyring.changes = self._changes_of_the_secret
-        keyring.is_member = self._is_member
+        self.keyring = Keyring(secret, self._changes_of_the_secret, self._needs_the_secret, self._is_member)
         # Set by a peer that keeps the run's log.
         self.has_account: Callable[[str], bool] = lambda peer: False
         # Callbacks that get each batch of new entries in the access list.
@@ -51,6 +48,9 @@ class AccessControl:
     @property
     def is_closed(self) -> bool:
         return self._run is not None and self._run.manifest.settings.admission != "open"
+
+    def _needs_the_secret(self) -> bool:
+        return self.is_closed if self.knows_a_run else self.keyring.secret is not None
 
     def _changes_of_the_secret(self) -> list[SecretChange]:
         return [*(self.access_list.secret_changes() if self.knows_a_run else ()), *self.secret_changes.seen]

@@ -31,13 +31,13 @@ def require_pinned(manifest: Manifest, founder: str | None, token: Token | None)
         raise MismatchError("the invitation is for another run than the one at that address; check both")
 
 
-async def look_in(access: AccessControl, run: Run) -> None:
+async def learn_credentials(access: AccessControl, run: Run) -> None:
     access.learn(run.credentials)
 
 
 async def enter(node: Transport, access: AccessControl, run: Run, token: Token | None) -> None:
     """Redeem the token, if the run needs one. Raises AdmissionError if the run will not admit this peer."""
-    await look_in(access, run)
+    await learn_credentials(access, run)
     if token is None or run.manifest.settings.admission != "invite":
         if run.objection:
             raise AdmissionError(run.objection)

@@ -34,7 +34,7 @@ from hivetrain.protocol.run import Run
 from hivetrain.protocol.wire import PROTOCOL_VERSION, Message
 from hivetrain.storage.peer_cache import PeerCache
 from hivetrain.swarm.peer.access_control import AccessControl, refuse
-from hivetrain.swarm.peer.admission import enter, look_in, require_pinned
+from hivetrain.swarm.peer.admission import enter, learn_credentials, require_pinned
 from hivetrain.swarm.peer.dht_metrics import DhtMetrics
 from hivetrain.swarm.peer.discovery import describe, describe_through_dht, first_to_answer, has_manifest
 from hivetrain.swarm.peer.file_sharing import SharedFiles
@@ -150,8 +150,7 @@ class Peer:
         access = self.access
         access.keyring.secret = first_secret(self.node.identity, run_id)
         access.secret_changes.add(access.access_list.secret_changes())
-        keyring = Keyring(access.keyring.secret)
-        keyring.changes = access.access_list.secret_changes
+        keyring = Keyring(access.keyring.secret, access.access_list.secret_changes)
         for change in access.secret_changes.seen:
             if keyring.newest is not None and change.next_secret(keyring.newest) is not None:
                 access.access_list.merge(self._as_next_change(change))
@@ -214,7 +213,9 @@ class Peer:
         if enters and not as_expert:
             run.manifest.require_rounds()
         self.run, self.remembered = run, []
-        self.runtime.run(enter(self.node, self.access, run, self._token) if enters else look_in(self.access, run))
+        self.runtime.run(
+            enter(self.node, self.access, run, self._token) if enters else learn_credentials(self.access, run)
+        )
         return run.manifest
 
     def meets_a_run(self) -> bool:
