@@ -11,13 +11,18 @@ DEPENDENCY_FILES := setup.cfg pyproject.toml $(CONSTRAINTS)
 # The tests start hundreds of processes, and none should compile the package again.
 TEST_PYTHON := env -u PYTHONDONTWRITEBYTECODE $(BIN)/python
 
-.PHONY: demo test test-cpu test-cuda test-oldest gpu-check lint bench
+.PHONY: demo test test-quick test-cpu test-cuda test-oldest gpu-check lint bench
 .NOTPARALLEL:
 
 demo: $(VENV)/installed
 	$(BIN)/hivetrain demo $(ARGS)
 
 test: lint test-cpu test-cuda
+
+# The logic that needs no daemon, and the simulator's run of the whole swarm.
+QUICK_TESTS := $(addprefix tests/,compression config data fuzz loggers plan protocol replica test_simulator.py)
+test-quick: $(VENV)/installed-dev
+	$(TEST_PYTHON) -m pytest --numprocesses 2 --dist worksteal -m "not cuda" $(QUICK_TESTS) $(ARGS)
 
 # More workers than two cores would suggest, since many tests mostly wait for a deadline.
 test-cpu: $(VENV)/installed-dev $(VENV)/seaweedfs-tried

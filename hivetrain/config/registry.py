@@ -17,7 +17,8 @@ from hivetrain.config.base import quote
 from hivetrain.config.strategy_traits import BUILT_IN_STRATEGIES, StrategyTraits
 from hivetrain.errors import ConfigError, MismatchError
 
-_NAME = re.compile(r"[a-z][a-z0-9_-]{0,63}")
+_LONGEST_NAME = 64
+_NAME = re.compile(rf"[a-z][a-z0-9_-]{{0,{_LONGEST_NAME - 1}}}")
 
 C = TypeVar("C", bound=type)
 
@@ -27,8 +28,8 @@ class MissingNameError(MismatchError):
 
     def __init__(self, registry: "Registry", name: str) -> None:
         super().__init__(
-            f"the run uses the {registry.noun} {quote(name)}, which is not installed here; if you trust its code, "
-            "install its package or register it in your script. If it comes with hivetrain, upgrade hivetrain"
+            f"the run uses the {registry.noun} {quote(name[:_LONGEST_NAME])}, which is not installed here; "
+            "install or register it if you trust it, or upgrade hivetrain"
         )
         self.registry, self.name = registry, name
 

@@ -5,8 +5,8 @@ from hivetrain.protocol.keyring import NO_SECRET, WRONG_SECRET, Keyring, SecretC
 SECRET = b"s" * 16
 
 
-def keyring(secret=SECRET, changes=(), is_member=lambda peer: False):
-    return Keyring(secret, lambda: changes, lambda: True, is_member)
+def keyring(secret=SECRET, changes=()):
+    return Keyring(secret, lambda: changes, lambda: True)
 
 
 def test_a_proof_is_good_only_between_the_two_peers_that_it_is_for():

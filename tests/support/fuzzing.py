@@ -7,6 +7,8 @@ import tracemalloc
 from hypothesis import HealthCheck, reject, settings
 from hypothesis import strategies as st
 
+from hivetrain.config.registry import REGISTRIES
+
 # Each stands in for a value somewhere in a valid tree.
 WRONG_VALUES = [
     *(None, True, -1, 2**64 - 1, 0.5, 1e308, math.nan, math.inf, -math.inf),
@@ -41,7 +43,10 @@ def _values(schema, shared):
         case "model":
             return inner(schema["schema"]).map(lambda fields: _built(schema["cls"], fields))
         case "model-fields":
-            return st.fixed_dictionaries({name: inner(field["schema"]) for name, field in schema["fields"].items()})
+            fields = {name: inner(field["schema"]) for name, field in schema["fields"].items()}
+            # The schema says only that these are text.
+            known = {name: st.sampled_from(list(REGISTRIES[name].built_in)) for name in fields if name in REGISTRIES}
+            return st.fixed_dictionaries(fields | known)
         case "default" | "function-before" | "function-after" | "function-wrap":
             return inner(schema["schema"])
         case "nullable":
