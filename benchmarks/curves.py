@@ -54,7 +54,7 @@ def _loopback_bytes() -> int:
 
 
 def one_machine(trial: TrialPeer, job: dict[str, Any], marks: list[int]) -> Report:
-    """The seat's rank is its seed."""
+    """The peer's rank is its seed."""
     work, curve = Job(**job, seed=trial.rank), Curve(marks)
     for step in range(1, work.steps + 1):
         work.backward()

@@ -19,7 +19,7 @@ _DIGITS = "123456789"
 
 
 def train(trial: TrialPeer, job: dict[str, Any], members: int, local_steps: int) -> Report:
-    """Seat 1 lifts the reducer's top-k. A download is a member's share of the inputs, and the others' means."""
+    """Rank 1 lifts the reducer's top-k. A download is a member's share of the inputs, and the others' means."""
     if trial.rank:
         strategy._MEAN_TOP_K_FACTOR = members
     settings = RunSettings(run_id="many", strategy="sparse", max_grad_norm=MAX_GRAD_NORM)

@@ -81,7 +81,7 @@ def train(
 
 
 def replay(trial: TrialPeer, jobs: list[dict[str, Any]], spans: list[list[list[tuple[int, int, int]]]]) -> Report:
-    """Plain PyTorch on the samples of each step of a run. The seat's rank chooses the job, and its peers' `spans`."""
+    """Plain PyTorch on the samples of each step of a run. The peer's rank chooses the job, and its peers' `spans`."""
     work = Job(**jobs[trial.rank])
     for step in range(1, work.steps + 1):
         own = [(rank, a, b) for rank, its in enumerate(spans[trial.rank]) for at, a, b in its if at == step]

@@ -1,4 +1,4 @@
-"""python -m benchmarks.plot: draws the README's figure from the curves that the strategies' rows left."""
+"""python -m benchmarks.plot: draws the figure in docs/performance.md from the curves that the strategies' rows left."""
 
 import json
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Trials with misbehaving peers. A seat plays whole runs, each in its own process, one after another."""
+"""Trials with misbehaving peers. A worker plays whole runs, each in its own process, one after another."""
 
 import contextlib
 import gc
@@ -48,7 +48,7 @@ UNLIKE_PEERS: list[dict[str, Any]] = [
 
 
 def play_all(trial: TrialPeer, runs: list[dict[str, Any]], claims: str, **shared: Any) -> Report:
-    """Each seat takes the next run that no other has."""
+    """Each worker takes the next run that no other has."""
     reports = {}
     for index, run in enumerate(runs):
         with contextlib.suppress(FileExistsError):

@@ -56,7 +56,7 @@ def run_trial(
     own_network: bool = False,
     **arguments: Any,
 ) -> list[Report]:
-    """Call `module:name(seat, **arguments)` in each of `peers` processes, and return what each returned.
+    """Call `module:name(trial, **arguments)` in each of `peers` processes, and return what each returned.
 
     `links` gives each peer's Mbit/s, on a network with that `round_trip`. Without, peers share a loopback, which is
     a new one if they need their `own_network`. `path` goes first on the module path.

@@ -13,7 +13,7 @@ from hivetrain.protocol.leader.leader import Leader
 from hivetrain.protocol.member import Member, Seal, ToReducer
 from hivetrain.protocol.messages import Committed, Contribution, Hello, Plan, Reduced, SignedStatement, Status
 from hivetrain.protocol.partition import Partition
-from hivetrain.protocol.reducer import Reduce, Reducer
+from hivetrain.protocol.reducer_inputs import Reduce, Reducer
 from hivetrain.protocol.signing import Signed
 from hivetrain.protocol.wire import Message, encode_message
 from simulator.safety import Violation

@@ -27,7 +27,7 @@ def model_card(progress: Progress, file_names: Collection[str], is_prunable: boo
     total = sum(progress.contributors.values())
     verified = {peer: record.verified for peer, record in progress.records.items()}
     # Rank by verified samples in a validated run, and give a proven cheat no credit for its earlier work.
-    earned = {peer: record.verified for peer, record in progress.records.items() if not record.is_ruined}
+    earned = {peer: record.verified for peer, record in progress.records.items() if not record.is_bad}
     credit = earned if verified else progress.contributors
     contributors = (entry for entry in progress.contributors.items() if entry[1] or entry[0] not in verified)
     ranked = sorted(contributors, key=lambda entry: (-credit.get(entry[0], 0), entry[0]))

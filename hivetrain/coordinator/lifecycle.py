@@ -23,7 +23,7 @@ from hivetrain.dashboard import Dashboard
 from hivetrain.dashboard.recorder import Source
 from hivetrain.devices import SINGLE_THREADED_DEVICES, pick_device
 from hivetrain.errors import ConfigError
-from hivetrain.swarm import Manager, StrandedError
+from hivetrain.swarm import LeaderGoneError, Manager
 from hivetrain.trainer.device import Hardware
 from hivetrain.validator.validator import Validator
 
@@ -49,10 +49,10 @@ def lead_run(
             try:
                 _take_part(arguments, model_source, folder, publisher, dashboard, announce, stop)
                 break
-            except StrandedError as error:
+            except LeaderGoneError as error:
                 logger.warning("Going on from what %s holds, because %s", folder.path, error)
                 publisher.stop_publishing()
-        publisher.see_to_the_last_push()
+        publisher.push_final_checkpoint()
 
 
 def _take_part(

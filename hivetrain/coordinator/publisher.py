@@ -28,7 +28,7 @@ logger = logging.getLogger(__name__)
 class Publisher:
     """Checks every destination when it is made, so that a mistake shows before any training.
 
-    Until `take_duty` is called it only saves locally, so that two coordinators never publish at once.
+    Until `start_publishing` is called it only saves locally, so that two coordinators never publish at once.
     """
 
     def __init__(self, settings: OutputSettings, checkpoints_dir: Path, dashboard: Dashboard | None = None) -> None:
@@ -117,7 +117,7 @@ class Publisher:
         if (newest := self.store.newest()) is not None:
             self._publish(newest)
 
-    def see_to_the_last_push(self) -> None:
+    def push_final_checkpoint(self) -> None:
         """At the run's end, have a standby push the last checkpoint if the leader does not, since it may have died."""
         if self._uploaders and not self.is_publishing and (newest := self.store.newest()) is not None:
             for uploader in self._uploaders:

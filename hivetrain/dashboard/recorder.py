@@ -39,7 +39,7 @@ class Source:
     is_finished: Callable[[], bool]
 
 
-def _for_a_moment() -> Callable[[], bool]:
+def _has_time_left() -> Callable[[], bool]:
     deadline = time.monotonic() + _SECONDS_FOR_THE_LOG
     return lambda: time.monotonic() < deadline
 
@@ -68,7 +68,7 @@ class Recorder:
         with self._reading:
             self._source, self._state.stage = None, "stopping"
             # The last steps may have come since the last turn, and the log is about to close.
-            self._state.contributions.follow(source.log, _for_a_moment())
+            self._state.contributions.follow(source.log, _has_time_left())
         if (last := self._last_overview(source)) is not None:
             self._post(lambda: self._see(last))
 
@@ -151,7 +151,7 @@ class Recorder:
                 if run is not None:
                     self._see(run)
                 state.stage = "no_leader" if run is None else "following"
-                state.contributions.follow(source.log, _for_a_moment())
+                state.contributions.follow(source.log, _has_time_left())
         state.events.save()
         if state.events.last_id != last_id:
             self._save_memory()

@@ -55,13 +55,13 @@ class ExpertCheckpointer:
         try:
             return change()
         except NotFiniteError:
-            ruined_at, self._reloads = self._learner.step + 1, self._reloads + 1
+            nonfinite_at, self._reloads = self._learner.step + 1, self._reloads + 1
             self._reload()
         if self._reloads > _RELOADS_A_CHECKPOINT:
             raise SyncError(
                 f"this expert diverges again and again after step {self._saved_step}; lower --learning_rate"
             )
-        logger.warning("The weights are not finite at step %d; going back to step %d", ruined_at, self._saved_step)
+        logger.warning("The weights are not finite at step %d; going back to step %d", nonfinite_at, self._saved_step)
         return None
 
     def record(self, losses: Losses) -> None:

@@ -22,7 +22,7 @@ class LoopChecks:
         self._first_samples = FirstSamples(model, replica.workings)
         self._same_samples = SameSamplesCheck(self._first_samples)
         self._has_had_gradient = [False] * len(replica.workings)
-        manager.state_server.sample_hashes.own = None
+        manager.set_sample_hashes(None)
         replica.before_commit = self._parameters.require_same_weights
         self.remember()
 

@@ -37,7 +37,7 @@ class SameSamplesCheck:
         """Call it with each micro-batch's gradients."""
         if self._first.hashes is None:
             self._first.add_micro_batch(salt=manager.manifest.genesis.encode())
-        manager.state_server.sample_hashes.own = hashes = self._first.hashes
+        manager.set_sample_hashes(hashes := self._first.hashes)
         if self._question is not None and self._question[1].done():
             (asked, answer), self._question = self._question, None
             self._heed(asked, answer.result())

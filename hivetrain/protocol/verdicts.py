@@ -14,7 +14,7 @@ Fraction = Annotated[float, Field(ge=0, le=1)]
 # These are part of the log's format, since an audit applies them again.
 _KEPT: dict[Finding, float] = {"passed": 0.75, "void": 1.0, "weak": 0.75, "wrong": 0.5, "forged": 0.0}
 _ATTENDANCE_KEPT = 0.8
-_GOOD, _FULL_WEIGHT, _NO_WEIGHT, _RUINED = 0.85, 0.5, 0.25, 0.15
+_GOOD, _FULL_WEIGHT, _NO_WEIGHT, _BAD = 0.85, 0.5, 0.25, 0.15
 _LEAST_TRUST = 0.01
 _FIRST_REST_STEPS = 20
 # A passed check vouches for no step in which the peer claimed more than this many times as much.
@@ -89,8 +89,8 @@ class TrackRecord(Record):
         return self.quality >= _GOOD
 
     @property
-    def is_ruined(self) -> bool:
-        return self.quality < _RUINED
+    def is_bad(self) -> bool:
+        return self.quality < _BAD
 
     @property
     def is_given_up(self) -> bool:

@@ -161,7 +161,7 @@ class Replica:
         return all(float(norm) < self.strategy.largest_norm for norm in torch._foreach_norm(weights))
 
     @torch.no_grad()
-    def mend_local_weights(self) -> bool:
+    def reset_nonfinite_weights(self) -> bool:
         """Go back to the shared weights, if local steps have ruined this peer's own. Return whether they had."""
         if not self._steps_locally or self._are_usable(self.masters):
             return False

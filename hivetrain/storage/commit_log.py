@@ -148,7 +148,7 @@ class CommitLog:
         for later in range(self.head.step, step, -1):
             ledger.remove(self.entry_at(later).commit)
 
-    def landmarks(self, also: int) -> tuple[Head, ...]:
+    def sample_heads(self, also: int) -> tuple[Head, ...]:
         """Return exponentially spaced heads, newest first, from which a peer can find where two logs diverge."""
         with self._lock:
             length = self.head.step - self.base.step

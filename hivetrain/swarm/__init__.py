@@ -17,7 +17,7 @@ from hivetrain.swarm.buckets.timeouts import RetryBackoff
 from hivetrain.swarm.flush import PendingFlush, flush_before_leaving
 from hivetrain.swarm.leader.order_rpc import order_rollback
 from hivetrain.swarm.manager import Manager
-from hivetrain.swarm.member.service import StrandedError
+from hivetrain.swarm.member.service import LeaderGoneError
 from hivetrain.swarm.new_manifest import changes_between, say_who_may_join, with_defaults
 from hivetrain.swarm.notebook_card import status_card
 from hivetrain.swarm.peer.admission import AdmissionService, enter, refresh_access_list, require_pinned
@@ -33,6 +33,7 @@ __all__ = [
     "AdmissionService",
     "Auxiliary",
     "DhtMetrics",
+    "LeaderGoneError",
     "Link",
     "Manager",
     "Peer",
@@ -40,7 +41,6 @@ __all__ = [
     "PendingFlush",
     "RetainedPart",
     "RetryBackoff",
-    "StrandedError",
     "ask_for_dial_back",
     "changes_between",
     "describe",

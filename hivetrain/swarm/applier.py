@@ -19,7 +19,7 @@ from hivetrain.swarm.run_state import RunState
 from hivetrain.swarm.stats import WorkStats
 from hivetrain.transport.runtime import Runtime
 
-MAX_RUINS_IN_A_STEP = 20
+MAX_NONFINITE_RETRIES = 20
 # Drift is not corrected this close to the run's end, since the leader might leave during the download.
 _LAST_STEPS = 100
 
@@ -41,7 +41,7 @@ class Applier:
         self._runtime, self._run, self._history, self._replica = runtime, run, history, history.replica
         self._inbox, self._link, self._accumulator, self._stats = inbox, link, accumulator, stats
         # The commits from which this peer's local steps recently led to weights that were not finite.
-        self._ruined_at: deque[Head] = deque(maxlen=MAX_RUINS_IN_A_STEP)
+        self._nonfinite_at: deque[Head] = deque(maxlen=MAX_NONFINITE_RETRIES)
 
     def change_state(self, change: Callable[[], None]) -> None:
         """Run `change` in the state thread, where no interrupt lands, and on the caller's CUDA stream."""
@@ -142,13 +142,13 @@ class Applier:
         """Call it in the state thread. Local weights that are not finite are replaced with the shared ones."""
         if not self._replica.has_finite_weights():
             self.note_broken_weights()
-        elif self._accumulator is not None and self._replica.mend_local_weights():
+        elif self._accumulator is not None and self._replica.reset_nonfinite_weights():
             self._accumulator.discard()
-            self._ruined_at.append(head := self._replica.head)
-            if self._ruined_at.count(head) == MAX_RUINS_IN_A_STEP:
+            self._nonfinite_at.append(head := self._replica.head)
+            if self._nonfinite_at.count(head) == MAX_NONFINITE_RETRIES:
                 raise SyncError(
-                    f"local steps from step {head.step} gave weights that are not finite {MAX_RUINS_IN_A_STEP} times; "
-                    "the run needs a lower learning rate, or this peer other hardware"
+                    f"local steps from step {head.step} gave weights that are not finite {MAX_NONFINITE_RETRIES} "
+                    "times; the run needs a lower learning rate, or this peer other hardware"
                 )
 
     def note_broken_weights(self) -> None:

@@ -51,7 +51,7 @@ class Auxiliary:
         last_report = 0.0
         self._reducer_service.start()
         self._election_poller.start()
-        self._run.tasks.spawn(self._control_stream.follow_until_called())
+        self._run.tasks.spawn(self._control_stream.follow_until_elected())
         try:
             while self._error is None:
                 if self._peer.node.death.done():

@@ -136,3 +136,7 @@ class Inbox:
         with self.changed:
             self.error = self.error or error
             self.changed.notify_all()
+
+    def clear_error(self) -> None:
+        with self.changed:
+            self.error = None

@@ -12,7 +12,7 @@ from hivetrain.protocol.access_list import AccessEntries
 from hivetrain.protocol.commit import Commit, Head, Term
 from hivetrain.protocol.ledger import Accounts
 from hivetrain.protocol.manifest import Manifest
-from hivetrain.protocol.messages import RollBack
+from hivetrain.protocol.messages import Plan, RollBack
 from hivetrain.protocol.overview import Overview
 from hivetrain.protocol.run import Run
 from hivetrain.protocol.sync import Cause, Restoring, Verified
@@ -210,6 +210,18 @@ class Manager:
             return await ask_leader_for_overview(self.peer.node, self.run.leader)
 
         return None if self._closed else self._runtime.run(look())
+
+    def watch_plans(self, listener: Callable[[Plan], None]) -> None:
+        """From now on, `listener` gets each round's plan, on the event loop."""
+        self.allreduce.plan_listeners.append(listener)
+
+    def stop_watching_plans(self) -> None:
+        # A new list, since the event loop may be going through the old one.
+        self.allreduce.plan_listeners = []
+
+    def set_sample_hashes(self, hashes: tuple[bytes, ...] | None) -> None:
+        """A leader compares these with each member's, to notice peers that train on the same samples."""
+        self.state_server.sample_hashes.own = hashes
 
     def apply_next(self, timeout: float) -> Commit | None:
         """Apply one commit. Returns None if none comes in time."""

@@ -62,7 +62,7 @@ class Roles:
         member = self._member
         while True:
             if self.leader_service is None:
-                await member.control_stream.follow_until_called()
+                await member.control_stream.follow_until_elected()
                 rollbacks = await Takeover(self._peer, self._run, self._history, self._inbox, member.allreduce).run(
                     self._accounts
                 )

@@ -44,7 +44,8 @@ def leaving_in_good_order(manager: Manager, deadline: float | None, save: Callab
         except _LeavingError:
             logger.info("Leaving the run%s", "" if stop.requested else ", since --max_hours is up")
             with inbox.changed:
-                is_leaving, inbox.error = True, None
+                is_leaving = True
+                inbox.clear_error()
             flush_before_leaving(manager)
             manager.stop_contributing()
             # The last commit may hold this peer's work, and the saved state should be of the step after it.

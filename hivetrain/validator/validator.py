@@ -51,7 +51,7 @@ class Validator:
         self._next_record: StepRecord | None = None
         self._steps_since_a_check = 0
         self._suspects: set[str] = set()
-        manager.allreduce.plan_listeners.append(self._note_plan)
+        manager.watch_plans(self._note_plan)
         self._keep_weights(parent=None)
 
     def _note_plan(self, plan: Plan) -> None:
@@ -147,7 +147,7 @@ class Validator:
         return all(not concurrent.futures.wait([self._busy[t]], timeout).not_done for t in threads if t in self._busy)
 
     def close(self) -> None:
-        self._manager.allreduce.plan_listeners = []
+        self._manager.stop_watching_plans()
         self._scratch.stop.set()
         self._spot_checks.interrupt()
         # The contribution check may be waiting for data that nobody serves any more.

@@ -23,7 +23,7 @@ from hivetrain.protocol.messages import (
     Window,
 )
 from hivetrain.protocol.partition import Partition
-from hivetrain.protocol.reducer import Reducer
+from hivetrain.protocol.reducer_inputs import Reducer
 from hivetrain.protocol.signing import Signed
 from hivetrain.protocol.wire import digest
 

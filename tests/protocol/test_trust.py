@@ -29,7 +29,7 @@ def share(samples, positions=None):
 @pytest.mark.parametrize(("finding", "failures"), [("forged", 1), ("wrong", 3), ("weak", 7)])
 def test_a_bad_record_lowers_the_weight_and_then_ruins(finding, failures):
     records = [after(*["passed"] * 20, *[finding] * count) for count in range(failures + 1)]
-    assert [record.is_ruined for record in records] == [False] * failures + [True]
+    assert [record.is_bad for record in records] == [False] * failures + [True]
     assert records[-1].trust < 0.02 and (failures == 1 or records[-2].trust < 0.1)
     assert records[-1].reason == f"step {20 + failures}: why"
 
@@ -45,7 +45,7 @@ def test_a_pass_vouches_for_nothing_void_and_for_no_claim_far_above_the_one_chec
     assert (record.verified, record.quality) == (20, after("passed", "passed").quality)
     greedy = record.after(Verdict(peer="a", finding="passed", samples=10, total_samples=5000), 5)
     assert (greedy.verified, greedy.judged) == (20 + 2 * 2 * 10, 5000)
-    assert greedy.after(Verdict(peer="a", finding="forged"), 4).is_ruined
+    assert greedy.after(Verdict(peer="a", finding="forged"), 4).is_bad
 
 
 def test_absence_lowers_the_score_and_never_the_weight():
@@ -54,7 +54,7 @@ def test_absence_lowers_the_score_and_never_the_weight():
         away = Attendance(present=False, in_sync=False, took_part=False)
         record = record.after(Verdict(peer="a", attendance=away), 10 + step)
     assert record.missed == 30 and record.score < 0.6 * best.score
-    assert (record.trust, record.is_ruined, record.verified) == (1, False, best.verified)
+    assert (record.trust, record.is_bad, record.verified) == (1, False, best.verified)
     back = record.after(Verdict(peer="a", attendance=Attendance(present=True, in_sync=True, took_part=True)), 50)
     assert back.missed == 0
 

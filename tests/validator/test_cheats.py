@@ -126,7 +126,7 @@ def test_a_cheat_loses_its_weight_and_then_its_place(tmp_path):
         *honest, cheater = (league.add(batch_size=4) for _ in range(4))
         CHEATS["a flipped sign"](league, cheater)
         plans = []
-        honest[0].manager.allreduce.plan_listeners.append(plans.append)
+        honest[0].manager.watch_plans(plans.append)
         play_until(league, lambda: league.is_banned(cheater))
         assert [plan.trust for plan in plans if plan.trust][-1] == {cheater.peer_id: 0.01}
         assert cheater.peer_id not in {contact.peer for plan in plans for contact in plan.reducers}
@@ -152,7 +152,7 @@ def test_reducers_that_forge_or_withhold_and_a_peer_that_signs_nothing(tmp_path)
         del shy.manager.peer.requests[GetInputs]
         play_until(league, lambda: league.record_of(shy).lapses, rounds=3)
         plans = []
-        honest.manager.allreduce.plan_listeners.append(plans.append)
+        honest.manager.watch_plans(plans.append)
         league.play_round()
         assert [contact.peer for contact in plans[-1].reducers] == [honest.peer_id]
 
@@ -188,7 +188,7 @@ def test_work_that_was_sent_ahead_is_checked_like_any_other(tmp_path):
         *_, slow = (league.add(batch_size=4) for _ in range(3))
         league.play_round()
         plans, before = [], league.record_of(slow).passed
-        slow.manager.allreduce.plan_listeners.append(plans.append)
+        slow.manager.watch_plans(plans.append)
         league.leader.leader_service._members[slow.peer_id].as_contributor.until = math.inf
         play_until(league, lambda: league.record_of(slow).passed > before + 2)
         assert all(slow.peer_id in plan.signed_for for plan in plans if slow.peer_id in plan.contributors)

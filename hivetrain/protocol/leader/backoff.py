@@ -6,7 +6,7 @@ from hivetrain.config.run import RunSettings
 from hivetrain.protocol.async_uploads import find_slow
 from hivetrain.protocol.leader.actions import Action, Tell
 from hivetrain.protocol.leader.member_table import MemberTable
-from hivetrain.protocol.leader.open_round import Round
+from hivetrain.protocol.leader.round_record import Round
 from hivetrain.protocol.messages import Notice
 
 _SLOW_ROUNDS_TO_BACK_OFF = 3

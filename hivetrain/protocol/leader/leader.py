@@ -12,7 +12,7 @@ from hivetrain.protocol.flush import Flushed, Flushes
 from hivetrain.protocol.leader.actions import Action, Expel, Tell
 from hivetrain.protocol.leader.dealer import Dealer
 from hivetrain.protocol.leader.member_table import Balance, MemberTable
-from hivetrain.protocol.leader.open_round import Round
+from hivetrain.protocol.leader.round_record import Round
 from hivetrain.protocol.leader.round_tracker import RoundTracker
 from hivetrain.protocol.leader.scheduler import Demand, Scheduler
 from hivetrain.protocol.leader.trust_policy import TrustPolicy, require_new_samples

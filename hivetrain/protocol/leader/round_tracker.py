@@ -9,7 +9,7 @@ from hivetrain.protocol.leader.backoff import back_off_slow_links, why_missing
 from hivetrain.protocol.leader.complaints import Complaints
 from hivetrain.protocol.leader.dealer import Dealer
 from hivetrain.protocol.leader.member_table import Backoff, MemberState, MemberTable
-from hivetrain.protocol.leader.open_round import Round
+from hivetrain.protocol.leader.round_record import Round
 from hivetrain.protocol.messages import Abandoned, Encoding, Notice
 from hivetrain.protocol.partition import Partition
 

@@ -16,7 +16,7 @@ from hivetrain.swarm.accumulator import Accumulator
 from hivetrain.swarm.allreduce.reducer_service import ReducerService
 from hivetrain.swarm.allreduce.reducer_streams import ReducerStreams
 from hivetrain.swarm.buckets.bucket_io import BucketIO
-from hivetrain.swarm.downloads import download_parts
+from hivetrain.swarm.fetch_commits import download_parts
 from hivetrain.swarm.history import History
 from hivetrain.swarm.inbox import Inbox
 from hivetrain.swarm.leader_link import LeaderLink
@@ -25,8 +25,6 @@ from hivetrain.swarm.run_state import RunState
 from hivetrain.transport.runtime import Tasks
 
 logger = logging.getLogger(__name__)
-
-TOO_FAR_BEHIND = "it fell too far behind the run"
 
 
 class AllReduce:

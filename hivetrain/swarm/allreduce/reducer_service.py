@@ -19,7 +19,7 @@ from hivetrain.protocol.messages import (
     Subscribe,
     UploadReceived,
 )
-from hivetrain.protocol.reducer import Reduce, Reducer
+from hivetrain.protocol.reducer_inputs import Reduce, Reducer
 from hivetrain.protocol.wire import Message, Payload, encode_message
 from hivetrain.strategies.averaging import Mean, defended_mean
 from hivetrain.strategies.buffer_parts import check_buffers, mean_of_buffers

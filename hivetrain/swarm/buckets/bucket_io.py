@@ -14,7 +14,7 @@ from hivetrain.protocol import timing
 from hivetrain.protocol.manifest import Manifest
 from hivetrain.protocol.messages import ObjectRef, Plan
 from hivetrain.protocol.wire import Payload, digest
-from hivetrain.swarm.buckets.timeouts import BucketTimeout, RetryBackoff, seconds_at_leisure
+from hivetrain.swarm.buckets.timeouts import BucketTimeout, RetryBackoff, background_timeout
 from hivetrain.swarm.peer.peer import Peer
 from hivetrain.transport.object_store.access import prefix_of
 from hivetrain.transport.object_store.bucket import PIECE_BYTES, BucketError
@@ -116,7 +116,7 @@ class BucketIO:
                 await asyncio.sleep(throttle.reserve(min(throttle.turn_bytes, size - start)))
         writing = asyncio.ensure_future(in_thread(self.bucket.write, f"{self.prefix}/{name}", chunks, moved.set))
         try:
-            while not (await asyncio.wait([writing], timeout=seconds or seconds_at_leisure(min(size, PIECE_BYTES))))[0]:
+            while not (await asyncio.wait([writing], timeout=seconds or background_timeout(min(size, PIECE_BYTES))))[0]:
                 if not moved.is_set():
                     raise BucketError("it is too slow")
                 moved.clear()
@@ -147,8 +147,8 @@ class BucketIO:
         async with source.slots:
             if (started := self.now()) < source.backoff.until:
                 raise BucketError(source.why)
-            at_leisure = seconds_at_leisure(READS_AT_ONCE * ref.size)
-            seconds = self._seconds_in_a_round(ref.size, source.pace) if in_a_round else at_leisure
+            longest_wait = background_timeout(READS_AT_ONCE * ref.size)
+            seconds = self._seconds_in_a_round(ref.size, source.pace) if in_a_round else longest_wait
             try:
                 async with asyncio.timeout(seconds):
                     payload = await in_thread(self._read_in_thread, owner, source, ref, seconds)

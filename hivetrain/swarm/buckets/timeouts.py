@@ -44,6 +44,6 @@ class BucketTimeout:
         return min(ceiling, max(timing.STALL_SECONDS, _TIMES_THE_USUAL * self.seconds * max(1, size / self.size)))
 
 
-def seconds_at_leisure(size: int) -> float:
+def background_timeout(size: int) -> float:
     """The timeout for a transfer that no round waits for. It allows for the slowest supported link."""
     return 2 * timing.GRACE_SECONDS + size / timing.MIN_RATE

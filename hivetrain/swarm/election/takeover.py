@@ -9,7 +9,7 @@ from hivetrain.protocol.commit import Entry, Update, best_branch
 from hivetrain.protocol.ledger import Accounts
 from hivetrain.protocol.messages import Contact
 from hivetrain.replica.replica import snapshot_head
-from hivetrain.swarm import downloads
+from hivetrain.swarm import fetch_commits
 from hivetrain.swarm.allreduce.allreduce import AllReduce
 from hivetrain.swarm.history import History
 from hivetrain.swarm.inbox import Inbox
@@ -73,7 +73,7 @@ class Takeover:
 
         async def later_commits(member: Contact) -> list[Entry]:
             try:
-                return await downloads.download_commits(self._node, member, self._run.may_lead, head, _ASK_SECONDS)
+                return await fetch_commits.download_commits(self._node, member, self._run.may_lead, head, _ASK_SECONDS)
             except (NetworkError, ProtocolError):
                 return []
 
@@ -94,7 +94,7 @@ class Takeover:
     async def _fetch(self, entry: Entry) -> Update | None:
         for source in self._ahead_of(entry.commit.step - 1):
             try:
-                payloads = await downloads.download_parts(self._node, source, entry, range(len(entry.commit.parts)))
+                payloads = await fetch_commits.download_parts(self._node, source, entry, range(len(entry.commit.parts)))
             except (NetworkError, ProtocolError):
                 continue
             return Update(entry, tuple(payloads))

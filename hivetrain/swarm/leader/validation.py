@@ -100,6 +100,6 @@ class Validation:
         weight = f", and its work has {record.trust:.0%} of its weight" if record.trust < 1 else ""
         text = f"a validator rejected this peer's work at {record.reason}. Its score is {record.score:.2f}{weight}"
         yield Tell(peer, Notice(text=text))
-        if record.is_ruined and peer != self._run.manifest.founder:
+        if record.is_bad and peer != self._run.manifest.founder:
             reason = f"its work was rejected {record.failed} time{'s' * (record.failed > 1)}, lastly at {record.reason}"
             access.update_access_list(AccessEntries(rulings=(access.access_list.ruling(peer, True, reason),)))

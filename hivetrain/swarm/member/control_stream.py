@@ -86,7 +86,7 @@ class ControlStream:
         self._run.election.lost(self._lost_at, stepped_down=stepped_down, was_silent=was_silent)
         self._election_poller.decide()
 
-    async def follow_until_called(self) -> TakeOver:
+    async def follow_until_elected(self) -> TakeOver:
         """Follow one leader after another, until it is this peer's turn to lead."""
         while isinstance(order := await self._next_order(), Follow):
             await self._follow(order.leader)
@@ -129,7 +129,7 @@ class ControlStream:
                 break
             self._lost_at = self._runtime.now()
         if goodbye is not None:
-            self._part(goodbye, step)
+            self._on_step_down(goodbye, step)
         elif self._access.admits(self._node.peer_id):
             time_limit = self._node.settings.leader_timeout
             logger.warning("Lost the leader at step %d; waiting up to %.0f s for it or a standby", step, time_limit)
@@ -138,7 +138,7 @@ class ControlStream:
             await self._node.hang_up(leader.peer)
         self.seek(goodbye is not None, self._was_silent)
 
-    def _part(self, goodbye: SteppedDown, step: int) -> None:
+    def _on_step_down(self, goodbye: SteppedDown, step: int) -> None:
         if self._run.is_last(step) and self._follower.step < step:
             raise NetworkError(f"the run ended at step {step} before its last bytes came; use its checkpoint")
         if not goodbye.resumable or self._run.is_last(step):

@@ -29,7 +29,7 @@ _STRANDED_SECONDS = timing.CUT_OFF_SECONDS + timing.POLL_SECONDS + timing.GATHER
 _NOWHERE = Head(step=0, hash=bytes(32))
 
 
-class StrandedError(SyncError):
+class LeaderGoneError(SyncError):
     """The leader left before this coordinator got the state. It can still lead if it restarts from its folder."""
 
 
@@ -111,11 +111,11 @@ class MemberService:
             # A coordinator that states a bandwidth offers to reduce, so a mere upload cap is not stated as one.
             bandwidth=node.settings.usable_bandwidth if self.trains or node.settings.bandwidth else None,
             name=node.settings.name or "",
-            logged=self._landmarks(),
+            logged=self._sample_heads(),
             part_key=self.allreduce.part_key.public,
         )
 
-    def _landmarks(self) -> tuple[Head, ...]:
+    def _sample_heads(self) -> tuple[Head, ...]:
         """Return the positions for `Hello.logged`, if this peer keeps the whole log.
 
         Coordinators do, and so do trainers that may stand in for one, so that they can hand it back without a gap.
@@ -124,7 +124,7 @@ class MemberService:
             self._keeps_whole_log = False
             return ()
         self._keeps_whole_log = True
-        return self._log.landmarks(self.step) if self._log_is_the_runs else (_NOWHERE,)
+        return self._log.sample_heads(self.step) if self._log_is_the_runs else (_NOWHERE,)
 
     def note_fork(self) -> None:
         self._history.note_fork()
@@ -216,7 +216,7 @@ class MemberService:
             raise SyncError(DIVERGED)
         stale = not self._inbox.sync.in_sync and self._run.election.role == "seeking"
         if stale and self._history.state_dir is not None and self._has_all_accounts and waited > _STRANDED_SECONDS:
-            raise StrandedError("the leader has gone before this coordinator could get the run's state")
+            raise LeaderGoneError("the leader has gone before this coordinator could get the run's state")
 
     def catch_up(self, message: Message) -> None:
         """Take the missed commits that the leader sends before its welcome, to a peer that keeps the whole log."""

@@ -13,7 +13,7 @@ from hivetrain.protocol.messages import Contact, Fingerprinted, GetFingerprint, 
 from hivetrain.protocol.sync import AskedForState, Cause, DownloadFailed, State, Verified
 from hivetrain.replica.replica import snapshot_head
 from hivetrain.swarm.buckets.bucket_io import BucketIO
-from hivetrain.swarm.downloads import copy_seconds
+from hivetrain.swarm.fetch_commits import copy_seconds
 from hivetrain.swarm.history import History
 from hivetrain.swarm.inbox import Inbox
 from hivetrain.swarm.leader_link import LeaderLink

@@ -19,7 +19,7 @@ from hivetrain.protocol.commit import Head
 from hivetrain.protocol.messages import Chunk, Contact, GetSnapshot, SnapshotHeader
 from hivetrain.replica.replica import Replica, snapshot_head
 from hivetrain.replica.state_tree import flatten, unflatten
-from hivetrain.swarm.downloads import copy_seconds
+from hivetrain.swarm.fetch_commits import copy_seconds
 from hivetrain.swarm.history import History
 from hivetrain.swarm.inbox import Inbox
 from hivetrain.swarm.peer.peer import Peer
