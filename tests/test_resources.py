@@ -37,7 +37,8 @@ def usage(tmp_path_factory, monkeypatch):
     """Measures this process and its daemons."""
     temporary = tmp_path_factory.mktemp("t")
     monkeypatch.setattr(tempfile, "tempdir", str(temporary))
-    monkeypatch.delenv("GOGC")
+    # By default a daemon's heap may grow to twice what it uses, which takes thousands of calls and looks like a leak.
+    monkeypatch.setenv("GOGC", "10")
     # Such as the S3 server, whose memory grows by itself.
     of_other_tests = set(psutil.Process().children(recursive=True))
 
@@ -104,4 +105,4 @@ def test_ten_thousand_metric_polls(usage, monkeypatch):
             return usage()
 
         # The first ones bring the daemons' heaps to their working size.
-        assert_flat(poll(3000), poll(7000), Usage(megabytes=15, objects=1000, descriptors=6, temporary_files=0))
+        assert_flat(poll(1000), poll(9000), Usage(megabytes=15, objects=1000, descriptors=6, temporary_files=0))
