@@ -1,7 +1,6 @@
 """The command line: many schedules, one schedule with its trace, or the run at scale."""
 
 import argparse
-import gc
 import multiprocessing
 import statistics
 import sys
@@ -9,10 +8,8 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 
-import torch
-
 from simulator.scale import report_scale
-from simulator.world import Outcome, run_schedule
+from simulator.world import Outcome, prepare_worker, run_schedule
 
 _FAILURES_SHOWN = 20
 
@@ -21,12 +18,6 @@ def _positive(text: str) -> int:
     if not text.isdecimal() or not int(text):
         raise argparse.ArgumentTypeError(f"{text!r} is not a count; give a whole number from 1")
     return int(text)
-
-
-def _prepare_worker() -> None:
-    torch.set_num_threads(1)
-    # Each full collection would walk the many objects that torch brings.
-    gc.freeze()
 
 
 def _report(outcomes: Iterable[Outcome]) -> int:
@@ -73,7 +64,7 @@ def main(arguments: list[str] | None = None) -> int:
     seeds = range(options.first_seed, options.first_seed + options.schedules)
     if options.jobs == 1:
         return _report(map(run_schedule, seeds))
-    with multiprocessing.get_context("spawn").Pool(options.jobs, _prepare_worker) as pool:
+    with multiprocessing.get_context("spawn").Pool(options.jobs, prepare_worker) as pool:
         return _report(pool.imap(run_schedule, seeds, chunksize=10))
 
 

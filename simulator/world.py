@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import logging
 import random
 import tempfile
@@ -11,6 +12,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from unittest import mock
+
+import torch
 
 from hivetrain.protocol.commit import Commit, Head, Statement
 from hivetrain.protocol.signing import Signed
@@ -194,3 +197,11 @@ def run_schedule(seed: int, trace: Callable[[str], None] | None = None) -> Outco
         with _logging_to(world):
             world.run()
     return world.outcome
+
+
+def prepare_worker() -> None:
+    """For a process that runs many schedules. A spawned one could not import this from `__main__`."""
+    torch.set_num_threads(1)
+    # Each full collection would walk the many objects that torch brings.
+    gc.freeze()
+    gc.set_threshold(20_000)

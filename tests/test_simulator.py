@@ -5,6 +5,7 @@ import dataclasses
 import inspect
 import itertools
 import random
+import re
 import subprocess
 import sys
 from collections import Counter
@@ -48,6 +49,12 @@ def test_a_seed_replays_exactly_even_in_another_process(capsys):
     command = [sys.executable, "-m", "simulator", "--replay", "1"]
     assert subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True).stdout == trace
     assert trace.count(" COMMIT ") == run_schedule(1).events["commit"] > 20
+
+
+def test_the_command_spreads_schedules_over_processes():
+    command = [sys.executable, "-m", "simulator", "--schedules", "3", "--jobs", "2"]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True, timeout=100)
+    assert re.search(r"^3 schedules in \d+ s; 0 failed$", done.stdout, re.MULTILINE)
 
 
 def does_nothing(method):
