@@ -63,9 +63,11 @@ class Reporter:
 
     def _report(self) -> None:
         seconds = max(self._clock.now() - self._started, _LEAST_SECONDS)
-        fading = math.exp(-seconds / SPEED_SECONDS)
+        # The run's first step may wait for hours until enough trainers have joined, which says nothing of speed.
+        counted = seconds if self._step else max(self._stats.computing_seconds - self._computed_before, _LEAST_SECONDS)
+        fading = math.exp(-counted / SPEED_SECONDS)
         self._recent_samples = self._recent_samples * fading + self._samples
-        self._recent_seconds = self._recent_seconds * fading + seconds
+        self._recent_seconds = self._recent_seconds * fading + counted
         speed = self._recent_samples / self._recent_seconds
         step, commit = self._optimizer.global_step, self._optimizer.last_commit
         self._dht_metrics.publish(
