@@ -5,7 +5,7 @@ python examples/own_strategy.py ADDRESS    joins it, from a second terminal
 """
 
 import sys
-from collections.abc import MutableMapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
@@ -22,7 +22,7 @@ class FedProx(hivetrain.LocalSteps):
 
     def local_step(self, gradients: Sequence[Tensor | None]) -> None:
         pulled = [
-            None if gradient is None else gradient.to(local.device) + self.mu * (local - shared)
+            None if gradient is None else gradient.to(local.device) + self.mu * (local - shared.to(local.device))
             for gradient, local, shared in zip(gradients, self.local, self.shared, strict=True)
         ]
         super().local_step(pulled)
@@ -50,10 +50,9 @@ class HeavyBall(hivetrain.OuterOptimizer):
     """SGD with ordinary momentum."""
 
     def step(
-        self, weights: Tensor, mean: Tensor, state: MutableMapping[str, Tensor], learning_rate: float, momentum: float
-    ) -> Tensor:
-        state["velocity"] = momentum * state["velocity"] + mean
-        return weights - learning_rate * state["velocity"]
+        self, weights: Tensor, mean: Tensor, state: Mapping[str, Tensor], learning_rate: float, momentum: float
+    ) -> None:
+        weights -= learning_rate * state["velocity"].mul_(momentum).add_(mean)
 
 
 def main() -> None:

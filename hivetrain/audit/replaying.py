@@ -49,7 +49,7 @@ class Replaying:
             self.since = None
             return
         parts = self._partition.parts_of(commit)
-        self._replica.apply(update, parts, self._replica.strategy.make_room(parts), leads=False, final=False)
+        self._replica.apply(update, parts, self._replica.strategy.make_room(), leads=False, final=False)
 
     def arrive_at(self, checkpoint: Checkpoint) -> int | None:
         """Compare the replica with a checkpoint, and load it. Returns the step that the replay began at, if any."""

@@ -5,7 +5,6 @@ A value is its code times its block's scale: one exact conversion and one multip
 """
 
 import itertools
-import math
 from abc import abstractmethod
 from collections.abc import Iterator
 
@@ -62,12 +61,15 @@ class BlockwiseCodec(DenseCodec):
             rows.view(len(inputs), -1, min(width, stop - start)).mul_(scales[:, start // width : -(-stop // width)])
             yield rows
 
-    def _norm(self, encoded: torch.Tensor, count: int) -> float:
-        norms = (
+    def _norm(self, encoded: torch.Tensor, count: int) -> torch.Tensor:
+        norms = [
             torch.linalg.vector_norm(scratch_like(codes).copy_(codes), dim=1, keepdim=True).mul_(scales)
             for scales, codes in self._slices(encoded, count)
-        )
-        return math.hypot(*(torch.linalg.vector_norm(blocks, dtype=torch.float64).item() for blocks in norms))
+        ]
+        return torch.linalg.vector_norm(torch.cat(norms), dtype=torch.float64)
+
+    def _largest_possible(self, encoded: torch.Tensor, count: int) -> float:
+        return float(encoded[: self._scale_bytes(count)].view(torch.float32).max()) * (self._largest_code + 1)
 
     def _mean(self, inputs: list[torch.Tensor], fractions: list[float], count: int, encoded: torch.Tensor) -> None:
         sliced = (self._slices(payload, count) for payload in (encoded, *inputs))

@@ -1,13 +1,12 @@
 """The `none` and `bf16` codecs. A payload is the values themselves, little-endian."""
 
-import math
 from collections.abc import Iterator
 
 import torch
 
 from hivetrain.compression.codec import MAX_MAGNITUDE, all_within
 from hivetrain.compression.dense import DenseCodec
-from hivetrain.compression.memory import MAX_PART_BYTES, SLICE_VALUES, scratch_like
+from hivetrain.compression.memory import MAX_PART_BYTES, scratch_like, slice_length
 
 # The nearest fp32 number to MAX_MAGNITUDE is above it.
 _CLAMP = MAX_MAGNITUDE * (1 - 2**-24)
@@ -36,12 +35,14 @@ class CastCodec(DenseCodec):
         sliced = (encoded.view(self._dtype).split(columns) for encoded in inputs)
         return (torch.stack(slices).float() for slices in zip(*sliced, strict=True))
 
-    def _norm(self, encoded: torch.Tensor, count: int) -> float:
-        slices = encoded.view(self._dtype).split(SLICE_VALUES)
-        return math.hypot(*(torch.linalg.vector_norm(_widened(values)).item() for values in slices))
+    def _norm(self, encoded: torch.Tensor, count: int) -> torch.Tensor:
+        slices = encoded.view(self._dtype).split(slice_length(count, encoded.device))
+        norms = [torch.linalg.vector_norm(_widened(values)) for values in slices]
+        return torch.linalg.vector_norm(torch.stack(norms), dtype=torch.float64)
 
     def _mean(self, inputs: list[torch.Tensor], fractions: list[float], count: int, encoded: torch.Tensor) -> None:
-        sliced = (payload.view(self._dtype).split(SLICE_VALUES) for payload in (encoded, *inputs))
+        length = slice_length(count, encoded.device)
+        sliced = (payload.view(self._dtype).split(length) for payload in (encoded, *inputs))
         for target, first, *others in zip(*sliced, strict=True):
             total = target if self._dtype == torch.float32 else scratch_like(target, slot=1)
             torch.mul(_widened(first), fractions[0], out=total)

@@ -4,6 +4,7 @@ import mmap
 import threading
 import weakref
 from collections import deque
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -11,6 +12,9 @@ import torch
 MAX_PART_BYTES = 2**20
 # A slice stays in the cache between the passes over it, and is long enough to hide the cost of each call into torch.
 SLICE_VALUES = 2**19
+# An accelerator takes this many values at once, because there each launch and each wait for the host is the cost.
+BATCH_VALUES = 2**25
+CPU = torch.device("cpu")
 
 # Scratch and payload memory are reused, because faulting in fresh pages costs more than the arithmetic done on them.
 _thread = threading.local()
@@ -18,7 +22,7 @@ _spare_buffers: deque[mmap.mmap] = deque(maxlen=128)
 
 
 def slice_length(values: int, device: torch.device) -> int:
-    """How many values to work on at once. An accelerator takes them all, because there each call is the cost."""
+    """How many values to work on at once. An accelerator takes them all."""
     return SLICE_VALUES if device.type == "cpu" else max(values, SLICE_VALUES)
 
 
@@ -53,12 +57,40 @@ def to_host(encoded: torch.Tensor) -> memoryview:
     return encoded.cpu().numpy().data
 
 
+def moved(values: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """`values.to(device)`, through pinned memory between the host and a CUDA card. The host waits only to receive."""
+    if {values.device.type, device.type} != {"cpu", "cuda"} or not values.numel():
+        return values.to(device)
+    staged = torch.empty(values.shape, dtype=values.dtype, device=CPU, pin_memory=True).copy_(values)
+    return staged.to(device, non_blocking=True)
+
+
+def arrays_on_host(tensors: Sequence[torch.Tensor]) -> list[np.ndarray]:
+    """Bring one device's tensors to the host, with a single wait."""
+    copies = [tensor.to(CPU, non_blocking=tensor.is_cuda) for tensor in tensors]
+    if tensors[0].is_cuda:
+        torch.cuda.current_stream(tensors[0].device).synchronize()
+    return [copy.numpy() for copy in copies]
+
+
 def to_device(payload: memoryview, device: torch.device | str) -> torch.Tensor:
     """The payload as a uint8 tensor, which on the CPU shares its memory."""
-    if not payload.nbytes:
-        return torch.empty(0, dtype=torch.uint8, device=device)
-    encoded = torch.from_numpy(np.frombuffer(payload, dtype=np.uint8))
-    if torch.device(device).type == "cuda":
-        # Always a copy: torch holds its own pinned buffer until the transfer ends, but would not hold the payload.
-        return torch.empty_like(encoded, pin_memory=True).copy_(encoded).to(device, non_blocking=True)
-    return encoded.to(device)
+    if payload.nbytes and torch.device(device).type == "cpu":
+        return torch.from_numpy(np.frombuffer(payload, dtype=np.uint8))
+    return joined_on_device([payload], device)
+
+
+def joined_on_device(pieces: Sequence[memoryview], device: torch.device | str) -> torch.Tensor:
+    """Copy the pieces end to end to a device, in one transfer that the host does not wait for."""
+    is_cuda = torch.device(device).type == "cuda"
+    # Torch holds its own pinned buffer until the transfer ends, but would not hold a payload.
+    staged = torch.empty(sum(piece.nbytes for piece in pieces), dtype=torch.uint8, device=CPU, pin_memory=is_cuda)
+    np.concatenate([np.frombuffer(piece, dtype=np.uint8) for piece in pieces], out=staged.numpy())
+    return staged.to(device, non_blocking=is_cuda)
+
+
+def joined_on_host(pieces: Sequence[memoryview]) -> memoryview:
+    """Copy the pieces end to end into a new payload."""
+    joined = allocate(sum(piece.nbytes for piece in pieces), CPU).numpy()
+    np.concatenate([np.frombuffer(piece, dtype=np.uint8) for piece in pieces], out=joined)
+    return joined.data

@@ -9,15 +9,15 @@ the entries' codes as planes, and their positions. A zero is never an entry.
 """
 
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
 
 from hivetrain.compression import rice
 from hivetrain.compression.bits import pack_planes, plane_bytes, unpack_planes
-from hivetrain.compression.codec import MAX_MAGNITUDE, MIN_SCALE, Codec, all_within, out_of_range
-from hivetrain.compression.memory import MAX_PART_BYTES, to_device, to_host
+from hivetrain.compression.codec import MAX_MAGNITUDE, MIN_SCALE, Codec, Inputs, all_within, out_of_range
+from hivetrain.compression.memory import CPU, MAX_PART_BYTES, arrays_on_host, joined_on_host, to_device
 from hivetrain.compression.selection import CHUNK_VALUES, as_chunks, largest_columns
 from hivetrain.errors import ProtocolError
 
@@ -29,6 +29,7 @@ _MAX_SCALE = float(np.float32(MAX_MAGNITUDE / _MIDDLE_CODE * (1 - 2**-22)))
 # A position is divided by its senders' weight, so no weight may round to zero.
 _MIN_FRACTION = 1e-9
 _MOST_CHUNKS = 1024
+_CHUNK_BITS = CHUNK_VALUES.bit_length() - 1
 
 
 class SparseCodec(Codec):
@@ -44,30 +45,20 @@ class SparseCodec(Codec):
         entries = min(count, _chunks(count) * self._most_entries[bits])
         return _positions_start(count, entries, bits) + rice.most_bytes(entries, count)
 
-    @torch.inference_mode()
     def encode(self, values: torch.Tensor) -> memoryview:
+        return self.encode_parts(values, [values.numel()])[0]
+
+    @torch.inference_mode()
+    def encode_parts(self, values: torch.Tensor, counts: Sequence[int]) -> list[memoryview]:
+        if any(count % CHUNK_VALUES for count in counts[:-1]):
+            return super().encode_parts(values, counts)
         columns, kept = _largest(values, self._most_entries[_COARSE])
         codes, levels = _four_levels(kept)
-        return _pack(columns, kept, codes, _COARSE, levels.bfloat16(), values.numel())
+        return _pack(columns, kept, codes, _COARSE, levels.bfloat16(), counts)
 
-    def norm(self, payload: memoryview, count: int) -> float:
-        return float(torch.linalg.vector_norm(self.entries(payload, count, torch.device("cpu"))[1].double()))
-
-    def _blend(
-        self, payloads: Sequence[memoryview], fractions: list[float], scales: Sequence[float], count: int
-    ) -> memoryview:
-        """Each position's mean is over the peers that sent it. The positions with the largest sums are kept."""
-        sums, senders = torch.zeros(2, _chunks(count) * CHUNK_VALUES, dtype=torch.float32, device="cpu")
-        for payload, fraction, scale in zip(payloads, fractions, scales, strict=True):
-            positions, values = self.entries(payload, count, sums.device)
-            share = max(fraction, _MIN_FRACTION)
-            sums.index_add_(0, positions, values * (share * scale))
-            senders.index_add_(0, positions, torch.full_like(values, share))
-        columns, kept = _largest(sums, min(self._most_entries[_FINE], len(payloads) * self._most_entries[_COARSE]))
-        kept /= senders.view(-1, CHUNK_VALUES).gather(1, columns.long()).clamp_(min=_MIN_FRACTION)
-        steps = (kept.abs().amax(1, keepdim=True) / _MIDDLE_CODE).clamp_(MIN_SCALE, _MAX_SCALE)
-        codes = (kept / steps).add_(_MIDDLE_CODE).round_().clamp_(0, 2**_FINE - 1)
-        return _pack(columns, kept, codes, _FINE, steps, count)
+    def load(self, payloads: Sequence[memoryview], count: int, device: torch.device = CPU) -> Inputs:
+        most_entries = min(self._most_entries[_FINE], len(payloads) * self._most_entries[_COARSE])
+        return _SparseInputs(payloads, count, [self.entries(each, count, device) for each in payloads], most_entries)
 
     def check(self, payload: memoryview, count: int) -> None:
         self._check(payload, count, (_COARSE,))
@@ -84,12 +75,11 @@ class SparseCodec(Codec):
             or not _positions_start(count, entries, bits) <= payload.nbytes <= self._most_bytes(count, bits)
         ):
             raise ProtocolError(f"A sparse part of {count} values has a wrong header or size ({payload.nbytes} bytes).")
-        encoded = to_device(payload, "cpu")
+        encoded = to_device(payload, CPU)
         limits = (-MAX_MAGNITUDE, MAX_MAGNITUDE) if bits == _COARSE else (MIN_SCALE, _MAX_SCALE)
         if count and not all_within(_table(encoded, count, bits), *limits):
             raise out_of_range()
-        positions = rice.unpack_positions(encoded[_positions_start(count, entries, bits) :], shift, entries)
-        if entries and positions[-1] >= count:
+        if rice.checked_span(encoded[_positions_start(count, entries, bits) :].numpy(), shift, entries) > count:
             raise ProtocolError(f"A sparse part of {count} values has an entry past its end.")
 
     @torch.inference_mode()
@@ -103,10 +93,42 @@ class SparseCodec(Codec):
         encoded, boundary = to_device(payload, device), _positions_start(count, entries, bits)
         positions = rice.unpack_positions(encoded[boundary:], shift, entries)
         codes = unpack_planes(encoded[_positions_start(count, 0, bits) : boundary], bits, entries)
-        table, chunks = _table(encoded, count, bits), positions // CHUNK_VALUES
+        table, chunks = _table(encoded, count, bits), positions >> _CHUNK_BITS
         if bits == _COARSE:
             return positions, table.index_select(0, chunks.mul_(2**_COARSE).add_(codes))
-        return positions, (codes.float() - _MIDDLE_CODE) * table.index_select(0, chunks)
+        return positions, codes.float().sub_(_MIDDLE_CODE).mul_(table.index_select(0, chunks))
+
+
+class _SparseInputs(Inputs):
+    def __init__(
+        self,
+        payloads: Sequence[memoryview],
+        count: int,
+        entries: list[tuple[torch.Tensor, torch.Tensor]],
+        most_entries: int,
+    ) -> None:
+        super().__init__(payloads, count)
+        self._entries, self._most_entries = entries, most_entries
+
+    def norms(self) -> list[float]:
+        norms = [torch.linalg.vector_norm(values, dtype=torch.float64) for _, values in self._entries]
+        return torch.stack(norms).tolist()
+
+    def side_by_side(self) -> Iterator[torch.Tensor]:
+        yield torch.stack([values.new_zeros(self._count).index_copy_(0, at, values) for at, values in self._entries])
+
+    def _blend(self, fractions: list[float], scales: Sequence[float]) -> memoryview:
+        """Each position's mean is over the peers that sent it. The positions with the largest sums are kept."""
+        sums, senders = self._entries[0][1].new_zeros(2, _chunks(self._count) * CHUNK_VALUES)
+        for (positions, values), fraction, scale in zip(self._entries, fractions, scales, strict=True):
+            share = max(fraction, _MIN_FRACTION)
+            sums.index_add_(0, positions, values * (share * scale))
+            senders.index_add_(0, positions, torch.full_like(values, share))
+        columns, kept = _largest(sums, self._most_entries)
+        kept /= senders.view(-1, CHUNK_VALUES).gather(1, columns.long()).clamp_(min=_MIN_FRACTION)
+        steps = (kept.abs().amax(1, keepdim=True) / _MIDDLE_CODE).clamp_(MIN_SCALE, _MAX_SCALE)
+        codes = (kept / steps).add_(_MIDDLE_CODE).round_().clamp_(0, 2**_FINE - 1)
+        return _pack(columns, kept, codes, _FINE, steps, [self._count])[0]
 
 
 def _chunks(count: int) -> int:
@@ -146,13 +168,30 @@ def _four_levels(kept: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
 
 
 def _pack(
-    columns: torch.Tensor, kept: torch.Tensor, codes: torch.Tensor, bits: int, table: torch.Tensor, count: int
+    columns: torch.Tensor,
+    kept: torch.Tensor,
+    codes: torch.Tensor,
+    bits: int,
+    table: torch.Tensor,
+    counts: Sequence[int],
+) -> list[memoryview]:
+    """Make a payload of each part's rows. The host packs the bits, since that needs sizes that the values decide."""
+    # numpy has no bf16, so the table travels as integers of the same width.
+    raw_table = table.view(torch.int16 if bits == _COARSE else torch.int32)
+    matrices = arrays_on_host([raw_table, columns, codes.to(torch.uint8), kept.bool()])
+    edges = np.cumsum([_chunks(count) for count in counts[:-1]], dtype=int)
+    parts = zip(counts, *(np.split(matrix, edges) for matrix in matrices), strict=True)
+    return [_payload(bits, *part) for part in parts]
+
+
+def _payload(
+    bits: int, count: int, table: np.ndarray, columns: np.ndarray, codes: np.ndarray, is_entry: np.ndarray
 ) -> memoryview:
-    starts = torch.arange(len(columns), dtype=torch.int32, device=columns.device)[:, None] * CHUNK_VALUES
-    positions, codes = (columns + starts).view(-1), codes.int().view(-1)
-    if kept.count_nonzero() < kept.numel():
-        present = kept.view(-1).nonzero().view(-1)
-        positions, codes = positions.index_select(0, present), codes.index_select(0, present)
+    positions = (columns + np.arange(len(columns), dtype=np.int32)[:, None] * CHUNK_VALUES).ravel()
+    codes = codes.ravel()
+    if not is_entry.all():
+        present = np.flatnonzero(is_entry)
+        positions, codes = positions.take(present), codes.take(present)
     shift, packed = rice.pack_positions(positions, count)
-    header = torch.tensor(list(_HEADER.pack(len(positions), shift, bits)), dtype=torch.uint8, device=packed.device)
-    return to_host(torch.cat([header, table.view(-1).view(torch.uint8), pack_planes(codes, bits), packed]))
+    header = memoryview(_HEADER.pack(len(positions), shift, bits))
+    return joined_on_host([header, table.ravel().data, pack_planes(codes, bits).data, packed.data])

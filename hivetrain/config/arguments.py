@@ -7,7 +7,7 @@ from pydantic import Field, field_validator, model_validator
 
 from hivetrain.config.base import Settings
 from hivetrain.config.data import DataSettings
-from hivetrain.config.hardware import DeviceSettings, HardwareSettings, RankSettings
+from hivetrain.config.hardware import DeviceSettings, FollowerSettings, HardwareSettings, RankSettings
 from hivetrain.config.job import TEXT_TASKS, JobSettings, check_task_name
 from hivetrain.config.loggers import LogFileSettings, LoggerSettings
 from hivetrain.config.output import OutputSettings, check_folder
@@ -86,7 +86,7 @@ class JoinerArguments(Arguments, LogFileSettings, CacheSettings, PeerSettings):
         return self._select(PeerSettings)
 
 
-class ValidatorArguments(JoinerArguments, DeviceSettings):
+class ValidatorArguments(JoinerArguments, FollowerSettings, DeviceSettings):
     """Check the work of a run's peers. The run must name this peer among its validators."""
 
     def hardware_settings(self) -> HardwareSettings:
@@ -157,7 +157,7 @@ class CoordinatorSettings(Arguments, OutputSettings, PeerSettings, RunSettings):
         return self._select(PeerSettings)
 
 
-class CoordinatorArguments(CoordinatorSettings, LogFileSettings, JobSettings):
+class CoordinatorArguments(CoordinatorSettings, FollowerSettings, LogFileSettings, JobSettings):
     """Found a run, or resume one, and track, checkpoint and publish it."""
 
     @model_validator(mode="after")

@@ -27,6 +27,21 @@ class DeviceSettings(Settings):
         return check_device(value)
 
 
+class FollowerSettings(Settings):
+    """For a peer that keeps a task's model in step without training it."""
+
+    replica_device: str = Field(
+        default="cpu", description="Where to keep and step the run's model, and to reduce: cpu, cuda or cuda:N."
+    )
+
+    @field_validator("replica_device")
+    @classmethod
+    def _check_replica_device(cls, value: str) -> str:
+        if not re.fullmatch(r"cpu|cuda(:(0|[1-9][0-9]?))?", value.lower()):
+            raise ValueError(f"{quote(value)} will not do; use cpu, cuda or cuda:N")
+        return value.lower()
+
+
 class HardwareSettings(DeviceSettings):
     gradient_checkpointing: bool = Field(default=False, description="Recompute activations, to save memory.")
     compile: bool = Field(default=False, description="Run the model through torch.compile.")

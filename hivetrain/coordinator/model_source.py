@@ -11,6 +11,7 @@ from typing import Any
 from hivetrain.config.arguments import CacheSettings, CoordinatorArguments
 from hivetrain.coordinator.saved_model import SavedModel, TaskModel
 from hivetrain.data.shards import SHARD_SUFFIX
+from hivetrain.devices import pick_device
 from hivetrain.errors import MismatchError
 from hivetrain.protocol.commit import Head
 from hivetrain.protocol.dataset import Dataset
@@ -64,6 +65,7 @@ class TaskModelSource(ModelSource):
 
     def __init__(self, arguments: CoordinatorArguments) -> None:
         self._arguments, self._settings = arguments, arguments.job_settings()
+        self._device = pick_device(arguments.replica_device, "--replica_device")
 
     def prepare(self, folder: Path) -> dict[str, Any]:
         job, self._files = prepare_job(self._settings, folder, self._arguments.run_settings().most_samples)
@@ -96,4 +98,4 @@ class TaskModelSource(ModelSource):
                 files.shard(ref)
 
     def build(self, ends: Callable[[], Ends], initial_weights: bool) -> SavedModel:
-        return TaskModel(self._task, ends, initial_weights)
+        return TaskModel(self._task, ends, initial_weights, self._device)

@@ -34,9 +34,11 @@ class Room:
         self._places = {"RAM": (memory.total, free_ram())}
         if self._has_card:
             # The weights, their gradients and the sum of those stay on the card.
-            on_card = 4 * frozen + 12 * blueprint.trained_values if arguments.offload_optimizer else memory.device
+            free, whole = torch.cuda.mem_get_info(device)
+            offloaded = 4 * frozen + 12 * blueprint.trained_values
+            on_card = offloaded if arguments.offload_optimizer else memory.on_card(whole)
             in_ram = memory.total - on_card + 4 * blueprint.trained_values * arguments.offload_optimizer
-            self._places = {str(device): (on_card, torch.cuda.mem_get_info(device)[0]), "RAM": (in_ram, free_ram())}
+            self._places = {str(device): (on_card, free), "RAM": (in_ram, free_ram())}
         self._frozen = frozen
 
     @property

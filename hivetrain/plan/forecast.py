@@ -17,6 +17,7 @@ from hivetrain.protocol.partition import Partition
 from hivetrain.strategies import codec_for, partition_for, strategy_class
 from hivetrain.strategies.layout import Shape
 from hivetrain.strategies.outer import LocalSteps
+from hivetrain.strategies.placement import fits_on_card
 
 # The seconds that a fused AdamW step takes for one value: on one core, and on a GPU that moves 500 GB/s.
 CPU_VALUE_SECONDS, GPU_VALUE_SECONDS = 2e-9, 6e-11
@@ -96,14 +97,20 @@ class Memory:
     activations: int
     # Encoded parts and the libraries, which are in RAM whatever the device.
     host: int
+    # The share of `strategy` that moves to the host if a card is short of room.
+    movable: int = 0
 
     @property
-    def device(self) -> int:
-        return self.model + self.strategy + self.activations
+    def least_on_card(self) -> int:
+        return self.model + self.strategy - self.movable + self.activations
+
+    def on_card(self, card_bytes: int) -> int:
+        """What a card of that size holds."""
+        return self.least_on_card + self.movable * fits_on_card(self.model + self.strategy, card_bytes)
 
     @property
     def total(self) -> int:
-        return self.device + self.host
+        return self.model + self.strategy + self.activations + self.host
 
 
 def forecast_round(
@@ -148,9 +155,11 @@ def trainer_memory(
 ) -> Memory:
     """On one device, with nothing offloaded. `activation_bytes` are those of one micro-batch."""
     partition = partition_for(settings, shapes).for_round(dense=True)
+    copies = strategy_class(settings).weight_copies(settings)
     return Memory(
         model=4 * frozen_values + 4 * partition.values * (3 if optimizer == "sgd" else 4),
-        strategy=4 * partition.values * strategy_class(settings).weight_copies(settings),
+        strategy=4 * partition.values * copies,
+        movable=4 * partition.values * (copies - (settings.local_batch_size is not None)) * settings.steps_locally,
         activations=activation_bytes,
         # A trainer holds its own parts, the others' parts that it reduces, and the means.
         host=_RUNTIME_BYTES + 3 * partition.update_bytes,

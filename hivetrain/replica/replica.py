@@ -25,6 +25,7 @@ from hivetrain.replica.step_hooks import masters_in_model
 from hivetrain.strategies import Strategy, make_strategy
 from hivetrain.strategies.base import Gradients, GradientSource
 from hivetrain.strategies.gradients import OwnGradients
+from hivetrain.strategies.placement import are_equal, copy_all
 
 STATE_VERSION = 1
 FROZEN = "frozen weights"
@@ -165,7 +166,7 @@ class Replica:
         """Go back to the shared weights, if local steps have ruined this peer's own. Return whether they had."""
         if not self._steps_locally or self._are_usable(self.masters):
             return False
-        torch._foreach_copy_(self.masters, self.strategy.shared)
+        copy_all(self.masters, self.strategy.shared)
         self.buffers.reset_model()
         self.reset_optimizer_state()
         self._start_strategy(None)
@@ -285,7 +286,7 @@ class Replica:
     def training_state(self) -> dict[str, Any]:
         """Return what a checkpoint needs besides the model's own weights and buffers. The tensors are not copies."""
         scheduler = self.schedule.scheduler
-        has_local = self._steps_locally and not all(map(torch.equal, self.strategy.shared, self.masters))
+        has_local = self._steps_locally and not are_equal(self.strategy.shared, self.masters)
         return {
             "version": STATE_VERSION,
             "step": self.step,

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from hivetrain.compression import Codec
+from hivetrain.compression import CPU, Codec, Inputs
 from hivetrain.config.run import RunSettings
 from hivetrain.protocol.leader.trust_policy import capped_weights
 
@@ -38,6 +38,7 @@ def defended_mean(
     claimed_weights: Sequence[float],
     trust: Sequence[float],
     count: int,
+    device: torch.device = CPU,
 ) -> Mean:
     """Average checked payloads. If nothing is capped or clipped, the result is exactly their weighted mean."""
     weights = capped_weights([max(weight, 1e-30) for weight in claimed_weights], settings.max_peer_weight)
@@ -45,8 +46,10 @@ def defended_mean(
     weights = [max(weight, least) for weight in weights]
     trusted = [weight * own for weight, own in zip(weights, trust, strict=True)]
     scales, clipped = [1.0] * len(payloads), set[int]()
-    if settings.clipping != "none" and len(payloads) >= _FEWEST_TO_CLIP:
-        norms, leeway = [codec.norm(payload, count) for payload in payloads], _leeway(settings, weights)
+    inputs = codec.load(payloads, count, device)
+    may_clip = settings.clipping != "none" and len(payloads) >= _FEWEST_TO_CLIP
+    if may_clip and (settings.clipping != "extreme" or inputs.norm_bound() > EXTREME_NORM):
+        norms, leeway = inputs.norms(), _leeway(settings, weights)
         scales = _median_scales(norms, leeway)
         if settings.clipping == "extreme":
             pairs = zip(scales, norms, strict=True)
@@ -56,13 +59,13 @@ def defended_mean(
             # Sparse parts share few positions and have no centre. One at n times the limit is cut to 1/n of it.
             scales = [scale**2 for scale in scales]
         elif settings.clipping == "centered" and _can_compare(norms):
-            products = _inner_products(codec, payloads, scales, norms, count)
+            products = _inner_products(inputs, scales, norms, device)
             pulls, far = _centered_scales(products, np.array(trusted) / sum(trusted), np.array(leeway))
             scales, clipped = [scale * pull for scale, pull in zip(scales, pulls, strict=True)], clipped | far
     if settings.traits.is_sparse:
         # A weight has no effect where only one peer sent a position, so trust must scale the values too.
         scales = [scale * own for scale, own in zip(scales, trust, strict=True)]
-    return Mean(codec.mean(payloads, trusted, count, scales), tuple(sorted(clipped)))
+    return Mean(inputs.mean(trusted, scales), tuple(sorted(clipped)))
 
 
 def _leeway(settings: RunSettings, weights: Sequence[float]) -> list[float]:
@@ -89,16 +92,19 @@ def _median_scales(norms: Sequence[float], leeway: Sequence[float]) -> list[floa
 
 @torch.inference_mode()
 def _inner_products(
-    codec: Codec, payloads: Sequence[memoryview], scales: Sequence[float], norms: Sequence[float], count: int
+    inputs: Inputs, scales: Sequence[float], norms: Sequence[float], device: torch.device
 ) -> np.ndarray:
     """Return the inner product of each pair of scaled inputs, in units of the median norm."""
     # Each is brought near 1 first, so that fp32 neither overflows nor flushes a small gradient to zero.
-    units = torch.tensor(norms, dtype=torch.float32, device="cpu").clamp_(min=1e-30)[:, None]
+    # A card may multiply fp32 matrices in TF32, which is too coarse for the distances between similar inputs.
+    dtype = torch.float32 if device.type == "cpu" else torch.float64
+    units = torch.tensor(norms, dtype=dtype, device=device).clamp_(min=1e-30)[:, None]
     cosines = units.new_zeros(len(norms), len(norms))
-    for rows in codec.side_by_side(payloads, count):
-        cosines.addmm_(rows.div_(units), rows.T)
+    for block in inputs.side_by_side():
+        rows = block.to(units).div_(units)
+        cosines.addmm_(rows, rows.T)
     sizes = np.array(norms) * np.array(scales) / statistics.median_low(filter(None, norms))
-    return np.asarray(cosines.double().numpy() * np.outer(sizes, sizes))
+    return np.asarray(cosines.cpu().double().numpy() * np.outer(sizes, sizes))
 
 
 def _centered_scales(products: np.ndarray, fractions: np.ndarray, leeway: np.ndarray) -> tuple[list[float], set[int]]:

@@ -14,7 +14,8 @@ from hivetrain.config.strategy_traits import StrategyTraits
 from hivetrain.protocol.commit import Head, Share, Update
 from hivetrain.protocol.member import Seal
 from hivetrain.protocol.ranges import Ranges
-from hivetrain.strategies.layout import Layout, Piece
+from hivetrain.strategies.layout import Layout
+from hivetrain.strategies.pieces import Piece
 
 Gradients = Sequence[torch.Tensor | None]
 
@@ -39,6 +40,9 @@ class Accumulating(Protocol):
         """Move the mean `fraction` of the way to `gradients`; the `first` of a round replaces it."""
 
     def encode(self, codec: Codec, parts: Sequence[range]) -> Iterator[memoryview]: ...
+
+    def spare(self) -> torch.Tensor | None:
+        """Its flat fp32 vector, if it has one. Others may use that while it holds no work."""
 
 
 class GradientSource(Protocol):
@@ -150,9 +154,12 @@ class Strategy(ABC):
         """How many fp32 copies of the trained weights it keeps on a trainer. By default, one holds the gradients."""
         return 1
 
-    @abstractmethod
-    def make_room(self, parts: Sequence[range]) -> list[torch.Tensor]:
-        """Allocate what `apply` needs. Call it in the thread that freed the gradients, so as to reuse their memory."""
+    def make_room(self, holds_work: bool = True) -> list[torch.Tensor]:
+        """Find the memory that `apply` needs. Call it in the thread that freed the gradients, so as to reuse theirs.
+
+        `holds_work` tells whether `work` has micro-batches that are not yet sealed and encoded.
+        """
+        return []
 
     @abstractmethod
     def apply(self, update: Update, parts: Sequence[range], room: list[torch.Tensor], final: bool) -> None:

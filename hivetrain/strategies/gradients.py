@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from hivetrain.compression import MAX_MAGNITUDE, Codec
+from hivetrain.compression import MAX_MAGNITUDE, Codec, decode_batches, encode_batches, span_of
 from hivetrain.config.registry import traits_of
 from hivetrain.config.run import RunSettings
 from hivetrain.protocol.commit import Share, Update, unpack_bits
@@ -57,33 +57,45 @@ class MeanGradient(Strategy):
     traits = traits_of("gradients")
     passes = Passes(add=0.5, seal=1, apply=2)
 
+    work: "_GradientWork | None"
+
     def __init__(self, settings: RunSettings, learner: Learner, trains: bool) -> None:
         self._learner = learner
         self._codec = self.codec(settings)
         self.work = _GradientWork(learner, self._codec) if trains else None
         self.shared = learner.masters
+        # A peer that does not train keeps its room, since fresh pages cost more than decoding into them.
+        self._own_room: torch.Tensor | None = None
 
-    def make_room(self, parts: Sequence[range]) -> list[torch.Tensor]:
-        return [torch.empty(master.shape, dtype=torch.float32, device=master.device) for master in self.shared]
+    def make_room(self, holds_work: bool = True) -> list[torch.Tensor]:
+        """One vector for all the gradients if there is one to spare, and otherwise one for each."""
+        first = self.shared[0]
+        if self.work is None and self._own_room is None:
+            self._own_room = first.new_empty(sum(master.numel() for master in self.shared))
+        spare = self._own_room if self.work is None else None if holds_work else self.work.accumulator.spare()
+        if spare is not None and all(master.device == spare.device for master in self.shared):
+            return [spare]
+        return [master.new_empty(master.numel()) for master in self.shared]
 
     def apply(self, update: Update, parts: Sequence[range], room: list[torch.Tensor], final: bool) -> None:
         commit = update.entry.commit
         self.gradient_norm = decode_gradients(room, self._codec, parts, update.payloads, commit.max_grad_norm)
-        touched = unpack_bits(commit.touched, len(room))
-        self._learner.descend([gradient if had else None for gradient, had in zip(room, touched, strict=True)])
+        vectors = room[0].split([master.numel() for master in self.shared]) if len(room) == 1 else room
+        triples = zip(vectors, self.shared, unpack_bits(commit.touched, len(vectors)), strict=True)
+        self._learner.descend([vector.view(master.shape) if had else None for vector, master, had in triples])
 
 
 class _GradientWork(Work):
     def __init__(self, learner: Learner, codec: Codec) -> None:
-        self._accumulator = learner.gradients.accumulator()
+        self.accumulator = learner.gradients.accumulator()
         self._codec = codec
-        self.touched = self._accumulator.touched
+        self.touched = self.accumulator.touched
 
     def add(self, gradients: Gradients, batch: MicroBatch, held_weight: float, settings: RunSettings) -> None:
-        self._accumulator.add(gradients, batch.weight / (held_weight + batch.weight), first=not held_weight)
+        self.accumulator.add(gradients, batch.weight / (held_weight + batch.weight), first=not held_weight)
 
     def encode(self, order: Seal, parts: Sequence[range], share: Share, settings: RunSettings) -> Iterator[memoryview]:
-        return self._accumulator.encode(self._codec, parts)
+        return self.accumulator.encode(self._codec, parts)
 
 
 class GradientAccumulator:
@@ -129,43 +141,40 @@ class GradientAccumulator:
         if self._stream is not None and self._added is not None:
             self._stream.wait_event(self._added)
         with torch.cuda.stream(self._stream) if self._stream is not None else contextlib.nullcontext():
-            for part in parts:
-                yield codec.encode(self.flat[part.start : part.stop])
+            yield from encode_batches(codec, parts, self.flat)
+
+    def spare(self) -> torch.Tensor:
+        return self.flat
 
 
 @torch.no_grad()
 def decode_gradients(
-    gradients: Sequence[torch.Tensor],
+    room: Sequence[torch.Tensor],
     codec: Codec,
     parts: Sequence[range],
     payloads: Sequence[memoryview],
     max_norm: float | None,
 ) -> float | None:
-    """Fill contiguous fp32 `gradients` with the committed average, clipped as `clip_grad_norm_` would.
+    """Fill the fp32 vectors of `room`, end to end, with the committed average, clipped as `clip_grad_norm_` would.
 
     Given `max_norm`, it returns the norm before clipping.
     """
-    flat = [gradient.view(-1) for gradient in gradients]
-    starts = [0, *itertools.accumulate(values.numel() for values in flat)]
-    scratch = torch.empty(_whole_rows(len(parts[0])), dtype=torch.float32, device=flat[0].device)
+    starts = [0, *itertools.accumulate(map(len, room))]
     row_norms = []
-    for part, payload in zip(parts, payloads, strict=True):
-        codec.decode(payload, scratch[: len(part)])
-        for index in range(bisect.bisect_right(starts, part.start) - 1, bisect.bisect_left(starts, part.stop)):
-            low, high = max(part.start, starts[index]), min(part.stop, starts[index + 1])
-            flat[index][low - starts[index] : high - starts[index]] = scratch[low - part.start : high - part.start]
+    for batch, values in decode_batches(codec, parts, payloads, room[0].device, room[0] if len(room) == 1 else None):
+        if len(room) > 1:
+            span = span_of(batch)
+            for index in range(bisect.bisect_right(starts, span.start) - 1, bisect.bisect_left(starts, span.stop)):
+                low, high = max(span.start, starts[index]), min(span.stop, starts[index + 1])
+                room[index][low - starts[index] : high - starts[index]] = values[low - span.start : high - span.start]
         if max_norm is not None:
-            rows = scratch[: _whole_rows(len(part))]
-            rows[len(part) :] = 0
-            row_norms.append(torch.linalg.vector_norm(rows.view(-1, _NORM_ROW), dim=1))
-    if max_norm is not None:
-        # Short rows are summed in float64, since one long fp32 sum would differ with the thread count and the kernel.
-        norm = math.sqrt(torch.cat(row_norms).cpu().double().square().numpy().sum())
-        if (scale := max_norm / (norm + 1e-6)) < 1:
-            torch._foreach_mul_(flat, scale)
-        return norm
-    return None
-
-
-def _whole_rows(count: int) -> int:
-    return count + -count % _NORM_ROW
+            whole, rest = values.tensor_split([len(values) - len(values) % _NORM_ROW])
+            padded = torch.nn.functional.pad(rest, (0, -len(rest) % _NORM_ROW))
+            row_norms += [torch.linalg.vector_norm(rows.view(-1, _NORM_ROW), dim=1) for rows in (whole, padded)]
+    if max_norm is None:
+        return None
+    # Short rows are summed in float64, since one long fp32 sum would differ with the thread count and the kernel.
+    norm = math.sqrt(torch.cat(row_norms).cpu().double().square().numpy().sum())
+    if (scale := max_norm / (norm + 1e-6)) < 1:
+        torch._foreach_mul_(list(room), scale)
+    return norm

@@ -3,9 +3,6 @@
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-
-import torch
 
 from hivetrain.compression import Codec
 from hivetrain.config.registry import STRATEGIES
@@ -14,9 +11,8 @@ from hivetrain.protocol.buffer_layout import BufferLayout
 from hivetrain.protocol.commit import Commit, Head
 from hivetrain.protocol.manifest import TensorSpec
 from hivetrain.protocol.partition import Partition
+from hivetrain.strategies.pieces import Piece
 
-# The side of a square tile, which holds one chunk of the sparse codec.
-_TILE = 64
 Shape = tuple[int, ...]
 
 
@@ -40,38 +36,6 @@ def part_sizes(commit: Commit, partition: Partition, settings: RunSettings) -> l
     sizes = [codec.encoded_size(len(part)) for part in partition.parts_of(commit)]
     sizes += [part.nbytes for part in partition.buffers.parts(commit.buffers)]
     return [record.size or size for record, size in zip(commit.parts, sizes, strict=True)]
-
-
-@dataclass(frozen=True)
-class Piece:
-    """Some of one parameter's values, and where they lie in the round's vector."""
-
-    parameter: int
-    # Indices into the flattened parameter. None stands for the whole of a matrix, read tile by tile.
-    positions: slice | torch.Tensor | None
-    span: slice
-
-    def read(self, tensor: torch.Tensor) -> torch.Tensor:
-        """Return these values of `tensor` as a vector, which may share its memory."""
-        return _tiles(tensor).reshape(-1) if self.positions is None else tensor.reshape(-1)[self.positions]
-
-    def write(self, tensor: torch.Tensor, values: torch.Tensor) -> None:
-        if self.positions is None:
-            tiles = _tiles(tensor)
-            tiles.copy_(values.view(tiles.shape))
-            return
-        flat = tensor.contiguous().view(-1)
-        flat[self.positions] = values
-        if not tensor.is_contiguous():
-            tensor.copy_(flat.view(tensor.shape))
-
-
-def divides_into_tiles(shape: Shape) -> bool:
-    return len(shape) == 2 and all(side and side % _TILE == 0 for side in shape)
-
-
-def _tiles(matrix: torch.Tensor) -> torch.Tensor:
-    return matrix.unflatten(1, (-1, _TILE)).unflatten(0, (-1, _TILE)).transpose(1, 2)
 
 
 class Layout:

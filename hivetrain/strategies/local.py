@@ -9,31 +9,44 @@ import contextlib
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 
 import torch
 
-from hivetrain.compression import MAX_MAGNITUDE
+from hivetrain.compression import MAX_MAGNITUDE, batches_of, decode_batches, moved
 from hivetrain.config.run import RunSettings
-from hivetrain.protocol.commit import Commit, Share
+from hivetrain.protocol.commit import Commit, Head, Share
 from hivetrain.protocol.member import Seal
 from hivetrain.strategies.base import Gradients, Learner, MicroBatch, UnsendableError, Work
 from hivetrain.strategies.gradients import GradientAccumulator, largest_norm
-from hivetrain.strategies.layout import Layout, Piece, codec_for
+from hivetrain.strategies.layout import Layout, codec_for
 from hivetrain.strategies.norms import total_norm
+from hivetrain.strategies.pieces import Piece, blocks_of, regroup
+from hivetrain.strategies.placement import are_equal, copy_all
 
 # This leaves room for the progress of many rounds to add up in an error buffer.
 MAX_WEIGHT_NORM = MAX_MAGNITUDE / 1e4
 _SEALS_REMEMBERED = 64
 
 
+@dataclass
+class Sealed:
+    """The bytes of a seal, kept until a commit shows whether they were used."""
+
+    order: Seal
+    parts: Sequence[range]
+    payloads: list[memoryview] = field(default_factory=list)
+
+
 class LocalWork(Work):
-    """A trainer's progress since its last seal. Call `settle`, `rebase` and `restart` with the lock held."""
+    """A trainer's progress since its last seal. Settle, rebase and restart it with the lock held."""
 
     def __init__(
         self,
         settings: RunSettings,
         learner: Learner,
         layout: Layout,
+        shared: Sequence[torch.Tensor],
         lock: threading.Lock,
         local_step: Callable[[Gradients], None],
     ) -> None:
@@ -44,10 +57,14 @@ class LocalWork(Work):
         self._lock = lock
         self._dense_codec = codec_for(settings.in_dense_rounds)
         self._masters = learner.masters
-        self._anchor = [master.detach().clone(memory_format=torch.contiguous_format) for master in self._masters]
+        self._anchor = [tensor.clone() for tensor in shared]
+        # The codec runs on the model's device. The anchor is beside the shared weights, which may be on the host.
+        self._device, self._home = self._masters[0].device, shared[0].device
+        # Whether the local weights are known to equal the anchor.
+        self._is_at_anchor = False
         self._sealed_rounds: deque[int] = deque(maxlen=_SEALS_REMEMBERED)
-        # The last seal and its progress, until a commit shows whether its round was dropped.
-        self._in_doubt: tuple[Seal, torch.Tensor] | None = None
+        # The last seal, until a commit shows whether its round was dropped.
+        self._in_doubt: Sealed | None = None
         # This gathers the gradients of a local step that spans several micro-batches.
         self._accumulator: GradientAccumulator | None = None
         self._samples, self._weight = 0, 0.0
@@ -57,9 +74,10 @@ class LocalWork(Work):
     def add(self, gradients: Gradients, batch: MicroBatch, held_weight: float, settings: RunSettings) -> None:
         if not held_weight:
             self.touched = [False] * len(self._masters)
-            if not settings.takes_turns:
-                # Discard any progress that was too late for its round. Usually there is none.
-                torch._foreach_copy_(self._masters, self._anchor)
+            if not (settings.takes_turns or self._is_at_anchor):
+                # Discard any progress that was too late for its round.
+                copy_all(self._masters, self._anchor)
+        self._is_at_anchor = False
         self.touched = [was or gradient is not None for was, gradient in zip(self.touched, gradients, strict=True)]
         if (whole := self._whole_batch(gradients, batch, settings.local_batch_size or 1)) is not None:
             self._local_step(clipped(whole, settings.max_grad_norm))
@@ -88,50 +106,74 @@ class LocalWork(Work):
             self._sealed_rounds.append(order.plan.round)
             self._take_back_if_dropped(order)
             yield from self._seal(order, parts, share, settings)
+            self._is_at_anchor = not settings.takes_turns
 
     def _seal(self, order: Seal, parts: Sequence[range], share: Share, settings: RunSettings) -> Iterator[memoryview]:
-        progress = torch.zeros(parts[-1].stop, dtype=torch.float32, device=self._masters[0].device)
-        self._take_progress(order, into=progress)
-        self._in_doubt = None if order.async_upload else (order, progress)
-        for part in parts:
-            yield self._dense_codec.encode(progress[part.start : part.stop])
+        sealed = Sealed(order, parts)
+        self._in_doubt = None if order.async_upload else sealed
+        batches = list(batches_of(parts, self._device))
+        progress = (values for _, values in self._take_progress(order))
+        vectors = regroup(progress, (sum(map(len, batch)) for batch in batches), self._device)
+        for batch, values in zip(batches, vectors, strict=True):
+            sealed.payloads += (payloads := self._dense_codec.encode_parts(values, list(map(len, batch))))
+            yield from payloads
 
     def has_progress(self, order: Seal) -> bool:
         with self._lock:
-            was_dropped = self._in_doubt is not None and self._in_doubt[0].plan.parent == order.plan.parent
-            return was_dropped or not all(map(torch.equal, self._anchor, self._masters))
+            was_dropped = self._in_doubt is not None and self._in_doubt.order.plan.parent == order.plan.parent
+            return was_dropped or not are_equal(self._anchor, self._masters)
 
     def _take_back_if_dropped(self, order: Seal) -> None:
         """A round that made no step, as when its leader died, leaves its progress for the next."""
-        if self._in_doubt is not None and (plan := self._in_doubt[0].plan).parent == order.plan.parent:
-            for piece in self._layout.pieces(plan.parent, plan.dense):
-                anchor = self._anchor[piece.parameter]
-                piece.write(anchor, piece.read(anchor) + self._in_doubt[1][piece.span].to(anchor.device))
-        self._in_doubt = None
+        sealed, self._in_doubt = self._in_doubt, None
+        if sealed is None or (plan := sealed.order.plan).parent != order.plan.parent:
+            return
+        blocks = self._blocks(plan.parent, plan.dense)
+        decoded = (
+            values for _, values in decode_batches(self._dense_codec, sealed.parts, sealed.payloads, self._device)
+        )
+        for block, progress in zip(blocks, regroup(decoded, map(len, blocks), self._home), strict=True):
+            with block.editing(self._anchor[block.parameter], self._home) as anchor:
+                anchor += block.from_round_order(progress)
 
-    def _take_progress(self, order: Seal, into: torch.Tensor) -> None:
-        for piece in self._layout.pieces(order.plan.parent, order.plan.dense):
-            anchor, local = self._anchor[piece.parameter], piece.read(self._masters[piece.parameter])
-            into[piece.span] += (piece.read(anchor) - local).to(into.device)
-            piece.write(anchor, local)
+    def _blocks(self, parent: Head, dense: bool) -> list[Piece]:
+        return blocks_of(self._layout.pieces(parent, dense), self._masters)
 
-    def settle(self, commit: Commit, mean: torch.Tensor) -> None:
-        """Learn what became of the sealed work, before the commit's pieces are rebased."""
-        if self._in_doubt is not None and self._in_doubt[0].plan.parent.step < commit.step:
+    def _take_progress(self, order: Seal) -> Iterator[tuple[Piece, torch.Tensor]]:
+        """Yield each block and its progress, in the round's order, and move its anchor to the local weights."""
+        for block in self._blocks(order.plan.parent, order.plan.dense):
+            with block.editing(self._anchor[block.parameter]) as anchor:
+                local = moved(block.read(self._masters[block.parameter]), anchor.device)
+                progress = block.to_round_order(anchor - local)
+                anchor.copy_(local)
+            yield block, progress
+
+    def settle(self, commit: Commit) -> None:
+        """Learn what became of the sealed work, before the commit is applied."""
+        if self._in_doubt is not None and self._in_doubt.order.plan.parent.step < commit.step:
             self._in_doubt = None
 
-    def rebase(self, piece: Piece, shared: torch.Tensor, commit: Commit) -> None:
+    def settle_parts(self, parts: Sequence[range], mean: torch.Tensor) -> None:
+        """See the committed mean of some consecutive parts, before their values are rebased."""
+
+    def rebase(self, block: Piece, shared: torch.Tensor, commit: Commit) -> None:
         """Move the anchor to the new `shared` values, and keep the local weights as far from it as they were."""
-        master, anchor = self._masters[piece.parameter], self._anchor[piece.parameter]
         # Values that missed their turn would otherwise bring several turns' progress to the next.
         keeps_progress = not self._settings.takes_turns or commit.round in self._sealed_rounds
-        piece.write(master, (piece.read(master) - piece.read(anchor)).add_(shared) if keeps_progress else shared)
-        piece.write(anchor, shared)
+        with (
+            block.editing(self._anchor[block.parameter]) as anchor,
+            block.editing(self._masters[block.parameter], anchor.device) as local,
+        ):
+            if keeps_progress:
+                local.sub_(anchor).add_(shared)
+            else:
+                local.copy_(shared)
+            anchor.copy_(shared)
 
     def restart(self, shared: Sequence[torch.Tensor]) -> None:
-        torch._foreach_copy_(self._anchor, list(shared))
+        copy_all(self._anchor, shared)
         self._sealed_rounds.clear()
-        self._in_doubt = None
+        self._in_doubt, self._is_at_anchor = None, False
         self._samples, self._weight = 0, 0.0
 
 

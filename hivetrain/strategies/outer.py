@@ -1,19 +1,23 @@
 """The base of the strategies with local steps: an outer step on the mean of the peers' local progress."""
 
+import contextlib
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
 import torch
 
+from hivetrain.compression import CPU, decode_batches
 from hivetrain.config.registry import OUTER_OPTIMIZERS, traits_of
 from hivetrain.config.run import RunSettings
 from hivetrain.errors import ProtocolError
 from hivetrain.protocol.commit import Head, OuterStep, Update
 from hivetrain.strategies.base import Gradients, Learner, Passes, Strategy
-from hivetrain.strategies.layout import Layout, Piece, codec_for
+from hivetrain.strategies.layout import Layout, codec_for
 from hivetrain.strategies.local import MAX_WEIGHT_NORM, LocalWork
 from hivetrain.strategies.outer_optimizer import Nesterov, OuterOptimizer
+from hivetrain.strategies.pieces import Piece, blocks_of, regroup
+from hivetrain.strategies.placement import are_equal, copy_all, keeps_copies_on_host
 
 
 class LocalSteps(Strategy):
@@ -36,15 +40,21 @@ class LocalSteps(Strategy):
         self._takes_turns = settings.takes_turns
         # A seal may begin, in the background, while an earlier round is being applied.
         self._lock = threading.Lock()
-        self.work = self.work_class(settings, learner, self._layout, self._lock, self.local_step) if trains else None
-        self.shared = [_copy(master) for master in learner.masters] if trains else learner.masters
+        self.shared, self.work = learner.masters, None
+        if trains:
+            device = CPU if keeps_copies_on_host(learner.masters, self.weight_copies(settings)) else None
+            self.shared = [
+                master.detach().to(device or master.device, copy=True, memory_format=torch.contiguous_format)
+                for master in learner.masters
+            ]
+            self.work = self.work_class(settings, learner, self._layout, self.shared, self._lock, self.local_step)
 
     @classmethod
     def weight_copies(cls, settings: RunSettings) -> int:
-        # The first three are the shared weights, the anchor and a round's progress.
+        # The first two are the shared weights and the anchor.
         _, momentum = settings.outer_step(settings.expected_steps)
         accumulates = settings.local_batch_size is not None
-        return 3 + accumulates + _outer_optimizer(settings).state_copies(momentum)
+        return 2 + accumulates + _outer_optimizer(settings).state_copies(momentum)
 
     @property
     def local(self) -> list[torch.Tensor]:
@@ -55,44 +65,46 @@ class LocalSteps(Strategy):
         """Step this peer's own optimizer on clipped gradients. A parameter that had no gradient has None."""
         self._learner.descend(gradients)
 
-    def make_room(self, parts: Sequence[range]) -> list[torch.Tensor]:
-        return [torch.empty(parts[-1].stop, dtype=torch.float32, device=self.shared[0].device)]
-
     @torch.no_grad()
     def apply(self, update: Update, parts: Sequence[range], room: list[torch.Tensor], final: bool) -> None:
-        commit, (mean,) = update.entry.commit, room
+        commit = update.entry.commit
         if commit.outer is None:
             raise ProtocolError(f"the leader's commit {commit.step} has no outer step")
-        codec = self._dense_codec if commit.dense else self._codec
-        for part, payload in zip(parts, update.payloads, strict=True):
-            codec.decode(payload, mean[part.start : part.stop])
         # A flush applies the plain mean. Its commit says so with a rate of 1 and no momentum.
         optimizer = Nesterov() if commit.flush else self._outer_optimizer
+        blocks = blocks_of(
+            self._layout.pieces(Head(step=commit.step - 1, hash=commit.parent), commit.dense), self.local
+        )
         with self._lock:
             if self.work is not None:
-                self.work.settle(commit, mean)
-            for piece in self._layout.pieces(Head(step=commit.step - 1, hash=commit.parent), commit.dense):
-                shared = self._outer_step(optimizer, piece, mean[piece.span], commit.outer)
-                if self.work is not None:
-                    self.work.rebase(piece, shared, commit)
+                self.work.settle(commit)
+            means = regroup(self._decode(update, parts), map(len, blocks), self.shared[0].device)
+            for block, mean in zip(blocks, means, strict=True):
+                with block.editing(self.shared[block.parameter]) as shared:
+                    self._outer_step(optimizer, block, shared, block.from_round_order(mean), commit.outer)
+                    if self.work is not None:
+                        self.work.rebase(block, shared, commit)
             if final and self.work is not None:
-                torch._foreach_copy_(self._learner.masters, self.shared)
+                copy_all(self._learner.masters, self.shared)
                 self.work.restart(self.shared)
             self._learner.refresh_model()
 
+    def _decode(self, update: Update, parts: Sequence[range]) -> Iterator[torch.Tensor]:
+        codec = self._dense_codec if update.entry.commit.dense else self._codec
+        for batch, mean in decode_batches(codec, parts, update.payloads, self.local[0].device):
+            if self.work is not None:
+                self.work.settle_parts(batch, mean)
+            yield mean
+
     def _outer_step(
-        self, optimizer: OuterOptimizer, piece: Piece, mean: torch.Tensor, outer: OuterStep
-    ) -> torch.Tensor:
-        """Step one piece of the shared weights and of the outer state, and return the piece's new weights."""
-        weights = self.shared[piece.parameter]
-        state = _LazyState(lambda name: piece.read(self._outer_state(name)[piece.parameter]))
-        stepped = optimizer.step(
-            piece.read(weights), mean.to(weights.device), state, outer.learning_rate, outer.momentum
-        )
-        for name, values in state.items():
-            piece.write(self._outer_state(name)[piece.parameter], values)
-        piece.write(weights, stepped)
-        return stepped
+        self, optimizer: OuterOptimizer, block: Piece, shared: torch.Tensor, mean: torch.Tensor, outer: OuterStep
+    ) -> None:
+        """Step one block of the `shared` weights and of the outer state, in place."""
+        with contextlib.ExitStack() as stack:
+            state = _LazyState(
+                lambda name: stack.enter_context(block.editing(self._outer_state(name)[block.parameter]))
+            )
+            optimizer.step(shared, mean.to(shared.device), state, outer.learning_rate, outer.momentum)
 
     def _outer_state(self, name: str) -> list[torch.Tensor]:
         """One kind of the outer optimizer's state, with a tensor for each parameter. It starts as zeros."""
@@ -104,11 +116,11 @@ class LocalSteps(Strategy):
     def load(self, shared: Sequence[torch.Tensor] | None, local: Sequence[torch.Tensor] | None) -> None:
         masters = self._learner.masters
         with self._lock:
-            for own, given in zip(self.shared, shared or masters, strict=True):
-                own.copy_(given)
+            copy_all(self.shared, shared or masters)
             if local and self._shares_local_weights:
-                for own, given in zip(masters, local, strict=True):
-                    own.copy_(given)
+                copy_all(masters, local)
+            for tensors in self._learner.outer_state.values():
+                tensors[:] = (tensor.to(own.device) for tensor, own in zip(tensors, self.shared, strict=True))
             if self.work is not None:
                 self.work.restart(self.shared)
 
@@ -127,7 +139,7 @@ class LocalSteps(Strategy):
         masters, kept = self._learner.masters, []
         with self._lock:
             # Local weights that came with the run's state are a live trainer's, and so are newer.
-            if self._takes_turns and all(map(torch.equal, masters, self.shared)):
+            if self._takes_turns and are_equal(self.shared, masters):
                 for master, now, local, then in zip(
                     masters, self.shared, unsent["local"], unsent["shared"], strict=True
                 ):
@@ -142,21 +154,30 @@ class LocalSteps(Strategy):
         return [master.detach() for master in self._learner.masters] if self._shares_local_weights else None
 
 
-class _LazyState(dict[str, torch.Tensor]):
-    """The outer optimizer's state for one piece. Each entry is read when it is first asked for."""
+class _LazyState(Mapping[str, torch.Tensor]):
+    """The outer optimizer's state for one block. Each entry is read when it is first asked for."""
 
     def __init__(self, read: Callable[[str], torch.Tensor]) -> None:
         self._read = read
+        self._entries: dict[str, torch.Tensor] = {}
 
-    def __missing__(self, name: str) -> torch.Tensor:
-        return self.setdefault(name, self._read(name))
+    def __getitem__(self, name: str) -> torch.Tensor:
+        if name not in self._entries:
+            self._entries[name] = self._read(name)
+        return self._entries[name]
+
+    def __setitem__(self, name: str, values: torch.Tensor) -> None:
+        # Python ends `state[name] += ...` with an assignment.
+        self[name].copy_(values)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._entries)
+
+    def __len__(self) -> int:
+        return len(self._entries)
 
 
 def _outer_optimizer(settings: RunSettings) -> OuterOptimizer:
     if "outer_optimizer" not in settings.traits.reads:
         return Nesterov()
     return OUTER_OPTIMIZERS.load(settings.outer_optimizer)()
-
-
-def _copy(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.detach().clone(memory_format=torch.contiguous_format)

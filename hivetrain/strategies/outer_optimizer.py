@@ -1,7 +1,7 @@
 """Outer optimizers, which step the shared weights on the mean of the peers' local progress."""
 
 from abc import ABC, abstractmethod
-from collections.abc import MutableMapping
+from collections.abc import Mapping
 
 import torch
 
@@ -14,14 +14,15 @@ class OuterOptimizer(ABC):
         self,
         weights: torch.Tensor,
         mean: torch.Tensor,
-        state: MutableMapping[str, torch.Tensor],
+        state: Mapping[str, torch.Tensor],
         learning_rate: float,
         momentum: float,
-    ) -> torch.Tensor:
-        """Return new weights for the values of one parameter that this round covers. All tensors are 1-D fp32.
+    ) -> None:
+        """Step a block of `weights` in place. All tensors are 1-D fp32.
 
-        `mean` points uphill, as a gradient does, and must not be changed. `state[name]` starts as zeros. What is left
-        in `state` is kept for these values' next step, saved in checkpoints and sent to joiners.
+        Peers cut their blocks differently, so each value's step may depend only on that value's own entries. `mean`
+        points uphill, as a gradient does, and must not be changed. `state[name]` starts as zeros, and is changed in
+        place too. It is kept for these values' next step, saved in checkpoints and sent to joiners.
         """
 
     def state_copies(self, momentum: float) -> int:
@@ -36,15 +37,15 @@ class Nesterov(OuterOptimizer):
         self,
         weights: torch.Tensor,
         mean: torch.Tensor,
-        state: MutableMapping[str, torch.Tensor],
+        state: Mapping[str, torch.Tensor],
         learning_rate: float,
         momentum: float,
-    ) -> torch.Tensor:
+    ) -> None:
+        # No product and sum are fused, since only some processors would round them as one.
         direction = mean
         if momentum:
-            state["momentum"] = state["momentum"] * momentum + mean
-            direction = (state["momentum"] * momentum).add_(mean)
-        return weights - direction * learning_rate
+            direction = (state["momentum"].mul_(momentum).add_(mean) * momentum).add_(mean)
+        weights.sub_(direction if learning_rate == 1 else direction * learning_rate)
 
     def state_copies(self, momentum: float) -> int:
         return 1 if momentum else 0

@@ -11,8 +11,9 @@ from blake3 import blake3
 from hivetrain.config.registry import traits_of
 from hivetrain.protocol.commit import Head
 from hivetrain.strategies.base import Passes
-from hivetrain.strategies.layout import Layout, Piece
+from hivetrain.strategies.layout import Layout
 from hivetrain.strategies.outer import LocalSteps
+from hivetrain.strategies.pieces import Piece
 
 
 class RandomSlices(LocalSteps):

@@ -2,21 +2,22 @@
 
 import functools
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
-from hivetrain.compression import SparseCodec
+from hivetrain.compression import CPU, SparseCodec, batches_of, moved, span_of
 from hivetrain.config.registry import traits_of
 from hivetrain.config.run import RunSettings
 from hivetrain.protocol.commit import Commit, Head, Share
 from hivetrain.protocol.member import Seal
 from hivetrain.strategies.base import Gradients, Learner, Passes
-from hivetrain.strategies.layout import Layout, Piece, divides_into_tiles
+from hivetrain.strategies.layout import Layout
 from hivetrain.strategies.local import LocalWork
 from hivetrain.strategies.outer import LocalSteps
+from hivetrain.strategies.pieces import Piece, divides_into_tiles
 
 # This strategy's layout is the same at every step.
 _ANY_PARENT = Head(step=0, hash=bytes(32))
@@ -32,8 +33,7 @@ class _Sent:
     parts: Sequence[range]
     # The last step that could take them.
     last_step: int
-    # Each part's positions and values.
-    entries: list[tuple[torch.Tensor, torch.Tensor]] = field(default_factory=list)
+    payloads: list[memoryview] = field(default_factory=list)
 
     def parts_in(self, commit: Commit) -> list[bool] | None:
         """Whether each part lists this peer, if they went into this commit at all."""
@@ -56,13 +56,16 @@ class SparseWork(LocalWork):
         settings: RunSettings,
         learner: Learner,
         layout: Layout,
+        shared: Sequence[torch.Tensor],
         lock: threading.Lock,
         local_step: Callable[[Gradients], None],
     ) -> None:
-        super().__init__(settings, learner, layout, lock, local_step)
+        super().__init__(settings, learner, layout, shared, lock, local_step)
         self._codec = SparseCodec(settings.top_k, settings.mean_top_k)
-        self.error = torch.zeros(layout.total, dtype=torch.float32, device=learner.masters[0].device)
+        self.error = torch.zeros(layout.total, dtype=torch.float32, device=self._home)
         self._unsettled: list[_Sent] = []
+        # This peer's payloads that went into the commit which is being applied.
+        self._used: dict[range, memoryview] = {}
 
     def _seal(self, order: Seal, parts: Sequence[range], share: Share, settings: RunSettings) -> Iterator[memoryview]:
         """What is sent leaves the buffer at once, since the next seal may come before this one's commit is applied."""
@@ -71,58 +74,84 @@ class SparseWork(LocalWork):
             self._move_lookahead_to_progress(order)
             yield from super()._seal(order, parts, share, settings)
             return
-        self._take_progress(order, into=self.error.mul_(settings.error_decay))
+        for block, progress in self._take_progress(order):
+            self.error[block.span].mul_(settings.error_decay).add_(progress.to(self._home))
         last_parent = share.base_step + settings.staleness_limit if order.async_upload else order.parent_step
         self._unsettled.append(sent := _Sent(order, share, parts, last_parent + 1))
-        for part in parts:
-            error = self.error[part.start : part.stop]
-            payload = self._codec.encode(error)
-            sent.entries.append(self._codec.entries(payload, len(part), error.device))
-            error.index_add_(0, *sent.entries[-1], alpha=-1)
-            yield payload
+        for batch in batches_of(parts, self._device):
+            error = self.error[span_of(batch)]
+            payloads = self._codec.encode_parts(moved(error, self._device), list(map(len, batch)))
+            error.index_add_(0, *self._entries(zip(batch, payloads, strict=True), batch[0].start), alpha=-1)
+            sent.payloads += payloads
+            yield from payloads
+
+    def _entries(self, parts: Iterable[tuple[range, memoryview]], origin: int) -> tuple[torch.Tensor, torch.Tensor]:
+        """Unpack this peer's own payloads, beside the error buffer. Positions are counted from `origin`."""
+        positions, values = [], []
+        for part, payload in parts:
+            # A contribution has few entries, so the host unpacks it sooner than it could launch the work.
+            own_positions, own_values = self._codec.entries(payload, len(part), CPU)
+            positions.append(own_positions + (part.start - origin))
+            values.append(own_values)
+        return moved(torch.cat(positions), self._home), moved(torch.cat(values), self._home)
+
+    def _unsent(self, block: Piece, device: torch.device) -> torch.Tensor:
+        return block.from_round_order(self.error[block.span]).to(device)
 
     def _move_lookahead_to_progress(self, order: Seal) -> None:
         """A dense round takes all that is in this peer's own weights. The rest of the buffer goes on waiting."""
         lookahead = self._settings.error_lookahead
-        for piece in self._layout.pieces(order.plan.parent, dense=True):
-            anchor = self._anchor[piece.parameter]
-            piece.write(anchor, piece.read(anchor).add(self.error[piece.span].to(anchor.device), alpha=lookahead))
+        for block in self._blocks(order.plan.parent, dense=True):
+            with block.editing(self._anchor[block.parameter]) as anchor:
+                anchor.add_(self._unsent(block, anchor.device), alpha=lookahead)
         self.error.mul_(1 - lookahead)
 
     def has_progress(self, order: Seal) -> bool:
         return super().has_progress(order) or (self._settings.error_lookahead > 0 and bool(self.error.any()))
 
-    def settle(self, commit: Commit, mean: torch.Tensor) -> None:
-        """Take back the parts that do not list this peer, and the entries that a reducer's own top-k left out."""
-        super().settle(commit, mean)
-        waiting = []
+    def settle(self, commit: Commit) -> None:
+        """Take back the parts that do not list this peer."""
+        super().settle(commit)
+        waiting, self._used = [], {}
         for sent in self._unsettled:
             listed = sent.parts_in(commit)
             if listed is None and commit.step < sent.last_step:
                 waiting.append(sent)
                 continue
-            for index, (part, (positions, values)) in enumerate(zip(sent.parts, sent.entries, strict=False)):
+            for index, (part, payload) in enumerate(zip(sent.parts, sent.payloads, strict=False)):
                 if listed is not None and listed[index]:
-                    values = values * (mean[part.start : part.stop].index_select(0, positions) == 0)
-                self.error[part.start : part.stop].index_add_(0, positions, values)
+                    self._used[part] = payload
+                else:
+                    self.error.index_add_(0, *self._entries([(part, payload)], 0))
         self._unsettled = waiting
 
-    def rebase(self, piece: Piece, shared: torch.Tensor, commit: Commit) -> None:
+    def settle_parts(self, parts: Sequence[range], mean: torch.Tensor) -> None:
+        """Take back the entries that a reducer's own top-k left out."""
+        if used := [(part, self._used.pop(part)) for part in parts if part in self._used]:
+            positions, values = self._entries(used, parts[0].start)
+            left_out = moved(mean.index_select(0, moved(positions, mean.device)) == 0, self._home)
+            self.error[span_of(parts)].index_add_(0, positions, values.mul_(left_out))
+
+    def rebase(self, block: Piece, shared: torch.Tensor, commit: Commit) -> None:
         """A peer that started each round without its unsent progress would make much of it again, and overshoot."""
-        unsent = self.error[piece.span].to(shared.device)
-        super().rebase(piece, shared.sub(unsent, alpha=self._settings.error_lookahead), commit)
+        ahead = shared.sub(self._unsent(block, shared.device), alpha=self._settings.error_lookahead)
+        super().rebase(block, ahead, commit)
 
     def restore_error(self, error: torch.Tensor, age: int, shared: Sequence[torch.Tensor]) -> None:
         """The buffer has faded over the `age` steps that it missed. Progress since the anchor is kept."""
         self.error.copy_(error.view(self.error.shape)).mul_(self._settings.error_decay**age)
+        self._is_at_anchor = False
         for piece in self._layout.pieces(_ANY_PARENT, dense=True):
-            master, anchor = self._masters[piece.parameter], self._anchor[piece.parameter]
-            unsent = self.error[piece.span].to(anchor.device)
-            ahead = piece.read(shared[piece.parameter]).sub(unsent, alpha=self._settings.error_lookahead)
-            # Weights that were saved with this buffer are ahead by that much already.
-            if torch.equal(piece.read(master), piece.read(anchor)):
-                piece.write(master, ahead)
-            piece.write(anchor, ahead)
+            with (
+                piece.editing(self._anchor[piece.parameter]) as anchor,
+                piece.editing(self._masters[piece.parameter], anchor.device) as local,
+            ):
+                unsent = self._unsent(piece, anchor.device)
+                ahead = piece.read(shared[piece.parameter]).sub(unsent, alpha=self._settings.error_lookahead)
+                # Weights that were saved with this buffer are ahead by that much already.
+                if torch.equal(local, anchor):
+                    local.copy_(ahead)
+                anchor.copy_(ahead)
 
     def restart(self, shared: Sequence[torch.Tensor]) -> None:
         super().restart(shared)
@@ -146,8 +175,11 @@ class SparseSteps(LocalSteps):
         """The matrices that divide into tiles come first, so that each tile is one of the codec's chunks."""
         tiled, start = list(map(divides_into_tiles, layout.shapes)), 0
         for index in sorted(range(len(tiled)), key=lambda index: not tiled[index]):
-            yield Piece(index, None if tiled[index] else slice(None), slice(start, start + layout.sizes[index]))
-            start += layout.sizes[index]
+            size = layout.sizes[index]
+            yield Piece(
+                index, slice(0, size), slice(start, start + size), layout.shapes[index][1] if tiled[index] else 0
+            )
+            start += size
 
     @classmethod
     def weight_copies(cls, settings: RunSettings) -> int:
@@ -159,7 +191,7 @@ class SparseSteps(LocalSteps):
         if self.work is None:
             return {}
         with self._lock:
-            return {"error": self.work.error.clone()}
+            return {"error": self.work.error.to(CPU, copy=True)}
 
     @torch.no_grad()
     def restore_progress(self, unsent: dict[str, Any], age: int, has_sent: bool) -> list[str]:

@@ -212,6 +212,12 @@ class Accumulator:
         """The round that is being sealed, or 0 if none is."""
         return self._last_seal if self._seals else 0
 
+    @property
+    def holds_work(self) -> bool:
+        """Whether any micro-batch is yet to be encoded. Once it is false, only `add` can bring one."""
+        with self._inbox.changed:
+            return bool(self.pending.samples or self._seals)
+
     def waiting_samples(self, staleness_limit: int) -> int:
         """The samples that a round has yet to seal, and that are fresh enough for it."""
         with self._inbox.changed:

@@ -101,7 +101,7 @@ class Applier:
         replica.before_commit()
         # Done in this thread, so that the allocator can reuse the memory of the caller's gradients.
         replica.drop_gradients()
-        room = replica.strategy.make_room(parts)
+        room = replica.strategy.make_room(self._accumulator is not None and self._accumulator.holds_work)
         leads, is_last = self._run.leads, self._run.is_last(commit.step)
 
         def take_step() -> None:

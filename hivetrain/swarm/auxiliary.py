@@ -2,11 +2,15 @@
 
 import asyncio
 
+import torch
+
+from hivetrain.compression import CPU
 from hivetrain.errors import NetworkError, ProtocolError
 from hivetrain.protocol import messages, timing
 from hivetrain.protocol.commit import Entry, Term
 from hivetrain.protocol.messages import Hello, Status, Welcome
 from hivetrain.protocol.wire import Message
+from hivetrain.swarm.allreduce.averager import Averager
 from hivetrain.swarm.allreduce.reducer_service import ReducerService
 from hivetrain.swarm.buckets.bucket_io import BucketIO
 from hivetrain.swarm.election.poller import ElectionPoller
@@ -19,9 +23,9 @@ from hivetrain.transport.runtime import TICK_SECONDS
 
 
 class Auxiliary:
-    """Serves the run that `peer.find_run()` found."""
+    """Serves the run that `peer.find_run()` found, and takes its means on `device`."""
 
-    def __init__(self, peer: Peer) -> None:
+    def __init__(self, peer: Peer, device: torch.device = CPU) -> None:
         assert peer.run is not None
         self.step = 0
         self.parts_reduced = 0
@@ -32,7 +36,7 @@ class Auxiliary:
         self._election_poller = ElectionPoller(peer, run, self._link, lambda: (None, 0, 0))
         self._control_stream = ControlStream(peer, run, self._link, self._election_poller, self)
         self._reducer_service = ReducerService(
-            peer, run, UpdateFormat(run.manifest), self._bucket_io, self._count_part, self._link.send
+            peer, run, UpdateFormat(run.manifest), self._bucket_io, self._count_part, self._link.send, Averager(device)
         )
         self._instance = peer.runtime.random.randbytes(32)
 

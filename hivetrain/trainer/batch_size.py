@@ -10,6 +10,8 @@ import torch
 
 from hivetrain.config.run import RunSettings
 from hivetrain.errors import ConfigError
+from hivetrain.strategies import strategy_class
+from hivetrain.strategies.placement import keeps_copies_on_host
 from hivetrain.tasks.base import LoadedTask
 from hivetrain.trainer.device import is_out_of_memory
 from hivetrain.trainer.engine import Computer, Engine, Piece, Result
@@ -49,10 +51,7 @@ class BatchSize:
 
     def search(self, engine: Engine, task: LoadedTask, run: RunSettings, ranks: int, offloads: bool) -> None:
         """Double the size while it fits in memory, improves throughput and suits the run."""
-        trained = sum(parameter.numel() for parameter in engine.model.parameters() if parameter.requires_grad)
-        # The ballast reserves what a run adds later: summed gradients, Adam's moments, and a local strategy's copies.
-        copies = 1 if offloads else 3 + 3 * run.steps_locally
-        ballast = torch.empty(copies * trained, device=engine.hardware.device)
+        ballast = torch.empty(_values_added_later(engine, run, offloads), device=engine.hardware.device)
         while (seconds := _time(engine, task, self.samples)) is None:
             self._halve()
         most_seconds = (run.window_seconds or math.inf) / _BATCHES_A_ROUND
@@ -65,6 +64,15 @@ class BatchSize:
         engine.model.zero_grad()
         engine.hardware.release_memory()
         logger.info("Found a micro-batch of %d, which takes %.3g s", self.samples, seconds)
+
+
+def _values_added_later(engine: Engine, run: RunSettings, offloads: bool) -> int:
+    """What a run will put on the device besides weights and gradients: the strategy's copies, and Adam's moments."""
+    trained = [parameter for parameter in engine.model.parameters() if parameter.requires_grad]
+    copies = strategy_class(run).weight_copies(run)
+    if run.steps_locally and (offloads or keeps_copies_on_host(trained, copies)):
+        copies = run.local_batch_size is not None and not offloads
+    return (copies + 2 * (not offloads)) * sum(parameter.numel() for parameter in trained)
 
 
 def _most_samples(run: RunSettings) -> int:

@@ -95,7 +95,8 @@ class LossGain:
         rate = _STEP * (commit.outer.learning_rate if commit.outer else 1)
         stepped = [tensor.clone() for tensor in weights]
         for piece in self._layout.pieces(Head(step=commit.step - 1, hash=commit.parent), commit.dense):
-            piece.write(stepped[piece.parameter], piece.read(stepped[piece.parameter]) - rate * update[piece.span])
+            with piece.editing(stepped[piece.parameter]) as values:
+                values -= rate * piece.from_round_order(update[piece.span])
         return stepped
 
     def measure(self, share: Share, before: Weights, after: Weights) -> Gains:

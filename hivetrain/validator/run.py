@@ -3,8 +3,11 @@
 import logging
 from contextlib import ExitStack, closing
 
+from torch import nn
+
 from hivetrain.config.arguments import ValidatorArguments
 from hivetrain.config.base import quote
+from hivetrain.devices import pick_device
 from hivetrain.display import DownloadDisplay
 from hivetrain.errors import ConfigError
 from hivetrain.replica.replica import Replica
@@ -21,6 +24,7 @@ logger = logging.getLogger(__name__)
 
 def run_validator(arguments: ValidatorArguments) -> None:
     hardware = pick_hardware(arguments.hardware_settings())
+    replica_device = pick_device(arguments.replica_device, "--replica_device")
     with ExitStack() as stack:
         workspace = stack.enter_context(open_workspace(arguments))
         identity = {"identity_path": arguments.identity_path or workspace.identity}
@@ -30,7 +34,7 @@ def run_validator(arguments: ValidatorArguments) -> None:
         files = FetchedFiles(peer, workspace.files, arguments)
         stack.callback(files.cache.close)
         task = fetch_task(peer, files, arguments.task)
-        model = task.build_model(initial_weights=False)
+        model = nn.Module.to(task.build_model(initial_weights=False), replica_device)
         optimizer = task.build_optimizer(model)
         scheduler = task.build_scheduler(optimizer, lambda: Ends.of(peer.run_settings()))
         replica = Replica(optimizer, task.shared_part(model), scheduler)

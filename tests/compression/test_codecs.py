@@ -236,7 +236,7 @@ def test_payloads_side_by_side_are_their_decoded_values_a_few_at_a_time(name, co
     codec = get_codec(name)
     payloads = [codec.encode(normal(count, seed)) for seed in range(3)]
     runs = []
-    for rows in codec.side_by_side(payloads, count):
+    for rows in codec.load(payloads, count).side_by_side():
         runs.append(rows.clone())
         rows.zero_()
     assert torch.equal(torch.cat(runs, dim=1), torch.stack([decoded(codec, each, count) for each in payloads]))

@@ -1,11 +1,12 @@
 import math
 import struct
 
+import numpy as np
 import pytest
 import torch
 
 from hivetrain.compression import MAX_MAGNITUDE, MAX_PART_BYTES, SparseCodec, rice
-from hivetrain.compression.bits import pack_planes, unpack_planes
+from hivetrain.compression.bits import pack_planes, sum_of_planes, unpack_planes
 from hivetrain.compression.selection import largest_columns
 from hivetrain.config.run import RunSettings
 from hivetrain.errors import ProtocolError
@@ -41,9 +42,13 @@ def test_the_largest_are_chosen_however_they_cluster(k, device):
 
 @pytest.mark.parametrize("width", [0, 1, 6, 8, 9, 22])
 @pytest.mark.parametrize("count", [0, 1, 8, 77])
-def test_planes_round_trip(width, count):
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def test_planes_round_trip_and_add_up_whatever_their_padding(width, count, device):
     numbers = torch.randint(2**width, (count,), dtype=torch.int32)
-    assert unpack_planes(pack_planes(numbers, width), width, count).tolist() == numbers.tolist()
+    packed = pack_planes(numbers.numpy(), width)
+    assert unpack_planes(torch.from_numpy(packed).to(device), width, count).tolist() == numbers.tolist()
+    packed.reshape(width, -(-count // 8))[:, -1:] |= 0xFF << (count - 1) % 8 + 1 & 0xFF
+    assert sum_of_planes(packed, width, count) == numbers.sum()
 
 
 def test_the_form_of_a_contribution():
@@ -103,9 +108,10 @@ def test_positions_past_the_end_or_with_bytes_to_spare_are_refused():
     values[99] = 1
     with pytest.raises(ProtocolError, match="past its end"):
         CODEC.check(CODEC.encode(values), 99)
-    shift, packed = rice.pack_positions(torch.tensor([3, 9], dtype=torch.int32), 10)
+    shift, packed = rice.pack_positions(np.array([3, 9], np.int32), 10)
+    assert rice.checked_span(packed, shift, 2) == 10
     with pytest.raises(ProtocolError, match="malformed"):
-        rice.unpack_positions(torch.cat([packed, packed.new_zeros(1)]), shift, 2)
+        rice.checked_span(np.pad(packed, (0, 1)), shift, 2)
 
 
 @pytest.mark.parametrize("weights", [(1, 1), (5e-324, 1e15)])

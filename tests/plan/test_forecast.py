@@ -111,8 +111,13 @@ def test_extremes_give_sane_figures():
 
 def test_memory_counts_the_optimizers_and_the_strategys_copies():
     def copies(optimizer="adamw", **settings):
-        return trainer_memory(run(**settings), SHAPES, optimizer=optimizer).device / (4 * VALUES)
+        return trainer_memory(run(**settings), SHAPES, optimizer=optimizer).on_card(10**15) / (4 * VALUES)
 
     assert (copies(), copies("sgd")) == (5, 4)
-    assert (copies(strategy="slices"), copies(strategy="sparse"), copies(strategy="diloco")) == (7, 8, 8)
-    assert trainer_memory(run(), SHAPES, frozen_values=10, activation_bytes=2).device == 20 * VALUES + 42
+    assert (copies(strategy="slices"), copies(strategy="sparse"), copies(strategy="diloco")) == (6, 7, 7)
+    assert trainer_memory(run(), SHAPES, frozen_values=10, activation_bytes=2).on_card(10**15) == 20 * VALUES + 42
+
+
+@pytest.mark.parametrize(("strategy", "copies"), [("gradients", 5), ("diloco", 4), ("sparse", 4), ("slices", 4)])
+def test_a_card_that_is_short_of_room_holds_none_of_the_copies_for_local_steps(strategy, copies):
+    assert trainer_memory(run(strategy=strategy), SHAPES).on_card(24 * VALUES) == 4 * VALUES * copies

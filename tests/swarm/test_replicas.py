@@ -184,4 +184,4 @@ def test_gpu_peers_are_identical_and_a_cpu_peer_stays_in(swarm, compression, dty
     swarm.train()
     assert_identical(on_gpu)
     assert [trainer.manager.resyncs for trainer in swarm.trainers] == [0, 0, 0]
-    assert on_gpu[0].manager.training.accumulator._work._accumulator.flat.is_cuda
+    assert on_gpu[0].manager.training.accumulator._work.accumulator.flat.is_cuda

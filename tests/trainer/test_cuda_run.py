@@ -1,4 +1,4 @@
-"""Whole runs in which the coordinator is on the CPU and a trainer is on CUDA, as the commands that users start."""
+"""Whole runs in which some peers are on the CPU and some on CUDA, as the commands that users start."""
 
 import re
 
@@ -28,8 +28,11 @@ def organiser(warm, tmp_path):
         pytest.param(
             ["--optimizer=lamb", "--learning_rate=0.1", "--eval_device=cuda"], ["--precision=fp16"], id="lamb"
         ),
+        pytest.param(["--replica_device=cuda"], [], id="coordinator on the card"),
         pytest.param([f"--config={ROOT}/configs/diloco.yaml"], ["--offload_optimizer"], id="diloco"),
-        pytest.param([f"--config={ROOT}/configs/sparse.yaml"], ["--gradient_checkpointing"], id="sparse"),
+        pytest.param(
+            [f"--config={ROOT}/configs/sparse.yaml", "--replica_device=cuda"], ["--gradient_checkpointing"], id="sparse"
+        ),
         pytest.param([f"--config={ROOT}/configs/slices.yaml"], ["--precision=fp32"], id="slices"),
     ],
 )

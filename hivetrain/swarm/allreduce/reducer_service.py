@@ -21,8 +21,9 @@ from hivetrain.protocol.messages import (
 )
 from hivetrain.protocol.reducer_inputs import Reduce, Reducer
 from hivetrain.protocol.wire import Message, Payload, encode_message
-from hivetrain.strategies.averaging import Mean, defended_mean
+from hivetrain.strategies.averaging import Mean
 from hivetrain.strategies.buffer_parts import check_buffers, mean_of_buffers
+from hivetrain.swarm.allreduce.averager import Averager
 from hivetrain.swarm.allreduce.data_stream import DataStream
 from hivetrain.swarm.allreduce.retained_inputs import RetainedInputs, is_signed
 from hivetrain.swarm.buckets.bucket_io import BucketIO, OutgoingPart
@@ -44,8 +45,6 @@ class _Results:
 
 
 class ReducerService:
-    mean = staticmethod(defended_mean)
-
     def __init__(
         self,
         peer: Peer,
@@ -54,7 +53,9 @@ class ReducerService:
         bucket_io: BucketIO,
         on_reduced: Callable[[str, Reduced, Payload], None],
         tell_leader: Callable[[Message], None],
+        averager: Averager,
     ) -> None:
+        self.mean = averager.mean
         self._node, self._runtime, self._peer = peer.node, peer.runtime, peer
         self._run, self._format, self._bucket_io = run, update_format, bucket_io
         self._tasks = run.tasks

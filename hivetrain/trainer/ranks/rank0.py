@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import nn
 
-from hivetrain.compression import Codec
+from hivetrain.compression import Codec, encode_batches
 from hivetrain.config.arguments import TrainerArguments
 from hivetrain.replica.replica import Replica
 from hivetrain.strategies.base import Gradients
@@ -76,7 +76,10 @@ class RankZero:
     def encode(self, codec: Codec, parts: Sequence[range]) -> Iterator[memoryview]:
         self._groups.sums.tell_all(Collect())
         flat = torch.cat([gradient.view(-1) for gradient in self._in_the_runs_order(self._rank.collect())])
-        return (codec.encode(flat[part.start : part.stop]) for part in parts)
+        return encode_batches(codec, parts, flat)
+
+    def spare(self) -> None:
+        return None
 
     def dismiss(self) -> None:
         """Call it once the peer has left the run."""

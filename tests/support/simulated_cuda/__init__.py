@@ -8,7 +8,7 @@ the CPU's kernels, under CUDA's rules:
 
 - An operation on tensors of different devices is an error.
 - So is a race: two streams use one allocation, one of them writes, and no event or wait orders them.
-- Memory is counted and can run out, and the host's can be pinned.
+- Memory is counted and can run out, and the host's can be pinned. Launches and the host's waits are counted too.
 - Matrix products round as TF32, fp16 and bf16 do, and fused Adam and AdamW round as CUDA's kernels do.
 
 It says nothing of speed, NCCL, `torch.compile`, other kernels' rounding, or kernels that CUDA lacks. It does not notice

@@ -12,11 +12,16 @@ from tests.support.simulated_cuda import LIBRARY_VARIABLE
 CARD = torch.device("cuda", 0)
 
 _library = ctypes.CDLL(os.environ[LIBRARY_VARIABLE])
-for _counter in (_library.memory_capacity, _library.memory_allocated, _library.max_memory_allocated):
-    _counter.restype = ctypes.c_int64
+for _counter in ("memory_capacity", "memory_allocated", "max_memory_allocated", "launches", "host_waits"):
+    getattr(_library, _counter).restype = ctypes.c_int64
 _PROPERTIES = types.SimpleNamespace(
     name="simulated", major=8, minor=0, total_memory=_library.memory_capacity(), multi_processor_count=1
 )
+
+
+def counts():
+    """How many operations the card has been given, and how often the host has waited for it."""
+    return _library.launches(), _library.host_waits()
 
 
 class Stream(torch.Stream):

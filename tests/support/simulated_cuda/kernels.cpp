@@ -83,6 +83,7 @@ void run_on_cpu(const OperatorHandle& op, Stack* stack) {
 
   const DispatchKey kernel = op.hasKernelForDispatchKey(CUDA_ARITHMETIC) ? CUDA_ARITHMETIC : DispatchKey::CPU;
   op.redispatchBoxed(c10::DispatchKeySet(kernel), stack);
+  ++launch_count;
 
   for (const auto& [given, on_host] : outputs) {
     if (given.is_cuda()) follow_resize(given, on_host);
@@ -178,5 +179,7 @@ extern "C" {
 int64_t memory_capacity() { return simulated_cuda::CAPACITY; }
 int64_t memory_allocated() { return simulated_cuda::allocated_bytes; }
 int64_t max_memory_allocated() { return simulated_cuda::peak_bytes; }
+int64_t launches() { return simulated_cuda::launch_count; }
+int64_t host_waits() { return simulated_cuda::wait_count; }
 void reset_peak_memory() { simulated_cuda::peak_bytes = simulated_cuda::allocated_bytes.load(); }
 }

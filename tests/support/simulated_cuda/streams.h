@@ -3,6 +3,7 @@
 
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 
+#include <atomic>
 #include <fstream>
 #include <map>
 #include <mutex>
@@ -32,12 +33,14 @@ std::map<StreamId, Clock>& stream_clocks = *new std::map<StreamId, Clock>;
 // What the host has waited for. Whatever it launches afterwards comes later, on any stream.
 Clock& host_clock = *new Clock;
 thread_local StreamId current_stream = 0;
+std::atomic<int64_t> launch_count, wait_count;
 
 void merge(Clock& into, const Clock& other) {
   for (auto [stream, count] : other) into[stream] = std::max(into[stream], count);
 }
 
 void wait_on_host(StreamId stream) {
+  ++wait_count;
   std::lock_guard guard(clock_lock);
   merge(host_clock, stream_clocks[stream]);
 }
@@ -111,10 +114,12 @@ struct DeviceGuard final : c10::impl::DeviceGuardImplInterface {
 
   void synchronizeStream(const Stream& stream) const override { wait_on_host(stream.id()); }
   void synchronizeEvent(void* event) const override {
+    ++wait_count;
     std::lock_guard guard(clock_lock);
     if (event) merge(host_clock, *static_cast<Clock*>(event));
   }
   void synchronizeDevice(const DeviceIndex) const override {
+    ++wait_count;
     std::lock_guard guard(clock_lock);
     for (const auto& [_, clock] : stream_clocks) merge(host_clock, clock);
   }
