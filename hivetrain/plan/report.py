@@ -13,7 +13,7 @@ from hivetrain.protocol.dataset import Dataset
 
 JSON_VERSION = 1
 _WIDTH = 110
-_HEADINGS = ("", "Samples", "Sent", "Received", "Exchange", "Round", "Computing", "Memory", "Whole run")
+_HEADINGS = ("", "Samples", "Sent", "Received", "Exchange", "Round", "Computing", "Memory", "Card", "Whole run")
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,8 @@ def _option_fields(option: Option) -> dict[str, Any]:
         "round": _round_fields(option.round),
         "dense_round": option.dense_round and _round_fields(option.dense_round),
         "computing": option.computing,
-        "memory_bytes": dataclasses.asdict(option.memory) | {"total": option.memory.total},
+        "memory_bytes": dataclasses.asdict(option.memory)
+        | {"total": option.memory.total, "card": option.memory.least_on_card},
         "rounds": option.rounds,
         "epochs": option.epochs,
         "run_seconds": option.run_seconds,
@@ -74,13 +75,13 @@ def _round_fields(forecast: Round) -> dict[str, Any]:
 def as_text(plan: Plan) -> str:
     rows = [_row(f"As given: {plan.given.arguments.strategy}", plan.given)]
     rows += [_row(option.arguments.strategy, option) for option in plan.others if option.changes]
-    legend = ["Figures are for one round; bytes and memory are one peer's."]
+    legend = ["Figures are for one round; bytes and memory are one peer's. Card is the least of that memory on a GPU."]
     if any(option.is_too_short for option in (plan.given, *plan.others)):
         legend.append(f"* leaves under {FEWEST_OUTER_STEPS} outer steps, too few to learn well.")
     flags = [f"  {option.arguments.strategy}: {' '.join(option.flags)}" for option in plan.others if option.changes]
     sections = [
         _inputs(plan),
-        [table(_HEADINGS, rows), " ".join(legend)],
+        [table(_HEADINGS, rows), textwrap.fill(" ".join(legend), _WIDTH)],
         ["The other rows add these flags, which keep the run's length in samples:", *flags],
         _listed("Assumed:", plan.assumptions),
         _listed("Beware:", plan.warnings),
@@ -114,6 +115,7 @@ def _row(name: str, option: Option) -> list[str]:
         _time(forecast.seconds),
         f"{option.computing:.0%}",
         _size(option.memory.total),
+        _size(option.memory.least_on_card),
         "no end" if option.run_seconds is None else _time(option.run_seconds),
     ]
 
