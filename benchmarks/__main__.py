@@ -3,12 +3,11 @@
 import argparse
 import os
 import platform
-import subprocess
-import sys
 from importlib.metadata import version
 from pathlib import Path
 
 from benchmarks import (
+    cost_rows,
     data_rows,
     expert_rows,
     fault_rows,
@@ -22,18 +21,9 @@ from benchmarks import (
 from benchmarks.rows import Bench
 
 ROWS = rows.ROWS | fault_rows.ROWS | strategy_rows.ROWS | task_rows.ROWS | stranger_rows.ROWS | plan_rows.ROWS
-ROWS |= expert_rows.ROWS | data_rows.ROWS
+ROWS |= expert_rows.ROWS | data_rows.ROWS | cost_rows.ROWS
 SHAPED_ROWS = rows.SHAPED_ROWS | fault_rows.SHAPED_ROWS | strategy_rows.SHAPED_ROWS | plan_rows.SHAPED_ROWS
-_BASELINE_REQUIREMENTS = Path(__file__).with_name("baseline-requirements.txt")
-
-
-def _install_baseline_pins() -> Path:
-    """In a folder of their own, which only stock hivemind's trials put on the module path."""
-    folder = Path(sys.prefix) / "baseline"
-    if not folder.exists():
-        command = ["-m", "pip", "install", "--quiet", "--target", str(folder), "-r", str(_BASELINE_REQUIREMENTS)]
-        subprocess.run([sys.executable, *command], check=True)
-    return folder
+SHAPED_ROWS |= cost_rows.SHAPED_ROWS
 
 
 def main() -> None:
@@ -46,7 +36,7 @@ def main() -> None:
         parser.error(f"there is no row {unknown.pop()!r}; choose from {', '.join(ROWS)}")
     if not arguments.data.is_file() or arguments.repeats < 1:
         parser.error("--data must name a text file, and --repeats be at least 1")
-    bench = Bench(str(arguments.data.resolve()), arguments.repeats, _install_baseline_pins())
+    bench = Bench(str(arguments.data.resolve()), arguments.repeats)
     packages = ", ".join(f"{name} {version(name)}" for name in ("torch", "hivemind", "hivetrain"))
     print(f"{os.cpu_count()} cores, {platform.machine()}, Python {platform.python_version()}, {packages}\n")
     print("| Work | hivetrain | Compared with | Ratio |\n|---|---|---|---|", flush=True)

@@ -119,23 +119,30 @@ def alone(trial: TrialPeer, data: str, turns: int) -> Report:
 
 
 def exchange(trial: TrialPeer, values: int, rounds: int, compression: str) -> Report:
-    """For each round: when this peer saw the plan, when it held the commit with all its bytes, and had applied it."""
+    """For each round: when this peer saw the plan, when it held the commit with all its bytes, and had decoded it."""
     parameter = nn.Parameter(torch.zeros(values))
     gradient = torch.randn(values, generator=torch.Generator().manual_seed(trial.rank))
-    report: Report = {"start": [], "end": [], "applied": []}
+    report: Report = {"start": [], "received": [], "end": []}
     settings = {"target_batch_size": trial.peers, "batch_size_per_step": 1, "compression": compression}
-    with join(trial, torch.optim.SGD([parameter]), **settings) as opt:
+
+    def note_decoded(*_: object) -> None:
+        report["end"].append(time.monotonic())
+        # The other side steps no optimizer, and ours would take the cores from peers that are still decoding.
+        parameter.grad = None
+
+    inner = torch.optim.SGD([parameter])
+    inner.register_step_pre_hook(note_decoded)
+    with join(trial, inner, **settings) as opt:
         manager = opt._manager
         opt._manager.training.ignore_quotas()
         _note_calls(manager.allreduce, "planned", report["start"])
-        _note_calls(manager.inbox, "deliver", report["end"])
+        _note_calls(manager.inbox, "deliver", report["received"])
         for step in range(1, rounds + 1):
             parameter.grad = gradient.clone()
             trial.barrier.wait()
             opt.step()
             while opt.global_step < step:
                 manager.apply_next(1)
-            report["applied"].append(time.monotonic())
             assert opt.last_commit is not None
             assert len(opt.last_commit.shares) == trial.peers
             trial.barrier.wait()

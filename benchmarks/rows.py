@@ -3,11 +3,10 @@
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from statistics import mean, median
 from typing import Any
 
-from benchmarks.links import ROUND_TRIP_SECONDS
+from benchmarks.requirements import installed
 from benchmarks.trial import Report, run_trial
 
 Line = tuple[str, str, str, str]
@@ -40,25 +39,24 @@ class Training:
         return cls(*map(median, zip(*(vars(trial).values() for trial in trials), strict=True)))
 
     def __str__(self) -> str:
-        return f"{self.computing:.1%} computing, {self.steps_per_second:.2f} steps/s, batch {self.batch:.0f}"
+        return f"{self.samples_per_second:.1f} samples/s, {self.computing:.1%} computing, batch {self.batch:.0f}"
 
-    def versus(self, other: "Training", target: int) -> str:
-        steps, samples = (
-            self.steps_per_second / other.steps_per_second,
-            self.samples_per_second / other.samples_per_second,
-        )
-        overshot = "; a batch is over 1.5 times the target" if max(self.batch, other.batch) > 1.5 * target else ""
-        return f"{steps:.2f}x the steps, {samples:.2f}x the samples{overshot}"
+    def same_batch(self) -> dict[str, Any]:
+        """Stock overshoots its target. These settings give our steps as many samples as its steps really had."""
+        return {"target_batch_size": round(self.batch), "sized": True}
+
+    def versus(self, other: "Training") -> str:
+        return f"{self.samples_per_second / other.samples_per_second:.2f}x the samples a second"
 
 
 @dataclass(frozen=True)
 class Bench:
     data: str
     repeats: int
-    baseline_pins: Path
 
     def trial(self, function: str, peers: int, **arguments: Any) -> list[Report]:
-        path = self.baseline_pins if function.startswith("stock") or arguments.get("stock") else None
+        is_stock = function.startswith("stock") or arguments.get("stock")
+        path = installed("baseline") if is_stock else installed("torchft") if function.endswith("torchft") else None
         return run_trial(f"benchmarks.{function}", peers, path=path, **arguments)
 
     def train(self, side: str, peers: int, steps: int, size: str = "reference", **arguments: Any) -> Training:
@@ -86,8 +84,8 @@ def exchange(bench: Bench) -> Iterator[Line]:
             reports = bench.trial("ours:exchange", peers, rounds=6, **work)
             large = bench.trial("stock:exchange", peers, rounds=4, part_size_bytes=LARGE_PART_BYTES, **work)
             default = bench.trial("stock:exchange", peers, rounds=4, **work)
-            turns.append([round_seconds(reports, "applied"), *map(round_seconds, (reports, large, default))])
-        applied, ours, tuned, defaults = map(median, zip(*turns, strict=True))
+            turns.append([round_seconds(reports, "received"), *map(round_seconds, (reports, large, default))])
+        received, ours, tuned, defaults = map(median, zip(*turns, strict=True))
         with tempfile.TemporaryDirectory() as folder:
             streams = bench.trial("ours:raw_streams", peers, size=reports[0]["bytes"], rounds=10, folder=folder)
         raw = round_seconds(streams)
@@ -98,8 +96,12 @@ def exchange(bench: Bench) -> Iterator[Line]:
             f"stock {tuned:.3f} s with 2 MiB parts (defaults {defaults:.3f} s)",
             f"{best / ours:.2f}x as fast",
         )
-        yield "The same, decoded and stepped by SGD", f"{applied:.3f} s", "stock", f"{best / applied:.2f}x as fast"
-        yield "The same bytes on raw streams", "", f"{raw:.3f} s", f"{ours / raw:.2f}x the time"
+        yield (
+            "The same before decoding",
+            f"{received:.3f} s",
+            f"raw streams {raw:.3f} s",
+            f"{received / raw:.2f}x the time",
+        )
 
 
 def codec(bench: Bench) -> Iterator[Line]:
@@ -111,16 +113,17 @@ def codec(bench: Bench) -> Iterator[Line]:
 
 
 def computing(bench: Bench) -> Iterator[Line]:
-    for target, steps, stock_steps in ((512, 12, 9), (64, 50, 20)):
-        work: dict[str, Any] = {"peers": 2, "target_batch_size": target}
-        tuning, first = bench.best_stock(LOOPBACK_TUNINGS, steps=stock_steps, **work)
-        our_trials, stock_trials = [bench.train("ours", steps=steps, **work)], [first]
-        for _ in range(bench.repeats - 1):
-            stock_trials.append(bench.train("stock", steps=stock_steps, tuning=tuning, **work))
-            our_trials.append(bench.train("ours", steps=steps, **work))
-        ours, tuned = Training.median_of(our_trials), Training.median_of(stock_trials)
-        stock = f"stock {tuned} (defaults {bench.train('stock', steps=3, warm_up=1, **work)})"
-        yield f"Reference job, 2 peers, target {target}", str(ours), stock, ours.versus(tuned, target)
+    for target, steps in ((512, 12), (64, 50)):
+        trials = [bench.train("ours", 2, steps, target_batch_size=target) for _ in range(bench.repeats)]
+        yield f"Reference job, 2 peers, target {target}", str(Training.median_of(trials)), "", ""
+
+
+def loopback(bench: Bench) -> Iterator[Line]:
+    for compression in ("none", "int8"):
+        work: dict[str, Any] = {"peers": 2, "compression": compression}
+        _, tuned = bench.best_stock(LOOPBACK_TUNINGS, steps=20, target_batch_size=64, **work)
+        ours = bench.train("ours", steps=50, **work, **tuned.same_batch())
+        yield f"Reference job, 2 peers, {compression}", str(ours), f"stock {tuned}", ours.versus(tuned)
 
 
 def alone(bench: Bench) -> Iterator[Line]:
@@ -131,18 +134,15 @@ def alone(bench: Bench) -> Iterator[Line]:
 
 
 def links(bench: Bench) -> Iterator[Line]:
-    reports = bench.trial("ours:exchange", 4, links=LINKS, values=5_000_000, rounds=12, compression="int8")
-    seconds, wire = round_seconds(reports), reports[0]["bytes"] * 8e-6 / LINKS[0]
-    ratio = f"{(seconds - 4 * ROUND_TRIP_SECONDS) / wire:.2f}x, plus four round trips"
-    yield "Links: exchange of 5M values, 4 peers", f"{seconds:.2f} s", f"bytes / bandwidth {wire:.2f} s", ratio
-    work: dict[str, Any] = {"peers": 4, "size": "5M", "links": LINKS, "target_batch_size": 48}
-    ours = bench.train("ours", steps=10, **work)
-    _, tuned = bench.best_stock(LINK_TUNINGS, steps=5, warm_up=1, compression="fp16", **work)
-    defaults = bench.train("stock", steps=3, warm_up=1, compression="fp16", **work)
-    stock = f"stock fp16 {tuned} (defaults {defaults})"
-    yield "Links: 5M parameters, 4 peers, target 48", str(ours), stock, ours.versus(tuned, 48)
-    overlapped = bench.train("ours", steps=14, overlap=True, **work)
-    yield "The same with overlap", str(overlapped), "without it", overlapped.versus(ours, 48)
+    work: dict[str, Any] = {"peers": 4, "size": "5M", "links": LINKS}
+    for compression in ("fp16", "int8"):
+        stock_work = {"steps": 5, "warm_up": 1, "target_batch_size": 48, "compression": compression}
+        _, tuned = bench.best_stock(LINK_TUNINGS, **stock_work, **work)
+        work_at_its_batch = {**work, "compression": compression, **tuned.same_batch()}
+        ours = bench.train("ours", steps=8, **work_at_its_batch)
+        yield f"Links: 5M parameters, 4 peers, {compression}", str(ours), f"stock {tuned}", ours.versus(tuned)
+    overlapped = bench.train("ours", steps=12, overlap=True, **work_at_its_batch)
+    yield "The same with overlap", str(overlapped), "without it", overlapped.versus(ours)
 
 
 def stragglers(bench: Bench) -> Iterator[Line]:
@@ -229,7 +229,7 @@ def overlap_loss(bench: Bench) -> Iterator[Line]:
 ROWS: dict[str, Callable[[Bench], Iterator[Line]]] = {
     row.__name__: row
     for row in (
-        *(exchange, codec, computing, alone, links, stragglers),
+        *(exchange, codec, computing, loopback, alone, links, stragglers),
         *(memory, startup, compression_loss, lateness_loss, overlap_loss),
     )
 }
