@@ -2,7 +2,7 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -18,10 +18,21 @@ from hivetrain.protocol.wire import digest
 from hivetrain.replica.drift import OPTIMIZER_STATE, WEIGHTS, is_within_limit
 from hivetrain.replica.fingerprint import sketch
 from hivetrain.replica.lr_schedule import OutcomeAt, Schedule, plain_options, scheduler_state
+from hivetrain.replica.optimizer_state import load_optimizer, require_usable_shapes
 from hivetrain.replica.parameters import share_parameters
 from hivetrain.replica.shared_buffers import SharedBuffers
-from hivetrain.replica.state_tree import copy_to_cpu, flatten
+from hivetrain.replica.state_tree import flatten
 from hivetrain.replica.step_hooks import masters_in_model
+from hivetrain.replica.stored_tensors import (
+    AnyTensor,
+    OneAtATime,
+    copy_into,
+    has_nan,
+    in_memory,
+    is_finite,
+    on_device,
+    tensors_in,
+)
 from hivetrain.strategies import Strategy, make_strategy
 from hivetrain.strategies.base import Gradients, GradientSource
 from hivetrain.strategies.gradients import OwnGradients
@@ -67,23 +78,24 @@ class Replica:
         self.fingerprint_seconds = 0.0
         self._settings: RunSettings | None = None
         # Shared weights that were loaded before the strategy was known.
-        self._shared_to_load: list[torch.Tensor] | None = None
+        self._shared_to_load: Sequence[AnyTensor] | None = None
 
     def follow(self, settings: RunSettings, trains: bool) -> None:
         """Take up a run's strategy, from the state that the replica holds."""
         settings.require_checkable_work()
         if self._settings is None:
             self.strategy, self._settings = make_strategy(settings, self, trains), settings
+            self._load_outer_state(self.outer_state)
             self._start_strategy(self._shared_to_load)
 
     @property
     def _steps_locally(self) -> bool:
         return self._settings is not None and self._settings.steps_locally
 
-    def _start_strategy(self, shared: list[torch.Tensor] | None, local: list[torch.Tensor] | None = None) -> None:
+    def _start_strategy(self, shared: Sequence[AnyTensor] | None, local: Sequence[AnyTensor] | None = None) -> None:
         self._shared_to_load = shared if self._settings is None else None
         if self._settings is not None:
-            self.strategy.load(shared, local)
+            self.strategy.load(OneAtATime(shared) if shared else None, OneAtATime(local) if local else None)
             if not self._steps_locally:
                 self.outer_state = {}
         self.refresh_model()
@@ -202,35 +214,33 @@ class Replica:
         )
 
     def snapshot(self) -> dict[str, Any]:
-        """A copy on the CPU of all that a joiner needs."""
-        return copy_to_cpu(
-            {
-                "step": self.step,
-                "commit_hash": self.head.hash,
-                "weights": self._shared_weights(),
-                "local_weights": self.strategy.local_weights() if self._steps_locally else None,
-                "buffers": self.buffers.values,
-                "state": {} if self._steps_locally else self.optimizer.state_dict()["state"],
-                "outer_state": self.outer_state,
-                "group_state": self.schedule.group_state(),
-                "data": self.data and self.data.model_dump(mode="json"),
-            }
-        )
+        """Return all that a joiner needs. The tensors are not copies, so write them out before the next step."""
+        return {
+            "step": self.step,
+            "commit_hash": self.head.hash,
+            "weights": self._shared_weights(),
+            "local_weights": self.strategy.local_weights() if self._steps_locally else None,
+            "buffers": self.buffers.values,
+            "state": {} if self._steps_locally else self.optimizer.state_dict()["state"],
+            "outer_state": self.outer_state,
+            "group_state": self.schedule.group_state(),
+            "data": self.data and self.data.model_dump(mode="json"),
+        }
 
     @torch.no_grad()
     def load_snapshot(self, snapshot: Any, outcome_at: OutcomeAt = lambda step: Outcome(None, 0)) -> None:
-        """Load a peer's snapshot, or raise ProtocolError before changing any weight."""
+        """Load a peer's snapshot, or raise ProtocolError before changing any weight. Its tensors may be stored."""
         head = snapshot_head(snapshot)
         try:
             pairs = list(zip([parameter.master for parameter in self.parameters], snapshot["weights"], strict=True))
             self.buffers.check(snapshot["buffers"])
-            if any(own.shape != given.shape or given.isnan().any() for own, given in pairs):
+            if any(own.shape != given.shape or has_nan(given) for own, given in pairs):
                 raise ValueError("a tensor has the wrong shape, or holds NaN")
-            if not all(tensor.isfinite().all() for tensor in flatten(snapshot["state"])[1].values()):
+            if not all(map(is_finite, tensors_in(snapshot["state"]))):
                 raise ValueError("the optimizer's state is not finite")
             local = snapshot.get("local_weights") and self._like_masters(snapshot["local_weights"])
-            outer_state = self._read_outer_state(snapshot.get("outer_state", {}))
-            data = _data_in(snapshot)
+            outer_state = self._checked_outer_state(snapshot.get("outer_state", {}))
+            data, buffers = _data_in(snapshot), in_memory(snapshot["buffers"])
             if self._steps_locally:
                 self.reset_optimizer_state()
             else:
@@ -239,22 +249,33 @@ class Replica:
         except (ValueError, TypeError, LookupError, AttributeError, RuntimeError) as error:
             raise ProtocolError(f"the snapshot cannot be used: {error}") from None
         for own, given in pairs:
-            own.copy_(given)
-        self.buffers.load(snapshot["buffers"])
-        self.outer_state = outer_state
+            copy_into(own, given)
+        self.buffers.load(buffers)
+        self._load_outer_state(outer_state)
         self._start_strategy(None, local)
         self.schedule.seek(head.step, outcome_at)
         self.set_data(data)
         self.head = head
 
-    def _like_masters(self, tensors: Any) -> list[torch.Tensor]:
+    def _like_masters(self, tensors: Any) -> list[AnyTensor]:
         pairs = list(zip(self.masters, tensors, strict=True))
-        if any(own.shape != given.shape or not given.isfinite().all() for own, given in pairs):
+        if any(own.shape != given.shape or not is_finite(given) for own, given in pairs):
             raise ValueError("a tensor has the wrong shape, or is not finite")
-        return [given.to(own.device, torch.float32) for own, given in pairs]
+        return [given for _, given in pairs]
 
-    def _read_outer_state(self, state: Any) -> dict[str, list[torch.Tensor]]:
+    def _checked_outer_state(self, state: Any) -> dict[str, list[AnyTensor]]:
         return {str(kind): self._like_masters(tensors) for kind, tensors in state.items()}
+
+    def _load_outer_state(self, state: Mapping[str, Sequence[AnyTensor]]) -> None:
+        """Put it beside the shared weights or, until the strategy says where those are, on the CPU."""
+        devices = [torch.device("cpu")] * len(self.masters)
+        if self._settings is not None:
+            devices = [each.device for each in self.strategy.shared]
+        # The old state is freed before the new one is read.
+        self.outer_state = {}
+        for kind, tensors in state.items():
+            pairs = zip(tensors, devices, strict=True)
+            self.outer_state[kind] = [on_device(tensor, device, torch.float32) for tensor, device in pairs]
 
     def reset_optimizer_state(self) -> None:
         """Zero the optimizer's state. It is not deleted, since some optimizers create theirs only once."""
@@ -267,21 +288,13 @@ class Replica:
         head = {"step": state["step"], "commit_hash": bytes.fromhex(state["commit_hash"]), "data": state.get("data")}
         shared = {"state": state["optimizer"]["state"], "group_state": state["group_state"]}
         outer_state = state.get("outer_state", {})
-        buffers = self.buffers.values_in(state.get("buffers", {}))
+        buffers = self.buffers.values_in(in_memory(state.get("buffers", {})))
         self.load_snapshot({**head, **shared, "weights": weights, "buffers": buffers, "outer_state": outer_state})
 
     def load_optimizer_state(self, state: dict[int, Any]) -> None:
+        require_usable_shapes(self.optimizer, state)
         # Keep this peer's own groups, since the sender's may name a kernel that is not available here.
-        self.optimizer.load_state_dict({"state": state, "param_groups": self.optimizer.state_dict()["param_groups"]})
-        for group in self.optimizer.param_groups:
-            for master in group["params"]:
-                for key, value in self.optimizer.state.get(master, {}).items():
-                    shaped = isinstance(value, torch.Tensor) and value.shape == master.shape
-                    # Fused kernels trust the shapes and strides that they are given.
-                    if group.get("fused") and not (value.numel() == 1 if key == "step" else shaped):
-                        raise ValueError("the optimizer's state has the wrong shape")
-                    if shaped and not master.is_contiguous():
-                        self.optimizer.state[master][key] = torch.empty_like(master).copy_(value)
+        load_optimizer(self.optimizer, {"state": state, "param_groups": self.optimizer.state_dict()["param_groups"]})
 
     def training_state(self) -> dict[str, Any]:
         """Return what a checkpoint needs besides the model's own weights and buffers. The tensors are not copies."""
@@ -303,17 +316,18 @@ class Replica:
 
     @torch.no_grad()
     def load_training_state(self, state: dict[str, Any]) -> None:
+        """Take up a `training_state`, whose tensors may be stored. Load the model's weights first."""
         if state["version"] > STATE_VERSION:
             raise CheckpointError(f"this state has format {state['version']}, which is too new; upgrade hivetrain")
-        self.optimizer.load_state_dict(state["optimizer"])
+        load_optimizer(self.optimizer, state["optimizer"])
         self.schedule.state_keys = {key for group in state.get("group_state", ()) for key in group}
         for index, parameter in enumerate(self.parameters):
             if parameter.master is not parameter.working or index in state["masters"]:
-                parameter.master.copy_(state["masters"].get(index, parameter.working))
-        self.buffers.load_state(state.get("buffers", {}))
-        self.outer_state = self._read_outer_state(state.get("outer_state", {}))
+                copy_into(parameter.master, state["masters"].get(index, parameter.working))
+        self.buffers.load_state(in_memory(state.get("buffers", {})))
+        self._load_outer_state(self._checked_outer_state(state.get("outer_state", {})))
         self._start_strategy(state.get("shared_weights"))
-        self.schedule.restore(state["step"], state["scheduler"])
+        self.schedule.restore(state["step"], in_memory(state["scheduler"]))
         self.set_data(_data_in(state))
         self.head = Head(step=state["step"], hash=bytes.fromhex(state["commit_hash"]))
 

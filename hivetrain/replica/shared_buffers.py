@@ -117,7 +117,7 @@ class SharedBuffers:
 
     def load(self, values: Sequence[torch.Tensor]) -> None:
         """Make these the shared buffers, and the model's."""
-        # They are copied, since a view would keep the whole snapshot in memory.
+        # They are copied, since they may be the model's own.
         self._start_from([value.clone() for value in values])
         self._live.write(dict(enumerate(self.values)))
 

@@ -14,6 +14,7 @@ import numpy as np
 import torch
 
 from hivetrain.errors import ConfigError, ProtocolError
+from hivetrain.replica.stored_tensors import AnyTensor
 
 MAX_DEPTH = 32
 
@@ -31,7 +32,7 @@ def flatten(tree: Any) -> tuple[Any, dict[str, torch.Tensor]]:
     return _pack(tree, (), tensors), tensors
 
 
-def unflatten(skeleton: Any, tensors: Mapping[str, torch.Tensor]) -> Any:
+def unflatten(skeleton: Any, tensors: Mapping[str, AnyTensor]) -> Any:
     """Rebuild a tree, or raise `ProtocolError`. Tensors that the skeleton does not name are ignored."""
     return _unpack(skeleton, 0, dict(tensors))
 
@@ -105,7 +106,7 @@ def _unstorable(path: tuple[Any, ...], problem: str) -> ConfigError:
     )
 
 
-def _unpack(node: Any, depth: int, unused: dict[str, torch.Tensor]) -> Any:
+def _unpack(node: Any, depth: int, unused: dict[str, AnyTensor]) -> Any:
     if depth > MAX_DEPTH:
         raise _malformed(f"it is nested more than {MAX_DEPTH} deep")
     if node is None or type(node) in (bool, int, float, str):
@@ -138,7 +139,7 @@ def _unpack(node: Any, depth: int, unused: dict[str, torch.Tensor]) -> Any:
     raise _malformed("an entry has an unknown kind or the wrong content")
 
 
-def _unpack_pairs(pairs: list[Any], depth: int, unused: dict[str, torch.Tensor]) -> dict[Any, Any]:
+def _unpack_pairs(pairs: list[Any], depth: int, unused: dict[str, AnyTensor]) -> dict[Any, Any]:
     mapping: dict[Any, Any] = {}
     for pair in pairs:
         if type(pair) is not list or len(pair) != 2:

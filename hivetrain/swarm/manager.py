@@ -314,5 +314,6 @@ class Manager:
             self.inbox.fail(ConfigError("this peer has left the run; make a new optimizer to join again"))
             await self.run.tasks.cancel()
             self.allreduce.lost_leader()
+            self.state_server.close()
             self.history.accounts_of_replica()
             self.log.close()

@@ -78,7 +78,7 @@ def run_command(
     if full_folder is not None:
         sys.addaudithook(functools.partial(_refuse_new_files, str(full_folder)))
     if stall_downloads:
-        download = sys.modules["hivetrain.swarm.state_transfer.snapshots"].SnapshotDownload
+        download = sys.modules["hivetrain.swarm.state_transfer.snapshot_download"].SnapshotDownload
         download.run = _once_the_leader_is_lost(download.run)
     with open(log_path, "a") as log:
         for stream in (sys.stdout, sys.stderr):

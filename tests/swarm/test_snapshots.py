@@ -1,6 +1,8 @@
 """A joiner's download: bad donors, broken transfers, and the donor's own rounds."""
 
 import asyncio
+import errno
+import shutil
 import threading
 
 import pytest
@@ -10,8 +12,10 @@ from hivetrain.errors import NetworkError, SyncError
 from hivetrain.protocol.messages import Chunk, GetSnapshot
 from hivetrain.protocol.sync import Cause
 from hivetrain.replica.replica import Replica
+from hivetrain.replica.state_tree import copy_to_cpu
+from hivetrain.replica.stored_tensors import TensorFile
 from hivetrain.swarm.inbox import Inbox
-from hivetrain.swarm.state_transfer import snapshots
+from hivetrain.swarm.state_transfer import snapshot_download, snapshots
 from hivetrain.transport.stream import Stream
 from tests.support.swarm import assert_identical, build_model, one_round, wait_until
 
@@ -52,7 +56,7 @@ def test_three_donors_that_forge_are_passed_over_and_a_fourth_works(swarm, monke
     honest, forgeries = Replica.snapshot, list(FORGERIES.values())
 
     def forged(replica):
-        snapshot = honest(replica)
+        snapshot = copy_to_cpu(honest(replica))
         if forgeries:
             forgeries.pop()(snapshot)
         return snapshot
@@ -70,6 +74,39 @@ def test_a_donor_that_dies_halfway_is_passed_over(swarm, on_chunk, caplog):
     joiner = swarm.add()
     assert f"Cannot take the run's state from {donor.opt.peer_id}" in caplog.text
     assert_identical([founder, joiner])
+
+
+def test_a_donor_whose_disk_fills_sends_the_joiner_elsewhere_and_trains_on(swarm, monkeypatch, caplog):
+    founder, donor = swarm.add(target_batch_size=8), swarm.add()
+    one_round([founder], [donor])
+    write, files = TensorFile.write, []
+
+    def fill_the_first_file(file, offset, data):
+        files.append(file)
+        if file is files[0] and offset:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        write(file, offset, data)
+
+    monkeypatch.setattr(TensorFile, "write", fill_the_first_file)
+    joiner = swarm.add()
+    assert f"from {donor.opt.peer_id} (its disk cannot hold a snapshot)" in caplog.text
+    one_round([donor], [founder, joiner])
+    assert_identical(swarm.trainers)
+    wait_until(lambda: all(file._file.closed for file in files))
+
+
+def test_a_joiner_without_room_says_so_and_stops_the_leader_only_once(swarm, monkeypatch, tmp_path):
+    founder = swarm.add()
+    founder.manager.peer.folder, usage, asked = tmp_path, shutil.disk_usage(tmp_path), []
+
+    def room_for_the_founder(folder):
+        asked.append(folder)
+        return usage if folder == tmp_path else usage._replace(free=0)
+
+    monkeypatch.setattr(shutil, "disk_usage", room_for_the_founder)
+    with pytest.raises(SyncError, match=r"this peer's disk cannot hold it .* MB must be free.* free some space"):
+        swarm.add()
+    assert asked.count(tmp_path) == 1
 
 
 def test_a_broken_transfer_goes_on_from_where_it_stopped(swarm, on_chunk, monkeypatch, caplog):
@@ -137,7 +174,7 @@ def test_joiners_queue_at_a_busy_leader(swarm, monkeypatch):
     runtime, traffic = founder.manager.peer.runtime, founder.manager.peer.node.traffic
     for _ in range(2):
         runtime.run(queue.acquire())
-    monkeypatch.setattr(snapshots, "copy_seconds", lambda blueprint: 0)
+    monkeypatch.setattr(snapshot_download, "copy_seconds", lambda blueprint: 0)
     joining = swarm.start(swarm.add)
     wait_until(lambda: queue._waiters)
     asked, heartbeat_bytes = traffic.sent, 20
@@ -152,7 +189,7 @@ def test_a_joiner_that_cannot_keep_up_states_the_bandwidth_that_it_has_and_needs
     founder = swarm.add(target_batch_size=8)
     monkeypatch.setattr("hivetrain.swarm.history._SMALLEST_BACKLOG_BYTES", 0)
     monkeypatch.setattr("hivetrain.swarm.history._BACKLOG_BYTES_PER_VALUE", 2)
-    receive, update_sync, reasons = snapshots.SnapshotDownload._receive, Inbox.update_sync, []
+    receive, update_sync, reasons = snapshot_download.SnapshotDownload._receive, Inbox.update_sync, []
 
     def note_falling_behind(inbox, event):
         update_sync(inbox, event)
@@ -165,7 +202,7 @@ def test_a_joiner_that_cannot_keep_up_states_the_bandwidth_that_it_has_and_needs
             await asyncio.sleep(0.01)
         await receive(download)
 
-    monkeypatch.setattr(snapshots.SnapshotDownload, "_receive", receive_too_late)
+    monkeypatch.setattr(snapshot_download.SnapshotDownload, "_receive", receive_too_late)
     joining = swarm.start(swarm.add)
     founder.train(until=lambda _: joining.done())
     with pytest.raises(SyncError, match=r"received [\d.]+ Mbit/s, and needs more than the [\d.]+ Mbit/s"):

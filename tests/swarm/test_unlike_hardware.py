@@ -15,6 +15,7 @@ from hivetrain.audit.run import run_audit
 from hivetrain.config.admin import AuditArguments
 from hivetrain.replica import drift
 from hivetrain.replica.replica import Replica
+from hivetrain.replica.state_tree import copy_to_cpu
 from hivetrain.strategies.norms import AccurateNorms, total_norm
 from hivetrain.swarm.resync import MAX_RESYNCS, RESYNC_WINDOW_STEPS
 from hivetrain.swarm.state_transfer.catch_up import CatchUp
@@ -196,7 +197,7 @@ def test_a_donor_cannot_pass_off_a_false_state_as_drift(swarm, caplog, falsify):
     founder, donor = (swarm.add(small_model(), loss=loss, target_batch_size=8) for _ in range(2))
     one_round([founder], [donor])
     wait_until(lambda: founder.manager.members)
-    falsify(snapshot := donor.opt._replica.snapshot())
+    falsify(snapshot := copy_to_cpu(donor.opt._replica.snapshot()))
     donor.opt._replica.snapshot = lambda: snapshot
     joiner = swarm.add(small_model())
     assert f"from {donor.opt.peer_id} (its " in caplog.text

@@ -105,9 +105,12 @@ class BucketIO:
                 self._pace.forget()
                 return None
 
-    async def write(self, name: str, chunks: Sequence[Payload], seconds: float | None = None) -> None:
-        """Write an object to this peer's bucket. The timeout of `seconds` applies to each piece of a large object."""
-        size, moved = sum(chunk.nbytes for chunk in chunks), threading.Event()
+    async def write(self, name: str, chunks: Sequence[Payload], seconds: float | None = None, size: int = 0) -> None:
+        """Write an object to this peer's bucket. The timeout of `seconds` applies to each piece of a large object.
+
+        Give the `size` of chunks that are read from the disk, so that they are not read on the event loop.
+        """
+        size, moved = size or sum(chunk.nbytes for chunk in chunks), threading.Event()
         if self.bucket is None or not self.can_store:
             raise BucketError("the bucket has just failed")
         if (throttle := self._peer.node.traffic.throttle) is not None:

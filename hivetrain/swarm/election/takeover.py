@@ -15,7 +15,7 @@ from hivetrain.swarm.history import History
 from hivetrain.swarm.inbox import Inbox
 from hivetrain.swarm.peer.peer import Peer
 from hivetrain.swarm.run_state import RunState
-from hivetrain.swarm.state_transfer.snapshots import SnapshotDownload
+from hivetrain.swarm.state_transfer.snapshot_download import SnapshotDownload
 from hivetrain.transport.runtime import TICK_SECONDS
 
 logger = logging.getLogger(__name__)

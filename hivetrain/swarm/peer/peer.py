@@ -86,6 +86,8 @@ class Peer:
         self._dht_metrics: DhtMetrics | None = None
         self._tasks = Tasks(lambda error: logger.error("Metrics are no longer published", exc_info=error))
         self._cache: PeerCache | None = None
+        # The folder of the peer cache, where snapshots are kept too.
+        self.folder: Path | None = None
         self._noted: list[Contact] = []
         self._prober = Prober()
         # The peer through which the run was found.
@@ -180,7 +182,7 @@ class Peer:
 
     def use_peer_cache(self, path: Path) -> None:
         if self._cache is None:
-            self._cache = PeerCache(path)
+            self._cache, self.folder = PeerCache(path), path.parent
             self.remembered = self._cache.contacts
 
     def remember(self, contacts: Sequence[Contact]) -> None:

@@ -5,20 +5,21 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass
 
-from blake3 import blake3
-
 from hivetrain.errors import ProtocolError
 from hivetrain.protocol.commit import Head
 from hivetrain.protocol.messages import MAX_SPAN, GetBucketSnapshot, ObjectRef, Refusal, SnapshotHeader, Stored
+from hivetrain.protocol.wire import digest
 from hivetrain.swarm.buckets.bucket_io import READS_AT_ONCE, BucketIO
 from hivetrain.swarm.buckets.history import name_of
 from hivetrain.swarm.history import History
 from hivetrain.swarm.peer.peer import Peer
 from hivetrain.swarm.run_state import RunState
-from hivetrain.swarm.state_transfer.snapshots import SnapshotDownload, copy_state
+from hivetrain.swarm.state_transfer.snapshot_download import SnapshotDownload
+from hivetrain.swarm.state_transfer.snapshot_file import SnapshotFile, write_snapshot
+from hivetrain.swarm.state_transfer.snapshots import refuse_for_the_disk
 from hivetrain.transport.object_store.bucket import BucketError
 from hivetrain.transport.requests import Progress, ask, send_heartbeats
-from hivetrain.transport.runtime import Runtime, in_thread
+from hivetrain.transport.runtime import in_thread
 from hivetrain.transport.stream import RefusedError, Stream
 
 
@@ -33,36 +34,25 @@ class _Copy:
         return name_of("state", self.head)
 
 
-def _groups(chunks: Sequence[memoryview]) -> Iterator[list[memoryview]]:
+def _reads(snapshot: SnapshotFile) -> Iterator[range]:
     """Group consecutive chunks into reads. The writer and the reader compute the same groups."""
-    group: list[memoryview] = []
-    size = 0
-    for chunk in chunks:
-        if size + chunk.nbytes > MAX_SPAN:
-            yield group
-            group, size = [], 0
-        group.append(chunk)
-        size += chunk.nbytes
-    if group:
-        yield group
+    start = 0
+    for span in snapshot.spans:
+        if span.stop - start > MAX_SPAN:
+            yield range(start, start := span.start)
+    if start < snapshot.nbytes:
+        yield range(start, snapshot.nbytes)
 
 
-def _spans(chunks: Sequence[memoryview]) -> list[tuple[int, int, bytes]]:
-    spans, offset = [], 0
-    for group in _groups(chunks):
-        hasher, size = blake3(), sum(chunk.nbytes for chunk in group)
-        for chunk in group:
-            hasher.update(chunk)
-        spans.append((offset, size, hasher.digest()))
-        offset += size
-    return spans
+def _hashed_reads(snapshot: SnapshotFile) -> list[tuple[int, int, bytes]]:
+    return [(span.start, len(span), digest(snapshot.read(span))) for span in _reads(snapshot)]
 
 
 class BucketSnapshotServer:
     """Runs on the event loop."""
 
-    def __init__(self, runtime: Runtime, history: History, bucket_io: BucketIO, reader: Executor) -> None:
-        self._runtime, self._history, self._log = runtime, history, history.log
+    def __init__(self, peer: Peer, history: History, bucket_io: BucketIO, reader: Executor) -> None:
+        self._peer, self._runtime, self._history, self._log = peer, peer.runtime, history, history.log
         self._replica, self._format, self._bucket_io = history.replica, history.format, bucket_io
         self._reader = reader
         self._copy: _Copy | None = None
@@ -78,6 +68,8 @@ class BucketSnapshotServer:
             refs = await self._bucket_io.refs(copy.name, copy.spans)
         except BucketError:
             return stream.send(Refusal(reason="it cannot write to its bucket"))
+        except OSError as error:
+            return refuse_for_the_disk(stream, error)
         finally:
             heartbeats.cancel()
         stream.send(copy.header)
@@ -92,13 +84,17 @@ class BucketSnapshotServer:
         return is_young and is_there and self._history.can_replay_from(copy.head.step)
 
     async def _write(self) -> _Copy:
-        state = await self._runtime.loop.run_in_executor(self._reader, copy_state, self._replica)
-        copy = _Copy(state.head, state.header, await in_thread(_spans, state.chunks))
+        loop = self._runtime.loop
+        head, snapshot = await loop.run_in_executor(self._reader, write_snapshot, self._replica, self._peer.folder)
         try:
-            await self._bucket_io.write(copy.name, state.chunks)
+            copy = _Copy(head, snapshot.header, await in_thread(_hashed_reads, snapshot))
+            try:
+                await self._bucket_io.write(copy.name, snapshot, size=snapshot.nbytes)
+            finally:
+                # Track the object even on failure, since a write may land after its deadline.
+                self._history.bucket.adopt(copy.name, copy.head.step)
         finally:
-            # Track the object even on failure, since a write may land after its deadline.
-            self._history.bucket.adopt(copy.name, copy.head.step)
+            self._runtime.disk.submit(snapshot.close)
         return copy
 
 
@@ -109,20 +105,18 @@ class BucketSnapshotDownload(SnapshotDownload):
 
     async def _receive(self) -> None:
         async with ask(self._node, self._donor, GetBucketSnapshot()) as stream:
-            self._make_room(await self._await_header(stream))
-            pieces = [(group, (await stream.expect(Stored))[0].ref) for group in _groups(self._chunks)]
-        if any(ref.size != sum(room.nbytes for room in group) for group, ref in pieces):
+            snapshot = await self._make_room(await self._await_header(stream))
+            reads = [(span, (await stream.expect(Stored))[0].ref) for span in _reads(snapshot)]
+        if any(ref.size != len(span) for span, ref in reads):
             raise ProtocolError(f"{stream.peer} announced a state that does not fit its header")
-        total, done = sum(ref.size for _, ref in pieces), 0
-        for start in range(0, len(pieces), 2 * READS_AT_ONCE):
-            self._progress(done := done + await self._fill(pieces[start : start + 2 * READS_AT_ONCE]), total)
+        for start in range(0, len(reads), 2 * READS_AT_ONCE):
+            await self._fill(snapshot, reads[start : start + 2 * READS_AT_ONCE])
 
-    async def _fill(self, pieces: Sequence[tuple[list[memoryview], ObjectRef]]) -> int:
+    async def _fill(self, snapshot: SnapshotFile, reads: Sequence[tuple[range, ObjectRef]]) -> None:
         try:
-            payloads = await self._bucket_io.read_all(self._donor.peer, [ref for _, ref in pieces])
+            payloads = await self._bucket_io.read_all(self._donor.peer, [ref for _, ref in reads])
         except BucketError as error:
             raise RefusedError(str(error)) from None
-        for (group, _), payload in zip(pieces, payloads, strict=True):
-            for room in group:
-                room[:], payload = payload[: room.nbytes], payload[room.nbytes :]
-        return sum(ref.size for _, ref in pieces)
+        for (span, _), payload in zip(reads, payloads, strict=True):
+            await self._on_disk(snapshot.file.write, span.start, payload)
+            self._progress(span.stop, snapshot.nbytes)

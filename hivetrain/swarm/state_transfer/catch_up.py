@@ -1,6 +1,7 @@
 """Gets the run's state into a replica: download, replay, and pass a fingerprint made afterwards."""
 
 import asyncio
+import contextlib
 import logging
 from collections.abc import Callable
 from typing import Protocol
@@ -20,7 +21,7 @@ from hivetrain.swarm.leader_link import LeaderLink
 from hivetrain.swarm.peer.peer import Peer
 from hivetrain.swarm.run_state import RunState
 from hivetrain.swarm.state_transfer.bucket_snapshots import BucketSnapshotDownload
-from hivetrain.swarm.state_transfer.snapshots import SnapshotDownload
+from hivetrain.swarm.state_transfer.snapshot_download import NoRoomError, SnapshotDownload
 from hivetrain.swarm.sync_text import explain
 from hivetrain.transport.requests import Progress, ask
 from hivetrain.transport.runtime import TICK_SECONDS
@@ -105,6 +106,10 @@ class CatchUp:
                 return self._take_state(donor, welcome)
             except _FAILURES as error:
                 failure = str(error)
+                if isinstance(error, NoRoomError):
+                    # Every snapshot stops its donor, so ask only the leader, whose word on the size is final.
+                    from_leader = True
+                    tried += [leader.peer] * _TRIES_WITH_THE_LEADER if donor == leader else []
             if inbox.error is not None:
                 raise inbox.error
             if inbox.sync.reason is Cause.TOO_FAR_BEHIND:
@@ -122,28 +127,26 @@ class CatchUp:
         inbox = self._inbox
         # The bucket keeps the steps that are made during the download, so this peer need not queue them.
         inbox.update_sync(AskedForState())
+        download = BucketSnapshotDownload(self._peer, self._run, self._bucket_io, self._progress)
         try:
-            snapshot = self._runtime.run(
-                BucketSnapshotDownload(self._peer, self._run, self._bucket_io, self._progress).run()
-            )
-            self._runtime.change_state(lambda: self._replica.load_snapshot(snapshot, self._log.outcome_at))
+            with contextlib.closing(download):
+                snapshot = self._runtime.run(download.run())
+                self._runtime.change_state(lambda: self._replica.load_snapshot(snapshot, self._log.outcome_at))
         except _FAILURES as error:
             logger.warning("Cannot take the run's state from the leader's bucket (%s); asking its members", error)
             return False
-        snapshot.clear()
         return self.from_own_state()
 
     def _take_state(self, donor: Contact, welcome: Welcome) -> None:
         runtime, replica = self._runtime, self._replica
-        snapshot = runtime.run(
-            SnapshotDownload(self._peer, self._run, donor, welcome.head.step, self._note_progress).run()
-        )
-        head = snapshot_head(snapshot)
-        leaders = runtime.run(self._leaders_fingerprint(head.step))
-        if not welcome.head.step <= head.step <= leaders.step:
-            raise SyncError(f"its state is of step {head.step}, and the leader's of step {leaders.step}")
-        runtime.change_state(lambda: replica.load_snapshot(snapshot, self._log.outcome_at))
-        snapshot.clear()
+        download = SnapshotDownload(self._peer, self._run, donor, welcome.head.step, self._note_progress)
+        with contextlib.closing(download):
+            snapshot = runtime.run(download.run())
+            head = snapshot_head(snapshot)
+            leaders = runtime.run(self._leaders_fingerprint(head.step))
+            if not welcome.head.step <= head.step <= leaders.step:
+                raise SyncError(f"its state is of step {head.step}, and the leader's of step {leaders.step}")
+            runtime.change_state(lambda: replica.load_snapshot(snapshot, self._log.outcome_at))
         self._verify(leaders)
         logger.info("Loaded the run's state at step %d from %s", replica.step, donor.peer)
 

@@ -49,8 +49,8 @@ class StateServer:
         self._run, self._history, self._log = run, history, history.log
         self._replica, self._format, self._inbox = history.replica, history.format, inbox
         self._bucket_io, self._reader = bucket_io, reader
-        self._snapshots = SnapshotServer(peer.runtime, history, inbox, reader)
-        self._bucket_snapshots = BucketSnapshotServer(peer.runtime, history, bucket_io, reader)
+        self._snapshots = SnapshotServer(peer, history, inbox, reader)
+        self._bucket_snapshots = BucketSnapshotServer(peer, history, bucket_io, reader)
         self.sample_hashes = SampleHashes(peer.peer_id)
         self._fingerprints = asyncio.Lock()
         # Each reader holds a whole update in memory.
@@ -69,6 +69,9 @@ class StateServer:
                 Probe: ProbeServer().answer,
             }
         )
+
+    def close(self) -> None:
+        self._snapshots.close()
 
     async def _parts(self, stream: Stream, request: GetParts) -> None:
         entry = None

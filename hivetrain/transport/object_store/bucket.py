@@ -1,6 +1,7 @@
 """A prefix of an object store, or a folder, through fsspec. Every call blocks, and may be made from any thread."""
 
 import contextlib
+import itertools
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -105,7 +106,7 @@ class Bucket:
                 copy_to(file)
 
         def write_object(path: str) -> None:
-            if sum(memoryview(chunk).nbytes for chunk in chunks) <= PIECE_BYTES:
+            if all(size <= PIECE_BYTES for size in itertools.accumulate(memoryview(each).nbytes for each in chunks)):
                 return self._fs.pipe_file(path, b"".join(chunks))
             file = self._fs.open(path, "wb", block_size=PIECE_BYTES)
             try:

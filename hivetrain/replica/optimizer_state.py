@@ -1,0 +1,53 @@
+"""Puts a saved state into an optimizer, without holding it beside the state that the optimizer has."""
+
+from typing import Any
+
+import torch
+
+from hivetrain.replica.stored_tensors import AnyTensor, StoredTensor, copy_into, in_memory
+
+
+def load_optimizer(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> None:
+    """Do what `load_state_dict` does, for a state whose tensors may be stored. Those in memory are not copied."""
+    masters = dict(enumerate(master for group in optimizer.param_groups for master in group["params"]))
+    state = {
+        index: _read_entries(entries, masters[index], optimizer.state.get(masters[index], {}))
+        if index in masters and isinstance(entries, dict)
+        else in_memory(entries)
+        for index, entries in saved["state"].items()
+    }
+    optimizer.load_state_dict(in_memory({**saved, "state": state}))
+    for master in masters.values():
+        entries = optimizer.state.get(master, {})
+        for key, value in entries.items():
+            # Fused kernels walk a parameter and its state in memory order.
+            if _is_shaped_like(master, value) and value.stride() != master.stride() and not master.is_contiguous():
+                entries[key] = torch.empty_like(master).copy_(value)
+
+
+def require_usable_shapes(optimizer: torch.optim.Optimizer, state: dict[int, Any]) -> None:
+    """Raise ValueError for a peer's state that a fused kernel would overrun, since it trusts the shapes."""
+    masters = ((master, group) for group in optimizer.param_groups for master in group["params"])
+    for index, (master, group) in enumerate(masters):
+        for key, value in state.get(index, {}).items():
+            if group.get("fused") and not (value.numel() == 1 if key == "step" else _is_shaped_like(master, value)):
+                raise ValueError("the optimizer's state has the wrong shape")
+
+
+def _is_shaped_like(master: torch.Tensor, value: Any) -> bool:
+    return isinstance(value, AnyTensor) and value.shape == master.shape
+
+
+def _read_entries(entries: dict[Any, Any], master: torch.Tensor, own: dict[Any, Any]) -> dict[Any, Any]:
+    """Read one parameter's state. A stored tensor goes into the optimizer's own, if it has one like it."""
+
+    def read(key: Any, value: Any) -> Any:
+        # The optimizer itself decides where its step counts go.
+        if not isinstance(value, StoredTensor) or key == "step":
+            return in_memory(value)
+        old = own.get(key)
+        if isinstance(old, torch.Tensor) and (old.shape, old.dtype) == (value.shape, value.dtype):
+            return copy_into(old, value)
+        return in_memory(value, master.device)
+
+    return {key: read(key, value) for key, value in entries.items()}
