@@ -523,9 +523,18 @@ class GetBucketSnapshot(Message, tag="GetArchivedState"):
 
 class GetSnapshot(Message, tag="GetSnapshot"):
     min_step: Count
-    # To resume a download: the snapshot's id and the chunks received. The donor may send a newer snapshot instead.
+    # The id of a snapshot whose download broke off.
     resume: Digest | None = None
-    offset: Count = 0
+    # Whether the header should list the chunks' hashes, so that mirrors can send some of the chunks.
+    with_hashes: bool = False
+    # Whether the asker uses this peer only as a mirror of another donor's snapshot, and so will not resume.
+    as_mirror: bool = False
+
+
+class GetChunk(Message, tag="GetChunk"):
+    """Follows a `SnapshotHeader` on its stream. Chunks are sent in the order asked, until the joiner sends `End`."""
+
+    index: Count
 
 
 class GetFingerprint(Message, tag="GetFingerprint"):
@@ -537,6 +546,8 @@ class SnapshotHeader(Message, tag="SnapshotHeader"):
     skeleton: str
     # The name, dtype and shape of each tensor whose bytes follow.
     tensors: tuple[tuple[str, str, Annotated[tuple[Count, ...], Field(max_length=16)]], ...]
+    # Each chunk's hash, if the joiner asked for them.
+    hashes: tuple[Digest, ...] = ()
 
 
 class Chunk(Message, tag="Chunk"):

@@ -6,17 +6,33 @@ import torch
 
 from hivetrain.replica.stored_tensors import AnyTensor, StoredTensor, copy_into, in_memory
 
+_Overwrites = list[tuple[torch.Tensor, StoredTensor]]
+
 
 def load_optimizer(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> None:
-    """Do what `load_state_dict` does, for a state whose tensors may be stored. Those in memory are not copied."""
+    """Do what `load_state_dict` does, for a state whose tensors may be stored. Those in memory are not copied.
+
+    If the optimizer refuses the state, it keeps its own.
+    """
     masters = dict(enumerate(master for group in optimizer.param_groups for master in group["params"]))
+    overwrites: _Overwrites = []
     state = {
-        index: _read_entries(entries, masters[index], optimizer.state.get(masters[index], {}))
+        index: _read_entries(entries, masters[index], optimizer.state.get(masters[index], {}), overwrites)
         if index in masters and isinstance(entries, dict)
         else in_memory(entries)
         for index, entries in saved["state"].items()
     }
-    optimizer.load_state_dict(in_memory({**saved, "state": state}))
+    readable, before = in_memory({**saved, "state": state}), (optimizer.state, optimizer.param_groups)
+    try:
+        optimizer.load_state_dict(readable)
+    except BaseException:
+        optimizer.state, optimizer.param_groups = before
+        raise
+    if overwrites:
+        for own, stored in overwrites:
+            copy_into(own, stored)
+        # The first load was a trial with the old values, of which the optimizer may have made copies.
+        optimizer.load_state_dict(readable)
     for master in masters.values():
         entries = optimizer.state.get(master, {})
         for key, value in entries.items():
@@ -38,8 +54,10 @@ def _is_shaped_like(master: torch.Tensor, value: Any) -> bool:
     return isinstance(value, AnyTensor) and value.shape == master.shape
 
 
-def _read_entries(entries: dict[Any, Any], master: torch.Tensor, own: dict[Any, Any]) -> dict[Any, Any]:
-    """Read one parameter's state. A stored tensor goes into the optimizer's own, if it has one like it."""
+def _read_entries(
+    entries: dict[Any, Any], master: torch.Tensor, own: dict[Any, Any], overwrites: _Overwrites
+) -> dict[Any, Any]:
+    """Read one parameter's state. Where the optimizer has a like tensor, that is kept, and listed in `overwrites`."""
 
     def read(key: Any, value: Any) -> Any:
         # The optimizer itself decides where its step counts go.
@@ -47,7 +65,8 @@ def _read_entries(entries: dict[Any, Any], master: torch.Tensor, own: dict[Any, 
             return in_memory(value)
         old = own.get(key)
         if isinstance(old, torch.Tensor) and (old.shape, old.dtype) == (value.shape, value.dtype):
-            return copy_into(old, value)
+            overwrites.append((old, value))
+            return old
         return in_memory(value, master.device)
 
     return {key: read(key, value) for key, value in entries.items()}

@@ -229,7 +229,7 @@ class Replica:
 
     @torch.no_grad()
     def load_snapshot(self, snapshot: Any, outcome_at: OutcomeAt = lambda step: Outcome(None, 0)) -> None:
-        """Load a peer's snapshot, or raise ProtocolError before changing any weight. Its tensors may be stored."""
+        """Load a peer's snapshot, or raise ProtocolError before changing anything. Its tensors may be stored."""
         head = snapshot_head(snapshot)
         try:
             pairs = list(zip([parameter.master for parameter in self.parameters], snapshot["weights"], strict=True))
@@ -244,8 +244,10 @@ class Replica:
             if self._steps_locally:
                 self.reset_optimizer_state()
             else:
+                groups = zip(self.optimizer.param_groups, in_memory(snapshot["group_state"]), strict=True)
+                group_state = [plain_options(options) for _, options in groups]
                 self.load_optimizer_state(snapshot["state"])
-                self.schedule.load_group_state(snapshot["group_state"])
+                self.schedule.load_group_state(group_state)
         except (ValueError, TypeError, LookupError, AttributeError, RuntimeError) as error:
             raise ProtocolError(f"the snapshot cannot be used: {error}") from None
         for own, given in pairs:

@@ -1,9 +1,11 @@
 """Nameless files on a peer's disk, for what is too large for its memory. They vanish even if the process is killed."""
 
 import errno
+import mmap
 import os
 import shutil
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 from typing import BinaryIO
 
@@ -22,6 +24,42 @@ def open_scratch_file(folder: Path | None, size: int) -> BinaryIO:
         return tempfile.TemporaryFile(buffering=0, dir=folder, prefix=".scratch-")
     except OSError as error:
         raise OSError(error.errno, f"{error.strerror}, in {folder}") from None
+
+
+class Spool:
+    """Moves bytes to mapped scratch files, whose pages the system can drop. A file goes with the last view of it."""
+
+    def __init__(self, folder: Path | None, file_bytes: int) -> None:
+        self._folder, self._file_bytes = folder, file_bytes
+        self._file: BinaryIO | None = None
+        self._room = memoryview(b"")
+
+    def store(self, pieces: Sequence[memoryview]) -> tuple[memoryview, ...]:
+        """Return views of copies of the pieces. Raises OSError if the disk has no room."""
+        try:
+            size = sum(piece.nbytes for piece in pieces)
+            if self._file is None or size > self._room.nbytes:
+                self.release()
+                self._file = open_scratch_file(self._folder, size := max(size, self._file_bytes))
+                self._file.truncate(size)
+                self._room = memoryview(mmap.mmap(self._file.fileno(), size))
+            return tuple(self._append(self._file, piece) for piece in pieces)
+        except OSError:
+            self.release()
+            raise
+
+    def _append(self, file: BinaryIO, piece: memoryview) -> memoryview:
+        # A write through the mapping would kill the process if the disk were full.
+        if file.write(piece) != piece.nbytes:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        view, self._room = self._room[: piece.nbytes], self._room[piece.nbytes :]
+        return view
+
+    def release(self) -> None:
+        """Stop filling the current file. Its views stay valid."""
+        if self._file is not None:
+            self._file.close()
+        self._file, self._room = None, memoryview(b"")
 
 
 def _default_folder() -> Path:

@@ -3,6 +3,7 @@
 import concurrent.futures
 from collections import deque
 from concurrent.futures import Executor, Future
+from pathlib import Path
 
 from hivetrain.errors import CheckpointError
 from hivetrain.protocol.access_list import AccessEntries
@@ -29,9 +30,9 @@ _LEADER_HISTORY_BYTES = 32 << 20
 _UPDATES_AHEAD_OF_THE_DISK = 4
 
 
-def inbox_for(runtime: Runtime, manifest: Manifest) -> Inbox:
+def inbox_for(runtime: Runtime, manifest: Manifest, folder: Path | None) -> Inbox:
     backlog = max(_SMALLEST_BACKLOG_BYTES, _BACKLOG_BYTES_PER_VALUE * manifest.blueprint.trained_values)
-    return Inbox(runtime, backlog, _MEMBER_HISTORY_BYTES)
+    return Inbox(runtime, backlog, _MEMBER_HISTORY_BYTES, folder)
 
 
 class History:

@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
+from pathlib import Path
 
 from hivetrain.errors import HivetrainError, SyncError
 from hivetrain.protocol.commit import Fingerprint, Update
@@ -20,12 +21,12 @@ _FINGERPRINTS_KEPT = 64
 class Inbox:
     """Read and write its fields only while holding `changed`, and notify after a write."""
 
-    def __init__(self, runtime: Runtime, backlog_budget: int, history_budget: int) -> None:
+    def __init__(self, runtime: Runtime, backlog_budget: int, history_budget: int, folder: Path | None = None) -> None:
         self.changed = runtime.condition()
         self.clock = runtime.loop.time
         self.sync = Sync()
         self.drift = Drift()
-        self.updates = UpdateQueue(self.changed, backlog_budget, history_budget)
+        self.updates = UpdateQueue(self.changed, backlog_budget, history_budget, runtime.disk, folder)
         # The step that the open round will make or, between rounds, the last one that was committed.
         self.awaited_step = 0
         # A micro-batch that is finished now can join the step after this one at the earliest.

@@ -69,7 +69,7 @@ class Manager:
     ) -> None:
         self.peer, self.replica, self.log = peer, replica, log
         runtime = self._runtime = peer.runtime
-        inbox = self.inbox = inbox_for(runtime, run.manifest)
+        inbox = self.inbox = inbox_for(runtime, run.manifest, peer.folder)
         self.run = RunState(peer, run, term, inbox.fail)
         self.format = UpdateFormat(run.manifest)
         self.stats = WorkStats(peer.peer_id, self.settings)

@@ -61,6 +61,8 @@ FAULTS = {
     "a weight is NaN": lambda snapshot: last(snapshot["weights"]).fill_(math.nan),
     "a moment is infinite": lambda snapshot: last([snapshot["state"][3]["exp_avg_sq"]]).fill_(math.inf),
     "a moment is short": lambda snapshot: snapshot["state"][3].update(exp_avg=torch.zeros(1)),
+    "a step count is missing": lambda snapshot: snapshot["state"][3].pop("step"),
+    "a group is missing": lambda snapshot: snapshot["group_state"].pop(),
     "a weight is a number": lambda snapshot: snapshot["weights"].__setitem__(-1, 1.0),
     "a weight holds no numbers": lambda snapshot: snapshot["weights"].append(
         snapshot["weights"].pop().to(torch.uint8).view(torch.bits8)

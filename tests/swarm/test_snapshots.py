@@ -2,6 +2,7 @@
 
 import asyncio
 import errno
+import mmap
 import shutil
 import threading
 
@@ -16,6 +17,7 @@ from hivetrain.replica.state_tree import copy_to_cpu
 from hivetrain.replica.stored_tensors import TensorFile
 from hivetrain.swarm.inbox import Inbox
 from hivetrain.swarm.state_transfer import snapshot_download, snapshots
+from hivetrain.swarm.state_transfer.catch_up import CatchUp
 from hivetrain.transport.stream import Stream
 from tests.support.swarm import assert_identical, build_model, one_round, wait_until
 
@@ -207,3 +209,24 @@ def test_a_joiner_that_cannot_keep_up_states_the_bandwidth_that_it_has_and_needs
     founder.train(until=lambda _: joining.done())
     with pytest.raises(SyncError, match=r"received [\d.]+ Mbit/s, and needs more than the [\d.]+ Mbit/s"):
         joining.result()
+
+
+def test_the_updates_that_a_joiner_queues_wait_on_its_disk(swarm, monkeypatch):
+    founder = swarm.add(target_batch_size=8)
+    monkeypatch.setattr("hivetrain.swarm.update_queue._MEMORY_BYTES", 0)
+    verify, queues = CatchUp._verify, []
+
+    def is_on_disk(update):
+        return isinstance(update.payloads[0].obj, mmap.mmap)
+
+    def verify_late(catch_up, leaders):
+        queues.append(queue := catch_up._inbox.updates)
+        wait_until(lambda: sum(map(is_on_disk, list(queue.pending))) >= 2)
+        verify(catch_up, leaders)
+
+    monkeypatch.setattr(CatchUp, "_verify", verify_late)
+    joining = swarm.start(swarm.add)
+    founder.train(until=lambda _: joining.done())
+    joining.result().catch_up(founder.opt.global_step)
+    assert_identical(swarm.trainers)
+    wait_until(lambda: queues[0]._spool._file is None)

@@ -101,8 +101,9 @@ class Takeover:
         return None
 
     async def _take_snapshot(self, donor: Contact) -> bool:
+        download = SnapshotDownload(self._peer, self._run, donor, self._held + 1)
         try:
-            snapshot = await SnapshotDownload(self._peer, self._run, donor, self._held + 1).run()
+            snapshot = await download.run()
             head = snapshot_head(snapshot)
             if head not in self._log or head.step <= self._held:
                 raise ProtocolError("its state is not from this run's history")
@@ -113,7 +114,10 @@ class Takeover:
             await asyncio.wrap_future(self._inbox.ask_caller(load))
         except (NetworkError, ProtocolError, SyncError) as error:
             logger.info("Cannot take the state from %s: %s", donor.peer, error)
+            download.close()
             return False
+        # It is not closed on cancellation, since the caller's thread may be halfway through loading it.
+        download.close()
         logger.info("Took the state at step %d from %s", head.step, donor.peer)
         self._allreduce.restart(head)
         return True

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from hivetrain.errors import ProtocolError
 from hivetrain.protocol.commit import Head
 from hivetrain.protocol.messages import MAX_SPAN, GetBucketSnapshot, ObjectRef, Refusal, SnapshotHeader, Stored
-from hivetrain.protocol.wire import digest
 from hivetrain.swarm.buckets.bucket_io import READS_AT_ONCE, BucketIO
 from hivetrain.swarm.buckets.history import name_of
 from hivetrain.swarm.history import History
@@ -45,7 +44,7 @@ def _reads(snapshot: SnapshotFile) -> Iterator[range]:
 
 
 def _hashed_reads(snapshot: SnapshotFile) -> list[tuple[int, int, bytes]]:
-    return [(span.start, len(span), digest(snapshot.read(span))) for span in _reads(snapshot)]
+    return [(span.start, len(span), snapshot.hash_of(span)) for span in _reads(snapshot)]
 
 
 class BucketSnapshotServer:

@@ -30,6 +30,8 @@ logger = logging.getLogger(__name__)
 
 _MEMBERS_TRIED = 4
 _TRIES_WITH_THE_LEADER = 3
+# A smaller model's state comes from one donor, since it is not worth stopping several for.
+_LEAST_VALUES_FOR_MIRRORS = 2_000_000
 _FAILURES = (NetworkError, ProtocolError, SyncError)
 
 
@@ -103,7 +105,7 @@ class CatchUp:
             tried.append(donor.peer)
             started, received = inbox.clock(), self._node.traffic.received
             try:
-                return self._take_state(donor, welcome)
+                return self._take_state(donor, [] if donor == leader else untried[1:], welcome)
             except _FAILURES as error:
                 failure = str(error)
                 if isinstance(error, NoRoomError):
@@ -137,9 +139,11 @@ class CatchUp:
             return False
         return self.from_own_state()
 
-    def _take_state(self, donor: Contact, welcome: Welcome) -> None:
+    def _take_state(self, donor: Contact, mirrors: list[Contact], welcome: Welcome) -> None:
         runtime, replica = self._runtime, self._replica
-        download = SnapshotDownload(self._peer, self._run, donor, welcome.head.step, self._note_progress)
+        if sum(spec.size for spec in self._run.manifest.blueprint.parameters) < _LEAST_VALUES_FOR_MIRRORS:
+            mirrors = []
+        download = SnapshotDownload(self._peer, self._run, donor, welcome.head.step, self._note_progress, mirrors)
         with contextlib.closing(download):
             snapshot = runtime.run(download.run())
             head = snapshot_head(snapshot)

@@ -14,6 +14,7 @@ from hivetrain.errors import ProtocolError
 from hivetrain.protocol.commit import Head
 from hivetrain.protocol.manifest import Blueprint
 from hivetrain.protocol.messages import SnapshotHeader
+from hivetrain.protocol.wire import digest
 from hivetrain.replica.replica import Replica
 from hivetrain.replica.state_tree import flatten, unflatten
 from hivetrain.replica.stored_tensors import StoredTensor, TensorFile
@@ -40,6 +41,9 @@ class SnapshotFile(Sequence[memoryview]):
         ]
         self.file = TensorFile(open_scratch_file(folder, self.nbytes))
         self._starts = starts[:-1]
+        # The bytes of the donor's local weights, which no other peer has.
+        own = [i for i, (name, _, _) in enumerate(header.tensors) if name.startswith("local_weights.")]
+        self.local_span = range(starts[own[0]], starts[own[-1] + 1]) if own else range(0)
 
     def __len__(self) -> int:
         return len(self.spans)
@@ -50,6 +54,9 @@ class SnapshotFile(Sequence[memoryview]):
     def read(self, span: range) -> memoryview:
         self.file.read_into(span.start, room := memoryview(bytearray(len(span))))
         return room
+
+    def hash_of(self, span: range) -> bytes:
+        return digest(self.read(span))
 
     def tree(self) -> Any:
         """Return the snapshot as `Replica.load_snapshot` takes it. Its tensors can be read until the file is closed."""

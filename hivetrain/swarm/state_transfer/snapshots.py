@@ -7,14 +7,15 @@ from collections import deque
 from concurrent.futures import Executor
 from dataclasses import dataclass
 
+from hivetrain.errors import ProtocolError
 from hivetrain.protocol.commit import Head
-from hivetrain.protocol.messages import Chunk, GetSnapshot, Refusal
+from hivetrain.protocol.messages import Chunk, End, GetChunk, GetSnapshot, Refusal
 from hivetrain.swarm.history import History
 from hivetrain.swarm.inbox import Inbox
 from hivetrain.swarm.peer.peer import Peer
 from hivetrain.swarm.state_transfer.snapshot_file import SnapshotFile, write_snapshot
 from hivetrain.transport.requests import send_heartbeats
-from hivetrain.transport.stream import MAX_PAYLOAD, Stream
+from hivetrain.transport.stream import FRAME_SECONDS, MAX_PAYLOAD, Stream
 
 logger = logging.getLogger(__name__)
 
@@ -33,6 +34,46 @@ class Offer:
     snapshot: SnapshotFile
     readers: int = 0
     expiry: asyncio.TimerHandle | None = None
+
+
+class _Requests:
+    """The chunks that a joiner has asked for, and those that it has yet to acknowledge."""
+
+    def __init__(self, stream: Stream, offer: Offer, first_wait: float) -> None:
+        self._stream, self._spans, self._seconds = stream, offer.snapshot.spans, first_wait
+        self._asked: set[int] = set()
+        self._wanted: deque[range] = deque()
+        self._unacknowledged: deque[int] = deque()
+        self._ended = False
+
+    async def next_span(self) -> range | None:
+        """Wait until a chunk is wanted. Returns None once the joiner has all that it needs."""
+        while not self._wanted and not self._ended:
+            await self._receive()
+        return None if self._ended else self._wanted.popleft()
+
+    def send(self, chunk: memoryview) -> None:
+        self._stream.send(Chunk(), chunk)
+        self._unacknowledged.append(chunk.nbytes)
+
+    async def drain(self, down_to: int) -> None:
+        while sum(self._unacknowledged) > down_to and not self._ended:
+            await self._receive()
+
+    async def _receive(self) -> None:
+        message, _ = await self._stream.answer(seconds=self._seconds)
+        self._seconds = FRAME_SECONDS
+        match message:
+            # Each chunk is sent only once, so that no joiner can keep its slot for ever.
+            case GetChunk(index=index) if index < len(self._spans) and index not in self._asked:
+                self._asked.add(index)
+                self._wanted.append(self._spans[index])
+            case Chunk() if self._unacknowledged:
+                self._unacknowledged.popleft()
+            case End():
+                self._ended = True
+            case _:
+                raise ProtocolError(f"{self._stream.peer} sent an unexpected {type(message).__name__}")
 
 
 def refuse_for_the_disk(stream: Stream, error: OSError) -> None:
@@ -66,10 +107,9 @@ class SnapshotServer:
         try:
             # A broken transfer may still hold its slot, until this peer notices.
             async with contextlib.nullcontext() if self._is_sole_resumer(request) else self._slots:
-                resumed = self._offers.get(request.resume)
-                offer = resumed or await self._new_offer()
+                offer = self._offers.get(request.resume) or await self._new_offer(request.with_hashes)
                 heartbeats.cancel()
-                await self._send(stream, offer, request.offset if resumed else 0)
+                await self._send(stream, offer, request.as_mirror)
         except OSError as error:
             refuse_for_the_disk(stream, error)
         finally:
@@ -78,7 +118,7 @@ class SnapshotServer:
     def _is_sole_resumer(self, request: GetSnapshot) -> bool:
         return self.can_resume(request) and self._offers[request.resume].readers == 1
 
-    async def _new_offer(self) -> Offer:
+    async def _new_offer(self, with_hashes: bool) -> Offer:
         loop = self._runtime.loop
         idle = [offer for offer in self._offers.values() if not offer.readers]
         while idle and len(self._offers) >= _SNAPSHOTS_AT_ONCE:
@@ -86,20 +126,26 @@ class SnapshotServer:
         # Dropped snapshots give their space back first.
         await loop.run_in_executor(self._runtime.disk, tuple)
         offer = Offer(*await loop.run_in_executor(self._reader, write_snapshot, self._replica, self._peer.folder))
+        if with_hashes:
+            # One job for each chunk lets a leader's commits reach the disk in between.
+            snapshot, disk = offer.snapshot, self._runtime.disk
+            hashes = [await loop.run_in_executor(disk, snapshot.hash_of, span) for span in snapshot.spans]
+            snapshot.header = snapshot.header.model_copy(update={"hashes": tuple(hashes)})
         self._offers[offer.snapshot.header.id] = offer
         return offer
 
-    async def _send(self, stream: Stream, offer: Offer, first_chunk: int) -> None:
+    async def _send(self, stream: Stream, offer: Offer, as_mirror: bool) -> None:
         offer.readers += 1
         if offer.expiry is not None:
             offer.expiry.cancel()
         try:
             stream.send(offer.snapshot.header)
-            await self._send_chunks(stream, offer, first_chunk)
+            # A mirror is asked for nothing until the joiner has the main donor's header.
+            await self._send_chunks(_Requests(stream, offer, KEEP_SECONDS if as_mirror else FRAME_SECONDS), offer)
             self._drop(offer)
         finally:
             offer.readers -= 1
-            if not offer.readers and offer.snapshot.header.id in self._offers:
+            if not offer.readers and not as_mirror and offer.snapshot.header.id in self._offers:
                 offer.expiry = self._runtime.loop.call_later(KEEP_SECONDS, self._drop, offer)
             elif not offer.readers:
                 self._drop(offer)
@@ -116,32 +162,24 @@ class SnapshotServer:
         for offer in list(self._offers.values()):
             self._drop(offer)
 
-    async def _send_chunks(self, stream: Stream, offer: Offer, first_chunk: int) -> None:
+    async def _send_chunks(self, requests: _Requests, offer: Offer) -> None:
         """Send the chunks. While a round is open, send a megabyte at a time and then pause for as long as that took."""
-        now, on_the_way = self._runtime.now, deque[int]()
-
-        async def drain(down_to: int) -> None:
-            while on_the_way and sum(on_the_way) > down_to:
-                await stream.expect(Chunk)
-                on_the_way.popleft()
-
+        now = self._runtime.now
         burst, burst_started = 0, now()
-        for span in offer.snapshot.spans[first_chunk:]:
+        while (span := await requests.next_span()) is not None:
             chunk = await self._runtime.loop.run_in_executor(self._runtime.disk, offer.snapshot.read, span)
-            stream.send(Chunk(), chunk)
-            on_the_way.append(chunk.nbytes)
+            requests.send(chunk)
             burst += chunk.nbytes
             if not self._should_make_way(offer):
-                await drain(_WINDOW)
+                await requests.drain(_WINDOW)
             elif burst < MAX_PAYLOAD:
                 continue
             else:
-                await drain(0)
+                await requests.drain(0)
                 until = now() + min(now() - burst_started, _LONGEST_PAUSE)
                 while (left := until - now()) > 0 and self._should_make_way(offer):
                     await asyncio.sleep(min(left, _POLL_SECONDS))
             burst, burst_started = 0, now()
-        await drain(0)
 
     def _should_make_way(self, offer: Offer) -> bool:
         """Whether to yield the link to an open round. There is a limit, since the joiner must queue every new
