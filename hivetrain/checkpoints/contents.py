@@ -8,13 +8,14 @@ from pathlib import Path
 from typing import Any, Protocol
 
 import torch
-from safetensors.torch import load_file, save_file
 
 from hivetrain.checkpoints.header import FORMAT_VERSION, HEADER_FILE, Checkpoint, Header, Progress, digest_file
-from hivetrain.checkpoints.weights import load_weights, save_weights, unshared
+from hivetrain.checkpoints.tensor_files import open_tensors, save_tensors
+from hivetrain.checkpoints.weights import load_weights, save_weights
 from hivetrain.durable import sync
 from hivetrain.errors import CheckpointError
 from hivetrain.replica.state_tree import flatten, unflatten
+from hivetrain.replica.stored_tensors import is_finite
 
 STATE_TREE_FILE = "training_state.json"
 STATE_TENSORS_FILE = "training_state.safetensors"
@@ -42,7 +43,7 @@ def write_contents(
     if tokenizer is not None:
         tokenizer.save_pretrained(folder)
     (folder / STATE_TREE_FILE).write_text(json.dumps(skeleton), encoding="utf-8")
-    save_file(unshared(tensors), folder / STATE_TENSORS_FILE)
+    save_tensors(tensors, folder / STATE_TENSORS_FILE)
 
     # safetensors makes its files owner-only, whatever the umask.
     for path in folder.glob("*.safetensors"):
@@ -58,18 +59,16 @@ def write_contents(
 
 
 def load_contents(checkpoint: Checkpoint, model: torch.nn.Module) -> dict[str, Any]:
-    """Put the checkpoint's weights into `model` and return its training state."""
+    """Put the checkpoint's weights into `model` and return its training state, whose tensors stay in the file."""
     folder = checkpoint.folder
     load_weights(model, folder)
-
-    # Cloned, because the optimizer adopts these tensors and they would keep a pruned file mapped.
-    tensors = {name: tensor.clone() for name, tensor in load_file(folder / STATE_TENSORS_FILE).items()}
+    tensors, _ = open_tensors(folder / STATE_TENSORS_FILE)
     return unflatten(json.loads((folder / STATE_TREE_FILE).read_bytes()), tensors)
 
 
 def _require_finite(tensors: Mapping[str, torch.Tensor], kind: str, step: int) -> None:
     for name, tensor in tensors.items():
-        if tensor.is_floating_point() and not torch.isfinite(tensor).all():
+        if tensor.is_floating_point() and not is_finite(tensor):
             raise CheckpointError(
                 f"step {step} has a non-finite {kind} ({name}) and was not saved: go back with `hivetrain rollback`"
             )

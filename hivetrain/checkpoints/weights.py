@@ -6,11 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from huggingface_hub import PyTorchModelHubMixin
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from transformers import AutoConfig, PreTrainedModel
 
+from hivetrain.checkpoints.tensor_files import save_tensors
 from hivetrain.errors import MismatchError
 from hivetrain.replica.model_buffers import persistent_buffers
 
@@ -51,12 +52,12 @@ def save_weights(wrapped: nn.Module, folder: Path) -> None:
         options = {"save_embedding_layers": _was_resized(model)} if _is_wrapped_by_peft(model) else {}
         model.save_pretrained(str(folder), **options)
         if others := _trained_beside_the_adapter(model) | persistent_buffers(model):
-            save_file(unshared(others), folder / BESIDE_ADAPTER_FILE)
+            save_tensors(others, folder / BESIDE_ADAPTER_FILE)
     elif isinstance(model, PreTrainedModel | PyTorchModelHubMixin):
         model.save_pretrained(folder)
     else:
         # Tied weights go under each of their names, so that a plain load_state_dict takes the file.
-        save_file(unshared(model.state_dict()), folder / WEIGHTS_FILE)
+        save_tensors(model.state_dict(), folder / WEIGHTS_FILE)
     # The Hub gets hivetrain's own card.
     (folder / "README.md").unlink(missing_ok=True)
 
@@ -152,17 +153,6 @@ def _compare(folder: Path, saved: dict[str, Tensor], wanted: dict[str, Tensor]) 
         there, here = (tuple(state[name].shape) if name in state else "absent" for state in (saved, wanted))
         if there != here:
             raise _other_model(folder, f"{name} is {there} there and {here} here")
-
-
-def unshared(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    """safetensors refuses tensors that share memory or have gaps, so copy those and no others."""
-    seen: set[int] = set()
-    result = {}
-    for name, tensor in tensors.items():
-        address = tensor.untyped_storage().data_ptr()
-        result[name] = (tensor.detach().clone() if address in seen else tensor.detach()).contiguous()
-        seen.add(address)
-    return result
 
 
 def _other_model(folder: Path, difference: str) -> MismatchError:

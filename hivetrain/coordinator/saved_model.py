@@ -6,17 +6,18 @@ from pathlib import Path
 from typing import Any, Protocol
 
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from torch import nn
 
 from hivetrain.checkpoints.contents import Saveable, load_contents
 from hivetrain.checkpoints.header import Checkpoint
-from hivetrain.checkpoints.weights import unshared
+from hivetrain.checkpoints.tensor_files import save_tensors
 from hivetrain.coordinator.phases import SavedSchedule, begin_phase_if_new, require_same_tokenizer
 from hivetrain.durable import replacing, writing_to
 from hivetrain.errors import CheckpointError, MismatchError
 from hivetrain.protocol.commit import Head
 from hivetrain.replica.replica import Replica
+from hivetrain.replica.stored_tensors import in_memory
 from hivetrain.strategies.gradients import MAX_GRADIENT_NORM
 from hivetrain.tasks.base import LoadedTask, Scores, to_device
 from hivetrain.tasks.schedules import Ends
@@ -33,7 +34,8 @@ class SavedModel:
         self, model: nn.Module, replica: Replica, tokenizer: Saveable | None, evaluate: Evaluate | None
     ) -> None:
         self.model, self.replica, self.tokenizer, self.evaluate = model, replica, tokenizer, evaluate
-        self._untrained: dict[str, Any] = copy.deepcopy(replica.training_state())
+        # The masters are left out, since they are taken from the model's weights.
+        self._untrained: dict[str, Any] = copy.deepcopy(replica.training_state() | {"masters": {}})
         self._options = replica.schedule.options()
         self._initial_path: Path | None = None
         # A coordinator sets it, so that a checkpoint of another run can be told from this run's own.
@@ -75,14 +77,14 @@ class SavedModel:
         self._initial_path = path
         if is_now:
             with writing_to(path.parent), replacing(path) as partial:
-                save_file(unshared(self.model.state_dict()), partial)
+                save_tensors(self.model.state_dict(), partial)
 
     def load_initial(self, head: Head) -> None:
         self.model.load_state_dict(self._initial_weights())
         self.forget_training(head)
 
     def forget_training(self, head: Head) -> None:
-        state = copy.deepcopy(self._untrained) | {"commit_hash": head.hash.hex(), "masters": {}}
+        state = copy.deepcopy(self._untrained) | {"commit_hash": head.hash.hex()}
         self.replica.load_training_state(state)
 
     def _initial_weights(self) -> dict[str, torch.Tensor]:
@@ -114,7 +116,8 @@ class TaskModel(SavedModel):
             return super().load(checkpoint)
         require_same_tokenizer(checkpoint, self.task)
         state = load_contents(checkpoint, self.model)
-        saved = SavedSchedule(state["optimizer"]["param_groups"][0]["lr"], (state["scheduler"] or {}).get("settings"))
+        rate = in_memory(state["optimizer"]["param_groups"][0]["lr"])
+        saved = SavedSchedule(rate, (state["scheduler"] or {}).get("settings"))
         self._load_state(checkpoint, state)
         begin_phase_if_new(self.replica, checkpoint, self.task.dataset, saved, self._ends())
 

@@ -17,6 +17,7 @@ from hivetrain.errors import CheckpointError, SyncError
 from hivetrain.experts.learner import Learner, Losses, NotFiniteError
 from hivetrain.experts.rankings import Ranking
 from hivetrain.loggers import Loggers
+from hivetrain.replica.stored_tensors import in_memory
 
 logger = logging.getLogger(__name__)
 
@@ -43,7 +44,7 @@ class ExpertCheckpointer:
     def _reload(self) -> None:
         learner, checkpoint = self._learner, self._publisher.store.newest()
         assert checkpoint is not None
-        learner.load_state(load_contents(checkpoint, learner.model))
+        learner.load_state(in_memory(load_contents(checkpoint, learner.model)))
         self._saved_step, self.ranking = learner.step, learner.ranking
         self._metrics.keep_through(learner.step)
         self._loggers.rewind(learner.step)

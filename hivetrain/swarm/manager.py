@@ -76,7 +76,7 @@ class Manager:
         self._bucket_io = BucketIO(peer, run.manifest, self.run.tasks)
         bucket = BucketHistory(self.run, self.format, self._bucket_io, peer.settings.max_history)
         history = self.history = History(self.run, self.format, replica, log, inbox, bucket, state_dir, runtime.disk)
-        self.local_state = LocalState(runtime, peer.peer_id, self.run, history)
+        self.local_state = LocalState(runtime, peer.peer_id, self.run, history, peer.folder)
 
         self._deferred = DeferredExecutor(inbox, runtime)
         self.has_one_thread = any(each.working.device.type in SINGLE_THREADED_DEVICES for each in replica.parameters)

@@ -6,11 +6,11 @@ import time
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
+from safetensors import SafetensorError
 
+from hivetrain.checkpoints.tensor_files import open_tensors, save_tensors
 from hivetrain.durable import replacing
-from hivetrain.errors import ProtocolError
+from hivetrain.errors import CheckpointError, ProtocolError
 from hivetrain.replica.state_tree import flatten, unflatten
 from hivetrain.swarm import Manager
 
@@ -22,12 +22,16 @@ LEAST_SECONDS_BETWEEN_SAVES, SHARE_OF_TIME = 60.0, 0.01
 
 
 def read_local_state(path: Path) -> dict[str, Any]:
-    with safe_open(path, "pt") as file:
-        header, names = file.metadata() or {}, file.keys()
-        if header.get("version") != FORMAT_VERSION:
-            raise ProtocolError("a newer hivetrain wrote it")
-        # Cloned, because the optimizer adopts these tensors and they would keep the file mapped.
-        return dict(unflatten(json.loads(header["tree"]), {name: file.get_tensor(name).clone() for name in names}))
+    """The state's tensors stay in the file until they are restored."""
+    tensors, header = open_tensors(path)
+    if header.get("version") != FORMAT_VERSION:
+        raise ProtocolError("a newer hivetrain wrote it")
+    return dict(unflatten(json.loads(header["tree"]), tensors))
+
+
+def _write_local_state(path: Path, state: dict[str, Any]) -> None:
+    skeleton, tensors = flatten(state)
+    save_tensors(tensors, path, {"version": FORMAT_VERSION, "tree": json.dumps(skeleton)})
 
 
 class LocalStateFile:
@@ -45,7 +49,7 @@ class LocalStateFile:
         try:
             state = read_local_state(self._path)
             kept = self._manager.local_state.restore(state)
-        except (OSError, SafetensorError, ProtocolError, ValueError, LookupError) as error:
+        except (OSError, SafetensorError, CheckpointError, ProtocolError, ValueError, LookupError) as error:
             logger.warning("Cannot use %s (%s); the inner optimizer starts afresh", self._path, error)
         else:
             what = f"Going on with the {' and '.join(kept)}" if kept else "The run has moved on from the local state"
@@ -66,9 +70,7 @@ class LocalStateFile:
         try:
             if self._manager.finished:
                 return self._path.unlink(missing_ok=True)
-            state = self._manager.local_state.copy()
-            skeleton, tensors = flatten(state)
             with replacing(self._path) as partial:
-                save_file(tensors, partial, {"version": FORMAT_VERSION, "tree": json.dumps(skeleton)})
-        except (OSError, SafetensorError) as error:
+                self._manager.local_state.export(lambda state: _write_local_state(partial, state))
+        except (OSError, CheckpointError) as error:
             logger.warning("Cannot save %s (%s); a restart would lose the inner optimizer", self._path, error)

@@ -107,7 +107,7 @@ class _Trainer:
         self, checkpoint: Checkpoint | None, groups: ProcessGroups | None, workspace: Workspace, deadline: float | None
     ) -> None:
         peer, run = self._peer, self._peer.run_settings()
-        # The state is held in a list, so that popping it frees it once it has been loaded.
+        # The state is held in a list, so that popping it closes its file once it has been loaded.
         states = [load_contents(checkpoint, self._model) if checkpoint else None]
         replica, dht_metrics = self._build_replica(), peer.open_metrics(run.run_id)
         trained = f"{replica.blueprint().trained_values:,}"

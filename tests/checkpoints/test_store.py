@@ -10,6 +10,7 @@ from hivetrain.checkpoints.contents import load_contents
 from hivetrain.checkpoints.header import open_checkpoint
 from hivetrain.checkpoints.store import CheckpointStore
 from hivetrain.errors import CheckpointError, MismatchError
+from hivetrain.replica.stored_tensors import in_memory
 from tests.support.checkpoints import TOKENS, Training, full_disk, names_in
 
 
@@ -39,7 +40,7 @@ def test_resumed_training_is_bit_identical(store, tied):
     first, resumed = Training(seed=0, tied=tied), Training(seed=1, tied=tied)
     first.train_and_save(store, 1)
 
-    state = load_contents(reopened(store).newest(), resumed.model)
+    state = in_memory(load_contents(reopened(store).newest(), resumed.model))
     resumed.optimizer.load_state_dict(state["optimizer"])
     resumed.scheduler.load_state_dict(state["scheduler"])
     for _ in range(2):
@@ -158,7 +159,7 @@ def test_a_kill_in_mid_write_leaves_the_last_checkpoint(store, tmp_path, monkeyp
     training.save(store, 1)
     killed = CheckpointStore(tmp_path / "as-a-kill-leaves-it", keep=2)
     with monkeypatch.context() as patch:
-        patch.setattr(contents, "save_file", lambda *_: shutil.copytree(store.folder, killed.folder))
+        patch.setattr(contents, "save_tensors", lambda *_: shutil.copytree(store.folder, killed.folder))
         training.save(store, 2)
 
     assert names_in(killed.folder) == [".partial", "step-1"]

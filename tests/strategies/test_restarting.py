@@ -9,6 +9,7 @@ import torch
 
 from hivetrain.errors import ConfigError, NetworkError
 from hivetrain.protocol.sync import Cause
+from hivetrain.replica.stored_tensors import in_memory
 from hivetrain.swarm import local_state
 from hivetrain.trainer.local_state_file import LocalStateFile, read_local_state
 from tests.strategies.test_stopping import assert_same, coordinate, join, on_one_machine, take_steps, weights_of
@@ -112,7 +113,7 @@ def test_another_runs_file_and_a_damaged_one_are_not_used(swarm, tmp_path, caplo
 
 
 def test_a_stored_file_of_version_1_opens():
-    state = read_local_state(Path(__file__).with_name("local_state_v1.safetensors"))
+    state = in_memory(read_local_state(Path(__file__).with_name("local_state_v1.safetensors")))
     assert (state["step"], state["committed_samples"], float(state["optimizer"][0]["step"])) == (1, 2, 2.0)
     assert state["unsent"]["error"].shape == (6,)
 
