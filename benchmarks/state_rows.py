@@ -21,8 +21,8 @@ from hivetrain.coordinator.saved_model import SavedModel
 from hivetrain.replica.replica import Replica
 
 MILLIONS = 50
-# The bytes a parameter of AdamW's two moments, which a process that starts afresh has to gain.
-_MOMENTS = 8
+# The bytes a parameter that a new process has to gain: AdamW's two moments, and a trainer's mean gradient.
+_MOMENTS, _ACCUMULATOR = 8, 4
 _SAMPLE_SECONDS = 0.001
 
 
@@ -65,7 +65,7 @@ def transfer(trial: TrialPeer, millions: int) -> Report:
             optimizer.step()
             optimizer.zero_grad()
         trial.barrier.wait()
-        with _measuring(report, "join", millions * 10**6, _MOMENTS * trial.rank):
+        with _measuring(report, "join", millions * 10**6, (_MOMENTS + _ACCUMULATOR) * trial.rank):
             if trial.rank:
                 optimizer = stack.enter_context(join(trial, inner, **settings))
             trial.barrier.wait()

@@ -25,6 +25,7 @@ class TensorFile:
 
     def __init__(self, file: BinaryIO) -> None:
         self._file, self._lock = file, threading.Lock()
+        self._piece = torch.empty(0, dtype=torch.uint8, device="cpu")
         weakref.finalize(self, file.close)
 
     def write(self, offset: int, data: memoryview) -> None:
@@ -39,6 +40,16 @@ class TensorFile:
                 if not (count := os.preadv(self._descriptor(), [room], offset)):
                     raise OSError(errno.EIO, "the file ends too early")
                 room, offset = room[count:], offset + count
+
+    def read_piece(self, offset: int, size: int) -> torch.Tensor:
+        """Read bytes into one reused buffer, so only one thread at a time may read pieces.
+
+        Fresh buffers, freed between the tensors that stay, would fragment the heap by as much as the state's size.
+        """
+        if self._piece.numel() < size:
+            self._piece = torch.empty(size, dtype=torch.uint8, device="cpu")
+        self.read_into(offset, (piece := self._piece[:size]).numpy().data)
+        return piece
 
     def _descriptor(self) -> int:
         if self._file.closed:
@@ -72,10 +83,10 @@ class StoredTensor:
     def is_complex(self) -> bool:
         return self.dtype.is_complex
 
-    def values(self, start: int, count: int) -> torch.Tensor:
-        room = torch.empty(count * self.dtype.itemsize, dtype=torch.uint8, device="cpu")
-        self.file.read_into(self.offset + start * self.dtype.itemsize, room.numpy().data)
-        return room.view(self.dtype)
+    def _piece(self, start: int, count: int) -> torch.Tensor:
+        """Return some of the values, in memory that the next piece from this file overwrites."""
+        size = self.dtype.itemsize
+        return self.file.read_piece(self.offset + start * size, count * size).view(self.dtype)
 
 
 AnyTensor = torch.Tensor | StoredTensor
@@ -94,7 +105,7 @@ def _extremes(tensor: AnyTensor) -> Iterator[float]:
     """Yield the least and the greatest value of each piece. Both are NaN if any of its values is."""
     if isinstance(tensor, StoredTensor):
         size = tensor.numel()
-        pieces = (tensor.values(start, min(PIECE_VALUES, size - start)) for start in range(0, size, PIECE_VALUES))
+        pieces = (tensor._piece(start, min(PIECE_VALUES, size - start)) for start in range(0, size, PIECE_VALUES))
     else:
         pieces = (piece for piece in _views(tensor.detach()))
     for piece in pieces:
@@ -119,7 +130,7 @@ def copy_into(target: torch.Tensor, source: AnyTensor) -> torch.Tensor:
         raise ValueError("a tensor has the wrong shape")
     start = 0
     for piece in _views(target.detach()):
-        piece.copy_(source.values(start, piece.numel()).view(piece.shape))
+        piece.copy_(source._piece(start, piece.numel()).view(piece.shape))
         start += piece.numel()
     return target
 
