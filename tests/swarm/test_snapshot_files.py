@@ -118,3 +118,11 @@ def test_a_peer_without_a_folder_uses_the_temporary_one_only_as_a_last_resort(tm
     (tmp_path / "file").touch()
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "file"))
     assert scratch._default_folder() == Path(tempfile.gettempdir())
+
+
+@pytest.mark.parametrize("strategy", ["gradients", "slices"])
+def test_the_donors_local_weights_are_told_from_what_mirrors_share(tmp_path, strategy):
+    _, snapshot = write_snapshot(build_replica(0, 1, strategy=strategy), tmp_path)
+    local = [each.offset for each in snapshot.tree()["local_weights"] or ()]
+    assert bool(local) == (strategy == "slices")
+    assert [span.start for span in snapshot.spans if span.start in snapshot.local_span] == local
