@@ -5,10 +5,11 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import nn
 
-from hivetrain.compression import Codec, encode_batches
+from hivetrain.compression import CPU, Codec
 from hivetrain.config.arguments import TrainerArguments
 from hivetrain.replica.replica import Replica
 from hivetrain.strategies.base import Gradients
+from hivetrain.strategies.pieces import regroup
 from hivetrain.tasks.base import LoadedTask
 from hivetrain.tasks.job import OWN_DATA_FILE
 from hivetrain.trainer.device import Hardware
@@ -75,8 +76,8 @@ class RankZero:
 
     def encode(self, codec: Codec, parts: Sequence[range]) -> Iterator[memoryview]:
         self._groups.sums.tell_all(Collect())
-        flat = torch.cat([gradient.view(-1) for gradient in self._in_the_runs_order(self._rank.collect())])
-        return encode_batches(codec, parts, flat)
+        vectors = [gradient.view(-1) for gradient in self._in_the_runs_order(self._rank.collect())]
+        return map(codec.encode, regroup(vectors, map(len, parts), CPU))
 
     def spare(self) -> None:
         return None
