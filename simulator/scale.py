@@ -165,8 +165,7 @@ class Crowd:
         step = plan.parent.step
         positions = ((step * _MICRO_BATCHES, (step + 1) * _MICRO_BATCHES),)
         share = Share(peer=name, samples=_MICRO_BATCHES, weight=1.0, loss=1.0, positions=positions, base_step=step)
-        hashes = (_HASH,) * len(plan.deal)
-        statement = Statement(parent=plan.parent.hash, round=plan.round, share=share, touched=b"\1", part_hashes=hashes)
+        statement = Statement(parent=plan.parent.hash, round=plan.round, share=share, touched=b"\1", parts_hash=_HASH)
         message = SignedStatement(statement=Signed(body=statement.to_bytes(), signature=_SIGNATURE, key=_KEY))
         self._tell_leader(message, self._leader.statement_received, name, statement, 0.0)
 

@@ -5,6 +5,7 @@ upload*: to send its parts to that plan's reducers while the others compute. Onc
 round takes them.
 """
 
+import math
 import statistics
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -16,6 +17,13 @@ from hivetrain.protocol.wire import Payload
 # A contributor is slow if it takes this many times as long as is typical, and these milliseconds on top.
 _SLOW_FACTOR, _SLOW_MARGIN_MS = 2, 100
 _FEWEST_TO_COMPARE = 3
+_MOST_TIMERS = 16
+
+
+def timing_reducers(reducers: Sequence[str], round_number: int) -> Sequence[str]:
+    """Pick the reducers that time a round's contributors. They take turns, since a few are enough for a median."""
+    stride = math.ceil(len(reducers) / _MOST_TIMERS)
+    return reducers[round_number % stride :: stride]
 
 
 def find_slow(contributors: Sequence[str], timings: Iterable[Sequence[int]]) -> dict[str, float]:

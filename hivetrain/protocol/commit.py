@@ -86,7 +86,8 @@ class Statement(TaggedRecord, tag="Statement"):
     share: Share
     # A bit for each trained parameter, set if it had a gradient.
     touched: bytes
-    part_hashes: tuple[Digest, ...]
+    # The hash of its parts' hashes, end to end, so that a statement does not grow with the model.
+    parts_hash: Digest
 
 
 class PartRecord(Record):
@@ -102,7 +103,7 @@ class PartRecord(Record):
     def among(self, contributors: int) -> "PartRecord":
         """Return a copy without duplicate indices, or any that are out of range for so many contributors."""
         named = {name: getattr(self, name) for name in ("absent", "clipped", "refused")}
-        kept = {name: tuple(sorted(set(each) & set(range(contributors)))) for name, each in named.items() if each}
+        kept = {name: tuple(sorted({i for i in each if i < contributors})) for name, each in named.items() if each}
         return self.model_copy(update=kept) if kept else self
 
 

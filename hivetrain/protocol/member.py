@@ -51,6 +51,8 @@ class _Round:
     entry: Entry | None = None
     committed_at: float = 0.0
     fetching: set[int] = field(default_factory=set)
+    # After the commit: the parts of each reducer that this peer still waits for, rather than fetch them elsewhere.
+    awaited: dict[str, list[int]] = field(default_factory=dict)
 
     @property
     def is_whole(self) -> bool:
@@ -142,7 +144,7 @@ class Member:
         actions: list[Action] = []
         # A reducer sends rounds in order, so what it still owes of an earlier one will never come.
         for earlier in takewhile(lambda other: other is not view, self._incomplete):
-            actions += self._fetch(earlier, earlier.plan.parts_of(sender) if earlier.plan else ())
+            actions += self._fetch(earlier, earlier.awaited.pop(sender, ()))
         return actions + self._keep(view, reduced.part, part_hash, payload)
 
     def fetched(self, step: int, part: int, part_hash: bytes, payload: Payload) -> list[Action]:
@@ -160,6 +162,8 @@ class Member:
         view = self._open if watched and self._open else _Round(None)
         self.abandoned()
         view.entry, view.committed_at = entry, now
+        if view.plan is not None and len(view.reduced) < parts:
+            view.awaited = view.plan.parts_by_reducer()
         wrong = [part for part, (found, _) in view.reduced.items() if found != entry.commit.parts[part].hash]
         for part in wrong:
             del view.reduced[part]
@@ -191,10 +195,8 @@ class Member:
         self._last_heard.update(dict.fromkeys(sending, now))
         actions: list[Action] = []
         for view in self._incomplete:
-            if (plan := view.plan) is not None:
-                peers = (contact.peer for contact in plan.reducers)
-                stalled = {peer for peer in peers if peer not in connected or self._has_stalled(peer, view, now)}
-                actions += self._fetch(view, sorted(part for peer in stalled for part in plan.parts_of(peer)))
+            stalled = [peer for peer in view.awaited if peer not in connected or self._has_stalled(peer, view, now)]
+            actions += self._fetch(view, sorted(part for peer in stalled for part in view.awaited.pop(peer)))
         return actions
 
     def _has_stalled(self, reducer: str, view: _Round, now: float) -> bool:

@@ -248,7 +248,15 @@ class Plan(Message, tag="Plan"):
         return self.reducers[self.deal[part]].peer
 
     def parts_of(self, reducer: str) -> list[int]:
-        return [part for part in range(len(self.deal)) if self.reducer_of(part) == reducer]
+        """This takes a pass over all parts, so use `parts_by_reducer` to ask about many reducers."""
+        indices = {index for index, contact in enumerate(self.reducers) if contact.peer == reducer}
+        return [part for part, index in enumerate(self.deal) if index in indices]
+
+    def parts_by_reducer(self) -> dict[str, list[int]]:
+        parts: dict[str, list[int]] = {contact.peer: [] for contact in self.reducers}
+        for part in range(len(self.deal)):
+            parts[self.reducer_of(part)].append(part)
+        return parts
 
 
 class Quota(Message, tag="Quota"):
@@ -348,7 +356,7 @@ class Reduced(Message, tag="Reduced"):
     round: Count
     part: Count
     absent: Indices
-    # With a reducer's last part: the milliseconds that each contributor took to deliver, or 0 if it was not timed.
+    # With a timing reducer's last part: the milliseconds that each contributor took, or 0 if it was not timed.
     timings: Indices = ()
     clipped: Annotated[Indices, IfAny] = ()
     refused: Annotated[Indices, IfAny] = ()
@@ -449,7 +457,7 @@ class GetInputs(Message, tag="GetInputs"):
     """
 
     round: Count
-    parts: Annotated[tuple[Count, ...], Field(max_length=1 << 16)]
+    parts: Annotated[tuple[Count, ...], Field(max_length=1 << 17)]
     peers: Annotated[tuple[PeerId, ...], Field(max_length=256)] | None = None
 
 

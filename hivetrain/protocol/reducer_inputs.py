@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from hivetrain.protocol import timing
+from hivetrain.protocol.async_uploads import timing_reducers
 from hivetrain.protocol.messages import Contribution, Plan
 from hivetrain.protocol.wire import Payload
 
@@ -37,6 +38,10 @@ class Reducer:
         self._ceiling = averaging_timeout
         self._open: dict[int, dict[str, tuple[Payload, float]]] = {}
         self._taken: set[int] = set()
+        # The parts that the last plan left open, and how many of the first of them each contributor no longer owes.
+        self._order: list[int] = []
+        self._settled: dict[str, int] = {}
+        self._reports_timings = me in timing_reducers([contact.peer for contact in plan.reducers], plan.round)
         self._awaited = set(plan.contributors)
         self._refused: set[str] = set()
         self._started = 0.0
@@ -53,7 +58,8 @@ class Reducer:
             self._progress = dict.fromkeys(plan.contributors, now)
         self._open = {part: self._open.get(part, {}) for part in mine if part in self._open or part not in self._taken}
         self._taken.update(mine)
-        return self._ready()
+        self._order, self._settled = list(self._open), {}
+        return self._ready(self._open)
 
     def wants(self, peer: str, contribution: Contribution) -> bool:
         inputs = self._open.get(contribution.part)
@@ -72,7 +78,7 @@ class Reducer:
         if contribution.part == self._next_owed(peer):
             self._progress[peer] = now
         self._open[contribution.part][peer] = payload, contribution.weight
-        return self._ready()
+        return self._ready([contribution.part])
 
     def still_encoding(self, peers: Iterable[str], now: float) -> None:
         self._encoding.update(dict.fromkeys(self._awaited.intersection(peers), now))
@@ -80,8 +86,7 @@ class Reducer:
     def gave_up_on(self, peer: str) -> list[Reduce]:
         """Stop waiting for a peer that has sent an unusable part."""
         self._refused.add(peer)
-        self._awaited.discard(peer)
-        return self._ready()
+        return self._stop_waiting_for({peer})
 
     def tick(self, now: float) -> list[Reduce]:
         owing = {peer for peer in self._awaited if self._next_owed(peer) is not None}
@@ -95,20 +100,30 @@ class Reducer:
             took = max(self._progress[peer] for peer in done) - self._started
             allowed = timing.GRACE_SECONDS + timing.STRAGGLER_FACTOR * took
             late |= {peer for peer in owing if now - ready_at[peer] > allowed}
-        self._awaited -= late
-        return self._ready()
+        return self._stop_waiting_for(late)
+
+    def _stop_waiting_for(self, peers: set[str]) -> list[Reduce]:
+        if self._awaited.isdisjoint(peers):
+            return []
+        self._awaited -= peers
+        return self._ready(self._open)
 
     def _next_owed(self, peer: str) -> int | None:
-        return next((part for part, inputs in self._open.items() if peer not in inputs), None)
+        for position in range(self._settled.get(peer, 0), len(self._order)):
+            if (part := self._order[position]) in self._open and peer not in self._open[part]:
+                return part
+            self._settled[peer] = position + 1
+        return None
 
-    def _ready(self) -> list[Reduce]:
-        whole = [part for part, inputs in self._open.items() if self._awaited <= inputs.keys()]
+    def _ready(self, parts: Iterable[int]) -> list[Reduce]:
+        whole = [part for part in parts if self._awaited <= self._open[part].keys()]
         return [self._reduce(part, self._open.pop(part)) for part in whole]
 
     def _reduce(self, part: int, inputs: dict[str, tuple[Payload, float]]) -> Reduce:
         contributors = self.plan.contributors
         present = {index: peer for index, peer in enumerate(contributors) if peer in inputs}
         absent = tuple(index for index in range(len(contributors)) if index not in present)
+        has_timings = self._reports_timings and not self._open and not self.plan.revision
         return Reduce(
             round=self.plan.round,
             part=part,
@@ -118,7 +133,7 @@ class Reducer:
             payloads=tuple(inputs[peer][0] for peer in present.values()),
             weights=tuple(inputs[peer][1] for peer in present.values()),
             absent=absent,
-            timings=() if self._open or self.plan.revision else tuple(map(self._milliseconds_taken, contributors)),
+            timings=tuple(map(self._milliseconds_taken, contributors)) if has_timings else (),
             present=tuple(present),
             trust=tuple(self.plan.trust.get(peer, 1.0) for peer in present.values()),
             refused=tuple(index for index in absent if contributors[index] in self._refused),

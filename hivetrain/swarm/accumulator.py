@@ -308,7 +308,7 @@ class Accumulator:
                 round=plan.round,
                 share=share,
                 touched=pack_bits(self._work.touched),
-                part_hashes=tuple(hashes),
+                parts_hash=digest(b"".join(hashes)),
             )
         except UnsendableError:
             self.was_unsendable = True

@@ -1,5 +1,6 @@
 """What a validator knows of one step."""
 
+import functools
 import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -49,7 +50,11 @@ class StepRecord:
         return statistics.median(share.samples for share in self.entry.commit.shares)
 
     def parts_of(self, reducer: str) -> list[int]:
-        return [part for part in self.plan.parts_of(reducer) if part < len(self.parts)]
+        return [part for part in self._parts_by_reducer.get(reducer, ()) if part < len(self.parts)]
+
+    @functools.cached_property
+    def _parts_by_reducer(self) -> dict[str, list[int]]:
+        return self.plan.parts_by_reducer()
 
     def share_of(self, peer: str) -> Share | None:
         return next((share for share in self.entry.commit.shares if share.peer == peer), None)

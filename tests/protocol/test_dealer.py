@@ -32,7 +32,7 @@ def statement(peer, samples, round_number=1):
     share = Share(
         peer=peer, samples=len(samples), weight=1, loss=None, positions=samples.spans, dealt=True, base_step=0
     )
-    return Statement(parent=bytes(32), round=round_number, share=share, touched=b"", part_hashes=())
+    return Statement(parent=bytes(32), round=round_number, share=share, touched=b"", parts_hash=bytes(32))
 
 
 class Trainer:

@@ -68,7 +68,7 @@ def leader_in_a_round(**settings):
 def statement(peer, base_step=5):
     positions = ((10 * base_step, 10 * base_step + 10),)
     share = Share(peer=peer, samples=10, weight=10, loss=None, positions=positions, base_step=base_step)
-    return Statement(parent=HEAD.hash, round=ROUND, share=share, touched=b"\1", part_hashes=(bytes(32),) * PARTS)
+    return Statement(parent=HEAD.hash, round=ROUND, share=share, touched=b"\1", parts_hash=bytes(32))
 
 
 def reducers_of(plan):

@@ -39,11 +39,14 @@ def back_off_slow_links(
 ) -> list[Action]:
     """Stop waiting for contributors whose links are slow, if the run lets them make async uploads instead."""
     actions: list[Action] = []
+    samples = {peer: statement.share.samples for peer, statement in current.statements.items()}
+    total = sum(samples.values())
     for peer, delay in find_slow(current.contributors, current.timings.values()).items():
         if (member := member_table.members.get(peer)) is None or not settings.takes_async_uploads:
             continue
         # Quotas allow little late work, so backing off would leave nearly all of this peer's work to the others.
-        worth_waiting = computing_seconds * _work_beside_the_others(current, peer) if settings.has_quotas else 0.0
+        own = samples.get(peer, 0)
+        worth_waiting = computing_seconds * (own / max(1, total - own)) if settings.has_quotas else 0.0
         member.slow_rounds = member.slow_rounds + 1 if delay > worth_waiting else 0
         if member.slow_rounds >= _SLOW_ROUNDS_TO_BACK_OFF and member.as_contributor.until <= now:
             member.as_reducer.record_failure(now)
@@ -51,10 +54,3 @@ def back_off_slow_links(
             text = f"this peer's link is much slower than the others', so for {seconds:.0f} s it sends its work ahead"
             actions.append(Tell(peer, Notice(text=text)))
     return actions
-
-
-def _work_beside_the_others(current: Round, peer: str) -> float:
-    """This peer's samples, divided by everyone else's."""
-    samples = {name: statement.share.samples for name, statement in current.statements.items()}
-    own = samples.pop(peer, 0)
-    return own / max(1, sum(samples.values()))

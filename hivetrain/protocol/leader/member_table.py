@@ -78,6 +78,7 @@ class MemberTable:
         self._former: dict[str, MemberState] = {}
         # Each member's sample count, stale or not. The sum is a cheap upper bound that settles most reports.
         self._counts: dict[str, int] = {}
+        self._total = 0
 
     def add(self, peer: str, hello: Hello, now: float) -> None:
         member = self.members[peer] = MemberState(Contact(peer=peer, addresses=hello.addresses), hello, now, now)
@@ -97,7 +98,7 @@ class MemberTable:
     def remove(self, peer: str) -> MemberState:
         if len(self._former) >= MAX_MEMBERS:
             del self._former[next(iter(self._former))]
-        self._counts.pop(peer, None)
+        self._total -= self._counts.pop(peer, 0)
         member = self._former[peer] = self.members.pop(peer)
         return member
 
@@ -106,19 +107,25 @@ class MemberTable:
         member.status, member.last_heard = status, now
         if status.samples:
             member.last_worked = now
-        self._counts[peer] = member.samples_since(0)
+        self._set_count(peer, member.samples_since(0))
+
+    def _set_count(self, peer: str, samples: int) -> None:
+        self._total += samples - self._counts.get(peer, 0)
+        self._counts[peer] = samples
 
     def forget_samples(self, peer: str) -> None:
         if (status := (member := self.members[peer]).status) is not None:
-            member.status, self._counts[peer] = status.model_copy(update={"samples": 0}), 0
+            member.status = status.model_copy(update={"samples": 0})
+            self._set_count(peer, 0)
 
     def name(self, peers: Iterable[str], round_number: int) -> None:
         for peer in peers:
-            self.members[peer].named_in, self._counts[peer] = round_number, 0
+            self.members[peer].named_in = round_number
+            self._set_count(peer, 0)
 
     def most_waiting(self) -> int:
         """Return a cheap upper bound on the sum of `waiting_samples`."""
-        return sum(self._counts.values())
+        return self._total
 
     def trainers(self) -> list[MemberState]:
         return [member for member in self.members.values() if member.hello.trains and member.in_sync]
@@ -147,7 +154,7 @@ class MemberTable:
         return [member.contact.peer for member in trainers if member.as_contributor.until > now]
 
     def waiting_samples(self, oldest_step: int, now: float) -> dict[str, int]:
-        backed_off = self.backed_off(now)
+        backed_off = set(self.backed_off(now))
         counts = {member.contact.peer: member.samples_since(oldest_step) for member in self.trainers()}
         return {peer: count for peer, count in counts.items() if count and peer not in backed_off}
 

@@ -1,7 +1,10 @@
 """The leader's record of the round that is open."""
 
+from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+from hivetrain.protocol.async_uploads import timing_reducers
 from hivetrain.protocol.commit import Doubt, Head, PartRecord, Statement
 from hivetrain.protocol.dataset import DataProgress
 from hivetrain.protocol.leader.actions import Decide
@@ -36,9 +39,34 @@ class Round:
     had_nothing: set[str] = field(default_factory=set)
     failed_reducers: set[str] = field(default_factory=set)
     held: dict[int, PartRecord] = field(default_factory=dict)
+    # By a contributor's index: the number of held parts that it is missing from.
+    absences: Counter[int] = field(default_factory=Counter)
 
-    def open_parts(self, reducer: str) -> list[int]:
-        return [part for part, contact in enumerate(self.deal) if contact.peer == reducer and part not in self.held]
+    def __post_init__(self) -> None:
+        # By reducer: the parts that it has yet to deliver.
+        self._open_parts: dict[str, set[int]] = {}
+        for part, contact in enumerate(self.deal):
+            self._open_parts.setdefault(contact.peer, set()).add(part)
+        self.timing_reducers = timing_reducers(list(self._open_parts), self.number)
+
+    def awaits(self, reducer: str, part: int) -> bool:
+        return part in self._open_parts.get(reducer, ())
+
+    def count_open_parts(self, reducer: str) -> int:
+        return len(self._open_parts.get(reducer, ()))
+
+    def hold(self, reducer: str, part: int, record: PartRecord, now: float) -> None:
+        self._open_parts[reducer].remove(part)
+        self.held[part] = record
+        self.absences.update(record.absent)
+        self.progress[reducer] = now
+
+    def deal_again(self, reducer: str, successors: Iterable[Contact], now: float) -> None:
+        """Move a reducer's open parts, in order, to `successors`, which names a peer for each."""
+        for part, contact in zip(sorted(self._open_parts.pop(reducer)), successors, strict=True):
+            self.deal[part] = contact
+            self._open_parts.setdefault(contact.peer, set()).add(part)
+            self.progress[contact.peer] = now
 
     def plan(self, parent: Head, invited: tuple[tuple[str, int], ...]) -> Plan:
         """Build the round's plan. `invited` lists the peers that may make an async upload, each with its round."""

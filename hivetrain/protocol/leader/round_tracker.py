@@ -46,7 +46,7 @@ class RoundTracker:
         return Tell(None, current.plan(self._parent, self._async_uploads.invitations))
 
     def timed(self, reducer: str, round_number: int, timings: tuple[int, ...]) -> None:
-        if (current := self.numbered(round_number)) is not None:
+        if (current := self.numbered(round_number)) is not None and reducer in current.timing_reducers:
             current.timings[reducer] = timings
 
     def cannot_reach(self, member: str, reducer: str, round_number: int, now: float) -> list[Action]:
@@ -57,7 +57,7 @@ class RoundTracker:
         current, complaints, members = self.numbered(round_number), self._complaints, self._members.members
         if current is None or reducer == self._me or reducer not in members:
             return []
-        if not (current.open_parts(reducer) or complaints.witnesses(reducer)):
+        if not (current.count_open_parts(reducer) or complaints.witnesses(reducer)):
             return []
         complaints.add(member, reducer, round_number, now)
         witnesses = complaints.witnesses(reducer) & members.keys()
@@ -67,7 +67,7 @@ class RoundTracker:
             why = "other peers cannot reach it; open its port, or use client_mode"
             return self._back_off_reducer(reducer, why, now)
         working = set(current.contributors) - current.dropped
-        if member not in working or not current.open_parts(reducer):
+        if member not in working or not current.count_open_parts(reducer):
             return []
         # The reducer may have just died.
         if not complaints.has_complained_before(member, round_number):
@@ -86,7 +86,7 @@ class RoundTracker:
 
     def reducer_failed(self, reducer: str, round_number: int, why: str, now: float) -> list[Action]:
         current = self.numbered(round_number)
-        if current is None or reducer == self._me or not current.open_parts(reducer):
+        if current is None or reducer == self._me or not current.count_open_parts(reducer):
             return []
         return self._back_off_reducer(reducer, why, now)
 
@@ -99,15 +99,14 @@ class RoundTracker:
     def part_held(self, reducer: str, round_number: int, part: int, record: PartRecord, now: float) -> list[Action]:
         """Record that the leader's own replica has received a reduced part."""
         current = self.numbered(round_number)
-        if current is None or part in current.held or current.deal[part].peer != reducer:
+        if current is None or not current.awaits(reducer, part):
             return []
         record = record.among(len(current.contributors))
         if len(record.absent) == len(current.contributors):
             if reducer == self._me:
                 return self.abandon(current, now)
             return self.reducer_failed(reducer, round_number, "no contributor's part reached it", now)
-        current.held[part] = record
-        current.progress[reducer] = now
+        current.hold(reducer, part, record, now)
         return []
 
     def doubted(self, doubt: Doubt, round_number: int, now: float) -> list[Action]:
@@ -115,13 +114,12 @@ class RoundTracker:
         blame.
         """
         current = self.numbered(round_number)
-        if current is None or doubt.part not in (parts := current.open_parts(doubt.reducer)):
+        if current is None or not current.awaits(doubt.reducer, doubt.part):
             return []
         current.doubts.append(doubt)
         current.failed_reducers.add(doubt.reducer)
-        for part in parts:
-            current.deal[part] = self._members.members[self._me].contact
-        current.progress[self._me] = now
+        own = self._members.members[self._me].contact
+        current.deal_again(doubt.reducer, [own] * current.count_open_parts(doubt.reducer), now)
         current.revision += 1
         return [self._announce(current)]
 
@@ -131,7 +129,7 @@ class RoundTracker:
         # The first time that a peer vanishes in mid-round is forgiven, since laptops do close.
         if current is not None and peer in current.contributors and peer not in current.dropped:
             member.as_contributor.record_failure(now, first_free=True)
-        if current is not None and current.open_parts(peer):
+        if current is not None and current.count_open_parts(peer):
             member.as_reducer.record_failure(now, first_free=True)
         return self.drop(now, contributor=peer, reducer=peer)
 
@@ -173,11 +171,9 @@ class RoundTracker:
             changed = True
         if len(current.dropped) == len(current.contributors):
             return self.abandon(current, now)
-        if reducer is not None and (parts := current.open_parts(reducer)):
+        if reducer is not None and (count := current.count_open_parts(reducer)):
             current.failed_reducers.add(reducer)
-            for part, contact in zip(parts, self._members.deal(len(parts), now, current.failed_reducers), strict=True):
-                current.deal[part] = contact
-                current.progress[contact.peer] = now
+            current.deal_again(reducer, self._members.deal(count, now, current.failed_reducers), now)
             changed = True
         if not changed:
             return []
@@ -187,10 +183,8 @@ class RoundTracker:
     def close_if_whole(self, current: Round, now: float) -> list[Action]:
         if len(current.held) < len(current.deal):
             return []
-        parts = tuple(current.held[part] for part in range(len(current.deal)))
-        absent = [set(record.absent) for record in parts]
-        nowhere, somewhere = set.intersection(*absent), set.union(*absent)
-        present = [peer for index, peer in enumerate(current.contributors) if index not in nowhere]
+        absences = current.absences
+        present = [peer for index, peer in enumerate(current.contributors) if absences.get(index) != len(current.deal)]
         unsigned = {peer for peer in present if peer not in current.statements} - current.dropped
         grace = min(timing.GRACE_SECONDS, self.settings.averaging_timeout)
         if unsigned and now - max(current.progress.values()) < grace:
@@ -199,11 +193,12 @@ class RoundTracker:
         if not statements:
             return self.abandon(current, now)
         actions: list[Action] = []
+        parts = tuple(current.held[part] for part in range(len(current.deal)))
         refused = {index for record in parts for index in record.refused}
         # A peer with nothing to give sends no part. These said so, yet are in the mean without having signed for it.
         evaders = current.had_nothing.intersection(present, self._members.members) - set(current.uploaded)
         for index, peer in enumerate(current.contributors):
-            if peer in evaders or (peer not in current.dropped and (index in somewhere or peer in unsigned)):
+            if peer in evaders or (peer not in current.dropped and (index in absences or peer in unsigned)):
                 actions.append(self._back_off(current, peer, now, index in refused))
         actions += back_off_slow_links(
             current, self._members, self.settings, current.opened_at - self._last_closed_at, now
