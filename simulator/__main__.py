@@ -51,11 +51,12 @@ def main(arguments: list[str] | None = None) -> int:
     mode.add_argument("--schedules", type=_positive, default=200, help="how many seeds to try (default: 200)")
     mode.add_argument("--replay", type=int, metavar="SEED", help="print everything that happens in one schedule")
     mode.add_argument("--scale", type=_positive, nargs="*", metavar="PEERS", help="measure rounds of many peers")
+    parser.add_argument("--billions", type=_positive, help="with --scale: the model's parameters, sent in int8")
     parser.add_argument("--first_seed", "--first-seed", type=int, default=0)
     parser.add_argument("--jobs", type=_positive, default=multiprocessing.cpu_count(), help="processes to use")
     options = parser.parse_args(arguments)
     if options.scale is not None:
-        report_scale(options.scale or [10, 100, 300, 1000])
+        report_scale(options.scale or [10, 100, 300, 1000], options.billions)
         return 0
     if options.replay is not None:
         outcome = run_schedule(options.replay, trace=print)

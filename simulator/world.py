@@ -16,8 +16,11 @@ from unittest import mock
 import torch
 
 from hivetrain.protocol.commit import Commit, Head, Statement
+from hivetrain.protocol.leader import forwarding
+from hivetrain.protocol.leader.forwarding import Forwarding
 from hivetrain.protocol.signing import Signed
 from hivetrain.protocol.wire import TaggedRecord
+from hivetrain.swarm.member.broadcast_cache import BroadcastCache
 from simulator.clock import Clock, VirtualLoop
 from simulator.cluster import Cluster
 from simulator.faults import Faults
@@ -190,11 +193,31 @@ def _logging_to(handler: logging.Handler) -> Iterator[None]:
         logger.setLevel(level)
 
 
+@contextlib.contextmanager
+def _forwarding_everything(events: Counter[str]) -> Iterator[None]:
+    """Send plans and commits through a forwarder, as otherwise only large runs do, and count what comes of it."""
+
+    def counted(method: Callable[..., object], event: str) -> Callable[..., object]:
+        def count_and_call(*arguments: object) -> object:
+            events[event] += 1
+            return method(*arguments)
+
+        return count_and_call
+
+    with (
+        mock.patch.multiple(forwarding, LEAST_BYTES_FORWARDED=0, MOST_FORWARDERS=1),
+        mock.patch.object(BroadcastCache, "answer", counted(BroadcastCache.answer, "forwarded message")),
+        mock.patch.object(Forwarding, "fell_back", counted(Forwarding.fell_back, "failed forwarder")),
+    ):
+        yield
+
+
 def run_schedule(seed: int, trace: Callable[[str], None] | None = None) -> Outcome:
     # No power is really cut here, so nothing has to wait for the disk.
     with tempfile.TemporaryDirectory(prefix="hivetrain-") as folder, mock.patch("os.fsync"):
         world = World(seed, Path(folder), trace)
-        with _logging_to(world):
+        forwards = seed % 3 == 2
+        with _logging_to(world), _forwarding_everything(world.outcome.events) if forwards else contextlib.nullcontext():
             world.run()
     return world.outcome
 

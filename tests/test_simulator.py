@@ -21,7 +21,7 @@ from hivetrain.swarm.election.takeover import Takeover
 from hivetrain.swarm.history import History
 from hivetrain.swarm.member.control_stream import ControlStream
 from simulator.__main__ import main
-from simulator.scale import UPDATE_BYTES, Crowd
+from simulator.scale import UPDATE_BYTES, Crowd, int8_partition
 from simulator.scenario import FAULT_WEIGHTS, STRATEGIES, draw_scenario
 from simulator.world import run_schedule
 from tests.support.swarm import ROOT
@@ -36,7 +36,7 @@ def test_the_invariants_hold_in_schedules_that_reach_every_fault_and_every_recov
         *(f"fault: {kind}" for kind in FAULT_WEIGHTS),
         *(f"strategy: {name}" for name in STRATEGIES),
         *("dropped contributor", "late work", "expulsion", "takeover", "hand-over", "rival leaders", "resync"),
-        *("restart", "rollback", "flush", "end of the run"),
+        *("restart", "rollback", "flush", "end of the run", "forwarded message", "failed forwarder"),
     ]
     assert [event for event in wanted if reached[event] < 3] == []
     # A peer that gives up is started again, which must not be what heals the runs.
@@ -124,3 +124,16 @@ def test_a_members_payload_does_not_grow_with_the_peers():
         assert cost.parts >= peers
         assert UPDATE_BYTES < max(cost.payload_sent.values()) < 2.1 * UPDATE_BYTES
         assert UPDATE_BYTES < max(cost.payload_received.values()) < 2.1 * UPDATE_BYTES
+
+
+def test_the_leaders_bytes_grow_no_faster_than_the_peers(monkeypatch):
+    # The trainers' machines would take a minute, so stand-ins send their messages, which must come to the same.
+    with_trainers = Crowd(40).run_round()
+    monkeypatch.setattr("simulator.scale._MOST_CONTRIBUTIONS", 0)
+    same, few, many = (Crowd(peers).run_round() for peers in (40, 100, 1000))
+    assert same.bytes_in + same.bytes_out == pytest.approx(with_trainers.bytes_in + with_trainers.bytes_out, abs=100)
+    assert many.bytes_in + many.bytes_out <= 12 * (few.bytes_in + few.bytes_out)
+
+
+def test_a_model_of_70_billion_parameters_commits_within_the_message_limits():
+    assert Crowd(2, int8_partition(70 * 10**9)).run_round().parts > 68_000

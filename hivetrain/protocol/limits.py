@@ -13,6 +13,8 @@ CONTROL_MESSAGE_RATE = 2000.0
 DHT_CALL_RATE, DHT_BYTE_RATE, DHT_KEYS, DHT_RECORD_SECONDS = 100.0, 250e3, 256, 600.0
 # Seconds' worth of a rate that may come at once.
 BURST_SECONDS = 5.0
+# The Mbit/s of a peer that states none. With the others' mean, a lone slow link would get as much work as the rest.
+UNSTATED_BANDWIDTH = 100.0
 
 
 @dataclass

@@ -303,6 +303,20 @@ class Committed(Message, tag="Committed"):
     commit: Signed
 
 
+class Broadcast(Message, tag="Broadcast"):
+    """An encoded message, which this member is to act on and also to forward to the members that ask for it."""
+
+    body: bytes
+
+
+class BroadcastNotice(Message, tag="BroadcastNotice"):
+    """Stands for a large message, which the member is to get from the forwarder, or failing that from the leader."""
+
+    hash: Digest
+    size: Count
+    forwarder: Contact
+
+
 class Abandoned(Message, tag="Abandoned"):
     round: Count
 
@@ -512,6 +526,12 @@ class RollBack(Message, tag="RollBack"):
 class GetFile(Message, tag="GetFile"):
     hash: Text
     offset: Count = 0
+
+
+class GetBroadcast(Message, tag="GetBroadcast"):
+    """Asks for the message that a `BroadcastNotice` stands for. Answered with its bytes, in chunks."""
+
+    hash: Digest
 
 
 class GetCommits(Message, tag="GetCommits"):

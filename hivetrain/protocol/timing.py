@@ -23,6 +23,11 @@ GATHER_SECONDS = 3.0
 CUT_OFF_SECONDS = 10.0
 
 
+def forwarding_timeout(size: int) -> float:
+    """Seconds to wait for a forwarder's copy of a message, before asking the leader for it."""
+    return STALL_SECONDS + size / MIN_RATE
+
+
 def part_timeout(part_bytes: int, reducers: int, ceiling: float) -> float:
     """Seconds to wait for a peer's next part, while its link also serves the other reducers."""
     return min(ceiling, GRACE_SECONDS + part_bytes * reducers / MIN_RATE)

@@ -41,7 +41,7 @@ async def send_bytes(stream: Stream, data: memoryview) -> None:
         await stream.flush()
 
 
-async def _receive_bytes(stream: Stream, size: int) -> AsyncIterator[Payload]:
+async def receive_bytes(stream: Stream, size: int) -> AsyncIterator[Payload]:
     """Whole chunks only, each within a deadline, so that a trickle does not count as progress."""
     for start in range(0, size, MAX_PAYLOAD):
         expected = min(MAX_PAYLOAD, size - start)
@@ -70,6 +70,6 @@ async def download_file(
     """Add to `draft` the bytes that it lacks. They are not checked."""
     with draft.open("ab") as file:
         async with ask(node, source, GetFile(hash=ref.hash, offset=file.tell())) as stream:
-            async for chunk in _receive_bytes(stream, ref.size - file.tell()):
+            async for chunk in receive_bytes(stream, ref.size - file.tell()):
                 file.write(chunk)
                 progress(file.tell())

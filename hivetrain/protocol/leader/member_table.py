@@ -5,11 +5,13 @@ from dataclasses import dataclass, field
 from itertools import islice
 
 from hivetrain.protocol import timing
-from hivetrain.protocol.limits import MAX_MEMBERS, MAX_STANDBYS
+from hivetrain.protocol.limits import MAX_MEMBERS, MAX_STANDBYS, UNSTATED_BANDWIDTH
 from hivetrain.protocol.messages import Contact, Hello, StandbyList, Status
 
 _FIRST_BACKOFF_SECONDS = 15.0
 _LONGEST_BACKOFF_SECONDS = 600.0
+# A member that has been silent for this long may be gone, so nobody is sent to it for a message.
+_QUIET_SECONDS = 3 * timing.HEARTBEAT_SECONDS
 
 # (parts, each peer's bandwidth: 0 for one that cannot reduce, None if unknown) -> each peer's number of parts
 Balance = Callable[[int, tuple[float | None, ...]], Sequence[int]]
@@ -48,6 +50,10 @@ class MemberState:
     position: int = 0
     as_contributor: Backoff = field(default_factory=Backoff)
     as_reducer: Backoff = field(default_factory=Backoff)
+    # While this lasts, the member gets its own copy of every message, and forwards none.
+    in_forwarding: Backoff = field(default_factory=Backoff)
+    # The forwarder that the member was last sent to.
+    forwarder: str | None = None
 
     @property
     def in_sync(self) -> bool:
@@ -84,7 +90,7 @@ class MemberTable:
         member = self.members[peer] = MemberState(Contact(peer=peer, addresses=hello.addresses), hello, now, now)
         if (former := self._former.pop(peer, None)) is not None:
             member.as_contributor, member.as_reducer = former.as_contributor, former.as_reducer
-            member.position = former.position
+            member.in_forwarding, member.position = former.in_forwarding, former.position
 
     def position_of(self, peer: str) -> int:
         """The sample index at which a restarted peer continues. It is ahead of the log if the open round has its
@@ -174,6 +180,12 @@ class MemberTable:
 
     def count_reducers(self, now: float) -> int:
         return max(1, sum(bandwidth != 0.0 for bandwidth in self._offers(now, set())[1]))
+
+    def able_to_forward(self, now: float) -> list[MemberState]:
+        """The members that could reduce and were heard just now: the fastest first, and then the longest-serving."""
+        offers = zip(*self._offers(now, set()), strict=True)
+        able = [each for each, bandwidth in offers if bandwidth != 0.0 and now - each.last_heard <= _QUIET_SECONDS]
+        return sorted(able, key=lambda member: -(member.hello.bandwidth or UNSTATED_BANDWIDTH))
 
     def _offers(self, now: float, excluded: set[str]) -> tuple[list[MemberState], tuple[float | None, ...]]:
         members = [member for member in self.members.values() if member.in_sync]

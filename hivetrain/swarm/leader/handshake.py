@@ -3,12 +3,11 @@
 from hivetrain.protocol.commit import Head
 from hivetrain.protocol.leader.member_table import MemberTable
 from hivetrain.protocol.ledger import Account
-from hivetrain.protocol.limits import MAX_MEMBERS
+from hivetrain.protocol.limits import MAX_MEMBERS, UNSTATED_BANDWIDTH
 from hivetrain.protocol.messages import AccessListUpdate, Committed, Contact, Hello, Refusal, Rewind, Welcome
 from hivetrain.swarm.history import History
 from hivetrain.swarm.peer.peer import Peer
 from hivetrain.swarm.run_state import RunState
-from hivetrain.transport.libp2p.load_balancing import UNSTATED_BANDWIDTH
 from hivetrain.transport.stream import MAX_PAYLOAD, Stream
 
 _DONORS_OFFERED = 4

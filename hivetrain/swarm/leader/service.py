@@ -13,16 +13,18 @@ from hivetrain.protocol.access_list import AccessEntries
 from hivetrain.protocol.commit import Doubt, Entry, Fingerprint, PartRecord, Statement, Term
 from hivetrain.protocol.flush import Flush
 from hivetrain.protocol.leader.actions import Action, Decide, Expel, Tell
+from hivetrain.protocol.leader.forwarding import Forwarding
 from hivetrain.protocol.leader.leader import Leader
 from hivetrain.protocol.limits import CONTROL_MESSAGE_RATE, TokenBucket
 from hivetrain.protocol.messages import Committed, Contact, Hello, Reduced, SteppedDown
 from hivetrain.protocol.orders import SubmitOrder
 from hivetrain.protocol.overview import GetOverview
 from hivetrain.protocol.signing import PublicKey
-from hivetrain.protocol.wire import Message, Payload, encode_message, printable
+from hivetrain.protocol.wire import Message, Payload, printable
 from hivetrain.strategies.buffer_parts import check_buffers
 from hivetrain.swarm.history import History
 from hivetrain.swarm.inbox import Inbox
+from hivetrain.swarm.leader.broadcaster import Broadcaster
 from hivetrain.swarm.leader.commit_signer import CommitSigner
 from hivetrain.swarm.leader.handshake import Handshake
 from hivetrain.swarm.leader.order_rpc import OrderService
@@ -35,14 +37,13 @@ from hivetrain.swarm.run_state import RunState
 from hivetrain.transport.libp2p.load_balancing import split_by_bandwidth
 from hivetrain.transport.requests import CONTROL_PROTOCOL
 from hivetrain.transport.runtime import TICK_SECONDS, Tasks
-from hivetrain.transport.stream import FRAME_SECONDS, MAX_LARGE_MESSAGE, Stream
+from hivetrain.transport.stream import FRAME_SECONDS, Stream
 
 logger = logging.getLogger(__name__)
 
 _LINGER_SECONDS, _LONGEST_LINGER_SECONDS = 15.0, 120.0
 _FOUNDERS_LAG = 2
 _FAILED_BATCHES = 3
-_MAX_QUEUED_BYTES = 4 * MAX_LARGE_MESSAGE
 
 
 class LeaderService:
@@ -72,7 +73,12 @@ class LeaderService:
         )
         self._signer = CommitSigner(peer, run, history, term, self._validation, self._leader.member_table)
         self.status_service = StatusService(peer, run, history, self._leader)
+        self._streams: dict[str, Stream] = {}
+        self._broadcaster = Broadcaster(
+            self._streams, Forwarding(self._me, self._leader.member_table), self._runtime.now
+        )
         self._requests: dict[type[Message], Any] = {
+            messages.GetBroadcast: self._broadcaster.answer,
             messages.GetTrainers: self._show_trainers,
             GetOverview: self.status_service.answer,
             SubmitOrder: OrderService(peer.access, run, history.replica.schedule, self._leader).answer,
@@ -84,7 +90,6 @@ class LeaderService:
         self._members = self._leader.member_table.members
         self._handshake = Handshake(peer, run, history, self._leader.member_table)
         self._tasks = Tasks(self._inbox.fail)
-        self._streams: dict[str, Stream] = {}
         self._unheard: list[Entry] = []
         self.founder_is_back = False
         self._joiner_may_return_until = 0.0
@@ -138,7 +143,7 @@ class LeaderService:
             passes_a_round = leader.has_open_round and self._run.settings.takes_turns
             passes_a_round &= leader.last_step != leader.head.step + 1
             self._run.earliest_end = leader.head.step + (not leader.finished) + passes_a_round
-        self._tell_others(
+        self._broadcaster.send(
             messages.AccessListUpdate(entries=news, earliest_end=self._run.earliest_end if news.orders else 0)
         )
         if news.orders:
@@ -183,7 +188,7 @@ class LeaderService:
             self._do(self._leader.tick(now))
             if now - last_heartbeat >= timing.HEARTBEAT_SECONDS:
                 last_heartbeat = now
-                self._tell_others(messages.Heartbeat())
+                self._broadcaster.send(messages.Heartbeat())
                 self._admission.end_expired_stays()
             if self._members_changed:
                 self._members_changed = False
@@ -330,13 +335,13 @@ class LeaderService:
 
     def publish(self, fingerprint: Fingerprint) -> None:
         if self._streams and not self._stopped:
-            self._tell_others(messages.Fingerprinted(fingerprint=self._node.identity.sign(fingerprint)))
+            self._broadcaster.send(messages.Fingerprinted(fingerprint=self._node.identity.sign(fingerprint)))
 
     def _do(self, actions: Iterable[Action]) -> None:
         for action in () if self._stopped else actions:
             match action:
                 case Tell(None, message):
-                    self._tell_others(message)
+                    self._broadcaster.send(message)
                     self._local.put_nowait((False, message))
                     if isinstance(message, messages.Window):
                         self._tasks.spawn(self._end_window())
@@ -358,13 +363,6 @@ class LeaderService:
                     self._do([Tell(None, Committed(commit=entry.signed))])
                     self._do(self._validation.follow_up(entry.commit))
                     self._do(self._leader.committed(entry.head, self._runtime.now()))
-
-    def _tell_others(self, message: Message) -> None:
-        encoded = encode_message(message)
-        for stream in self._streams.values():
-            stream.send(encoded)
-            if stream.queued > _MAX_QUEUED_BYTES:
-                stream.close()
 
     async def settle(self) -> None:
         """Open no more rounds, and wait a bounded time for the open one and for members that need bytes from here."""
@@ -395,7 +393,7 @@ class LeaderService:
             own.link.local = None
             own.lost_leader()
             self._history.keep_history_for(leading=False)
-            self._tell_others(goodbye)
+            self._broadcaster.send(goodbye)
         await self._tasks.cancel()
         with contextlib.suppress(TimeoutError):
             # A member hangs up once it has read the goodbye. Stopping the daemon sooner could lose the message.

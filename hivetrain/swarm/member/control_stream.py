@@ -15,6 +15,7 @@ from hivetrain.protocol.orders import SubmitOrder
 from hivetrain.protocol.wire import Message, printable
 from hivetrain.swarm.election.poller import ElectionPoller
 from hivetrain.swarm.leader_link import LeaderLink
+from hivetrain.swarm.member.broadcasts import Broadcasts
 from hivetrain.swarm.peer.peer import Peer
 from hivetrain.swarm.run_state import RunState
 from hivetrain.transport.requests import CONTROL_PROTOCOL
@@ -59,10 +60,11 @@ class ControlStream:
         self, peer: Peer, run: RunState, link: LeaderLink, election_poller: ElectionPoller, follower: Follower
     ) -> None:
         self._node, self._runtime, self._access = peer.node, peer.runtime, peer.access
-        self._run, self._link = run, link
+        self._peer, self._run, self._link = peer, run, link
         self._election_poller = election_poller
         self._follower = follower
-        self._last_heard = 0.0
+        # When the leader was last heard, and how many bytes its stream had brought by then.
+        self._last_heard, self._bytes_heard = 0.0, 0
         self._was_silent = False
         self._greet_again = False
         self._last_notice = ""
@@ -71,9 +73,14 @@ class ControlStream:
         self._refused_at: float | None = None
 
     def tick(self, now: float) -> None:
-        if self._link.stream is not None and now - self._last_heard > timing.SILENCE_SECONDS:
+        if (stream := self._link.stream) is None:
+            return
+        if stream.received != self._bytes_heard:
+            # A commit of many megabytes may take longer to arrive than the leader may be silent.
+            self._last_heard, self._bytes_heard = now, stream.received
+        elif now - self._last_heard > timing.SILENCE_SECONDS:
             self._was_silent = True
-            self._link.stream.close()
+            stream.close()
 
     def greet_again(self) -> None:
         self._greet_again = True
@@ -120,7 +127,7 @@ class ControlStream:
             assert self._link.stream is not None
             with contextlib.closing(self._link.stream) as stream, contextlib.suppress(NetworkError):
                 try:
-                    goodbye = None if self._greet_again else await self._listen(stream)
+                    goodbye = None if self._greet_again else await self._listen(leader, stream)
                 finally:
                     self._link.stream = None
             step = self._follower.step
@@ -172,12 +179,8 @@ class ControlStream:
         except (NetworkError, TimeoutError):
             return False
         self._note_leader(leader, welcome)
-        self._link.stream, self._last_heard, self._was_silent, self._refused_at = (
-            stream,
-            self._runtime.now(),
-            False,
-            None,
-        )
+        self._link.stream, self._was_silent, self._refused_at = stream, False, None
+        self._last_heard, self._bytes_heard = self._runtime.now(), stream.received
         self._follower.accept(welcome)
         self._run.election.welcomed(welcome.term)
         self._run.share_contacts()
@@ -203,13 +206,15 @@ class ControlStream:
             logger.info("The leader is back")
         self._last_leader = leader.peer
 
-    async def _listen(self, stream: Stream) -> SteppedDown:
-        while True:
-            message, _ = await stream.receive(MAX_LARGE_MESSAGE)
-            self._last_heard = self._runtime.now()
-            if isinstance(message, SteppedDown):
-                return message
-            self.handle(message)
+    async def _listen(self, leader: Contact, stream: Stream) -> SteppedDown:
+        with Broadcasts(self._peer, leader, stream, self.handle) as broadcasts:
+            while True:
+                message, _ = await stream.receive(MAX_LARGE_MESSAGE)
+                self._last_heard, self._bytes_heard = self._runtime.now(), stream.received
+                if isinstance(message, SteppedDown):
+                    return message
+                if (due := broadcasts.receive(message)) is not None:
+                    self.handle(due)
 
     def handle(self, message: Message) -> None:
         match message:

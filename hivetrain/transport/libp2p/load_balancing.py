@@ -5,10 +5,10 @@ import warnings
 
 from hivemind.averaging.load_balancing import hagenbach_bishoff, load_balance_peers
 
+from hivetrain.protocol.limits import UNSTATED_BANDWIDTH
+
 # Claimed bandwidths are clamped to this range in Mbit/s, since extremes harm the solver's arithmetic.
 _SLOWEST, _FASTEST = 0.1, 1e5
-# A fixed default. With the others' mean, the only peer to state a slow link would get as much as the rest.
-UNSTATED_BANDWIDTH = 100.0
 # The solver takes seconds for a hundred peers, and with many its answer is nearly proportional to bandwidth anyway.
 _MOST_PEERS_SOLVED = 24
 

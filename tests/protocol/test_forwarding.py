@@ -1,0 +1,80 @@
+"""Who gets a large message from the leader, and who from a forwarder."""
+
+from collections import Counter
+
+import pytest
+
+from hivetrain.protocol.leader.forwarding import MOST_ASKERS_EACH, MOST_FORWARDERS, Forwarding
+from hivetrain.protocol.leader.member_table import MemberTable
+from hivetrain.protocol.limits import MAX_MEMBERS
+from hivetrain.protocol.messages import Broadcast, BroadcastNotice, Committed, Hello, Status, SteppedDown
+from hivetrain.protocol.signing import Signed
+from hivetrain.protocol.wire import decode_message, digest, encode_message
+from simulator.scale import evenly
+
+LARGE = Committed(commit=Signed(body=bytes(30_000), signature=b""))
+STATUS = Status(in_sync=True, applied_step=0, held_step=0, samples=0, base_step=0, sealed_round=0)
+
+
+class Run:
+    def __init__(self, members, reachable=MAX_MEMBERS, bandwidths=()):
+        self.peers = [f"p{index}".replace("0", "o") for index in range(members)]
+        self.table = MemberTable("L", evenly)
+        for index, peer in enumerate(["L", *self.peers], -1):
+            addresses, bandwidth = ("/x",) * (index < reachable), dict(bandwidths).get(peer)
+            hello = Hello(
+                public_key=b"", instance=bytes(32), head=None, trains=True, addresses=addresses, bandwidth=bandwidth
+            )
+            self.table.add(peer, hello, 0)
+        self.forwarding = Forwarding("L", self.table)
+
+    def sources(self, now=0, silent=()):
+        """Whom each member gets the message from. Every forwarder that is named must have been given it."""
+        for peer in set(self.peers) - set(silent):
+            self.table.report(peer, STATUS, now)
+        encoded = encode_message(LARGE)
+        told = {peer: decode_message(sent) for peer, sent in self.forwarding.route(LARGE, encoded, now).items()}
+        notices = {peer: message for peer, message in told.items() if isinstance(message, BroadcastNotice)}
+        for notice in notices.values():
+            assert (notice.hash, notice.size) == (digest(encoded), len(encoded))
+            assert told[notice.forwarder.peer] == Broadcast(body=encoded)
+        return {peer: notices[peer].forwarder.peer if peer in notices else "L" for peer in self.peers}
+
+
+def test_the_leader_sends_a_few_copies_however_many_members_there_are():
+    for members in (100, MAX_MEMBERS):
+        copies = Counter(Run(members).sources().values())
+        assert copies.pop("L") == MOST_FORWARDERS
+        assert max(copies.values()) <= MOST_ASKERS_EACH
+
+
+@pytest.mark.parametrize("message", [Committed(commit=Signed(body=b"", signature=b"")), SteppedDown(resumable=True)])
+def test_a_small_message_and_a_goodbye_go_straight_to_everyone(message):
+    run = Run(MAX_MEMBERS)
+    run.sources()
+    size = 500 if isinstance(message, Committed) else 8000
+    assert run.forwarding.route(message, bytes(size), 0) == {}
+
+
+def test_members_that_the_forwarders_have_no_room_for_get_their_own_copies():
+    assert Counter(Run(100, reachable=1).sources().values()) == {"L": 100 - MOST_ASKERS_EACH, "po": MOST_ASKERS_EACH}
+    assert set(Run(100, reachable=0).sources().values()) == {"L"}
+
+
+def test_forwarders_are_the_fastest_members_that_are_not_silent():
+    run = Run(100, bandwidths={"p1": 10, "p99": 1000})
+    run.sources()
+    forwarders = set(run.sources(now=5, silent=["p2"]).values())
+    assert "p99" in forwarders and not {"p1", "p2"} & forwarders
+
+
+def test_after_a_failure_both_ends_get_their_own_copies_for_a_while():
+    run = Run(100)
+    before = run.sources()
+    forwarder = before["p99"]
+    # Asking again accuses nobody again.
+    for peer in ("p99", "p99", "stranger"):
+        run.forwarding.fell_back(peer, 0)
+    after = run.sources(now=1)
+    assert after["p99"] == after[forwarder] == "L" and forwarder not in after.values()
+    assert run.sources(now=16) == before

@@ -1,0 +1,61 @@
+"""Plans and commits reach members through a forwarder, whatever that forwarder does."""
+
+from hivetrain.config.peer import PeerSettings
+from hivetrain.protocol import timing
+from hivetrain.protocol.leader import forwarding
+from hivetrain.protocol.messages import GetBroadcast
+from hivetrain.protocol.wire import digest
+from hivetrain.swarm.auxiliary import Auxiliary
+from hivetrain.swarm.member import broadcast_cache
+from hivetrain.swarm.peer.peer import Peer
+from tests.support.swarm import LOOPBACK, assert_identical, one_round, wait_until
+
+
+def test_members_get_the_leaders_bytes_from_an_honest_a_lying_and_a_silent_forwarder(swarm, monkeypatch):
+    monkeypatch.setattr(forwarding, "LEAST_BYTES_FORWARDED", 0)
+    monkeypatch.setattr(forwarding, "MOST_FORWARDERS", 1)
+    # Without back-offs, the same member forwards throughout.
+    fell_back = []
+    monkeypatch.setattr(forwarding.Forwarding, "fell_back", lambda self, peer, now: fell_back.append(peer))
+    monkeypatch.setattr(timing, "forwarding_timeout", lambda size: 30)
+    founder, forwarder = swarm.add(target_batch_size=24, max_steps=3), swarm.add(bandwidth=1000)
+    client = swarm.add(client_mode=True)
+    peer = swarm.enter_context(Peer(PeerSettings(initial_peers=founder.opt.addresses, host_maddrs=LOOPBACK)))
+    peer.find_run()
+    serving = swarm.start((auxiliary := Auxiliary(peer)).run)
+    wait_until(lambda: len(founder.manager.members) == 3)
+    requests = forwarder.manager.peer.requests
+    answer, served = requests[GetBroadcast], set()
+
+    async def honestly(stream, request):
+        served.add(stream.peer)
+        await answer(stream, request)
+
+    async def with_a_bit_flipped(stream, request):
+        send = stream.send
+        stream.send = lambda message, body: send(message, memoryview(bytes(body[:-1]) + bytes([body[-1] ^ 1])))
+        await answer(stream, request)
+
+    async def never(stream, request):
+        await stream.receive()
+
+    for step, behaviour in enumerate((honestly, with_a_bit_flipped, never), 1):
+        requests[GetBroadcast] = behaviour
+        if behaviour is never:
+            monkeypatch.setattr(timing, "forwarding_timeout", lambda size: 0.2)
+        fell_back.clear()
+        assert len(one_round(swarm.trainers).shares) == 3
+        wait_until(lambda step=step: auxiliary.step == step)
+        assert served == {client.opt.peer_id, peer.peer_id}
+        assert set(fell_back) == (set() if behaviour is honestly else served)
+    assert_identical(swarm.trainers)
+    founder.opt.close()
+    assert serving.result()
+
+
+def test_the_cache_keeps_only_the_newest_messages(monkeypatch):
+    monkeypatch.setattr(broadcast_cache, "_MOST_BYTES", 6)
+    cache = broadcast_cache.BroadcastCache()
+    for body in (b"one", b"two", b"one", b"six"):
+        cache.add(body)
+    assert list(cache._bodies) == [digest(b"one"), digest(b"six")]
