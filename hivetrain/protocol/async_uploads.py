@@ -140,9 +140,9 @@ class UploadBuffer:
         self._uploads = {
             peer: upload for peer, upload in self._uploads.items() if (peer, upload.plan.round) in plan.invited
         }
-        for peer, round_number in plan.invited:
-            if round_number == plan.round:
-                self._uploads[peer] = _BufferedUpload(plan, set(plan.parts_of(self._me)))
+        if newly_invited := [peer for peer, round_number in plan.invited if round_number == plan.round]:
+            mine = plan.parts_of(self._me)
+            self._uploads |= {peer: _BufferedUpload(plan, set(mine)) for peer in newly_invited}
         return taken
 
     def wants(self, peer: str, contribution: Contribution) -> bool:
