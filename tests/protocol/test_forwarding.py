@@ -4,16 +4,31 @@ from collections import Counter
 
 import pytest
 
+from hivetrain.protocol.commit import Head
 from hivetrain.protocol.leader.forwarding import MOST_ASKERS_EACH, MOST_FORWARDERS, Forwarding
 from hivetrain.protocol.leader.member_table import MemberTable
 from hivetrain.protocol.limits import MAX_MEMBERS
-from hivetrain.protocol.messages import Broadcast, BroadcastNotice, Committed, Hello, Status, SteppedDown
+from hivetrain.protocol.messages import Broadcast, BroadcastNotice, Committed, Hello, Plan, Status, SteppedDown
 from hivetrain.protocol.signing import Signed
 from hivetrain.protocol.wire import decode_message, digest, encode_message
 from simulator.scale import evenly
 
 LARGE = Committed(commit=Signed(body=bytes(30_000), signature=b""))
 STATUS = Status(in_sync=True, applied_step=0, held_step=0, samples=0, base_step=0, sealed_round=0)
+
+
+def large_plan(number, revision=0):
+    parent, deal = Head(step=0, hash=bytes(32)), (0,) * 30_000
+    return Plan(
+        round=number,
+        revision=revision,
+        parent=parent,
+        contributors=(),
+        dropped=(),
+        reducers=(),
+        part_values=16384,
+        deal=deal,
+    )
 
 
 class Run:
@@ -28,17 +43,23 @@ class Run:
             self.table.add(peer, hello, 0)
         self.forwarding = Forwarding("L", self.table)
 
-    def sources(self, now=0, silent=()):
+    def sources(self, now=0, silent=(), message=LARGE):
         """Whom each member gets the message from. Every forwarder that is named must have been given it."""
         for peer in set(self.peers) - set(silent):
             self.table.report(peer, STATUS, now)
-        encoded = encode_message(LARGE)
-        told = {peer: decode_message(sent) for peer, sent in self.forwarding.route(LARGE, encoded, now).items()}
-        notices = {peer: message for peer, message in told.items() if isinstance(message, BroadcastNotice)}
+        encoded = encode_message(message)
+        told = {peer: decode_message(sent) for peer, sent in self.forwarding.route(message, encoded, now).items()}
+        notices = {peer: each for peer, each in told.items() if isinstance(each, BroadcastNotice)}
         for notice in notices.values():
             assert (notice.hash, notice.size) == (digest(encoded), len(encoded))
             assert told[notice.forwarder.peer] == Broadcast(body=encoded)
         return {peer: notices[peer].forwarder.peer if peer in notices else "L" for peer in self.peers}
+
+    def fall_back(self, peer, message=LARGE, now=0):
+        self.forwarding.fell_back(peer, digest(encode_message(message)), now)
+
+    def backed_off(self, now=0):
+        return {peer for peer, member in self.table.members.items() if member.in_forwarding.until > now}
 
 
 def test_the_leader_sends_a_few_copies_however_many_members_there_are():
@@ -74,7 +95,34 @@ def test_after_a_failure_both_ends_get_their_own_copies_for_a_while():
     forwarder = before["p99"]
     # Asking again accuses nobody again.
     for peer in ("p99", "p99", "stranger"):
-        run.forwarding.fell_back(peer, 0)
+        run.fall_back(peer)
     after = run.sources(now=1)
     assert after["p99"] == after[forwarder] == "L" and forwarder not in after.values()
     assert run.sources(now=16) == before
+
+
+def test_a_member_has_one_forwarder_for_a_round_and_another_for_the_next():
+    run = Run(100)
+    first = run.sources(message=large_plan(1))
+    assert run.sources(message=large_plan(1, revision=1)) == run.sources() == first
+    second = run.sources(message=large_plan(2))
+    assert all(second[peer] != source for peer, source in first.items() if source != "L")
+
+
+def test_a_failure_is_laid_on_the_forwarder_of_that_message_and_on_no_later_one():
+    run = Run(100)
+    first = run.sources(message=large_plan(1))
+    askers = [peer for peer, source in first.items() if source == first["p99"]]
+    assert len(askers) > 1
+    for number, peer in enumerate(askers, 2):
+        run.sources(message=large_plan(number))
+        run.fall_back(peer, large_plan(1))
+    assert run.backed_off() == {*askers, first["p99"]}
+
+
+def test_a_member_that_asks_the_leader_for_everything_accuses_only_one_forwarder():
+    run, plans = Run(100), [large_plan(number) for number in range(1, 5)]
+    forwarders = [run.sources(message=plan)["p99"] for plan in plans]
+    for plan in plans:
+        run.fall_back("p99", plan)
+    assert run.backed_off() == {"p99", forwarders[0]}

@@ -1,12 +1,16 @@
 """Plans and commits reach members through a forwarder, whatever that forwarder does."""
 
+import asyncio
+from types import SimpleNamespace
+
 from hivetrain.config.peer import PeerSettings
 from hivetrain.protocol import timing
 from hivetrain.protocol.leader import forwarding
-from hivetrain.protocol.messages import GetBroadcast
-from hivetrain.protocol.wire import digest
+from hivetrain.protocol.messages import Abandoned, BroadcastNotice, Contact, Encoding, GetBroadcast, Heartbeat
+from hivetrain.protocol.wire import digest, encode_message
 from hivetrain.swarm.auxiliary import Auxiliary
 from hivetrain.swarm.member import broadcast_cache
+from hivetrain.swarm.member.broadcasts import Broadcasts
 from hivetrain.swarm.peer.peer import Peer
 from tests.support.swarm import LOOPBACK, assert_identical, one_round, wait_until
 
@@ -16,7 +20,7 @@ def test_members_get_the_leaders_bytes_from_an_honest_a_lying_and_a_silent_forwa
     monkeypatch.setattr(forwarding, "MOST_FORWARDERS", 1)
     # Without back-offs, the same member forwards throughout.
     fell_back = []
-    monkeypatch.setattr(forwarding.Forwarding, "fell_back", lambda self, peer, now: fell_back.append(peer))
+    monkeypatch.setattr(forwarding.Forwarding, "fell_back", lambda self, peer, *_: fell_back.append(peer))
     monkeypatch.setattr(timing, "forwarding_timeout", lambda size: 30)
     founder, forwarder = swarm.add(target_batch_size=24, max_steps=3), swarm.add(bandwidth=1000)
     client = swarm.add(client_mode=True)
@@ -51,6 +55,38 @@ def test_members_get_the_leaders_bytes_from_an_honest_a_lying_and_a_silent_forwa
     assert_identical(swarm.trainers)
     founder.opt.close()
     assert serving.result()
+
+
+def test_messages_are_fetched_together_and_handled_in_order(monkeypatch):
+    first, second = (Encoding(round=number, peers=()) for number in (1, 2))
+    bodies = {digest(body): body for body in map(encode_message, (first, second))}
+    first_notice, second_notice = (
+        BroadcastNotice(hash=body_hash, size=len(body), forwarder=Contact(peer="F", addresses=()))
+        for body_hash, body in bodies.items()
+    )
+
+    async def follow():
+        asked, handled, release = asyncio.Queue(), asyncio.Queue(), asyncio.Event()
+
+        async def download(self, source, notice):
+            asked.put_nowait(notice)
+            if notice == first_notice:
+                await release.wait()
+            return bodies[notice.hash]
+
+        monkeypatch.setattr(Broadcasts, "_download", download)
+        monkeypatch.setattr(timing, "forwarding_timeout", lambda size: None)
+        peer, stream = SimpleNamespace(requests={}), SimpleNamespace(closed=False)
+        with Broadcasts(peer, Contact(peer="L", addresses=()), stream, handled.put_nowait) as broadcasts:
+            for notice in (first_notice, second_notice):
+                assert broadcasts.receive(notice) is None
+                assert await asked.get() == notice
+            assert broadcasts.receive(Abandoned(round=2)) is broadcasts.receive(first_notice) is None
+            assert broadcasts.receive(Heartbeat()) == Heartbeat() and handled.empty()
+            release.set()
+            assert [await handled.get() for _ in range(4)] == [first, second, Abandoned(round=2), first]
+
+    asyncio.run(asyncio.wait_for(follow(), 30))
 
 
 def test_the_cache_keeps_only_the_newest_messages(monkeypatch):

@@ -14,15 +14,22 @@ from hivetrain.protocol.wire import Message, digest, encode_message
 LEAST_BYTES_FORWARDED = 1 << 20
 # Together these cover a run of the most members.
 MOST_FORWARDERS, MOST_ASKERS_EACH = 32, 32
+_MESSAGES_REMEMBERED = 64
 
 
 class Forwarding:
     def __init__(self, me: str, member_table: MemberTable) -> None:
         self._me, self._member_table = me, member_table
+        # Counts the rounds, so that the forwarders take turns with each member.
+        self._turn = 0
+        # By the hash of a recent message: the forwarder that each member was sent to.
+        self._sent_to: dict[bytes, dict[str, str]] = {}
 
     def route(self, message: Message, encoded: bytes, now: float) -> dict[str, bytes]:
         """Return the encoded messages that some members get in place of this one. The rest get it as it is."""
         members = self._member_table.members
+        if isinstance(message, Plan) and not message.revision:
+            self._turn += 1
         # Only these grow with the run. The others are small, and some must arrive even as the leader goes.
         if not isinstance(message, Plan | Committed | Encoding) or len(encoded) * len(members) < LEAST_BYTES_FORWARDED:
             return {}
@@ -33,27 +40,34 @@ class Forwarding:
             del others[contact.peer]
         if not forwarders or not others:
             return {}
+        # A member has another forwarder in each round, so that a slow one cannot get it blamed for a slow link.
+        first = self._turn % len(forwarders)
+        askers = itertools.islice(others, len(forwarders) * MOST_ASKERS_EACH)
+        sent_to = {peer: forwarders[place % len(forwarders)].peer for place, peer in enumerate(askers, first)}
         body_hash, whole = digest(encoded), encode_message(Broadcast(body=encoded))
-        notices = [
-            (contact.peer, encode_message(BroadcastNotice(hash=body_hash, size=len(encoded), forwarder=contact)))
+        self._remember(body_hash, sent_to)
+        notices = {
+            contact.peer: encode_message(BroadcastNotice(hash=body_hash, size=len(encoded), forwarder=contact))
             for contact in forwarders
-        ]
-        routes = {}
-        askers = itertools.islice(others.items(), len(forwarders) * MOST_ASKERS_EACH)
-        for (peer, member), (forwarder, notice) in zip(askers, itertools.cycle(notices)):
-            member.forwarder, routes[forwarder], routes[peer] = forwarder, whole, notice
-        return routes
+        }
+        return dict.fromkeys(sent_to.values(), whole) | {peer: notices[each] for peer, each in sent_to.items()}
 
-    def fell_back(self, peer: str, now: float) -> None:
+    def _remember(self, body_hash: bytes, sent_to: dict[str, str]) -> None:
+        self._sent_to.pop(body_hash, None)
+        self._sent_to[body_hash] = sent_to
+        if len(self._sent_to) > _MESSAGES_REMEMBERED:
+            del self._sent_to[next(iter(self._sent_to))]
+
+    def fell_back(self, peer: str, body_hash: bytes, now: float) -> None:
         """Handle a member that had to ask the leader for a message.
 
-        Either end may be at fault, so both get their own copies for a while. That also limits how often a member can
-        accuse another.
+        Either the member or its forwarder for that message may be at fault, so both get their own copies for a while.
+        The member can accuse nobody else during that time.
         """
-        members = self._member_table.members
-        if (member := members.get(peer)) is None or member.forwarder is None:
+        member = self._member_table.members.get(peer)
+        accused = self._sent_to.get(body_hash, {}).pop(peer, None)
+        if member is None or accused is None or member.in_forwarding.until > now:
             return
-        forwarder, member.forwarder = self._member_table.last_state(member.forwarder), None
         member.in_forwarding.record_failure(now)
-        if forwarder is not None:
+        if (forwarder := self._member_table.last_state(accused)) is not None:
             forwarder.in_forwarding.record_failure(now)

@@ -52,8 +52,6 @@ class MemberState:
     as_reducer: Backoff = field(default_factory=Backoff)
     # While this lasts, the member gets its own copy of every message, and forwards none.
     in_forwarding: Backoff = field(default_factory=Backoff)
-    # The forwarder that the member was last sent to.
-    forwarder: str | None = None
 
     @property
     def in_sync(self) -> bool:

@@ -29,5 +29,5 @@ class Broadcaster:
 
     async def answer(self, stream: Stream, request: GetBroadcast) -> None:
         """Serve a member whose forwarder has failed it."""
-        self._forwarding.fell_back(stream.peer, self._now())
+        self._forwarding.fell_back(stream.peer, request.hash, self._now())
         await self._cache.answer(stream, request)

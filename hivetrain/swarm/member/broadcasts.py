@@ -63,13 +63,17 @@ class Broadcasts:
         if not self._waiting:
             self._tasks.spawn(self._catch_up())
         self._waiting.append(message)
+        # Fetch at once, so that the waits for several slow forwarders overlap instead of adding up.
+        self._start_fetches()
         return None
 
     async def _catch_up(self) -> None:
         while self._waiting:
             if isinstance(message := self._waiting[0], BroadcastNotice):
                 self._start_fetches()
-                message = decode_message(await self._fetches.pop(message.hash))
+                body = await self._fetches[message.hash]
+                del self._fetches[message.hash]
+                message = decode_message(body)
             if self._stream.closed:
                 return
             self._handle(message)
