@@ -109,7 +109,11 @@ class Transport(ABC):
             else:
                 stream.send(Refusal(reason=excess))
                 if len(self._handlers) < 2 * limits.MAX_STREAMS and len(from_peer) < _REFUSALS_AWAITED:
-                    await asyncio.wait_for(stream.finish(), 1)
+                    async with asyncio.timeout(1):
+                        # A stream that is closed unread may be reset before the reason arrives.
+                        await stream.receive(_PROOF_BYTES)
+                        await stream.receive()
+                        await stream.finish()
         except (NetworkError, ProtocolError, TimeoutError) as error:
             logger.debug("A stream from %s ended: %s", stream.peer, error)
         finally:
