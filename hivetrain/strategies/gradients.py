@@ -70,7 +70,7 @@ class MeanGradient(Strategy):
     def make_room(self, holds_work: bool = True) -> list[torch.Tensor]:
         """One vector for all the gradients if there is one to spare, and otherwise one for each."""
         first = self.shared[0]
-        if self.work is None and self._own_room is None:
+        if self.work is None and (self._own_room is None or _count_views(self._own_room) > 1):
             self._own_room = first.new_empty(sum(master.numel() for master in self.shared))
         spare = self._own_room if self.work is None else None if holds_work else self.work.accumulator.spare()
         if spare is not None and all(master.device == spare.device for master in self.shared):
@@ -103,20 +103,32 @@ class GradientAccumulator:
 
     def __init__(self, parameters: Sequence[torch.Tensor]) -> None:
         self._parameters = parameters
-        sizes = [parameter.numel() for parameter in parameters]
-        self.flat = torch.zeros(sum(sizes), dtype=torch.float32, device=parameters[0].device)
-        self._views = [view.view(p.shape) for view, p in zip(self.flat.split(sizes), parameters, strict=True)]
+        self._allocate()
         self.touched = [False] * len(parameters)
         # On CUDA, encoding has a stream of its own, so that it does not queue behind the micro-batch in flight.
         self._stream = torch.cuda.Stream(self.flat.device) if self.flat.is_cuda else None
         self._added: torch.cuda.Event | None = None
 
+    def _allocate(self) -> None:
+        parameters = self._parameters
+        sizes = [parameter.numel() for parameter in parameters]
+        self.flat = torch.zeros(sum(sizes), dtype=torch.float32, device=parameters[0].device)
+        self._views = [view.view(p.shape) for view, p in zip(self.flat.split(sizes), parameters, strict=True)]
+        self._own_views = _count_views(self.flat)
+
+    def _leave_to_other_users(self) -> None:
+        """An optimizer or a hook may have kept a gradient that it was given, and that must not change under it."""
+        if _count_views(self.flat) > self._own_views:
+            self._allocate()
+
     def means(self) -> Gradients:
         means = zip(self._views, self._parameters, self.touched, strict=True)
-        return [view.to(parameter.device) if touched else None for view, parameter, touched in means]
+        return [view.detach().to(parameter.device) if touched else None for view, parameter, touched in means]
 
     @torch.no_grad()
     def add(self, gradients: Gradients, fraction: float, first: bool) -> None:
+        if first:
+            self._leave_to_other_users()
         views, values = [], []
         for index, (view, gradient) in enumerate(zip(self._views, gradients, strict=True)):
             if gradient is None:
@@ -144,7 +156,14 @@ class GradientAccumulator:
             yield from encode_batches(codec, parts, self.flat)
 
     def spare(self) -> torch.Tensor:
+        self._leave_to_other_users()
         return self.flat
+
+
+def _count_views(tensor: torch.Tensor) -> int:
+    """How many tensors share this one's memory, itself included."""
+    # The storage's own Python object counts as one user.
+    return int(torch._C._storage_Use_Count(tensor.untyped_storage()._cdata)) - 1
 
 
 @torch.no_grad()

@@ -95,3 +95,30 @@ def test_a_reducer_clips_on_its_card_as_on_the_cpu_which_it_uses_if_the_card_is_
     assert ours.clipped == expected.clipped == (2,)
     codec.decode_parts([ours.payload, expected.payload], [count, count], means := torch.empty(2 * count))
     assert (means[:count] - means[count:]).norm() < 0.01 * means[count:].norm()
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+@pytest.mark.parametrize("keeps", [True, False])
+@pytest.mark.parametrize(
+    ("options", "trains"), [({}, True), ({}, False), ({"strategy": "diloco", "local_batch_size": 2}, True)]
+)
+def test_the_gradients_memory_is_used_again_unless_the_optimizer_has_kept_one(options, trains, keeps, device):
+    settings = RunSettings.parse({"run_id": "test", "compression": "none", **options})
+    weight = torch.zeros(100, device=device, requires_grad=True)
+    optimizer, addresses, kept = torch.optim.SGD([weight], 1), set(), []
+
+    def before_step(*_):
+        addresses.add(weight.grad.data_ptr())
+        kept.append(weight.grad if keeps else weight.grad.clone())
+
+    optimizer.register_step_pre_hook(before_step)
+    replica = Replica(optimizer)
+    replica.follow(settings, trains)
+    for value in (1.0, 2.0, 3.0):
+        gradient = torch.full_like(weight, value)
+        for held_weight in range(2 * trains):
+            replica.strategy.work.add([gradient], MicroBatch(1, 1, None), held_weight, settings)
+        update = commit_of(replica, settings, PART_VALUES, [codec_for(settings).encode(gradient)])
+        replica.apply(update, [range(100)], replica.strategy.make_room(holds_work=False), leads=True, final=False)
+    assert [each.unique().tolist() for each in kept] == [[1], [2], [3]]
+    assert len(addresses) == (3 if keeps else 1)
