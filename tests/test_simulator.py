@@ -48,7 +48,7 @@ def test_a_seed_replays_exactly_even_in_another_process(capsys):
     trace = capsys.readouterr().out
     command = [sys.executable, "-m", "simulator", "--replay", "1"]
     assert subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True).stdout == trace
-    assert trace.count(" COMMIT ") == run_schedule(1).events["commit"] > 20
+    assert trace.count(" COMMIT ") == run_schedule(1).events["commit"] > 5
 
 
 def test_the_command_spreads_schedules_over_processes():

@@ -98,11 +98,15 @@ def test_a_killed_coordinator_goes_on_from_the_step_that_the_run_had_reached(org
         coordinator = organiser.coordinator(*flags, "--save_checkpoint_step_interval=1000000")
         assert organiser.address == address
         step = resumed_step(coordinator)
+        # The kill may come after a step is logged and before any trainer hears of it. Only its update then has it.
+        unheard = f"warning: Nobody has steps {step + 1} to {step + 1},"
+        if updates_are_lost and unheard in coordinator.output:
+            before = before[:step]
         assert step >= len(before)
         coordinator.expect(f"step {step + 20},")
         coordinator.expect("2 peers, [0-9.]+ samples/s")
         assert organiser.metrics()[: len(before)] == before
-        assert "warning" not in coordinator.output
+        assert "warning" not in (coordinator.output.replace(unheard, "") if updates_are_lost else coordinator.output)
 
     coordinator.process.terminate()
     assert coordinator.wait() == 128 + signal.SIGTERM

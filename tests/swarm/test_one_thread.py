@@ -30,7 +30,7 @@ def test_seals_snapshots_and_fingerprints_wait_for_the_loop(swarm, every_strateg
         method = getattr(owner, name)
 
         def watched(self, *arguments, **options):
-            if self is replica or self is work or self is getattr(work, "_accumulator", None):
+            if self is replica or self is work or self is getattr(work, "accumulator", None):
                 calls.append((name, threading.current_thread().name, is_computing.is_set()))
             return method(self, *arguments, **options)
 
