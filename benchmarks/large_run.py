@@ -1,6 +1,5 @@
 """A run of a large model with ready-made gradients: a coordinator, a trainer, and a trainer that joins late."""
 
-import itertools
 import resource
 import tempfile
 import time
@@ -15,8 +14,6 @@ import hivetrain
 from benchmarks.costs import parameters_of
 from benchmarks.job import MAX_GRAD_NORM
 from benchmarks.trial import Report, TrialPeer
-
-_STEPS_BEFORE_JOINING = 2
 
 
 def take_part(trial: TrialPeer, blocks: int, rounds: int, **settings: Any) -> Report:
@@ -39,7 +36,7 @@ def _coordinate(trial: TrialPeer, model: nn.Module, optimizer: torch.optim.Optim
     with tempfile.TemporaryDirectory() as folder:
         with hivetrain.Coordinator(optimizer, model=model, output_dir=folder, **settings) as run:
             trial.from_first(run.addresses)
-            for _ in ("the first steps", "the join", "the rounds"):
+            for _ in ("the first step", "the join", "the rounds"):
                 trial.barrier.wait()
             started = time.monotonic()
         return {"checkpoint": time.monotonic() - started}
@@ -48,18 +45,21 @@ def _coordinate(trial: TrialPeer, model: nn.Module, optimizer: torch.optim.Optim
 def _train(
     trial: TrialPeer, model: nn.ParameterList, optimizer: torch.optim.Optimizer, rounds: int, connection: Report
 ) -> Report:
+    """Each round takes one micro-batch from each trainer. Before the second has joined, the first does both."""
     addresses, is_late = trial.from_first(), trial.rank == 2
+    torch.manual_seed(trial.rank)
     noise = torch.randn(2 * max(map(torch.numel, model))) * 1e-4
-    steps: list[tuple[int, float]] = []
 
-    def train_until(step: int) -> None:
-        while opt.global_step < step:
-            before, start = opt.global_step, int(torch.randint(len(noise) // 2, ()))
+    def play_round(micro_batches: int) -> float:
+        started, step = time.monotonic(), opt.global_step
+        for _ in range(micro_batches):
+            start = int(torch.randint(len(noise) // 2, ()))
             for parameter in model:
                 parameter.grad = noise[start : start + parameter.numel()].view(parameter.shape).clone()
             opt.step()
-            if opt.global_step > before:
-                steps.append((opt.global_step, time.monotonic()))
+        while opt.global_step == step:
+            opt._manager.apply_next(1)
+        return time.monotonic() - started
 
     if is_late:
         trial.barrier.wait()
@@ -68,13 +68,13 @@ def _train(
         optimizer, model=model, initial_peers=addresses, batch_size_per_step=1, **connection
     ) as opt:
         join = time.monotonic() - started
+        opt._manager.training.ignore_quotas()
         if not is_late:
-            train_until(_STEPS_BEFORE_JOINING)
+            play_round(micro_batches=2)
             trial.barrier.wait()
         trial.barrier.wait()
-        steps.clear()
-        train_until(_STEPS_BEFORE_JOINING + 1 + rounds)
-        assert opt.committed_samples, "a trainer contributed nothing"
+        # The first round opens connections and touches fresh memory.
+        _, *seconds = (play_round(micro_batches=1) for _ in range(1 + rounds))
+        assert opt.committed_samples > rounds, "a round went without this trainer"
     trial.barrier.wait()
-    pairs = itertools.pairwise(steps)
-    return {"join": join, "round": median((end - start) / (last - first) for (first, start), (last, end) in pairs)}
+    return {"join": join, "round": median(seconds)}

@@ -43,4 +43,6 @@ class Namespace:
             namespace.run(f"ip address add {subnet}.{last}/24 dev {device}")
             namespace.run(f"ip link set {device} up")
             if mbits is not None:
-                namespace.run(f"tc qdisc add dev {device} root tbf rate {mbits}mbit burst 32kb latency 50ms")
+                # A fast link must pass whole 64 kB segments, or cutting them up costs more CPU than there is.
+                burst = max(32, round(mbits / 4))
+                namespace.run(f"tc qdisc add dev {device} root tbf rate {mbits}mbit burst {burst}kb latency 50ms")
