@@ -4,6 +4,7 @@ Memory can be counted on any card. Launches and the host's waits are counted onl
 """
 
 import argparse
+import gc
 from collections.abc import Callable
 from unittest import mock
 
@@ -36,6 +37,8 @@ def _counted(work: Callable[[], object]) -> str:
 
 def measure(strategy: str, blocks: int) -> list[str]:
     """Of the second round: the parts, the peak bytes a parameter, and the counts to seal, reduce one part and apply."""
+    # The last measurement's replica is in a cycle, and must not be freed in the middle of this one.
+    gc.collect()
     at_start = torch.cuda.memory_allocated()
     options = {"run_id": "cost", "strategy": strategy, "max_grad_norm": MAX_GRAD_NORM, **STRATEGIES[strategy]}
     settings = RunSettings.parse(options)
