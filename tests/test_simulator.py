@@ -17,7 +17,7 @@ from hivetrain.protocol.leader.leader import Leader
 from hivetrain.protocol.leader.round_tracker import RoundTracker
 from hivetrain.swarm.allreduce.allreduce import AllReduce
 from hivetrain.swarm.allreduce.reducer_service import ReducerService
-from hivetrain.swarm.election.takeover import Takeover
+from hivetrain.swarm.election.catch_up_to_lead import CatchUpToLead
 from hivetrain.swarm.history import History
 from hivetrain.swarm.member.control_stream import ControlStream
 from simulator.__main__ import main
@@ -100,7 +100,7 @@ def failures_with(kind, trigger=None, most=40):
         (History, "data_progress", forgets_the_used_samples, ["kill"], "commits a sample twice"),
         (ControlStream, "tick", does_nothing, ["power_cut"], "no commit within"),
         (AllReduce, "_fetch", does_nothing, ["break"], "has not healed"),
-        (Takeover, "_adopt_commits", does_nothing, ["power_cut", "commit"], "which a survivor had applied"),
+        (CatchUpToLead, "_adopt_commits", does_nothing, ["power_cut", "commit"], "which a survivor had applied"),
         (RoundTracker, "reducer_failed", does_nothing, ["black_hole"], "has stood still"),
         (Election, "_step_down", does_nothing, ["partition"], "has not healed"),
         (Election, "_merit", prefers_the_lighter, ["partition"], "lighter"),

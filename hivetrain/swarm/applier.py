@@ -25,7 +25,7 @@ _LAST_STEPS = 100
 
 
 class Applier:
-    """The only place where the replica takes a step. Use it in the caller's thread."""
+    """The only place where the replica takes a step. The caller's thread waits while the state thread takes it."""
 
     def __init__(
         self,

@@ -10,7 +10,7 @@ from hivetrain.protocol import messages, timing
 from hivetrain.protocol.commit import Entry, Term
 from hivetrain.protocol.messages import Hello, Status, Welcome
 from hivetrain.protocol.wire import Message
-from hivetrain.swarm.allreduce.averager import Averager
+from hivetrain.swarm.allreduce.mean_device import MeanDevice
 from hivetrain.swarm.allreduce.reducer_service import ReducerService
 from hivetrain.swarm.buckets.bucket_io import BucketIO
 from hivetrain.swarm.election.poller import ElectionPoller
@@ -36,7 +36,13 @@ class Auxiliary:
         self._election_poller = ElectionPoller(peer, run, self._link, lambda: (None, 0, 0))
         self._control_stream = ControlStream(peer, run, self._link, self._election_poller, self)
         self._reducer_service = ReducerService(
-            peer, run, UpdateFormat(run.manifest), self._bucket_io, self._count_part, self._link.send, Averager(device)
+            peer,
+            run,
+            UpdateFormat(run.manifest),
+            self._bucket_io,
+            self._count_part,
+            self._link.send,
+            MeanDevice(device),
         )
         self._instance = peer.runtime.random.randbytes(32)
 

@@ -8,7 +8,7 @@ from hivetrain.errors import NetworkError, SyncError
 from hivetrain.protocol.ledger import Accounts
 from hivetrain.protocol.messages import Contact, SteppedDown
 from hivetrain.protocol.sync import Cause
-from hivetrain.swarm.election.takeover import Takeover
+from hivetrain.swarm.election.catch_up_to_lead import CatchUpToLead
 from hivetrain.swarm.history import History
 from hivetrain.swarm.inbox import Inbox
 from hivetrain.swarm.leader.service import LeaderService
@@ -63,9 +63,8 @@ class Roles:
         while True:
             if self.leader_service is None:
                 await member.control_stream.follow_until_elected()
-                rollbacks = await Takeover(self._peer, self._run, self._history, self._inbox, member.allreduce).run(
-                    self._accounts
-                )
+                catch_up = CatchUpToLead(self._peer, self._run, self._history, self._inbox, member.allreduce)
+                rollbacks = await catch_up.run(self._accounts)
                 if self._run.election.leader is not None or self._run.manifest.founder != self._node.peer_id:
                     logger.info("This peer leads the run now, from step %d", self._log.head.step)
                 self._start_leading(rollbacks)

@@ -9,7 +9,7 @@ from hivetrain.config.run import RunSettings
 from hivetrain.replica.replica import Replica
 from hivetrain.strategies import averaging, codec_for, partition_for, pieces, placement
 from hivetrain.strategies.base import MicroBatch
-from hivetrain.swarm.allreduce import averager
+from hivetrain.swarm.allreduce import mean_device
 
 SHAPES = [(192, 128), (77,), (64, 256), (5, 3, 7), (0, 64), ()]
 PART_VALUES = 8192
@@ -89,8 +89,8 @@ def test_a_reducer_clips_on_its_card_as_on_the_cpu_which_it_uses_if_the_card_is_
             torch.empty(2**42, device="cuda")
         return averaging.defended_mean(*arguments)
 
-    monkeypatch.setattr(averager, "defended_mean", watched)
-    ours, expected = averager.Averager(torch.device("cuda")).mean(*work), averaging.defended_mean(*work)
+    monkeypatch.setattr(mean_device, "defended_mean", watched)
+    ours, expected = mean_device.MeanDevice(torch.device("cuda")).mean(*work), averaging.defended_mean(*work)
     assert devices == (["cuda"] if has_room else ["cuda", "cpu"])
     assert ours.clipped == expected.clipped == (2,)
     codec.decode_parts([ours.payload, expected.payload], [count, count], means := torch.empty(2 * count))

@@ -7,7 +7,7 @@ import pytest
 
 from hivetrain.errors import CheckpointError, MismatchError, NetworkError
 from hivetrain.protocol.messages import GetParts, GetSnapshot
-from hivetrain.swarm.election import takeover
+from hivetrain.swarm.election import catch_up_to_lead
 from tests.support.durable_leader import Leader
 
 pytestmark = pytest.mark.usefixtures("every_strategy")
@@ -62,7 +62,7 @@ def test_it_takes_a_snapshot_when_the_members_have_dropped_the_updates(stopped_a
 def test_with_nobody_left_it_goes_back_to_its_checkpoint_and_a_returning_member_follows(stopped_at_5, monkeypatch):
     leader, trainer = stopped_at_5
     shutil.rmtree(leader.folder / "updates")
-    monkeypatch.setattr(takeover, "MEMBER_WAIT_SECONDS", 0)
+    monkeypatch.setattr(catch_up_to_lead, "MEMBER_WAIT_SECONDS", 0)
     for request in (GetParts, GetSnapshot):
         del trainer.manager.peer.requests[request]
     leader.start()

@@ -16,7 +16,7 @@ from hivetrain.replica.replica import Replica
 from hivetrain.replica.state_tree import copy_to_cpu
 from hivetrain.replica.stored_tensors import TensorFile
 from hivetrain.swarm.inbox import Inbox
-from hivetrain.swarm.state_transfer import snapshot_download, snapshots
+from hivetrain.swarm.state_transfer import snapshot_download, snapshot_server
 from hivetrain.swarm.state_transfer.catch_up import CatchUp
 from hivetrain.transport.stream import Stream
 from tests.support.swarm import assert_identical, build_model, one_round, wait_until
@@ -114,7 +114,7 @@ def test_a_joiner_without_room_says_so_and_stops_the_leader_only_once(swarm, mon
 def test_a_broken_transfer_goes_on_from_where_it_stopped(swarm, on_chunk, monkeypatch, caplog):
     founder = swarm.add(target_batch_size=8)
     founder.micro_batch()
-    monkeypatch.setattr(snapshots, "_WINDOW", 0)
+    monkeypatch.setattr(snapshot_server, "_WINDOW", 0)
     whole = on_chunk(lambda stream, count: None)
     swarm.add().opt.close()
     chunks = len(whole)
@@ -128,7 +128,7 @@ def test_a_broken_transfer_goes_on_from_where_it_stopped(swarm, on_chunk, monkey
 def test_a_download_goes_on_past_every_timeout_while_the_donor_trains(swarm, monkeypatch):
     founder = swarm.add(target_batch_size=8)
     founder.micro_batch()
-    monkeypatch.setattr(snapshots, "_WINDOW", 0)
+    monkeypatch.setattr(snapshot_server, "_WINDOW", 0)
     send, steps_at_chunks = Stream.send, []
 
     def acknowledge_late(stream, message, payload=None):

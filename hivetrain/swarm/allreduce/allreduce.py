@@ -13,7 +13,7 @@ from hivetrain.protocol.signing import Ed25519Key, Signed
 from hivetrain.protocol.sync import Cause
 from hivetrain.protocol.wire import Message, Payload, digest
 from hivetrain.swarm.accumulator import Accumulator
-from hivetrain.swarm.allreduce.averager import Averager
+from hivetrain.swarm.allreduce.mean_device import MeanDevice
 from hivetrain.swarm.allreduce.reducer_service import ReducerService
 from hivetrain.swarm.allreduce.reducer_streams import ReducerStreams
 from hivetrain.swarm.buckets.bucket_io import BucketIO
@@ -45,8 +45,10 @@ class AllReduce:
         self._history, self._replica, self._format = history, history.replica, history.format
         self._inbox, self._bucket_io, self._tasks = inbox, bucket_io, run.tasks
         self.member = Member(self._node.peer_id, self._replica.head, self._format.partition)
-        averager = Averager(self._replica.workings[0].device)
-        self.reducer_service = ReducerService(peer, run, history.format, bucket_io, self._reduced, link.send, averager)
+        mean_device = MeanDevice(self._replica.workings[0].device)
+        self.reducer_service = ReducerService(
+            peer, run, history.format, bucket_io, self._reduced, link.send, mean_device
+        )
         # Callbacks that get every plan. A validator needs them.
         self.plan_listeners: list[Callable[[Plan], None]] = []
         self.part_key = Ed25519Key(peer.runtime.random.randbytes(32))

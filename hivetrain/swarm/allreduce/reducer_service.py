@@ -23,8 +23,8 @@ from hivetrain.protocol.reducer_inputs import Reduce, Reducer
 from hivetrain.protocol.wire import Message, Payload, encode_message
 from hivetrain.strategies.averaging import Mean
 from hivetrain.strategies.buffer_parts import check_buffers, mean_of_buffers
-from hivetrain.swarm.allreduce.averager import Averager
 from hivetrain.swarm.allreduce.data_stream import DataStream
+from hivetrain.swarm.allreduce.mean_device import MeanDevice
 from hivetrain.swarm.allreduce.retained_inputs import RetainedInputs, is_signed
 from hivetrain.swarm.buckets.bucket_io import BucketIO, OutgoingPart
 from hivetrain.swarm.peer.peer import Peer
@@ -53,9 +53,9 @@ class ReducerService:
         bucket_io: BucketIO,
         on_reduced: Callable[[str, Reduced, Payload], None],
         tell_leader: Callable[[Message], None],
-        averager: Averager,
+        mean_device: MeanDevice,
     ) -> None:
-        self.mean = averager.mean
+        self.mean = mean_device.mean
         self._node, self._runtime, self._peer = peer.node, peer.runtime, peer
         self._run, self._format, self._bucket_io = run, update_format, bucket_io
         self._tasks = run.tasks

@@ -15,7 +15,7 @@ from hivetrain.swarm.peer.peer import Peer
 from hivetrain.swarm.run_state import RunState
 from hivetrain.swarm.state_transfer.snapshot_download import SnapshotDownload
 from hivetrain.swarm.state_transfer.snapshot_file import SnapshotFile, write_snapshot
-from hivetrain.swarm.state_transfer.snapshots import refuse_for_the_disk
+from hivetrain.swarm.state_transfer.snapshot_server import refuse_for_the_disk
 from hivetrain.transport.object_store.bucket import BucketError
 from hivetrain.transport.requests import Progress, ask, send_heartbeats
 from hivetrain.transport.runtime import in_thread

@@ -34,7 +34,7 @@ from hivetrain.swarm.peer.link_probe import ProbeServer
 from hivetrain.swarm.peer.peer import Peer
 from hivetrain.swarm.run_state import RunState
 from hivetrain.swarm.state_transfer.bucket_snapshots import BucketSnapshotServer
-from hivetrain.swarm.state_transfer.snapshots import SnapshotServer
+from hivetrain.swarm.state_transfer.snapshot_server import SnapshotServer
 from hivetrain.transport.object_store.bucket import BucketError
 from hivetrain.transport.stream import Stream
 

@@ -25,7 +25,7 @@ MEMBER_WAIT_SECONDS = 30.0
 _ASK_SECONDS = 3.0
 
 
-class Takeover:
+class CatchUpToLead:
     """Runs on the event loop. It prefers updates, which their commits prove, to a snapshot, which it must trust."""
 
     def __init__(self, peer: Peer, run: RunState, history: History, inbox: Inbox, allreduce: AllReduce) -> None:

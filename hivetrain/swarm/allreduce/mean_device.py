@@ -10,7 +10,7 @@ from hivetrain.config.run import RunSettings
 from hivetrain.strategies.averaging import Mean, defended_mean
 
 
-class Averager:
+class MeanDevice:
     """Uses a CUDA card if it is given one, and otherwise the CPU: no second thread may touch an Apple GPU."""
 
     def __init__(self, device: torch.device) -> None:
