@@ -1,6 +1,7 @@
 """Writes and opens safetensors files a piece at a time. The library would first bring every tensor to the host."""
 
 import json
+import os
 import struct
 from collections.abc import Mapping
 from pathlib import Path
@@ -24,7 +25,11 @@ _DTYPES = {
     "I32": torch.int32,
     "I64": torch.int64,
     "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E4M3FNUZ": torch.float8_e4m3fnuz,
     "F8_E5M2": torch.float8_e5m2,
+    "F8_E5M2FNUZ": torch.float8_e5m2fnuz,
+    "F8_E8M0": torch.float8_e8m0fnu,
+    "F4": torch.float4_e2m1fn_x2,
     "BF16": torch.bfloat16,
     "F16": torch.float16,
     "F32": torch.float32,
@@ -35,7 +40,7 @@ _DTYPE_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 
 
 def save_tensors(tensors: Mapping[str, torch.Tensor], path: Path, metadata: Mapping[str, str] | None = None) -> None:
-    """The tensors may be on any device, have any strides, and share memory."""
+    """The tensors may be on any device, have any strides, and share memory. Only its owner can read the file."""
     # With the widest dtypes first, every tensor is aligned for a reader that maps the file.
     names = sorted(tensors, key=lambda name: -tensors[name].itemsize)
     header: dict[str, Any] = {"__metadata__": dict(metadata)} if metadata else {}
@@ -45,10 +50,14 @@ def save_tensors(tensors: Mapping[str, torch.Tensor], path: Path, metadata: Mapp
         if tensor.dtype not in _DTYPE_NAMES:
             raise CheckpointError(f"{name} cannot be saved, since it is of {tensor.dtype}; give it another dtype")
         offsets = [end, end := end + tensor.nbytes]
-        header[name] = {"dtype": _DTYPE_NAMES[tensor.dtype], "shape": list(tensor.shape), "data_offsets": offsets}
+        shape = list(tensor.shape)
+        if tensor.dtype == torch.float4_e2m1fn_x2:
+            # The file counts 4-bit values, and torch counts pairs of them.
+            shape[-1] *= 2
+        header[name] = {"dtype": _DTYPE_NAMES[tensor.dtype], "shape": shape, "data_offsets": offsets}
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
-    with path.open("wb", buffering=0) as opened:
+    with open(path, "wb", buffering=0, opener=lambda name, flags: os.open(name, flags, 0o600)) as opened:
         file = TensorFile(opened)
         file.write(0, memoryview(_HEADER_LENGTH.pack(len(text)) + text))
         file.write_tensors(_HEADER_LENGTH.size + len(text), [tensors[name] for name in names])
@@ -65,6 +74,8 @@ def open_tensors(path: Path) -> tuple[dict[str, StoredTensor], dict[str, str]]:
     for name, entry in header.items():
         if entry["dtype"] not in _DTYPES:
             raise CheckpointError(f"{path} holds a tensor of {entry['dtype']}, which is unknown; upgrade hivetrain")
+        if entry["dtype"] == "F4":
+            entry["shape"][-1] //= 2
         tensors[name] = StoredTensor(
             file, start + entry["data_offsets"][0], _DTYPES[entry["dtype"]], (*entry["shape"],)
         )

@@ -1,5 +1,7 @@
 """Puts a saved state into an optimizer, without holding it beside the state that the optimizer has."""
 
+from collections import Counter
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -16,8 +18,9 @@ def load_optimizer(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> N
     """
     masters = dict(enumerate(master for group in optimizer.param_groups for master in group["params"]))
     overwrites: _Overwrites = []
+    reusable = _unshared_state(optimizer, masters.values())
     state = {
-        index: _read_entries(entries, masters[index], optimizer.state.get(masters[index], {}), overwrites)
+        index: _read_entries(entries, masters[index], reusable.get(masters[index], {}), overwrites)
         if index in masters and isinstance(entries, dict)
         else in_memory(entries)
         for index, entries in saved["state"].items()
@@ -54,8 +57,34 @@ def _is_shaped_like(master: torch.Tensor, value: Any) -> bool:
     return isinstance(value, AnyTensor) and value.shape == master.shape
 
 
+def _unshared_state(
+    optimizer: torch.optim.Optimizer, masters: Iterable[torch.Tensor]
+) -> dict[torch.Tensor, dict[Any, torch.Tensor]]:
+    """Return the state's tensors that can be overwritten without changing any other value."""
+    dense = {
+        master: {
+            key: value
+            for key, value in entries.items()
+            if isinstance(value, torch.Tensor) and value.layout == torch.strided
+        }
+        for master, entries in optimizer.state.items()
+        if isinstance(master, torch.Tensor)
+    }
+    tensors = [*masters, *(value for entries in dense.values() for value in entries.values())]
+    users = Counter(tensor.untyped_storage().data_ptr() for tensor in tensors)
+    # An expanded tensor has a stride of 0, and its values share memory with each other.
+    return {
+        master: {
+            key: value
+            for key, value in entries.items()
+            if users[value.untyped_storage().data_ptr()] == 1 and 0 not in value.stride()
+        }
+        for master, entries in dense.items()
+    }
+
+
 def _read_entries(
-    entries: dict[Any, Any], master: torch.Tensor, own: dict[Any, Any], overwrites: _Overwrites
+    entries: dict[Any, Any], master: torch.Tensor, own: dict[Any, torch.Tensor], overwrites: _Overwrites
 ) -> dict[Any, Any]:
     """Read one parameter's state. Where the optimizer has a like tensor, that is kept, and listed in `overwrites`."""
 
@@ -64,7 +93,7 @@ def _read_entries(
         if not isinstance(value, StoredTensor) or key == "step":
             return in_memory(value)
         old = own.get(key)
-        if isinstance(old, torch.Tensor) and (old.shape, old.dtype) == (value.shape, value.dtype):
+        if old is not None and (old.shape, old.dtype) == (value.shape, value.dtype):
             overwrites.append((old, value))
             return old
         return in_memory(value, master.device)

@@ -37,7 +37,7 @@ class Spool:
     def store(self, pieces: Sequence[memoryview]) -> tuple[memoryview, ...]:
         """Return views of copies of the pieces. Raises OSError if the disk has no room."""
         try:
-            size = sum(piece.nbytes for piece in pieces)
+            size = sum(map(_aligned_size, pieces))
             if self._file is None or size > self._room.nbytes:
                 self.release()
                 self._file = open_scratch_file(self._folder, size := max(size, self._file_bytes))
@@ -52,7 +52,8 @@ class Spool:
         # A write through the mapping would kill the process if the disk were full.
         if file.write(piece) != piece.nbytes:
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-        view, self._room = self._room[: piece.nbytes], self._room[piece.nbytes :]
+        file.seek(_aligned_size(piece) - piece.nbytes, os.SEEK_CUR)
+        view, self._room = self._room[: piece.nbytes], self._room[_aligned_size(piece) :]
         return view
 
     def release(self) -> None:
@@ -60,6 +61,11 @@ class Spool:
         if self._file is not None:
             self._file.close()
         self._file, self._room = None, memoryview(b"")
+
+
+def _aligned_size(piece: memoryview) -> int:
+    """Codecs are promised payloads that begin at a multiple of 8 bytes."""
+    return piece.nbytes + -piece.nbytes % 8
 
 
 def _default_folder() -> Path:

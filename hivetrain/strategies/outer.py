@@ -10,7 +10,7 @@ import torch
 from hivetrain.compression import CPU, decode_batches
 from hivetrain.config.registry import OUTER_OPTIMIZERS, traits_of
 from hivetrain.config.run import RunSettings
-from hivetrain.errors import ProtocolError
+from hivetrain.errors import ConfigError, ProtocolError
 from hivetrain.protocol.commit import Head, OuterStep, Update
 from hivetrain.strategies.base import Gradients, Learner, Passes, Strategy
 from hivetrain.strategies.layout import Layout, codec_for
@@ -104,7 +104,11 @@ class LocalSteps(Strategy):
             state = _LazyState(
                 lambda name: stack.enter_context(block.editing(self._outer_state(name)[block.parameter]))
             )
-            optimizer.step(shared, mean.to(shared.device), state, outer.learning_rate, outer.momentum)
+            step: Callable[..., object] = optimizer.step
+            result = step(shared, mean.to(shared.device), state, outer.learning_rate, outer.momentum)
+        # New weights that were only returned would be lost on every replica alike, so no fingerprint would show it.
+        if result is not None and result is not shared:
+            raise ConfigError(f"{type(optimizer).__name__}.step returned a value; change `weights` in place instead")
 
     def _outer_state(self, name: str) -> list[torch.Tensor]:
         """One kind of the outer optimizer's state, with a tensor for each parameter. It starts as zeros."""

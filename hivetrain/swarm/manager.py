@@ -239,12 +239,15 @@ class Manager:
     def resync_if_stale(self, even_if_finished: bool = False) -> None:
         self._resync.if_stale(even_if_finished)
 
-    def load_state(self, from_leader: bool = False) -> None:
+    def load_state(self, has_drifted: bool = False) -> None:
         """Replace the replica with the run's state. A leader already has that state, so it only catches up."""
         if not (self.leads and self.in_sync):
             if self._accumulator is not None:
                 self._accumulator.discard()
-            self._catch_up.download(from_leader)
+            if has_drifted:
+                self._catch_up.refresh()
+            else:
+                self._catch_up.download()
             self.member.report_soon()
         self.apply_received()
         if self._training is not None:

@@ -19,7 +19,7 @@ MAX_RESYNCS, RESYNC_WINDOW_STEPS = 5, 500
 
 
 class Resync:
-    """Use it in the caller's thread. `load_state(from_leader)` replaces the replica with the run's state."""
+    """Use it in the caller's thread. `load_state(has_drifted)` replaces the replica with the run's state."""
 
     def __init__(
         self, run: RunState, history: History, inbox: Inbox, local_state: LocalState, load_state: Callable[[bool], None]
@@ -47,7 +47,6 @@ class Resync:
         self.count += 1
         rollbacks = self._run.election.term.rollbacks
         with contextlib.nullcontext() if sync.reason is Cause.NOT_FINITE else self._local_state.kept_meanwhile():
-            # After drift, download from the leader, since other members may have drifted too.
             self._load_state(has_drifted)
         is_blameless = sync.reason in (Cause.DRIFTED, Cause.OUTWEIGHED, Cause.ROLLED_BACK)
         if not is_blameless and rollbacks == self._run.election.term.rollbacks:

@@ -11,15 +11,20 @@ from hivetrain.errors import CheckpointError
 from hivetrain.replica.stored_tensors import in_memory
 
 
+def bytes_of(tensor):
+    return tensor.cpu().reshape(-1).view(torch.uint8).tolist() if tensor.numel() else []
+
+
 def assert_same(found, expected):
     assert found.keys() == expected.keys()
     for name, tensor in expected.items():
-        assert (found[name].dtype, found[name].tolist()) == (tensor.dtype, tensor.tolist())
+        assert (found[name].dtype, found[name].shape) == (tensor.dtype, tensor.shape)
+        assert bytes_of(found[name]) == bytes_of(tensor)
 
 
 @pytest.fixture
 def tensors():
-    typed = {name: torch.arange(3).to(dtype) for name, dtype in tensor_files._DTYPES.items()}
+    typed = {name: torch.randint(2, (3, 8)).byte().view(dtype) for name, dtype in tensor_files._DTYPES.items()}
     return typed | {"scalar": torch.tensor(2.0), "empty": torch.zeros(0, 3), "matrix": torch.randn(3, 5)}
 
 
@@ -29,6 +34,7 @@ def test_the_library_reads_what_is_saved_even_if_it_was_tied_or_strided(tmp_path
     tensors |= {"tied": tensors["matrix"], "transposed": tensors["matrix"].T}
     save_tensors(tensors, path := tmp_path / "file", {"version": "1"})
     assert_same(load_file(path), tensors)
+    assert path.stat().st_mode & 0o777 == 0o600
     with safe_open(path, "pt") as file:
         assert file.metadata() == {"version": "1"}
 

@@ -153,6 +153,17 @@ def test_a_strategy_can_choose_the_values_of_each_round(swarm):
     assert moved == [[True, False], [False, True], [True, True]]
 
 
+def test_an_outer_optimizer_that_returns_its_step_is_refused(swarm):
+    @hivetrain.register("returning")
+    class Returning(hivetrain.OuterOptimizer):
+        def step(self, weights, mean, state, learning_rate, momentum):
+            return weights - mean
+
+    founder = swarm.add(strategy="diloco", outer_optimizer="returning", target_batch_size=8)
+    with pytest.raises(ConfigError, match="change `weights` in place"):
+        one_round([founder])
+
+
 def test_a_joiner_gets_the_outer_optimizers_state(swarm, registered):
     founder = swarm.add(**OWN, outer_momentum=0.5, target_batch_size=8)
     one_round([founder])

@@ -126,3 +126,27 @@ def test_the_donors_local_weights_are_told_from_what_mirrors_share(tmp_path, str
     local = [each.offset for each in snapshot.tree()["local_weights"] or ()]
     assert bool(local) == (strategy == "slices")
     assert [span.start for span in snapshot.spans if span.start in snapshot.local_span] == local
+
+
+@pytest.mark.parametrize(
+    "start",
+    [
+        lambda weights: dict.fromkeys("mv", torch.zeros_like(weights)),
+        lambda weights: {"m": weights.detach(), "v": torch.zeros(()).expand(weights.shape)},
+    ],
+)
+def test_optimizer_state_that_starts_in_shared_memory_arrives_whole(tmp_path, start):
+    donor, joiner = build_replica(0, 0), build_replica(1, 0)
+    for replica, make in ((donor, lambda weights: {key: torch.rand_like(weights) for key in "mv"}), (joiner, start)):
+        replica.optimizer = torch.optim.SGD(replica.masters)
+        replica.optimizer.state.update({master: make(master) for master in replica.masters})
+    joiner.load_snapshot(write_snapshot(donor, tmp_path)[1].tree())
+    torch.testing.assert_close(state_of(joiner), state_of(donor), rtol=0, atol=0)
+
+
+def test_spooled_payloads_are_whole_and_aligned_as_codecs_expect(tmp_path):
+    spool, payloads = scratch.Spool(tmp_path, 32), [memoryview(bytes([size]) * size) for size in (1, 13, 8, 3)]
+    stored = [*spool.store(payloads[:2]), *spool.store(payloads[2:3]), *spool.store(payloads[3:])]
+    spool.release()
+    assert stored == payloads
+    assert [torch.frombuffer(each, dtype=torch.uint8).data_ptr() % 8 for each in stored] == [0] * 4

@@ -105,3 +105,34 @@ def test_a_donor_hangs_up_on_a_repeated_or_impossible_request(swarm, message):
     with pytest.raises(NetworkError) as raised:
         member.manager.peer.runtime.run(misuse())
     assert "did not answer" not in str(raised.value)
+
+
+def test_mirrors_are_stopped_only_once_however_many_donors_fail(swarm, members, monkeypatch):
+    take_state, mirror_counts = catch_up.CatchUp._take_state, []
+
+    def fail_twice(joiner, donor, mirrors, welcome):
+        mirror_counts.append(len(mirrors))
+        if len(mirror_counts) < 3:
+            raise NetworkError("it is gone")
+        take_state(joiner, donor, mirrors, welcome)
+
+    monkeypatch.setattr(catch_up.CatchUp, "_take_state", fail_twice)
+    swarm.add()
+    assert mirror_counts == [2, 0, 0]
+
+
+def test_a_broken_transfers_snapshot_makes_way_for_two_that_begin_at_once(swarm):
+    founder, member = swarm.add(), swarm.add()
+    peer, server = member.manager.peer, founder.manager.peer.requests[GetSnapshot].__self__._snapshots
+
+    async def break_off():
+        async with ask(peer.node, founder.manager.peer.node.contact, GetSnapshot(min_step=0)) as stream:
+            await stream.expect(SnapshotHeader)
+
+    async def two_at_once():
+        await asyncio.gather(server._new_offer(False), server._new_offer(False))
+
+    peer.runtime.run(break_off())
+    wait_until(lambda: [offer.readers for offer in offers_of(founder).values()] == [0])
+    founder.manager.peer.runtime.run(two_at_once())
+    assert len(offers_of(founder)) == 2

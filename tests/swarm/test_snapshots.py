@@ -91,7 +91,7 @@ def test_a_donor_whose_disk_fills_sends_the_joiner_elsewhere_and_trains_on(swarm
 
     monkeypatch.setattr(TensorFile, "write", fill_the_first_file)
     joiner = swarm.add()
-    assert f"from {donor.opt.peer_id} (its disk cannot hold a snapshot)" in caplog.text
+    assert f"from {donor.opt.peer_id} (the donor's disk cannot hold a snapshot)" in caplog.text
     one_round([donor], [founder, joiner])
     assert_identical(swarm.trainers)
     wait_until(lambda: all(file._file.closed for file in files))

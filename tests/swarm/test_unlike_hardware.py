@@ -222,6 +222,22 @@ def test_a_drifting_member_contributes_throughout_and_is_never_expelled(swarm, c
 
 
 @pytest.mark.usefixtures("quick_refreshes")
+@pytest.mark.parametrize("whose", ["leader", "member"])
+def test_a_drifting_member_trains_on_if_a_disk_has_no_room_for_its_refresh(swarm, monkeypatch, tmp_path, whose, caplog):
+    founder = swarm.add(small_model(), of_model(fused), target_batch_size=8)
+    member = swarm.add(small_model(), of_model(shrinking(2e-7)))
+    (founder if whose == "leader" else member).manager.peer.folder, usage = tmp_path, shutil.disk_usage(tmp_path)
+    monkeypatch.setattr(shutil, "disk_usage", lambda folder: usage._replace(free=0) if folder == tmp_path else usage)
+    training = swarm.start(member.train, lambda _: member.manager.resyncs >= 2)
+    while not training.done():
+        founder.manager.apply_next(0.1)
+    training.result()
+    assert caplog.text.count("going on with this peer's own") == 2
+    assert member.manager.in_sync
+    assert member.opt.committed_samples == 8 * member.opt.global_step
+
+
+@pytest.mark.usefixtures("quick_refreshes")
 def test_a_drifting_coordinator_is_refreshed_and_its_folder_passes_the_audit(swarm, tmp_path, caplog, capsys):
     founder = swarm.add(small_model(), of_model(fused), target_batch_size=8, standbys="all")
     model, joining = small_model(), {"initial_peers": founder.opt.addresses, "host_maddrs": LOOPBACK}

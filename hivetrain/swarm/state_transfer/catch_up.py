@@ -68,18 +68,34 @@ class CatchUp:
     def from_own_state(self) -> bool:
         """Replay the steps since the checkpoint that the replica holds, if the run still has them."""
         step = self._replica.step
-        welcome = self._runtime.run(self._member.join_afresh(self._replica.head))
-        try:
-            if welcome.donors:
-                raise SyncError(
-                    "it is not of this run" if welcome.forked else "the run no longer has the steps after it"
-                )
-            self._verify(self._runtime.run(self._leaders_fingerprint(step)))
-        except _FAILURES as error:
-            logger.warning("Cannot go on from the checkpoint of step %d (%s); downloading the state", step, error)
+        if (failure := self._replay()) is not None:
+            logger.warning("Cannot go on from the checkpoint of step %d (%s); downloading the state", step, failure)
             return False
         logger.info("Caught up from the checkpoint of step %d to step %d", step, self._replica.step)
         return True
+
+    def _replay(self) -> str | None:
+        """Bring the replica up to date with updates alone. Return why that failed, if it did."""
+        welcome = self._runtime.run(self._member.join_afresh(self._replica.head))
+        if welcome.donors:
+            return "it is not of this run" if welcome.forked else "the run no longer has the steps after it"
+        try:
+            self._verify(self._runtime.run(self._leaders_fingerprint(self._replica.step)))
+        except _FAILURES as error:
+            return str(error)
+        return None
+
+    def refresh(self) -> None:
+        """Replace drifted weights with the leader's. They are still usable, so a failure does not end this peer."""
+        try:
+            self.download(from_leader=True)
+        except SyncError:
+            if self._inbox.error is not None:
+                raise
+            if self._replay() is None:
+                logger.warning("Cannot get the leader's weights; going on with this peer's own, which are close enough")
+            else:
+                self.download()
 
     def download(self, from_leader: bool = False) -> None:
         """Download the state. `from_leader` passes over the other members, whose weights may have drifted."""
@@ -103,9 +119,11 @@ class CatchUp:
             untried = [donor for donor in welcome.donors if donor.peer not in (*tried, leader.peer)]
             donor = untried[0] if untried and len(tried) < _MEMBERS_TRIED and not from_leader else leader
             tried.append(donor.peer)
+            # A mirror stops to write a snapshot even if the donor then fails, so mirrors are asked only once.
+            mirrors = untried[1:] if donor != leader and len(tried) == 1 else []
             started, received = inbox.clock(), self._node.traffic.received
             try:
-                return self._take_state(donor, [] if donor == leader else untried[1:], welcome)
+                return self._take_state(donor, mirrors, welcome)
             except _FAILURES as error:
                 failure = str(error)
                 if isinstance(error, NoRoomError):

@@ -79,7 +79,7 @@ class _Requests:
 def refuse_for_the_disk(stream: Stream, error: OSError) -> None:
     """The joiner is not told the error, which names this peer's folder."""
     logger.warning("Cannot keep a snapshot for %s on the disk (%s); training goes on", stream.peer, error.strerror)
-    stream.send(Refusal(reason="its disk cannot hold a snapshot"))
+    stream.send(Refusal(reason="the donor's disk cannot hold a snapshot"))
 
 
 class SnapshotServer:
@@ -91,6 +91,7 @@ class SnapshotServer:
         self._slots = asyncio.Semaphore(_SNAPSHOTS_AT_ONCE)
         # By the snapshot's id, the oldest first.
         self._offers: dict[bytes | None, Offer] = {}
+        self._being_written = 0
 
     @property
     def busy(self) -> bool:
@@ -119,10 +120,19 @@ class SnapshotServer:
         return self.can_resume(request) and self._offers[request.resume].readers == 1
 
     async def _new_offer(self, with_hashes: bool) -> Offer:
-        loop = self._runtime.loop
         idle = [offer for offer in self._offers.values() if not offer.readers]
-        while idle and len(self._offers) >= _SNAPSHOTS_AT_ONCE:
+        while idle and len(self._offers) + self._being_written >= _SNAPSHOTS_AT_ONCE:
             self._drop(idle.pop(0))
+        self._being_written += 1
+        try:
+            offer = await self._write(with_hashes)
+        finally:
+            self._being_written -= 1
+        self._offers[offer.snapshot.header.id] = offer
+        return offer
+
+    async def _write(self, with_hashes: bool) -> Offer:
+        loop = self._runtime.loop
         # Dropped snapshots give their space back first.
         await loop.run_in_executor(self._runtime.disk, tuple)
         offer = Offer(*await loop.run_in_executor(self._reader, write_snapshot, self._replica, self._peer.folder))
@@ -131,7 +141,6 @@ class SnapshotServer:
             snapshot, disk = offer.snapshot, self._runtime.disk
             hashes = [await loop.run_in_executor(disk, snapshot.hash_of, span) for span in snapshot.spans]
             snapshot.header = snapshot.header.model_copy(update={"hashes": tuple(hashes)})
-        self._offers[offer.snapshot.header.id] = offer
         return offer
 
     async def _send(self, stream: Stream, offer: Offer, as_mirror: bool) -> None:
