@@ -40,8 +40,8 @@ class Safety:
         self._steps: dict[bytes, _Step] = {}
         # For each peer and sample, the states that it has been computed on.
         self._computed_on: dict[tuple[str, int], list[Head]] = {}
-        # For each leader, the commits that it has made in a row under an order to pause.
-        self._steps_while_paused: dict[str, int] = {}
+        # Each leader that has made a step under an order to pause, with the serial of that order.
+        self._stepped_while_paused: set[tuple[str, int]] = set()
 
     def includes(self, head: Head, earlier: Head) -> bool:
         return earlier.step == 0 or (head.step > 0 and any(s.head == earlier for s in self._steps[head.hash].lineage()))
@@ -79,12 +79,14 @@ class Safety:
 
     def _check_pause(self, manager: Manager, commit: Commit) -> None:
         """The round that was open when the order came may still commit, and so may a flush."""
-        leader, is_paused = manager.peer.peer_id, manager.run.is_paused
-        count = self._steps_while_paused[leader] = is_paused * (
-            self._steps_while_paused.get(leader, 0) + (not commit.flush)
-        )
-        if count > 1:
+        order = manager.run.order
+        if order is None or not order.paused or commit.flush:
+            return
+        # Each pause counts apart, since a round may open in a short break between two of them.
+        pause = (manager.peer.peer_id, order.serial)
+        if pause in self._stepped_while_paused:
             raise Violation(f"step {commit.step} is made although the run is paused")
+        self._stepped_while_paused.add(pause)
 
     def _check_epochs(self, manager: Manager, commit: Commit, step: _Step) -> None:
         """A rollback skips samples, and the next epoch makes up for them."""

@@ -77,6 +77,10 @@ def prefers_the_lighter(merit):
     return lambda self, peer, status: (-status.samples, peer)
 
 
+def ignores_the_pause(steer):
+    return lambda self, settings, halted, *rest: steer(self, settings, False, *rest)
+
+
 def failures_with(kind, trigger=None, most=40):
     """The failures among the first schedules whose only fault is of that kind, strikes the leader, and lasts."""
 
@@ -105,11 +109,18 @@ def failures_with(kind, trigger=None, most=40):
         (Election, "_step_down", does_nothing, ["partition"], "has not healed"),
         (Election, "_merit", prefers_the_lighter, ["partition"], "lighter"),
         (Election, "_may_claim", does_nothing, ["kill"], "no commit within"),
+        (Leader, "steer", ignores_the_pause, ["pause"], "although the run is paused"),
     ],
 )
 def test_a_planted_bug_is_caught(monkeypatch, owner, method, mutate, fault, complaint):
     monkeypatch.setattr(owner, method, mutate(getattr(owner, method)))
     assert any(complaint in failure for failure in failures_with(*fault))
+
+
+def test_a_round_that_opens_between_two_pauses_may_commit():
+    outcome = run_schedule(9877)
+    assert outcome.events["fault: pause"] >= 2
+    assert not outcome.failure
 
 
 def test_a_failure_names_its_seed_and_fails_the_command(monkeypatch, capsys):
