@@ -50,9 +50,8 @@ def measure(strategy: str, blocks: int) -> list[str]:
     payloads: list[memoryview] = []
 
     def micro_batch() -> None:
-        assert replica.strategy.work is not None
         gradients = [torch.randn_like(master) for master in replica.masters]
-        replica.strategy.work.add(gradients, MicroBatch(1, 1, None), 0, settings)
+        replica.work.add(gradients, MicroBatch(1, 1, None), 0, settings)
 
     def encode() -> None:
         payloads[:] = seal(replica, settings, parts, part_values)
@@ -84,8 +83,8 @@ def main() -> None:
     print("| Strategy | Room on the card | Parts | Peak bytes a parameter | Seal | Reduce a part | Apply |")
     print("|---" * 7 + "|")
     for strategy in arguments.strategies or STRATEGIES:
-        for room, share in (("short", 0), ("ample", 1))[strategy == "gradients" :]:
-            with mock.patch.object(placement, "LARGEST_CARD_SHARE", share):
+        for room, share in (("short", 0), ("ample", 1)):
+            with mock.patch.multiple(placement, LARGEST_CARD_SHARE=share, LARGEST_CARD_SHARE_WITH_MEAN=share):
                 print("| " + " | ".join([strategy, room, *measure(strategy, arguments.blocks)]) + " |", flush=True)
 
 

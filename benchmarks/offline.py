@@ -11,7 +11,12 @@ from hivetrain.replica.replica import Replica
 
 
 def seal(
-    replica: Replica, settings: RunSettings, parts: Sequence[range], part_values: int, peer: str = "A"
+    replica: Replica,
+    settings: RunSettings,
+    parts: Sequence[range],
+    part_values: int,
+    peer: str = "A",
+    dense: bool = False,
 ) -> list[memoryview]:
     """Encode the replica's work for its next step."""
     head = replica.head
@@ -24,14 +29,19 @@ def seal(
         reducers=(),
         deal=(),
         part_values=part_values,
+        dense=dense,
     )
     share = Share(peer=peer, samples=1, weight=1, loss=None, positions=(), base_step=head.step)
-    assert replica.strategy.work is not None
-    return list(replica.strategy.work.encode(Seal(plan, head.step), parts, share, settings))
+    return list(replica.work.encode(Seal(plan, head.step), parts, share, settings))
 
 
 def commit_of(
-    replica: Replica, settings: RunSettings, part_values: int, means: Sequence[memoryview], peers: Sequence[str] = "A"
+    replica: Replica,
+    settings: RunSettings,
+    part_values: int,
+    means: Sequence[memoryview],
+    peers: Sequence[str] = "A",
+    dense: bool = False,
 ) -> Update:
     """The replica's next step, in which every one of the `peers` is in every mean."""
     rate, momentum = settings.outer_step(settings.expected_steps)
@@ -41,6 +51,7 @@ def commit_of(
         round=replica.step + 1,
         contributors=tuple(peers),
         part_values=part_values,
+        dense=dense,
         parts=(PartRecord(hash=bytes(32), absent=()),) * len(means),
         shares=(),
         statement_hashes=(),

@@ -91,14 +91,14 @@ class CollaborativeOptimizer(torch.optim.Optimizer):
         replica: Replica,
         *,
         on_download: Progress | None = None,
-        checkpoint_state: dict[str, Any] | None = None,
+        read_checkpoint: Callable[[], dict[str, Any]] | None = None,
     ) -> Self:
         """For hivetrain's own trainer, which needs the run's manifest to build its model. Not a public interface."""
         self = cls.__new__(cls)
         self._prepare(replica, None)
-        if checkpoint_state is not None:
+        if read_checkpoint is not None:
             try:
-                self._replica.load_checkpoint(checkpoint_state)
+                self._replica.load_checkpoint(read_checkpoint())
             except ProtocolError as error:
                 logger.warning("Cannot go on from the checkpoint (%s); downloading the state", error)
         self._enter(self._join(peer, on_download), contextlib.ExitStack())

@@ -15,7 +15,7 @@ from hivetrain.checkpoints.weights import load_weights, save_weights
 from hivetrain.durable import sync
 from hivetrain.errors import CheckpointError
 from hivetrain.replica.state_tree import flatten, unflatten
-from hivetrain.replica.stored_tensors import is_finite
+from hivetrain.replica.stored_tensors import AnyTensor, is_finite
 
 STATE_TREE_FILE = "training_state.json"
 STATE_TENSORS_FILE = "training_state.safetensors"
@@ -66,7 +66,7 @@ def load_contents(checkpoint: Checkpoint, model: torch.nn.Module) -> dict[str, A
     return unflatten(json.loads((folder / STATE_TREE_FILE).read_bytes()), tensors)
 
 
-def _require_finite(tensors: Mapping[str, torch.Tensor], kind: str, step: int) -> None:
+def _require_finite(tensors: Mapping[str, AnyTensor], kind: str, step: int) -> None:
     for name, tensor in tensors.items():
         if tensor.is_floating_point() and not is_finite(tensor):
             raise CheckpointError(

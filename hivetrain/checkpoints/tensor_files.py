@@ -11,7 +11,7 @@ import torch
 from safetensors import safe_open
 
 from hivetrain.errors import CheckpointError
-from hivetrain.replica.stored_tensors import StoredTensor, TensorFile
+from hivetrain.replica.stored_tensors import AnyTensor, StoredTensor, TensorFile
 
 _HEADER_LENGTH = struct.Struct("<Q")
 _DTYPES = {
@@ -39,7 +39,7 @@ _DTYPES = {
 _DTYPE_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 
 
-def save_tensors(tensors: Mapping[str, torch.Tensor], path: Path, metadata: Mapping[str, str] | None = None) -> None:
+def save_tensors(tensors: Mapping[str, AnyTensor], path: Path, metadata: Mapping[str, str] | None = None) -> None:
     """The tensors may be on any device, have any strides, and share memory. Only its owner can read the file."""
     # With the widest dtypes first, every tensor is aligned for a reader that maps the file.
     names = sorted(tensors, key=lambda name: -tensors[name].itemsize)

@@ -2,7 +2,7 @@
 
 import functools
 
-from hivetrain.compression.batches import batches_of, decode_batches, encode_batches, span_of
+from hivetrain.compression.batches import BatchCoder
 from hivetrain.compression.codec import MAX_MAGNITUDE, Codec, Inputs
 from hivetrain.compression.memory import CPU, MAX_PART_BYTES, moved
 from hivetrain.compression.sparse import SparseCodec
@@ -12,15 +12,12 @@ __all__ = [
     "CPU",
     "MAX_MAGNITUDE",
     "MAX_PART_BYTES",
+    "BatchCoder",
     "Codec",
     "Inputs",
     "SparseCodec",
-    "batches_of",
-    "decode_batches",
-    "encode_batches",
     "get_codec",
     "moved",
-    "span_of",
 ]
 
 

@@ -99,6 +99,7 @@ class Memory:
     host: int
     # The share of `strategy` that moves to the host if a card is short of room.
     movable: int = 0
+    steps_locally: bool = False
 
     @property
     def least_on_card(self) -> int:
@@ -106,7 +107,9 @@ class Memory:
 
     def on_card(self, card_bytes: int) -> int:
         """What a card of that size holds."""
-        return self.least_on_card + self.movable * fits_on_card(self.model + self.strategy, card_bytes)
+        return self.least_on_card + self.movable * fits_on_card(
+            self.model + self.strategy, card_bytes, self.steps_locally
+        )
 
     @property
     def total(self) -> int:
@@ -159,7 +162,8 @@ def trainer_memory(
     return Memory(
         model=4 * frozen_values + 4 * partition.values * (3 if optimizer == "sgd" else 4),
         strategy=4 * partition.values * copies,
-        movable=4 * partition.values * (copies - (settings.local_batch_size is not None)) * settings.steps_locally,
+        movable=4 * partition.values * (copies - (settings.steps_locally and settings.local_batch_size is not None)),
+        steps_locally=settings.steps_locally,
         activations=activation_bytes,
         # A trainer holds its own parts, the others' parts that it reduces, and the means.
         host=_RUNTIME_BYTES + 3 * partition.update_bytes,

@@ -208,6 +208,10 @@ class Commit(TaggedRecord, tag="Commit"):
     times: Annotated[RoundTimes | None, IfAny] = None
 
     @property
+    def parent_head(self) -> "Head":
+        return Head(step=self.step - 1, hash=self.parent)
+
+    @property
     def samples(self) -> int:
         return sum(share.samples for share in self.shares)
 

@@ -5,12 +5,16 @@ into a few thousand columns on the device. The host projects those columns onto 
 so TF32 and autocast change nothing.
 """
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
 from blake3 import blake3
+
+from hivetrain.strategies.layout import Shape
+from hivetrain.strategies.shards import WHOLE, Shards
 
 # This is relative to the norm. Two kernels' sketches of the same values differ by about a tenth of it.
 TOLERANCE = 5e-6
@@ -27,20 +31,37 @@ _SIGNS = 2.0 * (np.arange(256) >> np.arange(8)[:, None] & 1) - 1.0
 
 
 @torch.inference_mode()
-def sketch(tensors: Sequence[torch.Tensor], seed: bytes, roots: bool = False) -> tuple[float, ...]:
+def sketch(
+    tensors: Sequence[torch.Tensor],
+    seed: bytes,
+    roots: bool = False,
+    shards: Shards = WHOLE,
+    shapes: Sequence[Shape] = (),
+) -> tuple[float, ...]:
     """Return the L2 norm of all the tensors together, then eight random projections of them.
 
     `distance` measures differences against that norm, so sketch tensors of very different scales (weights, and each of
     an optimizer's moments) separately. With `roots`, each value counts as its square root, with its sign. That suits
     an optimizer's moments, whose small values move the weights as much as their large ones.
+
+    A rank of a sharded peer gives its rows of tensors that have these `shapes`, and gets the sketch of the whole.
     """
     randomness = blake3(seed, derive_key_context="hivetrain fingerprint 1")
-    gain = 1.0
-    norm, columns = _fold(tensors, randomness, gain, roots)
+    stretches = [(0, tensors)] if shards.count == 1 else _place_rows(tensors, shapes, shards)
+
+    def fold(gain: float) -> tuple[float, np.ndarray]:
+        totals = np.zeros(_COLUMNS + 1)
+        with np.errstate(invalid="ignore"):
+            for start, stretch in stretches:
+                totals += _fold(stretch, start, randomness, gain, roots)
+        totals = shards.total(torch.from_numpy(totals)).numpy()
+        return math.sqrt(totals[0]), totals[1:]
+
+    norm, columns = fold(gain := 1.0)
     if norm == math.inf or (norm < 1e-10 and columns.any()):
         # The squares left fp32's range.
         gain = 2.0**-80 if norm == math.inf else 2.0**64
-        norm, columns = _fold(tensors, randomness, gain, roots)
+        norm, columns = fold(gain)
     by_byte = np.bincount(np.frombuffer(randomness.digest(_COLUMNS), np.uint8), weights=columns, minlength=256)
     with np.errstate(invalid="ignore"):
         return (norm / gain, *(_SIGNS * by_byte / gain).sum(axis=1).tolist())
@@ -65,15 +86,25 @@ def agree(mine: Sequence[float], theirs: Sequence[float]) -> bool:
     return distance(mine, theirs) <= TOLERANCE
 
 
-def _fold(tensors: Sequence[torch.Tensor], randomness: blake3, gain: float, roots: bool) -> tuple[float, np.ndarray]:
-    """Return the norm and the columns of the tensors times `gain`."""
+def _place_rows(
+    tensors: Sequence[torch.Tensor], shapes: Sequence[Shape], shards: Shards
+) -> list[tuple[int, Sequence[torch.Tensor]]]:
+    """Pair each of a shard's tensors with the place of its first value in the whole vector."""
+    starts = itertools.accumulate(map(math.prod, shapes), initial=0)
+    triples = zip(tensors, shapes, starts, strict=False)
+    return [(start + shards.own_values(shape).start, [tensor]) for tensor, shape, start in triples if tensor.numel()]
+
+
+def _fold(tensors: Sequence[torch.Tensor], start: int, randomness: blake3, gain: float, roots: bool) -> np.ndarray:
+    """Return the squared norm and then the columns of the tensors times `gain`. They lie in the vector from `start`."""
     # Optimizers keep their step counters on the CPU, beside moments on the accelerator.
     device = next((tensor.device for tensor in tensors if not tensor.is_cpu), torch.device("cpu"))
     totals = np.zeros(_COLUMNS + 1)
     on_device = []
-    first_run = 0
+    first_run = start // _COLUMNS * _COLUMNS // _RUN_VALUES
+    before = torch.zeros(start % _COLUMNS, dtype=torch.float32, device=device)
     with np.errstate(invalid="ignore"):
-        for values in _slices(tensors, device):
+        for values in _slices([before, *tensors], device):
             if roots:
                 torch.copysign(values.abs().sqrt_(), values, out=values)
             runs = (values if gain == 1 else values.mul_(gain)).view(-1, _RUN_VALUES)
@@ -88,7 +119,7 @@ def _fold(tensors: Sequence[torch.Tensor], randomness: blake3, gain: float, root
                 on_device.append(sums)
         if on_device:
             totals += torch.stack(on_device).cpu().numpy().sum(axis=0, dtype=np.float64)
-    return math.sqrt(totals[0]), totals[1:]
+    return totals
 
 
 def _factors(randomness: blake3, first_run: int, count: int) -> torch.Tensor:

@@ -19,6 +19,7 @@ from hivetrain.protocol.dataset import DataProgress
 from hivetrain.protocol.manifest import Options
 from hivetrain.replica.adam_rounding import rounded_options
 from hivetrain.strategies.norms import AccurateNorms
+from hivetrain.strategies.shards import WHOLE, Shards
 
 # These choose a kernel or name things. They do not change the step, so each peer keeps its own.
 _LOCAL_OPTIONS = frozenset({"params", "param_names", "foreach", "fused", "capturable", "differentiable"})
@@ -147,11 +148,15 @@ class Schedule:
             if commit.outer is None:
                 self.is_the_runs = all(map(_same_rate, self._displaced, commit.groups))
 
-    def step_optimizer(self) -> None:
+    def step_optimizer(self, shards: Shards = WHOLE) -> None:
         earlier = self.options()
         # Adam takes no norm, and is spared the cost of watching for one.
-        may_take_norms = self._is_portable and type(self._optimizer) not in (torch.optim.Adam, torch.optim.AdamW)
-        with self._adjusted_options(earlier), AccurateNorms() if may_take_norms else contextlib.nullcontext():
+        may_take_norms = type(self._optimizer) not in (torch.optim.Adam, torch.optim.AdamW)
+        watches = may_take_norms and (self._is_portable or shards.count > 1)
+        with (
+            self._adjusted_options(earlier),
+            AccurateNorms(shards.joined_norm) if watches else contextlib.nullcontext(),
+        ):
             self._optimizer.step()
         for before, after in zip(earlier, self.options(), strict=True):
             self.state_keys.update(key for key, _ in after.items() - before.items())

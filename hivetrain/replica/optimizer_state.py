@@ -1,12 +1,12 @@
 """Puts a saved state into an optimizer, without holding it beside the state that the optimizer has."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 
-from hivetrain.replica.stored_tensors import AnyTensor, StoredTensor, copy_into, in_memory
+from hivetrain.replica.stored_tensors import AnyTensor, StoredTensor, copy_into, in_memory, tensors_in
 
 _Overwrites = list[tuple[torch.Tensor, StoredTensor]]
 
@@ -44,12 +44,21 @@ def load_optimizer(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> N
                 entries[key] = torch.empty_like(master).copy_(value)
 
 
-def require_usable_shapes(optimizer: torch.optim.Optimizer, state: dict[int, Any]) -> None:
+def zero_optimizer(optimizer: torch.optim.Optimizer) -> None:
+    """Zero the optimizer's state. It is not deleted, since some optimizers create theirs only once."""
+    for tensor in tensors_in(optimizer.state_dict()["state"]):
+        if isinstance(tensor, torch.Tensor):
+            tensor.zero_()
+
+
+def require_usable_shapes(
+    optimizer: torch.optim.Optimizer, state: dict[int, Any], shapes: Sequence[tuple[int, ...]]
+) -> None:
     """Raise ValueError for a peer's state that a fused kernel would overrun, since it trusts the shapes."""
-    masters = ((master, group) for group in optimizer.param_groups for master in group["params"])
-    for index, (master, group) in enumerate(masters):
-        for key, value in state.get(index, {}).items():
-            if group.get("fused") and not (value.numel() == 1 if key == "step" else _is_shaped_like(master, value)):
+    groups = (group for group in optimizer.param_groups for _ in group["params"])
+    for index, (group, shape) in enumerate(zip(groups, shapes, strict=False)):
+        for key, value in state.get(index, {}).items() if group.get("fused") else ():
+            if not (isinstance(value, AnyTensor) and (value.numel() == 1 if key == "step" else value.shape == shape)):
                 raise ValueError("the optimizer's state has the wrong shape")
 
 

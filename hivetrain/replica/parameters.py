@@ -7,6 +7,7 @@ from torch import nn
 
 from hivetrain.errors import ConfigError
 from hivetrain.protocol.manifest import TensorSpec
+from hivetrain.strategies.shards import WHOLE, Shards
 
 # A master has this attribute, so that an optimizer that is wrapped a second time still finds the model's parameter.
 _MODEL_PARAMETER = "_hivetrain_model_parameter"
@@ -26,7 +27,7 @@ def describe(name: str, tensor: torch.Tensor, group: int | None = None, trained:
 
 
 def share_parameters(
-    optimizer: torch.optim.Optimizer, model: nn.Module | None, offload: bool = False
+    optimizer: torch.optim.Optimizer, model: nn.Module | None, offload: bool = False, shards: Shards = WHOLE
 ) -> list[SharedParameter]:
     """The optimizer's parameters in its order, then the model's others, which count as frozen.
 
@@ -34,6 +35,11 @@ def share_parameters(
     """
     names = {id(parameter): name for name, parameter in model.named_parameters()} if model is not None else {}
     shared: dict[int, SharedParameter] = {}
+
+    def share(spec: TensorSpec, working: torch.Tensor, master: torch.Tensor) -> None:
+        whole = spec.model_copy(update={"shape": shards.whole_shape(working)})
+        shared.setdefault(id(working), SharedParameter(whole, working, master))
+
     for group_index, group in enumerate(optimizer.param_groups):
         for index, held in enumerate(group["params"]):
             working = getattr(held, _MODEL_PARAMETER, held)
@@ -47,10 +53,9 @@ def share_parameters(
                 master = group["params"][index] = _make_master(optimizer, working, offload)
             elif held is not working and not torch.equal(held.to(working), working):
                 held.data.copy_(working)
-            spec = describe(name, master, group_index, working.requires_grad)
-            shared[id(working)] = SharedParameter(spec, working, master)
+            share(describe(name, master, group_index, working.requires_grad), working, master)
     for name, parameter in model.named_parameters() if model is not None else ():
-        shared.setdefault(id(parameter), SharedParameter(describe(name, parameter), parameter, parameter))
+        share(describe(name, parameter), parameter, parameter)
     if not any(parameter.spec.trained and parameter.spec.size for parameter in shared.values()):
         raise ConfigError("the optimizer has no parameter that requires a gradient; unfreeze at least one")
     return list(shared.values())

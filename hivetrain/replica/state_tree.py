@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from hivetrain.errors import ConfigError, ProtocolError
-from hivetrain.replica.stored_tensors import AnyTensor
+from hivetrain.replica.stored_tensors import AnyTensor, copy_into
 
 MAX_DEPTH = 32
 
@@ -26,9 +26,9 @@ _NUMPY_TYPES: dict[str, Any] = {
 _KEY_TYPES = (int, str, float, np.number)
 
 
-def flatten(tree: Any) -> tuple[Any, dict[str, torch.Tensor]]:
+def flatten(tree: Any) -> tuple[Any, dict[str, AnyTensor]]:
     """Return the tree's skeleton and its tensors, which are not copied and are named after their paths."""
-    tensors: dict[str, torch.Tensor] = {}
+    tensors: dict[str, AnyTensor] = {}
     return _pack(tree, (), tensors), tensors
 
 
@@ -41,13 +41,13 @@ def copy_to_cpu(tree: dict[str, Any]) -> dict[str, Any]:
     """A copy that later steps do not change."""
     skeleton, tensors = flatten(tree)
     copies = {
-        name: tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
+        name: copy_into(torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu"), tensor)
         for name, tensor in tensors.items()
     }
     return dict(unflatten(skeleton, copies))
 
 
-def _pack(node: Any, path: tuple[Any, ...], tensors: dict[str, torch.Tensor]) -> Any:
+def _pack(node: Any, path: tuple[Any, ...], tensors: dict[str, AnyTensor]) -> Any:
     if len(path) > MAX_DEPTH:
         raise _unstorable(path[:4], f"is nested more than {MAX_DEPTH} deep or contains itself")
     kind = type(node)
@@ -59,8 +59,8 @@ def _pack(node: Any, path: tuple[Any, ...], tensors: dict[str, torch.Tensor]) ->
         return {"bytes": base64.b64encode(node).decode("ascii")}
     if isinstance(node, np.generic) and node.dtype.name in _NUMPY_TYPES:
         return {"numpy": [node.dtype.name, _pack(node.item(), path, tensors)]}
-    if isinstance(node, torch.Tensor):
-        if node.layout != torch.strided:
+    if isinstance(node, AnyTensor):
+        if isinstance(node, torch.Tensor) and node.layout != torch.strided:
             raise _unstorable(path, "is a sparse tensor")
         name = _unused_name(path, tensors)
         tensors[name] = node
@@ -89,7 +89,7 @@ def _dotted(path: tuple[Any, ...]) -> str:
     return ".".join(map(str, path)) or "root"
 
 
-def _unused_name(path: tuple[Any, ...], taken: Mapping[str, torch.Tensor]) -> str:
+def _unused_name(path: tuple[Any, ...], taken: Mapping[str, AnyTensor]) -> str:
     # Different paths can read alike: the keys 0 and "0", or "a.b" and "a" then "b".
     name = stem = _dotted(path)
     copies = 1

@@ -7,7 +7,7 @@ import threading
 import weakref
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, Protocol
 
 import torch
 
@@ -15,6 +15,13 @@ from hivetrain.replica.model_buffers import bytes_of
 
 PIECE_VALUES = 1 << 20
 _AMINMAX_DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
+
+
+class PieceReader(Protocol):
+    """A file, or the memory of a sharded peer's other ranks."""
+
+    def read_piece(self, offset: int, size: int) -> torch.Tensor:
+        """Return bytes on the CPU, which the next read may overwrite."""
 
 
 class TensorFile:
@@ -56,10 +63,10 @@ class TensorFile:
             raise OSError(errno.EBADF, "the file has been closed")
         return self._file.fileno()
 
-    def write_tensors(self, offset: int, tensors: Sequence[torch.Tensor]) -> None:
+    def write_tensors(self, offset: int, tensors: Sequence["AnyTensor"]) -> None:
         """Write the tensors' values end to end, in row-major order, from any device."""
         for tensor in tensors:
-            for piece in _views(tensor.detach()):
+            for piece in _pieces(tensor):
                 self.write(offset, bytes_of(piece.cpu()).numpy().data)
                 offset += piece.nbytes
 
@@ -72,7 +79,7 @@ class TensorFile:
 class StoredTensor:
     """Stands for a tensor in a state. Whatever is read from it is a copy, which does not depend on the file."""
 
-    file: TensorFile
+    file: PieceReader
     offset: int
     dtype: torch.dtype
     shape: tuple[int, ...]
@@ -80,10 +87,21 @@ class StoredTensor:
     def numel(self) -> int:
         return math.prod(self.shape)
 
+    @property
+    def itemsize(self) -> int:
+        return self.dtype.itemsize
+
+    @property
+    def nbytes(self) -> int:
+        return self.itemsize * self.numel()
+
     def is_complex(self) -> bool:
         return self.dtype.is_complex
 
-    def _piece(self, start: int, count: int) -> torch.Tensor:
+    def is_floating_point(self) -> bool:
+        return self.dtype.is_floating_point
+
+    def piece(self, start: int, count: int) -> torch.Tensor:
         """Return some of the values, in memory that the next piece from this file overwrites."""
         size = self.dtype.itemsize
         return self.file.read_piece(self.offset + start * size, count * size).view(self.dtype)
@@ -101,14 +119,17 @@ def _views(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
         yield tensor
 
 
+def _pieces(tensor: AnyTensor) -> Iterator[torch.Tensor]:
+    """Yield the values in row-major order. Each piece is valid until the next is taken."""
+    if not isinstance(tensor, StoredTensor):
+        return _views(tensor.detach())
+    size = tensor.numel()
+    return (tensor.piece(start, min(PIECE_VALUES, size - start)) for start in range(0, size, PIECE_VALUES))
+
+
 def _extremes(tensor: AnyTensor) -> Iterator[float]:
     """Yield the least and the greatest value of each piece. Both are NaN if any of its values is."""
-    if isinstance(tensor, StoredTensor):
-        size = tensor.numel()
-        pieces = (tensor._piece(start, min(PIECE_VALUES, size - start)) for start in range(0, size, PIECE_VALUES))
-    else:
-        pieces = (piece for piece in _views(tensor.detach()))
-    for piece in pieces:
+    for piece in _pieces(tensor):
         real = torch.view_as_real(piece.resolve_conj()) if piece.is_complex() else piece
         yield from torch.stack(torch.aminmax(real if real.dtype in _AMINMAX_DTYPES else real.float())).tolist()
 
@@ -130,7 +151,7 @@ def copy_into(target: torch.Tensor, source: AnyTensor) -> torch.Tensor:
         raise ValueError("a tensor has the wrong shape")
     start = 0
     for piece in _views(target.detach()):
-        piece.copy_(source._piece(start, piece.numel()).view(piece.shape))
+        piece.copy_(source.piece(start, piece.numel()).view(piece.shape))
         start += piece.numel()
     return target
 

@@ -8,14 +8,15 @@ from typing import ClassVar, NamedTuple, Protocol
 
 import torch
 
-from hivetrain.compression import Codec, get_codec
+from hivetrain.compression import BatchCoder, Codec, get_codec
 from hivetrain.config.run import RunSettings
 from hivetrain.config.strategy_traits import StrategyTraits
 from hivetrain.protocol.commit import Head, Share, Update
 from hivetrain.protocol.member import Seal
 from hivetrain.protocol.ranges import Ranges
-from hivetrain.strategies.layout import Layout
+from hivetrain.strategies.layout import Layout, Shape
 from hivetrain.strategies.pieces import Piece
+from hivetrain.strategies.shards import Shards
 
 Gradients = Sequence[torch.Tensor | None]
 
@@ -39,7 +40,7 @@ class Accumulating(Protocol):
     def add(self, gradients: Gradients, fraction: float, first: bool) -> None:
         """Move the mean `fraction` of the way to `gradients`; the `first` of a round replaces it."""
 
-    def encode(self, codec: Codec, parts: Sequence[range]) -> Iterator[memoryview]: ...
+    def encode(self, coder: BatchCoder) -> Iterator[memoryview]: ...
 
     def spare(self) -> torch.Tensor | None:
         """Its flat fp32 vector, if it has one. Others may use that while it holds no work."""
@@ -51,7 +52,7 @@ class GradientSource(Protocol):
     def take(self) -> Gradients | None:
         """Return the last micro-batch's gradients, or None if any is non-finite or too large to send."""
 
-    def accumulator(self) -> Accumulating: ...
+    def accumulator(self, on_host: bool) -> Accumulating: ...
 
 
 class Learner(Protocol):
@@ -59,6 +60,11 @@ class Learner(Protocol):
 
     # The fp32 weights that the optimizer steps. A model in lower precision computes with copies of them.
     masters: list[torch.Tensor]
+    # The parameters that the model computes with, and on which gradients arrive.
+    workings: list[torch.Tensor]
+    # On a rank of a sharded peer, both lists hold only its rows of parameters with these shapes.
+    shapes: list[Shape]
+    shards: Shards
     gradients: GradientSource
     # The outer optimizer's state, by kind, with a tensor for each parameter. Every replica has the same.
     outer_state: dict[str, list[torch.Tensor]]

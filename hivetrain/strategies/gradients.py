@@ -9,12 +9,16 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from hivetrain.compression import MAX_MAGNITUDE, Codec, decode_batches, encode_batches, span_of
+from hivetrain.compression import CPU, MAX_MAGNITUDE, BatchCoder, Codec, moved
 from hivetrain.config.registry import traits_of
 from hivetrain.config.run import RunSettings
 from hivetrain.protocol.commit import Share, Update, unpack_bits
 from hivetrain.protocol.member import Seal
 from hivetrain.strategies.base import Gradients, Learner, MicroBatch, Passes, Strategy, Work
+from hivetrain.strategies.layout import Layout
+from hivetrain.strategies.pieces import ACCELERATOR_BLOCK_VALUES
+from hivetrain.strategies.placement import keeps_mean_on_host
+from hivetrain.strategies.shards import Shards
 
 MAX_GRADIENT_NORM = MAX_MAGNITUDE / 4
 _NORM_ROW = 1024
@@ -29,8 +33,8 @@ class OwnGradients:
     def take(self) -> Gradients | None:
         return take_gradients(self._parameters)
 
-    def accumulator(self) -> "GradientAccumulator":
-        return GradientAccumulator(self._parameters)
+    def accumulator(self, on_host: bool) -> "GradientAccumulator":
+        return GradientAccumulator(self._parameters, on_host)
 
 
 @torch.no_grad()
@@ -62,7 +66,8 @@ class MeanGradient(Strategy):
     def __init__(self, settings: RunSettings, learner: Learner, trains: bool) -> None:
         self._learner = learner
         self._codec = self.codec(settings)
-        self.work = _GradientWork(learner, self._codec) if trains else None
+        self._layout = learner.shards.layout(settings, learner.shapes)
+        self.work = _GradientWork(learner, self._layout, self._codec) if trains else None
         self.shared = learner.masters
         # A peer that does not train keeps its room, since fresh pages cost more than decoding into them.
         self._own_room: torch.Tensor | None = None
@@ -79,40 +84,41 @@ class MeanGradient(Strategy):
 
     def apply(self, update: Update, parts: Sequence[range], room: list[torch.Tensor], final: bool) -> None:
         commit = update.entry.commit
-        self.gradient_norm = decode_gradients(room, self._codec, parts, update.payloads, commit.max_grad_norm)
+        coder = self._layout.coder(self._codec, parts, commit.parent_head, commit.dense)
+        self.gradient_norm = decode_gradients(room, coder, update.payloads, commit.max_grad_norm, self._learner.shards)
         vectors = room[0].split([master.numel() for master in self.shared]) if len(room) == 1 else room
         triples = zip(vectors, self.shared, unpack_bits(commit.touched, len(vectors)), strict=True)
         self._learner.descend([vector.view(master.shape) if had else None for vector, master, had in triples])
 
 
 class _GradientWork(Work):
-    def __init__(self, learner: Learner, codec: Codec) -> None:
-        self.accumulator = learner.gradients.accumulator()
-        self._codec = codec
+    def __init__(self, learner: Learner, layout: Layout, codec: Codec) -> None:
+        self.accumulator = learner.gradients.accumulator(keeps_mean_on_host(learner.masters))
+        self._layout, self._codec = layout, codec
         self.touched = self.accumulator.touched
 
     def add(self, gradients: Gradients, batch: MicroBatch, held_weight: float, settings: RunSettings) -> None:
         self.accumulator.add(gradients, batch.weight / (held_weight + batch.weight), first=not held_weight)
 
     def encode(self, order: Seal, parts: Sequence[range], share: Share, settings: RunSettings) -> Iterator[memoryview]:
-        return self.accumulator.encode(self._codec, parts)
+        return self.accumulator.encode(self._layout.coder(self._codec, parts, order.plan.parent, order.plan.dense))
 
 
 class GradientAccumulator:
-    """The weighted mean of some micro-batches' gradients, as one flat fp32 vector on the model's device."""
+    """The weighted mean of some micro-batches' gradients, as one flat fp32 vector on the model's device or the host."""
 
-    def __init__(self, parameters: Sequence[torch.Tensor]) -> None:
-        self._parameters = parameters
+    def __init__(self, parameters: Sequence[torch.Tensor], on_host: bool = False) -> None:
+        self._parameters, self._on_host = parameters, on_host
         self._allocate()
         self.touched = [False] * len(parameters)
         # On CUDA, encoding has a stream of its own, so that it does not queue behind the micro-batch in flight.
-        self._stream = torch.cuda.Stream(self.flat.device) if self.flat.is_cuda else None
+        self._stream = torch.cuda.Stream(parameters[0].device) if parameters[0].is_cuda else None
         self._added: torch.cuda.Event | None = None
 
     def _allocate(self) -> None:
         parameters = self._parameters
         sizes = [parameter.numel() for parameter in parameters]
-        self.flat = torch.zeros(sum(sizes), dtype=torch.float32, device=parameters[0].device)
+        self.flat = torch.zeros(sum(sizes), dtype=torch.float32, device=CPU if self._on_host else parameters[0].device)
         self._views = [view.view(p.shape) for view, p in zip(self.flat.split(sizes), parameters, strict=True)]
         self._own_views = _count_views(self.flat)
 
@@ -136,6 +142,8 @@ class GradientAccumulator:
                     view.zero_()
                 else:
                     view.mul_(1 - fraction)
+            elif self._on_host:
+                _add_on_host(view, gradient, fraction, first)
             elif first:
                 view.copy_(gradient)
             elif gradient.dtype == view.dtype and gradient.device == view.device:
@@ -147,17 +155,27 @@ class GradientAccumulator:
         if views:
             torch._foreach_lerp_(views, values, fraction)
         if self._stream is not None:
-            self._added = torch.cuda.current_stream(self.flat.device).record_event()
+            self._added = torch.cuda.current_stream(self._stream.device).record_event()
 
-    def encode(self, codec: Codec, parts: Sequence[range]) -> Iterator[memoryview]:
+    def encode(self, coder: BatchCoder) -> Iterator[memoryview]:
         if self._stream is not None and self._added is not None:
             self._stream.wait_event(self._added)
         with torch.cuda.stream(self._stream) if self._stream is not None else contextlib.nullcontext():
-            yield from encode_batches(codec, parts, self.flat)
+            yield from coder.encode_all(self.flat, self._parameters[0].device)
 
     def spare(self) -> torch.Tensor:
         self._leave_to_other_users()
         return self.flat
+
+
+def _add_on_host(mean: torch.Tensor, gradient: torch.Tensor, fraction: float, first: bool) -> None:
+    """Move the gradient a block at a time, since torch keeps the pinned memory that each transfer takes."""
+    blocks = (each.reshape(-1).split(ACCELERATOR_BLOCK_VALUES) for each in (mean, gradient))
+    for own, new in zip(*blocks, strict=True):
+        if first:
+            own.copy_(moved(new, CPU))
+        else:
+            own.lerp_(moved(new, CPU).float(), fraction)
 
 
 def _count_views(tensor: torch.Tensor) -> int:
@@ -169,31 +187,35 @@ def _count_views(tensor: torch.Tensor) -> int:
 @torch.no_grad()
 def decode_gradients(
     room: Sequence[torch.Tensor],
-    codec: Codec,
-    parts: Sequence[range],
+    coder: BatchCoder,
     payloads: Sequence[memoryview],
     max_norm: float | None,
+    shards: Shards,
 ) -> float | None:
     """Fill the fp32 vectors of `room`, end to end, with the committed average, clipped as `clip_grad_norm_` would.
 
     Given `max_norm`, it returns the norm before clipping.
     """
     starts = [0, *itertools.accumulate(map(len, room))]
-    row_norms = []
-    for batch, values in decode_batches(codec, parts, payloads, room[0].device, room[0] if len(room) == 1 else None):
-        if len(room) > 1:
-            span = span_of(batch)
-            for index in range(bisect.bisect_right(starts, span.start) - 1, bisect.bisect_left(starts, span.stop)):
-                low, high = max(span.start, starts[index]), min(span.stop, starts[index + 1])
-                room[index][low - starts[index] : high - starts[index]] = values[low - span.start : high - span.start]
+    row_norms = [room[0].new_empty(0)]
+
+    def measure(values: torch.Tensor) -> None:
         if max_norm is not None:
             whole, rest = values.tensor_split([len(values) - len(values) % _NORM_ROW])
             padded = torch.nn.functional.pad(rest, (0, -len(rest) % _NORM_ROW))
-            row_norms += [torch.linalg.vector_norm(rows.view(-1, _NORM_ROW), dim=1) for rows in (whole, padded)]
+            row_norms.extend(torch.linalg.vector_norm(rows.view(-1, _NORM_ROW), dim=1) for rows in (whole, padded))
+
+    for batch, values in coder.decode_all(payloads, room[0].device, room[0] if len(room) == 1 else None, measure):
+        if len(room) > 1:
+            span = coder.span(batch)
+            for index in range(bisect.bisect_right(starts, span.start) - 1, bisect.bisect_left(starts, span.stop)):
+                low, high = max(span.start, starts[index]), min(span.stop, starts[index + 1])
+                room[index][low - starts[index] : high - starts[index]] = values[low - span.start : high - span.start]
     if max_norm is None:
         return None
     # Short rows are summed in float64, since one long fp32 sum would differ with the thread count and the kernel.
-    norm = math.sqrt(torch.cat(row_norms).cpu().double().square().numpy().sum())
+    squares = torch.cat(row_norms).cpu().double().square().numpy().sum(keepdims=True)
+    norm = math.sqrt(shards.total(torch.from_numpy(squares)))
     if (scale := max_norm / (norm + 1e-6)) < 1:
         torch._foreach_mul_(list(room), scale)
     return norm

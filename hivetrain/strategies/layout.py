@@ -4,7 +4,7 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 
-from hivetrain.compression import Codec
+from hivetrain.compression import BatchCoder, Codec
 from hivetrain.config.registry import STRATEGIES
 from hivetrain.config.run import RunSettings
 from hivetrain.protocol.buffer_layout import BufferLayout
@@ -14,6 +14,8 @@ from hivetrain.protocol.partition import Partition
 from hivetrain.strategies.pieces import Piece
 
 Shape = tuple[int, ...]
+# A dense round's pieces are the same at every step.
+ANY_PARENT = Head(step=0, hash=bytes(32))
 
 
 def codec_for(settings: RunSettings) -> Codec:
@@ -46,6 +48,8 @@ class Layout:
         self.shapes = shapes
         self.sizes = [math.prod(shape) for shape in shapes]
         self.total = sum(self.sizes)
+        # The number of values that this process holds. A rank of a sharded peer has only some.
+        self.own_total = self.total
         self._strategy = STRATEGIES.load(settings.strategy)
         # If rounds take turns, this is the length of the vector in a round that is not dense.
         self.turn_values: int = self._strategy.turn_values(self)
@@ -53,6 +57,10 @@ class Layout:
     def pieces(self, parent: Head, dense: bool) -> Iterator[Piece]:
         """The values that the step after `parent` exchanges. They may leave the end of the round's vector unused."""
         return self._strategy.pieces(self, parent, dense)
+
+    def coder(self, codec: Codec, parts: Sequence[range], parent: Head, dense: bool) -> BatchCoder:
+        """Return what turns the values of those pieces into the round's parts, and back."""
+        return BatchCoder(codec, parts)
 
     def between(self, start: int, stop: int) -> Iterator[Piece]:
         """The values from `start` up to `stop`, counted through all the parameters in their order."""

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from hivetrain.compression import MAX_MAGNITUDE, batches_of, decode_batches, moved
+from hivetrain.compression import MAX_MAGNITUDE, BatchCoder, moved
 from hivetrain.config.run import RunSettings
 from hivetrain.protocol.commit import Commit, Head, Share
 from hivetrain.protocol.member import Seal
@@ -23,6 +23,7 @@ from hivetrain.strategies.layout import Layout, codec_for
 from hivetrain.strategies.norms import total_norm
 from hivetrain.strategies.pieces import Piece, blocks_of, regroup
 from hivetrain.strategies.placement import are_equal, copy_all
+from hivetrain.strategies.shards import WHOLE, Shards
 
 # This leaves room for the progress of many rounds to add up in an error buffer.
 MAX_WEIGHT_NORM = MAX_MAGNITUDE / 1e4
@@ -34,7 +35,7 @@ class Sealed:
     """The bytes of a seal, kept until a commit shows whether they were used."""
 
     order: Seal
-    parts: Sequence[range]
+    coder: BatchCoder
     payloads: list[memoryview] = field(default_factory=list)
 
 
@@ -56,7 +57,7 @@ class LocalWork(Work):
         self._layout = layout
         self._lock = lock
         self._dense_codec = codec_for(settings.in_dense_rounds)
-        self._masters = learner.masters
+        self._masters, self._workings, self._shards = learner.masters, learner.workings, learner.shards
         self._anchor = [tensor.clone() for tensor in shared]
         # The codec runs on the model's device. The anchor is beside the shared weights, which may be on the host.
         self._device, self._home = self._masters[0].device, shared[0].device
@@ -80,7 +81,7 @@ class LocalWork(Work):
         self._is_at_anchor = False
         self.touched = [was or gradient is not None for was, gradient in zip(self.touched, gradients, strict=True)]
         if (whole := self._whole_batch(gradients, batch, settings.local_batch_size or 1)) is not None:
-            self._local_step(clipped(whole, settings.max_grad_norm))
+            self._local_step(clipped(whole, settings.max_grad_norm, self._shards))
         if self._masters[0].is_cuda:
             self._stream = torch.cuda.current_stream(self._masters[0].device)
 
@@ -88,7 +89,8 @@ class LocalWork(Work):
         """Return a local step's mean gradient once it has `wanted` samples, and None until then."""
         if not self._samples and batch.samples >= wanted:
             return [gradient if gradient is None else gradient.float() for gradient in gradients]
-        self._accumulator = self._accumulator or GradientAccumulator(self._masters)
+        # It is beside the model, so that with an offloaded optimizer nothing crosses to the host between steps.
+        self._accumulator = self._accumulator or GradientAccumulator(self._workings)
         self._accumulator.add(gradients, batch.weight / (self._weight + batch.weight), first=not self._samples)
         self._samples, self._weight = self._samples + batch.samples, self._weight + batch.weight
         if self._samples < wanted:
@@ -101,7 +103,7 @@ class LocalWork(Work):
         # Using the local steps' CUDA stream means that the weights are read between two steps, and never during one.
         stream = torch.cuda.stream(self._stream) if self._stream is not None else contextlib.nullcontext()
         with self._lock, stream:
-            if not largest_norm(self._masters) < MAX_WEIGHT_NORM:
+            if not self._shards.everywhere(largest_norm(self._masters) < MAX_WEIGHT_NORM):
                 raise UnsendableError
             self._sealed_rounds.append(order.plan.round)
             self._take_back_if_dropped(order)
@@ -109,13 +111,15 @@ class LocalWork(Work):
             self._is_at_anchor = not settings.takes_turns
 
     def _seal(self, order: Seal, parts: Sequence[range], share: Share, settings: RunSettings) -> Iterator[memoryview]:
-        sealed = Sealed(order, parts)
+        sealed = Sealed(
+            order, coder := self._layout.coder(self._dense_codec, parts, order.plan.parent, order.plan.dense)
+        )
         self._in_doubt = None if order.async_upload else sealed
-        batches = list(batches_of(parts, self._device))
+        batches = coder.batches(self._device)
         progress = (values for _, values in self._take_progress(order))
-        vectors = regroup(progress, (sum(map(len, batch)) for batch in batches), self._device)
+        vectors = regroup(progress, map(coder.size, batches), self._device)
         for batch, values in zip(batches, vectors, strict=True):
-            sealed.payloads += (payloads := self._dense_codec.encode_parts(values, list(map(len, batch))))
+            sealed.payloads += (payloads := coder.encode(batch, values))
             yield from payloads
 
     def has_progress(self, order: Seal) -> bool:
@@ -129,9 +133,7 @@ class LocalWork(Work):
         if sealed is None or (plan := sealed.order.plan).parent != order.plan.parent:
             return
         blocks = self._blocks(plan.parent, plan.dense)
-        decoded = (
-            values for _, values in decode_batches(self._dense_codec, sealed.parts, sealed.payloads, self._device)
-        )
+        decoded = (values for _, values in sealed.coder.decode_all(sealed.payloads, self._device))
         for block, progress in zip(blocks, regroup(decoded, map(len, blocks), self._home), strict=True):
             with block.editing(self._anchor[block.parameter], self._home) as anchor:
                 anchor += block.from_round_order(progress)
@@ -153,8 +155,8 @@ class LocalWork(Work):
         if self._in_doubt is not None and self._in_doubt.order.plan.parent.step < commit.step:
             self._in_doubt = None
 
-    def settle_parts(self, parts: Sequence[range], mean: torch.Tensor) -> None:
-        """See the committed mean of some consecutive parts, before their values are rebased."""
+    def settle_parts(self, coder: BatchCoder, batch: range, mean: torch.Tensor) -> None:
+        """See the committed mean of a batch of parts, before their values are rebased."""
 
     def rebase(self, block: Piece, shared: torch.Tensor, commit: Commit) -> None:
         """Move the anchor to the new `shared` values, and keep the local weights as far from it as they were."""
@@ -177,11 +179,11 @@ class LocalWork(Work):
         self._samples, self._weight = 0, 0.0
 
 
-def clipped(gradients: Gradients, max_norm: float | None) -> Gradients:
+def clipped(gradients: Gradients, max_norm: float | None, shards: Shards = WHOLE) -> Gradients:
     """Clip the gradients in place, as `clip_grad_norm_` would, without waiting for the device."""
     if max_norm is not None:
         present = [gradient for gradient in gradients if gradient is not None]
-        scale = (max_norm / (total_norm(present) + 1e-6)).clamp_(max=1)
+        scale = (max_norm / (shards.joined_norm(total_norm(present)) + 1e-6)).clamp_(max=1)
         for device in {gradient.device for gradient in present}:
             torch._foreach_mul_([gradient for gradient in present if gradient.device == device], scale.to(device))
     return gradients

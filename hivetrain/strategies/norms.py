@@ -37,21 +37,27 @@ def _needs_care(tensor: torch.Tensor) -> bool:
 class AccurateNorms(TorchFunctionMode):
     """Within the block, and in this thread alone, the L2 norm of a whole tensor is `accurate_norm`.
 
-    This covers the norms inside optimizers such as LAMB, whoever wrote them.
+    This covers the norms inside optimizers such as LAMB, whoever wrote them. On a rank of a sharded peer, `joined`
+    turns the norm of its rows into that of the whole tensor.
     """
+
+    def __init__(self, joined: Callable[[torch.Tensor], torch.Tensor] = lambda norm: norm) -> None:
+        super().__init__()
+        self._joined = joined
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
         if func in _NORM_FUNCTIONS and args and _is_whole_l2_norm(func, *args, **kwargs):
-            return accurate_norm(args[0])
+            return self._joined(accurate_norm(args[0]))
         if (
             func is torch._foreach_norm
             and args
             and all(_is_whole_l2_norm(func, t, *args[1:], **kwargs) for t in args[0])
         ):
-            return tuple(map(accurate_norm, args[0])) if any(map(_needs_care, args[0])) else func(*args, **kwargs)
+            norms = map(accurate_norm, args[0]) if any(map(_needs_care, args[0])) else func(*args, **kwargs)
+            return tuple(map(self._joined, norms))
         return func(*args, **kwargs)
 
 

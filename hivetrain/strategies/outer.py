@@ -7,13 +7,13 @@ from typing import Any, ClassVar
 
 import torch
 
-from hivetrain.compression import CPU, decode_batches
+from hivetrain.compression import CPU
 from hivetrain.config.registry import OUTER_OPTIMIZERS, traits_of
 from hivetrain.config.run import RunSettings
 from hivetrain.errors import ConfigError, ProtocolError
-from hivetrain.protocol.commit import Head, OuterStep, Update
+from hivetrain.protocol.commit import OuterStep, Update
 from hivetrain.strategies.base import Gradients, Learner, Passes, Strategy
-from hivetrain.strategies.layout import Layout, codec_for
+from hivetrain.strategies.layout import codec_for
 from hivetrain.strategies.local import MAX_WEIGHT_NORM, LocalWork
 from hivetrain.strategies.outer_optimizer import Nesterov, OuterOptimizer
 from hivetrain.strategies.pieces import Piece, blocks_of, regroup
@@ -34,7 +34,7 @@ class LocalSteps(Strategy):
     def __init__(self, settings: RunSettings, learner: Learner, trains: bool) -> None:
         self._learner = learner
         self._codec, self._dense_codec = codec_for(settings), codec_for(settings.in_dense_rounds)
-        self._layout = Layout(settings, [tuple(master.shape) for master in learner.masters])
+        self._layout = learner.shards.layout(settings, learner.shapes)
         self._outer_optimizer = _outer_optimizer(settings)
         self._shares_local_weights = trains and settings.traits.has_stale_shared_weights
         self._takes_turns = settings.takes_turns
@@ -72,9 +72,7 @@ class LocalSteps(Strategy):
             raise ProtocolError(f"the leader's commit {commit.step} has no outer step")
         # A flush applies the plain mean. Its commit says so with a rate of 1 and no momentum.
         optimizer = Nesterov() if commit.flush else self._outer_optimizer
-        blocks = blocks_of(
-            self._layout.pieces(Head(step=commit.step - 1, hash=commit.parent), commit.dense), self.local
-        )
+        blocks = blocks_of(self._layout.pieces(commit.parent_head, commit.dense), self.local)
         with self._lock:
             if self.work is not None:
                 self.work.settle(commit)
@@ -90,10 +88,12 @@ class LocalSteps(Strategy):
             self._learner.refresh_model()
 
     def _decode(self, update: Update, parts: Sequence[range]) -> Iterator[torch.Tensor]:
-        codec = self._dense_codec if update.entry.commit.dense else self._codec
-        for batch, mean in decode_batches(codec, parts, update.payloads, self.local[0].device):
+        commit = update.entry.commit
+        codec = self._dense_codec if commit.dense else self._codec
+        coder = self._layout.coder(codec, parts, commit.parent_head, commit.dense)
+        for batch, mean in coder.decode_all(update.payloads, self.local[0].device):
             if self.work is not None:
-                self.work.settle_parts(batch, mean)
+                self.work.settle_parts(coder, batch, mean)
             yield mean
 
     def _outer_step(

@@ -9,7 +9,7 @@ import torch
 from hivetrain.compression import moved
 
 # The side of a square tile, which holds one chunk of the sparse codec.
-_TILE = 64
+TILE = 64
 # On a CPU a block stays in the cache between the passes over it. On an accelerator each call is the cost.
 CPU_BLOCK_VALUES, ACCELERATOR_BLOCK_VALUES = 2**17, 2**22
 
@@ -24,6 +24,8 @@ class Piece:
     span: slice
     # If not 0, the values are rows of a matrix with this many columns, and the round's vector has them tile by tile.
     tiled_columns: int = 0
+    # A shard that begins or ends within a row of tiles has fewer of each tile's rows.
+    tile_rows: int = TILE
     _positions_on: dict[torch.device, torch.Tensor] = field(default_factory=dict, compare=False, repr=False)
 
     def __len__(self) -> int:
@@ -54,26 +56,26 @@ class Piece:
         return self._positions_on[device]
 
     def to_round_order(self, values: torch.Tensor) -> torch.Tensor:
-        across = self.tiled_columns // _TILE
-        return values.view(-1, _TILE, across, _TILE).transpose(1, 2).reshape(-1) if across else values
+        across = self.tiled_columns // TILE
+        return values.view(-1, self.tile_rows, across, TILE).transpose(1, 2).reshape(-1) if across else values
 
     def from_round_order(self, values: torch.Tensor) -> torch.Tensor:
-        across = self.tiled_columns // _TILE
-        return values.view(-1, across, _TILE, _TILE).transpose(1, 2).reshape(-1) if across else values
+        across = self.tiled_columns // TILE
+        return values.view(-1, across, self.tile_rows, TILE).transpose(1, 2).reshape(-1) if across else values
 
     def split(self, most_values: int) -> Iterator["Piece"]:
         """Cut the piece into blocks of about that size. A row of tiles is never cut."""
-        unit = _TILE * self.tiled_columns or 1
+        unit = self.tile_rows * self.tiled_columns or 1
         step = max(1, most_values // unit) * unit
         for start in range(0, len(self), step):
             stop, own = min(start + step, len(self)), self.positions
             positions = slice(own.start + start, own.start + stop) if isinstance(own, slice) else own[start:stop]
             span = slice(self.span.start + start, self.span.start + stop)
-            yield Piece(self.parameter, positions, span, self.tiled_columns)
+            yield Piece(self.parameter, positions, span, self.tiled_columns, self.tile_rows)
 
 
 def divides_into_tiles(shape: Sequence[int]) -> bool:
-    return len(shape) == 2 and all(side and side % _TILE == 0 for side in shape)
+    return len(shape) == 2 and all(side and side % TILE == 0 for side in shape)
 
 
 def blocks_of(pieces: Iterable[Piece], masters: Sequence[torch.Tensor]) -> list[Piece]:

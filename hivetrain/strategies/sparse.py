@@ -8,19 +8,19 @@ from typing import Any
 
 import torch
 
-from hivetrain.compression import CPU, SparseCodec, batches_of, moved, span_of
+from hivetrain.compression import CPU, BatchCoder, SparseCodec, moved
 from hivetrain.config.registry import traits_of
 from hivetrain.config.run import RunSettings
 from hivetrain.protocol.commit import Commit, Head, Share
 from hivetrain.protocol.member import Seal
 from hivetrain.strategies.base import Gradients, Learner, Passes
-from hivetrain.strategies.layout import Layout
+from hivetrain.strategies.layout import ANY_PARENT, Layout
 from hivetrain.strategies.local import LocalWork
 from hivetrain.strategies.outer import LocalSteps
 from hivetrain.strategies.pieces import Piece, divides_into_tiles
 
-# This strategy's layout is the same at every step.
-_ANY_PARENT = Head(step=0, hash=bytes(32))
+# The name of the error buffer in a saved local state. It is one vector, in the order of a round's values.
+ERROR_BUFFER = "error"
 _shared_codec = functools.lru_cache(maxsize=32)(SparseCodec)
 
 
@@ -30,7 +30,7 @@ class _Sent:
 
     order: Seal
     share: Share
-    parts: Sequence[range]
+    coder: BatchCoder
     # The last step that could take them.
     last_step: int
     payloads: list[memoryview] = field(default_factory=list)
@@ -62,7 +62,7 @@ class SparseWork(LocalWork):
     ) -> None:
         super().__init__(settings, learner, layout, shared, lock, local_step)
         self._codec = SparseCodec(settings.top_k, settings.mean_top_k)
-        self.error = torch.zeros(layout.total, dtype=torch.float32, device=self._home)
+        self.error = torch.zeros(layout.own_total, dtype=torch.float32, device=self._home)
         self._unsettled: list[_Sent] = []
         # This peer's payloads that went into the commit which is being applied.
         self._used: dict[range, memoryview] = {}
@@ -77,22 +77,23 @@ class SparseWork(LocalWork):
         for block, progress in self._take_progress(order):
             self.error[block.span].mul_(settings.error_decay).add_(progress.to(self._home))
         last_parent = share.base_step + settings.staleness_limit if order.async_upload else order.parent_step
-        self._unsettled.append(sent := _Sent(order, share, parts, last_parent + 1))
-        for batch in batches_of(parts, self._device):
-            error = self.error[span_of(batch)]
-            payloads = self._codec.encode_parts(moved(error, self._device), list(map(len, batch)))
-            error.index_add_(0, *self._entries(zip(batch, payloads, strict=True), batch[0].start), alpha=-1)
+        coder = self._layout.coder(self._codec, parts, order.plan.parent, dense=False)
+        self._unsettled.append(sent := _Sent(order, share, coder, last_parent + 1))
+        for batch in coder.batches(self._device):
+            payloads = coder.encode(batch, moved(self.error[coder.span(batch)], self._device))
+            self.error.index_add_(0, *self._entries(coder, zip(batch, payloads, strict=True)), alpha=-1)
             sent.payloads += payloads
             yield from payloads
 
-    def _entries(self, parts: Iterable[tuple[range, memoryview]], origin: int) -> tuple[torch.Tensor, torch.Tensor]:
-        """Unpack this peer's own payloads, beside the error buffer. Positions are counted from `origin`."""
-        positions, values = [], []
-        for part, payload in parts:
-            # A contribution has few entries, so the host unpacks it sooner than it could launch the work.
-            own_positions, own_values = self._codec.entries(payload, len(part), CPU)
-            positions.append(own_positions + (part.start - origin))
-            values.append(own_values)
+    def _entries(self, coder: BatchCoder, parts: Iterable[tuple[int, memoryview]]) -> tuple[torch.Tensor, torch.Tensor]:
+        """Unpack this peer's own payloads into positions in the error buffer and values, on its device."""
+        # A contribution has few entries, so the host unpacks it sooner than it could launch the work.
+        entries = [
+            coder.own_entries(part, *self._codec.entries(payload, len(coder.parts[part]), CPU))
+            for part, payload in parts
+            if coder.spans[part]
+        ] or [(torch.empty(0, dtype=torch.int64, device=CPU), torch.empty(0, dtype=torch.float32, device=CPU))]
+        positions, values = zip(*entries, strict=True)
         return moved(torch.cat(positions), self._home), moved(torch.cat(values), self._home)
 
     def _unsent(self, block: Piece, device: torch.device) -> torch.Tensor:
@@ -118,19 +119,20 @@ class SparseWork(LocalWork):
             if listed is None and commit.step < sent.last_step:
                 waiting.append(sent)
                 continue
-            for index, (part, payload) in enumerate(zip(sent.parts, sent.payloads, strict=False)):
-                if listed is not None and listed[index]:
-                    self._used[part] = payload
+            for part, payload in enumerate(sent.payloads):
+                if listed is not None and listed[part]:
+                    self._used[sent.coder.parts[part]] = payload
                 else:
-                    self.error.index_add_(0, *self._entries([(part, payload)], 0))
+                    self.error.index_add_(0, *self._entries(sent.coder, [(part, payload)]))
         self._unsettled = waiting
 
-    def settle_parts(self, parts: Sequence[range], mean: torch.Tensor) -> None:
+    def settle_parts(self, coder: BatchCoder, batch: range, mean: torch.Tensor) -> None:
         """Take back the entries that a reducer's own top-k left out."""
-        if used := [(part, self._used.pop(part)) for part in parts if part in self._used]:
-            positions, values = self._entries(used, parts[0].start)
-            left_out = moved(mean.index_select(0, moved(positions, mean.device)) == 0, self._home)
-            self.error[span_of(parts)].index_add_(0, positions, values.mul_(left_out))
+        if used := [(part, self._used.pop(coder.parts[part])) for part in batch if coder.parts[part] in self._used]:
+            positions, values = self._entries(coder, used)
+            in_mean = moved(positions, mean.device) - coder.span(batch).start
+            left_out = moved(mean.index_select(0, in_mean) == 0, self._home)
+            self.error.index_add_(0, positions, values.mul_(left_out))
 
     def rebase(self, block: Piece, shared: torch.Tensor, commit: Commit) -> None:
         """A peer that started each round without its unsent progress would make much of it again, and overshoot."""
@@ -141,7 +143,7 @@ class SparseWork(LocalWork):
         """The buffer has faded over the `age` steps that it missed. Progress since the anchor is kept."""
         self.error.copy_(error.view(self.error.shape)).mul_(self._settings.error_decay**age)
         self._is_at_anchor = False
-        for piece in self._layout.pieces(_ANY_PARENT, dense=True):
+        for piece in self._layout.pieces(ANY_PARENT, dense=True):
             with (
                 piece.editing(self._anchor[piece.parameter]) as anchor,
                 piece.editing(self._masters[piece.parameter], anchor.device) as local,
@@ -191,14 +193,14 @@ class SparseSteps(LocalSteps):
         if self.work is None:
             return {}
         with self._lock:
-            return {"error": self.work.error.to(CPU, copy=True)}
+            return {ERROR_BUFFER: self.work.error.to(CPU, copy=True)}
 
     @torch.no_grad()
     def restore_progress(self, unsent: dict[str, Any], age: int, has_sent: bool) -> list[str]:
         kept = []
         with self._lock:
             if self.work is not None and not has_sent:
-                self.work.restore_error(unsent["error"], age, self.shared)
+                self.work.restore_error(unsent[ERROR_BUFFER], age, self.shared)
                 kept = ["error buffer"]
             self._learner.refresh_model()
         return kept

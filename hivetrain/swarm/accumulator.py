@@ -106,8 +106,7 @@ class Accumulator:
         self._replica = replica
         self._inbox = inbox
         self._deferred = deferred
-        assert replica.strategy.work is not None
-        self._work = replica.strategy.work
+        self._work = replica.work
         self._adding = False
         self._seals = self._last_seal = 0
         self._sealed_weight = 0.0

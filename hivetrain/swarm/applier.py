@@ -10,7 +10,7 @@ import torch
 from hivetrain.errors import SyncError
 from hivetrain.protocol.commit import Commit, Head, Update
 from hivetrain.protocol.sync import Cause, StepFailed, WeightsBroke
-from hivetrain.replica.replica import FROZEN
+from hivetrain.replica.weights import FROZEN
 from hivetrain.swarm.accumulator import Accumulator
 from hivetrain.swarm.history import History
 from hivetrain.swarm.inbox import Inbox

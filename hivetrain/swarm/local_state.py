@@ -10,7 +10,7 @@ import torch
 
 from hivetrain.errors import ProtocolError
 from hivetrain.replica.state_tree import copy_to_cpu, flatten, unflatten
-from hivetrain.replica.stored_tensors import OneAtATime, StoredTensor, TensorFile, in_memory, is_finite, tensors_in
+from hivetrain.replica.stored_tensors import StoredTensor, TensorFile, is_finite, tensors_in
 from hivetrain.storage.scratch import open_scratch_file
 from hivetrain.strategies.outer import LocalSteps
 from hivetrain.swarm.history import History
@@ -41,8 +41,7 @@ class LocalState:
             "commit_hash": replica.commit_hash,
             "peer": self._me,
             "committed_samples": account.samples if account else 0,
-            "optimizer": replica.optimizer.state_dict()["state"],
-            "unsent": strategy.unsent_progress(),
+            **replica.private_state(),
         }
 
     def export(self, write: Callable[[dict[str, Any]], T]) -> T:
@@ -58,8 +57,7 @@ class LocalState:
 
     @torch.no_grad()
     def _restore(self, state: dict[str, Any]) -> list[str]:
-        replica, strategy, history = self._replica, self._replica.strategy, self._history
-        assert isinstance(strategy, LocalSteps)
+        replica, history = self._replica, self._history
         age, is_current = replica.step - state["step"], state["commit_hash"] == replica.commit_hash
         is_this_history = (state["run"], state["rollbacks"]) == (self._run.manifest.genesis, history.replica_rollbacks)
         if not (is_current or (is_this_history and 0 <= age <= MAX_AGE_STEPS)):
@@ -71,8 +69,7 @@ class LocalState:
         has_sent = not (is_current or (state["peer"], state["committed_samples"]) == (self._me, samples))
         try:
             replica.load_optimizer_state(state["optimizer"])
-            unsent = {k: OneAtATime(v) if isinstance(v, list) else in_memory(v) for k, v in state["unsent"].items()}
-            return ["inner optimizer", *strategy.restore_progress(unsent, age, has_sent)]
+            return ["inner optimizer", *replica.restore_progress(state["unsent"], age, has_sent)]
         except (ValueError, TypeError, LookupError, AttributeError, RuntimeError) as error:
             replica.reset_optimizer_state()
             raise ProtocolError(f"it does not fit the model: {error}") from None

@@ -11,7 +11,7 @@ import torch
 from hivetrain.config.run import RunSettings
 from hivetrain.errors import ConfigError
 from hivetrain.strategies import strategy_class
-from hivetrain.strategies.placement import keeps_copies_on_host
+from hivetrain.strategies.placement import keeps_copies_on_host, keeps_mean_on_host
 from hivetrain.tasks.base import LoadedTask
 from hivetrain.trainer.device import is_out_of_memory
 from hivetrain.trainer.engine import Computer, Engine, Piece, Result
@@ -71,7 +71,9 @@ def _values_added_later(engine: Engine, run: RunSettings, offloads: bool) -> int
     trained = [parameter for parameter in engine.model.parameters() if parameter.requires_grad]
     copies = strategy_class(run).weight_copies(run)
     if run.steps_locally and (offloads or keeps_copies_on_host(trained, copies)):
-        copies = run.local_batch_size is not None and not offloads
+        copies = run.local_batch_size is not None
+    elif not (run.steps_locally or offloads) and keeps_mean_on_host(trained):
+        copies = 0
     return (copies + 2 * (not offloads)) * sum(parameter.numel() for parameter in trained)
 
 

@@ -52,7 +52,7 @@ def leaving_in_good_order(manager: Manager, deadline: float | None, save: Callab
             with contextlib.suppress(HivetrainError):
                 manager.apply_received()
         except (RuntimeError, HivetrainError):
-            # Under torchrun the other ranks got the signal too, and have gone.
+            # torchrun also signals this rank when another has died.
             if not stop.requested:
                 save()
                 raise

@@ -2,12 +2,8 @@
 
 import logging
 import time
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing
 
-from torch import nn
-
-from hivetrain.checkpoints.contents import load_contents
 from hivetrain.checkpoints.header import Checkpoint
 from hivetrain.checkpoints.source import fetch_checkpoint
 from hivetrain.config.arguments import TrainerArguments
@@ -17,23 +13,21 @@ from hivetrain.errors import ConfigError
 from hivetrain.loggers import Loggers, Source, require_packages
 from hivetrain.optimizer import CollaborativeOptimizer
 from hivetrain.protocol.wire import printable
-from hivetrain.replica.replica import Replica
 from hivetrain.swarm import DhtMetrics, Peer
 from hivetrain.tasks import LoadedTask
 from hivetrain.tasks.fetch import FetchedFiles, fetch_task
-from hivetrain.tasks.schedules import Ends
 from hivetrain.trainer.batch_norm import has_batch_norm
 from hivetrain.trainer.batch_size import BatchSize, explaining_lack_of_memory, should_search
 from hivetrain.trainer.connect import connect_to_run
 from hivetrain.trainer.device import Hardware, pick_hardware
-from hivetrain.trainer.engine import Computer, Engine
+from hivetrain.trainer.engine import Computer
 from hivetrain.trainer.final_model import keep_final_model
+from hivetrain.trainer.follower import follow_orders
 from hivetrain.trainer.leaving import contribution, leaving_in_good_order
 from hivetrain.trainer.local_state_file import LocalStateFile
+from hivetrain.trainer.model import WholeModel, build_model
 from hivetrain.trainer.prefetch import Prefetcher
 from hivetrain.trainer.ranks.process_groups import ProcessGroups, find_rank_info
-from hivetrain.trainer.ranks.rank import follow_orders
-from hivetrain.trainer.ranks.rank0 import RankZero
 from hivetrain.trainer.reporter import Reporter
 from hivetrain.trainer.workspace import Workspace, open_workspace
 
@@ -93,51 +87,61 @@ def _be_the_peer(arguments: TrainerArguments, hardware: Hardware, groups: Proces
             files = FetchedFiles(peer, workspace.files, arguments)
             with closing(files.cache):
                 task = fetch_task(peer, files, arguments.task)
-                _Trainer(arguments, peer, task, hardware).take_part(checkpoint, groups, workspace, deadline)
+                _Trainer(arguments, peer, task, hardware, groups).take_part(checkpoint, workspace, deadline)
 
 
 class _Trainer:
-    def __init__(self, arguments: TrainerArguments, peer: Peer, task: LoadedTask, hardware: Hardware) -> None:
-        self._arguments, self._peer, self._task, self._hardware = arguments, peer, task, hardware
-        self._model = task.build_model(initial_weights=False)
-        self._size = BatchSize(arguments.batch_size_per_step or task.job.batch_size_per_step, hardware.device)
-        self._size.may_be_cut = task.has_independent_samples and not has_batch_norm(self._model)
-
-    def take_part(
-        self, checkpoint: Checkpoint | None, groups: ProcessGroups | None, workspace: Workspace, deadline: float | None
+    def __init__(
+        self,
+        arguments: TrainerArguments,
+        peer: Peer,
+        task: LoadedTask,
+        hardware: Hardware,
+        groups: ProcessGroups | None,
     ) -> None:
-        peer, run = self._peer, self._peer.run_settings()
-        # The state is held in a list, so that popping it closes its file once it has been loaded.
-        states = [load_contents(checkpoint, self._model) if checkpoint else None]
-        replica, dht_metrics = self._build_replica(), peer.open_metrics(run.run_id)
+        self._arguments, self._peer, self._task, self._hardware = arguments, peer, task, hardware
+        self._model = build_model(groups, task, hardware, arguments, peer.run_settings)
+        self._size = BatchSize(arguments.batch_size_per_step or task.job.batch_size_per_step, hardware.device)
+        self._size.may_be_cut = task.has_independent_samples and not has_batch_norm(self._model.module)
+
+    def take_part(self, checkpoint: Checkpoint | None, workspace: Workspace, deadline: float | None) -> None:
+        peer, run, replica = self._peer, self._peer.run_settings(), self._model.replica
+        dht_metrics, ranks = peer.open_metrics(run.run_id), self._model.computer.ranks
         trained = f"{replica.blueprint().trained_values:,}"
-        where = f"{groups.rank_info.ranks} ranks under {self._arguments.parallelism}, the first " if groups else ""
+        where = f"{ranks} ranks under {self._arguments.parallelism}, the first " if ranks > 1 else ""
         logger.info("Joining %s: %s parameters to train, on %s%s", quote(run.run_id), trained, where, self._hardware)
-        with self._computer(replica, groups) as computer:
-            with DownloadDisplay("the model") as download:
-                optimizer = CollaborativeOptimizer.from_peer(
-                    peer, replica, on_download=download.show, checkpoint_state=states.pop()
-                )
-            try:
-                with optimizer:
-                    self._train(optimizer, computer, dht_metrics, workspace, deadline)
-            finally:
-                print(contribution(optimizer._manager), flush=True)
+        self._search_for_batch_size()
+        with DownloadDisplay("the model") as download:
+            optimizer = CollaborativeOptimizer.from_peer(
+                peer,
+                replica,
+                on_download=download.show,
+                read_checkpoint=None if checkpoint is None else lambda: self._model.read_checkpoint(checkpoint),
+            )
+        try:
+            with optimizer:
+                self._train(optimizer, dht_metrics, workspace, deadline)
+        finally:
+            print(contribution(optimizer._manager), flush=True)
+        self._model.close()
         logger.info("Peak memory: %s", self._hardware.peak_memory())
         if optimizer.finished:
             step, samples = optimizer.global_step, optimizer.committed_samples
             logger.info("The run ended at step %d, with %d samples from here", step, samples)
 
+    def _search_for_batch_size(self) -> None:
+        arguments, model = self._arguments, self._model
+        searches = should_search(arguments.find_batch_size, arguments.batch_size_per_step, self._hardware.device)
+        if searches and isinstance(model, WholeModel):
+            run = self._peer.run_settings()
+            self._size.search(model.engine, self._task, run, model.computer.ranks, arguments.offload_optimizer)
+            model.replica.buffers.reset_model()
+
     def _train(
-        self,
-        optimizer: CollaborativeOptimizer,
-        computer: Computer,
-        dht_metrics: DhtMetrics,
-        workspace: Workspace,
-        deadline: float | None,
+        self, optimizer: CollaborativeOptimizer, dht_metrics: DhtMetrics, workspace: Workspace, deadline: float | None
     ) -> None:
         peer, manager, run = self._peer, optimizer._manager, self._peer.run_settings()
-        local_state = LocalStateFile(workspace.local_state, manager)
+        computer, local_state = self._model.computer, LocalStateFile(workspace.local_state, manager)
         local_state.restore()
         with (
             Loggers(self._arguments, Source(run.run_id, peer.peer_id, workspace.folder, "trainer")) as loggers,
@@ -153,26 +157,4 @@ class _Trainer:
             reporter = Reporter(optimizer, dht_metrics, display, self._hardware, loggers)
             train(optimizer, computer, batches, self._size, reporter, local_state)
             if manager.leads:
-                keep_final_model(manager, self._model, self._task, workspace.checkpoints)
-
-    def _build_replica(self) -> Replica:
-        task, model, is_whole = self._task, self._model, self._arguments.parallelism == "ddp"
-        if is_whole:
-            nn.Module.to(model, self._hardware.device)
-        inner = task.build_optimizer(model)
-        scheduler = task.build_scheduler(inner, lambda: Ends.of(self._peer.run_settings()))
-        return Replica(inner, task.shared_part(model), scheduler, self._arguments.offload_optimizer and is_whole)
-
-    @contextmanager
-    def _computer(self, replica: Replica, groups: ProcessGroups | None) -> Iterator[Computer]:
-        arguments, task, hardware, run = self._arguments, self._task, self._hardware, self._peer.run_settings()
-        rank0 = groups and RankZero(groups, task, self._model, replica, hardware, arguments, run.steps_locally)
-        engine = rank0.engine if rank0 else Engine(task, self._model, hardware, arguments)
-        computer: Computer = rank0 or engine
-        searches = should_search(arguments.find_batch_size, arguments.batch_size_per_step, hardware.device)
-        if searches and arguments.parallelism == "ddp":
-            self._size.search(engine, task, run, computer.ranks, arguments.offload_optimizer)
-            replica.buffers.reset_model()
-        yield computer
-        if rank0:
-            rank0.dismiss()
+                keep_final_model(manager, self._model.whole(), self._task, workspace.checkpoints)

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from hivetrain.compression import SparseCodec, decode_batches, encode_batches, get_codec, memory
+from hivetrain.compression import BatchCoder, SparseCodec, get_codec, memory
 from tests.support.simulated_cuda import is_simulated
 
 CODECS = {name: get_codec(name) for name in ("none", "bf16", "fp16", "int8", "int4")} | {"sparse": SparseCodec(64, 256)}
@@ -40,9 +40,9 @@ def test_parts_that_are_encoded_together_have_the_bytes_that_each_has_alone(code
 def test_an_update_of_several_batches_comes_back_in_order(codec, device, monkeypatch):
     monkeypatch.setattr(memory, "BATCH_VALUES", 3 * 4096)
     values, parts = normal(30_000).to(device), parts_of(30_000, 4096)
-    payloads = list(encode_batches(codec, parts, values))
+    payloads = list(BatchCoder(codec, parts).encode_all(values, values.device))
     expected = torch.cat([decoded(codec, payload, len(part)) for payload, part in zip(payloads, parts, strict=True)])
-    batches = [each.cpu().clone() for _, each in decode_batches(codec, parts, payloads, values.device)]
+    batches = [each.cpu().clone() for _, each in BatchCoder(codec, parts).decode_all(payloads, values.device)]
     assert len(batches) == (8 if device == "cpu" else 3)
     assert torch.equal(torch.cat(batches), expected)
 
@@ -69,7 +69,7 @@ def test_the_host_waits_once_to_encode_many_parts_and_never_to_decode_them(codec
 
     values, parts = normal(40 * 4096).cuda(), parts_of(40 * 4096, 4096)
     launches, waits = counts()
-    payloads = list(encode_batches(codec, parts, values))
+    payloads = list(BatchCoder(codec, parts).encode_all(values, values.device))
     assert counts()[0] - launches < 60 and counts()[1] - waits == 1
-    assert len(list(decode_batches(codec, parts, payloads, values.device))) == 1
+    assert len(list(BatchCoder(codec, parts).decode_all(payloads, values.device))) == 1
     assert counts()[1] - waits == 1

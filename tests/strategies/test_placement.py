@@ -66,13 +66,28 @@ def test_a_card_that_is_short_of_room_keeps_its_copies_on_the_host_and_takes_the
     monkeypatch.setattr(memory, "BATCH_VALUES", 2 * PART_VALUES)
     ample = trained(options, "cuda")
     monkeypatch.setattr(placement, "LARGEST_CARD_SHARE", 0)
+    monkeypatch.setattr(placement, "LARGEST_CARD_SHARE_WITH_MEAN", 0)
     short = trained(options, "cuda")
     assert ample.strategy.shared[0].is_cuda
     assert short.strategy.shared[0].is_cuda == (options["strategy"] == "gradients")
+    if options["strategy"] == "gradients":
+        assert ample.work.accumulator.flat.is_cuda and short.work.accumulator.flat.is_cpu
     # The two processors may round a value differently, and so now and then choose another code.
     assert (state_of(short) - state_of(ample)).norm() < 1e-3 * state_of(ample).norm()
     short.load_training_state(short.training_state())
     assert all(each.device == short.strategy.shared[0].device for each in short.outer_state.get("momentum", []))
+
+
+@pytest.mark.cuda
+def test_with_an_offloaded_optimizer_nothing_leaves_the_card_between_local_steps():
+    weight = torch.zeros(100, device="cuda", requires_grad=True)
+    replica = Replica(torch.optim.SGD([weight], 1), offload=True)
+    replica.follow(settings := RunSettings(run_id="test", strategy="diloco", local_batch_size=3), trains=True)
+    for held_weight in range(3):
+        assert not weight.any()
+        replica.work.add([torch.full_like(weight, held_weight)], MicroBatch(1, 1, None), held_weight, settings)
+        assert replica.work._accumulator.flat.is_cuda and replica.masters[0].is_cpu
+    assert weight.tolist() == [-1] * 100
 
 
 @pytest.mark.cuda

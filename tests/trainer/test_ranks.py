@@ -4,15 +4,21 @@ import json
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import psutil
 import pytest
 import torch
 
+from hivetrain.checkpoints.contents import load_contents
+from hivetrain.checkpoints.header import open_checkpoint
 from hivetrain.checkpoints.weights import load_weights
+from hivetrain.replica.stored_tensors import in_memory
 from tests.support.commands import LOOPBACK
 from tests.support.jobs import SMALL_LLAMA, small_task
+from tests.support.organiser import next_step
 from tests.support.ports import free_port
+from tests.support.ranks import rank_environments
 from tests.support.replay import batches_of, commits_in, descend
 from tests.support.swarm import ROOT
 
@@ -37,11 +43,7 @@ def found(organiser, *flags, **job):
 
 
 def start_ranks(organiser, count, *flags, per_node=None):
-    """With the variables that torchrun sets."""
-    shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "WORLD_SIZE": count}
-    shared["LOCAL_WORLD_SIZE"] = per_node or count
-    members = [shared | {"RANK": rank, "LOCAL_RANK": rank % (per_node or count)} for rank in range(count)]
-    environments = [{name: str(value) for name, value in member.items()} for member in members]
+    environments = rank_environments(count, per_node)
     return [organiser.trainer("ranks", *flags, wait=False, environment=each) for each in environments]
 
 
@@ -92,10 +94,49 @@ def test_a_frozen_base_reaches_every_shard(organiser, pretrained):
     assert_same_weights(organiser, task, contributors=1)
 
 
-@pytest.mark.parametrize("victim", [0, 1])
-def test_when_a_rank_dies_the_other_says_so_and_the_run_goes_on(organiser, victim):
+def test_shards_join_late_from_a_checkpoint_lead_serve_a_joiner_and_keep_the_final_model(organiser):
+    flags = "--standbys=all", "--max_steps=100000", "--save_checkpoint_step_interval=5", "--keep_checkpoints=1000"
+    coordinator, task = found(organiser, *flags, "--optimizer=adamw", "--learning_rate=0.001")
+    first = organiser.trainer("first")
+    coordinator.expect("step 7,")
+    steer = "set", f"--output_dir={organiser.folder}"
+    assert organiser.command(*steer, "--pause").wait() == 0
+    first.kill()
+    ranks = start_ranks(organiser, 2, "--parallelism=fsdp", f"--resume_from={organiser.folder}/checkpoints/step-5")
+    ranks[0].expect("Caught up from the checkpoint of step 5")
+    peer = ranks[0].expect(r"Joined at step \d+ as (\w+)\n")[1]
+    # A joiner asks a member before the leader, and checks what it gets against the leader's fingerprint.
+    joiner = organiser.trainer("joiner")
+    assert f"from {peer}" in joiner.output and "warning" not in joiner.output
+    joiner.kill()
+    end = len(organiser.metrics()) + 40
+    assert organiser.command(*steer, "--resume", f"--max_steps={end}").wait() == 0
+    coordinator.kill()
+    assert {rank.wait() for rank in ranks} == {0}
+    checkpoint = open_checkpoint(Path(ranks[0].expect(r"send the organiser the model in (\S+)")[1]))
+    state = in_memory(load_contents(checkpoint, model := task.build_model(False)))["optimizer"]["state"]
+    assert {float(each["step"]) for each in state.values()} == {end}
+    assert sum(each["exp_avg"].numel() for each in state.values()) == model.num_parameters()
+    load_weights(earlier := task.build_model(False), organiser.folder / "checkpoints" / "step-5")
+    assert task.held_out_loss(model) < task.held_out_loss(earlier) - 0.2
+
+
+@pytest.mark.parametrize("signalled", [slice(None), slice(1, None)], ids=["every rank", "another node"])
+def test_shards_stop_together_and_one_process_goes_on_with_their_local_state(organiser, signalled):
+    coordinator = organiser.coordinator("--strategy=sparse", "--max_steps=100000")
+    ranks = start_ranks(organiser, 2, "--parallelism=fsdp")
+    next_step(coordinator)
+    for rank in ranks[signalled]:
+        rank.process.terminate()
+    assert {rank.wait() for rank in ranks} == {128 + signal.SIGTERM}
+    assert "warning" not in ranks[0].output and "error" not in ranks[1].output
+    assert "Going on with the inner optimizer and error buffer" in organiser.trainer("ranks").output
+
+
+@pytest.mark.parametrize(("victim", "parallelism"), [(0, "ddp"), (1, "fsdp")])
+def test_when_a_rank_dies_the_other_says_so_and_the_run_goes_on(organiser, victim, parallelism):
     coordinator = organiser.coordinator("--store_checkpoints=false")
-    ranks = start_ranks(organiser, 2)
+    ranks = start_ranks(organiser, 2, f"--parallelism={parallelism}")
     coordinator.expect("step 2,")
     ranks.pop(victim).kill()
     assert ranks[0].wait() == 1 and "another rank of this peer has stopped" in ranks[0].output.splitlines()[-1]

@@ -9,28 +9,23 @@ from hivetrain.trainer.ranks.process_groups import Channel
 
 
 class RankBuffers:
-    """Every rank calls each method at the same time. `source` is the peer's own model, which only rank 0 has."""
+    """Every rank calls each method at the same time. Rank 0's model is the peer's own."""
 
-    def __init__(self, channel: Channel, task: LoadedTask, model: nn.Module, source: nn.Module | None) -> None:
+    def __init__(self, channel: Channel, task: LoadedTask, model: nn.Module) -> None:
         self._channel = channel
         self._own = ModelBuffers(task.shared_part(model))
-        self._source = None if source is None else ModelBuffers(task.shared_part(source))
-        self._has_baseline = False
+        # The buffers that any rank's last forward pass has written to. None until the first.
+        self._written: set[int] | None = None
 
     def broadcast(self) -> None:
-        """Before a micro-batch, and after the first push: give the ranks the buffers that have changed on the peer."""
+        """Before a micro-batch: give the ranks the buffers that have changed on the peer since the last one began."""
         if not self._own:
             return
-        if not self._has_baseline:
-            for buffers in filter(None, (self._own, self._source)):
-                buffers.set_baseline(buffers.read())
-            self._has_baseline = True
-        if self._source is None:
-            values = self._channel.hand_out()
+        if self._channel.rank:
+            self._own.write(values := self._channel.hand_out())
         else:
-            values = self._channel.tell_all(self._source.read(self._source.changed()))
-            self._source.set_baseline(values)
-        self._own.write(values)
+            indices = None if self._written is None else sorted({*self._written, *self._own.changed()})
+            values = self._channel.tell_all(self._own.read(indices))
         self._own.set_baseline(values)
 
     def average(self) -> None:
@@ -38,9 +33,9 @@ class RankBuffers:
         if not self._own:
             return
         changes: list[Buffers] = self._channel.gather(self._own.read(self._own.changed()))
-        if self._source is not None:
-            indices = {index for each in changes for index in each}
-            self._source.write({index: _mean([each[index] for each in changes if index in each]) for index in indices})
+        if not self._channel.rank:
+            indices = self._written = {index for each in changes for index in each}
+            self._own.write({index: _mean([each[index] for each in changes if index in each]) for index in indices})
 
 
 def _mean(values: list[torch.Tensor]) -> torch.Tensor:

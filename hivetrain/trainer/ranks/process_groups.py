@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 from hivetrain.errors import NetworkError
+from hivetrain.replica.model_buffers import bytes_of
 
 # A rank waits for its next order for as long as rank 0 waits for the run. torchrun ends them all if one dies.
 _FOREVER = datetime.timedelta(days=365)
@@ -46,7 +47,7 @@ class Channel:
     """A gloo group for objects and CPU tensors. One thread at a time may use it."""
 
     def __init__(self, rank_info: RankInfo) -> None:
-        self._rank_info = rank_info
+        self.rank, self.ranks = rank_info.rank, rank_info.ranks
         self._group = dist.new_group(backend="gloo", timeout=_FOREVER)
 
     @among_ranks()
@@ -57,21 +58,22 @@ class Channel:
         return own[0]
 
     def tell_all(self, order: Any) -> Any:
-        return self.hand_out([order] * self._rank_info.ranks)
+        return self.hand_out([order] * self.ranks)
 
     @among_ranks()
     def gather(self, own: Any) -> list[Any]:
         """Rank 0 gets an object from each rank, and the others get none."""
-        objects = [] if self._rank_info.rank else [None] * self._rank_info.ranks
+        objects = [] if self.rank else [None] * self.ranks
         dist.gather_object(own, objects or None, dst=0, group=self._group)
         return objects
 
     @among_ranks()
-    def share(self, values: Sequence[float]) -> torch.Tensor:
-        """Exchange values among all ranks, and return a row for each rank."""
-        rows = torch.zeros(self._rank_info.ranks, len(values), dtype=torch.float64)
-        rows[self._rank_info.rank] = torch.tensor(values, dtype=torch.float64)
-        dist.all_reduce(rows, group=self._group)
+    def share(self, values: Sequence[float], seconds: float | None = None) -> torch.Tensor:
+        """Exchange values among all ranks, and return a row for each rank. It waits for `seconds` at most."""
+        rows = torch.zeros(self.ranks, len(values), dtype=torch.float64)
+        rows[self.rank] = torch.tensor(values, dtype=torch.float64)
+        work = dist.all_reduce(rows, group=self._group, async_op=True)
+        work.wait(_FOREVER if seconds is None else datetime.timedelta(seconds=seconds))
         return rows
 
     @among_ranks()
@@ -79,16 +81,20 @@ class Channel:
         dist.reduce(tensor, dst=0, group=self._group)
 
     @among_ranks()
-    def send(self, tensor: torch.Tensor, rank: int) -> None:
-        if tensor.numel():
-            dist.send(tensor.cpu().contiguous(), rank, self._group)
-
-    @among_ranks()
-    def receive(self, shape: Sequence[int], dtype: torch.dtype, rank: int) -> torch.Tensor:
-        tensor = torch.empty(shape, dtype=dtype)
-        if tensor.numel():
-            dist.recv(tensor, rank, self._group)
-        return tensor
+    def swap(self, outgoing: Sequence[tuple[int, torch.Tensor]], sources: Sequence[int]) -> list[torch.Tensor]:
+        """Send each CPU tensor to its rank, and return the bytes of one tensor from each of `sources`, in order."""
+        messages = [(rank, each) for rank, data in outgoing for each in (torch.tensor([data.nbytes]), bytes_of(data))]
+        # All the sends begin first, so that no two ranks wait for each other.
+        sending = [dist.isend(message, rank, self._group) for rank, message in messages if len(message)]
+        received = []
+        for rank in sources:
+            dist.recv(size := torch.empty(1, dtype=torch.int64), rank, self._group)
+            received.append(torch.empty(int(size), dtype=torch.uint8))
+            if size:
+                dist.recv(received[-1], rank, self._group)
+        for work in filter(None, sending):
+            work.wait()
+        return received
 
 
 class ProcessGroups:
@@ -96,8 +102,10 @@ class ProcessGroups:
         self.rank_info = rank_info
         with among_ranks():
             dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=_FOREVER)
-            # Seals run while the ranks compute, so they get their own channel. Two NCCL groups could deadlock.
-            self.orders, self.sums = Channel(rank_info), Channel(rank_info)
+            # Seals and snapshots run while the ranks compute, so they get a channel. Two NCCL groups could deadlock.
+            self.compute, self.state = Channel(rank_info), Channel(rank_info)
+            # A rank that fails in the middle of an order says so here, where no other exchange is under way.
+            self.outcomes = Channel(rank_info)
 
     def close(self) -> None:
         dist.destroy_process_group()
