@@ -14,6 +14,7 @@ from benchmarks import (
     links,
     plan_rows,
     rows,
+    shard_rows,
     state_rows,
     stranger_rows,
     strategy_rows,
@@ -23,6 +24,7 @@ from benchmarks.rows import Bench
 
 ROWS = rows.ROWS | fault_rows.ROWS | strategy_rows.ROWS | task_rows.ROWS | stranger_rows.ROWS | plan_rows.ROWS
 ROWS |= expert_rows.ROWS | data_rows.ROWS | cost_rows.ROWS | state_rows.ROWS
+ROWS |= shard_rows.ROWS
 SHAPED_ROWS = rows.SHAPED_ROWS | fault_rows.SHAPED_ROWS | strategy_rows.SHAPED_ROWS | plan_rows.SHAPED_ROWS
 SHAPED_ROWS |= cost_rows.SHAPED_ROWS
 

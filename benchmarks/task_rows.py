@@ -35,8 +35,8 @@ def config_flag(name: str) -> str:
     return f"--config={ROOT / 'configs' / name}.yaml"
 
 
-def start_python(*words: object) -> subprocess.Popen[str]:
-    environment = {**os.environ, "HIVETRAIN_LOG_LEVEL": "error", "PYTHONPATH": str(ROOT)}
+def start_python(*words: object, **variables: str) -> subprocess.Popen[str]:
+    environment = {**os.environ, "HIVETRAIN_LOG_LEVEL": "error", "PYTHONPATH": str(ROOT), **variables}
     return subprocess.Popen([sys.executable, *map(str, words)], stdout=subprocess.PIPE, text=True, env=environment)
 
 

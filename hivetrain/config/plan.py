@@ -22,6 +22,7 @@ class PlanSettings(Settings):
     )
     round_trip_ms: float = Field(default=50.0, ge=0, le=10_000, description="The ping time between two peers.")
     clients: int = Field(default=0, ge=0, description="How many of the peers are behind NAT, and so cannot reduce.")
+    cards: int = Field(default=1, gt=0, le=10_000, description="The cards over which each peer shards its model.")
     samples_per_second: float | None = Field(
         default=None, ge=1e-6, le=1e12, description="One peer's speed; by default it is timed here, or else estimated."
     )

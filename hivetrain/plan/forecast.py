@@ -32,6 +32,7 @@ _ROUND_TRIPS = 2.5
 _LISTING_BYTES = 600
 # Python, torch, transformers and the daemon, from the `corpus_memory` and `memory` benchmarks.
 _RUNTIME_BYTES = 600_000_000
+_TENSORS_GATHERED = 8
 _SAMPLE_VALUES, _MOST_SAMPLED_PEERS = 16 * 4096, 32
 
 
@@ -47,6 +48,8 @@ class Swarm:
     clients: int = 0
     # The coordinator's link, in each direction. None if one of the training peers leads.
     coordinator_mbps: float | None = None
+    # The cards over which each peer shards its model.
+    cards: int = 1
 
 
 @dataclass(frozen=True)
@@ -88,7 +91,7 @@ class Round:
 
 @dataclass(frozen=True)
 class Memory:
-    """A trainer's peak, in bytes."""
+    """A trainer's peak, in bytes. For a sharded peer, it is that of rank 0."""
 
     # Weights, gradients and the optimizer's state, as on one machine.
     model: int
@@ -123,10 +126,13 @@ def forecast_round(
     whole = partition_for(settings, shapes)
     partition = whole.for_round(dense)
     exchange = _Exchange(settings, partition, swarm)
-    # A dense round reads the values in their order, whichever ones the other rounds pick.
-    adding, sealing, applying = (LocalSteps if dense and settings.takes_turns else strategy_class(settings)).passes
-    step = partition.values * speed.value_seconds
-    batch = speed.batch_seconds + adding * whole.for_round(dense=True).values * speed.value_seconds
+    passes, total = strategy_class(settings).passes, whole.for_round(dense=True).values
+    sealing, applying = passes.seal * partition.values, passes.apply * partition.values
+    if settings.takes_turns:
+        # Picking values out costs no more than going through them all in their order, as a dense round does.
+        sealing, applying = min(sealing, LocalSteps.passes.seal * total), min(applying, LocalSteps.passes.apply * total)
+    step = speed.value_seconds / swarm.cards
+    batch = speed.batch_seconds + passes.add * total * step
     is_alone = swarm.peers == 1 and swarm.coordinator_mbps is None
     latency = 0.0 if is_alone else swarm.round_trip_seconds
     pace = _Pace(batch, sealing * step, exchange.seconds() + _ROUND_TRIPS * latency, applying * step, latency)
@@ -155,14 +161,19 @@ def trainer_memory(
     frozen_values: int = 0,
     optimizer: str = "adamw",
     activation_bytes: int = 0,
+    cards: int = 1,
 ) -> Memory:
-    """On one device, with nothing offloaded. `activation_bytes` are those of one micro-batch."""
+    """On each of a peer's `cards`, with nothing offloaded. `activation_bytes` are those of one card's micro-batch."""
     partition = partition_for(settings, shapes).for_round(dense=True)
     copies = strategy_class(settings).weight_copies(settings)
+    movable = copies - (settings.steps_locally and settings.local_batch_size is not None)
+    each = 4 * partition.values // cards
+    # FSDP gathers the embeddings, the head and two layers at a time, which with their gradients is about this much.
+    gathered = 4 * _TENSORS_GATHERED * max(map(math.prod, shapes)) if cards > 1 else 0
     return Memory(
-        model=4 * frozen_values + 4 * partition.values * (3 if optimizer == "sgd" else 4),
-        strategy=4 * partition.values * copies,
-        movable=4 * partition.values * (copies - (settings.steps_locally and settings.local_batch_size is not None)),
+        model=4 * frozen_values // cards + each * (3 if optimizer == "sgd" else 4) + gathered,
+        strategy=each * copies,
+        movable=each * movable,
         steps_locally=settings.steps_locally,
         activations=activation_bytes,
         # A trainer holds its own parts, the others' parts that it reduces, and the means.

@@ -202,7 +202,12 @@ class Planner:
             forecast_round(*inputs),
             forecast_round(*inputs, dense=True) if settings.takes_turns else None,
             trainer_memory(
-                settings, workload.shapes, workload.frozen_values, given.optimizer, workload.activation_bytes
+                settings,
+                workload.shapes,
+                workload.frozen_values,
+                given.optimizer,
+                workload.activation_bytes,
+                self._swarm.cards,
             ),
             workload.dataset.samples if workload.dataset else None,
         )

@@ -1,5 +1,6 @@
 """How fast a peer computes: as the organiser states it, as timed on this machine, or else as estimated."""
 
+import dataclasses
 import os
 import statistics
 import time
@@ -33,11 +34,17 @@ class FoundSpeed(NamedTuple):
 
 
 def find_speed(arguments: PlanArguments, workload: Workload) -> FoundSpeed:
+    """A peer's micro-batch is those of all its cards."""
+    found = _find_speed_of_a_card(arguments, workload)
+    return found._replace(speed=dataclasses.replace(found.speed, batch_size=found.speed.batch_size * arguments.cards))
+
+
+def _find_speed_of_a_card(arguments: PlanArguments, workload: Workload) -> FoundSpeed:
     if arguments.samples_per_second is not None:
-        seconds = arguments.batch_size_per_step / arguments.samples_per_second
+        seconds = arguments.cards * arguments.batch_size_per_step / arguments.samples_per_second
         return FoundSpeed(_speed_of(workload, seconds), "given", "as given")
     if arguments.tflops is not None:
-        seconds = workload.flops / (arguments.tflops * 1e12)
+        seconds = arguments.cards * workload.flops / (arguments.tflops * 1e12)
         return FoundSpeed(_speed_of(workload, seconds), "given", f"from the given {arguments.tflops:g} TFLOP/s")
     if arguments.measure is not False:
         settings = arguments.hardware_settings()

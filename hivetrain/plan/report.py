@@ -13,6 +13,7 @@ from hivetrain.protocol.dataset import Dataset
 
 JSON_VERSION = 1
 _WIDTH = 110
+_MEMORY_FIELDS = ("model", "strategy", "activations", "host", "movable", "total")
 _HEADINGS = ("", "Samples", "Sent", "Received", "Exchange", "Round", "Computing", "Memory", "Card", "Whole run")
 
 
@@ -54,8 +55,8 @@ def _option_fields(option: Option) -> dict[str, Any]:
         "round": _round_fields(option.round),
         "dense_round": option.dense_round and _round_fields(option.dense_round),
         "computing": option.computing,
-        "memory_bytes": dataclasses.asdict(option.memory)
-        | {"total": option.memory.total, "card": option.memory.least_on_card},
+        "memory_bytes": {name: getattr(option.memory, name) for name in _MEMORY_FIELDS}
+        | {"card": option.memory.least_on_card},
         "rounds": option.rounds,
         "epochs": option.epochs,
         "run_seconds": option.run_seconds,
@@ -96,10 +97,11 @@ def _inputs(plan: Plan) -> list[str]:
     data = plan.dataset.describe() if plan.dataset else ""
     epochs = "" if plan.given.epochs is None else f"; the run takes {plan.given.epochs:.3g} epochs"
     clients = f", {swarm.clients} in client mode" if swarm.clients else ""
+    cards = f" of {swarm.cards} cards each" if swarm.cards > 1 else ""
     return [
         f"Model  {plan.trained_values:,} trained parameters{frozen}",
         *([f"Data   {data}{epochs}"] if data else []),
-        f"Peers  {swarm.peers}{clients}, with {swarm.download_mbps:g} Mbit/s down and {swarm.upload_mbps:g} up, "
+        f"Peers  {swarm.peers}{cards}{clients}, with {swarm.download_mbps:g} Mbit/s down and {swarm.upload_mbps:g} up, "
         f"and round trips of {swarm.round_trip_seconds * 1000:g} ms",
         f"Speed  {_time(speed.batch_seconds)} for a micro-batch of {speed.batch_size}, {plan.speed.basis}",
     ]

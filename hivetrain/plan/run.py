@@ -49,11 +49,14 @@ def swarm_of(arguments: PlanArguments) -> Swarm:
         round_trip_seconds=arguments.round_trip_ms / 1000,
         clients=arguments.clients,
         coordinator_mbps=arguments.coordinator_mbps or arguments.bandwidth,
+        cards=arguments.cards,
     )
 
 
 def _assumptions(arguments: PlanArguments) -> Iterator[str]:
     yield "Peers are alike, stay in the run, and send to each other directly."
+    if arguments.cards > 1:
+        yield "A peer's cards exchange shards in no time."
     yield "Memory is for one device, with fp32 activations and nothing recomputed or offloaded."
     if arguments.reducers == "trusted":
         yield "Peers have earned the right to reduce. Until they have, rounds are as with --clients equal to --peers."
@@ -66,7 +69,7 @@ def _warnings(option: Option, swarm: Swarm, batch_seconds: float) -> Iterator[st
     settings, forecast = option.arguments, option.round
     if min(swarm.upload_mbps, swarm.download_mbps) < (least := timing.MIN_RATE * 8e-6):
         yield f"Rounds do not wait for links under {least:g} Mbit/s, so much of these peers' work may be dropped."
-    if (batches := settings.round_samples / settings.batch_size_per_step) < swarm.peers:
+    if (batches := settings.round_samples / settings.batch_size_per_step / swarm.cards) < swarm.peers:
         yield (
             f"A round is full after {batches:.3g} micro-batches, fewer than there are peers, so it will overshoot or "
             "drop work. Raise target_batch_size, or lower batch_size_per_step."

@@ -106,7 +106,10 @@ class Work(ABC):
 
 
 class Passes(NamedTuple):
-    """What a strategy's own work costs, in multiples of one optimizer step. `hivetrain plan` uses these."""
+    """What a strategy's own work costs, in multiples of one optimizer step. `hivetrain plan` uses these.
+
+    The last two are for each value that the round exchanges. The built-in strategies' were timed on one CPU thread.
+    """
 
     # Adding one micro-batch to the work.
     add: float

@@ -59,7 +59,7 @@ def largest_norm(tensors: list[torch.Tensor]) -> float:
 
 class MeanGradient(Strategy):
     traits = traits_of("gradients")
-    passes = Passes(add=0.5, seal=1, apply=2)
+    passes = Passes(add=0.7, seal=1.3, apply=2.4)
 
     work: "_GradientWork | None"
 

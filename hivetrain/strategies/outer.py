@@ -24,7 +24,7 @@ class LocalSteps(Strategy):
     """As it stands, this is the `diloco` strategy. Subclass it to make another; docs/extending.md says how."""
 
     traits = traits_of("diloco")
-    passes = Passes(add=1.5, seal=3, apply=4)
+    passes = Passes(add=1.8, seal=3.5, apply=4.5)
     # Holds a trainer's progress between rounds, and encodes it.
     work_class: ClassVar[type[LocalWork]] = LocalWork
 

@@ -18,7 +18,8 @@ from hivetrain.strategies.pieces import Piece
 
 class RandomSlices(LocalSteps):
     traits = traits_of("slices")
-    passes = Passes(add=1.5, seal=10, apply=15)
+    # Each scattered value misses the cache.
+    passes = Passes(add=1.8, seal=130, apply=140)
 
     @classmethod
     def turn_values(cls, layout: Layout) -> int:

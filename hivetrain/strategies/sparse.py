@@ -163,7 +163,7 @@ class SparseWork(LocalWork):
 
 class SparseSteps(LocalSteps):
     traits = traits_of("sparse")
-    passes = Passes(add=1.5, seal=5, apply=5)
+    passes = Passes(add=1.8, seal=9.5, apply=9.5)
     work_class = SparseWork
 
     work: SparseWork | None

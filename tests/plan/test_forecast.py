@@ -121,3 +121,7 @@ def test_memory_counts_the_optimizers_and_the_strategys_copies():
 @pytest.mark.parametrize(("strategy", "copies"), [("gradients", 5), ("diloco", 4), ("sparse", 4), ("slices", 4)])
 def test_a_card_that_is_short_of_room_holds_none_of_the_copies_for_local_steps(strategy, copies):
     assert trainer_memory(run(strategy=strategy), SHAPES).on_card(24 * VALUES) == 4 * VALUES * copies
+
+
+def test_the_mean_gradient_leaves_a_card_that_it_would_nearly_fill():
+    assert trainer_memory(run(), SHAPES).on_card(22 * VALUES) == 16 * VALUES

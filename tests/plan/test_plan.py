@@ -110,6 +110,15 @@ def test_a_model_that_fits_no_machine_is_planned_but_not_timed():
         make_plan(arguments("tiny", f"--model {model} --measure"))
 
 
+def test_a_node_of_cards_shares_the_state_and_has_the_speed_that_is_given_for_a_peer():
+    flags = '--model {"model_type":"llama","hidden_size":1024,"num_hidden_layers":64} --samples_per_second 10'
+    card, node = (make_plan(arguments("tiny", f"{flags} --cards {cards}")) for cards in (1, 8))
+    assert node.speed.speed.batch_size == 8 * card.speed.speed.batch_size
+    assert node.speed.speed.batch_size / node.speed.speed.batch_seconds == pytest.approx(10)
+    assert card.given.memory.model / 8 < node.given.memory.model < card.given.memory.model / 7
+    assert node.given.memory.activations == card.given.memory.activations
+
+
 def test_the_trace_agrees_with_the_rule_of_six_flops_a_weight(tmp_path):
     workload = size_up(arguments("tiny").job_settings(), tmp_path)
     assert workload.flops == pytest.approx(6 * 492_160 * 16 * 64, rel=0.1)
