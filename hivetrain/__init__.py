@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from hivetrain.coordinator.library import Coordinator
     from hivetrain.integrations.lightning import CollaborativeStrategy as CollaborativeStrategy
     from hivetrain.integrations.transformers import CollaborativeTrainer as CollaborativeTrainer
+    from hivetrain.muon import Muon
     from hivetrain.optimizer import CollaborativeOptimizer
     from hivetrain.strategies.outer import LocalSteps
     from hivetrain.strategies.outer_optimizer import OuterOptimizer
@@ -27,6 +28,7 @@ __all__ = [
     "HivetrainError",
     "ImageClassifier",
     "LocalSteps",
+    "Muon",
     "OuterOptimizer",
     "Task",
     "read_settings",
@@ -42,6 +44,7 @@ _MODULES = {
     "Coordinator": "coordinator.library",
     "ImageClassifier": "tasks.images",
     "LocalSteps": "strategies.outer",
+    "Muon": "muon",
     "OuterOptimizer": "strategies.outer_optimizer",
     "Task": "tasks.own",
     "read_settings": "config.library",

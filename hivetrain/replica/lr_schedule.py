@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch.optim.lr_scheduler import LambdaLR, LRScheduler, OneCycleLR, PolynomialLR, ReduceLROnPlateau
 
+from hivetrain.muon import Muon
 from hivetrain.protocol.commit import Commit, Outcome
 from hivetrain.protocol.dataset import DataProgress
 from hivetrain.protocol.manifest import Options
@@ -150,8 +151,8 @@ class Schedule:
 
     def step_optimizer(self, shards: Shards = WHOLE) -> None:
         earlier = self.options()
-        # Adam takes no norm, and is spared the cost of watching for one.
-        may_take_norms = type(self._optimizer) not in (torch.optim.Adam, torch.optim.AdamW)
+        # These take no norm of a whole tensor, and are spared the cost of watching for one.
+        may_take_norms = type(self._optimizer) not in (torch.optim.Adam, torch.optim.AdamW, Muon)
         watches = may_take_norms and (self._is_portable or shards.count > 1)
         with (
             self._adjusted_options(earlier),

@@ -15,6 +15,7 @@ from hivetrain.config.run import RunSettings
 from hivetrain.protocol.commit import Share, Update, unpack_bits
 from hivetrain.protocol.member import Seal
 from hivetrain.strategies.base import Gradients, Learner, MicroBatch, Passes, Strategy, Work
+from hivetrain.strategies.full_precision import FULL_PRECISION
 from hivetrain.strategies.layout import Layout
 from hivetrain.strategies.pieces import ACCELERATOR_BLOCK_VALUES
 from hivetrain.strategies.placement import keeps_mean_on_host
@@ -88,7 +89,8 @@ class MeanGradient(Strategy):
         self.gradient_norm = decode_gradients(room, coder, update.payloads, commit.max_grad_norm, self._learner.shards)
         vectors = room[0].split([master.numel() for master in self.shared]) if len(room) == 1 else room
         triples = zip(vectors, self.shared, unpack_bits(commit.touched, len(vectors)), strict=True)
-        self._learner.descend([vector.view(master.shape) if had else None for vector, master, had in triples])
+        with FULL_PRECISION:
+            self._learner.descend([vector.view(master.shape) if had else None for vector, master, had in triples])
 
 
 class _GradientWork(Work):

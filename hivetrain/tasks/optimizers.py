@@ -6,6 +6,7 @@ import torch
 from torch_optimizer import Lamb
 
 from hivetrain.config.job import Recipe
+from hivetrain.muon import Muon, is_bias_or_norm
 
 _FUSED_DEVICES = {"cpu", "cuda", "mps"}
 
@@ -20,6 +21,8 @@ def build_optimizer(model: torch.nn.Module, recipe: Recipe) -> torch.optim.Optim
         "betas": (recipe.adam_beta1, recipe.adam_beta2),
         "eps": recipe.adam_epsilon,
     }
+    if recipe.optimizer == "muon":
+        return Muon(model, weight_decay=recipe.weight_decay, momentum=recipe.momentum, **options)
     if recipe.optimizer == "lamb":
         return Lamb(groups, clamp_value=recipe.clamp_value, debias=recipe.debias, **options)
     fused = all(parameter.device.type in _FUSED_DEVICES for parameter in model.parameters())
@@ -31,8 +34,6 @@ def _parameter_groups(model: torch.nn.Module, weight_decay: float) -> list[dict[
     exempt: list[torch.nn.Parameter] = []
     for name, parameter in model.named_parameters():
         if parameter.requires_grad:
-            owner = model.get_submodule(name.rpartition(".")[0])
-            is_bias_or_norm = parameter.ndim < 2 or name.endswith("bias") or type(owner).__name__.endswith("Norm")
-            (exempt if is_bias_or_norm else decayed).append(parameter)
+            (exempt if is_bias_or_norm(model, name, parameter) else decayed).append(parameter)
     groups = [{"params": decayed, "weight_decay": weight_decay}, {"params": exempt, "weight_decay": 0.0}]
     return [group for group in groups if group["params"]]

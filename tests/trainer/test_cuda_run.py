@@ -28,6 +28,7 @@ def organiser(warm, tmp_path):
         pytest.param(
             ["--optimizer=lamb", "--learning_rate=0.1", "--eval_device=cuda"], ["--precision=fp16"], id="lamb"
         ),
+        pytest.param(["--optimizer=muon", "--learning_rate=0.02"], [], id="muon"),
         pytest.param(["--replica_device=cuda"], [], id="coordinator on the card"),
         pytest.param([f"--config={ROOT}/configs/diloco.yaml"], ["--offload_optimizer"], id="diloco"),
         pytest.param(

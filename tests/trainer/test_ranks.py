@@ -86,6 +86,15 @@ def test_ranks_take_local_steps_as_one(organiser, parallelism):
     assert_same_weights(organiser, task, contributors=1, local_batch=8)
 
 
+@pytest.mark.parametrize(("count", "parallelism"), [(3, "fsdp"), (4, "hsdp")])
+def test_shards_take_the_coordinators_steps_under_muon(organiser, count, parallelism):
+    coordinator, _ = found(organiser, "--optimizer=muon", "--momentum=0.9", "--learning_rate=0.01")
+    ranks = start_ranks(organiser, count, f"--parallelism={parallelism}", "--shard_ranks=2")
+    assert {command.wait() for command in (*ranks, coordinator)} == {0}
+    # The last step has a fingerprint, and a peer that fails it says so.
+    assert "warning" not in ranks[0].output and "The run ended at step 5" in ranks[0].output
+
+
 def test_a_frozen_base_reaches_every_shard(organiser, pretrained):
     config = json.loads((pretrained / "config.json").read_text()) | {"attn_pdrop": 0, "embd_pdrop": 0, "resid_pdrop": 0}
     (pretrained / "config.json").write_text(json.dumps({k: float(v) if "pdrop" in k else v for k, v in config.items()}))

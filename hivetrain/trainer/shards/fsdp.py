@@ -1,5 +1,6 @@
 """One rank's shards of the model, under FSDP2."""
 
+import functools
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -12,6 +13,7 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from hivetrain.config.arguments import TrainerArguments
 from hivetrain.errors import ConfigError
+from hivetrain.muon import Muon
 from hivetrain.replica.weights import Weights
 from hivetrain.tasks.base import LoadedTask
 from hivetrain.trainer.blocks import blocks_of
@@ -21,6 +23,7 @@ from hivetrain.trainer.ranks.process_groups import ProcessGroups, RankInfo
 from hivetrain.trainer.ranks.rank import Rank
 from hivetrain.trainer.shards.ownership import row_edges
 from hivetrain.trainer.shards.rank_shards import RankShards
+from hivetrain.trainer.shards.whole_matrices import map_over_shards
 
 
 def count_shards(rank_info: RankInfo, arguments: TrainerArguments) -> int:
@@ -98,9 +101,15 @@ class ShardedRank(Rank):
             for module, parameters in originals:
                 module._parameters.update(parameters)
 
+    def build_optimizer(self, model: nn.Module) -> torch.optim.Optimizer:
+        """Call it within `own_rows`."""
+        if isinstance(optimizer := self._task.build_optimizer(model), Muon):
+            optimizer.map_updates = functools.partial(map_over_shards, self.shards, self.engine.hardware.device)
+        return optimizer
+
     def target_of_orders(self) -> Weights:
         with self.own_rows() as model:
-            return Weights(self._task.build_optimizer(model), self._task.shared_part(model), shards=self.shards)
+            return Weights(self.build_optimizer(model), self._task.shared_part(model), shards=self.shards)
 
     @torch.no_grad()
     def load_frozen(self, source: nn.Module | None) -> None:

@@ -38,7 +38,7 @@ class ShardedModel:
         self.computer = RankZero(groups, self._rank)
         self.module = self._rank.engine.model
         with self._rank.own_rows() as model:
-            optimizer, shared = task.build_optimizer(model), task.shared_part(model)
+            optimizer, shared = self._rank.build_optimizer(model), task.shared_part(model)
             scheduler = task.build_scheduler(optimizer, ends)
             self.replica = ShardedReplica(optimizer, shared, scheduler, self._rank.shards, self.computer.orders)
         self.replica.gradients = _ShardGradients(self.replica, self.computer)
