@@ -1,6 +1,7 @@
 """Decides when the coordinator's replica is saved, and keeps its checkpoints to the history that the run follows."""
 
 import logging
+import time
 from collections.abc import Callable, Collection
 
 from hivetrain.checkpoints.header import Checkpoint
@@ -18,6 +19,8 @@ from hivetrain.storage.commit_log import CommitLog
 logger = logging.getLogger(__name__)
 
 SKIPS_SAMPLES = "The samples of the undone steps are skipped in this epoch, since they may have done the harm"
+# While the replica is behind the run, checkpoints take at most this share of the coordinator's time.
+_TIME_SHARE_WHILE_BEHIND = 0.05
 
 
 class Checkpointer:
@@ -31,6 +34,7 @@ class Checkpointer:
         log: CommitLog,
         manifest: Manifest,
         banned: Callable[[], Collection[str]] = set,
+        is_behind: Callable[[], bool] = lambda: False,
     ) -> None:
         self.enabled = settings.store_checkpoints
         self.interval = settings.save_checkpoint_step_interval
@@ -40,6 +44,9 @@ class Checkpointer:
         self._log = log
         self._manifest = manifest
         self._banned = banned
+        self._is_behind = is_behind
+        self._may_postpone_until = 0.0
+        self._has_postponed = False
 
     def realign(self) -> None:
         """Set aside checkpoints of abandoned branches. Call it whenever the replica has moved other than by a step."""
@@ -56,7 +63,17 @@ class Checkpointer:
         has_passed_one = step // self.interval > self._tried_step // self.interval
         # Save after a flush too, since the run may never go on from it.
         is_a_flush = step > self._tried_step and (commit := self._commit_at(step)) is not None and commit.flush
-        return self.enabled and (has_passed_one or is_a_flush) and not self.awaits_a_dense_round(step)
+        if not (self.enabled and (has_passed_one or is_a_flush)) or self.awaits_a_dense_round(step):
+            return False
+        return is_a_flush or not self._postpones()
+
+    def _postpones(self) -> bool:
+        """Whether to catch up first. No step is applied during a write, and a full backlog would pause the run."""
+        postpones = time.monotonic() < self._may_postpone_until and self._is_behind()
+        if postpones and not self._has_postponed:
+            self._has_postponed = True
+            logger.info("This coordinator is behind the run, so it writes fewer checkpoints than it was asked to")
+        return postpones
 
     def save_if_due(self) -> None:
         if self.is_due():
@@ -75,11 +92,12 @@ class Checkpointer:
             return None
 
     def try_to_save(self) -> None:
-        self._tried_step = self._saved.replica.step
+        self._tried_step, started = self._saved.replica.step, time.monotonic()
         try:
             self.save()
         except CheckpointError as error:
             logger.error("%s. Training goes on", error)
+        self._may_postpone_until = started + (time.monotonic() - started) / _TIME_SHARE_WHILE_BEHIND
 
     def save(self) -> None:
         """Save the replica's step, unless it is saved already. Raises CheckpointError."""

@@ -76,8 +76,9 @@ def _take_part(
 
         throughput = stack.enter_context(Throughput(peer.open_metrics(run_id), arguments.refresh_period))
         reporter = stack.enter_context(Reporter(folder, run_id, peer.peer_id, arguments, dashboard))
+        banned = peer.access.access_list.banned_peers
         checkpointer = Checkpointer(
-            saved, publisher, arguments, manager.log, manager.manifest, peer.access.access_list.banned_peers
+            saved, publisher, arguments, manager.log, manager.manifest, banned, lambda: manager.is_behind
         )
         scoring = stack.enter_context(closing(Scoring(saved, arguments, reporter, publisher)))
         loop = CoordinatorLoop(manager, saved, checkpointer, scoring, publisher, reporter, throughput)

@@ -126,7 +126,8 @@ class CoordinatorLoop:
         self._head, self._quiet_since = self._manager.replica.head, time.monotonic()
         if not self._manager.diverged:
             self._sound_step = commit.step
-            self._checkpointer.save_if_due()
+            if saves:
+                checkpointer.try_to_save()
 
     def _realign(self, downloaded: bool) -> None:
         """Bring the checkpoints, metrics and scores into line with the replica's step."""

@@ -47,6 +47,8 @@ from hivetrain.transport.runtime import TICK_SECONDS
 
 logger = logging.getLogger(__name__)
 
+_SHARE_OF_BACKLOG_WHEN_BEHIND = 0.25
+
 
 class Manager:
     """Get one from `found_run` or `join_run`, use it from one thread, and `close` it.
@@ -173,6 +175,11 @@ class Manager:
         return self.inbox.sync.in_sync
 
     @property
+    def is_behind(self) -> bool:
+        """Whether so many updates wait that the caller should put off other work, and apply them."""
+        return self.inbox.updates.exceeds(_SHARE_OF_BACKLOG_WHEN_BEHIND)
+
+    @property
     def diverged(self) -> bool:
         """Whether a coordinator's weights are not finite. Any other peer's would count as out of sync."""
         return self.inbox.sync.diverged
@@ -233,7 +240,11 @@ class Manager:
 
     def keep_up(self) -> None:
         """Apply the commits that have come, or download the state if the replica is stale."""
-        self._applier.apply_while_in_sync(0)
+        if self._training is not None:
+            self._applier.apply_while_in_sync(0)
+        elif self.in_sync:
+            # The run does not wait for this peer, so commits may come faster than it applies them.
+            self._applier.apply_until(self.inbox.updates.last_step)
         self._resync.if_stale()
 
     def resync_if_stale(self, even_if_finished: bool = False) -> None:
@@ -249,8 +260,9 @@ class Manager:
             else:
                 self._catch_up.download()
             self.member.report_soon()
-        self.apply_received()
+        # Any other peer takes the later steps in its own loop, so that a slow coordinator saves this state first.
         if self._training is not None:
+            self.apply_received()
             self._training.pacer.start_batch()
 
     def check_gradients(self, are_usable: Callable[[], bool]) -> None:

@@ -49,5 +49,7 @@ class Resync:
         with contextlib.nullcontext() if sync.reason is Cause.NOT_FINITE else self._local_state.kept_meanwhile():
             self._load_state(has_drifted)
         is_blameless = sync.reason in (Cause.DRIFTED, Cause.OUTWEIGHED, Cause.ROLLED_BACK)
+        # A standby that is slower than the run skips ahead like this for as long as the run lasts.
+        is_blameless |= sync.reason is Cause.TOO_FAR_BEHIND and self._history.state_dir is not None
         if not is_blameless and rollbacks == self._run.election.term.rollbacks:
             self._steps.append(step)

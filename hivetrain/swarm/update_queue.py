@@ -30,8 +30,18 @@ class UpdateQueue:
 
     @property
     def is_full(self) -> bool:
+        return self.exceeds(1)
+
+    @property
+    def last_step(self) -> int:
+        """The step of the newest update that waits, or 0 if none does."""
         with self._lock:
-            return bool(self.pending) and self._pending_bytes > self.backlog_budget
+            return self.pending[-1].entry.commit.step if self.pending else 0
+
+    def exceeds(self, budgets: float) -> bool:
+        """Whether the waiting updates take more than that many times the backlog's budget."""
+        with self._lock:
+            return bool(self.pending) and self._pending_bytes > budgets * self.backlog_budget
 
     def add(self, update: Update) -> None:
         with self._lock:

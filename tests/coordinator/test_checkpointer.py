@@ -24,7 +24,7 @@ class Run(contextlib.ExitStack):
         super().__init__()
         self.root, self.folder = root, root / "checkpoints"
         self.identity = self.enter_context(contextlib.closing(KeyFile(root / "key"))).identity
-        self.log = None
+        self.log, self.is_behind = None, False
 
     def start(self, **settings):
         run = {"run_id": "run", "target_batch_size": 8, "model": SMALL_LLAMA, "sequence_length": 16}
@@ -37,7 +37,9 @@ class Run(contextlib.ExitStack):
         self.replica = saved.replica
         self.log = self.log or self.enter_context(contextlib.closing(CommitLog(self.replica.head, {})))
         manifest = SimpleNamespace(genesis="ab" * 32, settings=arguments)
-        self.checkpointer = Checkpointer(saved, self.publisher, arguments, self.log, manifest)
+        self.checkpointer = Checkpointer(
+            saved, self.publisher, arguments, self.log, manifest, set, lambda: self.is_behind
+        )
         self.checkpointer.realign()
         self.publisher.start_publishing(rollbacks=0)
 
@@ -77,6 +79,18 @@ def test_training_outlasts_a_full_disk_and_the_next_checkpoint_covers_the_gap(ru
     assert names_in(run.folder) == ["step-2", "step-6"]
     progress = run.publisher.store.newest().progress
     assert (progress.loss, progress.contributors) == (3.0, {run.identity.peer_id: 64})
+
+
+def test_a_coordinator_that_stays_behind_still_saves_now_and_then(run, monkeypatch):
+    now, save = [0], Publisher.save
+    monkeypatch.setattr("hivetrain.coordinator.checkpointer.time", SimpleNamespace(monotonic=lambda: now[0]))
+    monkeypatch.setattr(Publisher, "save", lambda *call: (save(*call), now.append(now.pop() + 1)))
+    run.start()
+    run.is_behind = True
+    for _ in range(7):
+        run.step()
+        now[0] += 4
+    assert names_in(run.folder) == ["step-2", "step-7"]
 
 
 def test_non_finite_weights_reach_no_destination(run, tmp_path):

@@ -52,6 +52,8 @@ class AllReduce:
         # Callbacks that get every plan. A validator needs them.
         self.plan_listeners: list[Callable[[Plan], None]] = []
         self.part_key = Ed25519Key(peer.runtime.random.randbytes(32))
+        # Whether this peer joined at the step of a leader that lags. It then needs room for that leader's backlog too.
+        self.has_leaders_backlog = False
         self._accumulator = accumulator
         self._link = link
         self._me = self._node.peer_id
@@ -214,5 +216,5 @@ class AllReduce:
         self._history.deliver(update)
         if self._link.local is not None:
             self._link.local.pause_if_behind()
-        if inbox.updates.is_full and not self._run.leads:
+        if inbox.updates.exceeds(2 if self.has_leaders_backlog else 1) and not self._run.leads:
             inbox.update_sync(Cause.TOO_FAR_BEHIND)

@@ -87,5 +87,10 @@ class Handshake:
         if self._log.head.step - self._replica.step > 1:
             able = []
         self._random.shuffle(able)
-        able.sort(key=lambda contact: not contact.is_direct)
+        able.sort(key=lambda contact: (self._lags(contact.peer), not contact.is_direct))
         return (*able[:_DONORS_OFFERED], self._node.contact)
+
+    def _lags(self, peer: str) -> bool:
+        """Whether the member has a backlog, as a slow standby does. A joiner would wait for it in vain."""
+        status = self._member_table.members[peer].status
+        return status is not None and status.held_step > status.applied_step + 1

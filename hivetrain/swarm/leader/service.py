@@ -44,6 +44,10 @@ logger = logging.getLogger(__name__)
 _LINGER_SECONDS, _LONGEST_LINGER_SECONDS = 15.0, 120.0
 _FOUNDERS_LAG = 2
 _FAILED_BATCHES = 3
+_SECONDS_BETWEEN_PAUSE_WARNINGS = 600.0
+_ADVICE_FOR_A_SLOW_COORDINATOR = (
+    "; give this coordinator more cores, a faster disk or --replica_device cuda, or raise target_batch_size"
+)
 
 
 class LeaderService:
@@ -92,7 +96,7 @@ class LeaderService:
         self._tasks = Tasks(self._inbox.fail)
         self._unheard: list[Entry] = []
         self.founder_is_back = False
-        self._joiner_may_return_until = 0.0
+        self._joiner_may_return_until = self._next_pause_warning = 0.0
         self._settling = self._stopped = self._members_changed = False
         # Messages to and from this peer's own member are queued, so that neither side is re-entered from the other.
         self._local: asyncio.Queue[tuple[bool, Message]] = asyncio.Queue()
@@ -208,9 +212,14 @@ class LeaderService:
         return inbox.sync.in_sync and not inbox.sync.diverged and not self._stopped
 
     def pause_if_behind(self) -> None:
-        behind = self._inbox.updates.is_full
-        if behind and not self._leader.paused:
-            logger.warning("The run is paused until the leader's own replica applies the steps that wait for it")
+        behind, now = self._inbox.updates.is_full, self._runtime.now()
+        # A leader that is slower than the run pauses it at every step.
+        if behind and not self._leader.paused and now >= self._next_pause_warning:
+            self._next_pause_warning = now + _SECONDS_BETWEEN_PAUSE_WARNINGS
+            advice = "" if self._own.trains else _ADVICE_FOR_A_SLOW_COORDINATOR
+            logger.warning(
+                "The run is paused until the leader's own replica applies the steps that wait for it%s", advice
+            )
         self._leader.paused = behind or self._settling or not self._is_fit or self._inbox.error is not None
 
     async def _serve(self, stream: Stream) -> None:

@@ -256,6 +256,7 @@ class MemberService:
         if self._history.state_dir is not None:
             self._history.state_dir.write_manifest(self._run.description.signed)
         self.allreduce.restart(welcome.head)
+        self.allreduce.has_leaders_backlog = wanted is not None and welcome.run_step > welcome.head.step + 1
         self.skip_to(welcome.accounts.get(me, Account()).position)
         self.report()
 

@@ -7,14 +7,12 @@ from collections.abc import Callable
 from typing import Protocol
 
 from hivetrain.errors import NetworkError, ProtocolError, SyncError
-from hivetrain.protocol import timing
 from hivetrain.protocol.commit import Fingerprint, Head
 from hivetrain.protocol.manifest import Options
 from hivetrain.protocol.messages import Contact, Fingerprinted, GetFingerprint, Welcome
 from hivetrain.protocol.sync import AskedForState, Cause, DownloadFailed, State, Verified
 from hivetrain.replica.replica import snapshot_head
 from hivetrain.swarm.buckets.bucket_io import BucketIO
-from hivetrain.swarm.fetch_commits import copy_seconds
 from hivetrain.swarm.history import History
 from hivetrain.swarm.inbox import Inbox
 from hivetrain.swarm.leader_link import LeaderLink
@@ -201,10 +199,11 @@ class CatchUp:
     async def _leaders_fingerprint(self, min_step: int) -> Fingerprint:
         """Ask the leader for a fingerprint. If there is no leader, wait for one, so that the download is not wasted."""
         link = self._member.link
-        seconds = timing.GRACE_SECONDS + copy_seconds(self._run.manifest.blueprint)
         while not link.is_following:
             self._require_syncing()
             await asyncio.sleep(TICK_SECONDS / 5)
         async with ask(self._node, self._run.leader, GetFingerprint(min_step=min_step)) as stream:
-            answer, _ = await stream.expect(Fingerprinted, seconds=seconds)
+            # A slow leader sends heartbeats until it has reached the step and taken the fingerprint.
+            while not isinstance(answer := (await stream.answer())[0], Fingerprinted):
+                self._require_syncing()
         return answer.fingerprint.signer.open(Fingerprint, answer.fingerprint)

@@ -28,6 +28,7 @@ from hivetrain.protocol.messages import (
 from hivetrain.protocol.probe import Probe
 from hivetrain.protocol.sample_hashes import CompareSamples, SampleHashes
 from hivetrain.swarm.buckets.bucket_io import BucketIO
+from hivetrain.swarm.fetch_commits import copy_seconds
 from hivetrain.swarm.history import History
 from hivetrain.swarm.inbox import Inbox
 from hivetrain.swarm.peer.link_probe import ProbeServer
@@ -36,6 +37,7 @@ from hivetrain.swarm.run_state import RunState
 from hivetrain.swarm.state_transfer.bucket_snapshots import BucketSnapshotServer
 from hivetrain.swarm.state_transfer.snapshot_server import SnapshotServer
 from hivetrain.transport.object_store.bucket import BucketError
+from hivetrain.transport.requests import send_heartbeats
 from hivetrain.transport.stream import Stream
 
 _POLL_SECONDS = 0.02
@@ -130,12 +132,16 @@ class StateServer:
     async def _fingerprint(self, stream: Stream, request: GetFingerprint) -> None:
         if not self._run.leads:
             return stream.send(NOT_HERE)
-        await self._reaches(request.min_step)
-        # The seed is drawn only now, so no donor can have made a state to fit it.
-        async with self._fingerprints:
-            fingerprint = await self._runtime.loop.run_in_executor(
-                self._reader, self._replica.fingerprint, self._runtime.random.randbytes(32)
-            )
+        heartbeats = asyncio.create_task(send_heartbeats(stream))
+        try:
+            await self._catch_up_to(min(request.min_step, self._log.head.step))
+            # The seed is drawn only now, so no donor can have made a state to fit it.
+            async with self._fingerprints:
+                fingerprint = await self._runtime.loop.run_in_executor(
+                    self._reader, self._replica.fingerprint, self._runtime.random.randbytes(32)
+                )
+        finally:
+            heartbeats.cancel()
         stream.send(Fingerprinted(fingerprint=self._node.identity.sign(fingerprint)))
 
     async def _accounts(self, stream: Stream, request: GetAccounts) -> None:
@@ -145,10 +151,18 @@ class StateServer:
     async def _compare_samples(self, stream: Stream, request: CompareSamples) -> None:
         stream.send(self.sample_hashes.compare(stream.peer, request.hashes) if self._run.leads else NOT_HERE)
 
-    async def _reaches(self, step: int) -> bool:
-        """Wait briefly for the caller to bring the replica to `step`, and return whether it got there."""
+    async def _catch_up_to(self, step: int) -> None:
+        """Wait for `step` while the replica advances, since a fingerprint of an earlier one wastes a download."""
+        # A coordinator applies nothing while it writes a checkpoint.
+        writes_checkpoints = self._history.state_dir is not None
+        seconds = copy_seconds(self._run.manifest.blueprint) if writes_checkpoints else timing.GRACE_SECONDS
+        while self._replica.step < step and await self._reaches(self._replica.step + 1, seconds):
+            pass
+
+    async def _reaches(self, step: int, seconds: float = timing.GRACE_SECONDS) -> bool:
+        """Wait for the caller to bring the replica to `step`, and return whether it got there."""
         inbox = self._inbox
-        deadline = self._runtime.now() + timing.GRACE_SECONDS
+        deadline = self._runtime.now() + seconds
         while inbox.sync.in_sync and not inbox.sync.diverged and self._runtime.now() < deadline:
             if self._replica.step >= step:
                 return True
