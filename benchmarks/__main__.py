@@ -7,6 +7,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 from benchmarks import (
+    coordinator_rows,
     cost_rows,
     data_rows,
     expert_rows,
@@ -22,9 +23,9 @@ from benchmarks import (
 from benchmarks.rows import Bench
 
 ROWS = rows.ROWS | fault_rows.ROWS | strategy_rows.ROWS | task_rows.ROWS | stranger_rows.ROWS | plan_rows.ROWS
-ROWS |= expert_rows.ROWS | data_rows.ROWS | cost_rows.ROWS | state_rows.ROWS
+ROWS |= expert_rows.ROWS | data_rows.ROWS | cost_rows.ROWS | state_rows.ROWS | coordinator_rows.ROWS
 SHAPED_ROWS = rows.SHAPED_ROWS | fault_rows.SHAPED_ROWS | strategy_rows.SHAPED_ROWS | plan_rows.SHAPED_ROWS
-SHAPED_ROWS |= cost_rows.SHAPED_ROWS
+SHAPED_ROWS |= cost_rows.SHAPED_ROWS | state_rows.SHAPED_ROWS
 
 
 def main() -> None:

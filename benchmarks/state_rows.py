@@ -7,6 +7,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from statistics import median
 
 import torch
 from torch import nn
@@ -19,8 +20,10 @@ from hivetrain.checkpoints.header import Progress
 from hivetrain.checkpoints.store import CheckpointStore
 from hivetrain.coordinator.saved_model import SavedModel
 from hivetrain.replica.replica import Replica
+from hivetrain.swarm.state_transfer import catch_up
 
 MILLIONS = 50
+MIRRORED_MILLIONS, DONORS, DONOR_MBITS, JOINER_MBITS = 10, 4, 25.0, 250.0
 # The bytes a parameter that a new process has to gain: AdamW's two moments, and a trainer's mean gradient.
 _MOMENTS, _ACCUMULATOR = 8, 4
 _SAMPLE_SECONDS = 0.001
@@ -75,6 +78,28 @@ def transfer(trial: TrialPeer, millions: int) -> Report:
     return report
 
 
+def download(trial: TrialPeer, millions: int, repeats: int) -> Report:
+    """The last peer downloads the state of an idle run, in turn from one member and from all of them at once."""
+    model = nn.Sequential(*(nn.Linear(1000, 1000, bias=False) for _ in range(millions)))
+    inner, report = torch.optim.AdamW(model.parameters(), fused=True), Report(alone=[], mirrored=[])
+    with join(trial, inner, target_batch_size=4, batch_size_per_step=4) as optimizer:
+        trial.barrier.wait()
+        # One step gives the optimizer its state, which is two thirds of a snapshot.
+        if not trial.rank:
+            model(torch.randn(4, 1000)).square().mean().backward()
+            optimizer.step()
+        while not optimizer.global_step:
+            optimizer._manager.apply_next(1)
+        trial.barrier.wait()
+        if trial.rank == trial.peers - 1:
+            for name, least in (("alone", 10**15), ("mirrored", 0)) * repeats:
+                catch_up._LEAST_VALUES_FOR_MIRRORS, started = least, time.perf_counter()
+                optimizer.load_state_from_peers()
+                report[name].append(time.perf_counter() - started)
+        trial.barrier.wait()
+    return report
+
+
 def _llama(millions: int) -> SavedModel:
     """Each layer has a million parameters, and so has each of the two embeddings."""
     sizes = {"hidden_size": 256, "intermediate_size": 960, "num_attention_heads": 4, "vocab_size": 3906}
@@ -114,4 +139,20 @@ def state_memory(bench: Bench) -> Iterator[Line]:
         yield f"{who}, {MILLIONS}M parameters", ours, "the state, 12 bytes a parameter", f"{extra / 12:.0%}"
 
 
-ROWS: dict[str, Callable[[Bench], Iterator[Line]]] = {"state_memory": state_memory}
+def mirrors(bench: Bench) -> Iterator[Line]:
+    # The leader is never a mirror, so it has the joiner's fast link, and sends no part of the state.
+    links = [JOINER_MBITS, *[DONOR_MBITS] * DONORS, JOINER_MBITS]
+    work = {"links": links, "millions": MIRRORED_MILLIONS, "repeats": bench.repeats}
+    report = bench.trial("state_rows:download", len(links), **work)[-1]
+    alone, mirrored = median(report["alone"]), median(report["mirrored"])
+    yield (
+        f"Links: a joiner at {JOINER_MBITS:.0f} Mbit/s downloads {12 * MIRRORED_MILLIONS} MB of state "
+        f"from {DONORS} members at {DONOR_MBITS:.0f} Mbit/s each",
+        f"{mirrored:.1f} s",
+        f"from one of them {alone:.1f} s",
+        f"{alone / mirrored:.2f}x as fast",
+    )
+
+
+ROWS: dict[str, Callable[[Bench], Iterator[Line]]] = {"state_memory": state_memory, "mirrors": mirrors}
+SHAPED_ROWS = {"mirrors"}
