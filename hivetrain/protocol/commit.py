@@ -4,14 +4,15 @@ import itertools
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Annotated, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field, SerializerFunctionWrapHandler, WrapSerializer
 
 from hivetrain.config.run import RunSettings
 from hivetrain.errors import ProtocolError
 from hivetrain.protocol.dataset import DataProgress
 from hivetrain.protocol.manifest import Options
+from hivetrain.protocol.part_table import PartTable, shortened
 from hivetrain.protocol.signing import Signed
 from hivetrain.protocol.verdicts import Rating
 from hivetrain.protocol.wire import (
@@ -107,6 +108,17 @@ class PartRecord(Record):
         return self.model_copy(update=kept) if kept else self
 
 
+def _read_parts(given: Any) -> Any:
+    if not isinstance(given, dict):
+        return given
+    # The table has been validated, and validating each part again would copy the lists that they share.
+    return tuple(PartRecord.model_construct(**fields) for fields in PartTable.model_validate(given).parts())
+
+
+def _write_parts(parts: tuple[PartRecord, ...], plainly: SerializerFunctionWrapHandler) -> Any:
+    return shortened(plainly(parts))
+
+
 class Doubt(Record):
     """A reducer's result that the leader set aside, and reduced again itself."""
 
@@ -174,7 +186,7 @@ class Commit(TaggedRecord, tag="Commit"):
     buffers: Annotated[BufferMask, IfAny] = b""
     # Whether this was a flush: a short round that took all local progress because the run was stopping.
     flush: Annotated[bool, IfAny] = False
-    parts: tuple[PartRecord, ...]
+    parts: Annotated[tuple[PartRecord, ...], BeforeValidator(_read_parts), WrapSerializer(_write_parts)]
     shares: tuple[Share, ...]
     statement_hashes: tuple[Digest, ...]
     touched: bytes
