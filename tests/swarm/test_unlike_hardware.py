@@ -13,6 +13,7 @@ from torch import nn
 import hivetrain
 from hivetrain.audit.run import run_audit
 from hivetrain.config.admin import AuditArguments
+from hivetrain.protocol.sync import Cause
 from hivetrain.replica import drift
 from hivetrain.replica.replica import Replica
 from hivetrain.replica.state_tree import copy_to_cpu
@@ -235,6 +236,18 @@ def test_a_drifting_member_trains_on_if_a_disk_has_no_room_for_its_refresh(swarm
     assert caplog.text.count("going on with this peer's own") == 2
     assert member.manager.in_sync
     assert member.opt.committed_samples == 8 * member.opt.global_step
+
+
+def test_a_drifted_member_trains_on_if_the_leader_has_no_room_and_is_behind_it(swarm, monkeypatch, tmp_path, caplog):
+    founder, member = swarm.add(small_model(), target_batch_size=8), swarm.add(small_model())
+    one_round([member])
+    founder.manager.peer.folder, usage = tmp_path, shutil.disk_usage(tmp_path)
+    monkeypatch.setattr(shutil, "disk_usage", lambda folder: usage._replace(free=0) if folder == tmp_path else usage)
+    member.manager.inbox.update_sync(Cause.DRIFTED)
+    member.manager.resync_if_stale()
+    assert "going on with this peer's own" in caplog.text and founder.opt.global_step == 0
+    one_round([member], [founder])
+    assert_identical([founder, member])
 
 
 @pytest.mark.usefixtures("quick_refreshes")

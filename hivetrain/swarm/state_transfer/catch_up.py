@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import logging
 from collections.abc import Callable
-from typing import Protocol
+from typing import Any, Protocol
 
 from hivetrain.errors import NetworkError, ProtocolError, SyncError
 from hivetrain.protocol.commit import Fingerprint, Head
@@ -62,6 +62,7 @@ class CatchUp:
         self._peer, self._bucket_io, self._member = peer, bucket_io, member
         self._apply_until = apply_until
         self._progress = progress or (lambda done, total: None)
+        self._snapshots_loaded = 0
 
     def from_own_state(self) -> bool:
         """Replay the steps since the checkpoint that the replica holds, if the run still has them."""
@@ -72,25 +73,30 @@ class CatchUp:
         logger.info("Caught up from the checkpoint of step %d to step %d", step, self._replica.step)
         return True
 
-    def _replay(self) -> str | None:
+    def _replay(self, is_verified: bool = False) -> str | None:
         """Bring the replica up to date with updates alone. Return why that failed, if it did."""
         welcome = self._runtime.run(self._member.join_afresh(self._replica.head))
         if welcome.donors:
             return "it is not of this run" if welcome.forked else "the run no longer has the steps after it"
         try:
-            self._verify(self._runtime.run(self._leaders_fingerprint(self._replica.step)))
+            if is_verified:
+                self._declare_in_sync()
+            else:
+                self._verify(self._runtime.run(self._leaders_fingerprint(self._replica.step)))
         except _FAILURES as error:
             return str(error)
         return None
 
     def refresh(self) -> None:
         """Replace drifted weights with the leader's. They are still usable, so a failure does not end this peer."""
+        loaded_before = self._snapshots_loaded
         try:
             self.download(from_leader=True)
         except SyncError:
             if self._inbox.error is not None:
                 raise
-            if self._replay() is None:
+            # Untouched weights need no new fingerprint, which a leader that is behind this peer could not give.
+            if self._replay(is_verified=self._snapshots_loaded == loaded_before) is None:
                 logger.warning("Cannot get the leader's weights; going on with this peer's own, which are close enough")
             else:
                 self.download()
@@ -149,7 +155,7 @@ class CatchUp:
         try:
             with contextlib.closing(download):
                 snapshot = self._runtime.run(download.run())
-                self._runtime.change_state(lambda: self._replica.load_snapshot(snapshot, self._log.outcome_at))
+                self._load(snapshot)
         except _FAILURES as error:
             logger.warning("Cannot take the run's state from the leader's bucket (%s); asking its members", error)
             return False
@@ -166,9 +172,13 @@ class CatchUp:
             leaders = runtime.run(self._leaders_fingerprint(head.step))
             if not welcome.head.step <= head.step <= leaders.step:
                 raise SyncError(f"its state is of step {head.step}, and the leader's of step {leaders.step}")
-            runtime.change_state(lambda: replica.load_snapshot(snapshot, self._log.outcome_at))
+            self._load(snapshot)
         self._verify(leaders)
         logger.info("Loaded the run's state at step %d from %s", replica.step, donor.peer)
+
+    def _load(self, snapshot: Any) -> None:
+        self._snapshots_loaded += 1
+        self._runtime.change_state(lambda: self._replica.load_snapshot(snapshot, self._log.outcome_at))
 
     def _note_progress(self, done: int, total: int) -> None:
         self._require_syncing()
@@ -190,6 +200,12 @@ class CatchUp:
             self._require_syncing()
             if (what := inbox.fault_in(mine, leaders)) is not None:
                 raise SyncError(f"its {what} did not match the leader's")
+            self._declare_in_sync()
+
+    def _declare_in_sync(self) -> None:
+        replica, inbox = self._replica, self._inbox
+        with inbox.changed:
+            self._require_syncing()
             if self._run.settings.steps_locally:
                 replica.schedule.set_options(self._member.groups)
                 replica.schedule.rate_scale = self._run.manifest.rate_scale_under(self._run.order)
