@@ -317,6 +317,13 @@ class BroadcastNotice(Message, tag="BroadcastNotice"):
     forwarder: Contact
 
 
+class SlowFetch(Message, tag="SlowFetch"):
+    """Tells the leader how long a forwarder took to give this member a message. A quick fetch is not reported."""
+
+    hash: Digest
+    milliseconds: Count
+
+
 class Abandoned(Message, tag="Abandoned"):
     round: Count
 

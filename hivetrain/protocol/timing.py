@@ -13,6 +13,8 @@ MIN_RATE = 125_000
 STRAGGLER_FACTOR = 8.0
 # After a commit, a reducer that sends nothing for this long is passed over for another source.
 STALL_SECONDS = 2.0
+# A member reports a fetch from a forwarder that takes longer than this.
+QUICK_FETCH_SECONDS = 0.25
 # An async upload that is unfinished after this long is requested afresh. Nobody waits for it meanwhile.
 ASYNC_UPLOAD_SECONDS = 600.0
 # A peer that is polled has this long to answer.

@@ -5,6 +5,7 @@ from collections import Counter
 import pytest
 
 from hivetrain.protocol.commit import Head
+from hivetrain.protocol.leader import slow_forwarders
 from hivetrain.protocol.leader.forwarding import MOST_ASKERS_EACH, MOST_FORWARDERS, Forwarding
 from hivetrain.protocol.leader.member_table import MemberTable
 from hivetrain.protocol.limits import MAX_MEMBERS
@@ -126,3 +127,37 @@ def test_a_member_that_asks_the_leader_for_everything_accuses_only_one_forwarder
     for plan in plans:
         run.fall_back("p99", plan)
     assert run.backed_off() == {"p99", forwarders[0]}
+
+
+def forwarders_by_round(rounds, seconds):
+    """`seconds(asker, forwarder)` is how long each fetch takes, or None if it is too quick to report."""
+    run, found = Run(128), []
+    for plan in map(large_plan, range(rounds)):
+        sources, plan_hash = run.sources(message=plan), digest(encode_message(plan))
+        for asker, forwarder in sources.items():
+            if (taken := seconds(asker, forwarder)) is not None:
+                run.forwarding.timed(asker, plan_hash, taken)
+        found.append(set(sources.values()) - {"L"})
+    return found
+
+
+@pytest.mark.parametrize("usual", [None, 0.8])
+def test_a_forwarder_that_is_slow_in_three_rounds_running_is_replaced_for_a_while(usual, monkeypatch):
+    monkeypatch.setattr(slow_forwarders, "ROUNDS_LEFT_OUT", 3)
+    found = forwarders_by_round(8, lambda asker, forwarder: 1.9 if forwarder == "p5" else usual)
+    assert ["p5" in each for each in found] == [True] * 4 + [False] * 3 + [True]
+    assert all(len(each) == MOST_FORWARDERS and each >= found[0] - {"p5"} for each in found)
+
+
+@pytest.mark.parametrize(
+    "is_slow",
+    [
+        lambda asker, forwarder: True,
+        lambda asker, forwarder: asker in ("p33", "p65", "p97"),
+        lambda asker, forwarder: forwarder == "p5" and len(asker) == 4,
+    ],
+    ids=["everyone", "one group of askers", "a minority of its askers"],
+)
+def test_no_forwarder_is_blamed_for_its_askers(is_slow):
+    found = forwarders_by_round(6, lambda *pair: 1.9 if is_slow(*pair) else None)
+    assert all(each == found[0] for each in found)

@@ -22,6 +22,9 @@ def test_members_get_the_leaders_bytes_from_an_honest_a_lying_and_a_silent_forwa
     fell_back = []
     monkeypatch.setattr(forwarding.Forwarding, "fell_back", lambda self, peer, *_: fell_back.append(peer))
     monkeypatch.setattr(timing, "forwarding_timeout", lambda size: 30)
+    timed = set()
+    monkeypatch.setattr(forwarding.Forwarding, "timed", lambda self, peer, *_: timed.add(peer))
+    monkeypatch.setattr(timing, "QUICK_FETCH_SECONDS", 0)
     founder, forwarder = swarm.add(target_batch_size=24, max_steps=3), swarm.add(bandwidth=1000)
     client = swarm.add(client_mode=True)
     peer = swarm.enter_context(Peer(PeerSettings(initial_peers=founder.opt.addresses, host_maddrs=LOOPBACK)))
@@ -52,6 +55,7 @@ def test_members_get_the_leaders_bytes_from_an_honest_a_lying_and_a_silent_forwa
         wait_until(lambda step=step: auxiliary.step == step)
         assert served == {client.opt.peer_id, peer.peer_id}
         assert set(fell_back) == (set() if behaviour is honestly else served)
+    assert timed == served
     assert_identical(swarm.trainers)
     founder.opt.close()
     assert serving.result()
@@ -76,7 +80,7 @@ def test_messages_are_fetched_together_and_handled_in_order(monkeypatch):
 
         monkeypatch.setattr(Broadcasts, "_download", download)
         monkeypatch.setattr(timing, "forwarding_timeout", lambda size: None)
-        peer, stream = SimpleNamespace(requests={}), SimpleNamespace(closed=False)
+        peer, stream = SimpleNamespace(requests={}), SimpleNamespace(closed=False, send=lambda report: None)
         with Broadcasts(peer, Contact(peer="L", addresses=()), stream, handled.put_nowait) as broadcasts:
             for notice in (first_notice, second_notice):
                 assert broadcasts.receive(notice) is None

@@ -7,6 +7,7 @@ The tree has only these two levels, so a forwarder waits for nobody but the lead
 import itertools
 
 from hivetrain.protocol.leader.member_table import MemberTable
+from hivetrain.protocol.leader.slow_forwarders import Delivery, SlowForwarders
 from hivetrain.protocol.messages import Broadcast, BroadcastNotice, Committed, Encoding, Plan
 from hivetrain.protocol.wire import Message, digest, encode_message
 
@@ -22,20 +23,23 @@ class Forwarding:
         self._me, self._member_table = me, member_table
         # Counts the rounds, so that the forwarders take turns with each member.
         self._turn = 0
-        # By the hash of a recent message: the forwarder that each member was sent to.
-        self._sent_to: dict[bytes, dict[str, str]] = {}
+        # The recent messages, by their hashes.
+        self._deliveries: dict[bytes, Delivery] = {}
+        self._slow = SlowForwarders()
 
     def route(self, message: Message, encoded: bytes, now: float) -> dict[str, bytes]:
         """Return the encoded messages that some members get in place of this one. The rest get it as it is."""
         members = self._member_table.members
         if isinstance(message, Plan) and not message.revision:
             self._turn += 1
+            # The last round's commit may still be on its way to some members, so judge the round before it.
+            self._slow.judge([each for each in self._deliveries.values() if each.turn == self._turn - 2], self._turn)
         # Only these grow with the run. The others are small, and some must arrive even as the leader goes.
         if not isinstance(message, Plan | Committed | Encoding) or len(encoded) * len(members) < LEAST_BYTES_FORWARDED:
             return {}
         others = {peer: each for peer, each in members.items() if peer != self._me and each.in_forwarding.until <= now}
         able = [each.contact for each in self._member_table.able_to_forward(now) if each.contact.peer in others]
-        forwarders = able[:MOST_FORWARDERS]
+        forwarders = [contact for contact in able if contact.peer not in self._slow][:MOST_FORWARDERS]
         for contact in forwarders:
             del others[contact.peer]
         if not forwarders or not others:
@@ -53,10 +57,15 @@ class Forwarding:
         return dict.fromkeys(sent_to.values(), whole) | {peer: notices[each] for peer, each in sent_to.items()}
 
     def _remember(self, body_hash: bytes, sent_to: dict[str, str]) -> None:
-        self._sent_to.pop(body_hash, None)
-        self._sent_to[body_hash] = sent_to
-        if len(self._sent_to) > _MESSAGES_REMEMBERED:
-            del self._sent_to[next(iter(self._sent_to))]
+        self._deliveries.pop(body_hash, None)
+        self._deliveries[body_hash] = Delivery(self._turn, sent_to)
+        if len(self._deliveries) > _MESSAGES_REMEMBERED:
+            del self._deliveries[next(iter(self._deliveries))]
+
+    def timed(self, peer: str, body_hash: bytes, seconds: float) -> None:
+        """Note how long a member says that its forwarder took for a message."""
+        if (delivery := self._deliveries.get(body_hash)) is not None and peer in delivery.sent_to:
+            delivery.seconds[peer] = seconds
 
     def fell_back(self, peer: str, body_hash: bytes, now: float) -> None:
         """Handle a member that had to ask the leader for a message.
@@ -65,7 +74,7 @@ class Forwarding:
         The member can accuse nobody else during that time.
         """
         member = self._member_table.members.get(peer)
-        accused = self._sent_to.get(body_hash, {}).pop(peer, None)
+        accused = delivery.sent_to.pop(peer, None) if (delivery := self._deliveries.get(body_hash)) else None
         if member is None or accused is None or member.in_forwarding.until > now:
             return
         member.in_forwarding.record_failure(now)

@@ -78,9 +78,8 @@ class LeaderService:
         self._signer = CommitSigner(peer, run, history, term, self._validation, self._leader.member_table)
         self.status_service = StatusService(peer, run, history, self._leader)
         self._streams: dict[str, Stream] = {}
-        self._broadcaster = Broadcaster(
-            self._streams, Forwarding(self._me, self._leader.member_table), self._runtime.now
-        )
+        self._forwarding = Forwarding(self._me, self._leader.member_table)
+        self._broadcaster = Broadcaster(self._streams, self._forwarding, self._runtime.now)
         self._requests: dict[type[Message], Any] = {
             messages.GetBroadcast: self._broadcaster.answer,
             messages.GetTrainers: self._show_trainers,
@@ -313,6 +312,8 @@ class LeaderService:
                 self._do(leader.asked_to_flush(peer, now))
             case messages.UploadReceived():
                 self._do(leader.upload_received(peer, message.peer, message.round, now))
+            case messages.SlowFetch():
+                self._forwarding.timed(peer, message.hash, message.milliseconds / 1000)
             case messages.Unreachable():
                 self._do(leader.cannot_reach(peer, message.reducer, message.round, now))
             case _:

@@ -9,7 +9,7 @@ from typing import Self
 
 from hivetrain.errors import NetworkError, ProtocolError
 from hivetrain.protocol import timing
-from hivetrain.protocol.messages import Broadcast, BroadcastNotice, Contact, GetBroadcast, Heartbeat
+from hivetrain.protocol.messages import Broadcast, BroadcastNotice, Contact, GetBroadcast, Heartbeat, SlowFetch
 from hivetrain.protocol.wire import Message, decode_message, digest
 from hivetrain.swarm.member.broadcast_cache import BroadcastCache
 from hivetrain.swarm.peer.peer import Peer
@@ -93,11 +93,19 @@ class Broadcasts:
         if notice.forwarder.peer != self._failed_forwarder:
             try:
                 async with asyncio.timeout(timing.forwarding_timeout(notice.size)):
-                    return await self._download(notice.forwarder, notice)
+                    return await self._download_and_time(notice)
             except (NetworkError, ProtocolError, TimeoutError) as error:
                 logger.debug("Asking the leader for what %s did not forward: %r", notice.forwarder.peer, error)
                 self._failed_forwarder = notice.forwarder.peer
         return await self._download(self._leader, notice)
+
+    async def _download_and_time(self, notice: BroadcastNotice) -> bytes:
+        clock = asyncio.get_running_loop().time
+        started = clock()
+        body = await self._download(notice.forwarder, notice)
+        if (seconds := clock() - started) > timing.QUICK_FETCH_SECONDS:
+            self._stream.send(SlowFetch(hash=notice.hash, milliseconds=round(1000 * seconds)))
+        return body
 
     async def _download(self, source: Contact, notice: BroadcastNotice) -> bytes:
         async with ask(self._peer.node, source, GetBroadcast(hash=notice.hash)) as stream:
