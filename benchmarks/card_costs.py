@@ -84,7 +84,9 @@ def main() -> None:
     print("|---" * 7 + "|")
     for strategy in arguments.strategies or STRATEGIES:
         for room, share in (("short", 0), ("ample", 1)):
-            with mock.patch.multiple(placement, LARGEST_CARD_SHARE=share, LARGEST_CARD_SHARE_WITH_MEAN=share):
+            with mock.patch.multiple(
+                placement, LARGEST_CARD_SHARE=share, LARGEST_CARD_SHARE_WITH_MEAN=share, LEAST_SHARE_TO_MOVE=0
+            ):
                 print("| " + " | ".join([strategy, room, *measure(strategy, arguments.blocks)]) + " |", flush=True)
 
 

@@ -31,3 +31,7 @@ class SyncError(HivetrainError):
 
 class CheckpointError(HivetrainError):
     """A checkpoint or a run's folder cannot be written, read or published."""
+
+
+class LostRankError(HivetrainError):
+    """Another rank of this peer has stopped. Unlike a fault of the network, no retry can mend it."""

@@ -57,10 +57,10 @@ def sketch(
         totals = shards.total(torch.from_numpy(totals)).numpy()
         return math.sqrt(totals[0]), totals[1:]
 
-    norm, columns = fold(gain := 1.0)
-    if norm == math.inf or (norm < 1e-10 and columns.any()):
-        # The squares left fp32's range.
-        gain = 2.0**-80 if norm == math.inf else 2.0**64
+    norm, columns = fold(1.0)
+    # The squares may have left fp32's range.
+    gain = 2.0**-80 if norm == math.inf else 2.0**64 if norm < 1e-10 and columns.any() else 1.0
+    if not shards.everywhere(gain == 1):
         norm, columns = fold(gain)
     by_byte = np.bincount(np.frombuffer(randomness.digest(_COLUMNS), np.uint8), weights=columns, minlength=256)
     with np.errstate(invalid="ignore"):

@@ -26,6 +26,11 @@ def describe(name: str, tensor: torch.Tensor, group: int | None = None, trained:
     return TensorSpec(name=name, shape=tuple(tensor.shape), dtype=dtype, group=group, trained=trained)
 
 
+def model_parameter(held: torch.Tensor) -> torch.Tensor:
+    """Return the model's parameter for one that an optimizer holds, which may be a master."""
+    return getattr(held, _MODEL_PARAMETER, held)
+
+
 def share_parameters(
     optimizer: torch.optim.Optimizer, model: nn.Module | None, offload: bool = False, shards: Shards = WHOLE
 ) -> list[SharedParameter]:
@@ -42,7 +47,7 @@ def share_parameters(
 
     for group_index, group in enumerate(optimizer.param_groups):
         for index, held in enumerate(group["params"]):
-            working = getattr(held, _MODEL_PARAMETER, held)
+            working = model_parameter(held)
             name = names.get(id(working), f"{index} of group {group_index}")
             if id(working) in shared:
                 raise ConfigError(f"the optimizer holds parameter {name} twice; list a tied parameter once")

@@ -65,6 +65,7 @@ class Learner(Protocol):
     # On a rank of a sharded peer, both lists hold only its rows of parameters with these shapes.
     shapes: list[Shape]
     shards: Shards
+    optimizer: torch.optim.Optimizer
     gradients: GradientSource
     # The outer optimizer's state, by kind, with a tensor for each parameter. Every replica has the same.
     outer_state: dict[str, list[torch.Tensor]]

@@ -4,6 +4,7 @@ import bisect
 import contextlib
 import functools
 import itertools
+import logging
 import math
 from collections.abc import Iterator, Sequence
 
@@ -18,8 +19,10 @@ from hivetrain.strategies.base import Gradients, Learner, MicroBatch, Passes, St
 from hivetrain.strategies.full_precision import FULL_PRECISION
 from hivetrain.strategies.layout import Layout
 from hivetrain.strategies.pieces import ACCELERATOR_BLOCK_VALUES
-from hivetrain.strategies.placement import keeps_mean_on_host
+from hivetrain.strategies.placement import bytes_on_card, keeps_mean_on_host
 from hivetrain.strategies.shards import Shards
+
+logger = logging.getLogger(__name__)
 
 MAX_GRADIENT_NORM = MAX_MAGNITUDE / 4
 _NORM_ROW = 1024
@@ -95,7 +98,9 @@ class MeanGradient(Strategy):
 
 class _GradientWork(Work):
     def __init__(self, learner: Learner, layout: Layout, codec: Codec) -> None:
-        self.accumulator = learner.gradients.accumulator(keeps_mean_on_host(learner.masters))
+        if on_host := keeps_mean_on_host(learner.masters, bytes_on_card(learner.optimizer)):
+            logger.info("The card is nearly full, so the mean gradient is kept in RAM, which slows each micro-batch")
+        self.accumulator = learner.gradients.accumulator(on_host)
         self._layout, self._codec = layout, codec
         self.touched = self.accumulator.touched
 

@@ -17,7 +17,7 @@ from hivetrain.strategies.layout import codec_for
 from hivetrain.strategies.local import MAX_WEIGHT_NORM, LocalWork
 from hivetrain.strategies.outer_optimizer import Nesterov, OuterOptimizer
 from hivetrain.strategies.pieces import Piece, blocks_of, regroup
-from hivetrain.strategies.placement import are_equal, copy_all, keeps_copies_on_host
+from hivetrain.strategies.placement import are_equal, bytes_on_card, copy_all, keeps_copies_on_host
 
 
 class LocalSteps(Strategy):
@@ -42,7 +42,8 @@ class LocalSteps(Strategy):
         self._lock = threading.Lock()
         self.shared, self.work = learner.masters, None
         if trains:
-            device = CPU if keeps_copies_on_host(learner.masters, self.weight_copies(settings)) else None
+            copies, moments = self.weight_copies(settings), bytes_on_card(learner.optimizer)
+            device = CPU if keeps_copies_on_host(learner.masters, copies, moments) else None
             self.shared = [
                 master.detach().to(device or master.device, copy=True, memory_format=torch.contiguous_format)
                 for master in learner.masters

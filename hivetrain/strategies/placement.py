@@ -10,6 +10,8 @@ _USUAL_COPIES = 3
 LARGEST_CARD_SHARE = 0.5
 # The mean gradient would cross to the host at every micro-batch, so it stays until hardly a sample would fit.
 LARGEST_CARD_SHARE_WITH_MEAN = 0.85
+# Smaller copies, such as an adapter's, would free too little to be worth moving.
+LEAST_SHARE_TO_MOVE = 0.01
 
 
 def fits_on_card(state_bytes: int, card_bytes: int, steps_locally: bool) -> bool:
@@ -17,21 +19,32 @@ def fits_on_card(state_bytes: int, card_bytes: int, steps_locally: bool) -> bool
     return state_bytes <= (LARGEST_CARD_SHARE if steps_locally else LARGEST_CARD_SHARE_WITH_MEAN) * card_bytes
 
 
-def keeps_copies_on_host(trained: Sequence[torch.Tensor], copies: int) -> bool:
-    """Copies on the host cost a transfer in each round, so they go there only if the card is short of room."""
-    return _is_short_of_room(trained, copies, steps_locally=True)
+def keeps_copies_on_host(trained: Sequence[torch.Tensor], copies: int, moments: int = 0) -> bool:
+    """Copies on the host cost a transfer in each round, so they go there only if the card is short of room.
+
+    `moments` is the bytes of the optimizer's state that are on the card already.
+    """
+    return _is_short_of_room(trained, copies, moments, steps_locally=True)
 
 
-def keeps_mean_on_host(trained: Sequence[torch.Tensor]) -> bool:
-    return _is_short_of_room(trained, 1, steps_locally=False)
+def keeps_mean_on_host(trained: Sequence[torch.Tensor], moments: int = 0) -> bool:
+    return _is_short_of_room(trained, 1, moments, steps_locally=False)
 
 
-def _is_short_of_room(trained: Sequence[torch.Tensor], copies: int, steps_locally: bool) -> bool:
+def _is_short_of_room(trained: Sequence[torch.Tensor], copies: int, moments: int, steps_locally: bool) -> bool:
     if (device := trained[0].device).type != "cuda":
         return False
-    to_come = 4 * sum(each.numel() for each in trained) * (_USUAL_COPIES + copies)
+    each = 4 * sum(map(torch.numel, trained))
+    state_bytes = torch.cuda.memory_allocated(device) - moments + each * (_USUAL_COPIES + copies)
     card_bytes = torch.cuda.get_device_properties(device).total_memory
-    return not fits_on_card(torch.cuda.memory_allocated(device) + to_come, card_bytes, steps_locally)
+    return each * copies >= LEAST_SHARE_TO_MOVE * card_bytes and not fits_on_card(
+        state_bytes, card_bytes, steps_locally
+    )
+
+
+def bytes_on_card(optimizer: torch.optim.Optimizer) -> int:
+    values = (value for entries in optimizer.state.values() if isinstance(entries, dict) for value in entries.values())
+    return sum(each.numel() * each.itemsize for each in values if isinstance(each, torch.Tensor) and each.is_cuda)
 
 
 def copy_all(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> None:

@@ -11,7 +11,7 @@ import torch
 
 from hivetrain.config.arguments import TrainerArguments
 from hivetrain.data.files import OwnFiles
-from hivetrain.errors import NetworkError
+from hivetrain.errors import LostRankError
 from hivetrain.signals import DeferredStop
 from hivetrain.tasks.base import LoadedTask
 from hivetrain.tasks.loading import make_task
@@ -56,7 +56,7 @@ def _follow(groups: ProcessGroups, rank: Rank) -> None:
             while (message := groups.compute.hand_out()) is not None:
                 order, arguments = message
                 order(rank, *arguments)
-        except NetworkError:
+        except LostRankError:
             if not stop.requested:
                 raise
         obeying.join()
@@ -67,7 +67,7 @@ def _obey(groups: ProcessGroups, target: object, device: torch.device) -> None:
         if device.type == "cuda":
             torch.cuda.set_device(device)
         Orders(groups).obey(target)
-    except NetworkError:
+    except LostRankError:
         pass  # the main thread finds out too, and says so
     except Exception:
         logger.exception("Rank %d cannot go on", groups.rank_info.rank)

@@ -10,7 +10,7 @@ from safetensors import SafetensorError
 
 from hivetrain.checkpoints.tensor_files import open_tensors, save_tensors
 from hivetrain.durable import replacing
-from hivetrain.errors import CheckpointError, NetworkError, ProtocolError
+from hivetrain.errors import CheckpointError, LostRankError, ProtocolError
 from hivetrain.replica.state_tree import flatten, unflatten
 from hivetrain.swarm import Manager
 
@@ -72,5 +72,5 @@ class LocalStateFile:
                 return self._path.unlink(missing_ok=True)
             with replacing(self._path) as partial:
                 self._manager.local_state.export(lambda state: _write_local_state(partial, state))
-        except (OSError, CheckpointError, NetworkError) as error:
+        except (OSError, CheckpointError, LostRankError) as error:
             logger.warning("Cannot save %s (%s); a restart would lose the inner optimizer", self._path, error)

@@ -121,6 +121,10 @@ class _Trainer:
         try:
             with optimizer:
                 self._train(optimizer, dht_metrics, workspace, deadline)
+        except KeyboardInterrupt:
+            # After a signal, the peer has left in good order.
+            self._model.close()
+            raise
         finally:
             print(contribution(optimizer._manager), flush=True)
         self._model.close()
@@ -157,4 +161,4 @@ class _Trainer:
             reporter = Reporter(optimizer, dht_metrics, display, self._hardware, loggers)
             train(optimizer, computer, batches, self._size, reporter, local_state)
             if manager.leads:
-                keep_final_model(manager, self._model.whole(), self._task, workspace.checkpoints)
+                keep_final_model(manager, self._model.whole, self._task, workspace.checkpoints)

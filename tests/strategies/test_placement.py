@@ -1,5 +1,7 @@
 """A strategy's result does not depend on where it keeps its copies, or on how it cuts them into blocks."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 
@@ -67,6 +69,7 @@ def test_a_card_that_is_short_of_room_keeps_its_copies_on_the_host_and_takes_the
     ample = trained(options, "cuda")
     monkeypatch.setattr(placement, "LARGEST_CARD_SHARE", 0)
     monkeypatch.setattr(placement, "LARGEST_CARD_SHARE_WITH_MEAN", 0)
+    monkeypatch.setattr(placement, "LEAST_SHARE_TO_MOVE", 0)
     short = trained(options, "cuda")
     assert ample.strategy.shared[0].is_cuda
     assert short.strategy.shared[0].is_cuda == (options["strategy"] == "gradients")
@@ -76,6 +79,25 @@ def test_a_card_that_is_short_of_room_keeps_its_copies_on_the_host_and_takes_the
     assert (state_of(short) - state_of(ample)).norm() < 1e-3 * state_of(ample).norm()
     short.load_training_state(short.training_state())
     assert all(each.device == short.strategy.shared[0].device for each in short.outer_state.get("momentum", []))
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize(
+    ("room", "frozen", "has_stepped", "on_host"),
+    [(22, 0, False, True), (30, 0, True, False), (1100, 250, False, False)],
+)
+def test_the_mean_leaves_only_a_card_that_it_would_help_to_fill(room, frozen, has_stepped, on_host, monkeypatch):
+    values, before = 2**16, torch.cuda.memory_allocated()
+    held = torch.zeros(frozen * values, device="cuda")
+    weight = torch.zeros(values, device="cuda", requires_grad=True)
+    replica = Replica(torch.optim.AdamW([weight]))
+    if has_stepped:
+        replica.descend([torch.ones_like(weight)])
+    allocated = torch.cuda.memory_allocated
+    monkeypatch.setattr(torch.cuda, "memory_allocated", lambda device: allocated(device) - before)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(total_memory=room * values))
+    replica.follow(RunSettings(run_id="test"), trains=True)
+    assert held.is_cuda and replica.work.accumulator.flat.is_cpu == on_host
 
 
 @pytest.mark.cuda

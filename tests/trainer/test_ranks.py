@@ -62,7 +62,7 @@ def assert_same_weights(organiser, task, contributors, local_batch=None):
     ("count", "flags"),
     [
         (2, ["--offload_optimizer"]),
-        (2, ["--parallelism=fsdp", "--gradient_checkpointing"]),
+        (2, ["--parallelism=fsdp", "--gradient_checkpointing", "--offload_optimizer"]),
         (2, ["--parallelism=fsdp", "--offload_shards"]),
         (4, ["--parallelism=hsdp"]),
     ],
@@ -89,7 +89,7 @@ def test_ranks_take_local_steps_as_one(organiser, parallelism):
 @pytest.mark.parametrize(("count", "parallelism"), [(3, "fsdp"), (4, "hsdp")])
 def test_shards_take_the_coordinators_steps_under_muon(organiser, count, parallelism):
     coordinator, _ = found(organiser, "--optimizer=muon", "--momentum=0.9", "--learning_rate=0.01")
-    ranks = start_ranks(organiser, count, f"--parallelism={parallelism}", "--shard_ranks=2")
+    ranks = start_ranks(organiser, count, f"--parallelism={parallelism}", "--shard_ranks=2", "--offload_optimizer")
     assert {command.wait() for command in (*ranks, coordinator)} == {0}
     # The last step has a fingerprint, and a peer that fails it says so.
     assert "warning" not in ranks[0].output and "The run ended at step 5" in ranks[0].output
@@ -130,14 +130,14 @@ def test_shards_join_late_from_a_checkpoint_lead_serve_a_joiner_and_keep_the_fin
     assert task.held_out_loss(model) < task.held_out_loss(earlier) - 0.2
 
 
-@pytest.mark.parametrize("signalled", [slice(None), slice(1, None)], ids=["every rank", "another node"])
+@pytest.mark.parametrize("signalled", [{0, 1}, {1}, {0}], ids=["every rank", "another node", "rank 0"])
 def test_shards_stop_together_and_one_process_goes_on_with_their_local_state(organiser, signalled):
     coordinator = organiser.coordinator("--strategy=sparse", "--max_steps=100000")
     ranks = start_ranks(organiser, 2, "--parallelism=fsdp")
     next_step(coordinator)
-    for rank in ranks[signalled]:
-        rank.process.terminate()
-    assert {rank.wait() for rank in ranks} == {128 + signal.SIGTERM}
+    for rank in signalled:
+        ranks[rank].process.terminate()
+    assert [rank.wait() for rank in ranks] == [143, 143 if 1 in signalled else 0]
     assert "warning" not in ranks[0].output and "error" not in ranks[1].output
     assert "Going on with the inner optimizer and error buffer" in organiser.trainer("ranks").output
 

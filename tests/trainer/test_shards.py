@@ -13,22 +13,25 @@ from torch_optimizer import Lamb
 
 from benchmarks.offline import commit_of, seal
 from hivetrain.config.run import RunSettings
-from hivetrain.errors import NetworkError, ProtocolError
+from hivetrain.errors import LostRankError, ProtocolError
 from hivetrain.protocol.commit import PartRecord, Update
 from hivetrain.replica.fingerprint import distance
-from hivetrain.replica.replica import Replica
+from hivetrain.replica.replica import Replica, disagreement
 from hivetrain.replica.state_tree import copy_to_cpu, flatten
 from hivetrain.replica.weights import Weights
 from hivetrain.strategies import codec_for, partition_for
 from hivetrain.strategies.base import MicroBatch, UnsendableError
+from hivetrain.strategies.shards import WHOLE
 from hivetrain.trainer.ranks import orders as orders_module
 from hivetrain.trainer.ranks.orders import Orders
 from hivetrain.trainer.ranks.process_groups import ProcessGroups, find_rank_info
 from hivetrain.trainer.shards.rank_shards import RankShards
 from hivetrain.trainer.shards.replica import ShardedReplica
 from tests.support.ranks import rank_environments
+from tests.support.simulated_cuda import is_simulated
 
 RANKS, PART_VALUES = 3, 8192
+DEVICE = "cpu"
 # Shards of these end between tiles, inside one or inside the same one, and some have no rows at all.
 SHAPES = [(192, 128), (77,), (448, 64), (64, 256), (5, 3, 7), (0, 64), (1, 9), (2,), (128, 192)]
 RUNS = {
@@ -42,7 +45,7 @@ RUNS = {
 
 def noise(seed):
     random = torch.Generator().manual_seed(seed)
-    return [torch.randn(shape, generator=random) for shape in SHAPES]
+    return [torch.randn(shape, generator=random).to(DEVICE) for shape in SHAPES]
 
 
 def rows_of(shards, tensors):
@@ -54,7 +57,7 @@ def rows_of(shards, tensors):
 
 
 def set_gradients(weights, seed, scale=1.0):
-    gradients = noise(seed) if weights.shards.count == 1 else rows_of(weights.shards, noise(seed))
+    gradients = noise(seed) if weights.shards is WHOLE else rows_of(weights.shards, noise(seed))
     for parameter, gradient in zip(weights.workings, gradients, strict=True):
         parameter.grad = gradient * (scale if getattr(weights.shards, "index", 0) == 1 else 1)
 
@@ -176,29 +179,43 @@ def check_faults(sharded, orders, run):
     assert sharded.has_finite_weights() and sharded.reset_nonfinite_weights()
     pair.micro_batches()
     pair.seal()
-    with pytest.raises(NetworkError):
+    with pytest.raises(LostRankError):
         orders.call(fail_on_one_rank, sharded, True)
 
 
-def be_a_rank(check, run):
+def spoil_last_rank(weights):
+    if weights.shards.channel.rank == RANKS - 1:
+        weights.masters[0].data[0, 0] += 1
+
+
+def check_copies(sharded, orders, run):
+    pair = Pair(sharded, orders, "sgd", **RUNS[run])
+    pair.compare()
+    orders.call(spoil_last_rank, sharded)
+    assert disagreement(*(replica.fingerprint(bytes(32)) for replica in pair.both)) == "weights"
+
+
+def be_a_rank(check, run, device):
+    global DEVICE
+    DEVICE = device
     orders_module._SECONDS_AFTER_FAILING = 5
     groups = ProcessGroups(find_rank_info(), torch.device("cpu"))
-    shards, orders = RankShards(groups.state, RANKS), Orders(groups)
+    shards, orders = RankShards(groups.state, 1 if check == "check_copies" else RANKS), Orders(groups)
     optimizer = optimizer_of("lamb" if check == "check_norms" else "sgd", rows_of(shards, noise(0)))
     shards.shapes = dict(zip(optimizer.param_groups[0]["params"], SHAPES, strict=True))
     if groups.rank_info.rank:
         try:
             orders.obey(Weights(optimizer, shards=shards))
-        except (NetworkError, KeyError):
+        except (LostRankError, KeyError):
             os._exit(1)
     else:
-        globals()[check](ShardedReplica(optimizer, None, None, shards, orders), orders, run)
+        globals()[check](ShardedReplica(optimizer, None, None, False, shards, orders), orders, run)
         print("checked", flush=True)
     os._exit(0)
 
 
-def run_ranks(organiser, check, run):
-    words = __file__, check.__name__, run
+def run_ranks(organiser, check, run, device="cpu"):
+    words = __file__, check.__name__, run, device
     first, *_ = (organiser.command(*words, environment=each) for each in rank_environments(RANKS))
     assert first.wait() == 0 and "checked" in first.output
 
@@ -206,6 +223,17 @@ def run_ranks(organiser, check, run):
 @pytest.mark.parametrize("run", RUNS)
 def test_shards_send_the_bytes_and_reach_the_bits_of_a_whole_replica(organiser, run):
     run_ranks(organiser, check_rounds, run)
+
+
+@pytest.mark.cuda
+@pytest.mark.skipif(not is_simulated(), reason="a forked process may be unable to use a real card")
+@pytest.mark.parametrize("run", ["gradients", "sparse"])
+def test_they_do_so_on_cards_too(organiser, run):
+    run_ranks(organiser, check_rounds, run, "cuda")
+
+
+def test_a_fault_in_any_copy_of_the_shards_fails_the_fingerprint(organiser):
+    run_ranks(organiser, check_copies, "gradients")
 
 
 @pytest.mark.parametrize("run", ["gradients", "diloco"])

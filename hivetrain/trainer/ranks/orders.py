@@ -2,12 +2,16 @@
 
 import contextlib
 import functools
+import logging
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
-from hivetrain.errors import NetworkError
+from hivetrain.errors import LostRankError
+from hivetrain.trainer.device import is_out_of_memory
 from hivetrain.trainer.ranks.process_groups import ProcessGroups
+
+logger = logging.getLogger(__name__)
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -38,13 +42,13 @@ class Orders:
         """The other ranks carry out the order while the block does rank 0's part. It ends when all have finished."""
         with self._lock:
             if self._is_broken:
-                raise NetworkError("another rank of this peer has stopped; look for its error")
+                raise LostRankError("another rank of this peer has stopped; look for its error")
             self._is_broken = True
             self._channel.tell_all((order, arguments))
             error = None
             try:
                 yield
-            except NetworkError:
+            except LostRankError:
                 raise
             except Exception as own:  # noqa: BLE001 - it is raised below, once the ranks are in step again
                 error = own
@@ -54,14 +58,17 @@ class Orders:
                 raise error or errors[0]
 
     def obey(self, target: object) -> None:
-        """On any other rank: carry out orders until rank 0 dismisses it. Raises NetworkError if a rank has gone."""
+        """On any other rank: carry out orders until rank 0 dismisses it. Raises LostRankError if a rank has gone."""
         while (message := self._channel.hand_out()) is not None:
             order, arguments = message
             try:
                 order(target, *arguments)
-            except NetworkError:
+            except LostRankError:
                 raise
             except Exception as error:  # noqa: BLE001 - rank 0 raises it
+                if is_out_of_memory(error):
+                    # The others may be in the middle of the order, and then never hear of it.
+                    logger.error("Rank %d ran out of memory; try --offload_optimizer", self._channel.rank)
                 self._compare_outcomes(error)
             else:
                 self._compare_outcomes(None)
@@ -69,11 +76,14 @@ class Orders:
     def _compare_outcomes(self, error: Exception | None) -> list[Exception]:
         try:
             failed = self._outcomes.share([error is not None], _SECONDS_AFTER_FAILING if error else None).any()
-        except NetworkError as lost:
+        except LostRankError as lost:
             raise error or lost from None
         return list(filter(None, self._outcomes.gather(error))) if failed else []
 
-    def dismiss(self) -> None:
+    def dismiss(self) -> bool:
+        """Returns False if the ranks are in the middle of an order that will never end."""
         with self._lock:
-            self._is_broken = True
-            self._channel.tell_all(None)
+            was_broken, self._is_broken = self._is_broken, True
+            if not was_broken:
+                self._channel.tell_all(None)
+            return not was_broken

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from hivetrain.errors import NetworkError
+from hivetrain.errors import LostRankError
 from hivetrain.replica.model_buffers import bytes_of
 
 # A rank waits for its next order for as long as rank 0 waits for the run. torchrun ends them all if one dies.
@@ -40,7 +40,7 @@ def among_ranks() -> Iterator[None]:
         yield
     except RuntimeError as error:
         cause = str(error).partition("\n")[0]
-        raise NetworkError(f"another rank of this peer has stopped ({cause}); look for its error") from error
+        raise LostRankError(f"another rank of this peer has stopped ({cause}); look for its error") from error
 
 
 class Channel:

@@ -26,11 +26,14 @@ class RankZero:
         self.ranks, self.orders = groups.rank_info.ranks, Orders(groups)
         self.last: Computed | None = None
         self._sent_version: int | None = None
+        self._is_computing = False
 
     def backward(self, pieces: list[Piece]) -> Result | None:
         has_changed, self._sent_version = self._sent_version != self._version(), self._version()
+        self._is_computing = True
         _, arguments = self._channel.hand_out([(Rank.compute, (piece, has_changed)) for piece in pieces])
         self.last = self._rank.compute(*arguments)
+        self._is_computing = False
         if self.last and self.last.should_stop:
             # The signal may have gone only to another node.
             signal.raise_signal(signal.SIGTERM)
@@ -46,6 +49,6 @@ class RankZero:
         return order(self._rank, own)
 
     def dismiss(self) -> None:
-        """Call it once the peer has left the run."""
-        self.orders.dismiss()
-        self._channel.tell_all(None)
+        """Call it once the peer has left the run. Ranks that were left in the middle of something end with rank 0."""
+        if not self._is_computing and self.orders.dismiss():
+            self._channel.tell_all(None)

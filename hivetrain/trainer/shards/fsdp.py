@@ -67,7 +67,7 @@ class ShardedRank(Rank):
     def __init__(
         self, groups: ProcessGroups, task: LoadedTask, hardware: Hardware, arguments: TrainerArguments
     ) -> None:
-        self._task = task
+        self._task, self.offloads = task, arguments.offload_optimizer and not arguments.offload_shards
         self.shards = RankShards(groups.state, count_shards(groups.rank_info, arguments))
         model = _without_weights(task) if task.builds_on_meta else task.build_model(initial_weights=False)
         engine = _ShardedEngine(task, model, hardware, arguments)
@@ -109,7 +109,7 @@ class ShardedRank(Rank):
 
     def target_of_orders(self) -> Weights:
         with self.own_rows() as model:
-            return Weights(self.build_optimizer(model), self._task.shared_part(model), shards=self.shards)
+            return Weights(self.build_optimizer(model), self._task.shared_part(model), None, self.offloads, self.shards)
 
     @torch.no_grad()
     def load_frozen(self, source: nn.Module | None) -> None:

@@ -40,7 +40,9 @@ class ShardedModel:
         with self._rank.own_rows() as model:
             optimizer, shared = self._rank.build_optimizer(model), task.shared_part(model)
             scheduler = task.build_scheduler(optimizer, ends)
-            self.replica = ShardedReplica(optimizer, shared, scheduler, self._rank.shards, self.computer.orders)
+            self.replica = ShardedReplica(
+                optimizer, shared, scheduler, self._rank.offloads, self._rank.shards, self.computer.orders
+            )
         self.replica.gradients = _ShardGradients(self.replica, self.computer)
         if shared is None:
             # An adapter's base is not in the run's state.

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 
 from hivetrain.config.run import RunSettings
+from hivetrain.replica.parameters import model_parameter
 from hivetrain.replica.stored_tensors import AnyTensor
 from hivetrain.strategies.layout import Shape
 from hivetrain.strategies.shards import Shards
@@ -24,7 +25,7 @@ class RankShards(Shards):
         self.exported: dict[str, AnyTensor] = {}
 
     def whole_shape(self, parameter: torch.Tensor) -> Shape:
-        return self.shapes[parameter]
+        return self.shapes[model_parameter(parameter)]
 
     def own_shape(self, shape: Shape) -> Shape:
         first, end = row_edges(shape, self.count)[self.index : self.index + 2]
@@ -45,7 +46,7 @@ class RankShards(Shards):
         return bool(self.channel.share([holds]).all())
 
     def total(self, values: torch.Tensor) -> torch.Tensor:
-        return self.channel.share(values.tolist())[: self.count].sum(0)
+        return self.channel.share(values.tolist())[self.channel.rank - self.index :][: self.count].sum(0)
 
     def joined_norm(self, norm: torch.Tensor) -> torch.Tensor:
         return self.total(norm.cpu().double().square().reshape(1)).sqrt().reshape(()).to(norm)

@@ -1,6 +1,7 @@
 """Rank 0's replica. To the run it is one replica, and all that it does to its own rows the other ranks do to theirs."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from hivetrain.config.run import RunSettings
 from hivetrain.protocol.commit import Entry, Share, Update
 from hivetrain.protocol.manifest import Options
 from hivetrain.protocol.member import Seal
+from hivetrain.replica.fingerprint import distance
 from hivetrain.replica.replica import Replica
 from hivetrain.replica.stored_tensors import AnyTensor, tensors_in
 from hivetrain.replica.weights import Weights
@@ -29,10 +31,11 @@ class ShardedReplica(Replica):
         optimizer: torch.optim.Optimizer,
         model: nn.Module | None,
         scheduler: LRScheduler | None,
+        offload: bool,
         shards: RankShards,
         orders: Orders,
     ) -> None:
-        super().__init__(optimizer, model, scheduler, shards=shards)
+        super().__init__(optimizer, model, scheduler, offload, shards)
         self._orders = orders
 
     def follow(self, settings: RunSettings, trains: bool) -> None:
@@ -65,7 +68,7 @@ class ShardedReplica(Replica):
         return self._orders.call(Weights.reset_local_weights_if_broken, self)
 
     def sketch(self, seed: bytes) -> tuple[list[object], dict[str, tuple[float, ...]]]:
-        return self._orders.call(Weights.sketch, self, seed)
+        return self._orders.call(_sketch_every_copy, self, seed)
 
     def shared_state(self) -> dict[str, Any]:
         return dict(gathered(self._orders, self, Weights.shared_state))
@@ -122,7 +125,7 @@ class _ShardedWork(Work):
         return self._orders.call(_has_progress, self._replica, order)
 
 
-# The other ranks carry out these orders on their own weights.
+# The ranks carry out these orders on their own weights.
 
 
 def _take_step(weights: Weights, entry: Entry, parts: Sequence[range], held: list[list[int]], final: bool) -> None:
@@ -158,6 +161,13 @@ def _encode(weights: Weights, order: Seal, parts: Sequence[range], share: Share,
 def _has_progress(weights: Weights, order: Seal) -> bool:
     assert weights.strategy.work is not None
     return not weights.shards.everywhere(not weights.strategy.work.has_progress(order))
+
+
+def _sketch_every_copy(weights: Weights, seed: bytes) -> tuple[list[object], dict[str, tuple[float, ...]]]:
+    """Under HSDP the copy that is farthest from the first stands for the peer, so that a fault in any of them shows."""
+    structure, own = Weights.sketch(weights, seed)
+    every = shards_of(weights).channel.gather(own) or [own]
+    return structure, {kind: max((each[kind] for each in every), key=partial(distance, own[kind])) for kind in own}
 
 
 def _model_weights(weights: Weights) -> list[torch.Tensor]:

@@ -29,7 +29,7 @@ def shards_of(weights: Weights) -> RankShards:
 
 
 def gathered(orders: Orders, weights: Weights, export: Callable[[Weights], Any]) -> Any:
-    """Return the whole of what `export` gives on each rank. It can be read until the weights next change."""
+    """Return the whole of what `export` gives on each rank. It can be read until the next step or export."""
     skeleton, shapes = orders.call(_export, weights, export)
 
     def read(name: str, ownership: Ownership, span: range) -> torch.Tensor:
