@@ -113,8 +113,8 @@ class BlockwiseCodec(DenseCodec):
 
 class Int8Codec(BlockwiseCodec):
     # Blocks are short, so that a parameter with large gradients costs few of its neighbour's values their precision.
-    def __init__(self, block_values: int = 128, largest_code: int = 127) -> None:
-        super().__init__(torch.int8, block_values, largest_code, lowest_code=-largest_code - 1)
+    def __init__(self, block_values: int = 128, largest_code: int = 127, lowest_code: int = -128) -> None:
+        super().__init__(torch.int8, block_values, largest_code, lowest_code)
         self._rounder = torch.full((self._block_values,), 1.5 * 2**23, dtype=torch.float32, device="cpu")
 
     def _quantize(self, values: torch.Tensor, scales: torch.Tensor, codes: torch.Tensor) -> None:

@@ -15,7 +15,7 @@ MAX_MAGNITUDE = 1e16
 # This scale times the smallest fp16 code is still a normal fp32 number. Some devices flush anything smaller to zero.
 MIN_SCALE = 2.0**-102
 # The fewest and the most values that a commit may give to a full part.
-_FEWEST_PART_VALUES, _MOST_PART_VALUES = 2**12, 2**22
+_FEWEST_PART_VALUES, MOST_PART_VALUES = 2**12, 2**22
 
 
 class Codec(ABC):
@@ -30,7 +30,7 @@ class Codec(ABC):
     @functools.cached_property
     def part_values(self) -> int:
         """The number of values in a full part, which encodes to at most `MAX_PART_BYTES`."""
-        count = _MOST_PART_VALUES
+        count = MOST_PART_VALUES
         while count >= _FEWEST_PART_VALUES:
             if self.encoded_size(count) <= MAX_PART_BYTES:
                 return count

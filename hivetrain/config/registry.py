@@ -106,7 +106,8 @@ CODECS = Registry(
         "fp16": "hivetrain.compression.blockwise:Fp16Codec",
         "bf16": "hivetrain.compression.cast:Bf16Codec",
         "int8": "hivetrain.compression.blockwise:Int8Codec",
-        "int4": "hivetrain.compression.nibbles:Int4Codec",
+        "int4": "hivetrain.compression.packed:Int4Codec",
+        "ternary": "hivetrain.compression.packed:TernaryCodec",
     },
 )
 OUTER_OPTIMIZERS = Registry(

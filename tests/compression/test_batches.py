@@ -6,7 +6,9 @@ import torch
 from hivetrain.compression import BatchCoder, SparseCodec, get_codec, memory
 from tests.support.simulated_cuda import is_simulated
 
-CODECS = {name: get_codec(name) for name in ("none", "bf16", "fp16", "int8", "int4")} | {"sparse": SparseCodec(64, 256)}
+CODECS = {name: get_codec(name) for name in ("none", "bf16", "fp16", "int8", "int4", "ternary")} | {
+    "sparse": SparseCodec(64, 256)
+}
 every_codec = pytest.mark.parametrize("codec", CODECS.values(), ids=CODECS)
 every_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 

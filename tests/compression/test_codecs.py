@@ -10,9 +10,10 @@ import pytest
 import torch
 
 from hivetrain.compression import MAX_MAGNITUDE, get_codec
+from hivetrain.compression.codec import MOST_PART_VALUES
 from hivetrain.errors import ConfigError, ProtocolError
 
-ERRORS = {"none": 0.0, "fp16": 3e-4, "bf16": 3e-3, "int8": 1e-2, "int4": 0.13}
+ERRORS = {"none": 0.0, "fp16": 3e-4, "bf16": 3e-3, "int8": 1e-2, "int4": 0.13, "ternary": 0.55}
 every_codec = pytest.mark.parametrize("name", ERRORS)
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -63,7 +64,7 @@ def test_any_count_round_trips(name, count):
 @every_codec
 def test_a_full_part_nearly_fills_a_megabyte(name):
     codec = get_codec(name)
-    assert 0.99 * 2**20 < codec.encoded_size(codec.part_values) <= 2**20
+    assert 0.99 * 2**20 < codec.encoded_size(codec.part_values) <= 2**20 or codec.part_values == MOST_PART_VALUES
 
 
 @every_codec
@@ -83,7 +84,7 @@ def test_a_full_parts_memory_is_reused_only_after_its_last_view_is_gone(name):
     tail = torch.frombuffer(codec.encode(ones)[-8:], dtype=torch.uint8)
     before, address = tail.clone(), tail.data_ptr()
     other = codec.encode(zeros)
-    assert torch.equal(tail, before) and other[-8:] == bytes(8)
+    assert torch.equal(tail, before) and not decoded(codec, other, len(zeros)).any()
     del tail
     assert torch.frombuffer(codec.encode(zeros)[-8:], dtype=torch.uint8).data_ptr() == address
 
@@ -98,7 +99,8 @@ def test_the_error_is_small_at_every_scale(name, scale):
 @every_codec
 def test_a_large_parameter_spoils_few_of_its_neighbours_values(name):
     values = torch.cat([normal(100), normal(1000, seed=1) * 1e-6])
-    assert is_near(round_trip(get_codec(name), values)[128:], values[128:], ERRORS[name])
+    spoilt = 256 if name == "ternary" else 128
+    assert is_near(round_trip(get_codec(name), values)[spoilt:], values[spoilt:], ERRORS[name])
 
 
 @every_codec
@@ -111,6 +113,18 @@ def test_zeros_stay_zero_and_denormals_stay_finite(name):
 
 def test_int4_packs_two_codes_to_a_byte():
     assert get_codec("int4").encode(torch.tensor([14.0, -2.9, 4.2])) == packed("f2B", 2.0, 0xF7, 0x02)
+
+
+def test_ternary_packs_five_codes_to_a_byte():
+    payload = get_codec("ternary").encode(torch.tensor([2.0, -2, 0, 0, 2, -2]))
+    assert payload == packed("f2B", 2.0, 2 + 0 * 3 + 1 * 9 + 1 * 27 + 2 * 81, 0 + 3 + 9 + 27 + 81)
+    assert get_codec("ternary").encoded_size(256_000) == 256_000 * 1.75 / 8
+
+
+def test_a_ternary_mean_goes_as_far_as_the_true_mean():
+    codec, inputs = get_codec("ternary"), [normal(2**16) + normal(2**16, seed) for seed in range(1, 5)]
+    mean, true = decoded(codec, codec.mean(list(map(codec.encode, inputs)), [1] * 4, 2**16), 2**16), sum(inputs) / 4
+    assert float(mean @ true / (true @ true)) == pytest.approx(1, abs=0.03)
 
 
 def test_int8_rounds_to_the_nearest_code():
@@ -133,7 +147,7 @@ def test_the_wire_format(name, values, expected):
 
 
 @every_codec
-@pytest.mark.parametrize("count", [0, 298, 301])
+@pytest.mark.parametrize("count", [0, 295, 302])
 def test_a_payload_of_the_wrong_size_is_refused(name, count):
     with pytest.raises(ProtocolError, match="bytes"):
         get_codec(name).check(get_codec(name).encode(normal(300)), count)

@@ -26,7 +26,7 @@ def test_whole_numbers_as_people_write_them(text, number):
         ({"max_steps": "1.5"}, "max_steps: '1.5' .* integer"),
         ({"max_steps": True}, "True is not a number"),
         ({"max_grad_norm": "nan"}, "finite"),
-        ({"compression": "int2"}, "'none', 'fp16', 'bf16', 'int8' or 'int4'"),
+        ({"compression": "int2"}, "'none', 'fp16', 'bf16', 'int8', 'int4' or 'ternary'"),
         ({"strategy": "topk"}, "'gradients', 'diloco', 'sparse' or 'slices'"),
         ({"top_k": 5000}, "top_k: 5000 .* 4096"),
         ({"window_seconds": 0}, "window_seconds: 0 "),

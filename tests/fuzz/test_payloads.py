@@ -1,7 +1,6 @@
 """Whatever a codec's `check` accepts decodes and averages to finite values, and honest values come back."""
 
 import math
-from typing import get_args
 
 import numpy as np
 import pytest
@@ -10,11 +9,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hivetrain.compression import MAX_MAGNITUDE, get_codec
-from hivetrain.config.run import RunSettings
+from hivetrain.config.registry import CODECS
 from hivetrain.errors import ProtocolError
 from tests.support.fuzzing import seeded, with_one_bit_flipped
 
-pytestmark = pytest.mark.parametrize("name", get_args(RunSettings.model_fields["compression"].annotation))
+pytestmark = pytest.mark.parametrize("name", CODECS.built_in)
 
 COUNTS = st.integers(1, 8) | st.sampled_from([127, 128, 129, 2047, 2048, 2049, 4100])
 SEEDS = st.integers(0, 2**32 - 1)
@@ -22,7 +21,7 @@ SEEDS = st.integers(0, 2**32 - 1)
 WEIGHTS = st.sampled_from([5e-324, 1e-40, 1.0, 1e15]) | st.floats(1e-3, 1e6)
 # Below this a blockwise codec's smallest scale, rather than its codes, limits the precision.
 NEGLIGIBLE = 1e-30
-ROUNDING = {"int4": 1 / 13}
+ROUNDING = {"int4": 1 / 13, "ternary": 1}
 
 
 def gradient(count, seed):
@@ -61,7 +60,7 @@ def test_values_come_back_and_no_other_length_is_accepted(name, count, seed):
     ) + NEGLIGIBLE
     whole = bytes(payload)
     assert not list(accepted(codec, [b"", whole[:-1], whole[1:], whole + b"\0", whole * 2], count))
-    assert not [other for other in (0, count - 2, count + 2, 2**62) if list(accepted(codec, [whole], other))]
+    assert not [other for other in (0, count - 5, count + 5, 2**62) if list(accepted(codec, [whole], other))]
 
 
 @seeded(25)

@@ -7,7 +7,9 @@ from hivetrain.strategies import codec_for
 from hivetrain.strategies.averaging import defended_mean
 
 COUNT = 8192 + 77
-CODECS = [{"compression": name} for name in ("none", "bf16", "fp16", "int8", "int4")] + [{"strategy": "sparse"}]
+CODECS = [{"compression": name} for name in ("none", "bf16", "fp16", "int8", "int4", "ternary")] + [
+    {"strategy": "sparse"}
+]
 each_codec = pytest.mark.parametrize("codec", CODECS, ids=lambda settings: next(iter(settings.values())))
 each_rule = pytest.mark.parametrize("clipping", ["median", "centered"])
 
