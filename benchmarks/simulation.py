@@ -85,6 +85,8 @@ class _Run:
             is_last = step == experiment.rounds
             exchange = self._exchange(step, is_last)
             next(exchange)
+            for replica in self.replicas:
+                replica.look_ahead(True)
             self._compute(range(0 if is_last else experiment.late_steps))
             next(exchange, None)
             self._compute(range(experiment.late_steps, 0 if is_last else experiment.local_steps))

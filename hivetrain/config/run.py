@@ -63,6 +63,11 @@ class RunSettings(TrustSettings, StrategySettings):
         return self.overlap or self.streams
 
     @property
+    def looks_ahead(self) -> bool:
+        """Whether gradients that will be late are computed at weights that are a step ahead."""
+        return self.overlaps and not self.steps_locally
+
+    @property
     def has_quotas(self) -> bool:
         """Whether the leader divides each step's samples among the trainers, so that their gradients are on time."""
         return not (self.steps_locally or self.overlaps)

@@ -65,6 +65,8 @@ class Share(Record):
     bytes_sent: Annotated[int, Field(ge=0, lt=2**50)] = 0
     # In a validated run: how the samples were split into micro-batches, so that a validator can repeat the work.
     batches: Annotated[tuple[Batches, ...], Field(max_length=MAX_POSITION_RANGES), IfAny] = ()
+    # The places in `batches` of those that were computed a step ahead of their weights.
+    ahead: Annotated[tuple[Count, ...], Field(max_length=MAX_POSITION_RANGES), IfAny] = ()
 
     @property
     def claimed_samples(self) -> int:

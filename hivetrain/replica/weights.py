@@ -104,6 +104,9 @@ class Weights:
         self.strategy.apply(update, parts, room, final)
         room.clear()
 
+    def look_ahead(self, ahead: bool) -> None:
+        self.strategy.look_ahead(ahead)
+
     def descend(self, gradients: Gradients) -> None:
         for master, gradient in zip(self.masters, gradients, strict=True):
             master.grad = None if gradient is None else self._as_optimizer_wants(master, gradient)
@@ -189,6 +192,7 @@ class Weights:
     def checkpoint_state(self) -> dict[str, Any]:
         """Return the tensors that a checkpoint needs besides the model's own."""
         has_local = self._steps_locally and not self.shards.everywhere(are_equal(self.strategy.shared, self.masters))
+        has_local |= self._settings is not None and self.strategy.is_ahead
         return {
             "optimizer": self.optimizer.state_dict(),
             "masters": {i: p.master.detach() for i, p in enumerate(self.parameters) if p.master is not p.working},

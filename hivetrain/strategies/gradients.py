@@ -18,8 +18,9 @@ from hivetrain.protocol.member import Seal
 from hivetrain.strategies.base import Gradients, Learner, MicroBatch, Passes, Strategy, Work
 from hivetrain.strategies.full_precision import FULL_PRECISION
 from hivetrain.strategies.layout import Layout
+from hivetrain.strategies.look_ahead import LookAhead
 from hivetrain.strategies.pieces import ACCELERATOR_BLOCK_VALUES
-from hivetrain.strategies.placement import bytes_on_card, keeps_mean_on_host
+from hivetrain.strategies.placement import bytes_on_card, copy_all, keeps_copies_on_host, keeps_mean_on_host
 from hivetrain.strategies.shards import Shards
 
 logger = logging.getLogger(__name__)
@@ -72,24 +73,51 @@ class MeanGradient(Strategy):
         self._codec = self.codec(settings)
         self._layout = learner.shards.layout(settings, learner.shapes)
         self.work = _GradientWork(learner, self._layout, self._codec) if trains else None
-        self.shared = learner.masters
+        self.shared = self._masters = learner.masters
+        self._look_ahead: LookAhead | None = None
+        if trains and settings.looks_ahead:
+            on_host = keeps_copies_on_host(
+                self._masters, self.weight_copies(settings), bytes_on_card(learner.optimizer)
+            )
+            self._look_ahead = LookAhead(self._masters, on_host)
         # A peer that does not train keeps its room, since fresh pages cost more than decoding into them.
         self._own_room: torch.Tensor | None = None
 
+    @classmethod
+    def weight_copies(cls, settings: RunSettings) -> int:
+        return 1 + settings.looks_ahead
+
+    @torch.no_grad()
+    def look_ahead(self, ahead: bool) -> None:
+        if self._look_ahead is not None and self._look_ahead.move(ahead):
+            self.is_ahead, self.shared = ahead, self._look_ahead.copy if ahead else self._masters
+            self._learner.refresh_model()
+
+    @torch.no_grad()
+    def load(self, shared: Sequence[torch.Tensor] | None, local: Sequence[torch.Tensor] | None) -> None:
+        if shared:
+            copy_all(self._masters, shared)
+        if self._look_ahead is not None:
+            self._look_ahead.forget()
+        self.is_ahead, self.shared = False, self._masters
+
     def make_room(self, holds_work: bool = True) -> list[torch.Tensor]:
         """One vector for all the gradients if there is one to spare, and otherwise one for each."""
-        first = self.shared[0]
+        first = self._masters[0]
         if self.work is None and (self._own_room is None or _count_views(self._own_room) > 1):
-            self._own_room = first.new_empty(sum(master.numel() for master in self.shared))
+            self._own_room = first.new_empty(sum(master.numel() for master in self._masters))
         spare = self._own_room if self.work is None else None if holds_work else self.work.accumulator.spare()
-        if spare is not None and all(master.device == spare.device for master in self.shared):
+        if spare is not None and all(master.device == spare.device for master in self._masters):
             return [spare]
-        return [master.new_empty(master.numel()) for master in self.shared]
+        return [master.new_empty(master.numel()) for master in self._masters]
 
     def apply(self, update: Update, parts: Sequence[range], room: list[torch.Tensor], final: bool) -> None:
         commit = update.entry.commit
         coder = self._layout.coder(self._codec, parts, commit.parent_head, commit.dense)
         self.gradient_norm = decode_gradients(room, coder, update.payloads, commit.max_grad_norm, self._learner.shards)
+        if self._look_ahead is not None:
+            self._look_ahead.before_step()
+            self.is_ahead, self.shared = False, self._masters
         vectors = room[0].split([master.numel() for master in self.shared]) if len(room) == 1 else room
         triples = zip(vectors, self.shared, unpack_bits(commit.touched, len(vectors)), strict=True)
         with FULL_PRECISION:

@@ -43,16 +43,20 @@ class PendingWork:
     loss_weight: float = 0.0
     positions: list[tuple[int, int]] = field(default_factory=list)
     batches: list[Batches] = field(default_factory=list)
+    ahead: set[int] = field(default_factory=set)
 
     def has_room_for(self, spans: Spans, is_validated: bool) -> bool:
         return max(len(self.positions) + len(spans), (len(self.batches) + 2) * is_validated) <= MAX_POSITION_RANGES
 
-    def note_batches(self, new: Batches) -> None:
+    def note_batches(self, new: Batches, is_ahead: bool) -> None:
         """Record how micro-batches were cut. This is done in every run, since a restarted founder may add a
         validator.
         """
         is_alike = bool(self.batches) and (self.batches[-1].size, self.batches[-1].step) == (new.size, new.step)
+        is_alike = is_alike and is_ahead == (len(self.batches) - 1 in self.ahead)
         self.batches.append(new._replace(number=new.number + self.batches.pop().number) if is_alike else new)
+        if is_ahead:
+            self.ahead.add(len(self.batches) - 1)
 
     def count(self, batch: MicroBatch, spans: Spans) -> None:
         self.samples += batch.samples
@@ -77,6 +81,7 @@ class PendingWork:
             base_step=self.base_step,
             bytes_sent=bytes_sent,
             batches=tuple(self.batches[:MAX_POSITION_RANGES]) if is_validated else (),
+            ahead=tuple(sorted(self.ahead)[:MAX_POSITION_RANGES]) if is_validated else (),
         )
 
 
@@ -144,7 +149,9 @@ class Accumulator:
                         pending.count(batch, spans)
                         for size in piece_sizes(batch.samples, self.ranks):
                             if size:
-                                pending.note_batches(Batches(1, size, self._replica.step))
+                                pending.note_batches(
+                                    Batches(1, size, self._replica.step), self._replica.strategy.is_ahead
+                                )
                         if self.dealt is not None and pending is self.pending:
                             self.dealt.finish(Ranges(spans))
                     else:

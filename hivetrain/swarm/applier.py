@@ -123,6 +123,13 @@ class Applier:
         self.change_state(take_step)
         self._refresh_if_drifted()
 
+    def look_ahead(self, ahead: bool) -> None:
+        """Move the model a step ahead of the replica, or back, in a run that does so."""
+        replica = self._replica
+        if self._run.settings.looks_ahead and ahead != replica.strategy.is_ahead:
+            replica.before_commit()
+            self.change_state(lambda: replica.look_ahead(ahead))
+
     def _check_fingerprint(self, seed: bytes) -> None:
         fingerprint = self._replica.fingerprint(seed)
         if not all(math.isfinite(sketch[0]) for kind, sketch in fingerprint.sketches.items() if kind != FROZEN):

@@ -1,5 +1,6 @@
 """A stopping peer's side of a flush: it asks the leader for one, and waits until it has applied it."""
 
+import contextlib
 import logging
 
 from hivetrain.errors import HivetrainError
@@ -49,6 +50,10 @@ class PendingFlush:
 
 def flush_before_leaving(manager: Manager) -> None:
     """Call this before a trainer leaves. If the run stops with it, a last round takes all local progress."""
+    if manager.replica.strategy.is_ahead:
+        # It fails if the loop has loaded other weights, which then stay.
+        with contextlib.suppress(HivetrainError):
+            manager.training.look_ahead(False)
     if manager.settings.steps_locally and manager.inbox.error is None and not manager.finished:
         try:
             # A loop may have loaded its best weights before closing, and that change must not be sent as progress.

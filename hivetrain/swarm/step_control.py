@@ -83,9 +83,13 @@ class StepControl:
                 self._wait_for_quota()
             else:
                 self._wait_for_round()
+                self.look_ahead(self._inbox.awaited_step > self._history.replica.step)
         finally:
             self._inbox.is_waiting = False
             self.pacer.start_batch()
+
+    def look_ahead(self, ahead: bool) -> None:
+        self._applier.look_ahead(ahead and not self._history.is_finished)
 
     def keep_up(self, awaited: int = 0) -> None:
         """Apply the commits that have come, and those up to `awaited`. Downloads the state if that is needed."""

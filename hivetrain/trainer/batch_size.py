@@ -74,6 +74,8 @@ def _values_added_later(engine: Engine, run: RunSettings, offloads: bool) -> int
         copies = run.local_batch_size is not None
     elif not (run.steps_locally or offloads) and keeps_mean_on_host(trained):
         copies = 0
+    elif run.looks_ahead and (offloads or keeps_copies_on_host(trained, copies)):
+        copies = 1
     return (copies + 2 * (not offloads)) * sum(parameter.numel() for parameter in trained)
 
 

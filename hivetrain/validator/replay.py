@@ -1,5 +1,6 @@
 """The check for `gradients`: compute the peer's gradient again, and compare the two."""
 
+import functools
 import itertools
 import secrets
 from collections.abc import Iterator
@@ -10,8 +11,9 @@ from hivetrain.compression import Codec
 from hivetrain.errors import HivetrainError
 from hivetrain.protocol.commit import Share
 from hivetrain.strategies.gradients import GradientAccumulator
+from hivetrain.strategies.look_ahead import ahead_of
 from hivetrain.validator.scratch_model import ScratchModel
-from hivetrain.validator.step_record import PASSED, UNCHECKED, Result, StepRecord
+from hivetrain.validator.step_record import PASSED, UNCHECKED, Result, StepRecord, Weights
 
 # An error within this share of the gradient's norm passes at once, since bf16 and other kernels explain it.
 _ROUNDING = 0.03
@@ -23,14 +25,17 @@ _WEIGHT_MARGIN = 1.01
 
 
 class Replay:
-    def __init__(self, scratch: ScratchModel, codec: Codec) -> None:
-        self._scratch, self._codec = scratch, codec
+    def __init__(self, scratch: ScratchModel, codec: Codec, looks_ahead: bool) -> None:
+        self._scratch, self._codec, self._looks_ahead = scratch, codec, looks_ahead
         self._accumulator = GradientAccumulator(scratch.trained)
 
     def check(self, record: StepRecord, share: Share) -> Result:
         steps = {each.step for each in share.batches}
         if not _is_consistent(share) or not steps <= set(range(share.base_step, record.entry.commit.step)):
             return Result("wrong", "its micro-batches do not add up to the samples that it claims")
+        if share.ahead and not self._looks_ahead:
+            return Result("wrong", "it claims to have looked ahead, in a run that does not")
+        steps |= {each.step - 1 for place, each in enumerate(share.batches) if place in share.ahead}
         if not steps <= record.weights.keys():
             return UNCHECKED
         sent, work = record.update_of(share.peer, self._codec), record.work[share.peer]
@@ -69,8 +74,9 @@ class Replay:
         total = 0.0
         self._accumulator.flat.zero_()
         self._scratch.unload()
-        for indices, step in _micro_batches(share):
-            self._scratch.load(record.weights[step])
+        weights_at = functools.lru_cache(1)(functools.partial(self._weights_at, record))
+        for indices, step, is_ahead in _micro_batches(share):
+            self._scratch.load(weights_at(step, is_ahead))
             while indices:
                 gradients, weight, done = self._scratch.gradients([index + shift for index in indices], salt)
                 if weight:
@@ -81,6 +87,12 @@ class Replay:
             if part not in record.work[share.peer]:
                 flat[positions.start : positions.stop] = 0
         return flat, total
+
+    def _weights_at(self, record: StepRecord, step: int, is_ahead: bool) -> Weights:
+        weights, trained = record.weights[step], len(self._scratch.trained)
+        if not is_ahead:
+            return weights
+        return [*map(ahead_of, weights[:trained], record.weights[step - 1]), *weights[trained:]]
 
     def _as_sent(self, record: StepRecord, share: Share, gradient: torch.Tensor) -> torch.Tensor:
         rounded = gradient.clone()
@@ -98,9 +110,9 @@ def _is_consistent(share: Share) -> bool:
     return sum(each.number * each.size for each in share.batches) == share.claimed_samples
 
 
-def _micro_batches(share: Share) -> Iterator[tuple[list[int], int]]:
-    """Yield each micro-batch's sample indices, and the step of the weights that it was computed on."""
+def _micro_batches(share: Share) -> Iterator[tuple[list[int], int, bool]]:
+    """Yield each micro-batch's sample indices, the step of its weights, and whether it looked ahead."""
     indices = share.indices()
-    for number, size, step in share.batches:
+    for place, (number, size, step) in enumerate(share.batches):
         for _ in range(number):
-            yield list(itertools.islice(indices, size)), step
+            yield list(itertools.islice(indices, size)), step, place in share.ahead

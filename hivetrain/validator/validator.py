@@ -78,7 +78,9 @@ class Validator:
 
     def _keep_weights(self, parent: bytes | None) -> dict[int, Weights]:
         """Copy the current weights, and return the copies from the steps before this one."""
-        replica, limit = self._manager.replica, self._manager.settings.staleness_limit
+        replica, settings = self._manager.replica, self._manager.settings
+        # Weights that looked ahead follow from those of the step before too.
+        limit = settings.staleness_limit + settings.looks_ahead
         earlier = self._weights if self._head is not None and self._head.hash == parent else {}
         self._weights = {step: weights for step, weights in earlier.items() if step >= replica.step - limit}
         trained = [tensor.detach().to("cpu", copy=True) for tensor in replica.strategy.shared]

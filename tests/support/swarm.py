@@ -57,7 +57,11 @@ def state_hash(model, optimizer):
     if getattr(replica, "_steps_locally", False):
         _, tensors = flatten([replica.strategy.shared, replica.outer_state])
     else:
-        _, tensors = flatten([dict(model.state_dict()), getattr(replica, "optimizer", replica).state_dict()["state"]])
+        weights = dict(model.state_dict())
+        if getattr(getattr(replica, "strategy", None), "is_ahead", False):
+            real = dict(zip(replica.workings, replica.strategy.shared, strict=True))
+            weights |= {name: real[each] for name, each in model.named_parameters() if each in real}
+        _, tensors = flatten([weights, getattr(replica, "optimizer", replica).state_dict()["state"]])
     hasher = hashlib.sha256()
     for name in sorted(tensors):
         hasher.update(tensors[name].detach().cpu().contiguous().view(-1).view(torch.uint8).numpy())

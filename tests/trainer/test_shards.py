@@ -35,7 +35,7 @@ DEVICE = "cpu"
 # Shards of these end between tiles, inside one or inside the same one, and some have no rows at all.
 SHAPES = [(192, 128), (77,), (448, 64), (64, 256), (5, 3, 7), (0, 64), (1, 9), (2,), (128, 192)]
 RUNS = {
-    "gradients": {"max_grad_norm": 1},
+    "gradients": {"max_grad_norm": 1, "overlap": True},
     "diloco": {"strategy": "diloco", "compression": "int4", "outer_momentum": 0.5},
     "streaming": {"strategy": "diloco", "fragments": 3, "outer_momentum": 0.5},
     "sparse": {"strategy": "sparse", "outer_momentum": 0.5, "local_batch_size": 2},
@@ -102,6 +102,8 @@ class Pair:
         records = (PartRecord(hash=bytes(32), absent=(0,)), *update.entry.commit.parts[1:])
         commit = update.entry.commit.model_copy(update={"parts": records})
         update = Update(dataclasses.replace(update.entry, commit=commit), update.payloads)
+        for replica in self.both:
+            replica.look_ahead(True)
         self.micro_batches()
         for replica in self.both:
             replica.apply(update, parts, replica.strategy.make_room(), leads=True, final=False)

@@ -193,3 +193,25 @@ def test_work_that_was_sent_ahead_is_checked_like_any_other(tmp_path):
         play_until(league, lambda: league.record_of(slow).passed > before + 2)
         assert all(slow.peer_id in plan.signed_for for plan in plans if slow.peer_id in plan.contributors)
         assert not any(league.record_of(each).failed or league.record_of(each).lapses for each in league.players)
+
+
+@pytest.mark.parametrize("says_so", [True, False])
+def test_the_validator_repeats_work_that_looked_ahead(tmp_path, says_so, monkeypatch):
+    # At this rate, one step changes a gradient by far more than rounding could.
+    job = {"model": MODEL, "sequence_length": 16, "learning_rate": 0.03}
+    with League(
+        tmp_path, job, **DEFENDED | {"target_batch_size": 16, "overlap": True, "checks_per_round": 4}
+    ) as league:
+        player, _ = league.add(batch_size=8), league.add(batch_size=8)
+        compute = player._compute
+
+        def computed_ahead():
+            player.manager.training.look_ahead(True)
+            batch = compute()
+            player.manager.training.look_ahead(says_so)
+            return batch
+
+        monkeypatch.setattr(player, "_compute", computed_ahead)
+        commits = play_until(league, lambda: league.leader.replica.step == 5 or league.record_of(player).failed)
+        assert any(share.ahead for commit in commits for share in commit.shares) == says_so
+        assert bool(league.record_of(player).failed) != says_so

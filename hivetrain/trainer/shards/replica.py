@@ -61,6 +61,9 @@ class ShardedReplica(Replica):
             shards.channel.swap(outgoing, [])
             super().take_step(update, parts, room, final)
 
+    def look_ahead(self, ahead: bool) -> None:
+        self._orders.call(Weights.look_ahead, self, ahead)
+
     def has_finite_weights(self) -> bool:
         return self._orders.call(Weights.has_finite_weights, self)
 
