@@ -20,11 +20,13 @@ from benchmarks import (
     stranger_rows,
     strategy_rows,
     task_rows,
+    token_rows,
 )
 from benchmarks.rows import Bench
 
 ROWS = rows.ROWS | fault_rows.ROWS | strategy_rows.ROWS | task_rows.ROWS | stranger_rows.ROWS | plan_rows.ROWS
 ROWS |= expert_rows.ROWS | data_rows.ROWS | cost_rows.ROWS | state_rows.ROWS | coordinator_rows.ROWS | shard_rows.ROWS
+ROWS |= token_rows.ROWS
 SHAPED_ROWS = rows.SHAPED_ROWS | fault_rows.SHAPED_ROWS | strategy_rows.SHAPED_ROWS | plan_rows.SHAPED_ROWS
 SHAPED_ROWS |= cost_rows.SHAPED_ROWS | state_rows.SHAPED_ROWS
 

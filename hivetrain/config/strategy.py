@@ -19,6 +19,8 @@ _MEAN_TOP_K_FACTOR = 8
 
 # DiLoCo's defaults, by the outer steps in the run. Two were tuned on the reference job; the last is published.
 _OUTER_STEPS = ((30, 1.0, 0.0), (120, 1.0, 0.3), (3000, 0.7, 0.9))
+# Muon gains from this much even in 30 outer steps, where AdamW loses by it.
+_LEAST_MOMENTUM_WITH_MUON = 0.6
 
 
 class StrategySettings(Settings):
@@ -111,11 +113,16 @@ class StrategySettings(Settings):
         """A reducer's second top-k, which bounds the download however many peers there are."""
         return min(4096, _MEAN_TOP_K_FACTOR * self.top_k)
 
-    def outer_step(self, max_steps: int | None) -> tuple[float, float]:
-        """The outer learning rate and momentum. High momentum pays off only over many steps."""
+    def outer_step(self, max_steps: int | None, optimizer: str = "") -> tuple[float, float]:
+        """The outer learning rate and momentum, given the name of the inner optimizer's class.
+
+        High momentum pays off only over many steps.
+        """
         if "outer_momentum" not in self.traits.reads:
             return 1.0, 0.0
         rate, momentum = _diloco_defaults(max_steps, self.fragments) if self.traits.tunes_outer_step else (1.0, 0.0)
+        if self.traits.tunes_outer_step and optimizer == "Muon":
+            momentum = max(momentum, _LEAST_MOMENTUM_WITH_MUON)
         return self.outer_learning_rate or rate, momentum if self.outer_momentum is None else self.outer_momentum
 
     def unread(self) -> list[str]:

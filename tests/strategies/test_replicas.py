@@ -183,6 +183,9 @@ def test_dilocos_defaults_grow_to_the_published_ones_with_the_runs_length():
     assert [outer_step(steps) for steps in (10, 120, 10**5)] == [(1, 0), (1, 0.3), (0.7, 0.9)]
     assert outer_step(480, fragments=4) == outer_step(120) == outer_step(None)
     assert outer_step(10**5, outer_momentum=0) == (0.7, 0)
+    for strategy, expected in (("diloco", [0.6, 0.9]), ("sparse", [0, 0])):
+        settings = RunSettings(run_id="test", strategy=strategy)
+        assert [settings.outer_step(steps, "Muon")[1] for steps in (10, 10**5)] == expected
 
 
 def test_a_setting_that_the_strategy_does_not_read_is_named(swarm, caplog):

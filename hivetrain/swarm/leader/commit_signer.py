@@ -111,13 +111,13 @@ class CommitSigner:
         return {peer: name for peer, name in names.items() if name != self._log.ledger.account(peer).name}
 
     def _outer_step(self, commit: Commit) -> OuterStep:
-        settings = self._run.settings
+        settings, inner = self._run.settings, self._run.manifest.blueprint.optimizer
 
         def outcome_at(step: int) -> Outcome:
             return commit.outcome if step == commit.step else self._log.outcome_at(step)
 
         # A flush is a plain mean, since a whole step of momentum would overshoot its short round.
-        learning_rate, momentum = (1.0, 0.0) if commit.flush else settings.outer_step(settings.expected_steps)
+        learning_rate, momentum = (1.0, 0.0) if commit.flush else settings.outer_step(settings.expected_steps, inner)
         next_groups = self._replica.schedule.options_after(commit.step, outcome_at)
         scale = self._run.manifest.rate_scale_under(self._order)
         return OuterStep(learning_rate=learning_rate, momentum=momentum, next_groups=next_groups, next_rate_scale=scale)
