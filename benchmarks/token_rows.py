@@ -33,7 +33,7 @@ _RUNS = {
 }
 
 
-def simulated(trial: TrialPeer, **experiment: Any) -> Report:
+def simulated(trial: TrialPeer, experiment: dict[str, Any]) -> Report:
     return dict(simulate(Experiment(seed=_SEEDS[trial.rank], **experiment)))
 
 
@@ -45,7 +45,7 @@ def equal_tokens(bench: Bench) -> Iterator[Line]:
         (corpus := Path(folder, "gcide.txt")).write_text(packed.read(_CORPUS_BYTES).decode("ascii", errors="ignore"))
 
         def measure(experiment: dict[str, Any]) -> tuple[float, str]:
-            reports = bench.trial("token_rows:simulated", len(_SEEDS), data=str(corpus), **experiment)
+            reports = bench.trial("token_rows:simulated", len(_SEEDS), experiment=experiment | {"data": str(corpus)})
             losses, fewer = [report["loss"] for report in reports], mean(report["fewer_bytes"] for report in reports)
             return mean(losses), " and ".join(f"{loss:.3f}" for loss in losses) + f", {fewer:.0f}x fewer bytes" * (
                 fewer > 0
