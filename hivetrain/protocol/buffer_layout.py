@@ -80,8 +80,8 @@ def wire_dtype(dtype: str) -> str:
     return "uint8" if dtype in ("bool", "uint8") else "int64"
 
 
-def mask_of(buffers: Iterable[int]) -> bytes:
-    return _as_bytes(sum(1 << index for index in buffers))
+def mask_of(indices: Iterable[int]) -> bytes:
+    return _as_bytes(sum(1 << index for index in indices))
 
 
 def _as_bytes(bits: int) -> bytes:

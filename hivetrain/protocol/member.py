@@ -179,7 +179,7 @@ class Member:
         Forget the async upload too, since a leader drops it when its member leaves.
         """
         if self._incomplete and (first := self._incomplete[0].entry) is not None:
-            self.head = Head(step=first.commit.step - 1, hash=first.commit.parent)
+            self.head = first.commit.parent_head
         self._incomplete = []
         self.abandoned()
         self._invitation = self._async_upload = None

@@ -9,6 +9,7 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
+from hivetrain.protocol.buffer_layout import mask_of
 from hivetrain.protocol.limits import MAX_MEMBERS
 from hivetrain.protocol.wire import Count, Digest, Record
 
@@ -42,12 +43,7 @@ def shortened(parts: Sequence[Mapping[str, Any]]) -> Any:
         (part["hash"], part["size"], *(places.setdefault(part.get(name, ()), len(places)) for name in _LISTS))
         for part in parts
     ]
-    return {"masks": [_mask_of(indices) for indices in places], "rows": rows}
-
-
-def _mask_of(indices: Sequence[int]) -> bytes:
-    bits = sum(1 << index for index in set(indices))
-    return bits.to_bytes((bits.bit_length() + 7) // 8, "little")
+    return {"masks": [mask_of(set(indices)) for indices in places], "rows": rows}
 
 
 def _indices_in(mask: bytes) -> tuple[int, ...]:

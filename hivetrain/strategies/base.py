@@ -137,8 +137,6 @@ class Strategy(ABC):
     largest_norm = math.inf
     # The norm of the last step's mean gradient, if the run clips that.
     gradient_norm: float | None = None
-    # Whether `look_ahead` has moved the masters away from the shared weights.
-    is_ahead = False
 
     @abstractmethod
     def __init__(self, settings: RunSettings, learner: Learner, trains: bool) -> None:
@@ -182,6 +180,11 @@ class Strategy(ABC):
 
         `local` is what another peer's `local_weights` gave.
         """
+
+    @property
+    def is_ahead(self) -> bool:
+        """Whether `look_ahead` has moved the masters away from the shared weights."""
+        return False
 
     def look_ahead(self, ahead: bool) -> None:  # noqa: B027
         """Say whether the next micro-batches will miss the step whose round is under way."""

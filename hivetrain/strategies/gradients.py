@@ -87,10 +87,14 @@ class MeanGradient(Strategy):
     def weight_copies(cls, settings: RunSettings) -> int:
         return 1 + settings.looks_ahead
 
+    @property
+    def is_ahead(self) -> bool:
+        return self._look_ahead is not None and self._look_ahead.is_ahead
+
     @torch.no_grad()
     def look_ahead(self, ahead: bool) -> None:
         if self._look_ahead is not None and self._look_ahead.move(ahead):
-            self.is_ahead, self.shared = ahead, self._look_ahead.copy if ahead else self._masters
+            self.shared = self._look_ahead.copy if ahead else self._masters
             self._learner.refresh_model()
 
     @torch.no_grad()
@@ -99,7 +103,7 @@ class MeanGradient(Strategy):
             copy_all(self._masters, shared)
         if self._look_ahead is not None:
             self._look_ahead.forget()
-        self.is_ahead, self.shared = False, self._masters
+        self.shared = self._masters
 
     def make_room(self, holds_work: bool = True) -> list[torch.Tensor]:
         """One vector for all the gradients if there is one to spare, and otherwise one for each."""
@@ -117,7 +121,7 @@ class MeanGradient(Strategy):
         self.gradient_norm = decode_gradients(room, coder, update.payloads, commit.max_grad_norm, self._learner.shards)
         if self._look_ahead is not None:
             self._look_ahead.before_step()
-            self.is_ahead, self.shared = False, self._masters
+            self.shared = self._masters
         vectors = room[0].split([master.numel() for master in self.shared]) if len(room) == 1 else room
         triples = zip(vectors, self.shared, unpack_bits(commit.touched, len(vectors)), strict=True)
         with FULL_PRECISION:

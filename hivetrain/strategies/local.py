@@ -111,9 +111,8 @@ class LocalWork(Work):
             self._is_at_anchor = not settings.takes_turns
 
     def _seal(self, order: Seal, parts: Sequence[range], share: Share, settings: RunSettings) -> Iterator[memoryview]:
-        sealed = Sealed(
-            order, coder := self._layout.coder(self._dense_codec, parts, order.plan.parent, order.plan.dense)
-        )
+        coder = self._layout.coder(self._dense_codec, parts, order.plan.parent, order.plan.dense)
+        sealed = Sealed(order, coder)
         self._in_doubt = None if order.async_upload else sealed
         batches = coder.batches(self._device)
         progress = (values for _, values in self._take_progress(order))

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 
 from hivetrain.compression import Codec
-from hivetrain.protocol.commit import Head, Share
+from hivetrain.protocol.commit import Share
 from hivetrain.protocol.limits import MAX_MEMBERS
 from hivetrain.strategies.layout import Layout
 from hivetrain.validator.scratch_model import ScratchModel
@@ -94,7 +94,7 @@ class LossGain:
         commit, update = record.entry.commit, record.update_of(share.peer, self._codec)
         rate = _STEP * (commit.outer.learning_rate if commit.outer else 1)
         stepped = [tensor.clone() for tensor in weights]
-        for piece in self._layout.pieces(Head(step=commit.step - 1, hash=commit.parent), commit.dense):
+        for piece in self._layout.pieces(commit.parent_head, commit.dense):
             with piece.editing(stepped[piece.parameter]) as values:
                 values -= rate * piece.from_round_order(update[piece.span])
         return stepped

@@ -25,7 +25,7 @@ class ShardCoder(BatchCoder):
     def __init__(self, codec: Codec, parts: Sequence[range], ownership: Ownership, shard: int, swap: Swap) -> None:
         super().__init__(codec, parts)
         self._ownership, self._shard, self._swap = ownership, shard, swap
-        edges = ownership.held_before([*(part.start for part in parts), parts[-1].stop])
+        edges = ownership.edges_of(parts)
         self.spans = list(map(range, edges[shard, :-1].tolist(), edges[shard, 1:].tolist()))
         sizes = np.diff(edges).T
         self._shards = len(edges)

@@ -1,7 +1,7 @@
 """Which shard holds each value of a vector. A shard keeps its values end to end, in the vector's order."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 import torch
@@ -44,6 +44,10 @@ class Ownership:
         """Return how many values each shard holds before each position, with a row for each shard."""
         runs = self._runs_at(positions)
         return np.asarray(self._held_before[:, runs] + self._owns[:, runs] * (positions - self._starts[runs]))
+
+    def edges_of(self, parts: Sequence[range]) -> np.ndarray:
+        """Return where each of the consecutive parts begins among each shard's values, and then where the last ends."""
+        return self.held_before([*(part.start for part in parts), parts[-1].stop])
 
     def own_positions(self, shard: int, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return which of the positions are the shard's, and where those lie among its values."""

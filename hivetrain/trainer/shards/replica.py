@@ -49,7 +49,7 @@ class ShardedReplica(Replica):
         """Each rank is sent only the parts that it has values in."""
         shards, commit = shards_of(self), update.entry.commit
         ownership = shards.layout(self.settings, self.shapes).ownership(commit.parent_head, commit.dense)
-        sizes = np.diff(ownership.held_before([*(part.start for part in parts), parts[-1].stop]))
+        sizes = np.diff(ownership.edges_of(parts))
         held = [np.flatnonzero(row).tolist() for row in sizes]
         outgoing = [
             (rank, to_device(update.payloads[part], CPU))
