@@ -22,13 +22,15 @@ from benchmarks import (
     task_rows,
     token_rows,
 )
+from benchmarks.corpus import GCIDE
 from benchmarks.rows import Bench
 
 ROWS = rows.ROWS | fault_rows.ROWS | strategy_rows.ROWS | task_rows.ROWS | stranger_rows.ROWS | plan_rows.ROWS
 ROWS |= expert_rows.ROWS | data_rows.ROWS | cost_rows.ROWS | state_rows.ROWS | coordinator_rows.ROWS | shard_rows.ROWS
 ROWS |= token_rows.ROWS
 SHAPED_ROWS = rows.SHAPED_ROWS | fault_rows.SHAPED_ROWS | strategy_rows.SHAPED_ROWS | plan_rows.SHAPED_ROWS
-SHAPED_ROWS |= cost_rows.SHAPED_ROWS | state_rows.SHAPED_ROWS
+SHAPED_ROWS |= cost_rows.SHAPED_ROWS | state_rows.SHAPED_ROWS | token_rows.SHAPED_ROWS
+GCIDE_ROWS = {*token_rows.ROWS, "home_links", "slower_stock"}
 
 
 def main() -> None:
@@ -48,6 +50,9 @@ def main() -> None:
     for name in arguments.rows or ROWS:
         if name in SHAPED_ROWS and (reason := links.why_unavailable()):
             print(f"| {name} | skipped: {reason} | | |")
+            continue
+        if name in GCIDE_ROWS and not GCIDE.exists():
+            print(f"| {name} | skipped: install Debian's dict-gcide | | |")
             continue
         for line in ROWS[name](bench):
             print("| " + " | ".join(line) + " |", flush=True)

@@ -53,20 +53,9 @@ def _loopback_bytes() -> int:
     return int(Path("/proc/self/net/dev").read_text().partition(" lo:")[2].split()[0])
 
 
-def one_machine(trial: TrialPeer, job: dict[str, Any], marks: list[int]) -> Report:
-    """The peer's rank is its seed."""
-    work, curve = Job(**job, seed=trial.rank), Curve(marks)
-    for step in range(1, work.steps + 1):
-        work.backward()
-        work.step_alone()
-        if curve.is_due(step):
-            curve.keep(step, parameters_of(work), samples=step * work.batch_size)
-    return {"loss": work.task.held_out_loss(work.model), "curve": curve.points(work)}
-
-
-def in_lockstep(trial: TrialPeer, job: dict[str, Any], local_steps: int, marks: list[int], **settings: Any) -> Report:
+def in_lockstep(trial: TrialPeer, job: dict[str, Any], local_steps: int, **settings: Any) -> Report:
     """Each peer takes exactly `local_steps` in each of the job's rounds. Run it on a network of its own."""
-    work, curve = Job(**job, rank=trial.rank), Curve(marks, trial.rank, trial.peers)
+    work = Job(**job, rank=trial.rank, turns=trial.peers)
     samples = local_steps * work.batch_size * trial.peers
     settings.update(max_grad_norm=MAX_GRAD_NORM, max_steps=work.steps, batch_size_per_step=work.batch_size)
     with join(trial, work.optimizer, scheduler=work.scheduler, target_batch_size=samples, **settings) as opt:
@@ -77,18 +66,16 @@ def in_lockstep(trial: TrialPeer, job: dict[str, Any], local_steps: int, marks: 
                 opt.step(loss=work.backward())
             while opt.global_step < step:
                 opt._manager.apply_next(1)
-            if curve.is_due(step * local_steps):
-                curve.keep(step * local_steps, _judged_weights(opt), samples=step * samples, bytes=_loopback_bytes())
         assert opt.committed_samples == work.steps * local_steps * work.batch_size, "some work was not committed"
         trial.barrier.wait()
     wire = _loopback_bytes()
     loss = work.task.held_out_loss(work.model) if trial.rank == 0 else None
-    return {"loss": loss, "bytes": wire, "curve": curve.points(work)}
+    return {"loss": loss, "bytes": wire, "values": sum(map(torch.numel, parameters_of(work)))}
 
 
 def race(trial: TrialPeer, job: dict[str, Any], marks: list[float], **settings: Any) -> Report:
     """Train freely until the last mark, in seconds. Computing is the time in micro-batches and in local steps."""
-    work, curve = Job(**job, rank=trial.rank), Curve(marks, trial.rank, trial.peers)
+    work, curve = Job(**job, rank=trial.rank, turns=trial.peers), Curve(marks, trial.rank, trial.peers)
     settings.update(max_grad_norm=MAX_GRAD_NORM, batch_size_per_step=work.batch_size)
     local_step_seconds: list[float] = []
     with join(trial, work.optimizer, scheduler=work.scheduler, **settings) as opt:

@@ -26,7 +26,7 @@ MODELS = {
 
 @dataclass
 class Job:
-    """Sequences of 64 bytes, AdamW (0.9, 0.95, decay 0.1) with a warm-up and cosine decay to a tenth."""
+    """Sequences of 64 bytes, AdamW (0.9, 0.95, decay 0.1) or Muon, a warm-up, and cosine decay to a tenth."""
 
     data: str
     # 0 holds the rate after the warm-up.
@@ -35,9 +35,12 @@ class Job:
     size: str = "reference"
     batch_size: int = 16
     seed: int = 0
+    optimizer_name: str = "adamw"
     rate: float = 2e-3
     beta1: float = 0.9
     warmup_steps: int = 60
+    # If it is set, this many peers take the corpus's micro-batches in turn, so that none is seen twice.
+    turns: int = 0
     # Sleep after each micro-batch, to act as a machine this many times slower.
     slowdown: float = 1
     # The seconds that each micro-batch took, and the index of its first sample.
@@ -47,7 +50,7 @@ class Job:
 
     def __post_init__(self) -> None:
         recipe: dict[str, Any] = {"adam_beta1": self.beta1, "adam_beta2": 0.95, "weight_decay": 0.1}
-        recipe |= {"learning_rate": self.rate, "warmup_steps": self.warmup_steps}
+        recipe |= {"optimizer": self.optimizer_name, "learning_rate": self.rate, "warmup_steps": self.warmup_steps}
         settings = JobSettings.parse({"model": MODELS[self.size], "data": self.data, "seed": self.seed, **recipe})
         self._folder = tempfile.TemporaryDirectory()
         self.task = load_task(*prepare_job(settings, Path(self._folder.name)))
@@ -57,7 +60,9 @@ class Job:
 
     def backward(self, size: int | None = None) -> torch.Tensor:
         started, size = time.monotonic(), size or self.batch_size
-        batch = self.task.batch(own_indices(f"peer {self.rank}", self.position, size))
+        first = self.position * self.turns + self.rank * size
+        indices = range(first, first + size) if self.turns else own_indices(f"peer {self.rank}", self.position, size)
+        batch = self.task.batch(indices)
         self.starts.append(self.position)
         self.position += size
         loss, _ = self.task.loss(self.model, batch)

@@ -44,7 +44,7 @@ def commit_of(
     dense: bool = False,
 ) -> Update:
     """The replica's next step, in which every one of the `peers` is in every mean."""
-    rate, momentum = settings.outer_step(settings.expected_steps, type(replica.optimizer).__name__)
+    rate, momentum = settings.outer_step(settings.expected_steps, type(replica.optimizer).__name__, [1] * len(peers))
     commit = Commit(
         parent=replica.head.hash,
         step=replica.step + 1,

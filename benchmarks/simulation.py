@@ -27,7 +27,6 @@ _WARMUP_STEPS = 60
 class Experiment:
     """`steps` steps of `batch` sequences of 64 bytes, each seen once. One peer under `gradients` is one machine."""
 
-    data: str
     optimizer: str
     rate: float
     size: str = "reference"
@@ -39,26 +38,38 @@ class Experiment:
     local_steps: int = 1
     # How many steps of the next round a peer takes before a round's result arrives.
     late_steps: int = 0
+    # Micro-batches and local steps multiply in bf16, which is faster. It changes a setting of the whole process.
+    bf16: bool = False
     # More settings of the job, and of the run.
-    recipe: dict[str, Any] = field(default_factory=dict)
-    run: dict[str, Any] = field(default_factory=dict)
+    recipe: dict[str, Any] = field(default_factory=dict, hash=False)
+    run: dict[str, Any] = field(default_factory=dict, hash=False)
 
     @property
     def rounds(self) -> int:
         return self.steps // self.local_steps
 
+    @property
+    def warmup_rounds(self) -> int:
+        return -(-_WARMUP_STEPS // self.local_steps)
 
-def simulate(experiment: Experiment) -> dict[str, float]:
+    def fp16_bytes(self, values: int) -> int:
+        """What an all-reduce at every step would send: up to the reducers and back, with nothing for headers."""
+        return self.steps * 2 * (self.peers - 1) * 2 * values
+
+
+def simulate(experiment: Experiment, data: str) -> dict[str, float]:
     """Return the held-out loss, and how many times fewer bytes the payloads took than fp16 at every step would."""
+    if experiment.bf16:
+        torch.backends.mkldnn.matmul.fp32_precision = "bf16"  # type: ignore[attr-defined]
     recipe = {"optimizer": experiment.optimizer, "learning_rate": experiment.rate, "seed": experiment.seed}
-    recipe |= {"adam_beta2": 0.95, "weight_decay": 0.1, "warmup_steps": -(-_WARMUP_STEPS // experiment.local_steps)}
-    job = JobSettings.parse({"model": MODELS[experiment.size], "data": experiment.data, **recipe, **experiment.recipe})
+    recipe |= {"adam_beta2": 0.95, "weight_decay": 0.1, "warmup_steps": experiment.warmup_rounds}
+    job = JobSettings.parse({"model": MODELS[experiment.size], "data": data, **recipe, **experiment.recipe})
     with tempfile.TemporaryDirectory() as folder:
         task = load_task(*prepare_job(job, Path(folder)))
         assert experiment.steps * experiment.batch <= (task.dataset.samples or 0), "the corpus would be seen twice"
         run = _Run(experiment, task)
         run.train()
-        fp16_bytes = experiment.steps * 2 * (experiment.peers - 1) * 2 * sum(map(torch.numel, run.replicas[0].masters))
+        fp16_bytes = experiment.fp16_bytes(sum(map(torch.numel, run.replicas[0].masters)))
         return {"loss": task.held_out_loss(run.models[0]), "fewer_bytes": fp16_bytes / max(1, run.bytes_sent)}
 
 
@@ -96,7 +107,9 @@ class _Run:
         for held_weight in steps:
             for model, replica in zip(self.models, self.replicas, strict=True):
                 samples = range(self._next_sample, self._next_sample + size)
-                self._task.loss(model, self._task.batch(samples))[0].backward()
+                with torch.autocast("cpu", enabled=self._experiment.bf16):
+                    loss, _ = self._task.loss(model, self._task.batch(samples))
+                loss.backward()
                 gradients = [parameter.grad for parameter in replica.workings]
                 replica.work.add(gradients, MicroBatch(1, 1, None), held_weight, self.settings)
                 replica.drop_gradients()

@@ -132,7 +132,7 @@ def race(
     tuning: tuple[float, float] = (3.0, 0.5),
 ) -> Report:
     """As `curves.race`, in fp16: on gradients, with "local" updates, or on "power" SGD's factors of that `rank`."""
-    work, curve = Job(**job, rank=trial.rank), Curve(marks, trial.rank, trial.peers)
+    work, curve = Job(**job, rank=trial.rank, turns=trial.peers), Curve(marks, trial.rank, trial.peers)
     # By default it gives up on a chunk after the matchmaking time, which on these links fails every round.
     options = tuned(trial.peers, *tuning) | {"next_chunk_timeout": 30, "averaging_timeout": 120}
     if mode == "local":

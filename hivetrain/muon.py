@@ -119,6 +119,18 @@ def orthogonalized(matrices: torch.Tensor) -> torch.Tensor:
     return (x.mT if rows > columns else x).reshape(matrices.shape)
 
 
+def step_flops(groups: Iterable[dict[str, Any]]) -> int:
+    """The operations in one step's matrix products."""
+    total = 0
+    for group in groups:
+        for each in group["params"] if group["muon"] else ():
+            side = min(each.shape[-2:] if group.get("stacked") else each.flatten(1).shape)
+            if side:
+                matrices = math.prod(each.shape[:-2]) if group.get("stacked") else 1
+                total += _NEWTON_SCHULZ_STEPS * (4 * side * each.numel() + 2 * matrices * side**3)
+    return total
+
+
 def is_bias_or_norm(model: nn.Module, name: str, parameter: torch.Tensor) -> bool:
     owner = model.get_submodule(name.rpartition(".")[0])
     return parameter.ndim < 2 or name.endswith("bias") or type(owner).__name__.endswith("Norm")

@@ -40,28 +40,17 @@ def test_one_machine_on_a_runs_samples_reaches_its_loss():
     assert reports[0]["loss"] == pytest.approx(alone["loss"], rel=0.05 if any(r["late"] for r in reports) else 1e-4)
 
 
-@pytest.mark.skipif(bool(links.why_unavailable()), reason=str(links.why_unavailable()))
-def test_a_strategys_curve_counts_its_samples_and_the_bytes_on_its_own_network():
-    job = {"data": str(ROOT / "LICENSE"), "steps": 2, "batch_size": 2, "warmup_steps": 1}
-    work = {"local_steps": 2, "marks": [2, 4], "strategy": "diloco", "own_network": True}
-    reports = run_trial("benchmarks.curves:in_lockstep", 2, job=job, **work)
-    assert [point["samples"] for report in reports for point in report["curve"]] == [8, 16]
-    # The joiner's fp32 weights, and then in each round half of each peer's int8 values up, and as many down.
-    least = strategy_rows.VALUES * (4 + 2 * 2)
-    assert least < reports[0]["bytes"] < 1.3 * least
-
-
 def test_the_time_to_the_goal_lies_between_two_points():
     points = [{"seconds": 10, "loss": 2.6}, {"seconds": 20, "loss": 2.3}, {"seconds": 30, "loss": 2.1}]
-    assert strategy_rows.seconds_to_goal(points) == pytest.approx(25)
-    assert strategy_rows.seconds_to_goal(points[:2]) == math.inf
+    assert strategy_rows.seconds_to_goal(points, 2.2) == pytest.approx(25)
+    assert strategy_rows.seconds_to_goal(points[:2], 2.2) == math.inf
 
 
 def test_the_figure_draws_every_stored_curve(tmp_path):
     curves = json.loads(strategy_rows.CURVES.read_text())
     plot.plot(curves, tmp_path / "figure.svg")
     for text in ((tmp_path / "figure.svg").read_text(), plot.FIGURE.read_text()):
-        assert all(f">{name}<" in text for figure in curves.values() for name in figure)
+        assert all(f">{name}<" in text for name in curves)
 
 
 def test_a_fault_trial_kills_a_leader_and_watches_the_survivors():

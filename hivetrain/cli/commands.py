@@ -59,6 +59,10 @@ def _trainer(arguments: TrainerArguments) -> None:
 def _coordinator(arguments: CoordinatorArguments) -> None:
     from hivetrain.coordinator.run import run_coordinator
 
+    if arguments.chooses_strategy:
+        from hivetrain.plan.auto import with_chosen_strategy
+
+        arguments = with_chosen_strategy(arguments)
     run_coordinator(arguments)
 
 

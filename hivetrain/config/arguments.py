@@ -1,9 +1,10 @@
 """The arguments of each command: the one definition of its YAML keys, flags, variables and help."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Self, TypeVar
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, ModelWrapValidatorHandler, field_validator, model_validator
 
 from hivetrain.config.base import Settings
 from hivetrain.config.data import DataSettings
@@ -13,6 +14,7 @@ from hivetrain.config.loggers import LogFileSettings, LoggerSettings
 from hivetrain.config.output import OutputSettings, check_folder
 from hivetrain.config.peer import PeerSettings
 from hivetrain.config.run import RunSettings
+from hivetrain.config.strategy import AUTO, StrategySettings
 
 S = TypeVar("S", bound=Settings)
 
@@ -157,8 +159,41 @@ class CoordinatorSettings(Arguments, OutputSettings, PeerSettings, RunSettings):
         return self._select(PeerSettings)
 
 
-class CoordinatorArguments(CoordinatorSettings, FollowerSettings, LogFileSettings, JobSettings):
+class ExpectedPeers(Settings):
+    """What `strategy: auto` and `hivetrain plan` assume."""
+
+    expected_peers: int | None = Field(default=None, gt=0, le=10_000, description="auto: how many peers will train.")
+    expected_mbps: float | None = Field(default=None, ge=0.01, le=1e6, description="auto: each peer's link in Mbit/s.")
+    expected_upload_mbps: float | None = Field(
+        default=None, ge=0.01, le=1e6, description="auto: each peer's upload, if it differs from --expected_mbps."
+    )
+    expected_tflops: float | None = Field(
+        default=None, ge=1e-6, le=1e6, description="auto: the TFLOP/s that one peer sustains in training."
+    )
+
+
+class CoordinatorArguments(CoordinatorSettings, ExpectedPeers, FollowerSettings, LogFileSettings, JobSettings):
     """Found a run, or resume one, and track, checkpoint and publish it."""
+
+    _is_auto: bool = False
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _note_auto(cls, values: Any, validate: ModelWrapValidatorHandler[Self]) -> Self:
+        """Until a strategy is chosen, the config is read as one machine's recipe, which is that of `gradients`."""
+        if not isinstance(values, Mapping) or str(values.get("strategy")).lower() != AUTO:
+            return validate(values)
+        arguments = validate({name: value for name, value in values.items() if name != "strategy"})
+        for name in (*StrategySettings.model_fields, "overlap"):
+            if getattr(arguments, name) != cls.model_fields[name].default:
+                raise ValueError(f"strategy: auto decides {name}; leave it out, or name a strategy")
+        arguments._is_auto = True
+        return arguments
+
+    @property
+    def chooses_strategy(self) -> bool:
+        """Whether `strategy: auto` is yet to be replaced. A standby or a monitor takes the run's strategy."""
+        return self._is_auto and not (self.standby or self.monitor_only)
 
     @model_validator(mode="after")
     def _check_job(self) -> Self:

@@ -8,6 +8,13 @@ from hivetrain.config.arguments import CoordinatorArguments
 from hivetrain.config.base import Settings
 from hivetrain.config.hardware import DeviceSettings, HardwareSettings
 
+_FROM_A_CONFIG = {
+    "peers": "expected_peers",
+    "bandwidth": "expected_mbps",
+    "upload_mbps": "expected_upload_mbps",
+    "tflops": "expected_tflops",
+}
+
 
 class PlanSettings(Settings):
     """The peers that an organiser expects."""
@@ -41,6 +48,10 @@ class PlanArguments(PlanSettings, DeviceSettings, CoordinatorArguments):  # type
     @model_validator(mode="before")
     @classmethod
     def _require_peers_and_links(cls, values: Any) -> Any:
+        expected = {name: values[key] for name, key in _FROM_A_CONFIG.items() if values.get(key) is not None}
+        if values.keys() & {"samples_per_second", "measure"}:
+            expected.pop("tflops", None)
+        values = expected | dict(values)
         for name, meaning in (("peers", "how many will train"), ("bandwidth", "each one's link in Mbit/s")):
             if name not in values:
                 raise ValueError(f"--{name} is missing; say {meaning}, as in --peers 8 --bandwidth 20")
@@ -57,6 +68,12 @@ class PlanArguments(PlanSettings, DeviceSettings, CoordinatorArguments):  # type
         if sum(map(bool, (self.samples_per_second, self.tflops, self.measure))) > 1:
             raise ValueError("samples_per_second, tflops and measure each say how fast a peer is; keep one of them")
         return self
+
+    @classmethod
+    def for_coordinator(cls, arguments: CoordinatorArguments) -> Self:
+        """Plan for the peers that a coordinator expects. Its `bandwidth` is its own link."""
+        given = {name: getattr(arguments, name) for name in arguments.model_fields_set & cls.model_fields.keys()}
+        return cls.parse({"coordinator_mbps": given.pop("bandwidth", None), **given})
 
     def hardware_settings(self) -> HardwareSettings:
         return HardwareSettings(**self._select(DeviceSettings).model_dump())

@@ -1,7 +1,7 @@
 """What peers contribute to a round, and how the result is applied. docs/strategies.md says how to choose."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 from pydantic import Field, ValidationInfo, field_validator
@@ -14,6 +14,7 @@ from hivetrain.errors import ConfigError
 # hivemind's names for its codecs.
 _CODEC_ALIASES = {"float16": "fp16", "meanstd_16bit": "fp16", "bfloat16": "bf16", "blockwise_8bit": "int8"}
 
+AUTO = "auto"
 _DEFAULT_OUTER_OPTIMIZER = "nesterov"
 _MEAN_TOP_K_FACTOR = 8
 
@@ -21,11 +22,14 @@ _MEAN_TOP_K_FACTOR = 8
 _OUTER_STEPS = ((30, 1.0, 0.0), (120, 1.0, 0.3), (3000, 0.7, 0.9))
 # Muon gains from this much even in 30 outer steps, where AdamW loses by it.
 _LEAST_MOMENTUM_WITH_MUON = 0.6
+_LOOKAHEAD, _LOOKAHEAD_WITH_MUON = 0.4, 0.7
+# Past about this many peers, most positions have several senders, whose values are averaged and so add up no further.
+_MOST_SPARSE_SENDERS = 24
 
 
 class StrategySettings(Settings):
     strategy: str = Field(
-        default="gradients", description=f"What peers contribute to a round: {', '.join(STRATEGIES.built_in)}."
+        default="gradients", description=f"What peers contribute to a round: {', '.join(STRATEGIES.built_in)} or auto."
     )
     compression: str = Field(
         default="int8", description=f"How updates travel: {', '.join(CODECS.built_in)}; sparse has its own form."
@@ -54,8 +58,11 @@ class StrategySettings(Settings):
     error_decay: float = Field(
         default=0.95, ge=0, le=1, description="sparse: the share of unsent progress that outlasts a round."
     )
-    error_lookahead: float = Field(
-        default=0.4, ge=0, le=1, description="sparse: the share of unsent progress that stays in a peer's own weights."
+    error_lookahead: float | None = Field(
+        default=None,
+        ge=0,
+        le=1,
+        description="sparse: the share of unsent progress that stays in a peer's weights; by default it suits the run.",
     )
     slice_fraction: float = Field(
         default=0.01, gt=0, le=1, description="slices: the share of each tensor that a round averages."
@@ -113,8 +120,10 @@ class StrategySettings(Settings):
         """A reducer's second top-k, which bounds the download however many peers there are."""
         return min(4096, _MEAN_TOP_K_FACTOR * self.top_k)
 
-    def outer_step(self, max_steps: int | None, optimizer: str = "") -> tuple[float, float]:
-        """The outer learning rate and momentum, given the name of the inner optimizer's class.
+    def outer_step(
+        self, max_steps: int | None, optimizer: str = "", samples: Sequence[int] = ()
+    ) -> tuple[float, float]:
+        """The outer learning rate and momentum, given the inner optimizer's class and each peer's samples in the round.
 
         High momentum pays off only over many steps.
         """
@@ -123,7 +132,14 @@ class StrategySettings(Settings):
         rate, momentum = _diloco_defaults(max_steps, self.fragments) if self.traits.tunes_outer_step else (1.0, 0.0)
         if self.traits.tunes_outer_step and optimizer == "Muon":
             momentum = max(momentum, _LEAST_MOMENTUM_WITH_MUON)
+        if self.traits.is_sparse:
+            rate = _sparse_rate(samples)
         return self.outer_learning_rate or rate, momentum if self.outer_momentum is None else self.outer_momentum
+
+    def lookahead(self, optimizer: str) -> float:
+        """`error_lookahead`, given the name of the inner optimizer's class."""
+        default = _LOOKAHEAD_WITH_MUON if optimizer == "Muon" else _LOOKAHEAD
+        return default if self.error_lookahead is None else self.error_lookahead
 
     def unread(self) -> list[str]:
         """The settings that were changed from their defaults, although the strategy does not use them."""
@@ -136,10 +152,21 @@ class StrategySettings(Settings):
         registry, name = REGISTRIES[str(info.field_name)], value.lower()
         if registry is CODECS:
             name = _CODEC_ALIASES.get(name, name)
+        if registry is STRATEGIES and name == AUTO:
+            raise ValueError(
+                "only a coordinator with a config can choose one; name a strategy, as `hivetrain plan` advises"
+            )
         if name not in registry:
             # This is not a ValueError, so pydantic lets it reach whoever is reading the manifest.
             raise MissingNameError(registry, name)
         return name
+
+
+def _sparse_rate(samples: Sequence[int]) -> float:
+    """Peers mostly send different positions, so their noise adds up, and the more of them the smaller the step."""
+    # A peer with few samples adds little noise, and counts as a fraction of one.
+    peers = sum(samples) ** 2 / sum(each**2 for each in samples) if any(samples) else 1
+    return round(1 / math.cbrt(min(peers, _MOST_SPARSE_SENDERS)), 3)
 
 
 def _diloco_defaults(max_steps: int | None, fragments: int) -> tuple[float, float]:

@@ -14,19 +14,22 @@ model:
 tie_embeddings: true
 initialization: gpt_neox
 
-strategy: sparse
-overlap: true
+# Change these to suit your volunteers.
+strategy: auto
+expected_peers: 8
+expected_mbps: 100
+expected_tflops: 50
 
 data: HuggingFaceFW/fineweb-edu
 data_config: sample-10BT
 tokenizer: openai-community/gpt2
 sequence_length: 1024
 batch_size_per_step: 1
-local_batch_size: 32
-# With eight peers a round is 16 local steps each.
-target_batch_size: 4096
+# This is one machine's batch. The chosen strategy may put several in a round.
+target_batch_size: 256
 max_tokens: 1e10
 
+optimizer: muon
 learning_rate: 6e-4
 adam_beta2: 0.95
 weight_decay: 0.1

@@ -13,8 +13,9 @@ model:
   num_key_value_heads: 8
 initialization: gpt_neox
 
-strategy: sparse
-overlap: true
+strategy: diloco
+compression: int4
+fragments: 4
 
 data: HuggingFaceFW/fineweb-edu
 data_config: sample-100BT
@@ -22,10 +23,11 @@ tokenizer: openai-community/gpt2
 sequence_length: 2048
 batch_size_per_step: 1
 local_batch_size: 64
-# With eight peers a round is 30 local steps each.
-target_batch_size: 15360
+# With eight peers a round is 8 local steps each, so a fragment's turn comes every 32.
+target_batch_size: 4096
 max_tokens: 1e11
 
+optimizer: muon
 learning_rate: 3e-4
 adam_beta2: 0.95
 weight_decay: 0.1

@@ -1,4 +1,4 @@
-# The tiny Llama, for the slowest links: local steps, and 2% of each update at about 9 bits a value.
+# The tiny Llama, for weak uploads: Muon, local steps, and 3% of each update at about 9 bits a value.
 # It trains on Python's own manual; pass --data FILE for another text. docs/strategies.md explains the settings.
 version: 1
 run_id: sparse
@@ -12,7 +12,6 @@ model:
   num_attention_heads: 4
 
 strategy: sparse
-top_k: 88
 
 sequence_length: 64
 batch_size_per_step: 8
@@ -21,9 +20,8 @@ target_batch_size: 320
 max_steps: 180
 warmup_steps: 6
 
-optimizer: adamw
-learning_rate: 3.5e-3
-adam_beta1: 0.6
+optimizer: muon
+learning_rate: 7e-3
 adam_beta2: 0.95
 weight_decay: 0.1
 max_grad_norm: 1.0

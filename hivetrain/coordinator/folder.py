@@ -45,6 +45,7 @@ class RunFolder:
         self.initial_path = self.files_dir / "initial.safetensors"
         self.identity_path = path / "identity.key"
         self._secret_path = path / "secret.key"
+        self.choice_path = path / "auto_strategy.json"
         self.download_dir = path / ".resume_from"
         self._record_path = path / "coordinator.json"
         self._record = _Record(

@@ -61,6 +61,8 @@ class Speed:
     batch_seconds: float
     # The optimizer's step, for each trained value. Encoding and applying are reckoned in such steps.
     value_seconds: float = CPU_VALUE_SECONDS
+    # What Muon's matrix products add to each of the optimizer's steps, on one card.
+    muon_seconds: float = 0.0
 
 
 class Traffic(NamedTuple):
@@ -133,9 +135,14 @@ def forecast_round(
         sealing, applying = min(sealing, LocalSteps.passes.seal * total), min(applying, LocalSteps.passes.apply * total)
     step = speed.value_seconds / swarm.cards
     batch = speed.batch_seconds + passes.add * total * step
+    muon, shared_step = speed.muon_seconds / swarm.cards, applying * step
+    if settings.steps_locally:
+        batch += muon / math.ceil((settings.local_batch_size or 1) / speed.batch_size)
+    else:
+        shared_step += muon
     is_alone = swarm.peers == 1 and swarm.coordinator_mbps is None
     latency = 0.0 if is_alone else swarm.round_trip_seconds
-    pace = _Pace(batch, sealing * step, exchange.seconds() + _ROUND_TRIPS * latency, applying * step, latency)
+    pace = _Pace(batch, sealing * step, exchange.seconds() + _ROUND_TRIPS * latency, shared_step, latency)
     endings = []
     if settings.target_batch_size is not None:
         endings.append(_until_full(settings, pace, math.ceil(settings.round_samples / speed.batch_size), swarm.peers))
@@ -162,6 +169,7 @@ def trainer_memory(
     optimizer: str = "adamw",
     activation_bytes: int = 0,
     cards: int = 1,
+    muon_values: int = 0,
 ) -> Memory:
     """On each of a peer's `cards`, with nothing offloaded. `activation_bytes` are those of one card's micro-batch."""
     partition = partition_for(settings, shapes).for_round(dense=True)
@@ -171,7 +179,8 @@ def trainer_memory(
     # FSDP gathers the embeddings, the head and two layers at a time, which with their gradients is about this much.
     gathered = 4 * _TENSORS_GATHERED * max(map(math.prod, shapes)) if cards > 1 else 0
     return Memory(
-        model=4 * frozen_values // cards + each * (3 if optimizer == "sgd" else 4) + gathered,
+        # Muon keeps one moment where AdamW keeps two.
+        model=4 * (frozen_values - muon_values) // cards + each * (3 if optimizer == "sgd" else 4) + gathered,
         strategy=each * copies,
         movable=each * movable,
         steps_locally=settings.steps_locally,

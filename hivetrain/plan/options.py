@@ -1,52 +1,26 @@
-"""Recasts a config under each strategy, as docs/strategies.md advises, and chooses among the results."""
+"""Forecasts a config under each recipe, and chooses the one that should reach a loss soonest."""
 
 import math
-from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from hivetrain.config.arguments import CoordinatorArguments
 from hivetrain.config.registry import traits_of
 from hivetrain.plan.forecast import Memory, Round, Speed, Swarm, forecast_round, trainer_memory
+from hivetrain.plan.recipes import Choice, Recipe, as_flags, recipes
+from hivetrain.plan.sample_cost import extra_loss, samples_needed
 from hivetrain.plan.workload import Workload
 
-ENOUGH_COMPUTING = 0.8
-# The outer optimizer's defaults were tuned on no shorter run.
-FEWEST_OUTER_STEPS = 30
-# With fewer micro-batches a peer, overlap's late gradients cost much loss.
-_BATCHES_FOR_OVERLAP = 8
-# A change of recipe is not worth a smaller gain in the share of time computing.
+# The cost of local steps has not been measured in a shorter run.
+FEWEST_OUTER_STEPS = 15
+# The forecast is too rough to give up the config's own recipe for a smaller gain.
 _WORTHWHILE_GAIN = 1.2
-_ENLARGEMENTS = (1, 2, 4, 8, 16)
-_COUNTED_IN_ROUNDS = ("max_steps", "warmup_steps", "save_checkpoint_step_interval", "eval_interval", "dense_interval")
-
-
-class _Recipe(NamedTuple):
-    # The local steps that each peer takes in a round.
-    local_steps: int
-    settings: Mapping[str, Any]
-
-
-# Strategies come in the order in which docs/strategies.md tries them, and each one's gentlest recipe first.
-# One that is not listed here is forecast when a config names it, and is never proposed.
-_RECIPES = {
-    "gradients": [_Recipe(1, {"overlap": overlap, "compression": "int8"}) for overlap in (False, True)],
-    "diloco": [
-        _Recipe(steps, {"overlap": False, "compression": "int4", "fragments": fragments})
-        for steps, fragments in ((15, 1), (5, 3), (10, 3))
-    ],
-    "sparse": [_Recipe(steps, {"overlap": True}) for steps in (10, 20, 30)],
-    "slices": [_Recipe(steps, {"overlap": True}) for steps in (1, 2)],
-}
-_WHY = {
-    "gradients": "gradients keeps one machine's recipe",
-    "diloco": "gradients would wait too long on these links, and diloco sends less",
-    "sparse": "gradients and diloco would wait too long on these links, and sparse sends less",
-}
+_ENOUGH_COMPUTING = 0.5
 
 
 @dataclass(frozen=True)
 class Option:
+    choice: Choice
     # The settings that differ from the given config.
     changes: dict[str, Any]
     arguments: CoordinatorArguments
@@ -54,11 +28,14 @@ class Option:
     # If each round covers only some values: the occasional round that covers them all.
     dense_round: Round | None
     memory: Memory
-    epoch_samples: int | None = None
+    epoch_samples: int | None
+    peers: int
+    # The samples in one of a peer's own optimizer steps, if it takes any.
+    local_batch: int
 
     @property
     def flags(self) -> list[str]:
-        return [word for name, value in self.changes.items() for word in (f"--{name}", str(value))]
+        return as_flags(self.changes)
 
     @property
     def round_samples(self) -> float:
@@ -97,6 +74,23 @@ class Option:
         return None if self.rounds is None else self.rounds * self.mean_seconds
 
     @property
+    def extra_loss(self) -> float:
+        """The share by which the loss should end above one machine's, on as many samples."""
+        settings, forecast = self.arguments.run_settings(), self.round
+        late_share = min(1.0, forecast.exchange_seconds / forecast.seconds) if settings.overlaps else 0.0
+        local_steps = forecast.samples / self.peers / self.local_batch
+        return extra_loss(settings, self.arguments.optimizer, self.peers, local_steps, self.rounds, late_share)
+
+    @property
+    def samples_needed(self) -> float:
+        return samples_needed(self.extra_loss)
+
+    @property
+    def seconds_to_loss(self) -> float:
+        """The time in which it learns as much as one machine does from one sample."""
+        return self.samples_needed * self.mean_seconds / self.round.samples
+
+    @property
     def is_too_short(self) -> bool:
         settings = self.arguments
         return settings.steps_locally and (self.rounds or math.inf) / settings.fragments < FEWEST_OUTER_STEPS
@@ -110,94 +104,52 @@ class Recommendation(NamedTuple):
 class Planner:
     def __init__(self, arguments: CoordinatorArguments, workload: Workload, swarm: Swarm, speed: Speed) -> None:
         self._arguments, self._workload, self._swarm, self._speed = arguments, workload, swarm, speed
-        self.given = self._option({})
+        self.given = self._option(Choice({}))
 
     def best_under_each_strategy(self) -> list[Option]:
-        """The first recipe that keeps the peers busy, or else the one that comes nearest."""
-        best = []
-        for strategy in _RECIPES:
-            options = list(self._options_under(strategy))
-            options = [option for option in options if not option.is_too_short] or options[:1]
-            best.append(max(options, key=_busyness))
-        return best
+        by_strategy: dict[str, list[Option]] = {}
+        for recipe in recipes():
+            by_strategy.setdefault(recipe.settings["strategy"], []).append(self._option(self._sized(recipe)))
+        return [min(options, key=_preference) for options in by_strategy.values()]
 
     def recommend(self, others: list[Option]) -> Recommendation:
-        """Recommend the least change that keeps the peers busy, but never a change to `slices`, which learns worst."""
+        """Never recommend a change to `slices`, whose coordinator holds a worse model between dense rounds."""
         given = self.given
-        if given.computing >= ENOUGH_COMPUTING:
-            return Recommendation(given, f"Peers compute {given.computing:.0%} of the time.")
-        same = [option for option in others if option.arguments.strategy == given.arguments.strategy]
-        options = same + [option for option in others if option not in same and option.arguments.strategy in _WHY]
-        if (best := next(filter(_will_do, options), None)) is not None:
-            return self._instead(best, "the strategy can stay" if best in same else _WHY[best.arguments.strategy])
-        enlarged = (self._enlarged(option, factor) for factor in _ENLARGEMENTS for option in options)
-        if (best := min(filter(_will_do, enlarged), key=self._lengthening, default=None)) is not None:
-            times = self._lengthening(best)
-            how = f"trains on about {times} times the samples" if times > 1 else "has larger or more rounds"
-            return self._instead(best, f"no usual recipe is enough for this run, so this one {how}")
-        best = max([given, *(option for option in options if not option.is_too_short)], key=_busyness)
-        why = "nothing within reach is enough; it takes faster links, or fewer parameters to train"
-        if best.computing <= _WORTHWHILE_GAIN * given.computing:
-            return Recommendation(given, f"Peers compute only {given.computing:.1%} of the time, but {why}.")
-        return self._instead(best, why)
+        usable = [each for each in others if not (each.is_too_short or each.arguments.traits.has_stale_shared_weights)]
+        best = min(usable, key=_preference)
+        if (gain := given.seconds_to_loss / best.seconds_to_loss) < _WORTHWHILE_GAIN:
+            best, reason = given, f"Peers compute {given.computing:.0%} of the time, and no recipe is much faster."
+        else:
+            reason = (
+                f"It should reach a given loss {gain:,.1f} times as soon as the config's own recipe: peers compute "
+                f"{best.computing:.0%} of the time, not {given.computing:.1%}, and need about "
+                f"{best.samples_needed:.1f} times one machine's samples, not {given.samples_needed:.1f}."
+            )
+        if best.computing < _ENOUGH_COMPUTING:
+            reason += " To do better takes faster links, a longer run, or fewer parameters to train."
+        return Recommendation(best, reason)
 
-    def _enlarged(self, option: Option, factor: int) -> Option:
-        """Return the option with rounds `factor` times as large, and enough of them for the outer optimizer."""
-        settings = option.arguments
-        changes = option.changes | _scaled_round(settings, factor)
-        if settings.steps_locally and settings.max_steps is not None:
-            fewest = FEWEST_OUTER_STEPS * settings.fragments
-            changes["max_steps"] = max(fewest, round(settings.max_steps / factor))
-            changes["warmup_steps"] = math.ceil(settings.warmup_steps * changes["max_steps"] / settings.max_steps)
-        return self._option(changes)
-
-    def _lengthening(self, option: Option) -> int:
-        """How many times the given run's samples it trains on."""
-        if option.rounds is None or self.given.rounds is None:
-            return 1
-        return max(1, round(option.rounds * option.round_samples / (self.given.rounds * self.given.round_samples)))
-
-    def _instead(self, option: Option, why: str) -> Recommendation:
-        gain = f"Peers would compute {option.computing:.0%} of the time, not {self.given.computing:.1%}"
-        return Recommendation(option, f"{gain}: {why}.")
-
-    def _options_under(self, strategy: str) -> Iterator[Option]:
+    def _sized(self, recipe: Recipe) -> Choice:
+        """What the optimizer steps on stays the same, so that the learning rate still suits it."""
         given, peers, micro_batch = self._arguments, self._swarm.peers, self._speed.batch_size
-        # What the optimizer steps on stays the same, so that the learning rate still suits it.
-        batches = self.given.round_samples / peers / micro_batch
+        steps_locally = traits_of(recipe.settings["strategy"]).steps_locally
+        if not (steps_locally or given.steps_locally):
+            return Choice(recipe.settings)
         if given.steps_locally:
-            batches = math.ceil((given.local_batch_size or 1) / micro_batch)
-        local_batch = max(1, round(batches)) * micro_batch
-        steps_locally = traits_of(strategy).steps_locally
-        for recipe in _RECIPES[strategy]:
-            changes, samples = {"strategy": strategy, **recipe.settings}, recipe.local_steps * local_batch * peers
-            if not steps_locally and recipe.settings["overlap"] and batches < _BATCHES_FOR_OVERLAP:
-                continue
-            if steps_locally and not given.steps_locally:
-                changes["local_batch_size"] = local_batch
-            if steps_locally or given.steps_locally:
-                changes |= self._resized(samples / self.given.round_samples)
-            yield self._option(changes)
+            settings, local_batch = recipe.settings, self.given.local_batch
+        else:
+            local_batch = max(1, round(self.given.round_samples / peers / micro_batch)) * micro_batch
+            settings = {**recipe.settings, "local_batch_size": local_batch}
+        return Choice(settings, recipe.local_steps * local_batch * peers / self.given.round_samples)
 
-    def _resized(self, factor: float) -> dict[str, Any]:
-        """Return the changes that make rounds `factor` times as large, and keep the run's total samples."""
-        given = self._arguments
-        counts = {name: count for name in _COUNTED_IN_ROUNDS if (count := getattr(given, name))}
-        return _scaled_round(given, factor) | {name: max(1, round(count / factor)) for name, count in counts.items()}
-
-    def _option(self, wanted: Mapping[str, Any]) -> Option:
-        given, workload = self._arguments, self._workload
-        # Reset the settings that the new strategy does not read, or the coordinator would warn of them.
-        unread = given.model_copy(update=wanted).unread() if wanted else []
-        wanted = {**wanted, **{name: CoordinatorArguments.model_fields[name].default for name in unread}}
-        changes = {name: value for name, value in wanted.items() if value != getattr(given, name)}
-        arguments = CoordinatorArguments.parse(
-            {name: getattr(given, name) for name in given.model_fields_set} | changes
-        )
+    def _option(self, choice: Choice) -> Option:
+        given, workload, micro_batch = self._arguments, self._workload, self._speed.batch_size
+        arguments = choice.applied_to(given)
         settings = arguments.run_settings()
         inputs = settings, workload.shapes, self._swarm, self._speed
         return Option(
-            changes,
+            choice,
+            choice.changes_to(given),
             arguments,
             forecast_round(*inputs),
             forecast_round(*inputs, dense=True) if settings.takes_turns else None,
@@ -208,25 +160,13 @@ class Planner:
                 given.optimizer,
                 workload.activation_bytes,
                 self._swarm.cards,
+                workload.muon_values,
             ),
             workload.dataset.samples if workload.dataset else None,
+            self._swarm.peers,
+            math.ceil((arguments.local_batch_size or 1) / micro_batch) * micro_batch,
         )
 
 
-def _scaled_round(settings: CoordinatorArguments, factor: float) -> dict[str, Any]:
-    changes: dict[str, Any] = {}
-    if settings.target_batch_size is not None:
-        changes["target_batch_size"] = round(settings.target_batch_size * factor)
-        changes["batch_size_lead"] = int(settings.batch_size_lead * min(1, factor))
-    if settings.window_seconds is not None:
-        changes["window_seconds"] = min(max(round(settings.window_seconds * factor, 2), 0.01), 86400)
-    return changes
-
-
-def _will_do(option: Option) -> bool:
-    return option.computing >= ENOUGH_COMPUTING and not option.is_too_short
-
-
-def _busyness(option: Option) -> float:
-    """The share of time computing, capped at what is enough, so that `max` takes the first option that suffices."""
-    return min(option.computing, ENOUGH_COMPUTING)
+def _preference(option: Option) -> tuple[bool, float]:
+    return option.is_too_short, option.seconds_to_loss

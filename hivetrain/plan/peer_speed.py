@@ -21,6 +21,8 @@ from hivetrain.trainer.prefetch import build_pieces
 # A model that is too large to time on a CPU will be trained on cards. This is a guess at a mid-range one.
 _ASSUMED_TFLOPS = 20.0
 _SLOWEST_GPU_FLOPS = 1e12
+# A card's micro-batch is in bf16, and Muon's products are in TF32 at best.
+_TF32_SLOWDOWN = 2
 # A micro-batch is timed by default if it takes no more operations than this, which is about a second's work.
 _CHEAP_FLOPS = {"cpu": 5e10, "mps": 2e12, "cuda": 2e13}
 _FEWEST_TIMINGS, _TIMING_SECONDS = 3, 0.5
@@ -60,13 +62,15 @@ def _find_speed_of_a_card(arguments: PlanArguments, workload: Workload) -> Found
             return FoundSpeed(speed, "measured", f"measured here on {hardware}")
         if arguments.measure:
             raise ConfigError(f"{hardware.device} ran out of memory; lower --batch_size_per_step, or drop --measure")
-    basis = f"estimated for a GPU of {_ASSUMED_TFLOPS:g} TFLOP/s; see --samples_per_second"
+    basis = f"estimated for a GPU of {_ASSUMED_TFLOPS:g} TFLOP/s; see --expected_tflops"
     return FoundSpeed(_speed_of(workload, workload.flops / (_ASSUMED_TFLOPS * 1e12)), "estimated", basis)
 
 
 def _speed_of(workload: Workload, seconds: float) -> Speed:
     is_gpu = workload.flops / seconds >= _SLOWEST_GPU_FLOPS
-    return Speed(workload.task.job.batch_size_per_step, seconds, GPU_VALUE_SECONDS if is_gpu else CPU_VALUE_SECONDS)
+    muon_seconds = seconds * workload.muon_flops / workload.flops * (_TF32_SLOWDOWN if is_gpu else 1)
+    value_seconds = GPU_VALUE_SECONDS if is_gpu else CPU_VALUE_SECONDS
+    return Speed(workload.task.job.batch_size_per_step, seconds, value_seconds, muon_seconds)
 
 
 def _bytes_to_time(arguments: PlanArguments, workload: Workload) -> int:
@@ -90,7 +94,12 @@ def _measure(workload: Workload, hardware: Hardware, settings: HardwareSettings)
     batch_seconds = _time(lambda: engine.backward(pieces), hardware.device)
     optimizer = task.build_optimizer(model)
     optimizer.step()
-    return Speed(size, batch_seconds, _time(optimizer.step, hardware.device) / workload.trained_values)
+    step_seconds = unit_seconds = _time(optimizer.step, hardware.device)
+    if workload.muon_flops:
+        # Encoding is reckoned in steps that only pass over the values, as AdamW's does.
+        optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+        unit_seconds = _time(optimizer.step, hardware.device)
+    return Speed(size, batch_seconds, unit_seconds / workload.trained_values, max(0.0, step_seconds - unit_seconds))
 
 
 def _time(work: Callable[[], object], device: torch.device) -> float:

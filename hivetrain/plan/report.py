@@ -14,7 +14,7 @@ from hivetrain.protocol.dataset import Dataset
 JSON_VERSION = 1
 _WIDTH = 110
 _MEMORY_FIELDS = ("model", "strategy", "activations", "host", "movable", "total")
-_HEADINGS = ("", "Samples", "Sent", "Received", "Exchange", "Round", "Computing", "Memory", "Card", "Whole run")
+_HEADINGS = ("", "Samples", "Sent", "Received", "Exchange", "Round", "Computing", "Loss", "Memory", "Card", "Whole run")
 
 
 @dataclass(frozen=True)
@@ -55,6 +55,8 @@ def _option_fields(option: Option) -> dict[str, Any]:
         "round": _round_fields(option.round),
         "dense_round": option.dense_round and _round_fields(option.dense_round),
         "computing": option.computing,
+        "extra_loss": option.extra_loss,
+        "samples_needed": option.samples_needed,
         "memory_bytes": {name: getattr(option.memory, name) for name in _MEMORY_FIELDS}
         | {"card": option.memory.least_on_card},
         "rounds": option.rounds,
@@ -77,6 +79,7 @@ def as_text(plan: Plan) -> str:
     rows = [_row(f"As given: {plan.given.arguments.strategy}", plan.given)]
     rows += [_row(option.arguments.strategy, option) for option in plan.others if option.changes]
     legend = ["Figures are for one round; bytes and memory are one peer's. Card is the least of that memory on a GPU."]
+    legend.append("Loss is a rough guess at how far above one machine's the run ends.")
     if any(option.is_too_short for option in (plan.given, *plan.others)):
         legend.append(f"* leaves under {FEWEST_OUTER_STEPS} outer steps, too few to learn well.")
     flags = [f"  {option.arguments.strategy}: {' '.join(option.flags)}" for option in plan.others if option.changes]
@@ -92,7 +95,7 @@ def as_text(plan: Plan) -> str:
 
 
 def _inputs(plan: Plan) -> list[str]:
-    swarm, speed = plan.swarm, plan.speed.speed
+    swarm = plan.swarm
     frozen = f" and {plan.frozen_values:,} frozen" if plan.frozen_values else ""
     data = plan.dataset.describe() if plan.dataset else ""
     epochs = "" if plan.given.epochs is None else f"; the run takes {plan.given.epochs:.3g} epochs"
@@ -103,8 +106,13 @@ def _inputs(plan: Plan) -> list[str]:
         *([f"Data   {data}{epochs}"] if data else []),
         f"Peers  {swarm.peers}{cards}{clients}, with {swarm.download_mbps:g} Mbit/s down and {swarm.upload_mbps:g} up, "
         f"and round trips of {swarm.round_trip_seconds * 1000:g} ms",
-        f"Speed  {_time(speed.batch_seconds)} for a micro-batch of {speed.batch_size}, {plan.speed.basis}",
+        f"Speed  {speed_text(plan)}",
     ]
+
+
+def speed_text(plan: Plan) -> str:
+    speed = plan.speed.speed
+    return f"{_time(speed.batch_seconds)} for a micro-batch of {speed.batch_size}, {plan.speed.basis}"
 
 
 def _row(name: str, option: Option) -> list[str]:
@@ -116,6 +124,7 @@ def _row(name: str, option: Option) -> list[str]:
         _time(forecast.exchange_seconds),
         _time(forecast.seconds),
         f"{option.computing:.0%}",
+        f"{option.extra_loss:+.0%}",
         _size(option.memory.total),
         _size(option.memory.least_on_card),
         "no end" if option.run_seconds is None else _time(option.run_seconds),

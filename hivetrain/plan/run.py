@@ -67,6 +67,8 @@ def _assumptions(arguments: PlanArguments) -> Iterator[str]:
 def _warnings(option: Option, swarm: Swarm, batch_seconds: float) -> Iterator[str]:
     """Yield warnings about problems that the recommended run would meet."""
     settings, forecast = option.arguments, option.round
+    if (settings.steps_locally or settings.overlap) and settings.optimizer != "muon" and swarm.peers > 1:
+        yield "Local steps and overlap cost far less loss with --optimizer muon, at a few times AdamW's learning rate."
     if min(swarm.upload_mbps, swarm.download_mbps) < (least := timing.MIN_RATE * 8e-6):
         yield f"Rounds do not wait for links under {least:g} Mbit/s, so much of these peers' work may be dropped."
     if (batches := settings.round_samples / settings.batch_size_per_step / swarm.cards) < swarm.peers:

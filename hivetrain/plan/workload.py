@@ -19,6 +19,7 @@ from hivetrain.data.prepared import open_prepared
 from hivetrain.data.sources import find_sources
 from hivetrain.data.tokenizers import find_tokenizer
 from hivetrain.errors import ConfigError, HivetrainError
+from hivetrain.muon import muon_groups, step_flops
 from hivetrain.protocol.dataset import Dataset
 from hivetrain.strategies.layout import Shape
 from hivetrain.tasks import load_task, prepare_job
@@ -47,6 +48,9 @@ class Workload:
     assumptions: list[str]
     # None if the data was not read.
     dataset: Dataset | None = None
+    # The values that Muon steps, if it is the optimizer, and the operations in its step.
+    muon_values: int = 0
+    muon_flops: int = 0
 
     @property
     def trained_values(self) -> int:
@@ -83,7 +87,11 @@ def size_up(settings: JobSettings, folder: Path) -> Workload:
     tokens = settings.batch_size_per_step * (settings.sequence_length if settings.task in TEXT_TASKS else 1)
     flops = flops or _FLOPS_A_WEIGHT * tokens * sum(parameter.numel() for parameter in model.parameters())
     dataset = _read_data(settings, stand_ins, folder / "data", assumptions) if stand_ins else task.dataset
-    return Workload(task, shapes, frozen, flops, activation_bytes, assumptions, dataset)
+    groups = muon_groups(model) if settings.optimizer == "muon" else []
+    muon_values = sum(each.numel() for group in groups if group["muon"] for each in group["params"])
+    return Workload(
+        task, shapes, frozen, flops, activation_bytes, assumptions, dataset, muon_values, step_flops(groups)
+    )
 
 
 def _read_data(

@@ -2,7 +2,7 @@
 
 The *anchor* is a copy of the weights from which the unsent steps began.
 Progress is the anchor minus the local weights. A seal takes it and moves the anchor to the weights. A commit moves
-both by the same amount, so that the steps taken during the exchange are kept for the next round.
+both, so that the steps taken during the exchange are kept for the next round. Those are *late* progress.
 """
 
 import contextlib
@@ -28,6 +28,8 @@ from hivetrain.strategies.shards import WHOLE, Shards
 # This leaves room for the progress of many rounds to add up in an error buffer.
 MAX_WEIGHT_NORM = MAX_MAGNITUDE / 1e4
 _SEALS_REMEMBERED = 64
+# Late progress began before the peers' mean arrived, and partly repeats it. With overlap, only this share is kept.
+LATE_SHARE = 0.6
 
 
 @dataclass
@@ -66,6 +68,9 @@ class LocalWork(Work):
         self._sealed_rounds: deque[int] = deque(maxlen=_SEALS_REMEMBERED)
         # The last seal, until a commit shows whether its round was dropped.
         self._in_doubt: Sealed | None = None
+        # The parent step of the last seal, until the commit that follows it is applied.
+        self._awaited_parent: int | None = None
+        self._late_share = 1.0
         # This gathers the gradients of a local step that spans several micro-batches.
         self._accumulator: GradientAccumulator | None = None
         self._samples, self._weight = 0, 0.0
@@ -107,8 +112,19 @@ class LocalWork(Work):
                 raise UnsendableError
             self._sealed_rounds.append(order.plan.round)
             self._take_back_if_dropped(order)
+            self._shrink_if_late(order)
             yield from self._seal(order, parts, share, settings)
             self._is_at_anchor = not settings.takes_turns
+
+    def _shrink_if_late(self, order: Seal) -> None:
+        """If the last round's commit is yet to be applied, all the progress is late, and no rebase will see it."""
+        parent, self._awaited_parent = self._awaited_parent, order.plan.parent.step
+        if parent is None or parent >= order.plan.parent.step or self._late_share == 1 or self._settings.takes_turns:
+            return
+        for block in self._blocks(order.plan.parent, dense=True):
+            with block.editing(self._anchor[block.parameter]) as anchor:
+                local = moved(block.read(self._masters[block.parameter]), anchor.device)
+                anchor.sub_(local).mul_(self._late_share).add_(local)
 
     def _seal(self, order: Seal, parts: Sequence[range], share: Share, settings: RunSettings) -> Iterator[memoryview]:
         coder = self._layout.coder(self._dense_codec, parts, order.plan.parent, order.plan.dense)
@@ -153,28 +169,33 @@ class LocalWork(Work):
         """Learn what became of the sealed work, before the commit is applied."""
         if self._in_doubt is not None and self._in_doubt.order.plan.parent.step < commit.step:
             self._in_doubt = None
+        if self._awaited_parent is not None and self._awaited_parent < commit.step:
+            self._awaited_parent = None
+        self._late_share = LATE_SHARE if self._settings.overlaps and len(commit.contributors) > 1 else 1.0
 
     def settle_parts(self, coder: BatchCoder, batch: range, mean: torch.Tensor) -> None:
         """See the committed mean of a batch of parts, before their values are rebased."""
 
     def rebase(self, block: Piece, shared: torch.Tensor, commit: Commit) -> None:
-        """Move the anchor to the new `shared` values, and keep the local weights as far from it as they were."""
+        """Move the anchor to the new `shared` values, and the local weights with it, keeping the late progress."""
         # Values that missed their turn would otherwise bring several turns' progress to the next.
         keeps_progress = not self._settings.takes_turns or commit.round in self._sealed_rounds
         with (
             block.editing(self._anchor[block.parameter]) as anchor,
             block.editing(self._masters[block.parameter], anchor.device) as local,
         ):
-            if keeps_progress:
+            if not keeps_progress:
+                local.copy_(shared)
+            elif self._late_share == 1:
                 local.sub_(anchor).add_(shared)
             else:
-                local.copy_(shared)
+                local.sub_(anchor).mul_(self._late_share).add_(shared)
             anchor.copy_(shared)
 
     def restart(self, shared: Sequence[torch.Tensor]) -> None:
         copy_all(self._anchor, shared)
         self._sealed_rounds.clear()
-        self._in_doubt, self._is_at_anchor = None, False
+        self._in_doubt, self._awaited_parent, self._is_at_anchor = None, None, False
         self._samples, self._weight = 0, 0.0
 
 

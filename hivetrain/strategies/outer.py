@@ -52,8 +52,8 @@ class LocalSteps(Strategy):
 
     @classmethod
     def weight_copies(cls, settings: RunSettings) -> int:
-        # The first two are the shared weights and the anchor.
-        _, momentum = settings.outer_step(settings.expected_steps)
+        # The first two are the shared weights and the anchor. Muon is assumed, since it has momentum in the most runs.
+        _, momentum = settings.outer_step(settings.expected_steps, "Muon")
         accumulates = settings.local_batch_size is not None
         return 2 + accumulates + _outer_optimizer(settings).state_copies(momentum)
 

@@ -63,9 +63,14 @@ class SparseWork(LocalWork):
         super().__init__(settings, learner, layout, shared, lock, local_step)
         self._codec = SparseCodec(settings.top_k, settings.mean_top_k)
         self.error = torch.zeros(layout.own_total, dtype=torch.float32, device=self._home)
+        self._optimizer_name = type(learner.optimizer).__name__
         self._unsettled: list[_Sent] = []
         # This peer's payloads that went into the commit which is being applied.
         self._used: dict[range, memoryview] = {}
+
+    @property
+    def _lookahead(self) -> float:
+        return self._settings.lookahead(self._optimizer_name)
 
     def _seal(self, order: Seal, parts: Sequence[range], share: Share, settings: RunSettings) -> Iterator[memoryview]:
         """What is sent leaves the buffer at once, since the next seal may come before this one's commit is applied."""
@@ -101,14 +106,13 @@ class SparseWork(LocalWork):
 
     def _move_lookahead_to_progress(self, order: Seal) -> None:
         """A dense round takes all that is in this peer's own weights. The rest of the buffer goes on waiting."""
-        lookahead = self._settings.error_lookahead
         for block in self._blocks(order.plan.parent, dense=True):
             with block.editing(self._anchor[block.parameter]) as anchor:
-                anchor.add_(self._unsent(block, anchor.device), alpha=lookahead)
-        self.error.mul_(1 - lookahead)
+                anchor.add_(self._unsent(block, anchor.device), alpha=self._lookahead)
+        self.error.mul_(1 - self._lookahead)
 
     def has_progress(self, order: Seal) -> bool:
-        return super().has_progress(order) or (self._settings.error_lookahead > 0 and bool(self.error.any()))
+        return super().has_progress(order) or (self._lookahead > 0 and bool(self.error.any()))
 
     def settle(self, commit: Commit) -> None:
         """Take back the parts that do not list this peer."""
@@ -136,7 +140,7 @@ class SparseWork(LocalWork):
 
     def rebase(self, block: Piece, shared: torch.Tensor, commit: Commit) -> None:
         """A peer that started each round without its unsent progress would make much of it again, and overshoot."""
-        ahead = shared.sub(self._unsent(block, shared.device), alpha=self._settings.error_lookahead)
+        ahead = shared.sub(self._unsent(block, shared.device), alpha=self._lookahead)
         super().rebase(block, ahead, commit)
 
     def restore_error(self, error: torch.Tensor, age: int, shared: Sequence[torch.Tensor]) -> None:
@@ -149,7 +153,7 @@ class SparseWork(LocalWork):
                 piece.editing(self._masters[piece.parameter], anchor.device) as local,
             ):
                 unsent = self._unsent(piece, anchor.device)
-                ahead = piece.read(shared[piece.parameter]).sub(unsent, alpha=self._settings.error_lookahead)
+                ahead = piece.read(shared[piece.parameter]).sub(unsent, alpha=self._lookahead)
                 # Weights that were saved with this buffer are ahead by that much already.
                 if torch.equal(local, anchor):
                     local.copy_(ahead)

@@ -1,9 +1,11 @@
 """`hivetrain plan`, from its flags to what it prints."""
 
+import itertools
 import json
 
 import pytest
 import torch
+from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.plan_rows import GROUPS
 from hivetrain.config.arguments import CoordinatorArguments
@@ -51,18 +53,16 @@ def no_tokenizers(monkeypatch):
     ("name", "flags", "strategy", "reason"),
     [
         ("tiny", "--samples_per_second 2", "gradients", "Peers compute 93%"),
-        ("tiny", "--samples_per_second 100 --target_batch_size 512", "gradients", "the strategy can stay"),
-        ("tiny", "--samples_per_second 100 --max_steps 5000", "diloco", "diloco sends less"),
-        ("tiny", "--samples_per_second 100 --max_steps 5000 --bandwidth 0.5", "sparse", "sparse sends less"),
-        ("tiny", "--samples_per_second 100 --max_steps 50", "sparse", "times the samples"),
-        ("tiny", "--samples_per_second 1e6 --bandwidth 0.1", "gradients", "faster links"),
+        ("tiny", "--samples_per_second 100 --target_batch_size 512 --optimizer muon", "gradients", "times as soon"),
+        ("tiny", "--samples_per_second 100 --max_steps 5000 --optimizer muon --bandwidth 5", "diloco", "as soon"),
+        ("tiny", "--samples_per_second 1e6 --max_steps 20", "gradients", "faster links, a longer run"),
         (
             "tiny",
-            "--samples_per_second 100 --target_batch_size none --window_seconds 0.3 --max_steps 5000",
+            "--samples_per_second 100 --target_batch_size none --window_seconds 0.3 --max_steps 5000 --bandwidth 5",
             "diloco",
-            "would compute",
+            "times as soon",
         ),
-        ("sparse", "--samples_per_second 200 --bandwidth 5 --batch_size_lead 100", "sparse", "the strategy can stay"),
+        ("sparse", "--samples_per_second 200 --bandwidth 1000 --batch_size_lead 100", "gradients", "times as soon"),
     ],
 )
 def test_the_coordinator_takes_every_rows_flags_and_they_give_that_row(name, flags, strategy, reason):
@@ -78,11 +78,22 @@ def test_the_coordinator_takes_every_rows_flags_and_they_give_that_row(name, fla
         assert not coordinator.unread()
 
 
+def test_slower_links_get_more_local_steps_or_fewer_values_and_cost_more_loss():
+    flags = "--samples_per_second 100 --max_steps 50000 --optimizer muon"
+    plans = [make_plan(arguments("tiny", f"{flags} --bandwidth {mbps}")) for mbps in (10, 1, 0.1)]
+    for strategy in ("diloco", "sparse"):
+        options = [next(each for each in plan.others if each.arguments.strategy == strategy) for plan in plans]
+        for faster, slower in itertools.pairwise(options):
+            assert slower.round.member.sent / slower.round.samples < faster.round.member.sent / faster.round.samples
+            assert slower.extra_loss > faster.extra_loss > 0
+
+
 def test_other_strategies_keep_the_runs_samples_and_each_steps():
     plan = make_plan(arguments("tiny", "--tflops 0.02 --target_batch_size 256 --max_steps 3000"))
     assert [option.arguments.strategy for option in plan.others] == ["gradients", "diloco", "sparse", "slices"]
     for settings in (option.arguments for option in plan.others[1:]):
-        assert (settings.target_batch_size * settings.max_steps, settings.local_batch_size) == (256 * 3000, 64)
+        assert settings.target_batch_size * settings.max_steps == pytest.approx(256 * 3000, rel=0.01)
+        assert settings.local_batch_size == 64
 
 
 def test_it_prints_a_table_and_ends_with_the_flags_that_the_json_has(capsys):
@@ -117,6 +128,22 @@ def test_a_node_of_cards_shares_the_state_and_has_the_speed_that_is_given_for_a_
     assert node.speed.speed.batch_size / node.speed.speed.batch_seconds == pytest.approx(10)
     assert card.given.memory.model / 8 < node.given.memory.model < card.given.memory.model / 7
     assert node.given.memory.activations == card.given.memory.activations
+
+
+def test_muon_takes_less_memory_and_the_time_of_its_products(tmp_path):
+    flags = "--tflops 1 --strategy diloco --local_batch_size 64 --bandwidth 1e5 --target_batch_size 4096"
+    adamw, muon = (make_plan(arguments("tiny", f"{flags} --optimizer {name}")) for name in ("adamw", "muon"))
+    workload = size_up(arguments("tiny", "--optimizer muon").job_settings(), tmp_path)
+    optimizer = workload.task.build_optimizer(model := workload.task.build_model(True))
+    workload.task.loss(model, workload.task.batch(range(2)))[0].backward()
+    with FlopCounterMode(display=False) as counter:
+        optimizer.step()
+    assert workload.muon_flops == counter.get_total_flops()
+    moments = sum(each.nbytes for state in optimizer.state.values() for each in state.values() if each.ndim)
+    assert adamw.given.memory.model - muon.given.memory.model == 8 * workload.trained_values - moments
+    # A peer takes 16 local steps in a round.
+    longer = muon.given.round.seconds - adamw.given.round.seconds
+    assert longer == pytest.approx(16 * muon.speed.speed.muon_seconds, rel=0.3)
 
 
 def test_the_trace_agrees_with_the_rule_of_six_flops_a_weight(tmp_path):

@@ -188,6 +188,15 @@ def test_dilocos_defaults_grow_to_the_published_ones_with_the_runs_length():
         assert [settings.outer_step(steps, "Muon")[1] for steps in (10, 10**5)] == expected
 
 
+def test_sparses_defaults_follow_the_peers_and_the_optimizer():
+    settings = RunSettings(run_id="test", strategy="sparse")
+    rounds = ([], [0, 0], [9], [9] * 8, [9] * 8 + [0], [9] * 24, [9] * 500)
+    assert [settings.outer_step(100, "AdamW", each)[0] for each in rounds] == [1, 1, 1, 0.5, 0.5, 0.347, 0.347]
+    assert (settings.lookahead("AdamW"), settings.lookahead("Muon")) == (0.4, 0.7)
+    given = RunSettings(run_id="test", strategy="sparse", outer_learning_rate=1, error_lookahead=0)
+    assert (given.outer_step(100, "Muon", [9] * 8), given.lookahead("Muon")) == ((1, 0), 0)
+
+
 def test_a_setting_that_the_strategy_does_not_read_is_named(swarm, caplog):
     swarm.add(strategy="sparse", fragments=4, top_k=64)
     assert "The sparse strategy has no use for fragments\n" in caplog.text

@@ -1,9 +1,15 @@
 """Real peers step as a few lines of plain arithmetic say that they should."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from torch import nn
 
+from benchmarks.offline import commit_of, seal
+from hivetrain.config.run import RunSettings
+from hivetrain.replica.replica import Replica
+from hivetrain.strategies.base import MicroBatch
 from tests.support.swarm import assert_identical, wait_until
 
 # Two tiles, then a vector that fills part of a third chunk.
@@ -135,9 +141,11 @@ def test_sparse_feeds_back_its_error_and_divides_by_the_senders(swarm, lookahead
             messages.append(largest_in_four_levels(errors[peer], 64))
             errors[peer] -= messages[peer]
         mean = (weighted(messages) / weighted([message != 0 for message in messages])).nan_to_num()
+        # Peers with three quarters and a quarter of the samples count as 1.6 peers.
+        mean *= 1.6 ** (-1 / 3)
         before, shared = shared, real_round(swarm)
         # The reducer rounds the mean to 64 levels.
-        torch.testing.assert_close(before - shared, mean, rtol=0, atol=mean.abs().max() / 62)
+        torch.testing.assert_close(before - shared, mean, rtol=0, atol=mean.abs().max() / 60)
         assert torch.equal(before != shared, mean != 0)
 
 
@@ -167,7 +175,7 @@ def test_sparse_keeps_the_entries_that_the_reducer_has_no_room_for(swarm, monkey
     assert_near(error_of(swarm.trainers[1]), progress - moved * largest_in_four_levels(progress, 64))
 
 
-def test_steps_taken_during_an_exchange_join_the_next_round(swarm):
+def test_a_share_of_the_steps_taken_during_an_exchange_joins_the_next_round(swarm):
     start(swarm, strategy="diloco", overlap=True, outer_learning_rate=1, outer_momentum=0)
     founder, member = swarm.trainers
     rounds = member.manager.allreduce
@@ -180,7 +188,32 @@ def test_steps_taken_during_an_exchange_join_the_next_round(swarm):
     member.manager.peer.runtime.loop.call_soon_threadsafe(encoded, *held[0])
     founder.catch_up(1)
     sealed = [after_local_steps(noise(-1), peer, 0) for peer in (0, 1)]
-    assert_near(flat(founder.model), weighted(sealed) - RATE * (sealed[0] - noise(0, 3)))
+    assert_near(flat(founder.model), weighted(sealed) - 0.6 * RATE * (sealed[0] - noise(0, 3)))
+
+
+@pytest.mark.parametrize("seals_first", [False, True])
+def test_late_progress_is_shrunk_once_whether_the_commit_or_the_next_seal_comes_first(seals_first):
+    settings = RunSettings(run_id="test", strategy="diloco", compression="none", overlap=True)
+    replica = Replica(torch.optim.SGD([nn.Parameter(torch.zeros(VALUES))], lr=1), None, None)
+    replica.follow(settings, trains=True)
+    parts, head = [range(VALUES)], replica.head
+
+    def step_and_seal(parent, before_sealing=lambda: None):
+        replica.work.add([torch.ones(VALUES)], MicroBatch(1, 1, None), 0, settings)
+        before_sealing()
+        return seal(
+            SimpleNamespace(head=head.model_copy(update={"step": parent}), work=replica.work), settings, parts, VALUES
+        )
+
+    def apply(payloads):
+        replica.apply(commit_of(replica, settings, VALUES, payloads, "AB"), parts, [], leads=True, final=False)
+
+    apply(step_and_seal(0))
+    on_time = step_and_seal(1)
+    late = step_and_seal(2) if seals_first else step_and_seal(2, lambda: apply(on_time))
+    assert [torch.frombuffer(bytearray(each[0]), dtype=torch.float32)[0] for each in (on_time, late)] == pytest.approx(
+        [1, 0.6]
+    )
 
 
 def test_a_local_step_is_clipped_and_may_span_micro_batches(swarm):
