@@ -11,7 +11,6 @@ from hivetrain.cli.terminal import printable
 from hivetrain.config.arguments import LOOPBACK, CacheSettings, CoordinatorArguments, DemoArguments
 from hivetrain.config.bucket import BucketSettings
 from hivetrain.config.hardware import HardwareSettings
-from hivetrain.config.strategy import AUTO
 from hivetrain.errors import ConfigError, HivetrainError
 
 _COORDINATOR = "coordinator"
@@ -24,12 +23,15 @@ _SECONDS_FOR_TRAINERS_TO_FINISH = 30.0
 
 def run_demo(arguments: DemoArguments) -> None:
     output_dir = arguments.output_dir or new_folder()
+    if arguments.chooses_strategy:
+        from hivetrain.plan.auto import with_chosen_strategy
+
+        here = {"output_dir": output_dir, "expected_peers": arguments.expected_peers or arguments.peers}
+        arguments = with_chosen_strategy(arguments.model_copy(update=here))
     print(
         f"Starting a coordinator and {arguments.peers} trainer{'s' * (arguments.peers > 1)} in {output_dir}", flush=True
     )
     settings = arguments.model_dump(mode="json", include=set(CoordinatorArguments.model_fields))
-    if arguments.chooses_strategy:
-        settings |= {"strategy": AUTO, "expected_peers": arguments.expected_peers or arguments.peers}
     with Processes() as processes:
         processes.start(
             _COORDINATOR, "coordinator", settings | {"output_dir": output_dir, "min_peers": arguments.peers}

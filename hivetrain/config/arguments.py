@@ -158,6 +158,10 @@ class CoordinatorSettings(Arguments, OutputSettings, PeerSettings, RunSettings):
     def peer_settings(self) -> PeerSettings:
         return self._select(PeerSettings)
 
+    def in_rounds_of(self, run: RunSettings) -> Self:
+        """Return these settings with intervals that count the run's steps."""
+        return self
+
 
 class ExpectedPeers(Settings):
     """What `strategy: auto` and `hivetrain plan` assume."""
@@ -167,6 +171,7 @@ class ExpectedPeers(Settings):
     expected_upload_mbps: float | None = Field(
         default=None, ge=0.01, le=1e6, description="auto: each peer's upload, if it differs from --expected_mbps."
     )
+    expected_clients: int | None = Field(default=None, ge=0, description="auto: how many peers are behind NAT.")
     expected_tflops: float | None = Field(
         default=None, ge=1e-6, le=1e6, description="auto: the TFLOP/s that one peer sustains in training."
     )
@@ -190,6 +195,13 @@ class CoordinatorArguments(CoordinatorSettings, ExpectedPeers, FollowerSettings,
         arguments._is_auto = True
         return arguments
 
+    def in_rounds_of(self, run: RunSettings) -> Self:
+        """A standby with the founder's config of `strategy: auto` learns here how large the rounds became."""
+        sizes = (run.target_batch_size, self.target_batch_size), (run.window_seconds, self.window_seconds)
+        factor = next((theirs / own for theirs, own in sizes if self._is_auto and theirs and own), 1)
+        intervals = {name: getattr(self, name) for name in ("save_checkpoint_step_interval", "eval_interval")}
+        return self.model_copy(update={name: max(1, round(each / factor)) for name, each in intervals.items() if each})
+
     @property
     def chooses_strategy(self) -> bool:
         """Whether `strategy: auto` is yet to be replaced. A standby or a monitor takes the run's strategy."""
@@ -200,6 +212,10 @@ class CoordinatorArguments(CoordinatorSettings, ExpectedPeers, FollowerSettings,
         if self.monitor_only or self.standby:
             return self
         self.require_model()
+        if self.expected_peers is not None and max(self.min_peers, self.expected_clients or 0) > self.expected_peers:
+            raise ValueError(
+                "min_peers and expected_clients count some of the expected_peers; raise that, or lower them"
+            )
         if self.repo_path and isinstance(self.model, str) and self.repo_path.resolve() == Path(self.model).resolve():
             raise ValueError("repo_path would replace the weights that the run starts from; name another folder")
         if self.warmup_tokens and self.run_settings().tokens_per_sample is None:

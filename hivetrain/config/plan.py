@@ -12,7 +12,7 @@ _FROM_A_CONFIG = {
     "peers": "expected_peers",
     "bandwidth": "expected_mbps",
     "upload_mbps": "expected_upload_mbps",
-    "tflops": "expected_tflops",
+    "clients": "expected_clients",
 }
 
 
@@ -49,9 +49,11 @@ class PlanArguments(PlanSettings, DeviceSettings, CoordinatorArguments):  # type
     @classmethod
     def _require_peers_and_links(cls, values: Any) -> Any:
         expected = {name: values[key] for name, key in _FROM_A_CONFIG.items() if values.get(key) is not None}
-        if values.keys() & {"samples_per_second", "measure"}:
-            expected.pop("tflops", None)
-        values = expected | dict(values)
+        values = dict(values)
+        if "bandwidth" in expected and "bandwidth" in values:
+            # A config that states its peers' links means its coordinator's own by this.
+            values.setdefault("coordinator_mbps", values.pop("bandwidth"))
+        values = expected | values
         for name, meaning in (("peers", "how many will train"), ("bandwidth", "each one's link in Mbit/s")):
             if name not in values:
                 raise ValueError(f"--{name} is missing; say {meaning}, as in --peers 8 --bandwidth 20")
@@ -71,9 +73,10 @@ class PlanArguments(PlanSettings, DeviceSettings, CoordinatorArguments):  # type
 
     @classmethod
     def for_coordinator(cls, arguments: CoordinatorArguments) -> Self:
-        """Plan for the peers that a coordinator expects. Its `bandwidth` is its own link."""
-        given = {name: getattr(arguments, name) for name in arguments.model_fields_set & cls.model_fields.keys()}
-        return cls.parse({"coordinator_mbps": given.pop("bandwidth", None), **given})
+        """Plan for the peers that a coordinator expects."""
+        return cls.parse(
+            {name: getattr(arguments, name) for name in arguments.model_fields_set & cls.model_fields.keys()}
+        )
 
     def hardware_settings(self) -> HardwareSettings:
         return HardwareSettings(**self._select(DeviceSettings).model_dump())

@@ -136,6 +136,10 @@ class StrategySettings(Settings):
             rate = _sparse_rate(samples)
         return self.outer_learning_rate or rate, momentum if self.outer_momentum is None else self.outer_momentum
 
+    def flush_rate(self, samples: Sequence[int], dense: bool) -> float:
+        """A flush applies the plain mean, unless it travels in the sparse form."""
+        return _sparse_rate(samples) if self.traits.is_sparse and not dense else 1.0
+
     def lookahead(self, optimizer: str) -> float:
         """`error_lookahead`, given the name of the inner optimizer's class."""
         default = _LOOKAHEAD_WITH_MUON if optimizer == "Muon" else _LOOKAHEAD

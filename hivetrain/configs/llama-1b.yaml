@@ -26,6 +26,7 @@ tokenizer: openai-community/gpt2
 sequence_length: 1024
 batch_size_per_step: 1
 # This is one machine's batch. The chosen strategy may put several in a round.
+# If you name a strategy with local steps instead, set local_batch_size too.
 target_batch_size: 256
 max_tokens: 1e10
 

@@ -68,6 +68,7 @@ def _take_part(
         starting = Startup(arguments, model_source, folder, publisher.store, stack)
         manager, saved, downloaded = starting.stand_by() if arguments.standby else starting.found()
         stack.enter_context(closing(manager))
+        arguments = arguments.in_rounds_of(manager.settings)
         peer, run_id = manager.peer, manager.settings.run_id
         folder.remember(peer.listen_maddrs)
         publisher.require_own_repository(manager.manifest)

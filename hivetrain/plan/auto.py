@@ -11,9 +11,9 @@ from hivetrain.config.plan import PlanArguments
 from hivetrain.coordinator.folder import RunFolder
 from hivetrain.durable import replace_text, writing_to
 from hivetrain.errors import CheckpointError, ConfigError
-from hivetrain.plan.recipes import Choice, as_flags
+from hivetrain.plan.recipes import A, Choice, as_flags
 from hivetrain.plan.report import speed_text
-from hivetrain.plan.run import make_plan
+from hivetrain.plan.run import ASSUMED_PEERS, make_plan
 from hivetrain.storage.state_dir import StateDir
 
 logger = logging.getLogger(__name__)
@@ -25,14 +25,15 @@ class _StoredChoice(BaseModel):
     round_factor: float = Field(gt=0, allow_inf_nan=False)
 
 
-def with_chosen_strategy(arguments: CoordinatorArguments) -> CoordinatorArguments:
+def with_chosen_strategy(arguments: A) -> A:
     with RunFolder(arguments.output_dir, arguments.run_id) as folder:
         # Another timing or another release might choose otherwise, and a run cannot change its strategy.
         has_begun = StateDir(folder.state_dir, 0).read_run() is not None
         choice = _read_choice(folder.choice_path) if has_begun else _choose(arguments, folder.choice_path)
-    flags = " ".join(as_flags(choice.changes_to(arguments))) or "the config as it is"
+    chosen = choice.applied_to(arguments)
+    flags = " ".join(as_flags({"strategy": chosen.strategy} | choice.changes_to(arguments)))
     logger.info("strategy: auto %s %s", "chose" if has_begun else "chooses", flags)
-    return choice.applied_to(arguments)
+    return chosen
 
 
 def _choose(arguments: CoordinatorArguments, path: Path) -> Choice:
@@ -48,7 +49,8 @@ def _choose(arguments: CoordinatorArguments, path: Path) -> Choice:
         )
     plan = make_plan(PlanArguments.for_coordinator(arguments))
     option, reason = plan.recommendation
-    logger.info("%s A peer is taken to need %s.", reason, speed_text(plan))
+    logger.info("%s", reason)
+    logger.info("That assumes %s. %s", speed_text(plan), ASSUMED_PEERS)
     for warning in plan.warnings:
         logger.warning("%s", warning)
     with writing_to(path.parent):

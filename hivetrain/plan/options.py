@@ -32,10 +32,13 @@ class Option:
     peers: int
     # The samples in one of a peer's own optimizer steps, if it takes any.
     local_batch: int
+    # The samples that the config means a round to have.
+    meant_samples: float | None
 
     @property
     def flags(self) -> list[str]:
-        return as_flags(self.changes)
+        # The strategy is always named, so that the flags also replace `strategy: auto`.
+        return as_flags({"strategy": self.arguments.strategy} | self.changes) if self.changes else []
 
     @property
     def round_samples(self) -> float:
@@ -88,7 +91,11 @@ class Option:
     @property
     def seconds_to_loss(self) -> float:
         """The time in which it learns as much as one machine does from one sample."""
-        return self.samples_needed * self.mean_seconds / self.round.samples
+        samples = self.round.samples
+        if not self.arguments.steps_locally:
+            # One step is taken however far the round overshoots.
+            samples = min(samples, self.meant_samples or samples)
+        return self.samples_needed * self.mean_seconds / samples
 
     @property
     def is_too_short(self) -> bool:
@@ -104,12 +111,14 @@ class Recommendation(NamedTuple):
 class Planner:
     def __init__(self, arguments: CoordinatorArguments, workload: Workload, swarm: Swarm, speed: Speed) -> None:
         self._arguments, self._workload, self._swarm, self._speed = arguments, workload, swarm, speed
-        self.given = self._option(Choice({}))
+        self.given = self._option(Choice({}), arguments.target_batch_size)
 
     def best_under_each_strategy(self) -> list[Option]:
         by_strategy: dict[str, list[Option]] = {}
         for recipe in recipes():
-            by_strategy.setdefault(recipe.settings["strategy"], []).append(self._option(self._sized(recipe)))
+            choice = self._sized(recipe)
+            option = self._option(choice, self.given.round_samples * choice.round_factor)
+            by_strategy.setdefault(recipe.settings["strategy"], []).append(option)
         return [min(options, key=_preference) for options in by_strategy.values()]
 
     def recommend(self, others: list[Option]) -> Recommendation:
@@ -142,7 +151,7 @@ class Planner:
             settings = {**recipe.settings, "local_batch_size": local_batch}
         return Choice(settings, recipe.local_steps * local_batch * peers / self.given.round_samples)
 
-    def _option(self, choice: Choice) -> Option:
+    def _option(self, choice: Choice, meant_samples: float | None) -> Option:
         given, workload, micro_batch = self._arguments, self._workload, self._speed.batch_size
         arguments = choice.applied_to(given)
         settings = arguments.run_settings()
@@ -165,6 +174,7 @@ class Planner:
             workload.dataset.samples if workload.dataset else None,
             self._swarm.peers,
             math.ceil((arguments.local_batch_size or 1) / micro_batch) * micro_batch,
+            meant_samples,
         )
 
 

@@ -45,9 +45,9 @@ def _find_speed_of_a_card(arguments: PlanArguments, workload: Workload) -> Found
     if arguments.samples_per_second is not None:
         seconds = arguments.cards * arguments.batch_size_per_step / arguments.samples_per_second
         return FoundSpeed(_speed_of(workload, seconds), "given", "as given")
-    if arguments.tflops is not None:
-        seconds = arguments.cards * workload.flops / (arguments.tflops * 1e12)
-        return FoundSpeed(_speed_of(workload, seconds), "given", f"from the given {arguments.tflops:g} TFLOP/s")
+    if tflops := arguments.tflops or (not arguments.measure and arguments.expected_tflops):
+        seconds = arguments.cards * workload.flops / (tflops * 1e12)
+        return FoundSpeed(_speed_of(workload, seconds), "given", f"from the given {tflops:g} TFLOP/s")
     if arguments.measure is not False:
         settings = arguments.hardware_settings()
         hardware = pick_hardware(settings)

@@ -1,11 +1,15 @@
 """The recipes that a plan compares, and how one of them changes a config."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from hivetrain.config.arguments import CoordinatorArguments
 
+A = TypeVar("A", bound=CoordinatorArguments)
+
 _COUNTED_IN_ROUNDS = ("max_steps", "warmup_steps", "save_checkpoint_step_interval", "eval_interval", "dense_interval")
+# The rate changes only between rounds, so a warm-up of one round would be none.
+_FEWEST_WARMUP_ROUNDS = 3
 
 _LOCAL_STEPS = (4, 8, 16, 32, 64, 128, 256, 512)
 _TOP_KS = (32, 64, 128, 256, 512)
@@ -51,7 +55,7 @@ class Choice(NamedTuple):
         wanted |= {name: CoordinatorArguments.model_fields[name].default for name in unread}
         return {name: value for name, value in wanted.items() if value != getattr(given, name)}
 
-    def applied_to(self, given: CoordinatorArguments) -> CoordinatorArguments:
+    def applied_to(self, given: A) -> A:
         stated = {name: getattr(given, name) for name in given.model_fields_set}
         return type(given).parse(stated | self.changes_to(given))
 
@@ -70,4 +74,7 @@ def _resized(given: CoordinatorArguments, factor: float) -> dict[str, Any]:
     if given.window_seconds is not None:
         changes["window_seconds"] = min(max(round(given.window_seconds * factor, 2), 0.01), 86400)
     counts = {name: count for name in _COUNTED_IN_ROUNDS if (count := getattr(given, name))}
-    return changes | {name: max(1, round(count / factor)) for name, count in counts.items()}
+    changes |= {name: max(1, round(count / factor)) for name, count in counts.items()}
+    if given.warmup_steps:
+        changes["warmup_steps"] = max(changes["warmup_steps"], min(given.warmup_steps, _FEWEST_WARMUP_ROUNDS))
+    return changes

@@ -13,6 +13,8 @@ from hivetrain.plan.report import Plan, as_fields, as_text
 from hivetrain.plan.workload import size_up
 from hivetrain.protocol import timing
 
+ASSUMED_PEERS = "Peers are alike, stay in the run, and send to each other directly."
+
 
 def run_plan(arguments: PlanArguments) -> None:
     plan = make_plan(arguments)
@@ -54,7 +56,7 @@ def swarm_of(arguments: PlanArguments) -> Swarm:
 
 
 def _assumptions(arguments: PlanArguments) -> Iterator[str]:
-    yield "Peers are alike, stay in the run, and send to each other directly."
+    yield ASSUMED_PEERS
     if arguments.cards > 1:
         yield "A peer's cards exchange shards in no time."
     yield "Memory is for one device, with fp32 activations and nothing recomputed or offloaded."

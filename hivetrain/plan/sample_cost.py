@@ -23,6 +23,8 @@ _LATE_GRADIENTS, _LATE_PROGRESS, _LATE_SPARSE_PROGRESS = 0.014, 0.04, 0.016
 # Other optimizers are taken to be like AdamW, which loses this many times as much.
 _WITHOUT_MUON, _LATE_GRADIENTS_WITHOUT_MUON = 2.0, 10.0
 _PEERS, _PEERS_POWER = 4, 0.6
+# A lone peer has no others to drift from, but still pays for the codec and for a coarse schedule.
+_LONE_PEER = 0.25
 
 
 def extra_loss(
@@ -42,7 +44,8 @@ def extra_loss(
     if settings.traits.is_sparse:
         loss += _SPARSE * (_SPARSE_DENSITY * local_steps / settings.top_k) ** _SPARSE_POWER
     loss += late_share / turns * (_LATE_SPARSE_PROGRESS if settings.traits.is_sparse else _LATE_PROGRESS)
-    return float(loss * (1 if has_muon else _WITHOUT_MUON) * ((peers - 1) / (_PEERS - 1)) ** _PEERS_POWER)
+    crowding = (max(peers - 1, _LONE_PEER) / (_PEERS - 1)) ** _PEERS_POWER
+    return float(loss * crowding * (1 if has_muon else _WITHOUT_MUON))
 
 
 def samples_needed(loss: float) -> float:

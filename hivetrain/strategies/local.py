@@ -28,7 +28,8 @@ from hivetrain.strategies.shards import WHOLE, Shards
 # This leaves room for the progress of many rounds to add up in an error buffer.
 MAX_WEIGHT_NORM = MAX_MAGNITUDE / 1e4
 _SEALS_REMEMBERED = 64
-# Late progress began before the peers' mean arrived, and partly repeats it. With overlap, only this share is kept.
+# Late progress began before the peers' mean arrived, and partly repeats it. With overlap, this share of it outlasts
+# each commit that it misses.
 LATE_SHARE = 0.6
 
 
@@ -78,6 +79,8 @@ class LocalWork(Work):
 
     @torch.no_grad()
     def add(self, gradients: Gradients, batch: MicroBatch, held_weight: float, settings: RunSettings) -> None:
+        # A restarted founder may have changed them.
+        self._settings = settings
         if not held_weight:
             self.touched = [False] * len(self._masters)
             if not (settings.takes_turns or self._is_at_anchor):

@@ -71,7 +71,7 @@ class LocalSteps(Strategy):
         commit = update.entry.commit
         if commit.outer is None:
             raise ProtocolError(f"the leader's commit {commit.step} has no outer step")
-        # A flush applies the plain mean. Its commit says so with a rate of 1 and no momentum.
+        # A flush only scales the mean, whatever the run's outer optimizer. Its commit has no momentum.
         optimizer = Nesterov() if commit.flush else self._outer_optimizer
         blocks = blocks_of(self._layout.pieces(commit.parent_head, commit.dense), self.local)
         with self._lock:

@@ -126,7 +126,8 @@ class Applier:
     def look_ahead(self, ahead: bool) -> None:
         """Move the model a step ahead of the replica, or back, in a run that does so."""
         replica = self._replica
-        if self._run.settings.looks_ahead and ahead != replica.strategy.is_ahead:
+        ahead = ahead and self._run.settings.looks_ahead
+        if ahead != replica.strategy.is_ahead:
             replica.before_commit()
             self.change_state(lambda: replica.look_ahead(ahead))
 

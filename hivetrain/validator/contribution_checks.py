@@ -24,7 +24,7 @@ class ContributionChecks:
             layout = Layout(settings, [tuple(parameter.shape) for parameter in scratch.trained])
             self._method = LossGain(scratch, self._codec, layout, settings.local_batch_size or 1)
         else:
-            self._method = Replay(scratch, self._codec, settings.looks_ahead)
+            self._method = Replay(scratch, self._codec, lambda: manager.settings.looks_ahead)
 
     def verdicts(self, record: StepRecord) -> list[Verdict]:
         results = {peer: self._try_to_examine(record, peer) for peer in record.work}

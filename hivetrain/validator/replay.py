@@ -3,7 +3,7 @@
 import functools
 import itertools
 import secrets
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 
@@ -25,7 +25,8 @@ _WEIGHT_MARGIN = 1.01
 
 
 class Replay:
-    def __init__(self, scratch: ScratchModel, codec: Codec, looks_ahead: bool) -> None:
+    def __init__(self, scratch: ScratchModel, codec: Codec, looks_ahead: Callable[[], bool]) -> None:
+        """A restarted founder may turn `overlap` on or off, so `looks_ahead` is asked at each check."""
         self._scratch, self._codec, self._looks_ahead = scratch, codec, looks_ahead
         self._accumulator = GradientAccumulator(scratch.trained)
 
@@ -33,7 +34,7 @@ class Replay:
         steps = {each.step for each in share.batches}
         if not _is_consistent(share) or not steps <= set(range(share.base_step, record.entry.commit.step)):
             return Result("wrong", "its micro-batches do not add up to the samples that it claims")
-        if share.ahead and not self._looks_ahead:
+        if share.ahead and not self._looks_ahead():
             return Result("wrong", "it claims to have looked ahead, in a run that does not")
         steps |= {each.step - 1 for place, each in enumerate(share.batches) if place in share.ahead}
         if not steps <= record.weights.keys():

@@ -2,6 +2,7 @@
 
 import json
 import logging
+from dataclasses import replace
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ import torch
 import hivetrain
 from hivetrain.config.arguments import BaselineArguments, CoordinatorArguments
 from hivetrain.config.plan import PlanArguments
+from hivetrain.config.run import RunSettings
 from hivetrain.config.sources import parse_arguments
 from hivetrain.errors import CheckpointError, ConfigError
 from hivetrain.plan.auto import with_chosen_strategy
@@ -21,7 +23,10 @@ STORED_VERSION_1 = '{"version": 1, "settings": {"strategy": "sparse", "top_k": 6
 
 
 def arguments(folder, flags, command=CoordinatorArguments):
-    return parse_arguments(command, [*AUTO.split(), f"--output_dir={folder}", *flags.split()])
+    """`flags` replace those of AUTO that have the same name."""
+    pairs = zip(AUTO.split()[::2], AUTO.split()[1::2], strict=True)
+    usual = [word for pair in pairs if pair[0] not in flags.split() for word in pair]
+    return parse_arguments(command, [*usual, f"--output_dir={folder}", *flags.split()])
 
 
 @pytest.mark.parametrize(("mbps", "strategy"), [(1000, "gradients"), (5, "diloco"), (0.1, "diloco")])
@@ -69,6 +74,7 @@ def test_a_stored_choice_opens_and_a_missing_or_damaged_one_is_named(tmp_path, m
         ("--expected_mbps 5 --top_k 64", "auto decides top_k"),
         ("--expected_mbps 5 --overlap", "auto decides overlap"),
         ("--expected_mbps 5 --resume_from elsewhere", "give the strategy's flags"),
+        ("--expected_mbps 5 --min_peers 5", "some of the expected_peers"),
         ("--expected_mbps 0", "--expected_mbps: '0' will not do"),
     ],
 )
@@ -77,9 +83,37 @@ def test_bad_input_gets_one_line(tmp_path, flags, message):
         with_chosen_strategy(arguments(tmp_path, flags))
 
 
+def test_a_round_that_overshoots_is_not_taken_for_faster_learning(tmp_path):
+    plan = make_plan(arguments(tmp_path, "--expected_mbps 20 --expected_peers 64", PlanArguments))
+    swollen = replace(plan.given, round=replace(plan.given.round, samples=2048))
+    assert swollen.seconds_to_loss == plan.given.seconds_to_loss
+
+
+def test_long_rounds_keep_a_warm_up_and_the_logged_flags_replace_auto(tmp_path, caplog):
+    with caplog.at_level(logging.INFO):
+        chosen = with_chosen_strategy(arguments(tmp_path, "--expected_mbps 0.5 --expected_tflops 0.1"))
+    assert chosen.target_batch_size >= 16 * 64 and chosen.warmup_steps == 3
+    logged = caplog.text.partition("auto chooses ")[2].splitlines()[0]
+    assert (
+        arguments(tmp_path, f"--expected_mbps 0.5 --expected_tflops 0.1 {logged}").model_dump() == chosen.model_dump()
+    )
+
+
+def test_plan_reads_the_config_as_its_coordinator_would(tmp_path):
+    given = arguments(
+        tmp_path, "--expected_mbps 5 --bandwidth 1000 --expected_clients 2 --measure False", PlanArguments
+    )
+    assert (given.bandwidth, given.coordinator_mbps, given.clients) == (5, 1000, 2)
+    assert make_plan(given).speed.basis == "from the given 0.02 TFLOP/s"
+
+
 def test_a_standby_and_a_baseline_read_the_same_config_and_choose_nothing(tmp_path):
     address = "/ip4/127.0.0.1/tcp/1/p2p/12D3KooWD3eckifWpRn9wQpMG9R9hX3sD158z7EqHWmweQAJU5SA"
-    assert not arguments(tmp_path, f"--standby --initial_peers {address}").chooses_strategy
+    standby = arguments(tmp_path, f"--standby --initial_peers {address}")
+    assert not standby.chooses_strategy
+    assert (
+        standby.in_rounds_of(RunSettings(run_id="tiny", target_batch_size=20 * 64)).save_checkpoint_step_interval == 5
+    )
     assert arguments(tmp_path, "", BaselineArguments).run_settings().strategy == "gradients"
 
 

@@ -62,7 +62,7 @@ def no_tokenizers(monkeypatch):
             "diloco",
             "times as soon",
         ),
-        ("sparse", "--samples_per_second 200 --bandwidth 1000 --batch_size_lead 100", "gradients", "times as soon"),
+        ("sparse", "--samples_per_second 200 --bandwidth 1000 --batch_size_lead 100", "sparse", "times as soon"),
     ],
 )
 def test_the_coordinator_takes_every_rows_flags_and_they_give_that_row(name, flags, strategy, reason):

@@ -192,6 +192,7 @@ def test_sparses_defaults_follow_the_peers_and_the_optimizer():
     settings = RunSettings(run_id="test", strategy="sparse")
     rounds = ([], [0, 0], [9], [9] * 8, [9] * 8 + [0], [9] * 24, [9] * 500)
     assert [settings.outer_step(100, "AdamW", each)[0] for each in rounds] == [1, 1, 1, 0.5, 0.5, 0.347, 0.347]
+    assert [settings.flush_rate([9] * 8, dense) for dense in (False, True)] == [0.5, 1]
     assert (settings.lookahead("AdamW"), settings.lookahead("Muon")) == (0.4, 0.7)
     given = RunSettings(run_id="test", strategy="sparse", outer_learning_rate=1, error_lookahead=0)
     assert (given.outer_step(100, "Muon", [9] * 8), given.lookahead("Muon")) == ((1, 0), 0)

@@ -192,7 +192,7 @@ def test_a_share_of_the_steps_taken_during_an_exchange_joins_the_next_round(swar
 
 
 @pytest.mark.parametrize("seals_first", [False, True])
-def test_late_progress_is_shrunk_once_whether_the_commit_or_the_next_seal_comes_first(seals_first):
+def test_late_progress_is_shrunk_alike_whether_the_commit_or_the_next_seal_comes_first(seals_first):
     settings = RunSettings(run_id="test", strategy="diloco", compression="none", overlap=True)
     replica = Replica(torch.optim.SGD([nn.Parameter(torch.zeros(VALUES))], lr=1), None, None)
     replica.follow(settings, trains=True)

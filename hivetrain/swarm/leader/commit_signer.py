@@ -116,9 +116,12 @@ class CommitSigner:
         def outcome_at(step: int) -> Outcome:
             return commit.outcome if step == commit.step else self._log.outcome_at(step)
 
-        usual = settings.outer_step(settings.expected_steps, inner, [share.samples for share in commit.shares])
-        # A flush is a plain mean, since a whole step of momentum would overshoot its short round.
-        learning_rate, momentum = (1.0, 0.0) if commit.flush else usual
+        samples = [share.samples for share in commit.shares]
+        if commit.flush:
+            # A whole step of momentum would overshoot its short round.
+            learning_rate, momentum = settings.flush_rate(samples, commit.dense), 0.0
+        else:
+            learning_rate, momentum = settings.outer_step(settings.expected_steps, inner, samples)
         next_groups = self._replica.schedule.options_after(commit.step, outcome_at)
         scale = self._run.manifest.rate_scale_under(self._order)
         return OuterStep(learning_rate=learning_rate, momentum=momentum, next_groups=next_groups, next_rate_scale=scale)
