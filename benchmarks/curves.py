@@ -10,7 +10,6 @@ import torch
 from benchmarks.job import MAX_GRAD_NORM, Job
 from benchmarks.ours import join
 from benchmarks.trial import Report, TrialPeer
-from hivetrain.optimizer import CollaborativeOptimizer
 
 # Along the way, fewer samples than the whole held-out text.
 _SAMPLES_ON_THE_WAY = 256
@@ -40,12 +39,6 @@ class Curve:
 
 def parameters_of(work: Job) -> list[torch.Tensor]:
     return [parameter for group in work.optimizer.param_groups for parameter in group["params"]]
-
-
-def _judged_weights(opt: CollaborativeOptimizer) -> list[torch.Tensor]:
-    """The shared ones, but for `slices`, whose shared weights lag until a dense round."""
-    strategy = opt._replica.strategy
-    return strategy.local_weights() or strategy.shared
 
 
 def _loopback_bytes() -> int:
@@ -86,7 +79,7 @@ def race(trial: TrialPeer, job: dict[str, Any], marks: list[float], **settings: 
         while (seconds := time.monotonic() - started) < max(marks):
             opt.step(loss=work.backward())
             if curve.is_due(at := time.monotonic() - started):
-                curve.keep(at, _judged_weights(opt), seconds=at)
+                curve.keep(at, opt._replica.strategy.shared, seconds=at)
         # Work that was dropped does not count. That of the last rounds still waits for its commit.
         done = opt._manager.log.ledger.account(opt.peer_id)[1]
         used = (opt.committed_samples + opt.position - done) / opt.position

@@ -37,11 +37,11 @@ SLOWER_STOCK: dict[str, Racer] = {
 }
 
 
-def seconds_to_goal(points: Sequence[Report], goal: float = GOAL) -> float:
+def seconds_to_goal(points: Sequence[Report]) -> float:
     """Between the points on either side of it, or infinite if none reaches it."""
     for before, after in itertools.pairwise(points):
-        if before["loss"] > goal >= after["loss"]:
-            along = (before["loss"] - goal) / (before["loss"] - after["loss"])
+        if before["loss"] > GOAL >= after["loss"]:
+            along = (before["loss"] - GOAL) / (before["loss"] - after["loss"])
             return float(before["seconds"] + along * (after["seconds"] - before["seconds"]))
     return math.inf
 
@@ -52,13 +52,13 @@ def _outcome(points: Sequence[Report]) -> str:
     return f"{points[-1]['loss']:.2f} after {points[-1]['seconds']:.0f} s"
 
 
-def race(bench: Bench, trial: str, racer: Racer, data: str, seed: int = 1) -> tuple[list[Report], list[Report]]:
+def race(bench: Bench, trial: str, racer: Racer) -> tuple[list[Report], list[Report]]:
     """Return the peers' reports, and their curve.
 
     Everyone warms up over the same samples, but over three rounds at least, and then holds the rate.
     """
     optimizer, batches, seconds, settings = racer
-    job = {"data": data, "seed": seed, "steps": 0, "size": "5M", "batch_size": BATCH, **optimizer}
+    job = {"data": reporting_corpus(), "seed": 1, "steps": 0, "size": "5M", "batch_size": BATCH, **optimizer}
     job["warmup_steps"] = max(3, 10 * PEERS // batches)
     marks = [seconds * turn / _MARKS for turn in range(1, _MARKS + 1)]
     reports = bench.trial(
@@ -70,12 +70,12 @@ def race(bench: Bench, trial: str, racer: Racer, data: str, seed: int = 1) -> tu
 def home_links(bench: Bench) -> Iterator[Line]:
     best, curves = math.inf, {}
     for name, racer in RACERS.items():
-        reports, curves[name] = race(bench, "curves:race", racer, reporting_corpus())
+        reports, curves[name] = race(bench, "curves:race", racer)
         best = min(best, seconds_to_goal(curves[name]))
         computing = mean(report["computing"] for report in reports)
         yield f"Home links: {name}", f"{_outcome(curves[name])}, {computing:.1%} computing", "", ""
     for name, racer in STOCK.items():
-        points = curves[f"hivemind, {name}"] = race(bench, "stock:race", racer, reporting_corpus())[1]
+        points = curves[f"hivemind, {name}"] = race(bench, "stock:race", racer)[1]
         seconds = seconds_to_goal(points)
         ratio = f"{seconds / best:.1f}x" if seconds < math.inf else f"over {points[-1]['seconds'] / best:.1f}x"
         yield "Home links: the best of ours", f"{best:.0f} s", f"stock {name} {_outcome(points)}", f"{ratio} sooner"
@@ -85,7 +85,7 @@ def home_links(bench: Bench) -> Iterator[Line]:
 
 def slower_stock(bench: Bench) -> Iterator[Line]:
     for name, racer in SLOWER_STOCK.items():
-        yield "Home links", "", f"stock {name} {_outcome(race(bench, 'stock:race', racer, reporting_corpus())[1])}", ""
+        yield "Home links", "", f"stock {name} {_outcome(race(bench, 'stock:race', racer)[1])}", ""
 
 
 def sparse_codec(bench: Bench) -> Iterator[Line]:

@@ -42,8 +42,8 @@ def test_one_machine_on_a_runs_samples_reaches_its_loss():
 
 def test_the_time_to_the_goal_lies_between_two_points():
     points = [{"seconds": 10, "loss": 2.6}, {"seconds": 20, "loss": 2.3}, {"seconds": 30, "loss": 2.1}]
-    assert strategy_rows.seconds_to_goal(points, 2.2) == pytest.approx(25)
-    assert strategy_rows.seconds_to_goal(points[:2], 2.2) == math.inf
+    assert strategy_rows.seconds_to_goal(points) == pytest.approx(25)
+    assert strategy_rows.seconds_to_goal(points[:2]) == math.inf
 
 
 def test_the_figure_draws_every_stored_curve(tmp_path):

@@ -1,6 +1,6 @@
 """The arguments of each command: the one definition of its YAML keys, flags, variables and help."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Self, TypeVar
 
@@ -35,6 +35,10 @@ class Arguments(Settings):
     @classmethod
     def _lower_log_level(cls, value: Any) -> Any:
         return value.lower() if isinstance(value, str) else value
+
+    def stated(self, names: Iterable[str]) -> dict[str, Any]:
+        """The values of those of `names` that were given, and not left to their defaults."""
+        return {name: getattr(self, name) for name in self.model_fields_set.intersection(names)}
 
     def _select(self, part: type[S]) -> S:
         """The fields of `part`. One whose value is its default stays unset, so that a reader can tell."""

@@ -74,14 +74,11 @@ class PlanArguments(PlanSettings, DeviceSettings, CoordinatorArguments):  # type
     @classmethod
     def for_coordinator(cls, arguments: CoordinatorArguments) -> Self:
         """Plan for the peers that a coordinator expects."""
-        return cls.parse(
-            {name: getattr(arguments, name) for name in arguments.model_fields_set & cls.model_fields.keys()}
-        )
+        return cls.parse(arguments.stated(cls.model_fields))
 
     def hardware_settings(self) -> HardwareSettings:
         return HardwareSettings(**self._select(DeviceSettings).model_dump())
 
     def coordinator_arguments(self) -> CoordinatorArguments:
         """Without `bandwidth`, which to a coordinator would be an offer to reduce."""
-        given = self.model_fields_set & CoordinatorArguments.model_fields.keys() - {"bandwidth"}
-        return CoordinatorArguments.parse({name: getattr(self, name) for name in given})
+        return CoordinatorArguments.parse(self.stated(CoordinatorArguments.model_fields.keys() - {"bandwidth"}))

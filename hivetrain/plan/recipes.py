@@ -56,8 +56,7 @@ class Choice(NamedTuple):
         return {name: value for name, value in wanted.items() if value != getattr(given, name)}
 
     def applied_to(self, given: A) -> A:
-        stated = {name: getattr(given, name) for name in given.model_fields_set}
-        return type(given).parse(stated | self.changes_to(given))
+        return type(given).parse(given.stated(type(given).model_fields) | self.changes_to(given))
 
 
 def as_flags(changes: Mapping[str, Any]) -> list[str]:

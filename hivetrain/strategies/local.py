@@ -30,7 +30,7 @@ MAX_WEIGHT_NORM = MAX_MAGNITUDE / 1e4
 _SEALS_REMEMBERED = 64
 # Late progress began before the peers' mean arrived, and partly repeats it. With overlap, this share of it outlasts
 # each commit that it misses.
-LATE_SHARE = 0.6
+_LATE_SHARE = 0.6
 
 
 @dataclass
@@ -174,7 +174,7 @@ class LocalWork(Work):
             self._in_doubt = None
         if self._awaited_parent is not None and self._awaited_parent < commit.step:
             self._awaited_parent = None
-        self._late_share = LATE_SHARE if self._settings.overlaps and len(commit.contributors) > 1 else 1.0
+        self._late_share = _LATE_SHARE if self._settings.overlaps and len(commit.contributors) > 1 else 1.0
 
     def settle_parts(self, coder: BatchCoder, batch: range, mean: torch.Tensor) -> None:
         """See the committed mean of a batch of parts, before their values are rebased."""
