@@ -1,6 +1,5 @@
 """Updates and saves the dashboard's state in a thread of its own, so that no step waits for either."""
 
-import concurrent.futures
 import contextlib
 import logging
 import queue
@@ -141,7 +140,7 @@ class Recorder:
         state, source, run, last_id = self._state, self._source, None, self._state.events.last_id
         if source is not None:
             # The peer may close meanwhile.
-            with contextlib.suppress(HivetrainError, concurrent.futures.CancelledError):
+            with contextlib.suppress(HivetrainError):
                 run = source.overview()
         # Run these after taking the overview, so that any rollback that it shows has been noted with its cause.
         while not self._inbox.empty():

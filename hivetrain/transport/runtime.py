@@ -113,7 +113,7 @@ class Runtime(ABC):
 
     @abstractmethod
     def run(self, coroutine: Coroutine[Any, Any, T]) -> T:
-        """Wait for a coroutine on the loop. An interrupt cancels it."""
+        """Wait for a coroutine on the loop. An interrupt cancels it, and closing raises a NetworkError."""
 
     @abstractmethod
     def change_state(self, change: Callable[[], T]) -> T:
@@ -135,6 +135,9 @@ class ThreadRuntime(Runtime):
         self._workers = [Worker(f"hivetrain-{name}") for name in ("encoder", "reducer", "state", "disk")]
         self.encoder, self.reducer, self._state_worker, self.disk = self._workers
         self.state, self.random = self._state_worker, random.SystemRandom()
+        self._is_closing = False
+        # It orders each call before or after the start of `close`, so that none waits on a loop that has stopped.
+        self._submitting = threading.Lock()
         self._thread = threading.Thread(target=self.loop.run_forever, name="hivetrain-loop", daemon=True)
         self._thread.start()
 
@@ -148,12 +151,15 @@ class ThreadRuntime(Runtime):
         return type("Condition", (threading.Condition,), {"__enter__": lock.__enter__, "__exit__": lock.__exit__})(lock)
 
     def run(self, coroutine: Coroutine[Any, Any, T]) -> T:
-        if self.loop.is_closed():
-            coroutine.close()
-            raise NetworkError(_CLOSED)
-        future = asyncio.run_coroutine_threadsafe(coroutine, self.loop)
+        with self._submitting:
+            if self._is_closing:
+                coroutine.close()
+                raise NetworkError(_CLOSED)
+            future = asyncio.run_coroutine_threadsafe(coroutine, self.loop)
         try:
             return future.result()
+        except concurrent.futures.CancelledError:
+            raise NetworkError(_CLOSED) from None
         finally:
             future.cancel()
 
@@ -189,7 +195,9 @@ class ThreadRuntime(Runtime):
         return future.result()
 
     def close(self) -> None:
-        self.run(self._cancel_tasks())
+        with self._submitting:
+            self._is_closing = True
+        asyncio.run_coroutine_threadsafe(self._cancel_tasks(), self.loop).result()
         for worker in self._workers:
             worker.shutdown()
         self.loop.call_soon_threadsafe(self.loop.stop)
