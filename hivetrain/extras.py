@@ -7,10 +7,12 @@ from hivetrain.errors import ConfigError
 # By module: its package, and the extra of hivetrain that holds it.
 _PACKAGES = {
     "accelerate": ("accelerate", "trainer"),
+    "bitsandbytes": ("bitsandbytes", "4bit"),
     "lightning": ("lightning", "lightning"),
     "peft": ("peft", "lora"),
     "PIL": ("pillow", "data"),
     "tensorboard": ("tensorboard", "tensorboard"),
+    "trl": ("trl", "chat"),
     "wandb": ("wandb", "wandb"),
 }
 

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -25,6 +25,13 @@ Loss = tuple[torch.Tensor, torch.Tensor | float]
 Scores = dict[str, float]
 
 _LARGEST_EXPONENT = 700
+
+
+class Generation(NamedTuple):
+    """What the model wrote for a held-out prompt. Either text may hold any character."""
+
+    prompt: str
+    completion: str
 
 
 class LoadedTask(ABC):
@@ -105,6 +112,10 @@ class LoadedTask(ABC):
     @abstractmethod
     def evaluate(self, model: nn.Module, max_samples: int | None) -> Scores:
         """Score the model on held-out data. The result is empty if the task has none."""
+
+    def sample_generations(self, model: nn.Module) -> list[Generation]:
+        """Answer a few held-out prompts, which are the same at every call. Empty if the task has no prompts."""
+        return []
 
     def held_out_loss(self, model: nn.Module, max_samples: int | None = 2048) -> float:
         return self.evaluate(model, max_samples)["loss"]
