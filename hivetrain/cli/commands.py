@@ -35,6 +35,7 @@ from hivetrain.config.arguments import (
 from hivetrain.config.base import did_you_mean, quote, without_tokens
 from hivetrain.config.doctor import DoctorArguments
 from hivetrain.config.expert import ExpertArguments
+from hivetrain.config.export import ExportArguments
 from hivetrain.config.loggers import LogFileSettings
 from hivetrain.config.plan import PlanArguments
 from hivetrain.config.sources import parse_arguments
@@ -115,6 +116,7 @@ _COMMANDS: dict[str, _Command] = {
     "ban": (BanArguments, _loaded_late("coordinator.admission_commands", "run_ban")),
     "rollback": (RollbackArguments, _loaded_late("coordinator.rollback_command", "run_rollback")),
     "push": (PushArguments, _loaded_late("coordinator.push_command", "run_push")),
+    "export": (ExportArguments, _loaded_late("checkpoints.export", "run_export")),
     "scores": (ScoresArguments, _loaded_late("coordinator.scores_command", "run_scores")),
     "audit": (AuditArguments, _loaded_late("audit.run", "run_audit")),
 }

@@ -71,7 +71,7 @@ def _start_trainers(processes: Processes, arguments: DemoArguments, output_dir: 
     names = [f"trainer-{number}" for number in range(1, arguments.peers + 1)]
     groups = BucketSettings.model_fields | CacheSettings.model_fields | HardwareSettings.model_fields
     shared = arguments.model_dump(
-        include={"task", "log_level", "join_timeout", "leader_timeout", "tensorboard", "csv", *groups}
+        include={"task", "rewards", "log_level", "join_timeout", "leader_timeout", "tensorboard", "csv", *groups}
     )
     shared |= {"initial_peers": address, "host_maddrs": LOOPBACK, "port_mapping": False}
     for name in names:
@@ -124,10 +124,12 @@ def _show_result(arguments: DemoArguments, output_dir: Path) -> None:
     folder = RunFolder(output_dir, arguments.run_id)
     if (checkpoint := CheckpointStore(folder.checkpoints_dir, arguments.keep_checkpoints).newest()) is None:
         raise HivetrainError(f"the run left no checkpoint in {output_dir}; see the coordinator's lines above")
-    task = load_task(*prepare_job(arguments.job_settings(), folder.files_dir), arguments.task)
+    task = load_task(*prepare_job(arguments.job_settings(), folder.files_dir), arguments.task, arguments.rewards)
     load_weights(model := task.build_model(initial_weights=False), checkpoint.folder)
     scores = task.evaluate(model, arguments.eval_samples)
     lines = [f"Held-out {name.replace('_', ' ')}: {score:.3f}" for name, score in scores.items()]
     print(printable("\n".join(["", *lines, f"Checkpoint: {checkpoint.folder}"])), flush=True)
+    for prompt, completion in task.sample_generations(model)[:1]:
+        print(f"The model's answer to a held-out prompt:\n\n{textwrap.indent(printable(prompt + completion), '    ')}")
     if isinstance(task, CausalLM):
         print(f"Sample that the model wrote:\n\n{textwrap.indent(printable(task.sample(model)), '    ')}", flush=True)

@@ -13,6 +13,7 @@ from hivetrain.config.job import TEXT_TASKS, JobSettings, check_task_name
 from hivetrain.config.loggers import LogFileSettings, LoggerSettings
 from hivetrain.config.output import OutputSettings, check_folder
 from hivetrain.config.peer import PeerSettings
+from hivetrain.config.post_training import read_rewards
 from hivetrain.config.run import RunSettings
 from hivetrain.config.strategy import AUTO, StrategySettings
 
@@ -57,7 +58,7 @@ class CacheSettings(Settings):
 
     cache_gb: float = Field(default=10.0, gt=0, le=1e6, description="Gigabytes of the run's data to keep on the disk.")
     use_hub_login: bool = Field(
-        default=False, description="Read the base model of a LoRA run from the Hub with your own login."
+        default=False, description="Read the base model of a LoRA or dpo run from the Hub with your own login."
     )
 
 
@@ -71,6 +72,14 @@ class JoinerArguments(Arguments, LogFileSettings, CacheSettings, PeerSettings):
         default=None, description="Keep the identity and the run's files here, and not in ~/.local/state/hivetrain."
     )
     task: str | None = Field(default=None, description="Let a run train this task of its organiser's: module:Class.")
+    rewards: list[str] | None = Field(
+        default=None, description="Let a run use these rewards of its organiser's: module:function."
+    )
+
+    @field_validator("rewards", mode="before")
+    @classmethod
+    def _read_rewards(cls, value: Any) -> Any:
+        return read_rewards(value)
 
     @field_validator("task")
     @classmethod
@@ -216,6 +225,11 @@ class CoordinatorArguments(CoordinatorSettings, ExpectedPeers, FollowerSettings,
         if self.monitor_only or self.standby:
             return self
         self.require_model()
+        if self.task == "grpo" and self.is_validated:
+            raise ValueError(
+                "a validator cannot check grpo, since other hardware samples other completions; "
+                "set validators to none, and admit only people whom you trust"
+            )
         if self.expected_peers is not None and max(self.min_peers, self.expected_clients or 0) > self.expected_peers:
             raise ValueError(
                 "min_peers and expected_clients count some of the expected_peers; raise that, or lower them"

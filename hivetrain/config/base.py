@@ -75,6 +75,12 @@ def read_json(value: Any) -> Any:
     return value
 
 
+def read_words(value: Any) -> Any:
+    """A list of names, which may be typed with commas or spaces between them."""
+    words = [value] if isinstance(value, str) else value
+    return " ".join(map(str, words)).replace(",", " ").split() or None if isinstance(words, list) else value
+
+
 def require_bounded(root: Any, children_of: Callable[[Any], Iterable[Any]]) -> None:
     """Refuse a tree that is too large or deep. Repeats count, since a few YAML aliases can stand for billions of
     values.

@@ -1,15 +1,17 @@
 """What a run trains, on what, and how."""
 
 import re
+from collections.abc import Mapping
 from typing import Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from hivetrain.config.base import quote, read_json
+from hivetrain.config.base import quote, read_json, read_words
 from hivetrain.config.data import DataSettings, check_source
+from hivetrain.config.post_training import CHAT_TASKS, READ_BY, ChatDataSettings, ObjectiveSettings, defaults_for
 from hivetrain.config.schedule import ScheduleSettings
 
-TEXT_TASKS = ("causal_lm", "masked_lm", "albert")
+TEXT_TASKS = ("causal_lm", "masked_lm", "albert", *CHAT_TASKS)
 BUILT_IN_TASKS = (*TEXT_TASKS, "image_classification")
 
 
@@ -19,7 +21,7 @@ def check_task_name(value: str) -> str:
     return value.lower().replace("-", "_") if value.lower().replace("-", "_") in BUILT_IN_TASKS else value
 
 
-class Recipe(ScheduleSettings):
+class Recipe(ObjectiveSettings, ScheduleSettings):
     """The part of a job that means the same on every machine, and so travels as it is."""
 
     task: str = Field(
@@ -49,8 +51,16 @@ class Recipe(ScheduleSettings):
     lora_targets: list[str] | None = Field(
         default=None, description="LoRA: the names of the layers to adapt; by default, all linear ones but the head."
     )
+    base_precision: Literal["fp32", "bf16", "4bit"] | None = Field(
+        default=None, description="LoRA: how the frozen base is held; by default fp32, or for a chat task as published."
+    )
 
-    @field_validator("optimizer", mode="before")
+    @property
+    def keeps_base(self) -> bool:
+        """Whether trainers need the pretrained weights: under an adapter, or as dpo's reference model."""
+        return self.lora_rank is not None or self.task == "dpo"
+
+    @field_validator("optimizer", "base_precision", mode="before")
     @classmethod
     def _ignore_case(cls, value: Any) -> Any:
         return value.lower() if isinstance(value, str) else value
@@ -68,11 +78,10 @@ class Recipe(ScheduleSettings):
     @field_validator("lora_targets", mode="before")
     @classmethod
     def _read_targets(cls, value: Any) -> Any:
-        words = [value] if isinstance(value, str) else value
-        return " ".join(map(str, words)).replace(",", " ").split() or None if isinstance(words, list) else value
+        return read_words(value)
 
 
-class JobSettings(DataSettings, Recipe):
+class JobSettings(ChatDataSettings, DataSettings, Recipe):
     """A recipe, and where the organiser's model, tokenizer and data are."""
 
     model: dict[str, Any] | str | None = Field(
@@ -86,6 +95,14 @@ class JobSettings(DataSettings, Recipe):
     tie_embeddings: bool | None = Field(
         default=None, description="Whether a new model's head shares its embeddings; by default, as its config says."
     )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _apply_the_tasks_defaults(cls, values: Any) -> Any:
+        if not isinstance(values, Mapping) or (task := str(values.get("task")).lower()) not in CHAT_TASKS:
+            return values
+        defaults = defaults_for(task, has_adapter=str(values.get("lora_rank")).lower() not in ("none", "null"))
+        return {name: value for name, value in defaults.items() if name in cls.model_fields} | dict(values)
 
     @field_validator("model", mode="before")
     @classmethod
@@ -112,7 +129,30 @@ class JobSettings(DataSettings, Recipe):
             raise ValueError("lora_rank adapts a pretrained language model; name one as model, or leave it out")
         if self.task_options and self.task in BUILT_IN_TASKS:
             raise ValueError(f"task_options are for a task of your own, and {self.task} reads none; leave them out")
+        if self.base_precision is not None and self.lora_rank is None:
+            raise ValueError("base_precision is for the frozen base of an adapter; set lora_rank, or leave it out")
         return self
+
+    @model_validator(mode="after")
+    def _check_chat_task(self) -> Self:
+        for name, tasks in READ_BY.items():
+            if self.task not in tasks and getattr(self, name) != JobSettings.model_fields[name].default:
+                raise ValueError(f"{name} is for --task {' or '.join(tasks)}, and this is {self.task}; leave it out")
+        if self.task in CHAT_TASKS and self.packing:
+            raise ValueError(f"{self.task} gives each record a sample of its own; leave packing out")
+        if self.task == "dpo" and (self.model_config_path or isinstance(self.model, dict)):
+            raise ValueError("dpo compares the model with its pretrained self; give model a Hub name or a folder")
+        if self.task == "grpo":
+            self._check_grpo()
+        return self
+
+    def _check_grpo(self) -> None:
+        if not self.rewards:
+            raise ValueError("grpo has no reward; set rewards to exact, number, pattern or your own module:function")
+        if ("pattern" in self.rewards) != (self.reward_pattern is not None):
+            raise ValueError("the reward `pattern` and reward_pattern go together; give both, or neither")
+        if self.max_completion_length >= self.sequence_length:
+            raise ValueError("max_completion_length leaves no room for a prompt; lower it, or raise sequence_length")
 
     def require_model(self) -> None:
         if self.task in TEXT_TASKS and self.model is None and self.model_config_path is None:

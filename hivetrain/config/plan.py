@@ -39,6 +39,7 @@ class PlanSettings(Settings):
     measure: bool | None = Field(
         default=None, description="Time a micro-batch on this machine; by default, if that takes only seconds."
     )
+    gradient_checkpointing: bool = Field(default=False, description="Recompute activations, to save memory.")
     as_json: bool = Field(default=False, description="Print JSON.")
 
 
@@ -77,7 +78,9 @@ class PlanArguments(PlanSettings, DeviceSettings, CoordinatorArguments):  # type
         return cls.parse(arguments.stated(cls.model_fields))
 
     def hardware_settings(self) -> HardwareSettings:
-        return HardwareSettings(**self._select(DeviceSettings).model_dump())
+        return HardwareSettings(
+            **self._select(DeviceSettings).model_dump(), gradient_checkpointing=self.gradient_checkpointing
+        )
 
     def coordinator_arguments(self) -> CoordinatorArguments:
         """Without `bandwidth`, which to a coordinator would be an offer to reduce."""

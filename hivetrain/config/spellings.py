@@ -1,4 +1,4 @@
-"""Flags that people know from hivemind's training scripts."""
+"""Flags that people know from hivemind's training scripts, and from TRL's."""
 
 RENAMED = {
     # A field of that name would hide a method of pydantic's.
@@ -8,6 +8,12 @@ RENAMED = {
     "store_checkpoins": "store_checkpoints",
     "per_device_train_batch_size": "batch_size_per_step",
     "seq_length": "sequence_length",
+    "max_length": "sequence_length",
+    "model_name_or_path": "model",
+    "dataset_name": "data",
+    "lora_r": "lora_rank",
+    "lora_target_modules": "lora_targets",
+    "reward_funcs": "rewards",
 }
 
 # These tune machinery that hivetrain does not have. They are accepted, so that an old command still starts.

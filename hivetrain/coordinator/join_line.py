@@ -19,7 +19,9 @@ _AUDIENCES: dict[Reach, str] = {
 
 def join_line(address: str, manifest: Manifest | None = None) -> str:
     """The command comes last, so that it can be copied to the end of the line."""
-    needs = " (after `pip install peft`)" * bool(manifest and manifest.job.get("lora_rank"))
+    job = manifest.job if manifest else {}
+    packages = "peft" + " bitsandbytes" * (job.get("base_precision") == "4bit")
+    needs = f" (after `pip install {packages}`)" * bool(job.get("lora_rank"))
     return f"{_AUDIENCES[_reach(address)]}{needs}: {join_command(address, manifest).command}"
 
 
@@ -39,6 +41,8 @@ def join_command(address: str, manifest: Manifest | None = None) -> JoinCommand:
         command += f" --founder {manifest.founder}"
     if manifest is not None and (task := manifest.job.get("task", BUILT_IN_TASKS[0])) not in BUILT_IN_TASKS:
         command += f" --task {shlex.quote(task)}"
+    if manifest is not None and (rewards := [name for name in manifest.job.get("rewards") or () if ":" in name]):
+        command += f" --rewards {shlex.quote(','.join(rewards))}"
     return JoinCommand(command + " --invite TOKEN" * needs_invitation, _reach(address), needs_invitation)
 
 

@@ -69,9 +69,9 @@ class TaskModelSource(ModelSource):
 
     def prepare(self, folder: Path) -> dict[str, Any]:
         job, self._files = prepare_job(self._settings, folder, self._arguments.run_settings().most_samples)
-        self._task = load_task(job, self._files, self._settings.task)
+        self._task = load_task(job, self._files, self._settings.task, self._settings.rewards)
         self.dataset = self._task.dataset
-        if self._task.job.lora_rank and (base := self._task.job.pretrained) is not None:
+        if self._task.job.keeps_base and (base := self._task.job.pretrained) is not None:
             warn_if_volunteers_need_a_login(base)
         return job
 
@@ -87,7 +87,7 @@ class TaskModelSource(ModelSource):
             raise MismatchError("this run trains its founder's own model; stand by for it with hivetrain.Coordinator")
         files = FetchedFiles(peer, folder, CacheSettings.model_construct(cache_gb=math.inf, use_hub_login=True))
         stack.callback(files.cache.close)
-        task = self._task = fetch_task(peer, files, self._settings.task)
+        task = self._task = fetch_task(peer, files, self._settings.task, self._settings.rewards)
         for label in files.labels:
             files.path(label)
         if isinstance(task, TextTask):

@@ -131,7 +131,9 @@ class TaskModel(SavedModel):
         if not self.task.is_reproducible:
             super().keep_initial(path, is_now)
 
-    def _initial_weights(self) -> dict[str, torch.Tensor]:
+    def load_initial(self, head: Head) -> None:
         if not self.task.is_reproducible:
-            return super()._initial_weights()
-        return self.task.build_model(initial_weights=True).state_dict()
+            return super().load_initial(head)
+        # It is not strict, since a base in 4 bits saves keys that it does not load.
+        self.model.load_state_dict(self.task.build_model(initial_weights=True).state_dict(), strict=False)
+        self.forget_training(head)

@@ -22,14 +22,20 @@ def count_samples(index: Index, files: RunFiles, cut: Cut, recipe: str, length: 
 
     `recipe` holds everything besides the shards that decides which sample an index means.
     """
-    counts, tokens, cut_samples, cut_tokens = [], 0, 0, 0
+    counts, tokens, cut_samples, cut_tokens, left_out = [], 0, 0, 0, 0
     name = blake3(recipe.encode())
     for ref in index.shards:
         samples = cut(shard := Shard(files.shard(ref)))
         counts.append(samples.count)
-        tokens += shard.size - samples.cut_tokens
+        tokens += shard.size - samples.cut_tokens - samples.other_values
+        left_out += samples.left_out
         cut_samples, cut_tokens = cut_samples + samples.cut_samples, cut_tokens + samples.cut_tokens
         name.update(ref.hash.encode())
+    if left_out and not any(counts):
+        raise ConfigError(
+            f"none of the {left_out:,} records has an answer that fits in {length:,} tokens; "
+            "raise sequence_length, or check that they have answers"
+        )
     if not (total := sum(counts)):
         raise ConfigError(f"the text has only {tokens} tokens to train on; give --data a longer one")
     if cut_tokens > _MOST_TOKENS_LOST_A_SAMPLE * length * total:
@@ -39,7 +45,7 @@ def count_samples(index: Index, files: RunFiles, cut: Cut, recipe: str, length: 
         )
     counted = {"samples": total, "tokens": tokens, "cut_samples": cut_samples, "cut_tokens": cut_tokens}
     hashes = {"id": name.hexdigest(length=8), "held_out": index.held_out.hash[:16]}
-    dataset = index.dataset.model_copy(update=hashes | counted)
+    dataset = index.dataset.model_copy(update=hashes | counted | {"left_out": left_out})
     return index.model_copy(update={"version": DATA_VERSION, "samples": counts, "dataset": dataset})
 
 

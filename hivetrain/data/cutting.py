@@ -14,6 +14,8 @@ class Samples(ABC):
     count: int
     # The number of documents that are truncated, and the tokens that they lose.
     cut_samples = cut_tokens = 0
+    # The number of records that give no sample, and of stored values that do not count as a sample's tokens.
+    left_out = other_values = 0
 
     @abstractmethod
     def __getitem__(self, number: int) -> np.ndarray: ...

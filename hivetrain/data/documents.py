@@ -1,15 +1,17 @@
-"""Turns a file of any of the formats into a stream of documents, in bounded memory."""
+"""Turns a file of any of the formats into a stream of documents or records, in bounded memory."""
 
 import io
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import PurePath
-from typing import NamedTuple, TextIO
+from typing import Any, NamedTuple, TextIO
 
+from hivetrain.config.base import quote
 from hivetrain.config.data import DataSettings
 from hivetrain.config.text_files import open_text
 from hivetrain.data import records, tables
 from hivetrain.data.unpacking import COMPRESSED_SUFFIXES, unpacked
+from hivetrain.errors import ConfigError
 
 _FORMATS = {
     **dict.fromkeys((".txt", ".text", ".md", ".rst", ".raw"), "text"),
@@ -46,6 +48,24 @@ def read_documents(file: io.BufferedReader, name: str, settings: DataSettings) -
                 yield from _of_text(text, name, settings.split_text)
             else:
                 yield from _of_records((records.from_json if kind == "json" else tables.from_table)(text, name, column))
+
+
+def read_records(
+    file: io.BufferedReader, name: str, settings: DataSettings, columns: Sequence[str]
+) -> Iterator[tuple[str, Any]]:
+    """Yield whole records, each with its place. A table's header is known by any one of `columns`."""
+    with unpacked(file, name) as stream:
+        kind = format_of(name)
+        # Chats are often saved as JSON under the suffix of plain text.
+        kind = _format_by_content(stream.peek(), "" if kind is None else "text") if kind in (None, "text") else kind
+        if kind == "text":
+            raise ConfigError(f"{quote(name)} is plain text; give records with columns, or use --task causal_lm")
+        if kind == "parquet":
+            yield from records.parquet_records(stream, name)
+            return
+        with open_text(stream, name, settings.encoding, newline="" if kind == "table" else None) as text:
+            found = records.json_records(text, name) if kind == "json" else tables.table_records(text, name, columns)
+            yield from ((place, record) for place, record in found if record is not None)
 
 
 def _format_by_content(start: bytes, column: str) -> str:

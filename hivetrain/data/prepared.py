@@ -6,7 +6,7 @@ from pathlib import Path
 
 from hivetrain.config.base import quote
 from hivetrain.config.data import BYTE_TOKENIZER, DataSettings
-from hivetrain.data.sharding import shard_corpus
+from hivetrain.data.sharding import TextReader, shard_corpus
 from hivetrain.data.shards import Index, shard_path
 from hivetrain.data.sources import DOWNLOAD_FOLDER, find_sources
 from hivetrain.data.tokenizers import TOKENIZER_JSON, TokenizerSpec, find_tokenizer, read_saved_files
@@ -33,7 +33,8 @@ def prepare_folder(settings: DataSettings, folder: Path) -> Index:
     tokenizer = find_tokenizer(settings.tokenizer or BYTE_TOKENIZER, settings.special_tokens)
     if (kept := folder / TOKENIZER_JSON).exists() and kept.read_text(errors="replace") != tokenizer.description:
         raise ConfigError(f"{quote(folder)} holds another {TOKENIZER_JSON}; choose another --output_dir")
-    index = shard_corpus(find_sources(settings, folder / DOWNLOAD_FOLDER), settings, tokenizer, folder)
+    splits = find_sources(settings, folder / DOWNLOAD_FOLDER)
+    index = shard_corpus(splits, settings, TextReader(settings, tokenizer), folder)
     fields = index.model_dump(mode="json", exclude={"samples", "is_partial"})
     fields |= {"tokenizer": "file" if tokenizer.description else "bytes", "special_tokens": tokenizer.special_tokens}
     with writing_to(folder):

@@ -1,14 +1,17 @@
-"""Takes the text out of each record of a JSON or Parquet file."""
+"""Reads the records of a JSON or Parquet file, whole or only their text."""
 
 import itertools
 import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from decimal import Decimal
 from typing import Any, BinaryIO, TextIO
 
 import ijson
 
 from hivetrain.config.base import quote
+from hivetrain.data.chat_records import advice_on_columns
 from hivetrain.errors import ConfigError
 
 LONGEST_RECORD = 1 << 26
@@ -41,27 +44,41 @@ def lines_of(text: TextIO, name: str, start: str = "") -> Iterator[str]:
         yield line.removeprefix("\ufeff")
 
 
-def from_json(text: TextIO, name: str, column: str) -> Iterator[str]:
-    """JSON Lines, or one array of records."""
+def json_records(text: TextIO, name: str) -> Iterator[tuple[str, Any]]:
+    """Return each record of JSON Lines, or of one array, with its place."""
     blank_lines = 0
     while (start := text.readline(_BLOCK_CHARACTERS)).isspace():
         blank_lines += 1
     if start.lstrip().startswith("["):
-        found = _of_an_array(itertools.chain([start], iter(lambda: text.read(_BLOCK_CHARACTERS), "")), name)
-    else:
-        found = _of_lines(enumerate(lines_of(text, name, start), blank_lines + 1), name)
-    for place, record in found:
+        return _of_an_array(itertools.chain([start], iter(lambda: text.read(_BLOCK_CHARACTERS), "")), name)
+    return _of_lines(enumerate(lines_of(text, name, start), blank_lines + 1), name)
+
+
+def without_surrogates(value: Any) -> Any:
+    """Scraped text has halves of surrogate pairs, which are not characters."""
+    if isinstance(value, dict):
+        return {without_surrogates(key): without_surrogates(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(without_surrogates, value))
+    return re.sub("[\ud800-\udfff]", "\ufffd", value) if isinstance(value, str) and not value.isascii() else value
+
+
+def from_json(text: TextIO, name: str, column: str) -> Iterator[str]:
+    for place, record in json_records(text, name):
+        keys = list(record) if isinstance(record, dict) else []
         if isinstance(record, dict) and column in record:
             record = record[column]
         elif isinstance(record, dict):
-            if (index := find_column(keys := list(record), column)) is None:
-                raise refusal(name, place, f"no key {quote(column)} among {quote(keys)}", "set --text_column")
+            if (index := find_column(keys, column)) is None:
+                advice = advice_on_columns(keys, "set --text_column")
+                raise refusal(name, place, f"no key {quote(column)} among {quote(keys)}", advice)
             record = record[keys[index]]
         if isinstance(record, str):
-            # Scraped text has halves of surrogate pairs, which are not characters.
-            yield record if record.isascii() else re.sub("[\ud800-\udfff]", "\ufffd", record)
+            yield without_surrogates(record)
         elif record is not None:
-            raise refusal(name, place, f"{quote(record)} is not text", "mend it, or set --text_column")
+            raise refusal(
+                name, place, f"{quote(record)} is not text", advice_on_columns(keys, "mend it, or set --text_column")
+            )
 
 
 def _of_lines(lines: Iterable[tuple[int, str]], name: str) -> Iterator[tuple[str, Any]]:
@@ -92,25 +109,45 @@ def _items(events: Iterable[tuple[str, Any]]) -> Iterator[Any]:
         is_in_an_item = depth > 1 or (depth == 1 and event != "end_array")
         depth += event.startswith("start") - event.startswith("end")
         if is_in_an_item:
-            item.event(event, value)
+            item.event(event, float(value) if isinstance(value, Decimal) else value)
         if is_in_an_item and depth == 1:
             yield item.value
             item = ijson.ObjectBuilder()
 
 
 def from_parquet(file: BinaryIO, name: str, column: str) -> Iterator[str]:
+    with _open_parquet(file, name) as table:
+        advice = advice_on_columns(names := table.schema_arrow.names, "set --text_column")
+        if (index := find_column(names, column)) is None:
+            raise ConfigError(f"{quote(name)} has no column {quote(column)} among {quote(names)}; {advice}")
+        for batch in table.iter_batches(_PARQUET_ROWS, columns=[names[index]], use_threads=False):
+            for value in batch.column(0).to_pylist():
+                if not isinstance(text := value.decode() if isinstance(value, bytes) else value, str | None):
+                    raise ConfigError(f"{quote(name)} has {quote(value)} for text; {advice}")
+                yield text or ""
+
+
+def parquet_records(file: BinaryIO, name: str) -> Iterator[tuple[str, Any]]:
+    with _open_parquet(file, name) as table:
+        rows = (row for batch in table.iter_batches(_PARQUET_ROWS, use_threads=False) for row in batch.to_pylist())
+        for number, row in enumerate(rows, 1):
+            yield f"row {number}", {column: _without_nulls(value) for column, value in row.items()}
+
+
+def _without_nulls(value: Any) -> Any:
+    """Parquet gives each object every key that any in its column has, so a tool call would gain others' arguments."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return list(map(_without_nulls, value)) if isinstance(value, list) else value
+
+
+@contextmanager
+def _open_parquet(file: BinaryIO, name: str) -> Iterator[Any]:
     import pyarrow.parquet
 
     try:
         # With a buffer, a large row group is not read whole.
-        table = pyarrow.parquet.ParquetFile(file, buffer_size=1 << 22, pre_buffer=False)
-        if (index := find_column(names := table.schema_arrow.names, column)) is None:
-            raise ConfigError(f"{quote(name)} has no column {quote(column)} among {quote(names)}; set --text_column")
-        for batch in table.iter_batches(_PARQUET_ROWS, columns=[names[index]], use_threads=False):
-            for value in batch.column(0).to_pylist():
-                if not isinstance(text := value.decode() if isinstance(value, bytes) else value, str | None):
-                    raise ConfigError(f"{quote(name)} has {quote(value)} for text; set --text_column")
-                yield text or ""
+        yield pyarrow.parquet.ParquetFile(file, buffer_size=1 << 22, pre_buffer=False)
     except (pyarrow.ArrowException, UnicodeDecodeError) as error:
         raise ConfigError(
             f"{quote(name)} is not whole, plain Parquet ({quote(str(error))}); fetch or write it again"

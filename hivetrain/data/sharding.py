@@ -1,11 +1,12 @@
 """Tokenises a corpus once, into shards."""
 
+import io
 import json
 import os
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing, suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from blake3 import blake3
@@ -38,14 +39,37 @@ class Enough(NamedTuple):
     documents: int
 
 
+class Reader(Protocol):
+    """Turns files into the values that shards hold."""
+
+    # Whatever decides those values, beside the files and the data settings.
+    recipe: list[Any]
+
+    def read(self, file: io.BufferedReader, name: str) -> Iterator[Any]: ...
+
+    def encode(self, documents: Iterable[Any], /) -> Iterator[Tokens]: ...
+
+
+class TextReader:
+    def __init__(self, settings: DataSettings, tokenizer: TokenizerSpec) -> None:
+        self._settings, self._tokenizer = settings, tokenizer
+        self.recipe: list[Any] = [tokenizer.description, tokenizer.special_tokens]
+
+    def read(self, file: io.BufferedReader, name: str) -> Iterator[Chunk]:
+        return read_documents(file, name, self._settings)
+
+    def encode(self, chunks: Iterable[Chunk]) -> Iterator[Tokens]:
+        return Encoder(self._tokenizer).encode(chunks)
+
+
 def shard_corpus(
-    splits: Splits, settings: DataSettings, tokenizer: TokenizerSpec, folder: Path, enough: Enough | None = None
+    splits: Splits, settings: DataSettings, reader: Reader, folder: Path, enough: Enough | None = None
 ) -> Index:
-    encoder, writer, opened = Encoder(tokenizer), _ShardWriter(settings.shard_tokens, folder), list[Source]()
-    held_out = read_held_out(splits.held_out, settings, encoder) if splits.held_out else None
+    writer, opened = _ShardWriter(settings.shard_tokens, folder), list[Source]()
+    held_out = read_held_out(splits.held_out, settings, reader) if splits.held_out else None
     may_stop, is_partial = enough is not None and all(source.origin for source in splits.training), False
-    with writing_to(folder), closing(_documents(splits.training, settings, opened)) as documents:
-        for tokens in encoder.encode(documents):
+    with writing_to(folder), closing(_documents(splits.training, reader, opened)) as documents:
+        for tokens in reader.encode(documents):
             writer.add(tokens)
             if is_partial := bool(may_stop and enough and writer.has(enough)):
                 break
@@ -62,11 +86,11 @@ def shard_corpus(
         )
 
 
-def read_held_out(sources: Sequence[Source], settings: DataSettings, encoder: Encoder) -> Tokens:
+def read_held_out(sources: Sequence[Source], settings: DataSettings, reader: Reader) -> Tokens:
     """Tokenise the text to evaluate on, up to about one shard's worth."""
     parts, most = [], settings.shard_tokens
-    with closing(_documents(sources, settings, [])) as documents:
-        for part in encoder.encode(documents):
+    with closing(_documents(sources, reader, [])) as documents:
+        for part in reader.encode(documents):
             parts.append(part)
             if sum(len(each.ids) for each in parts) > 2 * most:
                 break
@@ -126,16 +150,17 @@ class _ShardWriter:
         return self._shards + ([write_shard(self._rest, self._folder)] if len(self._rest.ids) else [])
 
 
-def _documents(sources: Sequence[Source], settings: DataSettings, opened: list[Source]) -> Generator[Chunk, None, None]:
+def _documents(sources: Sequence[Source], reader: Reader, opened: list[Source]) -> Generator[Any, None, None]:
     done = 0
     with ByteDisplay("Tokenising the text", sum(source.size for source in sources)) as display:
         for source in sources:
             opened.append(source)
             try:
                 with source.open() as file:
-                    for number, chunk in enumerate(read_documents(file, source.name, settings)):
+                    for number, chunk in enumerate(reader.read(file, source.name)):
                         yield chunk
-                        if (number % 256 == 0 or not chunk.is_record) and file.seekable():
+                        is_long = isinstance(chunk, Chunk) and not chunk.is_record
+                        if (number % 256 == 0 or is_long) and file.seekable():
                             display.show(done + min(file.tell(), source.size - 1))
             except OSError as error:
                 raise unreadable(source.name, error) from None
@@ -144,20 +169,20 @@ def _documents(sources: Sequence[Source], settings: DataSettings, opened: list[S
 
 
 def shard_unless_done(
-    splits: Splits, settings: DataSettings, tokenizer: TokenizerSpec, folder: Path, enough: Enough | None
+    splits: Splits, settings: DataSettings, reader: Reader, folder: Path, enough: Enough | None
 ) -> Index:
     """Shard the corpus, unless an earlier start has already made shards of the same files and settings."""
     if not all(source.origin or Path(source.name).is_file() for sources in splits for source in sources):
-        return shard_corpus(splits, settings, tokenizer, folder, enough)
+        return shard_corpus(splits, settings, reader, folder, enough)
     reading = settings.model_dump(include={"text_column", "split_text", "encoding", "shard_tokens"})
     contents = [[(Path(s.name).name, s.origin or _hash_of(Path(s.name))) for s in sources] for sources in splits]
-    key = [DATA_VERSION, reading, contents, tokenizer.description, tokenizer.special_tokens]
+    key = [DATA_VERSION, reading, contents, *reader.recipe]
     note = folder / f"made-from-{blake3(json.dumps(key, sort_keys=True).encode()).hexdigest(length=16)}.json"
     with suppress(ConfigError):
         index = Index.read(note)
         if all(_hash_of(shard_path(folder, ref)) == ref.hash for ref in (*index.shards, index.held_out)):
             return index
-    index = shard_corpus(splits, settings, tokenizer, folder, enough)
+    index = shard_corpus(splits, settings, reader, folder, enough)
     with writing_to(folder):
         replace_text(note, index.model_dump_json())
     return index

@@ -1,12 +1,14 @@
-"""Takes the text out of each row of a CSV or TSV file, as spreadsheets and scripts write them."""
+"""Reads the rows of a CSV or TSV file, as spreadsheets and scripts write them."""
 
 import csv
 import itertools
 import logging
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Sequence
 from typing import Any, Literal, NamedTuple, TextIO
 
 from hivetrain.config.base import quote
+from hivetrain.data.chat_records import advice_on_columns
 from hivetrain.data.records import LONGEST_RECORD, find_column, lines_of, refusal
 
 logger = logging.getLogger(__name__)
@@ -24,12 +26,22 @@ class _Header(NamedTuple):
 
 
 def from_table(text: TextIO, name: str, column: str) -> Iterator[str]:
+    return (row[header.text_at] for _, header, row in _rows(text, name, [column], "--text_column"))
+
+
+def table_records(text: TextIO, name: str, columns: Sequence[str]) -> Iterator[tuple[str, dict[str, str]]]:
+    """Yield each row with its place. The header is known by any one of `columns`."""
+    for place, header, row in _rows(text, name, columns, "--columns"):
+        yield place, dict(zip(header.cells, itertools.chain(row, itertools.repeat("")), strict=False))
+
+
+def _rows(text: TextIO, name: str, columns: Sequence[str], flag: str) -> Iterator[tuple[str, _Header, list[str]]]:
     csv.field_size_limit(max(csv.field_size_limit(), LONGEST_RECORD))
     lines = lines_of(text, name)
     top = list(itertools.islice(lines, _LINES_BEFORE_A_HEADER))
     if not any(map(str.strip, top)):
         return
-    header = _find_header(top, name, column)
+    header = _find_header(top, name, columns, flag)
     body: Iterator[str] = itertools.chain(top[header.line :], lines)
     quoting: Literal[0, 3] = csv.QUOTE_MINIMAL
     if (header.delimiter == "\t" or ".tsv" in name.lower()) and text.seekable():
@@ -54,7 +66,7 @@ def from_table(text: TextIO, name: str, column: str) -> Iterator[str]:
                     )
                 if len(cells) < width and last_line[-1] not in "\r\n":
                     raise refusal(name, place, cause, "the file seems cut short, so fetch it again")
-                yield row[header.text_at]
+                yield place, header, row
             place = f"line {header.line + rows.line_num + 1}"
     except csv.Error as error:
         raise refusal(name, place, f"a stray or unclosed quote ({error})", 'write a quote in a cell as ""') from None
@@ -77,20 +89,24 @@ def _is_quoted(body: Iterator[str], header: _Header) -> bool:
     return rows == lines or whole_lines < lines
 
 
-def _find_header(top: list[str], name: str, column: str) -> _Header:
-    """Pick the widest line that names the column and is not a table's row, since a title or a row may name it too."""
+def _find_header(top: list[str], name: str, columns: Sequence[str], flag: str) -> _Header:
+    """Pick the widest line that names a column and is not a table's row, since a title or a row may name it too."""
     found = []
     for delimiter in _DELIMITERS:
         rows = [[cell.strip() for cell in next(csv.reader([line[:65536]], delimiter=delimiter), [])] for line in top]
         for number, cells in enumerate(rows):
             above = itertools.takewhile(any, reversed(rows[:number]))
             is_a_row = any(len(row) == len(cells) > 1 and all(row) for row in above)
-            if not is_a_row and (index := find_column(cells, column)) is not None:
-                found.append(_Header(number + 1, delimiter, cells, index))
+            places = [index for column in columns if (index := find_column(cells, column)) is not None]
+            if places and not is_a_row:
+                found.append(_Header(number + 1, delimiter, cells, places[0]))
     first, line = next((number, line) for number, line in enumerate(top, 1) if line.strip())
     if not found:
-        cause = f"no header with a column {quote(column)} in {quote(line.strip())} or the lines after it"
-        raise refusal(name, f"line {first}", cause, "set --text_column, add a header, or remove what is above it")
+        cause = (
+            f"no header with a column {' or '.join(map(quote, columns))} in {quote(line.strip())} or the lines after it"
+        )
+        advice = f"set {flag}, add a header, or remove what is above it"
+        raise refusal(name, f"line {first}", cause, advice_on_columns(re.findall(r"\w+", line), advice))
     best = max(found, key=lambda each: (sum(cell[:1].isalpha() for cell in each.cells), -each.line, len(each.cells)))
     if best.line > first:
         logger.warning("Took line %d of %s for its header, and left out what is above it", best.line, quote(name))

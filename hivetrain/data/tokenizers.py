@@ -16,6 +16,7 @@ from hivetrain.config.data import BYTE_TOKENIZER, SPECIAL_TOKENS
 from hivetrain.errors import ConfigError
 
 TOKENIZER_JSON, _CONFIG_JSON = "tokenizer.json", "tokenizer_config.json"
+TEMPLATE_FILE = "chat_template.jinja"
 # A bare tokenizer.json does not say what its special tokens are for, so they are known by their usual spellings.
 _USUAL_TOKENS = {
     "bos_token": "<|begin_of_text|> <|startoftext|> <bos> <|bos|> [BOS] <s>",

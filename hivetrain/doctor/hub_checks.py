@@ -40,7 +40,7 @@ def check_hub(task: "LoadedTask | None", use_login: bool) -> Finding:
 def _repositories(task: "LoadedTask") -> list[Repository]:
     """Return the repositories that a trainer reads. It gets any other pretrained weights from its peers."""
     base = task.job.pretrained
-    return [Repository(base.name, base.revision)] if base and task.job.lora_rank and not base.is_folder else []
+    return [Repository(base.name, base.revision)] if base and task.job.keeps_base and not base.is_folder else []
 
 
 def _look_up(repository: Repository, use_login: bool) -> None:

@@ -166,7 +166,7 @@ class _Examination:
 
                 files = FetchedFiles(visit.peer, workspace.files, arguments)
                 self._stack.enter_context(closing(files.cache))
-                task = fetch_task(visit.peer, files, arguments.task)
+                task = fetch_task(visit.peer, files, arguments.task, arguments.rewards)
                 report.add("task", Finding("ok", f"{task.job.task} loads here"))
                 return task
         return None

@@ -26,7 +26,7 @@ class Room:
     def __init__(self, manifest: Manifest, hardware: Hardware, arguments: DoctorArguments) -> None:
         blueprint, device = manifest.blueprint, hardware.device
         shapes = [spec.shape for spec in blueprint.parameters if spec.trained]
-        frozen = sum(spec.size for spec in blueprint.parameters if not spec.trained)
+        frozen = 4 * sum(spec.size for spec in blueprint.parameters if not spec.trained)
         optimizer = blueprint.optimizer.rpartition(".")[2].lower()
         memory = trainer_memory(manifest.settings, shapes, frozen, optimizer)
         self._arguments, self._has_card = arguments, device.type == "cuda"
@@ -35,7 +35,7 @@ class Room:
         if self._has_card:
             # The weights, their gradients and the sum of those stay on the card.
             free, whole = torch.cuda.mem_get_info(device)
-            offloaded = 4 * frozen + 12 * blueprint.trained_values
+            offloaded = frozen + 12 * blueprint.trained_values
             on_card = offloaded if arguments.offload_optimizer else memory.on_card(whole)
             in_ram = memory.total - on_card + 4 * blueprint.trained_values * arguments.offload_optimizer
             self._places = {str(device): (on_card, free), "RAM": (in_ram, free_ram())}
@@ -52,9 +52,9 @@ class Room:
 
     def make_room_for(self, model: nn.Module) -> None:
         """Add the frozen weights that the manifest does not list, as for an adapter's base."""
-        unlisted = sum(each.numel() for each in model.parameters() if not each.requires_grad) - self._frozen
+        unlisted = sum(each.nbytes for each in model.parameters() if not each.requires_grad) - self._frozen
         place, (needed, free) = next(iter(self._places.items()))
-        self._places[place] = needed + 4 * max(0, unlisted), free
+        self._places[place] = needed + max(0, unlisted), free
 
     def check(self, activations: int | None) -> Finding:
         extras = (activations or 0, 0)

@@ -165,7 +165,7 @@ def forecast_round(
 def trainer_memory(
     settings: RunSettings,
     shapes: Sequence[Shape],
-    frozen_values: int = 0,
+    frozen_bytes: int = 0,
     optimizer: str = "adamw",
     activation_bytes: int = 0,
     cards: int = 1,
@@ -180,7 +180,7 @@ def trainer_memory(
     gathered = 4 * _TENSORS_GATHERED * max(map(math.prod, shapes)) if cards > 1 else 0
     return Memory(
         # Muon keeps one moment where AdamW keeps two.
-        model=4 * (frozen_values - muon_values) // cards + each * (3 if optimizer == "sgd" else 4) + gathered,
+        model=(frozen_bytes - 4 * muon_values) // cards + each * (3 if optimizer == "sgd" else 4) + gathered,
         strategy=each * copies,
         movable=each * movable,
         steps_locally=settings.steps_locally,

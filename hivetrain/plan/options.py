@@ -165,7 +165,7 @@ class Planner:
             trainer_memory(
                 settings,
                 workload.shapes,
-                workload.frozen_values,
+                workload.frozen_bytes,
                 given.optimizer,
                 workload.activation_bytes,
                 self._swarm.cards,

@@ -74,7 +74,7 @@ def _speed_of(workload: Workload, seconds: float) -> Speed:
 
 
 def _bytes_to_time(arguments: PlanArguments, workload: Workload) -> int:
-    memory = trainer_memory(arguments.run_settings(), workload.shapes, workload.frozen_values, arguments.optimizer)
+    memory = trainer_memory(arguments.run_settings(), workload.shapes, workload.frozen_bytes, arguments.optimizer)
     return memory.model + workload.activation_bytes
 
 

@@ -23,7 +23,7 @@ def run_plan(arguments: PlanArguments) -> None:
 
 def make_plan(arguments: PlanArguments) -> Plan:
     with tempfile.TemporaryDirectory(prefix="hivetrain-") as folder:
-        workload = size_up(arguments.job_settings(), Path(folder))
+        workload = size_up(arguments.job_settings(), Path(folder), arguments.gradient_checkpointing)
         speed = find_speed(arguments, workload)
     swarm = swarm_of(arguments)
     planner = Planner(arguments.coordinator_arguments(), workload, swarm, speed.speed)
@@ -59,7 +59,8 @@ def _assumptions(arguments: PlanArguments) -> Iterator[str]:
     yield ASSUMED_PEERS
     if arguments.cards > 1:
         yield "A peer's cards exchange shards in no time."
-    yield "Memory is for one device, with fp32 activations and nothing recomputed or offloaded."
+    spared = "offloaded" if arguments.gradient_checkpointing else "recomputed or offloaded"
+    yield f"Memory is for one device, with activations in the weights' precision and nothing {spared}."
     if arguments.reducers == "trusted":
         yield "Peers have earned the right to reduce. Until they have, rounds are as with --clients equal to --peers."
     if arguments.is_validated:

@@ -2,31 +2,34 @@
 
 import logging
 import struct
-from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
-from torch.overrides import TorchFunctionMode
-from torch.utils.flop_counter import FlopCounterMode
 
 from hivetrain.config.base import quote
 from hivetrain.config.data import BYTE_TOKENIZER, hub_name
 from hivetrain.config.job import TEXT_TASKS, JobSettings
+from hivetrain.config.post_training import CHAT_TASKS
+from hivetrain.data.files import OwnFiles
 from hivetrain.data.prepared import open_prepared
 from hivetrain.data.sources import find_sources
 from hivetrain.data.tokenizers import find_tokenizer
 from hivetrain.errors import ConfigError, HivetrainError
 from hivetrain.muon import muon_groups, step_flops
+from hivetrain.plan.chat_stand_in import ChatStandIn
+from hivetrain.plan.tracing import trace
 from hivetrain.protocol.dataset import Dataset
 from hivetrain.strategies.layout import Shape
 from hivetrain.tasks import load_task, prepare_job
-from hivetrain.tasks.base import Batch, LoadedTask, to_device
-from hivetrain.tasks.loading import TEXT_CLASSES
+from hivetrain.tasks.base import LoadedTask
+from hivetrain.tasks.chat.base import ChatTask
+from hivetrain.tasks.loading import TEXT_CLASSES, make_task
 from hivetrain.tasks.model_config import config_class
 from hivetrain.tasks.model_source import find_model
+from hivetrain.tasks.prepare import job_without_data
 
 logger = logging.getLogger(__name__)
 
@@ -42,6 +45,7 @@ class Workload:
     # The shapes of the trained parameters.
     shapes: list[Shape]
     frozen_values: int
+    frozen_bytes: int
     # The operations and the activations of one micro-batch.
     flops: float
     activation_bytes: int
@@ -57,26 +61,19 @@ class Workload:
         return sum(torch.Size(shape).numel() for shape in self.shapes)
 
 
-def size_up(settings: JobSettings, folder: Path) -> Workload:
+def size_up(settings: JobSettings, folder: Path, recomputes: bool = False) -> Workload:
     """Size a job. The returned task reads stand-in data from `folder`, so keep that for as long as it is used."""
     assumptions: list[str] = []
-    stand_ins: dict[str, Any] = {}
-    if settings.task in TEXT_TASKS:
-        stand_ins = _text_stand_ins(settings, folder, assumptions)
-    elif settings.task == "image_classification" and _is_on_the_hub(settings.data):
-        stand_ins = {"data": [str(_write_blank_images(folder / "images"))], "eval_data": None}
-        assumptions.append(f"The images were not fetched: {_IMAGE_SIDE}x{_IMAGE_SIDE}, in {_IMAGE_CLASSES} classes.")
-    # Preparing an adapter would copy its base's weights.
-    job, files = prepare_job(settings.model_copy(update=stand_ins | {"lora_rank": None}), folder / "files")
-    task = load_task(job | {"lora_rank": settings.lora_rank}, files, allowed=settings.task)
+    task, dataset = _task_and_data(settings, folder, assumptions)
     model = _hollow_model(task)
     shapes = [tuple(parameter.shape) for parameter in model.parameters() if parameter.requires_grad]
     if not any(map(all, shapes)):
         raise ConfigError("the model has no parameters to train; check the task's build_model")
     frozen = sum(parameter.numel() for parameter in model.parameters() if not parameter.requires_grad)
-    batch = task.batch(range(settings.batch_size_per_step))
+    usual, largest = _usual_and_largest(task, dataset, assumptions) if isinstance(task, ChatTask) else (task, task)
     try:
-        flops, activation_bytes = _trace(task, model, batch)
+        flops, activation_bytes = trace(largest, model, recomputes)
+        flops = flops if usual is largest else trace(usual, model, recomputes)[0]
     except HivetrainError:
         raise
     except Exception:
@@ -85,30 +82,61 @@ def size_up(settings: JobSettings, folder: Path) -> Workload:
         flops, activation_bytes = 0, 0
         assumptions.append("The model cannot be traced without its values, so memory leaves out the activations.")
     tokens = settings.batch_size_per_step * (settings.sequence_length if settings.task in TEXT_TASKS else 1)
-    flops = flops or _FLOPS_A_WEIGHT * tokens * sum(parameter.numel() for parameter in model.parameters())
-    dataset = _read_data(settings, stand_ins, folder / "data", assumptions) if stand_ins else task.dataset
     groups = muon_groups(model) if settings.optimizer == "muon" else []
-    muon_values = sum(each.numel() for group in groups if group["muon"] for each in group["params"])
     return Workload(
-        task, shapes, frozen, flops, activation_bytes, assumptions, dataset, muon_values, step_flops(groups)
+        task=usual,
+        shapes=shapes,
+        frozen_values=frozen,
+        frozen_bytes=task.frozen_bytes(model),
+        flops=flops or _FLOPS_A_WEIGHT * tokens * sum(parameter.numel() for parameter in model.parameters()),
+        activation_bytes=activation_bytes,
+        assumptions=assumptions,
+        dataset=dataset,
+        muon_values=sum(each.numel() for group in groups if group["muon"] for each in group["params"]),
+        muon_flops=step_flops(groups),
     )
 
 
-def _read_data(
-    settings: JobSettings, stand_ins: dict[str, Any], folder: Path, assumptions: list[str]
-) -> Dataset | None:
+def _task_and_data(settings: JobSettings, folder: Path, assumptions: list[str]) -> tuple[LoadedTask, Dataset | None]:
+    if settings.task in CHAT_TASKS:
+        files = OwnFiles(folder / "files")
+        task = make_task(job_without_data(settings, files, {}), files, None)
+        return task, _read_data(settings, folder / "data", assumptions) if settings.data else None
+    stand_ins: dict[str, Any] = {}
+    if settings.task in TEXT_TASKS:
+        stand_ins = _text_stand_ins(settings, folder, assumptions)
+    elif settings.task == "image_classification" and _is_on_the_hub(settings.data):
+        stand_ins = {"data": [str(_write_blank_images(folder / "images"))], "eval_data": None}
+        assumptions.append(f"The images were not fetched: {_IMAGE_SIDE}x{_IMAGE_SIDE}, in {_IMAGE_CLASSES} classes.")
+    job, files = prepare_job(settings.model_copy(update=stand_ins), folder / "files", copies_base=False)
+    task = load_task(job, files, allowed=settings.task)
+    if not stand_ins:
+        return task, task.dataset
+    is_readable = settings.task in TEXT_TASKS and "tokenizer" not in stand_ins
+    return task, _read_data(settings, folder / "data", assumptions) if is_readable else None
+
+
+def _usual_and_largest(
+    task: ChatTask, dataset: Dataset | None, assumptions: list[str]
+) -> tuple[LoadedTask, LoadedTask]:
+    """Records differ in length. Time goes by the usual one, and memory by the longest that is allowed."""
+    length = task.job.sequence_length
+    if dataset is not None and dataset.tokens and dataset.samples:
+        length = dataset.tokens // dataset.samples + task.job.max_completion_length * (task.job.task == "grpo")
+    assumptions.append(f"Time is for sequences of {length:,} tokens, and memory for {task.job.sequence_length:,}.")
+    if task.job.task == "grpo":
+        assumptions.append("Sampling costs one forward pass. On a card it takes far longer; see --samples_per_second.")
+    return ChatStandIn(task, length), ChatStandIn(task, task.job.sequence_length)
+
+
+def _read_data(settings: JobSettings, folder: Path, assumptions: list[str]) -> Dataset | None:
     """Read the real data, but only if it is local text that takes seconds to tokenise."""
-    if settings.task not in TEXT_TASKS or "tokenizer" in stand_ins:
-        return None
-    own = settings.model_copy(
-        update={"lora_rank": None, "eval_data": None if _is_on_the_hub(settings.eval_data) else settings.eval_data}
-    )
+    own = settings.model_copy(update={"eval_data": None if _is_on_the_hub(settings.eval_data) else settings.eval_data})
     if _is_on_the_hub(own.data) or sum(each.size for each in find_sources(own, folder).training) > _MOST_TEXT_BYTES:
-        assumptions.append(
-            "The data was not read. To see its tokens and epochs, plan with what `hivetrain prepare` makes of it."
-        )
+        advice = " To see its tokens and epochs, plan with what `hivetrain prepare` makes of it."
+        assumptions.append("The data was not read." + advice * (settings.task not in CHAT_TASKS))
         return None
-    return load_task(*prepare_job(own, folder)).dataset
+    return load_task(*prepare_job(own, folder, copies_base=False), rewards=settings.rewards).dataset
 
 
 def _is_on_the_hub(data: list[str] | None) -> bool:
@@ -158,44 +186,3 @@ def _hollow_model(task: LoadedTask) -> nn.Module:
             raise
     # A task of the organiser's own may load weights as it builds.
     return task.architecture().train()
-
-
-def _trace(task: LoadedTask, model: nn.Module, batch: Batch) -> tuple[float, int]:
-    """A micro-batch's floating-point operations, and the most bytes that its backward pass holds."""
-    batch, kept = to_device(batch, next(model.parameters()).device), _KeptForBackward(model.parameters())
-    with FlopCounterMode(display=False) as counter:
-        with kept, torch.autograd.graph.saved_tensors_hooks(kept.note, lambda tensor: tensor):
-            loss, _ = task.loss(model, batch)
-        loss.backward()
-    # Add the gradients into and out of the largest tensor, which in a language model is the logits.
-    return counter.get_total_flops(), sum(kept.sizes) + 2 * max(kept.sizes, default=0)
-
-
-class _KeptForBackward(TorchFunctionMode):
-    """Adds up the tensors that a forward pass on the meta device saves, each storage once."""
-
-    def __init__(self, parameters: Iterable[torch.Tensor]) -> None:
-        super().__init__()
-        self.sizes: list[int] = []
-        self._seen = {parameter.untyped_storage() for parameter in parameters}
-        self._in_attention = False
-
-    def note(self, tensor: torch.Tensor) -> torch.Tensor:
-        if not self._in_attention and (storage := tensor.untyped_storage()) not in self._seen:
-            self._seen.add(storage)
-            self.sizes.append(storage.nbytes())
-        return tensor
-
-    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in (torch.Tensor.item, torch.Tensor.__bool__) and args[0].is_meta:
-            # transformers reads values only to check them, or to look for a short cut.
-            return False
-        if func is not nn.functional.scaled_dot_product_attention:
-            return func(*args, **kwargs or {})
-        # The meta device spells attention out, where real kernels keep only its inputs and its result.
-        self._in_attention = True
-        result = func(*args, **kwargs or {})
-        self._in_attention = False
-        for tensor in (*args[:3], result):
-            self.note(tensor)
-        return result

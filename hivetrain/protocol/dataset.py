@@ -10,10 +10,7 @@ MAX_LISTED_FILES = 5
 
 
 class Dataset(Record):
-    """The training data of a run whose leader deals out the samples. Sample `i` is in epoch `i
-
-    samples`.
-    """
+    """The training data of a run whose leader deals out the samples. Its indices run on through the epochs."""
 
     # The id changes whenever the same index would mean a different sample.
     id: Annotated[str, Field(max_length=64)]
@@ -24,6 +21,8 @@ class Dataset(Record):
     # The number of documents that were truncated to fit a sample, and the tokens that they lost.
     cut_samples: Count = 0
     cut_tokens: Count = 0
+    # The records of chat data that are not trained on, since no answer fits in a sample.
+    left_out: Annotated[Count, IfAny] = 0
     files: Count = 0
     first_files: Annotated[tuple[Text, ...], Field(max_length=MAX_LISTED_FILES)] = ()
     # Whether the organiser gave data to evaluate on, in place of a cut from the training data.
@@ -42,6 +41,8 @@ class Dataset(Record):
             parts.append(f"{self.samples:,} samples an epoch")
         if self.cut_samples:
             parts.append(f"of which {self.cut_samples:,} are cut short and lose {self.cut_tokens:,} tokens")
+        if self.left_out:
+            parts.append(f"without {self.left_out:,} record{'s' * (self.left_out != 1)} with no answer that fits")
         return ", ".join(parts)
 
 

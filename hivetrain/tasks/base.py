@@ -75,6 +75,13 @@ class LoadedTask(ABC):
     def _build(self, initial_weights: bool) -> nn.Module:
         return self.architecture()
 
+    def frozen_bytes(self, architecture: nn.Module) -> int:
+        """Return the memory that the built model's frozen weights take."""
+        return sum(parameter.nbytes for parameter in architecture.parameters() if not parameter.requires_grad)
+
+    def require_ranks(self, parallelism: str) -> None:  # noqa: B027
+        """Raise a ConfigError if one peer cannot spread this task over several ranks in that way."""
+
     def shared_part(self, model: nn.Module) -> nn.Module | None:
         """Return the module whose tensors peers share, or None if they share only the optimizer's parameters."""
         return model

@@ -55,11 +55,7 @@ class CausalLM(TextTask):
         return {"loss": output.loss, **scores}, (targets != IGNORED).sum()
 
     def _try_out(self, model: nn.Module) -> torch.Tensor:
-        """Refuse a model that can see later tokens, since it would only seem to learn fast."""
-        first, second = _logits(model, torch.tensor([[5, 6], [5, 7]]))[:, 0]
-        if (first - second).abs().max() > 1e-4 * first.abs().max():
-            raise ConfigError("this model sees the tokens that it is to predict; choose a causal one, such as llama")
-        return first
+        return try_out_causal(model)
 
     def sample(self, model: nn.Module, prompt: str = "The ", length: int = 240, temperature: float = 0.7) -> str:
         """Return the prompt and `length` generated tokens. The text may hold any character, control characters too."""
@@ -72,6 +68,14 @@ class CausalLM(TextTask):
                 logits = _logits(model, context)[0, -1, : len(self.tokenizer)].float().cpu()
                 ids.append(int(torch.multinomial((logits / temperature).softmax(-1), 1, generator=generator)))
         return str(self.tokenizer.decode(ids))
+
+
+def try_out_causal(model: nn.Module) -> torch.Tensor:
+    """Return some logits, but refuse a model that can see later tokens, since it would only seem to learn fast."""
+    first, second = _logits(model, torch.tensor([[5, 6], [5, 7]]))[:, 0]
+    if (first - second).abs().max() > max(1e-4, 2 * torch.finfo(first.dtype).eps) * first.abs().max():
+        raise ConfigError("this model sees the tokens that it is to predict; choose a causal one, such as llama")
+    return first
 
 
 def next_tokens(batch: torch.Tensor) -> torch.Tensor:

@@ -18,11 +18,13 @@ from hivetrain.tasks.base import LoadedTask
 from hivetrain.tasks.loading import load_task
 
 
-def fetch_task(peer: Peer, files: "FetchedFiles", allowed: str | None = None) -> LoadedTask:
+def fetch_task(
+    peer: Peer, files: "FetchedFiles", allowed: str | None = None, rewards: Collection[str] | None = None
+) -> LoadedTask:
     """The task of the run that `peer` has found."""
     assert peer.run is not None
     peer.run.manifest.require_rounds()
-    return load_task(peer.run.manifest.job, files, allowed)
+    return load_task(peer.run.manifest.job, files, allowed, rewards)
 
 
 class FetchedFiles(RunFiles):

@@ -1,7 +1,7 @@
 """The job as it travels in a run's manifest."""
 
 from collections.abc import Collection, Mapping
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
@@ -23,7 +23,7 @@ OWN_DATA_FILE = "data"
 
 
 class Pretrained(Settings):
-    """Where the initial weights are. Trainers load them only under LoRA, whose frozen weights peers do not share."""
+    """Where the initial weights are. Trainers load them only as a frozen base, which peers do not share."""
 
     name: str
     revision: str  # a commit on the Hub, or the hash of a folder's weights
@@ -38,6 +38,8 @@ class Job(Recipe):
     pretrained: Pretrained | None = None
     tokenizer: Literal["bytes", "file"] = "bytes"
     special_tokens: dict[str, str] = Field(default={})
+    # The tokens that end an answer of a chat task.
+    stop_tokens: list[Annotated[int, Field(ge=0, lt=2**30)]] = Field(default=[], max_length=100)
 
     @property
     def file_labels(self) -> list[str]:

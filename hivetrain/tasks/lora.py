@@ -7,6 +7,7 @@ from transformers.pytorch_utils import Conv1D
 
 from hivetrain import extras
 from hivetrain.config.base import quote
+from hivetrain.config.post_training import CHAT_TASKS
 from hivetrain.errors import ConfigError
 from hivetrain.tasks.job import Job, Pretrained
 from hivetrain.tasks.model_config import blaming_the_model
@@ -20,7 +21,7 @@ def adapted(model: PreTrainedModel, job: Job) -> nn.Module:
     import peft
 
     config = peft.LoraConfig(
-        task_type="CAUSAL_LM" if job.task == "causal_lm" else None,
+        task_type="CAUSAL_LM" if job.task in ("causal_lm", *CHAT_TASKS) else None,
         r=job.lora_rank,
         lora_alpha=job.lora_alpha or 2 * job.lora_rank,  # type: ignore[arg-type]
         lora_dropout=job.lora_dropout,

@@ -72,17 +72,17 @@ def build_config(values: Mapping[str, Any], head: Head) -> PreTrainedConfig:
         return kind.from_dict(json.loads(json.dumps(values), object_hook=_read_special_float))
 
 
-def new_model(config: PreTrainedConfig, head: Head) -> PreTrainedModel:
-    """An fp32 model with random weights, on torch's default device."""
+def new_model(config: PreTrainedConfig, head: Head, dtype: torch.dtype = torch.float32) -> PreTrainedModel:
+    """A model with random weights, on torch's default device."""
     with blaming_the_model("the model cannot be built"):
         with torch.device("meta"):
-            parameters = _instantiate(config, head).num_parameters()
-        require_memory(parameters)
-        return _instantiate(config, head)
+            parameters = _instantiate(config, head, dtype).num_parameters()
+        require_memory(parameters, dtype)
+        return _instantiate(config, head, dtype)
 
 
-def require_memory(parameters: int) -> None:
-    needed, memory = 4 * parameters, os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+def require_memory(parameters: int, dtype: torch.dtype = torch.float32) -> None:
+    needed, memory = dtype.itemsize * parameters, os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     if needed > memory and torch.get_default_device().type != "meta":
         raise ConfigError(
             f"the model's weights alone take {needed / 1e9:.1f} GB and this machine has {memory / 1e9:.1f} GB; "
@@ -101,8 +101,8 @@ def blaming_the_model(what: str, advice: str = "check the model's settings") -> 
         raise ConfigError(f"{what}: {quote(' '.join(str(error).split()))}; {advice}") from error
 
 
-def _instantiate(config: PreTrainedConfig, head: Head) -> PreTrainedModel:
-    return head.auto_class.from_config(config, dtype=torch.float32, trust_remote_code=False)
+def _instantiate(config: PreTrainedConfig, head: Head, dtype: torch.dtype) -> PreTrainedModel:
+    return head.auto_class.from_config(config, dtype=dtype, trust_remote_code=False)
 
 
 def _is_local_or_code(key: str) -> bool:

@@ -72,7 +72,7 @@ def find_task(name: str, allowed: str | None) -> type[Task]:
         )
         raise ConfigError(f"no task {quote(name)} is installed; {advice}")
     try:
-        found = installed[name].load() if name in installed.names else _import(name)
+        found = installed[name].load() if name in installed.names else import_named(name)
     except (ImportError, AttributeError, SyntaxError) as error:
         raise ConfigError(f"cannot load the task {quote(name)}: {error}; check the name and the folder") from error
     if not (isinstance(found, type) and issubclass(found, Task)):
@@ -82,7 +82,8 @@ def find_task(name: str, allowed: str | None) -> type[Task]:
     return found
 
 
-def _import(name: str) -> object:
+def import_named(name: str) -> object:
+    """Import `module:attribute`. Call it only with a name that the user has given."""
     module, _, attribute = name.partition(":")
     # The working folder goes last on the path, so that a file there hides no installed module.
     if os.getcwd() not in sys.path:

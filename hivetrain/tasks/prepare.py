@@ -9,16 +9,18 @@ from hivetrain.config.base import quote
 from hivetrain.config.compatibility import for_other_releases
 from hivetrain.config.data import BYTE_TOKENIZER
 from hivetrain.config.job import JobSettings, Recipe
+from hivetrain.config.post_training import CHAT_TASKS
 from hivetrain.data.files import INDEX_FILE, OwnFiles
 from hivetrain.data.images import pack_images
 from hivetrain.data.prepared import open_prepared
-from hivetrain.data.sharding import Enough, read_held_out, shard_unless_done
+from hivetrain.data.sharding import Enough, Reader, TextReader, read_held_out, shard_unless_done
 from hivetrain.data.shards import Index, write_shard
 from hivetrain.data.sources import DOWNLOAD_FOLDER, find_sources
 from hivetrain.data.tokenizers import TokenizerSpec, find_tokenizer
-from hivetrain.data.tokens import Encoder
 from hivetrain.durable import writing_to
 from hivetrain.errors import ConfigError
+from hivetrain.tasks import base_precision
+from hivetrain.tasks.chat import preparing as chat
 from hivetrain.tasks.images import NetSettings
 from hivetrain.tasks.job import (
     BASE_FILES,
@@ -49,10 +51,13 @@ logger = logging.getLogger(__name__)
 _LEAST_HUB_TOKENS = 2**27
 
 
-def prepare_job(settings: JobSettings, folder: Path, run_samples: int | None = None) -> tuple[dict[str, Any], OwnFiles]:
+def prepare_job(
+    settings: JobSettings, folder: Path, run_samples: int | None = None, copies_base: bool = True
+) -> tuple[dict[str, Any], OwnFiles]:
     """Resolve `settings` to plain JSON, and put the files that trainers need into `folder`.
 
     The same settings and sources give the same result. `run_samples` limits what is read of a data set on the Hub.
+    Without `copies_base`, the job can be sized but not trained.
     """
     files = OwnFiles(folder)
     if settings.task in TEXT_CLASSES:
@@ -60,6 +65,11 @@ def prepare_job(settings: JobSettings, folder: Path, run_samples: int | None = N
         # Check the model before preparing the data, which may take long.
         (task := TEXT_CLASSES[job.task](job, files)).check_fit()
         index = task.counted(_index_of(settings, tokenizer, files, run_samples))
+        if copies_base:
+            _copy_base(job, files)
+        if left_out := index.dataset.left_out:
+            advice = "lower max_completion_length, or " * (job.task == "grpo") + "raise sequence_length"
+            logger.warning("Left out %d of the records, which have no answer or no room for one; %s", left_out, advice)
         if index.is_partial and (run_samples or math.inf) > sum(index.samples):
             logger.warning("This run read only the start of its data, for a shorter run, and will repeat that")
         files.keep(INDEX_FILE, index.model_dump_json().encode(), ".json")
@@ -82,9 +92,9 @@ def _job(settings: JobSettings, fields: dict[str, Any]) -> Job:
 
 
 def _prepare_model(settings: JobSettings, files: OwnFiles) -> tuple[Job, TokenizerSpec]:
-    kind, fields = TEXT_CLASSES[settings.task], {}
+    kind, fields = TEXT_CLASSES[settings.task], dict[str, Any]()
     values, pretrained = find_model(settings, kind.head)
-    tokenizer = _choose_tokenizer(settings, pretrained)
+    tokenizer = chat.with_chosen_template(_choose_tokenizer(settings, pretrained), settings)
     saved = dict(tokenizer.files)
     if pretrained is None:
         values = with_balancing_loss(fit_to_tokenizer(values, kind.head, kind.complete(tokenizer).open()), kind.head)
@@ -95,9 +105,11 @@ def _prepare_model(settings: JobSettings, files: OwnFiles) -> tuple[Job, Tokeniz
             saved[GENERATION_CONFIG] = generation.read_bytes()
         if settings.lora_rank and pretrained.adapter:
             fields = adapter_settings(settings, pretrained.adapter)
-        if settings.lora_rank and pretrained.is_folder:
-            for path in (path for pattern in WEIGHT_FILES for path in Path(pretrained.name).glob(pattern)):
-                files.keep_copy(f"{BASE_FILES}{path.name}", path)
+    if settings.task in CHAT_TASKS:
+        chat.check_start(settings, pretrained)
+        fields["stop_tokens"], saved[GENERATION_CONFIG] = chat.stopping(tokenizer, saved.get(GENERATION_CONFIG))
+        if settings.lora_rank:
+            fields["base_precision"] = settings.base_precision or base_precision.as_published(values)
     if tokenizer.description is not None:
         files.keep(TOKENIZER_FILE, tokenizer.description.encode(), ".json")
     if saved:
@@ -108,6 +120,13 @@ def _prepare_model(settings: JobSettings, files: OwnFiles) -> tuple[Job, Tokeniz
         "special_tokens": tokenizer.special_tokens,
     }
     return _job(settings, fields | {"tokenizer": "bytes" if tokenizer.description is None else "file"}), tokenizer
+
+
+def _copy_base(job: Job, files: OwnFiles) -> None:
+    """Add a base that is on this machine alone to the run's files."""
+    if job.keeps_base and job.pretrained is not None and job.pretrained.is_folder:
+        for path in (path for pattern in WEIGHT_FILES for path in Path(job.pretrained.name).glob(pattern)):
+            files.keep_copy(f"{BASE_FILES}{path.name}", path)
 
 
 def _sources(pretrained: Pretrained) -> list[Pretrained]:
@@ -133,16 +152,17 @@ def _choose_tokenizer(settings: JobSettings, pretrained: Pretrained | None) -> T
 
 def _index_of(settings: JobSettings, tokenizer: TokenizerSpec, files: OwnFiles, run_samples: int | None) -> Index:
     downloads = files.folder / DOWNLOAD_FOLDER
+    reader: Reader = (chat.reader if settings.task in CHAT_TASKS else TextReader)(settings, tokenizer)
     if (prepared := open_prepared(settings.data)) is None:
         tokens = max(_LEAST_HUB_TOKENS, (run_samples or 0) * settings.sequence_length)
         enough = Enough(tokens, 0 if settings.packing else run_samples) if run_samples else None
-        return shard_unless_done(find_sources(settings, downloads), settings, tokenizer, files.folder, enough)
+        return shard_unless_done(find_sources(settings, downloads), settings, reader, files.folder, enough)
     files.shard_folders.append(prepared.folder)
     if not settings.eval_data:
         return prepared.index
     sources = find_sources(settings.model_copy(update={"data": None}), downloads).held_out
     with writing_to(files.folder):
-        held_out = write_shard(read_held_out(sources, settings, Encoder(tokenizer)), files.folder)
+        held_out = write_shard(read_held_out(sources, settings, reader), files.folder)
     dataset = prepared.index.dataset.model_copy(update={"has_eval_data": True})
     return prepared.index.model_copy(update={"held_out": held_out, "dataset": dataset})
 

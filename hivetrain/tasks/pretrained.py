@@ -6,7 +6,6 @@ import re
 import tempfile
 from pathlib import Path
 
-import torch
 from huggingface_hub import HfApi, snapshot_download
 from huggingface_hub.errors import HfHubHTTPError
 from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
@@ -14,6 +13,7 @@ from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
 from hivetrain.config.base import quote
 from hivetrain.data.files import RunFiles
 from hivetrain.errors import ConfigError
+from hivetrain.tasks import base_precision
 from hivetrain.tasks.job import BASE_FILES, Pretrained
 from hivetrain.tasks.model_config import Head, blaming_the_model
 
@@ -26,11 +26,14 @@ _WEIGHT_FILE = re.compile(r"[\w.-]+\.safetensors", re.ASCII)
 
 
 def load_pretrained(
-    source: Pretrained, config: PreTrainedConfig, head: Head, files: RunFiles, is_base: bool
+    source: Pretrained,
+    config: PreTrainedConfig,
+    head: Head,
+    files: RunFiles,
+    is_base: bool,
+    precision: str | None = None,
 ) -> PreTrainedModel:
-    """Load the weights. A local folder that `is_base` to an adapter comes from the run's files, as all peers need
-    it.
-    """
+    """Load the weights. A local folder that `is_base`, which all peers need, comes from the run's files."""
     advice = "it needs safetensors weights" + ("" if files.use_hub_login else ", and --use_hub_login if it is gated")
     with (
         tempfile.TemporaryDirectory(prefix="hivetrain-") as scratch,
@@ -42,8 +45,13 @@ def load_pretrained(
             folder = _link_run_files(files, config, Path(scratch)) if is_base else Path(source.name)
         _check_index(folder / _INDEX_FILE)
         model = head.auto_class.from_pretrained(
-            folder, config=config, dtype=torch.float32, use_safetensors=True, trust_remote_code=False
+            folder,
+            config=config,
+            use_safetensors=True,
+            trust_remote_code=False,
+            **base_precision.loading_options(precision),
         )
+    base_precision.keep_trainable(model)
     if model.can_generate():
         # Use a plain one, since `save_pretrained` refuses many that load well. Checkpoints get the original as a file.
         model.generation_config = GenerationConfig.from_model_config(config)
@@ -51,7 +59,7 @@ def load_pretrained(
 
 
 def warn_if_volunteers_need_a_login(base: Pretrained) -> None:
-    """Warn if an adapter's base model, which each peer downloads from the Hub, is gated or private."""
+    """Warn if a base model, which each peer downloads from the Hub, is gated or private."""
     if base.is_folder:
         return
     try:

@@ -17,20 +17,20 @@ _RESERVED = re.compile(r"(config|checkpoint|adapter_config|training_state|model\
 
 
 def pack_files(files: Mapping[str, bytes]) -> bytes:
-    return bytes(msgpack.packb({name: files[name] for name in sorted(files) if _is_allowed(name)}))
+    return bytes(msgpack.packb({name: files[name] for name in sorted(files) if is_saved_file(name)}))
 
 
 def unpack_files(path: Path) -> dict[str, bytes]:
     try:
         files = msgpack.unpackb(path.read_bytes())
-        if all(_is_allowed(name) and isinstance(content, bytes) for name, content in files.items()):
+        if all(is_saved_file(name) and isinstance(content, bytes) for name, content in files.items()):
             return dict(files)
     except (ValueError, TypeError, AttributeError):
         pass
     raise ConfigError("the run's list of files for its checkpoints is not sound; tell its organiser")
 
 
-def _is_allowed(name: str) -> bool:
+def is_saved_file(name: str) -> bool:
     return bool(_NAME.fullmatch(name)) and not _RESERVED.fullmatch(name)
 
 

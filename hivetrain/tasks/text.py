@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 from torch import nn
-from transformers import PreTrainedTokenizerFast
+from transformers import PreTrainedModel, PreTrainedTokenizerFast
 
 from hivetrain import extras
 from hivetrain.config.base import quote
@@ -20,7 +20,7 @@ from hivetrain.data.shards import Index, Shard
 from hivetrain.data.tokenizers import Template, TokenizerSpec
 from hivetrain.errors import ConfigError
 from hivetrain.protocol.dataset import Dataset
-from hivetrain.tasks import lora
+from hivetrain.tasks import base_precision, lora
 from hivetrain.tasks.base import Batch, LoadedTask, Loss, Scores, evaluating, mean_scores
 from hivetrain.tasks.initialization import initialize_as_gpt_neox
 from hivetrain.tasks.job import SAVED_FILES, TOKENIZER_FILE, Job
@@ -41,6 +41,8 @@ class TextTask(LoadedTask):
         super().__init__(job, files)
         if job.lora_rank:
             extras.require("peft", "a LoRA adapter")
+        if job.base_precision == "4bit":
+            extras.require("bitsandbytes", "a base in 4 bits")
         self._config = build_config(job.model, self.head)
 
     @classmethod
@@ -109,10 +111,15 @@ class TextTask(LoadedTask):
         """
         if self._vocabulary_size < self._tokenizer_size:
             for shard in (Shard(self.files.shard(ref)) for ref in (*index.shards, index.held_out)):
-                self._require_known(shard.read(0, shard.size))
-        job = self.job
-        recipe = repr((job.task, job.seed, job.sequence_length, job.packing))
-        return count_samples(index, self.files, self._cut, recipe, job.sequence_length)
+                self._require_known(self._tokens_in(shard.read(0, shard.size)))
+        return count_samples(index, self.files, self._cut, repr(self._cutting()), self.job.sequence_length)
+
+    def _cutting(self) -> tuple[object, ...]:
+        """The settings that decide which sample an index means."""
+        return self.job.task, self.job.seed, self.job.sequence_length, self.job.packing
+
+    def _tokens_in(self, stored: np.ndarray) -> np.ndarray:
+        return stored
 
     def _require_known(self, tokens: np.ndarray) -> None:
         if (largest := int(tokens.max(initial=0))) >= self._vocabulary_size:
@@ -148,12 +155,25 @@ class TextTask(LoadedTask):
             )
 
     def architecture(self) -> nn.Module:
-        return lora.adapted(new_model(self._config, self.head), self.job)
+        dtype = base_precision.dtype_of(self.job.base_precision)
+        return lora.adapted(new_model(self._config, self.head, dtype), self.job)
+
+    def frozen_bytes(self, architecture: nn.Module) -> int:
+        return base_precision.frozen_bytes(architecture, self.job.base_precision)
+
+    def require_ranks(self, parallelism: str) -> None:
+        if self.job.base_precision == "4bit":
+            raise ConfigError("a base in 4 bits is for one card; start a trainer for each, with --device cuda:N")
+
+    def _load_pretrained(self) -> PreTrainedModel:
+        job = self.job
+        assert job.pretrained is not None
+        return load_pretrained(job.pretrained, self._config, self.head, self.files, job.keeps_base, job.base_precision)
 
     def _build(self, initial_weights: bool) -> nn.Module:
         job = self.job
         if job.pretrained and (initial_weights or job.lora_rank):
-            model = load_pretrained(job.pretrained, self._config, self.head, self.files, is_base=bool(job.lora_rank))
+            model = self._load_pretrained()
         else:
             model = new_model(self._config, self.head)
             if job.initialization == "gpt_neox" and initial_weights:
@@ -183,7 +203,7 @@ class TextTask(LoadedTask):
         self._corpus.fetch_ahead(start, stop)
 
     def _checked_batch(self, samples: Sequence[Sample]) -> Batch:
-        self._require_known(np.concatenate([tokens for tokens, _ in samples]))
+        self._require_known(self._tokens_in(np.concatenate([tokens for tokens, _ in samples])))
         return self._collate(samples)
 
     @abstractmethod
@@ -197,9 +217,9 @@ class TextTask(LoadedTask):
     @abstractmethod
     def _measure(self, model: nn.Module, batch: Batch) -> tuple[Mapping[str, Any], torch.Tensor]: ...
 
-    def held_out_batches(self, max_samples: int | None) -> Iterator[Batch]:
+    def held_out_batches(self, max_samples: int | None, size: int | None = None) -> Iterator[Batch]:
         samples = ((tokens, f"held out/{number}") for number, tokens in enumerate(self._corpus.held_out(max_samples)))
-        groups = iter(lambda: list(itertools.islice(samples, self.job.batch_size_per_step)), [])
+        groups = iter(lambda: list(itertools.islice(samples, size or self.job.batch_size_per_step)), [])
         return map(self._checked_batch, groups)
 
     def evaluate(self, model: nn.Module, max_samples: int | None) -> Scores:

@@ -37,23 +37,26 @@ class BatchSize:
     def backward(self, computer: Computer, pieces: list[Piece]) -> Result | None:
         """Compute a micro-batch. If memory runs out, halve the size and return None, so the samples are tried again."""
         if (result := computer.backward(pieces)) is None:
-            self._halve()
+            self._save_memory(computer)
             logger.warning("%s ran out of memory; going on with micro-batches of %d", self._device, self.samples)
         return result
 
-    def _halve(self) -> None:
-        if self.samples == 1:
+    def _save_memory(self, computer: Computer | None) -> None:
+        if self.samples > 1:
+            self.samples //= 2
+        elif isinstance(computer, Engine) and computer.start_recomputing():
+            logger.warning("A single sample does not fit, so activations will be recomputed")
+        else:
             raise ConfigError(
                 f"{self._device} ran out of memory on a single sample; try --gradient_checkpointing, "
                 "--offload_optimizer, or several cards under torchrun with --parallelism fsdp"
             )
-        self.samples //= 2
 
     def search(self, engine: Engine, task: LoadedTask, run: RunSettings, ranks: int, offloads: bool) -> None:
         """Double the size while it fits in memory, improves throughput and suits the run."""
         ballast = torch.empty(_values_added_later(engine, run, offloads), device=engine.hardware.device)
         while (seconds := _time(engine, task, self.samples)) is None:
-            self._halve()
+            self._save_memory(engine if ranks == 1 else None)
         most_seconds = (run.window_seconds or math.inf) / _BATCHES_A_ROUND
         while 2 * self.samples * ranks <= _most_samples(run):
             doubled = _time(engine, task, 2 * self.samples)

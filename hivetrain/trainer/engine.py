@@ -54,12 +54,22 @@ class Engine:
         self._compiles = settings.compile
         self.scale = _FIRST_SCALE if hardware.precision == "fp16" else 1.0
         self._batches_at_scale = 0
-        if settings.gradient_checkpointing:
+        self._recomputes = settings.gradient_checkpointing
+        if self._recomputes:
             recompute_activations(model)
         if task.job.batch_size_per_step > 1:
             allow_single_samples(model)
         if settings.compile:
             model.compile()
+
+    def start_recomputing(self) -> bool:
+        """Turn gradient checkpointing on. Returns False if it was on, or if the model does not support it."""
+        # Recomputing other models' layers could move their batch statistics twice, so that is the user's choice.
+        if self._recomputes or not getattr(self.model, "supports_gradient_checkpointing", False):
+            return False
+        recompute_activations(self.model)
+        self._recomputes = True
+        return True
 
     def backward(self, pieces: list[Piece]) -> Result | None:
         try:

@@ -32,7 +32,8 @@ def follow_orders(groups: ProcessGroups, hardware: Hardware, arguments: TrainerA
         while own_files:
             label, content = own_files.popitem()
             files.keep(os.path.basename(label), content, "".join(Path(label).suffixes))
-        _follow(groups, _make_rank(groups, make_task(job, files, arguments.task), hardware, arguments))
+        task = make_task(job, files, arguments.task, arguments.rewards)
+        _follow(groups, _make_rank(groups, task, hardware, arguments))
     logger.info("Rank %d used at most %s", groups.rank_info.rank, hardware.peak_memory())
 
 

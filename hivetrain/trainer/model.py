@@ -49,6 +49,8 @@ def build_model(
     run: Callable[[], RunSettings],
 ) -> TrainerModel:
     """`run` gives the run's settings, which the organiser may change."""
+    if groups is not None:
+        task.require_ranks(arguments.parallelism)
     if groups is None or arguments.parallelism == "ddp":
         return WholeModel(groups, task, hardware, arguments, run)
     # FSDP takes a second to import.

@@ -86,7 +86,7 @@ def _be_the_peer(arguments: TrainerArguments, hardware: Hardware, groups: Proces
         with connect_to_run(arguments, workspace) as peer:
             files = FetchedFiles(peer, workspace.files, arguments)
             with closing(files.cache):
-                task = fetch_task(peer, files, arguments.task)
+                task = fetch_task(peer, files, arguments.task, arguments.rewards)
                 _Trainer(arguments, peer, task, hardware, groups).take_part(checkpoint, workspace, deadline)
 
 

@@ -11,7 +11,7 @@ import pyarrow
 import pytest
 
 from hivetrain.config.data import DataSettings
-from hivetrain.data.sharding import shard_corpus
+from hivetrain.data.sharding import TextReader, shard_corpus
 from hivetrain.data.shards import Shard, shard_path
 from hivetrain.data.sources import find_sources
 from hivetrain.data.tokenizers import TokenizerSpec
@@ -47,7 +47,9 @@ def split(tmp_path):
             "eval_data": eval_data and tmp_path / "in" / eval_data,
         }
         parsed = DataSettings.parse(paths | settings)
-        index = shard_corpus(find_sources(parsed, tmp_path), parsed, TokenizerSpec(), tmp_path / "out")
+        index = shard_corpus(
+            find_sources(parsed, tmp_path), parsed, TextReader(parsed, TokenizerSpec()), tmp_path / "out"
+        )
         groups = (
             [Shard(shard_path(tmp_path / "out", ref)) for ref in refs] for refs in (index.shards, [index.held_out])
         )

@@ -115,7 +115,7 @@ def test_memory_counts_the_optimizers_and_the_strategys_copies():
 
     assert (copies(), copies("sgd")) == (5, 4)
     assert (copies(strategy="slices"), copies(strategy="sparse"), copies(strategy="diloco")) == (6, 7, 7)
-    assert trainer_memory(run(), SHAPES, frozen_values=10, activation_bytes=2).on_card(10**15) == 20 * VALUES + 42
+    assert trainer_memory(run(), SHAPES, frozen_bytes=40, activation_bytes=2).on_card(10**15) == 20 * VALUES + 42
 
 
 @pytest.mark.parametrize(("strategy", "copies"), [("gradients", 5), ("diloco", 4), ("sparse", 4), ("slices", 4)])

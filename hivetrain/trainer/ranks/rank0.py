@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from hivetrain.tasks.base import LoadedTask
-from hivetrain.tasks.job import OWN_DATA_FILE
+from hivetrain.tasks.job import OWN_DATA_FILE, TOKENIZER_FILE
 from hivetrain.trainer.engine import Piece, Result
 from hivetrain.trainer.ranks.orders import Orders
 from hivetrain.trainer.ranks.process_groups import ProcessGroups
@@ -13,8 +13,8 @@ from hivetrain.trainer.ranks.rank import Computed, Rank
 
 
 def start_ranks(groups: ProcessGroups, task: LoadedTask) -> None:
-    """Send the other ranks the job, with the files of a user's own task, which another node may not have."""
-    labels = [label for label in task.files.labels if label.startswith(OWN_DATA_FILE)]
+    """Send the other ranks the job, with the files that its loss may read, which another node may not have."""
+    labels = [label for label in task.files.labels if label.startswith((OWN_DATA_FILE, TOKENIZER_FILE))]
     groups.compute.tell_all((task.job, {label: task.files.path(label).read_bytes() for label in labels}))
 
 

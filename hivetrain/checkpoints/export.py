@@ -1,0 +1,92 @@
+"""`hivetrain export`: a checkpoint as a plain transformers model, with its adapter merged in."""
+
+import shutil
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig, PreTrainedModel
+
+from hivetrain import extras
+from hivetrain.checkpoints.header import HEADER_FILE
+from hivetrain.checkpoints.source import fetch_checkpoint
+from hivetrain.checkpoints.weights import load_weights
+from hivetrain.config.base import quote
+from hivetrain.config.data import check_source
+from hivetrain.config.export import ExportArguments
+from hivetrain.durable import writing_to
+from hivetrain.errors import ConfigError
+from hivetrain.tasks.model_config import blaming_the_model
+from hivetrain.tasks.pretrained import ADAPTER_CONFIG
+from hivetrain.tasks.saved_files import is_saved_file
+
+_DTYPES = {"auto": "auto", "fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+_NO_CODE = {"use_safetensors": True, "trust_remote_code": False}
+
+
+def run_export(arguments: ExportArguments) -> None:
+    target = arguments.output_dir.resolve()
+    # The model is written beside its place and then moved, so that a failure leaves no half of one.
+    with (
+        writing_to(target.parent),
+        tempfile.TemporaryDirectory(prefix=f".{target.name}-", dir=target.parent) as scratch,
+    ):
+        source, written = _find(arguments.checkpoint, Path(scratch)), Path(scratch, "model")
+        has_adapter = (source / ADAPTER_CONFIG).is_file()
+        model = _merged(source, arguments) if has_adapter else _whole(source, arguments)
+        if model.can_generate():
+            # `save_pretrained` refuses many generation configs that load well, so the run's is copied as a file.
+            model.generation_config = GenerationConfig.from_model_config(model.config)
+        model.save_pretrained(written)
+        for name in filter(is_saved_file, (path.relative_to(source).as_posix() for path in source.rglob("*"))):
+            (written / name).parent.mkdir(exist_ok=True)
+            shutil.copyfile(source / name, written / name)
+        written.replace(target)
+    origin = arguments.checkpoint if source.is_relative_to(scratch) else source
+    print(f"Exported {origin} to {arguments.output_dir}, in {str(model.dtype).removeprefix('torch.')}")
+
+
+def _find(checkpoint: str, scratch: Path) -> Path:
+    # An adapter that peft saved in a loop of the user's own will do as well.
+    if ((folder := Path(checkpoint).expanduser()) / ADAPTER_CONFIG).is_file() and not (folder / HEADER_FILE).exists():
+        return folder
+    try:
+        return fetch_checkpoint(checkpoint, scratch).folder
+    except ConfigError as error:
+        raise ConfigError(str(error).replace("--resume_from", "the checkpoint")) from None
+
+
+def _merged(source: Path, arguments: ExportArguments) -> Any:
+    extras.require("peft", "merging an adapter")
+    import peft
+
+    with blaming_the_model(f"cannot read the adapter in {quote(source)}", "export another checkpoint"):
+        config = peft.PeftConfig.from_pretrained(str(source))
+    name, revision = (arguments.model, None) if arguments.model else (config.base_model_name_or_path, config.revision)
+    kind = (
+        AutoModelForCausalLM
+        if config.task_type == "CAUSAL_LM"
+        else _class((config.auto_mapping or {}).get("base_model_class"))
+    )
+    with blaming_the_model(f"cannot load the adapter's base {quote(name)}", "say where it is now with --model"):
+        base = kind.from_pretrained(check_source(name), revision=revision, dtype=_DTYPES[arguments.dtype], **_NO_CODE)
+    with blaming_the_model(f"the adapter does not fit {quote(name)}", "name its own base as --model"):
+        # Unlike peft's own loading, this refuses an adapter of which a part has no place in the model.
+        load_weights(adapted := peft.get_peft_model(base, config), source)
+        return adapted.merge_and_unload(safe_merge=True)
+
+
+def _whole(source: Path, arguments: ExportArguments) -> Any:
+    if arguments.model is not None:
+        raise ConfigError("--model names an adapter's base, and this checkpoint has no adapter; leave it out")
+    with blaming_the_model(f"{quote(source)} is not a transformers model", "open it as docs/tasks.md says"):
+        kind = _class(AutoConfig.from_pretrained(source, trust_remote_code=False).architectures[0])
+        return kind.from_pretrained(source, dtype=_DTYPES[arguments.dtype], **_NO_CODE)
+
+
+def _class(name: object) -> Any:
+    if not (isinstance(kind := getattr(transformers, str(name), None), type) and issubclass(kind, PreTrainedModel)):
+        raise ConfigError(f"transformers has no model class {quote(name)}; merge this checkpoint with peft")
+    return kind

@@ -1,0 +1,1 @@
+"""The tasks that tune a chat model: sft, dpo and grpo."""
