@@ -1,4 +1,4 @@
-"""Scores a copy of the model in the background, so that no step waits for it."""
+"""Scores a copy of the model and samples its generations in the background, so that no step waits for it."""
 
 import concurrent.futures
 import copy
@@ -7,15 +7,18 @@ import logging
 import math
 import threading
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import nn
 
-from hivetrain.tasks.base import Scores, evaluating
+from hivetrain.loggers import Generations
+from hivetrain.tasks.base import Generation, Scores, evaluating
 from hivetrain.transport.runtime import Worker
 
 logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 
 class Evaluation(NamedTuple):
@@ -31,24 +34,33 @@ class _AbandonedError(Exception):
 class Evaluator:
     """It scores one step at a time. Call it from the thread that steps the model."""
 
-    def __init__(self, model: nn.Module, evaluate: Callable[[nn.Module], Scores], device: torch.device) -> None:
-        self._model, self._evaluate, self._device = model, evaluate, device
+    def __init__(
+        self,
+        model: nn.Module,
+        evaluate: Callable[[nn.Module], Scores],
+        generate: Callable[[nn.Module], list[Generation]],
+        device: torch.device,
+    ) -> None:
+        self._model, self._evaluate, self._generate, self._device = model, evaluate, generate, device
         self._copy: nn.Module | None = None
         self._worker = Worker("hivetrain-evaluator")
-        self._running: concurrent.futures.Future[Evaluation] | None = None
+        # The scores come first and by themselves, so that slow or abandoned generations cannot cost them.
+        self._running: list[concurrent.futures.Future[Any]] = []
         self._abandoned = threading.Event()
 
     @property
     def is_busy(self) -> bool:
-        return self._running is not None
+        return bool(self._running)
 
     def start(self, step: int) -> None:
         try:
             model = self._refreshed_copy()
         except Exception as error:  # noqa: BLE001 - a user's model may not copy, or not fit
-            self._running = self._worker.submit(_failed, step, error)
+            _warn("evaluate", step, error)
+            self._running = [self._worker.submit(Evaluation, step, {})]
         else:
-            self._running = self._worker.submit(self._score, step, model)
+            scoring = self._worker.submit(self._score, step, model)
+            self._running = [scoring, self._worker.submit(self._sample, scoring, model)]
 
     @torch.no_grad()
     def _refreshed_copy(self) -> nn.Module:
@@ -70,36 +82,49 @@ class Evaluator:
             raise _AbandonedError
 
     def _score(self, step: int, model: nn.Module) -> Evaluation:
-        try:
-            with evaluating(model):
-                scores = self._evaluate(model)
-        except _AbandonedError:
-            return Evaluation(step, {})
-        except Exception as error:  # noqa: BLE001 - it may be a user's code, and the run goes on without it
-            return _failed(step, error)
+        scores = _attempt("evaluate", step, model, lambda: self._evaluate(model)) or {}
         return Evaluation(step, {name: score for name, score in scores.items() if math.isfinite(score)})
 
-    def take(self, timeout: float = 0.0) -> Evaluation | None:
-        """Return the evaluation if it finishes within `timeout`."""
-        if self._running is None or not concurrent.futures.wait([self._running], timeout).done:
+    def _sample(self, scoring: concurrent.futures.Future[Evaluation], model: nn.Module) -> Generations:
+        step, scores = scoring.result()
+        nothing = Generations(step, [])
+        # A restart keeps generations only for steps with scores, by which it knows that they are of this history.
+        if not scores:
+            return nothing
+        return (
+            _attempt("generate at", step, model, lambda: Generations(step, self._generate(model)).bounded()) or nothing
+        )
+
+    def take(self, timeout: float = 0.0) -> Evaluation | Generations | None:
+        """Return the scores, or after them the generations, if they are ready within `timeout`."""
+        if not self._running or not concurrent.futures.wait(self._running[:1], timeout).done:
             return None
-        running, self._running = self._running, None
-        return running.result()
+        result: Evaluation | Generations = self._running.pop(0).result()
+        return result
 
     def abandon(self) -> None:
         """Cancel the evaluation. This blocks until its forward pass reaches the next layer."""
-        if self._running is not None:
-            self._abandoned.set()
-            concurrent.futures.wait([self._running])
-            self._running = None
-            self._abandoned.clear()
+        self._abandoned.set()
+        concurrent.futures.wait(self._running)
+        self._running = []
+        self._abandoned.clear()
 
     def close(self) -> None:
         self.abandon()
         self._worker.shutdown()
 
 
-def _failed(step: int, error: Exception) -> Evaluation:
-    logger.warning("Cannot evaluate step %d (%s: %s); training goes on", step, type(error).__name__, error)
+def _attempt(action: str, step: int, model: nn.Module, job: Callable[[], T]) -> T | None:
+    try:
+        with evaluating(model):
+            return job()
+    except _AbandonedError:
+        pass
+    except Exception as error:  # noqa: BLE001 - it may be a user's code, and the run goes on without it
+        _warn(action, step, error)
+    return None
+
+
+def _warn(action: str, step: int, error: Exception) -> None:
+    logger.warning("Cannot %s step %d (%s: %s); training goes on", action, step, type(error).__name__, error)
     logger.debug("The error came from here", exc_info=error)
-    return Evaluation(step, {})

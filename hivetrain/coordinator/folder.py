@@ -38,6 +38,7 @@ class RunFolder:
     def __init__(self, path: Path, run_id: str, monitor_only: bool = False) -> None:
         self.path = path
         self.metrics_path = path / "metrics.jsonl"
+        self.generations_path = path / "generations.jsonl"
         self.checkpoints_dir = path / "checkpoints"
         self.state_dir = path / "state"
         self.dashboard_dir = path / "dashboard"

@@ -149,6 +149,10 @@ class MetricsFile:
                 ) from None
 
 
+def scored_steps(lines: list[dict[str, Any]]) -> set[int]:
+    return {line["step"] for line in lines if any(key.startswith(_SCORE_PREFIX) for key in line)}
+
+
 def _keyed(scores: dict[str, float]) -> dict[str, float]:
     return {f"{_SCORE_PREFIX}{name}": score for name, score in scores.items()}
 

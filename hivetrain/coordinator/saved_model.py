@@ -19,7 +19,7 @@ from hivetrain.protocol.commit import Head
 from hivetrain.replica.replica import Replica
 from hivetrain.replica.stored_tensors import in_memory
 from hivetrain.strategies.gradients import MAX_GRADIENT_NORM
-from hivetrain.tasks.base import LoadedTask, Scores, to_device
+from hivetrain.tasks.base import Generation, LoadedTask, Scores, to_device
 from hivetrain.tasks.schedules import Ends
 
 
@@ -31,9 +31,15 @@ class SavedModel:
     """A model that the caller built. Its initial weights cannot be generated again, so they are kept in a file."""
 
     def __init__(
-        self, model: nn.Module, replica: Replica, tokenizer: Saveable | None, evaluate: Evaluate | None
+        self,
+        model: nn.Module,
+        replica: Replica,
+        tokenizer: Saveable | None,
+        evaluate: Evaluate | None,
+        generate: Callable[[nn.Module], list[Generation]] = lambda _: [],
     ) -> None:
         self.model, self.replica, self.tokenizer, self.evaluate = model, replica, tokenizer, evaluate
+        self.generate = generate
         # The masters are left out, since they are taken from the model's weights.
         self._untrained: dict[str, Any] = copy.deepcopy(replica.training_state() | {"masters": {}})
         self._options = replica.schedule.options()
@@ -109,7 +115,7 @@ class TaskModel(SavedModel):
         model = nn.Module.to(task.build_model(initial_weights), device or "cpu")
         optimizer = task.build_optimizer(model)
         replica = Replica(optimizer, task.shared_part(model), task.build_scheduler(optimizer, ends), offload)
-        super().__init__(model, replica, task.saved_files, task.evaluate)
+        super().__init__(model, replica, task.saved_files, task.evaluate, task.sample_generations)
 
     def load(self, checkpoint: Checkpoint) -> None:
         if self.lineage in (None, checkpoint.progress.lineage):

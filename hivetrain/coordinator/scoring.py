@@ -4,7 +4,7 @@ import functools
 import logging
 
 from hivetrain.config.output import OutputSettings
-from hivetrain.coordinator.evaluator import Evaluator
+from hivetrain.coordinator.evaluator import Evaluation, Evaluator
 from hivetrain.coordinator.publisher import Publisher
 from hivetrain.coordinator.reporter import Reporter
 from hivetrain.coordinator.saved_model import SavedModel
@@ -25,7 +25,8 @@ class Scoring:
         self._evaluator: Evaluator | None = None
         if saved.evaluate is not None and settings.eval_interval != 0:
             evaluate = functools.partial(saved.evaluate, max_samples=settings.eval_samples)
-            self._evaluator = Evaluator(saved.model, evaluate, pick_device(settings.eval_device, "--eval_device"))
+            device = pick_device(settings.eval_device, "--eval_device")
+            self._evaluator = Evaluator(saved.model, evaluate, saved.generate, device)
         self._started_step = 0
         self._is_of_a_checkpoint = False
         self._has_skipped = False
@@ -71,14 +72,19 @@ class Scoring:
         return False
 
     def poll(self, timeout: float = 0.0) -> bool:
-        """Record the scores, if they have come. Returns whether an evaluation is still running."""
-        if self._evaluator is not None and (evaluation := self._evaluator.take(timeout)) is not None:
-            self._reporter.report_scores(evaluation.step, evaluation.scores)
-            losses = self._publisher.store.held_out_losses
-            losses[evaluation.step] = evaluation.scores.get("loss")
-            self._forget_awaited()
-            self._publisher.tidy()
+        """Record the scores and generations that have come. Returns whether an evaluation is still running."""
+        while self._evaluator is not None and (result := self._evaluator.take(timeout)) is not None:
+            if isinstance(result, Evaluation):
+                self._record(result)
+            else:
+                self._reporter.report_generations(result)
         return self._evaluator is not None and self._evaluator.is_busy
+
+    def _record(self, evaluation: Evaluation) -> None:
+        self._reporter.report_scores(evaluation.step, evaluation.scores)
+        self._publisher.store.held_out_losses[evaluation.step] = evaluation.scores.get("loss")
+        self._forget_awaited()
+        self._publisher.tidy()
 
     def _forget_awaited(self) -> None:
         store = self._publisher.store

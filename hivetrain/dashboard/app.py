@@ -108,6 +108,10 @@ def _version_1(state: DashboardState, views: Views) -> APIRouter:
     ) -> Response:
         return JSONResponse(views.events(limit, kind or (), peer, before))
 
+    @api.get("/generations")
+    async def generations() -> Response:
+        return JSONResponse(views.generations())
+
     @api.get("/final")
     async def final() -> Response:
         if (revision := state.final_revision) is None:

@@ -12,9 +12,12 @@ from hivetrain.dashboard.columns import Floats, listed, number, ratio
 PHASES = ("idle_seconds", "computing_seconds", "encoding_seconds", "exchanging_seconds")
 _AVERAGED = ("loss", "alive_peers", "learning_rate", *PHASES)
 _SUMMED = ("bytes_sent", "bytes_saved")
-_COLUMNS = ("step", "time", "samples", "samples_per_second", "eval_loss", *_AVERAGED, *_SUMMED)
+_COLUMNS = ("step", "time", "samples", "samples_per_second", *_AVERAGED, *_SUMMED)
+_SCORE_PREFIX = "eval_"
 
 Line = Mapping[str, Any]
+# Each held-out score's values by step. They are no columns, since a task may have many and few steps have any.
+_Scores = dict[str, dict[int, float]]
 
 
 class History:
@@ -26,11 +29,14 @@ class History:
         self._lock = threading.Lock()
         self._table: Floats = np.empty((len(_COLUMNS), 0))
         self._length = 0
+        self._scores: _Scores = {}
 
     def replace(self, lines: Sequence[Line]) -> None:
-        table = _table_of(lines)
+        table, scores = _table_of(lines), _Scores()
+        for line in lines:
+            _add_scores(scores, line)
         with self._lock:
-            self._table, self._length = table, len(lines)
+            self._table, self._length, self._scores = table, len(lines), scores
             self.revision += 1
 
     def append(self, line: Line) -> None:
@@ -39,12 +45,12 @@ class History:
                 self._table = np.pad(self._table, ((0, 0), (0, max(256, self._length // 2))))
             self._table[:, self._length] = [_as_float(line.get(name)) for name in _COLUMNS]
             self._length += 1
+            _add_scores(self._scores, line)
             self.revision += 1
 
-    def score(self, step: int, loss: float) -> None:
-        columns = self._columns()
-        columns["eval_loss"][columns["step"] == step] = loss
+    def score(self, step: int, scores: Mapping[str, float]) -> None:
         with self._lock:
+            _add_scores(self._scores, {"step": step} | {_SCORE_PREFIX + name: each for name, each in scores.items()})
             self.revision += 1
 
     def _columns(self) -> dict[str, Floats]:
@@ -52,13 +58,13 @@ class History:
         with self._lock:
             return dict(zip(_COLUMNS, self._table[:, : self._length], strict=True))
 
-    def latest(self) -> dict[str, float | None]:
-        """Return the last step's values, the last known held-out loss, and the sums over the run."""
+    def latest(self) -> dict[str, Any]:
+        """Return the last step's values, the last known value of each held-out score, and the sums over the run."""
         columns = self._columns()
-        values = {name: number(column[-1]) if len(column) else None for name, column in columns.items()}
-        scored = np.flatnonzero(np.isfinite(columns["eval_loss"]))
-        for key, name in (("eval_step", "step"), ("eval_loss", "eval_loss")):
-            values[key] = number(columns[name][scored[-1]]) if len(scored) else None
+        values: dict[str, Any] = {name: number(column[-1]) if len(column) else None for name, column in columns.items()}
+        with self._lock:
+            newest = {name: max(by_step.items()) for name, by_step in self._scores.items()}
+        values["scores"] = {name: {"step": step, "value": number(value)} for name, (step, value) in newest.items()}
         for name in ("samples", *_SUMMED):
             values[f"total_{name}"] = None if np.isnan(columns[name]).all() else number(np.nansum(columns[name]))
         return values
@@ -82,13 +88,15 @@ class History:
             "samples_per_second": np.where(np.isnan(committed), groups.mean(columns["samples_per_second"]), committed),
             **{f"total_{name}": _running_sum(whole[name])[start:stop][groups.ends] for name in _SUMMED},
         }
-        scored = np.isfinite(columns["eval_loss"])
-        steps, losses = columns["step"][scored], columns["eval_loss"][scored]
-        kept = _Groups(steps, points).ends if len(steps) > points else slice(None)
+        with self._lock:
+            by_name = {name: by_step.copy() for name, by_step in self._scores.items()}
+        scores = {name: _score_series(by_step, first, last, points) for name, by_step in by_name.items()}
+        loss = scores.get("loss", {"step": [], "value": []})
         return {
             "steps_per_point": groups.width,
             **{name: listed(column) for name, column in values.items()},
-            "held_out": {"step": listed(steps[kept]), "loss": listed(losses[kept])},
+            "held_out": {"step": loss["step"], "loss": loss["value"]},
+            "held_out_scores": scores,
         }
 
 
@@ -109,6 +117,19 @@ class _Groups:
 
     def mean(self, values: Floats) -> Floats:
         return ratio(self.sum(values), np.add.reduceat(~np.isnan(values), self.starts, dtype=np.float64))
+
+
+def _add_scores(scores: _Scores, line: Line) -> None:
+    for key in line:
+        if key.startswith(_SCORE_PREFIX) and math.isfinite(value := _as_float(line[key])):
+            scores.setdefault(key.removeprefix(_SCORE_PREFIX), {})[line["step"]] = value
+
+
+def _score_series(by_step: dict[int, float], first: int, last: int | None, points: int) -> dict[str, list[Any]]:
+    steps = sorted(step for step in by_step if first <= step and (last is None or step <= last))
+    if len(steps) > points:
+        steps = [steps[end] for end in _Groups(np.array(steps, dtype=np.float64), points).ends]
+    return {"step": steps, "value": [number(by_step[step]) for step in steps]}
 
 
 def _running_sum(values: Floats) -> Floats:

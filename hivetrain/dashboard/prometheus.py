@@ -61,6 +61,8 @@ class Exporter(Collector):
         yield _gauge("leading", "1 if this coordinator leads the run.", [({}, leads)])
         for name, (key, meaning) in _OF_THE_RUN.items():
             yield _gauge(name, meaning, [({}, run[key])])
+        scores = (({"name": name}, score["value"]) for name, score in run["held_out_scores"].items())
+        yield _gauge("held_out_score", "The last value of each held-out score.", scores)
         times = (({"phase": key.removesuffix("_seconds")}, seconds) for key, seconds in run["last_round"].items())
         yield _gauge("round_seconds", "Where the last round's time went.", times)
         states = Counter(peer["state"] for peer in peers)

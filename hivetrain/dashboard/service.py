@@ -4,7 +4,7 @@ import contextlib
 import functools
 import logging
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Concatenate, ParamSpec, Self
 
@@ -12,9 +12,11 @@ from hivetrain.config.dashboard import DashboardSettings
 from hivetrain.dashboard.events import Event, EventLog
 from hivetrain.dashboard.history import Line
 from hivetrain.dashboard.recorder import Recorder, Source
+from hivetrain.dashboard.redaction import redact
 from hivetrain.dashboard.server import Server
 from hivetrain.dashboard.state import DashboardState, JoinCommand
 from hivetrain.dashboard.storage import Storage
+from hivetrain.loggers import Generations
 
 logger = logging.getLogger(__name__)
 
@@ -104,8 +106,14 @@ class Dashboard:
         self._state.stepped_at = time.time()
 
     @_harmless
-    def add_held_out_loss(self, step: int, loss: float) -> None:
-        self._state.history.score(step, loss)
+    def add_scores(self, step: int, scores: Mapping[str, float]) -> None:
+        self._state.history.score(step, scores)
+
+    @_harmless
+    def show_generations(self, generations: Generations | None) -> None:
+        """Show these in place of any others."""
+        self._state.generations = generations and generations.map(redact).escaped()
+        self._state.generations_revision += 1
 
     @_harmless
     def saved(self, step: int) -> None:

@@ -6,6 +6,7 @@ from typing import Literal
 from hivetrain.dashboard.contributions import Contributions
 from hivetrain.dashboard.events import EventLog
 from hivetrain.dashboard.history import History
+from hivetrain.loggers import Generations
 from hivetrain.protocol.overview import Overview
 
 # A monitor is `watching`. While the coordinator is `following`, the leader's overview says how the run is.
@@ -35,6 +36,9 @@ class DashboardState:
     events: EventLog
     history: History = field(default_factory=History)
     contributions: Contributions = field(default_factory=Contributions)
+    # The newest sample generations, as they are shown, and a number that rises whenever they are replaced.
+    generations: Generations | None = None
+    generations_revision: int = 0
     stage: Stage = "starting"
     # This coordinator's peer id.
     peer_id: str | None = None
@@ -58,4 +62,4 @@ class DashboardState:
         """None until the run has finished. It then rises with whatever comes late, such as the last push."""
         if self.phase != "finished":
             return None
-        return self.history.revision + self.contributions.revision + self.events.last_id
+        return self.history.revision + self.contributions.revision + self.generations_revision + self.events.last_id

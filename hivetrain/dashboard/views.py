@@ -37,6 +37,7 @@ class Views:
     def run(self) -> Document:
         state, seen, revision = self._state, self._state.latest, self._state.history.revision
         latest = self._latest(revision)
+        loss = latest["scores"].get("loss", {})
         facts: Document = dict.fromkeys(_OF_THE_OVERVIEW)
         if seen is None:
             facts |= {name: latest[name] for name in _OF_THE_OVERVIEW if name in latest}
@@ -52,8 +53,9 @@ class Views:
             "contributors": seen and sum(view.samples > 0 for view in seen.run.peers),
             "term": seen and seen.run.term.number,
             "rollbacks": seen and seen.run.term.rollbacks,
-            "held_out_loss": latest["eval_loss"],
-            "held_out_step": latest["eval_step"],
+            "held_out_loss": loss.get("value"),
+            "held_out_step": loss.get("step"),
+            "held_out_scores": latest["scores"],
             "total_bytes_sent": latest["total_bytes_sent"],
             "total_bytes_saved": latest["total_bytes_saved"],
             "last_round": {name: latest[name] for name in PHASES},
@@ -61,6 +63,7 @@ class Views:
             "last_idle_time": state.idle_at,
             "join": state.join and asdict(state.join) | {"command": redact(state.join.command)},
             "history_revision": revision,
+            "generations_revision": state.generations_revision,
             "final_revision": state.final_revision,
             "time": time.time(),
             "version": __version__,
@@ -92,12 +95,17 @@ class Views:
         banned = {row["peer"] for row in self.every_peer() if row["state"] == "banned"}
         return [each.model_dump() | ({"name": ""} if each.peer in banned else {}) for each in events]
 
+    def generations(self) -> Document:
+        newest = self._state.generations
+        return {"step": newest and newest.step, "generations": newest.as_dicts() if newest else []}
+
     def final(self) -> Document:
         """All that a page needs in order to go on working once the coordinator has exited."""
         return {
             "history": self._state.history.series(0, None, MOST_POINTS),
             "peers": [self._with_history(row) for row in self.every_peer()],
             "events": self._shown(self._state.events.newest(None)),
+            "generations": self.generations(),
         }
 
 

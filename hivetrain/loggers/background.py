@@ -13,6 +13,7 @@ from typing import Self
 from hivetrain import extras
 from hivetrain.config.loggers import LoggerSettings
 from hivetrain.loggers.csv_sink import CsvSink
+from hivetrain.loggers.generations import Generations
 from hivetrain.loggers.sink import Row, Sink, Source
 from hivetrain.loggers.tensorboard_sink import TensorBoardSink
 from hivetrain.loggers.wandb_sink import WandbSink
@@ -20,6 +21,8 @@ from hivetrain.loggers.wandb_sink import WandbSink
 logger = logging.getLogger(__name__)
 
 _MOST_WAITING = 100_000
+# Generations are far larger than rows, so a logger that has fallen behind loses them first.
+_MOST_WAITING_FOR_TEXT = 1000
 EXIT_SECONDS = 30.0
 
 
@@ -47,6 +50,10 @@ class Loggers:
         for thread in self._threads:
             thread.send({name: value for name, value in values.items() if value is not None and math.isfinite(value)})
 
+    def log_generations(self, generations: Generations) -> None:
+        for thread in self._threads:
+            thread.send(generations, _MOST_WAITING_FOR_TEXT)
+
     def rewind(self, step: int) -> None:
         for thread in self._threads:
             thread.send(step)
@@ -71,12 +78,12 @@ class _SinkThread(threading.Thread):
     def __init__(self, label: str, make: Callable[[], Sink]) -> None:
         super().__init__(name="hivetrain-logger", daemon=True)
         self.label, self._make = label, make
-        # A row, a step to rewind to, or None at the end.
-        self.waiting: queue.SimpleQueue[Row | int | None] = queue.SimpleQueue()
+        # A row, generations, a step to rewind to, or None at the end.
+        self.waiting: queue.SimpleQueue[Row | Generations | int | None] = queue.SimpleQueue()
         self.start()
 
-    def send(self, item: Row | int) -> None:
-        if self.is_alive() and self.waiting.qsize() < _MOST_WAITING:
+    def send(self, item: Row | Generations | int, most_waiting: int = _MOST_WAITING) -> None:
+        if self.is_alive() and self.waiting.qsize() < most_waiting:
             self.waiting.put(item)
 
     def run(self) -> None:
@@ -96,4 +103,7 @@ class _SinkThread(threading.Thread):
                 sink.write(rows)
             elif steps := [item for item in alike if isinstance(item, int)]:
                 sink.rewind(min(steps))
+            for item in alike:
+                if isinstance(item, Generations):
+                    sink.write_generations(item.escaped())
         return None not in items

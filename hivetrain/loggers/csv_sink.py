@@ -9,6 +9,8 @@ from pathlib import Path
 
 from hivetrain.display import as_cell
 from hivetrain.durable import replace_text, set_aside
+from hivetrain.loggers.generations import Generations
+from hivetrain.loggers.generations_csv import append_generations, cut_generations
 from hivetrain.loggers.sink import Row, Source
 
 _Line = dict[str, object]
@@ -18,7 +20,9 @@ class CsvSink:
     """New steps are appended. The file is written afresh for a new column, a late score or a rollback."""
 
     def __init__(self, source: Source) -> None:
-        self._path = source.folder / ("metrics.csv" if source.role == "coordinator" else f"{source.role}-metrics.csv")
+        prefix = "" if source.role == "coordinator" else f"{source.role}-"
+        self._path = source.folder / f"{prefix}metrics.csv"
+        self._generations_path = source.folder / f"{prefix}generations.csv"
         self._columns = ["step"]
         self._last_step = -1
         try:
@@ -53,7 +57,11 @@ class CsvSink:
         self._columns += [name for name in names if name not in self._columns]
         self._rewrite(lines | {step: lines.get(step, {}) | line for step, line in new.items()})
 
+    def write_generations(self, generations: Generations) -> None:
+        append_generations(self._generations_path, generations)
+
     def rewind(self, step: int) -> None:
+        cut_generations(self._generations_path, step)
         if step < self._last_step:
             self._rewrite({number: line for number, line in self._read().items() if number <= step})
 

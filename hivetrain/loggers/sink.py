@@ -3,6 +3,8 @@
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
+from hivetrain.loggers.generations import Generations
+
 # Finite numbers by name, with `step` among them. A step may have a second row, with its held-out scores.
 Row = dict[str, float]
 
@@ -19,6 +21,9 @@ class Sink(Protocol):
     """It is made, used and closed in one thread of its own, so it may block or raise."""
 
     def write(self, rows: list[Row]) -> None: ...
+
+    def write_generations(self, generations: Generations) -> None:
+        """The texts have no control codes but line breaks and tabs. They may look like markup or formulas."""
 
     def rewind(self, step: int) -> None:
         """Later steps are of a history that the run has left."""

@@ -1,8 +1,10 @@
-"""Metrics as TensorBoard events."""
+"""Metrics and sample generations as TensorBoard events."""
 
+import html
 import time
 from typing import Any
 
+from hivetrain.loggers.generations import Generations
 from hivetrain.loggers.sink import Row, Source
 
 
@@ -29,8 +31,21 @@ class TensorBoardSink:
             self._add(step=int(row["step"]), summary={"value": scalars})
         self._records.flush()
 
+    def write_generations(self, generations: Generations) -> None:
+        from tensorboard.plugins.text.summary_v2 import text_pb
+
+        rows = "".join(f"<tr><td>{prompt}</td><td>{text}</td></tr>" for prompt, text in generations.map(_as_html).pairs)
+        # Markdown leaves one line of HTML as it is, so the texts stay text whether or not the viewer renders Markdown.
+        table = f"<table><thead><tr><th>Prompt</th><th>Completion</th></tr></thead><tbody>{rows}</tbody></table>"
+        self._add(step=generations.step, summary=text_pb("generations", table))
+        self._records.flush()
+
     def rewind(self, step: int) -> None:
         self._add(step=step + 1, session_log={"status": "START"})
 
     def close(self) -> None:
         self._records.close()
+
+
+def _as_html(text: str) -> str:
+    return html.escape(text).expandtabs(4).replace("\n", "<br>").replace("  ", "&nbsp; ")

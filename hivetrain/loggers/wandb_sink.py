@@ -1,7 +1,8 @@
-"""Metrics to Weights & Biases."""
+"""Metrics and sample generations to Weights & Biases."""
 
 from blake3 import blake3
 
+from hivetrain.loggers.generations import COLUMNS, Generations
 from hivetrain.loggers.sink import Row, Source
 
 # With the others' underscores as spaces, these are the names of hivemind's own monitor, so existing dashboards work.
@@ -12,7 +13,7 @@ class WandbSink:
     def __init__(self, project: str, source: Source, finish_seconds: float) -> None:
         import wandb
 
-        # Only the metrics leave the machine: no console output, command line, code, package list or host details.
+        # Only what is logged leaves the machine: no console output, command line, code, package list or host details.
         settings = wandb.Settings(
             console="off",
             disable_git=True,
@@ -43,6 +44,12 @@ class WandbSink:
     def write(self, rows: list[Row]) -> None:
         for row in rows:
             self._run.log({_name_for(name): value for name, value in row.items()})
+
+    def write_generations(self, generations: Generations) -> None:
+        import wandb
+
+        rows = [[generations.step, *pair] for pair in generations.pairs]
+        self._run.log({"step": generations.step, "generations": wandb.Table(columns=list(COLUMNS), data=rows)})
 
     def rewind(self, step: int) -> None:
         """W&B keeps both histories."""

@@ -23,7 +23,7 @@ def test_a_long_history_is_thinned_and_keeps_its_spike_and_its_sums():
     history = history_of([{"step": step, "loss": 2.0, "bytes_sent": 10} for step in range(1, 100_001)])
     before = history.series(0, None, 500)
     history.append({"step": 100_001, "loss": 50.0, "bytes_sent": 10})
-    history.score(70_000, 2.5)
+    history.score(70_000, {"loss": 2.5})
     series = history.series(0, None, 500)
     assert len(series["step"]) <= 500 and series["steps_per_point"] == 256
     assert series["step"] == [*before["step"][:-1], 100_001]
@@ -33,6 +33,17 @@ def test_a_long_history_is_thinned_and_keeps_its_spike_and_its_sums():
     assert series["held_out"] == {"step": [70_000], "loss": [2.5]}
     close_up = history.series(99_999, 100_000, 500)
     assert (close_up["step"], close_up["total_bytes_sent"]) == ([99_999, 100_000], [999_990, 1_000_000])
+
+
+def test_each_score_keeps_its_own_steps_and_is_thinned():
+    history = history_of([{"step": step, "eval_reward": -step, "eval_odd": "text"} for step in range(1, 1001)])
+    history.score(500, {"step": 7.0})
+    assert history.series(0, None, 4)["held_out_scores"] == {
+        "reward": {"step": [256, 512, 768, 1000], "value": [-256, -512, -768, -1000]},
+        "step": {"step": [500], "value": [7]},
+    }
+    assert history.series(2, 3, 4)["held_out_scores"]["reward"] == {"step": [2, 3], "value": [-2, -3]}
+    assert history.latest()["scores"] == {"reward": {"step": 1000, "value": -1000}, "step": {"step": 500, "value": 7}}
 
 
 def test_throughput_is_of_committed_samples_without_pauses_or_else_what_peers_claim():

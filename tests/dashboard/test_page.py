@@ -12,7 +12,9 @@ from playwright.sync_api import expect
 from benchmarks.dashboard import JOIN, chromium, find_chromium, line_of, overview_of, peer_id
 from hivetrain.cli.status_text import describe_run
 from hivetrain.config.base import MAX_PEER_NAME
+from hivetrain.loggers import Generations
 from hivetrain.protocol.commit import Term
+from tests.coordinator.generating import HOSTILE, SHOWN
 from tests.dashboard.staging import NAME
 from tests.support.names import NAMES
 from tests.support.swarm import one_round
@@ -286,6 +288,56 @@ def test_the_page_of_a_finished_run_works_without_its_coordinator(stage, page, i
     page.locator("#leaderboard a").click()
     expect(page.locator("#peer-state")).to_have_text("Finished")
     expect(page.locator("#peer-charts")).to_contain_text("This peer25%")
+
+
+def test_scores_and_generations_follow_a_rollback_stay_text_and_outlast_the_coordinator(stage, page):
+    run, texts = stage(steps=200, peers=1).start(), page.locator("#generations p")
+    page.goto(run.url)
+    expect(tile(page, "Held-out loss")).to_be_visible()
+    expect(page.locator("#scores:visible, #generations:visible")).to_have_count(0)
+    run.dashboard.add_scores(200, {"completion_length": 31.5, NAME: -2.0})
+    run.dashboard.show_generations(Generations(200, [(HOSTILE, "W" * 3000)]))
+    look_again(page)
+    expect(page.locator("#scores h3")).to_have_text(["Loss", "Completion length", NAME])
+    expect(texts).to_have_count(2)
+    assert texts.all_text_contents() == [SHOWN, "W" * 3000]
+    page.set_viewport_size({"width": 320, "height": 640})
+    assert page.evaluate("[document.images.length, document.documentElement.scrollWidth]") == [1, 320]
+    page.set_viewport_size({"width": 1280, "height": 900})
+
+    run.dashboard.restore([line_of(step, 1) | {"eval_reward": step} for step in range(1, 100)])
+    run.dashboard.show_generations(None)
+    run.publish(step=99, term=Term(number=1, rollbacks=1))
+    look_again(page)
+    expect(page.locator("#scores .legend:visible")).to_have_text(["Held out99.00"])
+    expect(tile(page, "Held-out reward")).to_have_text("99.00")
+    expect(page.locator("#generations")).to_be_hidden()
+
+    # The last generations come after the run has finished, while the page shows a peer.
+    with page.expect_event("requestfinished", lambda request: request.url.endswith("/final")):
+        run.publish(phase="finished")
+        page.locator("#leaderboard a").click()
+    with page.expect_event("requestfinished", lambda request: request.url.endswith("/final")):
+        run.dashboard.show_generations(Generations(99, [("Why?", "Because.")]))
+        look_again(page)
+    run.close()
+    page.get_by_role("link", name="The whole run").click()
+    expect(page.locator("#verdict")).to_contain_text("has exited")
+    expect(page.locator("#generations")).to_have_text(re.compile(r"at step 99\s*PromptWhy\?CompletionBecause"))
+    zoom(page, 20, 40, 99)
+    page.mouse.move(0, 0)
+    expect(page.locator("#scores .legend:visible")).to_have_text(re.compile(r"Held out4\d\.00"))
+
+
+@pytest.mark.parametrize(("scale", "last", "tick"), [(1, "-3.000", "-2"), (1e-9, "-3.00e-9", "-2e-9")])
+def test_a_loss_below_zero_is_within_its_axis(stage, page, scale, last, tick):
+    # The axes are drawn on a canvas, so their labels are known only from the calls that write them.
+    page.add_init_script("window.labels = []; CanvasRenderingContext2D.prototype.fillText = (t) => labels.push(t)")
+    run = stage(peers=1)
+    run.dashboard.restore([{"step": step, "loss": (2 - step) * scale} for step in range(1, 6)])
+    page.goto(run.start().url)
+    expect(page.locator("#charts .legend").first).to_have_text(f"Training{last}")
+    assert {tick, "0"} <= set(page.evaluate("labels"))
 
 
 @pytest.mark.parametrize(("seconds_left", "phase"), [(60, "Probably finished"), (7200, "Disconnected")])

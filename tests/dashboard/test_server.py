@@ -12,6 +12,7 @@ from hivetrain.config.dashboard import DashboardSettings
 from hivetrain.dashboard import Dashboard
 from hivetrain.dashboard.recorder import Source
 from hivetrain.errors import ConfigError
+from hivetrain.loggers import Generations
 from tests.dashboard.staging import NAME
 from tests.support.swarm import wait_until, warnings_in
 
@@ -62,15 +63,25 @@ def test_names_stay_text_in_labels_and_tokens_reach_nothing(stage, tmp_path):
     assert "secret" not in str(answers + [path.read_bytes() for path in (tmp_path / "dashboard").iterdir()])
 
 
+def test_prometheus_has_the_last_value_of_every_score(stage):
+    run = stage(steps=2)
+    run.dashboard.add_scores(1, {"loss": 3.0, NAME: 0.25})
+    run.dashboard.add_scores(2, {"loss": -0.5})
+    metrics = {family.name: family.samples for family in text_string_to_metric_families(run.request("metrics").text)}
+    scores = {each.labels["name"]: each.value for each in metrics["hivetrain_held_out_score"]}
+    assert (scores, metrics["hivetrain_held_out_loss"][0].value) == ({"loss": -0.5, NAME: 0.25}, -0.5)
+
+
 def test_a_join_secret_reaches_nothing_wherever_it_was_pasted(stage, tmp_path):
     run, address = stage(peers=2), "/p2p/QmRun/secret/k3y-Z_9"
     run.change_peer(0, name=address)
     run.change_peer(1, state="banned", reason=f"shared {address} online")
     run.start(replace(JOIN, command=f"{address} --invite TOKEN")).wait_for("ban")
     assert run.get("run")["join"]["command"] == "/p2p/QmRun/secret/SECRET --invite TOKEN"
+    run.dashboard.show_generations(Generations(1, [(address, address)]))
     answers = [run.request("metrics").text]
     run.publish(phase="finished")
-    answers += [run.get(route) for route in ("run", "peers", "events", "final")]
+    answers += [run.get(route) for route in ("run", "peers", "events", "generations", "final")]
     run.close()
     assert "k3y" not in str(answers + [path.read_bytes() for path in (tmp_path / "dashboard").iterdir()])
 

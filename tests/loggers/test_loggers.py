@@ -1,11 +1,17 @@
 import csv
+import json
 import threading
+from xml.etree import ElementTree
 
 import pytest
+from tensorboard.backend.event_processing import plugin_event_accumulator
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from tensorboard.plugins.text.text_plugin import text_array_to_html
+from tensorboard.util.tensor_util import make_ndarray
 
 from hivetrain.config.loggers import LoggerSettings
-from hivetrain.loggers import Loggers, Source
+from hivetrain.loggers import Generations, Loggers, Source
+from tests.coordinator.generating import HOSTILE, SHOWN
 from tests.support.wandb_files import offline_runs
 
 
@@ -23,15 +29,15 @@ def log(folder, *items, **settings):
     folder.mkdir(exist_ok=True)
     with Loggers(LoggerSettings(**settings), Source("my-run", "QmCoordinator", folder)) as loggers:
         for item in items:
-            (loggers.rewind if isinstance(item, int) else loggers.log)(item)
+            {int: loggers.rewind, dict: loggers.log, Generations: loggers.log_generations}[type(item)](item)
 
 
 def steps(numbers, loss):
     return [{"step": number, "loss": loss} for number in numbers]
 
 
-def read_csv(folder):
-    with (folder / "metrics.csv").open(newline="") as file:
+def read_csv(folder, name="metrics.csv"):
+    with (folder / name).open(encoding="utf-8", newline="") as file:
         return list(csv.reader(file))
 
 
@@ -107,6 +113,37 @@ def test_the_csv_has_a_line_a_step_through_late_scores_a_kill_and_a_rollback(tmp
         ["2", "5.0", "4.0", "2"],
         ["3", "1.0", "", ""],
     ]
+
+
+def generations(step):
+    return Generations(step, [(HOSTILE, f"-{step}")])
+
+
+def test_wandb_gets_generations_as_a_table(tmp_path, private_wandb):
+    log(tmp_path, generations(4), wandb_project="project")
+    assert [row["step"] for row in offline_runs(tmp_path)[0].rows] == [4]
+    (path,) = tmp_path.glob("wandb/offline-run-*/files/media/table/generations*")
+    assert json.loads(path.read_text()) == {"columns": ["step", "prompt", "completion"], "data": [[4, SHOWN, "-4"]]}
+
+
+@pytest.mark.parametrize("enable_markdown", [True, False])
+def test_tensorboard_shows_generations_as_text(tmp_path, enable_markdown):
+    log(tmp_path, 0, generations(4), generations(8), 4, tensorboard=True)
+    events = plugin_event_accumulator.EventAccumulator(str(tmp_path / "tensorboard" / "coordinator")).Reload()
+    (event,) = events.Tensors("generations")
+    assert (event.step, list(events.PluginTagToContent("text"))) == (4, ["generations"])
+    markup = text_array_to_html(make_ndarray(event.tensor_proto), enable_markdown)
+    table = ElementTree.fromstring(markup.replace("<br>", "\n"))
+    assert [cell.text for cell in table.iter("td")] == [SHOWN, "-4"]
+
+
+def test_the_csv_of_generations_has_no_formula_and_follows_a_kill_and_a_rollback(tmp_path):
+    log(tmp_path, generations(4), generations(8), 4, generations(6), csv=True)
+    with (tmp_path / "generations.csv").open("a") as file:
+        file.write('7,"Half')
+    log(tmp_path, 7, generations(9), csv=True)
+    rows = [[str(step), "'" + SHOWN.replace("\n", " "), f"'-{step}"] for step in (4, 6, 9)]
+    assert read_csv(tmp_path, "generations.csv") == [["step", "prompt", "completion"], *rows]
 
 
 def test_a_csv_that_a_spreadsheet_has_saved_is_kept_aside(tmp_path):

@@ -18,6 +18,7 @@ export class Cache {
   #history = null;
   #peers = new Map();
   #events = [];
+  #generations = null;
   #refreshedAt = 0;
   #finalRevision = null;
   /** Whether it holds the whole of a finished run, and not only what the page has shown. */
@@ -35,13 +36,14 @@ export class Cache {
     if (path === "peers") return searchPeers([...this.#peers.values()], query);
     if (path === "events") return this.#recallEvents(query);
     if (path === "history") return this.#recallHistory(query);
+    if (path === "generations") return this.#generations;
     return this.#peers.get(path.replace("peers/", "")) ?? null;
   };
 
   /** Once a minute, fetches the run's view if the page is not doing so, as in a peer's view or a hidden tab. */
   async refresh() {
     if (Date.now() < this.#refreshedAt + REFRESH_MS) return;
-    await Promise.all(["history", "peers", "events"].map((path) => this.fetch(path)));
+    await Promise.all(["history", "peers", "events", "generations"].map((path) => this.fetch(path)));
   }
 
   /** Fetches the whole of a finished run, once for each `revision`. */
@@ -49,11 +51,12 @@ export class Cache {
     if (revision === this.#finalRevision) return;
     this.#finalRevision = revision;
     try {
-      const { history, peers, events } = await get("final");
+      const { history, peers, events, generations } = await get("final");
       if (revision !== this.#finalRevision) return;
       this.#history = history;
       this.#peers = new Map(peers.map((peer) => [peer.peer, peer]));
       this.#events = events;
+      this.#generations = generations;
       this.isComplete = true;
     } catch (error) {
       this.#finalRevision = null;
@@ -67,6 +70,8 @@ export class Cache {
     } else if (path === "events") {
       const events = new Map([...this.#events, ...answer.events].map((event) => [event.id, event]));
       this.#events = [...events.values()].sort((one, other) => other.id - one.id).slice(0, MOST_EVENTS);
+    } else if (path === "generations") {
+      this.#generations = answer;
     } else if (answer) {
       const peers = answer.peers ?? [answer];
       const updated = peers.map((peer) => ({ ...this.#peers.get(peer.peer), ...peer }));
@@ -83,6 +88,9 @@ export class Cache {
 
   #recallHistory({ first = 0, last = Infinity }) {
     const history = this.#history;
-    return history && { ...within(history, first, last), held_out: within(history.held_out, first, last) };
+    if (!history) return null;
+    const cut = (series) => within(series, first, last);
+    const scores = Object.entries(history.held_out_scores).map(([name, series]) => [name, cut(series)]);
+    return { ...cut(history), held_out: cut(history.held_out), held_out_scores: Object.fromEntries(scores) };
   }
 }

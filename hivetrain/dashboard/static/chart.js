@@ -13,6 +13,7 @@ const colour =
     getComputedStyle(document.body).getPropertyValue(`--${name}`).trim() + alpha;
 
 export class Chart {
+  card;
   #spec;
   #plot = null;
   #columns = [];
@@ -30,7 +31,8 @@ export class Chart {
   constructor(parent, spec) {
     this.#spec = spec;
     const title = el("h3", {}, spec.title, this.#where);
-    parent.append(el("section", { class: `card chart${spec.wide ? " wide" : ""}` }, title, this.#legend, this.#area));
+    this.card = el("section", { class: `card chart${spec.wide ? " wide" : ""}` }, title, this.#legend, this.#area);
+    parent.append(this.card);
     this.#area.setAttribute("aria-label", `${spec.title}, by step`);
     this.draw([], []);
     new ResizeObserver(() => this.#area.clientWidth && this.#plot?.setSize(this.#size())).observe(this.#area);

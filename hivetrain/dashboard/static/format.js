@@ -7,13 +7,20 @@ const styled = (options) => known(new Intl.NumberFormat("en", options).format);
 
 export const count = styled({ maximumFractionDigits: 0 });
 export const compact = styled({ notation: "compact", maximumSignificantDigits: 3 });
-export const tick = styled({ notation: "compact", maximumSignificantDigits: 6 });
+const scientific = styled({ notation: "scientific", maximumSignificantDigits: 4 });
+const plainTick = styled({ notation: "compact", maximumSignificantDigits: 6 });
+// A loss near zero, or an untrained model's perplexity, would otherwise be a long row of zeros.
+const isExtreme = (value) => value && (Math.abs(value) < 1e-4 || Math.abs(value) >= 1e15);
+export const tick = (value) => (isExtreme(value) ? scientific(value).toLowerCase() : plainTick(value));
 export const figure = styled({
   maximumSignificantDigits: 3,
   maximumFractionDigits: 0,
   roundingPriority: "morePrecision",
 });
-export const loss = known((value) => (Math.abs(value) >= 1e4 ? value.toExponential(2) : value.toPrecision(4)));
+export const loss = known((value) =>
+  isExtreme(value) || Math.abs(value) >= 1e4 ? value.toExponential(2) : value.toPrecision(4),
+);
+export const words = (name) => name.replaceAll("_", " ");
 export const plural = (number, noun) => `${count(number)} ${noun}${number === 1 ? "" : "s"}`;
 
 export const percent = known((share) => {

@@ -3,6 +3,7 @@
 import { Chart } from "./chart.js";
 import { byId, choices, fill, NOT_LOADED } from "./dom.js";
 import * as format from "./format.js";
+import { Scores } from "./scores.js";
 
 const PHASES = { computing: "teal", encoding: "violet", exchanging: "amber", idle: "grey" };
 const UNKNOWN = "This run does not report it.";
@@ -15,6 +16,7 @@ export class History {
   #drawn = null;
   #longRound = 0;
   #charts;
+  #scores;
 
   constructor(refresh) {
     const show = (range) => {
@@ -30,8 +32,9 @@ export class History {
       this.#press(null);
       show({ first, last });
     };
-    const chart = (spec) =>
-      new Chart(byId("charts"), { group: "run", onZoom, empty: UNKNOWN, fromZero: true, tick: format.tick, ...spec });
+    const chart = (spec, parent = byId("charts")) =>
+      new Chart(parent, { group: "run", onZoom, empty: UNKNOWN, fromZero: true, tick: format.tick, ...spec });
+    this.#scores = new Scores(chart);
     this.#charts = {
       loss: chart({
         title: "Loss",
@@ -101,6 +104,7 @@ export class History {
       this.#drawn = run.isPartial ? null : wanted;
       if (history?.step.length || history?.held_out.step.length) this.#draw(history);
       else this.#clear(run.isPartial ? NOT_LOADED : undefined);
+      this.#scores.draw(history?.held_out_scores ?? {});
     };
   }
 

@@ -4,6 +4,7 @@ import { Unreachable } from "./api.js";
 import { Connection } from "./connection.js";
 import { byId } from "./dom.js";
 import { Events } from "./events.js";
+import { Generations } from "./generations.js";
 import { History } from "./history.js";
 import { setUpJoin, showJoin } from "./join.js";
 import { Leaderboard } from "./leaderboard.js";
@@ -13,7 +14,12 @@ import { showHeader, showStatus, showSummary } from "./summary.js";
 const PAUSE_MS = 2000;
 
 const connection = new Connection();
-const runParts = [new History(refresh), new Leaderboard(refresh), new Events(byId("events"), refresh)];
+const runParts = [
+  new History(refresh),
+  new Generations(),
+  new Leaderboard(refresh),
+  new Events(byId("events"), refresh),
+];
 const peerView = new PeerView(refresh);
 let timer;
 let turns = 0;

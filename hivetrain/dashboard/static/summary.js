@@ -100,16 +100,20 @@ function stepMeter(run) {
   return ["Next step", hasWindow ? `${samples} · ${format.duration(run.window_left)} left` : samples, share];
 }
 
+/** The loss, or the first score of a task that has no loss. */
+function heldOutTile({ held_out_scores: scores }) {
+  const [name = "loss"] = scores.loss ? [] : Object.keys(scores);
+  const { step, value } = scores[name] ?? {};
+  const note = step == null ? "not scored yet" : `at step ${format.count(step)}`;
+  return [`Held-out ${format.words(name)}`, format.loss(value), note];
+}
+
 function tilesOf(run) {
   const { total_bytes_sent: sent, total_bytes_saved: saved, learning_rate: rate } = run;
   const pace = run.seconds_per_step ? `${format.seconds(run.seconds_per_step)} a step` : null;
   return [
     ["Training loss", format.loss(run.loss), rate == null ? null : `learning rate ${Number(rate.toPrecision(2))}`],
-    [
-      "Held-out loss",
-      format.loss(run.held_out_loss),
-      run.held_out_step == null ? "not scored yet" : `at step ${format.count(run.held_out_step)}`,
-    ],
+    heldOutTile(run),
     ["Samples a second", format.figure(run.samples_per_second), run.samples_per_second ? pace : null],
     run.phase === "finished"
       ? ["Contributors", format.count(run.contributors), "in the whole run"]
