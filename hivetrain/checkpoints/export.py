@@ -1,5 +1,6 @@
 """`hivetrain export`: a checkpoint as a plain transformers model, with its adapter merged in."""
 
+import logging
 import shutil
 import tempfile
 from pathlib import Path
@@ -9,19 +10,21 @@ import torch
 import transformers
 from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig, PreTrainedModel
 
-from hivetrain import extras
 from hivetrain.checkpoints.header import HEADER_FILE
 from hivetrain.checkpoints.source import fetch_checkpoint
 from hivetrain.checkpoints.weights import load_weights
 from hivetrain.config.base import quote
-from hivetrain.config.data import check_source
 from hivetrain.config.export import ExportArguments
 from hivetrain.durable import writing_to
 from hivetrain.errors import ConfigError
+from hivetrain.tasks.lora import require_peft
 from hivetrain.tasks.model_config import blaming_the_model
 from hivetrain.tasks.pretrained import ADAPTER_CONFIG
 from hivetrain.tasks.saved_files import is_saved_file
 
+logger = logging.getLogger(__name__)
+
+_LEAST_SHARE_KEPT = 0.95
 _DTYPES = {"auto": "auto", "fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _NO_CODE = {"use_safetensors": True, "trust_remote_code": False}
 
@@ -59,7 +62,7 @@ def _find(checkpoint: str, scratch: Path) -> Path:
 
 
 def _merged(source: Path, arguments: ExportArguments) -> Any:
-    extras.require("peft", "merging an adapter")
+    require_peft("merging an adapter")
     import peft
 
     with blaming_the_model(f"cannot read the adapter in {quote(source)}", "export another checkpoint"):
@@ -71,11 +74,33 @@ def _merged(source: Path, arguments: ExportArguments) -> Any:
         else _class((config.auto_mapping or {}).get("base_model_class"))
     )
     with blaming_the_model(f"cannot load the adapter's base {quote(name)}", "say where it is now with --model"):
-        base = kind.from_pretrained(check_source(name), revision=revision, dtype=_DTYPES[arguments.dtype], **_NO_CODE)
+        if name.startswith(("/", ".")) and not Path(name).is_dir():
+            raise FileNotFoundError("there is no such folder")
+        base = kind.from_pretrained(name, revision=revision, dtype=_DTYPES[arguments.dtype], **_NO_CODE)
     with blaming_the_model(f"the adapter does not fit {quote(name)}", "name its own base as --model"):
         # Unlike peft's own loading, this refuses an adapter of which a part has no place in the model.
         load_weights(adapted := peft.get_peft_model(base, config), source)
+    if (kept := _share_kept_by_rounding(adapted)) < _LEAST_SHARE_KEPT:
+        cause = f"Rounding to {str(base.dtype).removeprefix('torch.')} keeps only {kept:.0%} of this adapter's change"
+        if arguments.dtype == "auto":
+            logger.info("%s, so the model is written in float32", cause)
+            adapted.float()
+        else:
+            logger.warning("%s; --dtype fp32 keeps it all", cause)
+    with blaming_the_model("the adapter cannot be merged", "export another checkpoint, or pass --dtype fp32"):
         return adapted.merge_and_unload(safe_merge=True)
+
+
+@torch.no_grad()
+def _share_kept_by_rounding(adapted: Any) -> float:
+    """A change of less than half a weight's last digit is lost, and a short run of dpo or grpo makes mostly those."""
+    kept = whole = 0.0
+    for layer in adapted.modules():
+        if "default" in getattr(layer, "lora_A", ()):
+            weight, change = layer.get_base_layer().weight, layer.get_delta_weight("default").float()
+            kept += float((((weight + change).to(weight.dtype).float() - weight) * change).sum())
+            whole += float(change.square().sum())
+    return kept / whole if whole else 1.0
 
 
 def _whole(source: Path, arguments: ExportArguments) -> Any:

@@ -22,7 +22,8 @@ class ExportArguments(Arguments):
     )
     output_dir: Path = Field(description="A new folder for the model.")
     dtype: Literal["auto", "fp32", "bf16", "fp16"] = Field(
-        default="auto", description="Of the written weights; auto keeps that of the base, or of the checkpoint."
+        default="auto",
+        description="Of the written weights; auto is the base's, or fp32 if that would round the adapter away.",
     )
     model: str | None = Field(
         default=None, description="The adapter's base, if it is no longer where the run found it."

@@ -37,7 +37,7 @@ class ChatTemplate:
         self._tokenizer = tokenizer = spec.open()
         tokenizer.chat_template = spec.files[TEMPLATE_FILE].decode()
         self._for_tools = spec.files.get(_TOOLS_TEMPLATE_FILE, b"").decode() or None
-        self._special_ids = list(tokenizer.get_added_vocab().values())
+        self._special = tokenizer.get_added_vocab()
         try:
             # What follows an answer, which is usually a special token and a line break.
             self._closing = self._text([{"role": "user", "content": "a"}, _MARKED_TURN], {}).split(_MARK)[1]
@@ -73,12 +73,13 @@ class ChatTemplate:
         text = self._checked_text(turns, options)
         encoding = self._tokenizer(text, add_special_tokens=False, return_offsets_mapping=True)
         spans, is_answer = np.array(encoding["offset_mapping"]), np.zeros(len(encoding["input_ids"]), bool)
-        is_special = np.isin(encoding["input_ids"], self._special_ids)
+        is_special = np.isin(encoding["input_ids"], list(self._special.values()))
         for start, stop in (self._find_answer(text, turns, number, options) for number in counted):
+            stop = spans[spans[:, 1] <= stop, 1].max(initial=0)
             is_answer |= (start < spans[:, 1]) & (spans[:, 1] <= stop)
             # Some templates end an earlier turn with another token than the last one, or only with the next role.
-            if not is_special[(stop - len(self._closing) <= spans[:, 1]) & (spans[:, 1] <= stop)].any():
-                is_answer |= is_special & (spans[:, 0] <= stop) & (stop < spans[:, 1])
+            if not text[:stop].rstrip().endswith(tuple(self._special)):
+                is_answer |= is_special & (spans[:, 0] == stop)
         return encoding["input_ids"], is_answer
 
     def _find_answer(self, text: str, turns: Sequence[Message], number: int, options: Options) -> tuple[int, int]:

@@ -1,5 +1,9 @@
 """Freezes a pretrained model, and gives it a LoRA adapter to train."""
 
+import importlib.util
+import logging
+import sys
+
 from safetensors.torch import load_file
 from torch import nn
 from transformers import PreTrainedModel
@@ -12,6 +16,23 @@ from hivetrain.errors import ConfigError
 from hivetrain.tasks.job import Job, Pretrained
 from hivetrain.tasks.model_config import blaming_the_model
 from hivetrain.tasks.pretrained import ADAPTER_WEIGHTS, adapter_folder
+
+
+def require_peft(purpose: str) -> None:
+    """peft imports bitsandbytes if that is installed, which on some CPUs would download a kernel from the Hub.
+
+    Training never calls that kernel, so bitsandbytes is imported first, with the downloader hidden from it.
+    """
+    extras.require("peft", purpose)
+    if "bitsandbytes" in sys.modules or importlib.util.find_spec("bitsandbytes") is None:
+        return
+    logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
+    downloader, sys.modules["kernels"] = sys.modules.get("kernels"), None  # type: ignore[assignment]
+    try:
+        importlib.import_module("bitsandbytes")
+    finally:
+        del sys.modules["kernels"]
+        sys.modules.update({"kernels": downloader} if downloader else {})
 
 
 def adapted(model: PreTrainedModel, job: Job) -> nn.Module:
@@ -38,7 +59,7 @@ def adapted(model: PreTrainedModel, job: Job) -> nn.Module:
 
 def from_adapter(model: PreTrainedModel, job: Job, source: Pretrained) -> nn.Module:
     """A LoRA run goes on training a saved adapter. Any other run merges it into the weights."""
-    extras.require("peft", "a LoRA adapter")
+    require_peft("a LoRA adapter")
     import peft
 
     with blaming_the_model(f"cannot load the adapter {quote(source.name)}", "it needs safetensors weights"):

@@ -40,7 +40,7 @@ class TextTask(LoadedTask):
     def __init__(self, job: Job, files: RunFiles) -> None:
         super().__init__(job, files)
         if job.lora_rank:
-            extras.require("peft", "a LoRA adapter")
+            lora.require_peft("a LoRA adapter")
         if job.base_precision == "4bit":
             extras.require("bitsandbytes", "a base in 4 bits")
         self._config = build_config(job.model, self.head)
