@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     from hivetrain.coordinator.library import Coordinator
     from hivetrain.integrations.lightning import CollaborativeStrategy as CollaborativeStrategy
     from hivetrain.integrations.transformers import CollaborativeTrainer as CollaborativeTrainer
+    from hivetrain.integrations.trl import CollaborativeDPOTrainer as CollaborativeDPOTrainer
+    from hivetrain.integrations.trl import CollaborativeSFTTrainer as CollaborativeSFTTrainer
     from hivetrain.muon import Muon
     from hivetrain.optimizer import CollaborativeOptimizer
     from hivetrain.strategies.outer import LocalSteps
@@ -20,7 +22,7 @@ if TYPE_CHECKING:
     from hivetrain.tasks.own import Task
 
 __version__ = "0.1.0"
-# Without the two that need an extra.
+# Without those that need an extra.
 __all__ = [
     "Codec",
     "CollaborativeOptimizer",
@@ -38,7 +40,9 @@ __all__ = [
 # Loaded on first use, so that `--help` does not wait for torch.
 _MODULES = {
     "Codec": "compression.codec",
+    "CollaborativeDPOTrainer": "integrations.trl",
     "CollaborativeOptimizer": "optimizer",
+    "CollaborativeSFTTrainer": "integrations.trl",
     "CollaborativeStrategy": "integrations.lightning",
     "CollaborativeTrainer": "integrations.transformers",
     "Coordinator": "coordinator.library",

@@ -14,6 +14,7 @@ import pytest
 from tests.support.swarm import LOOPBACK, ROOT
 
 EXAMPLES = ROOT / "examples"
+INTEGRATIONS = ["with_trainer.py", "with_trl.py", "with_lightning.py"]
 
 
 def test_the_quickstart_trains_one_model_in_two_processes():
@@ -40,7 +41,7 @@ def code_of(path):
     return [line.rstrip("\n") for cell in cells if cell["cell_type"] == "code" for line in cell["source"]]
 
 
-@pytest.mark.parametrize("name", ["plain_pytorch.py", "notebook.ipynb", "with_trainer.py", "with_lightning.py"])
+@pytest.mark.parametrize("name", ["plain_pytorch.py", "notebook.ipynb", *INTEGRATIONS])
 def test_joining_a_run_changes_at_most_five_lines(name):
     before, after = (list(filter(None, code_of(folder / name))) for folder in (EXAMPLES / "alone", EXAMPLES))
     edits = [edit for edit in difflib.SequenceMatcher(None, before, after).get_opcodes() if edit[0] != "equal"]
@@ -72,7 +73,7 @@ def chance_from(example):
 
 
 @pytest.mark.timeout(300)
-@pytest.mark.parametrize("name", ["with_trainer.py", "with_lightning.py"])
+@pytest.mark.parametrize("name", INTEGRATIONS)
 def test_two_copies_of_an_example_train_one_model(start, name):
     founder = start(name, min_peers="2")
     joiner = start(name, initial_peers=address_from(founder))

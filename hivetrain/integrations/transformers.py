@@ -15,11 +15,12 @@ from transformers.trainer_pt_utils import LayerWiseDummyOptimizer
 
 from hivetrain import extras
 from hivetrain.config.run import RunSettings
-from hivetrain.errors import ConfigError
+from hivetrain.errors import ConfigError, MismatchError
 from hivetrain.integrations.batch_size import count_samples
 from hivetrain.integrations.bootstrap import Stepped, enter_run, founds, outcome_at, overrides, resume, settings_of
 from hivetrain.integrations.rotation import rotated
 from hivetrain.integrations.seeding import new_seed, reseed_globals, reseed_loader
+from hivetrain.integrations.weight_hashes import Requirement, quantization_requirements
 from hivetrain.loop_checks.checksums import checksum, has_changed
 from hivetrain.optimizer import CollaborativeOptimizer
 
@@ -36,6 +37,18 @@ class CollaborativeTrainer(Trainer):
     """
 
     peer: CollaborativeOptimizer
+    # A subclass that is written for one of TRL's trainers names it here.
+    _supported_base: type = Trainer
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        """Refuse TRL's other trainers, which count, buffer or generate their samples in ways of their own."""
+        super().__init_subclass__(**kwargs)
+        for base in cls.__mro__:
+            if base.__module__.startswith("trl.") and not issubclass(cls._supported_base, base):
+                raise ConfigError(
+                    f"TRL's {base.__name__} cannot be mixed with CollaborativeTrainer; "
+                    "use CollaborativeSFTTrainer or CollaborativeDPOTrainer, since no other TRL trainer can join a run"
+                )
 
     def __init__(self, *args: Any, collaboration: Mapping[str, Any], **kwargs: Any) -> None:
         extras.require("accelerate", "CollaborativeTrainer")
@@ -68,7 +81,7 @@ class CollaborativeTrainer(Trainer):
             # The scheduler marked the wrapper's `step`, and would warn that it has been overridden.
             self._replace(inner, "step", functools.partial(inner.step))
             inner.step._wrapped_by_lr_sched = True
-        self.peer = enter_run(inner, self.model, schedule, self._collaboration, own)  # type: ignore[arg-type]
+        self.peer = self._found_or_join(inner, schedule, own)
         self._undo.enter_context(self.peer)
         self._undo.callback(vars(self).update, optimizer=inner, lr_scheduler=schedule)
         self.optimizer, self.lr_scheduler = Stepped(self.peer), Stepped(schedule)  # type: ignore[assignment]
@@ -87,9 +100,27 @@ class CollaborativeTrainer(Trainer):
         state.max_steps = settings_of(self.peer).max_steps or _NO_END
         state.global_step = self._initial_global_step = self._globalstep_last_logged = self.peer.global_step
 
-    def _replace(self, owner: object, method: str, function: Any) -> None:
-        vars(owner)[method] = function
-        self._undo.callback(vars(owner).pop, method)
+    def _found_or_join(
+        self, inner: torch.optim.Optimizer, schedule: Any, own: dict[str, Any]
+    ) -> CollaborativeOptimizer:
+        requirements = self._requirements()
+        # A run records its optimizer's attributes, and refuses a joiner whose own differ before it downloads anything.
+        for name, requirement in requirements.items():
+            self._replace(inner, name, requirement.value)
+        try:
+            return enter_run(inner, self.model, schedule, self._collaboration, own)  # type: ignore[arg-type]
+        except MismatchError as error:
+            for name, requirement in requirements.items():
+                if f"the optimizer's {name} " in str(error):
+                    raise MismatchError(requirement.refusal) from None
+            raise
+
+    def _requirements(self) -> dict[str, Requirement]:
+        return quantization_requirements(self.model)
+
+    def _replace(self, owner: object, name: str, value: Any) -> None:
+        vars(owner)[name] = value
+        self._undo.callback(vars(owner).pop, name)
 
     def _resume(self, folder: Path, inner: torch.optim.Optimizer, step: int) -> None:
         """After `save_only_model` the optimizer and the schedule start afresh, as they do in `Trainer`."""
@@ -133,7 +164,7 @@ class CollaborativeTrainer(Trainer):
         peer._manager.training.pacer.start_batch()
         tokens_before, own_samples, own_loss, own_weight = state.num_input_tokens_seen, 0, 0.0, 0.0
         while True:
-            samples = count_samples(inputs, self.callback_handler.train_dataloader)
+            samples = self._count_samples(inputs)
             loss, weight = self._contribute(model, inputs, samples, num_items_in_batch)
             own_samples, own_loss, own_weight = own_samples + samples, own_loss + loss * weight, own_weight + weight
             super()._track_num_input_tokens(inputs)
@@ -153,6 +184,9 @@ class CollaborativeTrainer(Trainer):
         losses = (outcome_at(peer, step + 1).loss for step in range(began_at, peer.global_step))
         total = sum(own_loss / own_weight if loss is None else loss for loss in losses)
         return torch.tensor(float(total), device=self.args.device)
+
+    def _count_samples(self, inputs: Any) -> int:
+        return count_samples(inputs, self.callback_handler.train_dataloader)
 
     def _contribute(self, model: torch.nn.Module, inputs: Any, samples: int, items: Any) -> tuple[float, float]:
         """Returns the micro-batch's loss and weight."""
