@@ -7,6 +7,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 from benchmarks import (
+    chat_rows,
     coordinator_rows,
     cost_rows,
     data_rows,
@@ -27,7 +28,7 @@ from benchmarks.rows import Bench
 
 ROWS = rows.ROWS | fault_rows.ROWS | strategy_rows.ROWS | task_rows.ROWS | stranger_rows.ROWS | plan_rows.ROWS
 ROWS |= expert_rows.ROWS | data_rows.ROWS | cost_rows.ROWS | state_rows.ROWS | coordinator_rows.ROWS | shard_rows.ROWS
-ROWS |= token_rows.ROWS
+ROWS |= token_rows.ROWS | chat_rows.ROWS
 SHAPED_ROWS = rows.SHAPED_ROWS | fault_rows.SHAPED_ROWS | strategy_rows.SHAPED_ROWS | plan_rows.SHAPED_ROWS
 SHAPED_ROWS |= cost_rows.SHAPED_ROWS | state_rows.SHAPED_ROWS | token_rows.SHAPED_ROWS
 GCIDE_ROWS = {*token_rows.ROWS, "home_links", "slower_stock"}

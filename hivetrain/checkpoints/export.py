@@ -67,7 +67,8 @@ def _merged(source: Path, arguments: ExportArguments) -> Any:
 
     with blaming_the_model(f"cannot read the adapter in {quote(source)}", "export another checkpoint"):
         config = peft.PeftConfig.from_pretrained(str(source))
-    name, revision = (arguments.model, None) if arguments.model else (config.base_model_name_or_path, config.revision)
+    name = config.base_model_name_or_path = arguments.model or str(config.base_model_name_or_path)
+    revision = None if arguments.model else config.revision
     kind = (
         AutoModelForCausalLM
         if config.task_type == "CAUSAL_LM"

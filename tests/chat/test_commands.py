@@ -81,7 +81,7 @@ def test_an_export_overwrites_nothing_and_says_what_is_missing(adapter, tmp_path
     assert "no such folder" in error_of(tmp_path / "missing", out)
     shutil.move(tmp_path / "model", tmp_path / "moved")
     assert "say where it is now with --model" in error_of(adapter, out)
-    assert "another model" in error_of(adapter, out, "--model", save_chat_model(tmp_path / "b", num_hidden_layers=2))
+    assert "another model" in error_of(adapter, out, "--model", save_chat_model(tmp_path / "b", intermediate_size=128))
     assert not any((tmp_path / "out").iterdir())
     assert main(["export", str(adapter), out, f"--model={tmp_path / 'moved'}"]) == 0
 

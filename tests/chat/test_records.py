@@ -6,6 +6,7 @@ import json
 import re
 from pathlib import Path
 
+import numpy as np
 import pyarrow.parquet
 import pytest
 import trl
@@ -13,6 +14,7 @@ from transformers import AutoTokenizer
 
 from hivetrain.data.chat_records import text_or_turns
 from hivetrain.data.chat_template import ChatTemplate
+from hivetrain.data.examples import Example
 from hivetrain.data.tokenizers import TEMPLATE_FILE, TokenizerSpec
 from hivetrain.errors import ConfigError
 from tests.support.chats import (
@@ -163,6 +165,13 @@ def test_each_kind_of_pair_gives_the_same_sample(tmp_path, model, record):
     task = chat_task(tmp_path, "dpo", [record], model=model)
     assert shown(task) == [ONE_TURN]
     assert task.tokenizer.decode(example_at(task, 0).rejected.tolist()) == "no<over>\n"
+
+
+def test_a_stored_record_keeps_its_meaning():
+    stored = [7, 0x4000_0008, 0x8000_0009, 0xC000_007B, 0xC000_007D]
+    assert Example.of([7], [8], [9], {}).pack().tolist() == stored
+    tokens, is_answer, rejected, columns = Example.unpack(np.array(stored))
+    assert (tokens.tolist(), is_answer.tolist(), rejected.tolist(), columns) == ([7, 8], [False, True], [9], {})
 
 
 def test_pairs_of_plain_text_share_their_start(tmp_path, model):

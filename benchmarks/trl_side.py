@@ -1,0 +1,109 @@
+"""python -m benchmarks.trl_side JSON: trains and scores adapters with TRL alone, and prints a report."""
+
+import json
+import sys
+import tempfile
+import time
+from typing import Any
+
+import peft
+import torch
+import trl
+from datasets import Dataset
+from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback, set_seed
+
+from hivetrain.config.arguments import CoordinatorArguments
+from hivetrain.config.sources import parse_arguments
+from hivetrain.tasks import base_precision
+from hivetrain.tasks.chat import rewards
+
+_HELD_OUT_BATCH = 32
+
+
+class _Clock(TrainerCallback):
+    def __init__(self) -> None:
+        self.times: list[float] = []
+
+    def on_step_end(self, *_: Any, **__: Any) -> None:
+        self.times.append(time.time())
+
+
+def _trainer(run: CoordinatorArguments, model: Any, folder: str, **options: Any) -> Any:
+    """TRL's trainer with the run's recipe. It recomputes no activations, as ours does not."""
+    assert run.data and run.eval_data and run.target_batch_size
+    group = run.num_generations if run.task == "grpo" else 1
+    arguments: dict[str, Any] = {
+        "output_dir": folder,
+        "use_cpu": True,
+        "bf16": False,
+        "gradient_checkpointing": False,
+        "seed": run.seed,
+        "report_to": [],
+        "save_strategy": "no",
+        "disable_tqdm": True,
+        "logging_steps": 1,
+        **run.model_dump(include={"learning_rate", "weight_decay", "warmup_steps", "max_grad_norm"}),
+        "lr_scheduler_type": "cosine_with_min_lr",
+        "lr_scheduler_kwargs": {"min_lr_rate": run.min_lr_ratio},
+        "max_steps": run.max_steps,
+        "per_device_train_batch_size": run.batch_size_per_step * group,
+        "gradient_accumulation_steps": run.target_batch_size // run.batch_size_per_step,
+    }
+    training, held_out = (Dataset.from_json(files[0], cache_dir=folder) for files in (run.data, run.eval_data))
+    options |= {"model": model, "train_dataset": training, "eval_dataset": held_out}
+    options["processing_class"] = AutoTokenizer.from_pretrained(str(run.model))
+    if run.task == "sft":
+        return trl.SFTTrainer(args=trl.SFTConfig(**arguments), **options)
+    if run.task == "dpo":
+        return trl.DPOTrainer(args=trl.DPOConfig(**arguments), **options)
+    arguments |= {"num_generations": group, "max_completion_length": run.max_completion_length}
+    config = trl.GRPOConfig(num_generations_eval=1, per_device_eval_batch_size=_HELD_OUT_BATCH, **arguments)
+    options["reward_funcs"] = rewards.number
+    return trl.GRPOTrainer(args=config, **options)
+
+
+def _base(run: CoordinatorArguments, name: str) -> Any:
+    model = AutoModelForCausalLM.from_pretrained(name, **base_precision.loading_options(run.base_precision or "bf16"))
+    base_precision.keep_trainable(model)
+    return model
+
+
+def train(run: CoordinatorArguments, folder: str, adapter: str) -> dict[str, Any]:
+    assert run.lora_rank
+    set_seed(run.seed)
+    lora = peft.LoraConfig(
+        task_type="CAUSAL_LM", r=run.lora_rank, lora_alpha=2 * run.lora_rank, target_modules="all-linear"
+    )
+    trainer = _trainer(run, _base(run, str(run.model)), folder, peft_config=lora, callbacks=[clock := _Clock()])
+    trainer.train()
+    trainer.save_model(adapter)
+    tokens = [line["num_tokens"] for line in trainer.state.log_history if "loss" in line]
+    return {"tokens_per_second": (tokens[-1] - tokens[0]) / (clock.times[-1] - clock.times[0])}
+
+
+def score(run: CoordinatorArguments, folder: str, adapter: str | None, model: str | None) -> dict[str, Any]:
+    """Score an adapter on the base, or a whole `model`. Either side's result is judged by this same code."""
+    base = _base(run, str(run.model)) if model is None else AutoModelForCausalLM.from_pretrained(model)
+    if adapter is not None:
+        base = peft.PeftModel.from_pretrained(base, adapter, is_trainable=True)
+    elif run.base_precision == "4bit" and model is None:
+        base = peft.get_peft_model(base, peft.LoraConfig(task_type="CAUSAL_LM"))
+    reference = {"ref_model": _base(run, str(run.model)).to(base.dtype)} if run.task == "dpo" else {}
+    trainer = _trainer(run, base, folder, **reference)
+    torch.manual_seed(0)
+    return dict(trainer.evaluate())
+
+
+def main() -> None:
+    asked = json.loads(sys.argv[1])
+    run = parse_arguments(CoordinatorArguments, asked["flags"])
+    with tempfile.TemporaryDirectory() as folder:
+        if asked.get("trains"):
+            report = train(run, folder, asked["adapter"])
+        else:
+            report = score(run, folder, asked.get("adapter"), asked.get("model"))
+    print(json.dumps(report))
+
+
+if __name__ == "__main__":
+    main()
