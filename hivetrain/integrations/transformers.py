@@ -57,6 +57,7 @@ class CollaborativeTrainer(Trainer):
             raise ConfigError("a CollaborativeTrainer uses one device; start one for each, with CUDA_VISIBLE_DEVICES")
         if self.args.auto_find_batch_size:
             raise ConfigError("auto_find_batch_size starts training again, which a peer cannot; set the batch size")
+        keep_quantized_layout(self.model)
         self._collaboration = dict(collaboration)
         self._resumed_from: str | None = None
         self._batches: Iterator[Any] | None = None
@@ -237,6 +238,13 @@ class CollaborativeTrainer(Trainer):
         """Only a founder restores its random state, since a joiner's checkpoint may be a copy of another peer's."""
         if founds(self._collaboration):
             super()._load_rng_state(checkpoint)
+
+
+def keep_quantized_layout(model: Any) -> None:
+    """On some CPUs bitsandbytes repacks 4-bit weights for evaluation, after which no gradient passes through them."""
+    for module in model.modules():
+        if hasattr(module, "support_avx512bf16_for_cpu"):
+            module.support_avx512bf16_for_cpu = False
 
 
 def _require_ordinary_steps(optimizer: torch.optim.Optimizer) -> None:

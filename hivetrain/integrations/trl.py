@@ -8,7 +8,7 @@ from transformers import TrainerState
 
 from hivetrain import extras
 from hivetrain.errors import ConfigError
-from hivetrain.integrations.transformers import CollaborativeTrainer
+from hivetrain.integrations.transformers import CollaborativeTrainer, keep_quantized_layout
 from hivetrain.integrations.weight_hashes import Requirement, hash_weights
 from hivetrain.loop_checks.checksums import checksum, has_changed
 
@@ -66,9 +66,20 @@ class CollaborativeDPOTrainer(_RecordCountingTrainer, DPOTrainer):
         super().__init__(*args, **kwargs)
         if getattr(self.args, "sync_ref_model", False):
             raise ConfigError("sync_ref_model moves the reference model, which a joiner is not sent; turn it off")
+        self._keep_quantized_layouts()
         # This cannot wait for `train`, where a checkpoint replaces the weights that TRL has precomputed with.
         self._reference = self._identify_reference()
         self._reference_checksums = [checksum(each) for each in self._separate_reference_weights()]
+
+    def _precompute_ref_logps(self, *args: Any, **kwargs: Any) -> Any:
+        """TRL calls this within its constructor, before ours has prepared the models."""
+        self._keep_quantized_layouts()
+        return super()._precompute_ref_logps(*args, **kwargs)
+
+    def _keep_quantized_layouts(self) -> None:
+        for model in (self.model, self.ref_model):
+            if model is not None:
+                keep_quantized_layout(model)
 
     def _identify_reference(self) -> str:
         if self.ref_model is not None:

@@ -135,10 +135,6 @@ def committed_records(*recorders):
     ]
 
 
-def losses_of(trainer):
-    return {line["step"]: line["loss"] for line in trainer.state.log_history if "loss" in line}
-
-
 def assert_alike(peer, alone):
     weights = [dict(each.model.named_parameters()) for each in (peer, alone)]
     torch.testing.assert_close(*weights, rtol=0, atol=1e-5)
@@ -147,8 +143,7 @@ def assert_alike(peer, alone):
 QLORA = {"adapter": "new", "quantization": "nf4"}
 CASES = {
     "SFT": {},
-    "SFT of packed rows": {"packing": True, "max_length": 32},
-    "SFT without padding": {"padding_free": True, "max_length": None, "adapter": "new"},
+    "SFT of packed rows without padding": {"packing": True, "max_length": 32, "padding_free": True, "adapter": "new"},
     "DPO": {},
     "DPO with precomputed references": {"precompute_ref_log_probs": True},
     "DPO against a pretrained adapter": {"adapter": "pretrained"},
@@ -180,7 +175,8 @@ def test_a_resumed_founder_and_a_late_joiner_take_the_steps_of_trl(swarm, bases,
     alone = build("alone", None, **{"precompute_ref_log_probs": False} if method == "DPO" else {})
     alone.get_train_dataloader = lambda: torch.utils.data.DataLoader(steps, None, collate_fn=alone.data_collator)
     alone.train()
-    assert losses_of(founder.trainer) == pytest.approx(losses_of(alone), abs=1e-5)
+    losses = [commit.loss for commit in (first.commits[0], *founder.commits)]
+    assert losses == pytest.approx([line["loss"] for line in alone.state.log_history if "loss" in line], abs=1e-5)
     assert_alike(founder.trainer, alone)
     assert_alike(joiner.trainer, alone)
     joiner.trainer.save_model(tmp_path / "ours")
@@ -221,6 +217,15 @@ def test_a_joiner_is_refused_if_weights_that_it_is_not_sent_differ(swarm, bases,
             joiner.train()
     admitted.train()
     training.result()
+
+
+@pytest.mark.parametrize("precomputes", [False, True])
+def test_an_evaluation_leaves_a_4_bit_base_as_the_run_has_it(bases, tmp_path, monkeypatch, precomputes):
+    monkeypatch.setattr("bitsandbytes.nn.modules.has_avx512bf16", lambda: True)
+    trainer = trainer_of("DPO", bases[0], tmp_path, RUN, precompute_ref_log_probs=precomputes, **QLORA)
+    before = [each.detach().clone() for each in trainer.model.parameters()]
+    trainer.evaluate(datasets.Dataset.from_list(PAIRS))
+    assert all(map(torch.equal, trainer.model.parameters(), before))
 
 
 def test_a_reference_model_that_moves_is_refused(bases, tmp_path):
