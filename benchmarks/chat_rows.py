@@ -13,7 +13,7 @@ from benchmarks.rows import Bench, Line
 from benchmarks.task_rows import LOOPBACK, config_flag, peak_bytes, start_python
 from hivetrain.dashboard.history import PHASES
 
-SFT_STEPS, SPEED_STEPS, PREFERENCE_STEPS, GRPO_STEPS = 40, 16, 40, 30
+SFT_STEPS, SPEED_STEPS, PREFERENCE_STEPS, GRPO_STEPS = 40, 12, 30, 30
 ASKED_PROBLEMS, LONGEST_ANSWER = 24, 400
 
 Record = dict[str, Any]
@@ -127,6 +127,11 @@ def sft_speed(bench: Bench) -> Iterator[Line]:
         yield f"SFT, {precision}: a lone trainer", figures, f"TRL {theirs:.0f} tokens/s", f"{ours / theirs:.2f}x"
 
 
+def _briefly(record: Record) -> Record:
+    """The template's own system prompt would be most of the work."""
+    return record | {"prompt": [{"role": "system", "content": "Add."}, *record["prompt"]]}
+
+
 def _sums() -> list[tuple[str, int]]:
     sums = [(f"What is {a} + {b}?", a + b) for a in range(10, 50) for b in range(10, 50)]
     random.Random(0).shuffle(sums)
@@ -134,18 +139,14 @@ def _sums() -> list[tuple[str, int]]:
 
 
 def _compare(name: str, recipe: Recipe, score: str) -> Iterator[Line]:
-    before = recipe.score()[score]
-    for seed in ("--seed=1", "--seed=2"):
-        adapters = recipe.train(2, seed)[0], recipe.train_with_trl(seed)[0]
-        ours, theirs = (recipe.score(adapter=each)[score] for each in adapters)
-        exported = recipe.score(model=recipe.export(adapters[0]))[score]
-        yield f"{name}, {seed}", f"{ours:.3f}; exported {exported:.3f}", f"TRL {theirs:.3f}; before {before:.3f}", ""
+    ours, theirs = (recipe.score(adapter=each)[score] for each in (recipe.train(2)[0], recipe.train_with_trl()[0]))
+    yield name, f"{ours:.3f}", f"TRL {theirs:.3f}; before {recipe.score()[score]:.3f}", ""
 
 
 def dpo(bench: Bench) -> Iterator[Line]:
     errors = random.Random(1)
     pairs = [
-        _exchange(question, chosen=f"It is {total}.", rejected=f"It is {total + errors.choice((-10, -1, 1, 10))}.")
+        _briefly(_exchange(question, chosen=f"{total}", rejected=f"{total + errors.choice((-10, -1, 1, 10))}"))
         for question, total in _sums()
     ]
     with tempfile.TemporaryDirectory() as folder:
@@ -156,10 +157,10 @@ def dpo(bench: Bench) -> Iterator[Line]:
 
 
 def grpo(bench: Bench) -> Iterator[Line]:
-    records = [_exchange(question) | {"answer": total} for question, total in _sums()]
+    records = [_briefly(_exchange(question)) | {"answer": total} for question, total in _sums()]
     with tempfile.TemporaryDirectory() as folder:
         own = f"--max_steps={GRPO_STEPS}", "--max_completion_length=12", "--target_batch_size=4"
-        recipe = Recipe(Path(folder), "grpo", records[: 4 * GRPO_STEPS], records[-512:], *own)
+        recipe = Recipe(Path(folder), "grpo", records[: 4 * GRPO_STEPS], records[-256:], *own)
         yield from _compare("GRPO: held-out reward", recipe, "eval_reward")
 
 

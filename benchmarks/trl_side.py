@@ -64,7 +64,7 @@ def _trainer(run: CoordinatorArguments, model: Any, folder: str, **options: Any)
 
 def _base(run: CoordinatorArguments, name: str) -> Any:
     model = AutoModelForCausalLM.from_pretrained(name, **base_precision.loading_options(run.base_precision or "bf16"))
-    base_precision.keep_trainable(model)
+    base_precision.keep_quantized_layout(model)
     return model
 
 

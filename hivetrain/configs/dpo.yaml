@@ -8,4 +8,6 @@ model: HuggingFaceTB/SmolLM2-135M-Instruct
 lora_rank: 8
 target_batch_size: 16
 num_train_epochs: 1
+# A model this small takes more than the default.
+learning_rate: 1e-4
 warmup_steps: 4

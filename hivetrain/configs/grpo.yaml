@@ -10,5 +10,7 @@ rewards: [number]
 # These are prompts, each with eight completions.
 target_batch_size: 8
 max_steps: 200
+# A model this small takes more than the default.
+learning_rate: 1e-4
 warmup_steps: 4
 eval_samples: 64

@@ -23,6 +23,7 @@ from hivetrain.integrations.seeding import new_seed, reseed_globals, reseed_load
 from hivetrain.integrations.weight_hashes import Requirement, quantization_requirements
 from hivetrain.loop_checks.checksums import checksum, has_changed
 from hivetrain.optimizer import CollaborativeOptimizer
+from hivetrain.tasks.base_precision import keep_quantized_layout
 
 _NO_END = 10**9
 # The weight of a micro-batch with nothing to predict. At 0 its samples would not count toward the step.
@@ -238,13 +239,6 @@ class CollaborativeTrainer(Trainer):
         """Only a founder restores its random state, since a joiner's checkpoint may be a copy of another peer's."""
         if founds(self._collaboration):
             super()._load_rng_state(checkpoint)
-
-
-def keep_quantized_layout(model: Any) -> None:
-    """On some CPUs bitsandbytes repacks 4-bit weights for evaluation, after which no gradient passes through them."""
-    for module in model.modules():
-        if hasattr(module, "support_avx512bf16_for_cpu"):
-            module.support_avx512bf16_for_cpu = False
 
 
 def _require_ordinary_steps(optimizer: torch.optim.Optimizer) -> None:

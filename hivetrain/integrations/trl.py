@@ -8,9 +8,10 @@ from transformers import TrainerState
 
 from hivetrain import extras
 from hivetrain.errors import ConfigError
-from hivetrain.integrations.transformers import CollaborativeTrainer, keep_quantized_layout
+from hivetrain.integrations.transformers import CollaborativeTrainer
 from hivetrain.integrations.weight_hashes import Requirement, hash_weights
 from hivetrain.loop_checks.checksums import checksum, has_changed
+from hivetrain.tasks.base_precision import keep_quantized_layout
 
 extras.require("trl", "CollaborativeSFTTrainer or CollaborativeDPOTrainer")
 

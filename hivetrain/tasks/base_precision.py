@@ -36,11 +36,11 @@ def loading_options(precision: str | None) -> dict[str, Any]:
     return options
 
 
-def keep_trainable(model: nn.Module) -> None:
+def keep_quantized_layout(model: Any) -> None:
     """On some CPUs, bitsandbytes repacks a layer at its first evaluation, after which no gradient passes through it."""
     for layer in model.modules():
         if hasattr(layer, "support_avx512bf16_for_cpu"):
-            vars(layer)["support_avx512bf16_for_cpu"] = False
+            layer.support_avx512bf16_for_cpu = False
 
 
 def frozen_bytes(architecture: Any, precision: str | None) -> int:

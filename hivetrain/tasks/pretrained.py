@@ -51,7 +51,7 @@ def load_pretrained(
             trust_remote_code=False,
             **base_precision.loading_options(precision),
         )
-    base_precision.keep_trainable(model)
+    base_precision.keep_quantized_layout(model)
     if model.can_generate():
         # Use a plain one, since `save_pretrained` refuses many that load well. Checkpoints get the original as a file.
         model.generation_config = GenerationConfig.from_model_config(config)
