@@ -55,7 +55,7 @@ class _Baseline:
         self._arguments, self._run = arguments, arguments.run_settings()
         job, files = prepare_job(arguments.job_settings(), folder.files_dir, self._run.most_samples)
         stack.callback(files.cache.close)
-        task = load_task(job, files, arguments.task)
+        task = load_task(job, files, arguments.task, arguments.rewards)
         self._run = self._run.with_epoch(task.dataset.samples)
         self._run.require_countable_end()
         report_data(task.dataset)

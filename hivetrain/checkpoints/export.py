@@ -15,12 +15,14 @@ from hivetrain.checkpoints.source import fetch_checkpoint
 from hivetrain.checkpoints.weights import load_weights
 from hivetrain.config.base import quote
 from hivetrain.config.export import ExportArguments
+from hivetrain.data.tokenizers import find_tokenizer
 from hivetrain.durable import writing_to
 from hivetrain.errors import ConfigError
 from hivetrain.tasks.lora import require_peft
 from hivetrain.tasks.model_config import blaming_the_model
+from hivetrain.tasks.model_source import find_file, require_same_base
 from hivetrain.tasks.pretrained import ADAPTER_CONFIG
-from hivetrain.tasks.saved_files import is_saved_file
+from hivetrain.tasks.saved_files import GENERATION_CONFIG, SavedFiles, is_saved_file
 
 logger = logging.getLogger(__name__)
 
@@ -37,18 +39,26 @@ def run_export(arguments: ExportArguments) -> None:
         tempfile.TemporaryDirectory(prefix=f".{target.name}-", dir=target.parent) as scratch,
     ):
         source, written = _find(arguments.checkpoint, Path(scratch)), Path(scratch, "model")
+        written.mkdir()
         has_adapter = (source / ADAPTER_CONFIG).is_file()
-        model = _merged(source, arguments) if has_adapter else _whole(source, arguments)
-        if model.can_generate():
-            # `save_pretrained` refuses many generation configs that load well, so the run's is copied as a file.
-            model.generation_config = GenerationConfig.from_model_config(model.config)
-        model.save_pretrained(written)
+        model = _merged(source, arguments, written) if has_adapter else _whole(source, arguments)
         for name in filter(is_saved_file, (path.relative_to(source).as_posix() for path in source.rglob("*"))):
             (written / name).parent.mkdir(exist_ok=True)
             shutil.copyfile(source / name, written / name)
+        _save(model, written)
         written.replace(target)
     origin = arguments.checkpoint if source.is_relative_to(scratch) else source
     print(f"Exported {origin} to {arguments.output_dir}, in {str(model.dtype).removeprefix('torch.')}")
+
+
+def _save(model: Any, folder: Path) -> None:
+    """Keep the folder's generation config as it is, since `save_pretrained` refuses many that load well."""
+    kept = path.read_bytes() if (path := folder / GENERATION_CONFIG).exists() else None
+    if model.can_generate():
+        model.generation_config = GenerationConfig.from_model_config(model.config)
+    model.save_pretrained(folder)
+    if kept is not None:
+        path.write_bytes(kept)
 
 
 def _find(checkpoint: str, scratch: Path) -> Path:
@@ -61,13 +71,15 @@ def _find(checkpoint: str, scratch: Path) -> Path:
         raise ConfigError(str(error).replace("--resume_from", "the checkpoint")) from None
 
 
-def _merged(source: Path, arguments: ExportArguments) -> Any:
+def _merged(source: Path, arguments: ExportArguments, written: Path) -> Any:
+    """Return the merged model, and put those of its base's files that it needs into `written`."""
     require_peft("merging an adapter")
     import peft
 
     with blaming_the_model(f"cannot read the adapter in {quote(source)}", "export another checkpoint"):
         config = peft.PeftConfig.from_pretrained(str(source))
     name = config.base_model_name_or_path = arguments.model or str(config.base_model_name_or_path)
+    require_same_base(name, config.revision, "say where it is now with --model")
     revision = None if arguments.model else config.revision
     kind = (
         AutoModelForCausalLM
@@ -75,12 +87,15 @@ def _merged(source: Path, arguments: ExportArguments) -> Any:
         else _class((config.auto_mapping or {}).get("base_model_class"))
     )
     with blaming_the_model(f"cannot load the adapter's base {quote(name)}", "say where it is now with --model"):
-        if name.startswith(("/", ".")) and not Path(name).is_dir():
-            raise FileNotFoundError("there is no such folder")
         base = kind.from_pretrained(name, revision=revision, dtype=_DTYPES[arguments.dtype], **_NO_CODE)
     with blaming_the_model(f"the adapter does not fit {quote(name)}", "name its own base as --model"):
         # Unlike peft's own loading, this refuses an adapter of which a part has no place in the model.
         load_weights(adapted := peft.get_peft_model(base, config), source)
+    # An adapter that peft saved has no tokenizer or generation config of its own.
+    if not (source / "tokenizer_config.json").exists():
+        SavedFiles(find_tokenizer(name, {}, revision)).save_pretrained(written)
+    if (generation := find_file(name, GENERATION_CONFIG, revision)) is not None:
+        shutil.copyfile(generation, written / GENERATION_CONFIG)
     if (kept := _share_kept_by_rounding(adapted)) < _LEAST_SHARE_KEPT:
         cause = f"Rounding to {str(base.dtype).removeprefix('torch.')} keeps only {kept:.0%} of this adapter's change"
         if arguments.dtype == "auto":

@@ -225,6 +225,7 @@ class CoordinatorArguments(CoordinatorSettings, ExpectedPeers, FollowerSettings,
         if self.monitor_only or self.standby:
             return self
         self.require_model()
+        self.require_only_its_tasks_settings()
         if self.task == "grpo" and self.is_validated:
             raise ValueError(
                 "a validator cannot check grpo, since other hardware samples other completions; "

@@ -135,9 +135,6 @@ class JobSettings(ChatDataSettings, DataSettings, Recipe):
 
     @model_validator(mode="after")
     def _check_chat_task(self) -> Self:
-        for name, tasks in READ_BY.items():
-            if self.task not in tasks and getattr(self, name) != JobSettings.model_fields[name].default:
-                raise ValueError(f"{name} is for --task {' or '.join(tasks)}, and this is {self.task}; leave it out")
         if self.task in CHAT_TASKS and self.packing:
             raise ValueError(f"{self.task} gives each record a sample of its own; leave packing out")
         if self.task == "dpo" and (self.model_config_path or isinstance(self.model, dict)):
@@ -157,3 +154,9 @@ class JobSettings(ChatDataSettings, DataSettings, Recipe):
     def require_model(self) -> None:
         if self.task in TEXT_TASKS and self.model is None and self.model_config_path is None:
             raise ValueError("there is no model; pass --model_config_path, --model, or a --config that has one")
+
+    def require_only_its_tasks_settings(self) -> None:
+        """This is for a founder. A standby names no task, and gives `rewards` only to allow them."""
+        for name, tasks in READ_BY.items():
+            if self.task not in tasks and getattr(self, name) != JobSettings.model_fields[name].default:
+                raise ValueError(f"{name} is for --task {' or '.join(tasks)}, and this is {self.task}; leave it out")

@@ -38,6 +38,15 @@ def require_same_tokenizer(checkpoint: Checkpoint, task: LoadedTask) -> None:
         )
 
 
+def require_same_reference(checkpoint: Checkpoint, task: LoadedTask, data: DataProgress | None) -> None:
+    """dpo compares the model with the run's base, which another run's checkpoint has moved away from."""
+    if task.job.task == "dpo" and (data is None or data.dataset != task.dataset.id):
+        raise MismatchError(
+            f"{checkpoint.folder} is not of dpo on this data, so it would not be the reference model; "
+            "run `hivetrain export` on it, and name the result as --model"
+        )
+
+
 def begin_phase_if_new(
     replica: Replica, checkpoint: Checkpoint, dataset: Dataset, saved: SavedSchedule, ends: Ends
 ) -> None:

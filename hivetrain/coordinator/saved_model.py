@@ -12,7 +12,12 @@ from torch import nn
 from hivetrain.checkpoints.contents import Saveable, load_contents
 from hivetrain.checkpoints.header import Checkpoint
 from hivetrain.checkpoints.tensor_files import save_tensors
-from hivetrain.coordinator.phases import SavedSchedule, begin_phase_if_new, require_same_tokenizer
+from hivetrain.coordinator.phases import (
+    SavedSchedule,
+    begin_phase_if_new,
+    require_same_reference,
+    require_same_tokenizer,
+)
 from hivetrain.durable import replacing, writing_to
 from hivetrain.errors import CheckpointError, MismatchError
 from hivetrain.protocol.commit import Head
@@ -125,6 +130,7 @@ class TaskModel(SavedModel):
         rate = in_memory(state["optimizer"]["param_groups"][0]["lr"])
         saved = SavedSchedule(rate, (state["scheduler"] or {}).get("settings"))
         self._load_state(checkpoint, state)
+        require_same_reference(checkpoint, self.task, self.replica.data)
         begin_phase_if_new(self.replica, checkpoint, self.task.dataset, saved, self._ends())
 
     def has_usable_gradients(self) -> bool:

@@ -1,11 +1,13 @@
 """Turns files of chats, preference pairs or prompts into examples, as TRL's trainers do."""
 
+import inspect
 import io
 import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
+from transformers import PreTrainedTokenizerBase
 from trl.data_utils import common_prefix_length, maybe_extract_prompt
 
 from hivetrain.config.base import quote
@@ -24,7 +26,7 @@ from hivetrain.data.chat_records import (
     with_usual_columns,
 )
 from hivetrain.data.chat_template import ChatTemplate, Options
-from hivetrain.data.documents import read_records
+from hivetrain.data.documents import format_of, read_records
 from hivetrain.data.examples import Example
 from hivetrain.data.records import refusal, without_surrogates
 from hivetrain.data.tokenizers import TEMPLATE_FILE, TokenizerSpec
@@ -38,6 +40,11 @@ _NEEDS = {
 }
 # It is stored, with a token of no meaning, only so that the run counts it among those left out.
 _UNUSABLE = Example(np.empty(0, np.int64), np.empty(0, bool), np.zeros(1, np.int64))
+# A data set may be a stranger's, and must not replace the template.
+_RESERVED_OPTIONS = set(inspect.signature(PreTrainedTokenizerBase.apply_chat_template).parameters) - {
+    "documents",
+    "tools",
+}
 
 Said = str | list[Message]
 
@@ -58,7 +65,7 @@ class ChatReader:
         for place, record in read_records(file, name, self._settings, [*own_names.values()] or LEADING_COLUMNS):
             try:
                 record = without_surrogates(record)
-                yield self._example_of(with_usual_columns(record, own_names), record).pack()
+                yield self._example_of(with_usual_columns(record, own_names, format_of(name) == "table"), record).pack()
             except RecursionError:
                 raise refusal(name, place, "it is nested too deeply", "mend it") from None
             except RecordError as error:
@@ -71,7 +78,7 @@ class ChatReader:
     def _answered(self, record: Record, original: Record) -> Example:
         prompt: Said
         answer: Said
-        if record.get("messages") is not None and task_for(record) != "dpo":
+        if record.get("messages") and task_for(record) != "dpo":
             prompt, answer = [], self._chat(record, self._turns_in(record, "messages"))
         elif {"prompt", "completion"} <= record.keys():
             prompt, answer = self._exchange(record, record["prompt"], record["completion"])
@@ -81,7 +88,8 @@ class ChatReader:
             prompt, answer = "", as_text(record["text"])
         else:
             raise self._other_columns(original)
-        if not _has_an_answer(answer):
+        # KTO's files mark a bad answer with a false label.
+        if not _has_an_answer(answer) or str(record.get("label")).lower() == "false":
             return _UNUSABLE
         if isinstance(prompt, str):
             tokens = self._tokens(record, prompt, answer)
@@ -98,17 +106,19 @@ class ChatReader:
         pair: dict[str, Any] = {name: text_or_turns(record[name]) for name in ("chosen", "rejected")}
         if not all(map(_has_an_answer, pair.values())) or pair["chosen"] == pair["rejected"]:
             return _UNUSABLE
-        repeats_the_prompt = isinstance(pair["chosen"], list) and pair["chosen"][0]["role"] != "assistant"
-        if (prompt := record.get("prompt", record.get("messages"))) is None or repeats_the_prompt:
-            prompt, *answers = maybe_extract_prompt(pair).values()
-        else:
-            answers = list(pair.values())
+        prompt, chosen = text_or_turns(record.get("prompt", record.get("messages"))), pair["chosen"]
+        if isinstance(chosen, list) and chosen[0]["role"] != "assistant":
+            if isinstance(pair["rejected"], str):
+                pair["rejected"] = [*chosen[:-1], *_as_turns(pair["rejected"], "assistant")]
+            # Many data sets repeat the prompt at the start of both answers.
+            prompt = [] if isinstance(prompt, str) or chosen[: len(prompt)] == prompt else prompt
+        prompt, *answers = (prompt, *pair.values()) if prompt else maybe_extract_prompt(pair).values()
         if not prompt:
             raise RecordError(
                 "chosen and rejected begin differently, and have no prompt", "name its column in --columns"
             )
         # A prompt that was cut out of plain text has its speakers' names in it already.
-        is_whole = "prompt" not in record and isinstance(prompt, str)
+        is_whole = not record.get("prompt") and isinstance(prompt, str)
         prompt, *answers = (prompt, *answers) if is_whole else self._exchange(record, prompt, *answers)
         chosen, rejected = (self._tokens(record, prompt, answer) for answer in answers)
         start = min(self._start_of_answers(record, prompt, tokens) for tokens in (chosen, rejected))
@@ -132,11 +142,15 @@ class ChatReader:
         return [self._chat(record, _as_turns(prompt, "user")), *(_as_turns(each, "assistant") for each in answers)]
 
     def _is_a_users_turn(self, prompt: str) -> bool:
-        if self._template is None or not self._settings.apply_chat_template:
-            return False
-        # A prompt that holds the end of a turn has been through the template already.
-        end = self._template.end_of_turn
-        return end is None or str(self._tokenizer.convert_ids_to_tokens(end)) not in prompt
+        return self._template is not None and self._settings.apply_chat_template and not self._end_of_turn_in(prompt)
+
+    def _end_of_turn_in(self, prompt: str) -> str | None:
+        """Return the token that ends a turn, if the prompt has it and so has been through the template already."""
+        if self._template is None or self._template.end_of_turn is None:
+            return None
+        return (
+            end if (end := str(self._tokenizer.convert_ids_to_tokens(self._template.end_of_turn))) in prompt else None
+        )
 
     def _chat(self, record: Record, turns: list[Message]) -> list[Message]:
         return turns if turns and turns[0]["role"] == "system" else [*opening_turns(record), *turns]
@@ -152,8 +166,8 @@ class ChatReader:
         """Tokenise a prompt as the model is asked it or, given an answer, the two together."""
         if isinstance(prompt, list):
             return self._chat_template.tokens(prompt + (answer or []), _options(record), answer is None)
-        start, end = self._tokenizer.bos_token, self._tokenizer.eos_token or ""
-        text = prompt if answer is None else prompt + answer.removesuffix(end) + end
+        start, end = self._tokenizer.bos_token, self._end_of_turn_in(prompt) or self._tokenizer.eos_token or ""
+        text = prompt if answer is None else prompt + answer + end * (not answer.rstrip().endswith(end))
         return self._tokenizer.encode(text, add_special_tokens=not (start and text.startswith(start)))
 
     def _start_of_answers(self, record: Record, prompt: Said, tokens: list[int]) -> int:
@@ -189,4 +203,8 @@ def _options(record: Record) -> Options:
     tools, options = (from_json_text(record.get(name)) or None for name in ("tools", "chat_template_kwargs"))
     if not (isinstance(tools, list | None) and isinstance(options, dict | None)):
         raise RecordError("tools is not a list, or chat_template_kwargs is not an object", "write them as JSON")
+    if reserved := sorted(_RESERVED_OPTIONS.intersection(options or ())):
+        raise RecordError(
+            f"chat_template_kwargs sets {quote(reserved[0])}, which is not a record's to set", "remove it"
+        )
     return {"tools": tools, **(options or {})}

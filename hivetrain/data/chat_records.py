@@ -1,6 +1,8 @@
 """Recognises a record of chat data by its columns, and brings its turns into the form that chat templates read."""
 
+import ast
 import json
+import re
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from decimal import Decimal
@@ -23,7 +25,9 @@ _SYNONYMS = {
     **dict.fromkeys(("output", "response"), "completion"),
 }
 # A table's header has at least one of these.
-LEADING_COLUMNS = ("messages", "conversations", "prompt", "instruction", "chosen", "text")
+LEADING_COLUMNS = ("messages", "conversations", "conversation", "prompt", "instruction", "chosen", "text")
+# A list of turns in a table's cell, as JSON or as pandas writes it.
+_WRITTEN_TURNS = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value|tool_calls)["']""")
 
 
 class RecordError(Exception):
@@ -45,22 +49,37 @@ def advice_on_columns(columns: Iterable[Any], otherwise: str) -> str:
     return otherwise if task is None else f"this is chat data, so train on it with --task {task}"
 
 
-def with_usual_columns(record: Any, own_names: Mapping[str, str]) -> Record:
+def with_usual_columns(record: Any, own_names: Mapping[str, str], is_of_a_table: bool) -> Record:
     """Return the record's values under the usual names, which `own_names` maps to the file's."""
     if not isinstance(record, dict):
         raise RecordError(f"{quote(record)} is not a record with columns", "write each as an object")
     folded = {name.strip().casefold(): value for name, value in record.items()}
     usual = {_SYNONYMS[name]: value for name, value in folded.items() if name in _SYNONYMS} | folded
-    if "instruction" in usual and "prompt" not in usual:
-        given = (as_text(usual.get(name)) for name in ("instruction", "input"))
-        usual["prompt"] = "\n\n".join(filter(str.strip, given))
+    if "instruction" in usual:
+        usual.setdefault("prompt", usual["instruction"])
     if own_names.keys() & {"prompt", "completion"} and "messages" not in own_names:
         usual.pop("messages", None)
     for name, own in own_names.items():
         if own.strip().casefold() not in folded:
             raise RecordError(f"no column {quote(own)} among {quote(list(record))}", "check --columns")
         usual[name] = folded[own.strip().casefold()]
-    return usual
+    # Alpaca's input, and Dolly's context, are part of the question.
+    for more in (usual.get(name) for name in ("input", "context") if name not in own_names.values()):
+        if isinstance(prompt := usual.get("prompt"), str) and isinstance(more, str) and more.strip() not in prompt:
+            usual["prompt"] = f"{prompt}\n\n{more}"
+    # Outside a table, an answer that looks like turns is text that the model is to write, unless its prompt is so too.
+    holds_turns = is_of_a_table or (_WRITTEN_TURNS.match(str(usual.get("prompt"))) and isinstance(usual["prompt"], str))
+    written = ("messages", "prompt", *("completion", "chosen", "rejected") * bool(holds_turns))
+    return usual | {name: _read_turns(usual[name]) for name in written if isinstance(usual.get(name), str)}
+
+
+def _read_turns(text: str) -> Any:
+    if not _WRITTEN_TURNS.match(text):
+        return text
+    for parse in (json.loads, ast.literal_eval):
+        with suppress(ValueError, SyntaxError, TypeError, MemoryError):
+            return parse(text.strip())
+    raise RecordError(f"{quote(text)} is not a whole list of turns", "write it as JSON, or use JSON Lines or Parquet")
 
 
 def as_text(value: Any) -> str:
@@ -72,12 +91,8 @@ def as_text(value: Any) -> str:
 
 
 def text_or_turns(value: Any) -> str | list[Message]:
-    """Read a column that holds plain text, one turn, or a list of turns, which a table's cell holds as JSON."""
-    parsed = from_json_text(value)
-    turns = [parsed] if isinstance(parsed, dict) else parsed
-    # An answer may itself be JSON, which stays text.
-    if isinstance(value, str) and not (isinstance(turns, list) and turns and all(map(_is_a_turn, turns))):
-        return value
+    """Read a column that holds plain text, one turn, or a list of turns."""
+    turns = [value] if isinstance(value, dict) else value
     return [_message(turn) for turn in turns] if isinstance(turns, list) else as_text(value)
 
 
@@ -119,6 +134,9 @@ def _message(turn: Any) -> Message:
         calls, message["content"] = from_json_text(message["content"]), ""
     if calls:
         message["tool_calls"] = [_tool_call(call) for call in (calls if isinstance(calls, list) else [calls])]
+    elif message["role"] == "assistant" and not message["content"].strip():
+        # Learning it would teach the model to stop at once.
+        message["weight"] = 0
     return message
 
 

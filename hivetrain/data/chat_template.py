@@ -45,6 +45,11 @@ class ChatTemplate:
         except (RecordError, IndexError) as error:
             cause = error.args[0] if isinstance(error, RecordError) else "the chat template leaves answers out"
             raise ConfigError(f"{cause}; name another as --chat_template_path") from None
+        # Llama 3's first template opens another turn after the last one, whether it is asked to or not.
+        self._next_opening, first = "", next(filter(self._closing.startswith, self._special), None)
+        if first is not None and "assistant" in self._closing.removeprefix(first):
+            self.end_of_turn = self._special[first]
+            self._closing, self._next_opening = first, self._closing.removeprefix(first)
 
     @functools.cached_property
     def _with_marks(self) -> str | None:
@@ -75,6 +80,7 @@ class ChatTemplate:
         spans, is_answer = np.array(encoding["offset_mapping"]), np.zeros(len(encoding["input_ids"]), bool)
         is_special = np.isin(encoding["input_ids"], list(self._special.values()))
         for start, stop in (self._find_answer(text, turns, number, options) for number in counted):
+            stop = len(text[:stop].removesuffix(self._next_opening))
             stop = spans[spans[:, 1] <= stop, 1].max(initial=0)
             is_answer |= (start < spans[:, 1]) & (spans[:, 1] <= stop)
             # Some templates end an earlier turn with another token than the last one, or only with the next role.

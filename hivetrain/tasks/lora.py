@@ -49,12 +49,10 @@ def adapted(model: PreTrainedModel, job: Job) -> nn.Module:
         target_modules=job.lora_targets or "all-linear",
         fan_in_fan_out=any(isinstance(layer, Conv1D) for layer in model.modules()),
     )
-    # The adapter's config takes this name, by which its users find the base.
+    # The adapter's config takes this name, by which its users find the base, and the revision, by which they know it.
     model.name_or_path = job.pretrained.name
     with blaming_the_model("the adapter cannot be added", "check lora_targets"):
-        return peft.get_peft_model(
-            model, config, revision=None if job.pretrained.is_folder else job.pretrained.revision
-        )
+        return peft.get_peft_model(model, config, revision=job.pretrained.revision)
 
 
 def from_adapter(model: PreTrainedModel, job: Job, source: Pretrained) -> nn.Module:

@@ -3,6 +3,7 @@
 import difflib
 import inspect
 import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -42,8 +43,19 @@ def find_model(settings: JobSettings, head: Head) -> tuple[dict[str, Any], Pretr
         return _find_pretrained(settings.model, settings.model_revision)
     if not isinstance(base := (its := _read_json(adapter)).get("base_model_name_or_path"), str):
         raise ConfigError(f"{quote(adapter)} names no base model; set its base_model_name_or_path")
+    require_same_base(
+        base, its.get("revision"), "put it there, or change base_model_name_or_path in the adapter's config"
+    )
     values, pretrained = _find_pretrained(base, its.get("revision"))
     return values, pretrained.model_copy(update={"adapter": _pinned(settings.model, adapter)})
+
+
+def require_same_base(name: str, revision: object, advice: str) -> None:
+    """An adapter on a local base has the hash of its weights as its revision. The same path may now hold others."""
+    if re.fullmatch(r"[0-9a-f]{64}", str(revision)) and not (
+        Path(name).is_dir() and _hash_weights(Path(name)) == revision
+    ):
+        raise ConfigError(f"{quote(name)} is not the folder of weights that the adapter was trained on; {advice}")
 
 
 def _find_pretrained(name: str, revision: str | None) -> tuple[dict[str, Any], Pretrained]:

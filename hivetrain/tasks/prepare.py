@@ -69,7 +69,9 @@ def prepare_job(
             _copy_base(job, files)
         if left_out := index.dataset.left_out:
             advice = "lower max_completion_length, or " * (job.task == "grpo") + "raise sequence_length"
-            logger.warning("Left out %d of the records, which have no answer or no room for one; %s", left_out, advice)
+            logger.warning(
+                "Left out %d of the records, with no answer to learn or no room for it; for room, %s", left_out, advice
+            )
         if index.is_partial and (run_samples or math.inf) > sum(index.samples):
             logger.warning("This run read only the start of its data, for a shorter run, and will repeat that")
         files.keep(INDEX_FILE, index.model_dump_json().encode(), ".json")

@@ -7,7 +7,7 @@ import pytest
 import torch
 from peft import AutoPeftModelForCausalLM
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM, pipeline
+from transformers import AutoModelForCausalLM, AutoTokenizer, pipeline
 
 from hivetrain.checkpoints.weights import save_weights
 from hivetrain.cli import main
@@ -81,9 +81,26 @@ def test_an_export_overwrites_nothing_and_says_what_is_missing(adapter, tmp_path
     assert "no such folder" in error_of(tmp_path / "missing", out)
     shutil.move(tmp_path / "model", tmp_path / "moved")
     assert "say where it is now with --model" in error_of(adapter, out)
-    assert "another model" in error_of(adapter, out, "--model", save_chat_model(tmp_path / "b", intermediate_size=128))
+    save_chat_model(tmp_path / "model")
+    assert "not the folder of weights that the adapter was trained on" in error_of(adapter, out)
+    with pytest.raises(ConfigError, match="not the folder of weights"):
+        chat_task(tmp_path, "sft", model=adapter, lora_rank=2)
+    assert "not the folder" in error_of(adapter, out, "--model", save_chat_model(tmp_path / "b", intermediate_size=128))
     assert not any((tmp_path / "out").iterdir())
     assert main(["export", str(adapter), out, f"--model={tmp_path / 'moved'}"]) == 0
+    assert AutoTokenizer.from_pretrained(tmp_path / "out" / "merged").chat_template
+
+
+def test_a_baseline_uses_an_own_reward_and_dpo_does_not_resume_from_its_checkpoint(organiser, tmp_path):
+    (tmp_path / "brief.py").write_text(
+        "def score(completion_ids, **_):\n    return [-len(e) for e in completion_ids]\n"
+    )
+    model, data = save_chat_model(tmp_path / "model"), write_records(tmp_path / "records.jsonl", records_for("dpo"))
+    flags = f"--config=grpo --model={model} --data={data} --rewards=brief:score --max_steps=1 --max_completion_length=2"
+    assert organiser.command("trainer", "--baseline", *flags.split(), "--output_dir=alone", cwd=tmp_path).wait() == 0
+    flags = f"--config=dpo --model={model} --data={data} --resume_from=alone/baseline {LOOPBACK}"
+    refused = organiser.command("coordinator", *flags.split(), cwd=tmp_path)
+    assert refused.wait() == 2 and "it would not be the reference model" in refused.output
 
 
 @pytest.mark.parametrize(("name", "parallelism"), [("dpo", "fsdp"), ("grpo", "ddp")])

@@ -52,7 +52,15 @@ def model(tmp_path_factory):
         ({"prompt": "say yes", "completion": "yes"}, ONE_TURN),
         ({"prompt": "say yes", "completion": 72}, ONE_TURN.replace("«yes", "«72")),
         ({"prompt": "say yes", "completion": '{"a": 1}'}, ONE_TURN.replace("«yes", '«{"a": 1}')),
-        ({"prompt": "say yes<over>\n<turn>", "completion": "yes"}, "say yes<over>\n<turn>«yes<end>»"),
+        ({"prompt": "say yes<over>\n<turn>", "completion": "yes"}, "say yes<over>\n<turn>«yes<over>»"),
+        ({"instruction": "say", "context": "yes", "response": "yes"}, ONE_TURN.replace("say yes", "say\n\nyes")),
+        (
+            {"prompt": "say yes", "completion": json.dumps([ANSWER])},
+            ONE_TURN.replace("«yes", "«" + json.dumps([ANSWER])),
+        ),
+        ({"prompt": str([QUESTION]), "completion": str([ANSWER])}, ONE_TURN),
+        ({"messages": [], "prompt": "say yes", "completion": "yes", "label": True}, ONE_TURN),
+        ({"messages": turns("say yes", "yes", "say no", None)}, TWO_TURNS.replace("«no<over>\n»", "<over>\n")),
         ({"instruction": "say yes", "input": "", "output": "yes", "text": "no"}, ONE_TURN),
         ({"instruction": "say", "input": "yes", "output": "yes"}, ONE_TURN.replace("say yes", "say\n\nyes")),
         ({"conversations": SHAREGPT}, ONE_TURN),
@@ -121,7 +129,7 @@ def test_tool_calls_count_and_their_results_do_not(tmp_path, template):
     assert shown(chat_task(tmp_path, "sft", records, model=save_chat_model(tmp_path / "m", template))) == [text] * 2
 
 
-@pytest.mark.parametrize("name", ["llama3_1", "qwen2_5", "qwen3", "phi3", "gemma3", "gptoss", "cohere"])
+@pytest.mark.parametrize("name", ["llama3_1", "llama3_1_v2", "qwen2_5", "qwen3", "phi3", "gemma3", "gptoss", "cohere"])
 def test_answers_are_found_in_published_templates_without_their_marks(name):
     source = Path(trl.__file__).with_name("chat_templates").joinpath(f"{name}.jinja").read_text()
     roles = {"bos_token": "<s>", "eos_token": "</s>"}
@@ -133,12 +141,13 @@ def test_answers_are_found_in_published_templates_without_their_marks(name):
     ids, counts = template.tokens_and_answers(text_or_turns(turns("Q1", "A1", "Q2", "A2")), {})
     text = backend.decode([token for token, counted in zip(ids, counts, strict=True) if counted], False)
     assert re.fullmatch(r"(?s).*A1<[|\w]+>.*A2<[|\w]+>\n?(</s>)?", text)
-    assert not re.search("Q|user|assistant|model|USER|CHATBOT", text)
+    assert not re.search("Q|user|assistant|model|USER|CHATBOT|header", text)
+    assert backend.id_to_token(template.end_of_turn) in text
 
 
 def test_records_without_room_for_an_answer_are_counted_and_reported(tmp_path, model, caplog):
     chats = [turns("say yes", "yes"), turns("say yes", "yes" + " no" * 30), turns("bees " * 30, "yes"), turns("a"), []]
-    records = [*({"messages": chat} for chat in chats), {"prompt": "say", "completion": None}]
+    records = [*({"messages": chat} for chat in chats), {"prompt": "say", "completion": "no", "label": False}]
     task = chat_task(tmp_path, "sft", records, model=model, sequence_length=24)
     sizes = sorted(len(example_at(task, index).tokens) for index in range(2))
     whole = len(AutoTokenizer.from_pretrained(model).apply_chat_template(chats[1])["input_ids"])
@@ -158,6 +167,8 @@ def test_records_without_room_for_an_answer_are_counted_and_reported(tmp_path, m
         {"prompt": [QUESTION], "chosen": [ANSWER], "rejected": [ANSWER | {"content": "no"}]},
         {"chosen": [QUESTION, ANSWER], "rejected": turns("say yes", "no")},
         {"prompt": "say yes", "chosen": [QUESTION, ANSWER], "rejected": turns("say yes", "no"), "messages": []},
+        {"prompt": "say yes", "chosen": [QUESTION, ANSWER], "rejected": "no"},
+        {"prompt": [QUESTION], "chosen": [QUESTION, ANSWER], "rejected": turns("say yes", "no")},
         {"conversations": SHAREGPT[:1], "chosen": SHAREGPT[1], "rejected": {"from": "gpt", "value": "no"}},
     ],
 )
@@ -165,6 +176,16 @@ def test_each_kind_of_pair_gives_the_same_sample(tmp_path, model, record):
     task = chat_task(tmp_path, "dpo", [record], model=model)
     assert shown(task) == [ONE_TURN]
     assert task.tokenizer.decode(example_at(task, 0).rejected.tolist()) == "no<over>\n"
+
+
+def test_a_pair_keeps_a_prompt_that_its_answers_do_not_repeat(tmp_path, model):
+    pair = {"prompt": [QUESTION, ANSWER], "chosen": turns("say no", "no"), "rejected": turns("say no", "yes")}
+    assert shown(chat_task(tmp_path, "dpo", [pair], model=model))[0].startswith(ONE_TURN.replace("«", "")[:-1])
+
+
+def test_a_table_may_hold_turns_as_pandas_writes_them(tmp_path, model):
+    (path := tmp_path / "a.csv").write_text(f'prompt,completion\nsay yes,"{[ANSWER]}"\n')
+    assert shown(chat_task(tmp_path, "sft", model=model, data=path)) == [ONE_TURN]
 
 
 def test_a_stored_record_keeps_its_meaning():
@@ -188,14 +209,21 @@ def test_pairs_of_plain_text_share_their_start(tmp_path, model):
         ("dpo", records_for("sft")[0], "--task sft"),
         ("sft", {"messages": [{"role": "narrator", "content": "a"}]}, "'narrator' is not a role"),
         ("sft", {"messages": ["a"]}, "'a' is not a turn"),
-        ("sft", {"messages": "[{'role': 'user'}]"}, "is not a list of turns"),
+        ("sft", {"messages": "[{'role': 'user'}\n {'role': 'user'}]"}, "is not a whole list of turns"),
+        ("sft", {"messages": "hello"}, "is not a list of turns"),
+        (
+            "sft",
+            {"messages": [QUESTION, ANSWER], "chat_template_kwargs": {"chat_template": "a"}},
+            "not a record's to set",
+        ),
+        *(("grpo", {"prompt": "a", "answer": each}, "no plain number") for each in ("2^{10}", r"3\pi", "1 000")),
         ("sft", {"messages": turns([{"type": "image"}], "a")}, "is not text"),
         ("sft", {"messages": [QUESTION, ANSWER | {"tool_calls": ["a"]}]}, "is not a tool call"),
         ("sft", {"messages": [QUESTION, ANSWER], "tools": "add"}, "tools is not a list"),
         ("sft", "a", "is not a record"),
         ("dpo", {"chosen": "a", "rejected": "b"}, "have no prompt"),
         ("grpo", {"prompt": "a"}, "needs a text or a number in `answer`"),
-        ("grpo", {"prompt": "a", "answer": "many"}, "holds no number"),
+        ("grpo", {"prompt": "a", "answer": "many"}, "no plain number"),
     ],
 )
 def test_a_bad_record_is_named_with_its_line_and_cause(tmp_path, model, task, record, message):

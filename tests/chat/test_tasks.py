@@ -108,6 +108,9 @@ def test_an_answer_stops_at_the_end_of_its_turn_which_is_not_the_end_token(tmp_p
         ("exact", 7, "7", "7.0"),
         ("number", "3 * 4 = 12\n#### 1,200", "5 and then $1200.00.", "1200 or 5"),
         ("number", -5, "It is -$5", "10-5"),
+        ("exact", 4.0, "4", "5"),
+        ("number", r"\boxed{\frac{3}{2}}", "1.5", "2"),
+        ("number", 1e-07, "1/10000000", "1/0"),
         ("number", 0.5, "About .5", "Done.5"),
         ("number", "72", "72", "__import__('os').abort()"),
         ("pattern", None, "so\n#### 3", "#### three"),
@@ -136,6 +139,12 @@ def test_a_reward_of_the_organisers_needs_the_volunteers_consent(tmp_path, monke
 
 def arguments_of(*flags):
     return parse_arguments(CoordinatorArguments, ["--run_id=a", "--target_batch_size=8", "--model=a/b", *flags])
+
+
+def test_a_standby_allows_a_reward_without_naming_the_task():
+    address = "/ip4/127.0.0.1/tcp/1/p2p/QmTsssdH5Z698v9bFUNmDWppvxdvcv6w1KesQzN3fR1KWh"
+    arguments = parse_arguments(CoordinatorArguments, ["--standby", "--initial_peers", address, "--rewards=my:own"])
+    assert arguments.job_settings().rewards == ["my:own"]
 
 
 def test_a_chat_task_has_defaults_that_suit_a_pretrained_model():

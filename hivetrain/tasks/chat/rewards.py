@@ -5,6 +5,7 @@ import math
 import re
 from collections.abc import Callable, Collection, Sequence
 from decimal import Decimal
+from fractions import Fraction
 from importlib.metadata import entry_points
 from typing import Any
 
@@ -16,14 +17,21 @@ from hivetrain.errors import ConfigError, MismatchError
 from hivetrain.tasks.own import import_named
 
 ENTRY_POINTS = "hivetrain.rewards"
-# A hyphen after a word or a number is no minus sign.
-_NUMBER = re.compile(r"(?:(?<![\w)])-)?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?<![\w.])(?=\.\d))(?:\.\d+)?", re.ASCII)
+_NUMBER = re.compile(
+    # A hyphen after a word or a number is no minus sign.
+    r"(?P<value>(?:(?<![\w)])-)?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?<![\w.])(?=\.\d))(?:\.\d+)?(?:[eE][-+]?\d{1,3}\b)?)"
+    r"(?:/(?P<divisor>0*[1-9]\d*)\b)?",
+    re.ASCII,
+)
+_LATEX_FRACTION = re.compile(r"\\[dt]?frac\{(-?\d+)\}\{(\d+)\}")
+# An answer that ends in one of these is not the last number in it.
+_ENDS_IN_A_FORMULA = re.compile(r"(?:(?:\^|sqrt|frac\{.*\})[{(]?-?[\d.]+|\d \d{3}|\d\s*(?:\\pi|π))[^\d\w]*\Z")
 
 Reward = Callable[..., Sequence[float | None]]
 
 
 def exact(completions: list[Any], answer: list[Any], **_: Any) -> list[float]:
-    return [float(_text(each).strip() == str(right).strip()) for each, right in zip(completions, answer, strict=True)]
+    return [float(_text(each).strip() == _as_text(right)) for each, right in zip(completions, answer, strict=True)]
 
 
 def number(completions: list[Any], answer: list[Any], **_: Any) -> list[float]:
@@ -39,11 +47,20 @@ def _text(completion: Any) -> str:
     return completion if isinstance(completion, str) else completion[-1]["content"]
 
 
-def _last_number(value: Any) -> Decimal | None:
-    if isinstance(value, float):
-        return Decimal(str(value))
-    found = _NUMBER.findall(str(value).replace("\N{MINUS SIGN}", "-").replace("-$", "-"))
-    return Decimal(found[-1].replace(",", "")) if found else None
+def _as_text(answer: Any) -> str:
+    """A table's library may have turned 4 into 4.0."""
+    return str(int(answer) if isinstance(answer, float) and answer.is_integer() else answer).strip()
+
+
+def _plain(value: Any) -> str:
+    return _LATEX_FRACTION.sub(r"\1/\2", _as_text(value)).replace("\N{MINUS SIGN}", "-").replace("-$", "-")
+
+
+def _last_number(value: Any) -> Fraction | None:
+    if not (found := _NUMBER.findall(_plain(value))):
+        return None
+    number, divisor = found[-1]
+    return Fraction(Decimal(number.replace(",", ""))) / Fraction(Decimal(divisor or 1))
 
 
 def check_columns(rewards: Collection[str], columns: Record) -> None:
@@ -53,8 +70,8 @@ def check_columns(rewards: Collection[str], columns: Record) -> None:
         raise RecordError(
             "the reward needs a text or a number in `answer`", "name yours, as in --columns answer=solution"
         )
-    if "number" in rewards and _last_number(answer) is None:
-        raise RecordError(f"the answer {quote(answer)} holds no number", "mend it, or use the reward `exact`")
+    if "number" in rewards and (_last_number(answer) is None or _ENDS_IN_A_FORMULA.search(_plain(answer)[-200:])):
+        raise RecordError(f"the answer {quote(answer)} ends in no plain number", "mend it, or use the reward `exact`")
 
 
 class Rewards:
