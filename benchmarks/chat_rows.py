@@ -13,8 +13,8 @@ from benchmarks.rows import Bench, Line
 from benchmarks.task_rows import LOOPBACK, config_flag, peak_bytes, start_python
 from hivetrain.dashboard.history import PHASES
 
-SFT_STEPS, SPEED_STEPS, PREFERENCE_STEPS, GRPO_STEPS = 40, 12, 30, 30
-ASKED_PROBLEMS, LONGEST_ANSWER = 24, 400
+SFT_STEPS, QLORA_STEPS, SPEED_STEPS, PREFERENCE_STEPS, GRPO_STEPS = 40, 12, 4, 30, 30
+HELD_OUT_PROBLEMS, ASKED_PROBLEMS, LONGEST_ANSWER = 100, 16, 400
 
 Record = dict[str, Any]
 
@@ -89,14 +89,17 @@ def _form(model: Path, problems: list[Record]) -> str:
     return f"{good} of {len(answers)} answers stop after `#### N`"
 
 
-def _sft(bench: Bench, precision: str) -> Iterator[Line]:
+def _sft(bench: Bench, precision: str, steps: int) -> Iterator[Line]:
     if len(splits := _gsm8k(bench)) < 2:
         yield "SFT", "skipped: put gsm8k-train.jsonl and gsm8k-test.jsonl beside --data", "", ""
         return
     with tempfile.TemporaryDirectory() as folder:
         # Each side sees every one of these records once, in an order of its own.
-        own = f"--max_steps={SFT_STEPS}", f"--base_precision={precision}"
-        recipe, name = Recipe(Path(folder), "sft", splits[0][: 16 * SFT_STEPS], splits[1], *own), f"SFT, {precision}"
+        own = f"--max_steps={steps}", f"--base_precision={precision}"
+        recipe, name = (
+            Recipe(Path(folder), "sft", splits[0][: 16 * steps], splits[1][:HELD_OUT_PROBLEMS], *own),
+            f"SFT, {precision}",
+        )
         checkpoint = recipe.train(2)[0]
         ours, theirs = (recipe.score(adapter=each)["eval_loss"] for each in (checkpoint, recipe.train_with_trl()[0]))
         against = f"TRL {theirs:.4f}; before {recipe.score()['eval_loss']:.4f}"
@@ -107,11 +110,11 @@ def _sft(bench: Bench, precision: str) -> Iterator[Line]:
 
 
 def sft(bench: Bench) -> Iterator[Line]:
-    return _sft(bench, "bf16")
+    return _sft(bench, "bf16", SFT_STEPS)
 
 
 def qlora(bench: Bench) -> Iterator[Line]:
-    return _sft(bench, "4bit")
+    return _sft(bench, "4bit", QLORA_STEPS)
 
 
 def sft_speed(bench: Bench) -> Iterator[Line]:
@@ -122,9 +125,10 @@ def sft_speed(bench: Bench) -> Iterator[Line]:
             _, (first, *later), peak = recipe.train(1)
             seconds = sum(line[phase] for line in later for phase in PHASES)
             ours = (later[-1]["tokens"] - first["tokens"]) / seconds
-            theirs = recipe.train_with_trl()[1]["tokens_per_second"]
+            theirs = recipe.train_with_trl()[1]
         figures = f"{ours:.0f} tokens/s, {peak / 1e9:.2f} GB"
-        yield f"SFT, {precision}: a lone trainer", figures, f"TRL {theirs:.0f} tokens/s", f"{ours / theirs:.2f}x"
+        against = f"TRL {theirs['tokens_per_second']:.0f} tokens/s, {theirs['peak_bytes'] / 1e9:.2f} GB"
+        yield f"SFT, {precision}: a lone trainer", figures, against, f"{ours / theirs['tokens_per_second']:.2f}x"
 
 
 def _briefly(record: Record) -> Record:

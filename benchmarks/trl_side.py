@@ -1,9 +1,11 @@
-"""python -m benchmarks.trl_side JSON: trains and scores adapters with TRL alone, and prints a report."""
+"""python -m benchmarks.trl_side JSON: trains and scores adapters without hivetrain's tasks, and prints a report."""
 
 import json
+import resource
 import sys
 import tempfile
 import time
+from pathlib import Path
 from typing import Any
 
 import peft
@@ -78,7 +80,8 @@ def train(run: CoordinatorArguments, folder: str, adapter: str) -> dict[str, Any
     trainer.train()
     trainer.save_model(adapter)
     tokens = [line["num_tokens"] for line in trainer.state.log_history if "loss" in line]
-    return {"tokens_per_second": (tokens[-1] - tokens[0]) / (clock.times[-1] - clock.times[0])}
+    speed = (tokens[-1] - tokens[0]) / (clock.times[-1] - clock.times[0])
+    return {"tokens_per_second": speed, "peak_bytes": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024}
 
 
 def score(run: CoordinatorArguments, folder: str, adapter: str | None, model: str | None) -> dict[str, Any]:
@@ -86,12 +89,27 @@ def score(run: CoordinatorArguments, folder: str, adapter: str | None, model: st
     base = _base(run, str(run.model)) if model is None else AutoModelForCausalLM.from_pretrained(model)
     if adapter is not None:
         base = peft.PeftModel.from_pretrained(base, adapter, is_trainable=True)
-    elif run.base_precision == "4bit" and model is None:
-        base = peft.get_peft_model(base, peft.LoraConfig(task_type="CAUSAL_LM"))
-    reference = {"ref_model": _base(run, str(run.model)).to(base.dtype)} if run.task == "dpo" else {}
+    if run.task == "sft":
+        return {"eval_loss": _answer_loss(run, base.eval())}
+    reference = {"ref_model": _base(run, str(run.model))} if run.task == "dpo" else {}
     trainer = _trainer(run, base, folder, **reference)
     torch.manual_seed(0)
     return dict(trainer.evaluate())
+
+
+@torch.no_grad()
+def _answer_loss(run: CoordinatorArguments, model: Any) -> float:
+    """With plain transformers, since TRL's evaluation is several times slower on a CPU."""
+    assert run.eval_data
+    tokenizer, total, count = AutoTokenizer.from_pretrained(str(run.model)), 0.0, 0
+    for record in map(json.loads, Path(run.eval_data[0]).read_text().splitlines()):
+        prompt: Any = tokenizer.apply_chat_template(record["prompt"], add_generation_prompt=True)
+        whole: Any = tokenizer.apply_chat_template(record["prompt"] + record["completion"], return_tensors="pt")
+        answer = whole["input_ids"][0, len(prompt["input_ids"]) :]
+        logits = model(**whole, logits_to_keep=len(answer) + 1).logits[0, :-1].float()
+        total += float(torch.nn.functional.cross_entropy(logits, answer, reduction="sum"))
+        count += len(answer)
+    return total / count
 
 
 def main() -> None:
