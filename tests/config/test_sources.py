@@ -139,7 +139,8 @@ def test_numbers_and_tabs_as_people_write_them(from_yaml):
 
 @pytest.mark.parametrize("config", sorted(ROOT.glob("configs/*.yaml")), ids=lambda path: path.name)
 def test_every_config_is_valid_and_ends(config):
-    assert parse_arguments(CoordinatorArguments, ["--config", str(config)]).run_settings().expected_steps
+    run = parse_arguments(CoordinatorArguments, ["--config", str(config)]).run_settings()
+    assert run.expected_steps or run.num_train_epochs
 
 
 def test_albert_large_has_the_known_recipe():

@@ -168,7 +168,7 @@ def test_only_an_adapter_travels(pretrained):
 
 
 def test_a_task_of_ones_own_that_cannot_be_traced_is_still_planned(monkeypatch):
-    monkeypatch.setattr("hivetrain.tasks.own._import", lambda name: Gated)
+    monkeypatch.setattr("hivetrain.tasks.own.import_named", lambda name: Gated)
     plan = make_plan(arguments(None, "--run_id own --task mine:Gated --target_batch_size 64 --tflops 1"))
     assert plan.trained_values == 72 and "cannot be traced" in plan.assumptions[0]
 
