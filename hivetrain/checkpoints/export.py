@@ -21,14 +21,13 @@ from hivetrain.errors import ConfigError
 from hivetrain.tasks.lora import require_peft
 from hivetrain.tasks.model_config import blaming_the_model
 from hivetrain.tasks.model_source import find_file, require_same_base
-from hivetrain.tasks.pretrained import ADAPTER_CONFIG
+from hivetrain.tasks.pretrained import ADAPTER_CONFIG, NO_CODE
 from hivetrain.tasks.saved_files import GENERATION_CONFIG, SavedFiles, is_saved_file
 
 logger = logging.getLogger(__name__)
 
 _LEAST_SHARE_KEPT = 0.95
 _DTYPES = {"auto": "auto", "fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-_NO_CODE = {"use_safetensors": True, "trust_remote_code": False}
 
 
 def run_export(arguments: ExportArguments) -> None:
@@ -87,7 +86,7 @@ def _merged(source: Path, arguments: ExportArguments, written: Path) -> Any:
         else _class((config.auto_mapping or {}).get("base_model_class"))
     )
     with blaming_the_model(f"cannot load the adapter's base {quote(name)}", "say where it is now with --model"):
-        base = kind.from_pretrained(name, revision=revision, dtype=_DTYPES[arguments.dtype], **_NO_CODE)
+        base = kind.from_pretrained(name, revision=revision, dtype=_DTYPES[arguments.dtype], **NO_CODE)
     with blaming_the_model(f"the adapter does not fit {quote(name)}", "name its own base as --model"):
         # Unlike peft's own loading, this refuses an adapter of which a part has no place in the model.
         load_weights(adapted := peft.get_peft_model(base, config), source)
@@ -124,7 +123,7 @@ def _whole(source: Path, arguments: ExportArguments) -> Any:
         raise ConfigError("--model names an adapter's base, and this checkpoint has no adapter; leave it out")
     with blaming_the_model(f"{quote(source)} is not a transformers model", "open it as docs/tasks.md says"):
         kind = _class(AutoConfig.from_pretrained(source, trust_remote_code=False).architectures[0])
-        return kind.from_pretrained(source, dtype=_DTYPES[arguments.dtype], **_NO_CODE)
+        return kind.from_pretrained(source, dtype=_DTYPES[arguments.dtype], **NO_CODE)
 
 
 def _class(name: object) -> Any:

@@ -14,6 +14,7 @@ from transformers import AutoConfig, PreTrainedModel
 from hivetrain.checkpoints.tensor_files import save_tensors
 from hivetrain.errors import MismatchError
 from hivetrain.replica.model_buffers import persistent_buffers
+from hivetrain.tasks.pretrained import NO_CODE
 
 WEIGHTS_FILE = "model.safetensors"
 ADAPTER_FILE = "adapter_model.safetensors"
@@ -122,7 +123,7 @@ def _as_transformers_reads_it(model: PreTrainedModel, folder: Path) -> dict[str,
     if saved_type != model.config.model_type:
         raise _other_model(folder, f"it is a {saved_type or 'different'} model, not {model.config.model_type}")
     try:
-        saved = type(model).from_pretrained(folder, use_safetensors=True, local_files_only=True).state_dict()
+        saved = type(model).from_pretrained(folder, local_files_only=True, **NO_CODE).state_dict()
     except (TypeError, RuntimeError):
         return None
     return saved if saved.keys() == model.state_dict().keys() else None

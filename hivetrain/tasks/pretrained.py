@@ -5,6 +5,7 @@ import logging
 import re
 import tempfile
 from pathlib import Path
+from typing import Any
 
 from huggingface_hub import HfApi, snapshot_download
 from huggingface_hub.errors import HfHubHTTPError
@@ -22,6 +23,8 @@ logger = logging.getLogger(__name__)
 _INDEX_FILE = "model.safetensors.index.json"
 WEIGHT_FILES = ("model*.safetensors", _INDEX_FILE)
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+# By default, transformers would download kernels from the Hub when the model moves to a card.
+NO_CODE: dict[str, Any] = {"use_safetensors": True, "trust_remote_code": False, "use_kernels": False}
 _WEIGHT_FILE = re.compile(r"[\w.-]+\.safetensors", re.ASCII)
 
 
@@ -47,8 +50,7 @@ def load_pretrained(
         model = head.auto_class.from_pretrained(
             folder,
             config=config,
-            use_safetensors=True,
-            trust_remote_code=False,
+            **NO_CODE,
             **base_precision.loading_options(precision),
         )
     base_precision.keep_quantized_layout(model)

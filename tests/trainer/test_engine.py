@@ -104,8 +104,10 @@ def test_the_micro_batch_is_halved_until_it_fits(tmp_path, device):
     engine = cramped(task, 5, device)
     results = [size.backward(engine, build_pieces(task, range(size.samples))) for _ in range(3)]
     assert [result and result.weight for result in results] == [None, None, 4 * 15]
+    engine, size = cramped(task, 0, device), BatchSize(1, torch.device(device))
+    assert size.backward(engine, build_pieces(task, range(1))) is None and engine.model.is_gradient_checkpointing
     with pytest.raises(ConfigError, match="on a single sample"):
-        BatchSize(1, torch.device(device)).backward(cramped(task, 0, device), build_pieces(task, range(1)))
+        size.backward(engine, build_pieces(task, range(1)))
 
 
 @pytest.mark.parametrize(

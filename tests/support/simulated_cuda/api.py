@@ -89,3 +89,6 @@ def _copy_storage(storage, device, non_blocking=False):
 # For `copy.deepcopy` and `torch.load`. Torch's own would go straight to NVIDIA's allocator.
 torch.UntypedStorage.clone = lambda storage: _copy_storage(storage, storage.device)
 torch.UntypedStorage.to = _copy_storage
+
+# peft imports bitsandbytes, which looks this up as it loads. None of its kernels runs on this card.
+torch._C._cuda_getCurrentRawStream = _always(0)
