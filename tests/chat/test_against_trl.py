@@ -55,7 +55,9 @@ def test_each_loss_and_step_is_trls(organiser, tmp_path, monkeypatch, name, lora
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setenv("TRL_EXPERIMENTAL_SILENCE", "1")
-    records, settings = records_for(name), {"lora_rank": lora_rank, **(GRPO if name == "grpo" else {})}
+    # No trainer gets as far as the second epoch, in which a prompt's completions would be written down again.
+    records = records_for(name, count=96)
+    settings = {"lora_rank": lora_rank, **(GRPO if name == "grpo" else {})}
     task = chat_task(tmp_path, name, records, **settings)
     settings |= {"task": name, "model": tmp_path / "model", "data": "records.jsonl"}
     settings |= {"eval_data": "held-out-records.jsonl", "eval_samples": 2, "output_dir": "run", "run_id": "chat"}
