@@ -19,8 +19,8 @@ class Circle(lightning.LightningModule):
 
 
 model = Circle()
-strategy = hivetrain.CollaborativeStrategy(**hivetrain.read_settings(run_id="circle", target_batch_size=256))
-trainer = lightning.Trainer(max_steps=100, default_root_dir="runs/circle", strategy=strategy)
+peer = hivetrain.CollaborativeCallback(**hivetrain.read_settings(run_id="circle", target_batch_size=256))
+trainer = lightning.Trainer(max_steps=100, default_root_dir="runs/circle", callbacks=[peer])
 trainer.fit(model, torch.utils.data.DataLoader(list(torch.randn(4096, 2)), batch_size=64, shuffle=True))  # type: ignore[arg-type]
 
 print(f"The chance that the centre is inside: {model.net(torch.zeros(2)).softmax(0)[1]:.6f}")

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from hivetrain.config.registry import register
     from hivetrain.coordinator.library import Coordinator
     from hivetrain.integrations.lightning import CollaborativeStrategy as CollaborativeStrategy
+    from hivetrain.integrations.lightning_callback import CollaborativeCallback as CollaborativeCallback
     from hivetrain.integrations.transformers import CollaborativeTrainer as CollaborativeTrainer
     from hivetrain.integrations.trl import CollaborativeDPOTrainer as CollaborativeDPOTrainer
     from hivetrain.integrations.trl import CollaborativeSFTTrainer as CollaborativeSFTTrainer
@@ -40,6 +41,7 @@ __all__ = [
 # Loaded on first use, so that `--help` does not wait for torch.
 _MODULES = {
     "Codec": "compression.codec",
+    "CollaborativeCallback": "integrations.lightning_callback",
     "CollaborativeDPOTrainer": "integrations.trl",
     "CollaborativeOptimizer": "optimizer",
     "CollaborativeSFTTrainer": "integrations.trl",

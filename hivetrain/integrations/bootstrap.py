@@ -8,10 +8,8 @@ import torch
 from torch import nn
 from torch.optim.lr_scheduler import LRScheduler
 
-from hivetrain.config.run import RunSettings
 from hivetrain.errors import ConfigError
 from hivetrain.optimizer import CollaborativeOptimizer
-from hivetrain.protocol.commit import Outcome
 from hivetrain.replica.replica import plain_state
 
 
@@ -75,10 +73,7 @@ class Stepped:
         return getattr(self._original, name)
 
 
-def outcome_at(peer: CollaborativeOptimizer, step: int) -> Outcome:
-    """The run's loss in that step, if this peer knows it, and the run's samples up to it."""
-    return peer._manager.log.outcome_at(step)
-
-
-def settings_of(peer: CollaborativeOptimizer) -> RunSettings:
-    return peer._manager.settings
+def restart_timer(peer: CollaborativeOptimizer | None) -> None:
+    """Call it after an evaluation or a save, whose time says nothing of this peer's speed."""
+    if peer is not None:
+        peer._manager.training.pacer.start_batch()

@@ -1,4 +1,4 @@
-"""A Lightning strategy that makes its trainer a peer."""
+"""What makes a Lightning strategy's trainer a peer, and such a strategy for one device."""
 
 import contextlib
 import copy
@@ -15,16 +15,20 @@ from hivetrain import extras
 from hivetrain.config.run import RunSettings
 from hivetrain.errors import ConfigError
 from hivetrain.integrations.batch_size import count_samples
-from hivetrain.integrations.bootstrap import Stepped, enter_run, founds, overrides, resume, settings_of
+from hivetrain.integrations.bootstrap import Stepped, enter_run, founds, overrides, restart_timer, resume
+from hivetrain.integrations.progress import Progress, read_progress
 from hivetrain.integrations.rotation import rotated
 from hivetrain.integrations.seeding import new_seed, reseed_globals, reseed_loader
 from hivetrain.optimizer import CollaborativeOptimizer
 
-extras.require("lightning", "CollaborativeStrategy")
+extras.require("lightning", "A Lightning peer")
 
 from lightning.pytorch import LightningModule, Trainer, callbacks  # noqa: E402
-from lightning.pytorch.strategies import SingleDeviceStrategy  # noqa: E402
+from lightning.pytorch.strategies import SingleDeviceStrategy, Strategy  # noqa: E402
 from lightning.pytorch.trainer.states import TrainerFn  # noqa: E402
+
+# A sharded model's checkpoint has the peer's state under this key, since Lightning divides or drops the usual one.
+OPTIMIZER_STATES = "hivetrain_optimizer_states"
 
 _REFUSED_CALLBACKS = {
     callbacks.StochasticWeightAveraging: "changes the schedule by one peer's epochs; use WeightAveraging",
@@ -35,46 +39,37 @@ _REFUSED_CALLBACKS = {
 }
 
 
-class CollaborativeStrategy(SingleDeviceStrategy):
-    """Takes `CollaborativeOptimizer`'s settings. The trainer's `global_step` becomes the run's.
+class PeerMixin(Strategy):
+    """Goes before one of Lightning's strategies in a class's bases. Call `collaborate` before the strategy's setup."""
 
-    A founder's `max_steps` and `gradient_clip_val` become the run's, unless the settings name them.
-    While it fits, `peer` is the `CollaborativeOptimizer`.
-    """
-
-    strategy_name = "hivetrain"
-
-    def __init__(self, **settings: Any) -> None:
-        if settings.get("offload_optimizer"):
-            raise ConfigError("Lightning moves the optimizer's state to its device; leave offload_optimizer out")
-        super().__init__()
+    def collaborate(self, settings: Mapping[str, Any]) -> None:
         self.peer: CollaborativeOptimizer | None = None
-        # The trainer fills this in from its `accelerator` and `devices`.
-        self.parallel_devices: list[torch.device] = []
         self._settings = settings
         self._samples, self._loss = 0, torch.zeros(())
         # The number of the last batch that went to the run and left its step unfinished.
         self._batch_within_a_step: int | None = None
         self._undo = contextlib.ExitStack()
-
-    @property
-    def root_device(self) -> torch.device:
-        return self.parallel_devices[0] if self.parallel_devices else torch.device("cpu")
+        if settings.get("offload_optimizer"):
+            raise ConfigError("Lightning moves the optimizer's state to its device; leave offload_optimizer out")
 
     def setup(self, trainer: Trainer) -> None:
         """Reseed after the module's own `setup` has run, so that a seeded split of the data is the same on every
         peer.
         """
         if trainer.state.fn == TrainerFn.FITTING:
-            reseed_globals(new_seed())
+            reseed_globals(self._new_seed())
         super().setup(trainer)
 
     def process_dataloader(self, dataloader: object) -> object:
         if not self._trainer.training:
             return dataloader
         own = copy.copy(dataloader) if isinstance(dataloader, DataLoader) else dataloader
-        reseed_loader(own, new_seed())
-        return own if founds(self._settings) else rotated(own, new_seed())
+        reseed_loader(own, self._new_seed())
+        return own if founds(self._settings) else rotated(own, self._new_seed())
+
+    def _new_seed(self) -> int:
+        """A peer's ranks must shuffle alike, for each to take another part of the data."""
+        return self.broadcast(new_seed())
 
     def setup_optimizers(self, trainer: Trainer) -> None:
         self._configure_optimizers(trainer)
@@ -83,10 +78,13 @@ class CollaborativeStrategy(SingleDeviceStrategy):
         scheduler: Any = schedules[0].scheduler if schedules else None
         own: dict[str, Any] = {"max_steps": trainer.max_steps if trainer.max_steps > 0 else None}
         clip_step = self._take_over_clipping(trainer, inner)
-        own["max_grad_norm"] = None if clip_step else trainer.gradient_clip_val or None
-        self.peer = enter_run(inner, trainer.lightning_module, scheduler, self._settings, own, clip_step)
-        self._undo.enter_context(self.peer)
-        self.optimizers = [self.peer]
+        own["max_grad_norm"] = None if clip_step else self._clipping_limit or None
+
+        def found_or_join(model: torch.nn.Module) -> CollaborativeOptimizer:
+            self.peer = enter_run(inner, model, scheduler, self._settings, own, clip_step)
+            return self.peer
+
+        self.optimizers = [self._wrap(inner, scheduler, found_or_join)]
         for each in schedules:
             each.scheduler, each.frequency = Stepped(scheduler), sys.maxsize  # type: ignore[assignment]
             # At that frequency Lightning never steps the scheduler. If a module does, the real step lets the peer
@@ -95,12 +93,26 @@ class CollaborativeStrategy(SingleDeviceStrategy):
         self._loss = torch.zeros((), device=self.root_device)
         self._count_the_runs_steps(trainer)
 
+    def _wrap(
+        self,
+        inner: torch.optim.Optimizer,
+        scheduler: Any,
+        found_or_join: Callable[[torch.nn.Module], CollaborativeOptimizer],
+    ) -> torch.optim.Optimizer:
+        """Return the optimizer that the loop is to step."""
+        return self._undo.enter_context(found_or_join(self._trainer.lightning_module))
+
+    @property
+    def _clipping_limit(self) -> float | None:
+        return self._trainer.gradient_clip_val
+
     def _configure_optimizers(self, trainer: Trainer) -> None:
         """The module may size its schedule by the trainer's length, which must then be the run's."""
         if asked := RunSettings.parse({"run_id": "any", "max_steps": self._settings.get("max_steps")}).max_steps:
             trainer.fit_loop.epoch_loop.max_steps = asked
         had_data = trainer.train_dataloader is not None
-        super().setup_optimizers(trainer)
+        # DeepSpeed's strategy would leave this to its engine.
+        Strategy.setup_optimizers(self, trainer)
         # Lightning loads the data this early only for a module that asks how many batches there are.
         has_counted_batches = trainer.train_dataloader is not None and not had_data
         if self.lr_scheduler_configs and has_counted_batches and 0 < trainer.estimated_stepping_batches < math.inf:
@@ -120,10 +132,8 @@ class CollaborativeStrategy(SingleDeviceStrategy):
 
     def _refuse_what_a_run_cannot_obey(self, trainer: Trainer) -> None:
         module, schedules = trainer.lightning_module, self.lr_scheduler_configs
-        if len(self.parallel_devices) > 1 or trainer._accelerator_connector._num_nodes_flag > 1:
-            raise ConfigError("CollaborativeStrategy uses one device; start a peer for each, with devices=[index]")
         if len(self.optimizers) != 1 or not module.automatic_optimization:
-            raise ConfigError("CollaborativeStrategy needs one optimizer, and automatic optimization")
+            raise ConfigError("a run needs one optimizer, and automatic optimization")
         if len(schedules) > 1 or any(each.interval != "step" or each.frequency != 1 for each in schedules):
             raise ConfigError('a run has steps and no epochs; give it at most one scheduler, with "interval": "step"')
         if schedules and overrides(module, LightningModule, "lr_scheduler_step"):
@@ -156,26 +166,38 @@ class CollaborativeStrategy(SingleDeviceStrategy):
         return clip_step if method else None
 
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
-        if self.peer is not None and founds(self._settings):
-            schedule = next(iter(checkpoint["lr_schedulers"]), None)
-            resume(self.peer, checkpoint["optimizer_states"][0], checkpoint["global_step"], schedule)
+        if self.peer is not None:
+            self._resume(self.peer, checkpoint)
+
+    def _resume(self, peer: CollaborativeOptimizer, checkpoint: Mapping[str, Any]) -> None:
+        if not founds(self._settings):
+            return
+        if not (states := checkpoint.get(OPTIMIZER_STATES) or checkpoint.get("optimizer_states")):
+            raise ConfigError(
+                "this checkpoint has no whole optimizer state, since it was sharded outside a run or holds only "
+                "weights; load its weights into the module, and leave ckpt_path out"
+            )
+        resume(peer, states[0], checkpoint["global_step"], next(iter(checkpoint["lr_schedulers"]), None))
 
     def on_train_start(self) -> None:
-        assert self.peer is not None
-        self._follow(self.peer, about_to_count=0)
+        super().on_train_start()
+        self._follow(about_to_count=0)
 
     def on_validation_end(self) -> None:
-        """Restart the micro-batch timer, since time spent validating says nothing of this peer's speed."""
-        if self.peer is not None:
-            self.peer._manager.training.pacer.start_batch()
+        super().on_validation_end()
+        restart_timer(self.peer)
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
+        super().on_train_batch_start(batch, batch_idx)
         if batch_idx % self._trainer.accumulate_grad_batches == 0:
             # Lightning is about to zero the gradients, also those that a module's `optimizer_step` has passed over.
             self._forget_batches()
         loaders = self._trainer.fit_loop._combined_loader
         assert loaders is not None
-        self._samples += count_samples(batch, loaders.flattened[0])
+        self._count_batch(count_samples(batch, loaders.flattened[0]))
+
+    def _count_batch(self, samples: int) -> None:
+        self._samples += samples
 
     def _forget_batches(self) -> None:
         self._samples = 0
@@ -191,20 +213,25 @@ class CollaborativeStrategy(SingleDeviceStrategy):
         began_at = optimizer.global_step
         result = super().optimizer_step(optimizer, closure, model, batch_size=self._samples, loss=self._loss, **kwargs)
         self._forget_batches()
-        self._follow(optimizer, about_to_count=1)
+        self._follow(about_to_count=1)
         if optimizer.global_step == began_at:
             loop = self._trainer.fit_loop.epoch_loop
             self._batch_within_a_step, loop._batches_that_stepped = loop.total_batch_idx, began_at
         return result
 
-    def _follow(self, peer: CollaborativeOptimizer, about_to_count: int) -> None:
-        self._step_counts.ready, self._step_counts.completed = peer.global_step, peer.global_step - about_to_count
+    def _read_progress(self) -> Progress:
+        assert self.peer is not None
+        return read_progress(self.peer)
+
+    def _follow(self, about_to_count: int) -> None:
+        run = self._read_progress()
+        self._step_counts.ready, self._step_counts.completed = run.step, run.step - about_to_count
         loop = self._trainer.fit_loop.epoch_loop
         # The step that loggers show.
-        loop._batches_that_stepped = peer.global_step - about_to_count
+        loop._batches_that_stepped = run.step - about_to_count
         # The organiser can move the run's end, and `max_tokens` can end it sooner than `min_steps` would allow.
-        loop.max_steps = peer.global_step if peer.finished else settings_of(peer).max_steps or -1
-        self._trainer.should_stop |= peer.finished
+        loop.max_steps = run.step if run.finished else run.max_steps or -1
+        self._trainer.should_stop |= run.finished
 
     @property
     def _step_counts(self) -> Any:
@@ -221,6 +248,30 @@ class CollaborativeStrategy(SingleDeviceStrategy):
         self.peer = None
         self._undo.close()
         super().teardown()
+
+
+class CollaborativeStrategy(PeerMixin, SingleDeviceStrategy):
+    """`CollaborativeCallback` as a strategy, for one device. While it fits, `peer` is the `CollaborativeOptimizer`."""
+
+    strategy_name = "hivetrain"
+
+    def __init__(self, **settings: Any) -> None:
+        super().__init__()
+        self.collaborate(settings)
+        # The trainer fills this in from its `accelerator` and `devices`.
+        self.parallel_devices: list[torch.device] = []
+
+    @property
+    def root_device(self) -> torch.device:
+        return self.parallel_devices[0] if self.parallel_devices else torch.device("cpu")
+
+    def _refuse_what_a_run_cannot_obey(self, trainer: Trainer) -> None:
+        if len(self.parallel_devices) > 1 or trainer._accelerator_connector._num_nodes_flag > 1:
+            raise ConfigError(
+                "CollaborativeStrategy uses one device; for more, give its settings to a "
+                "hivetrain.CollaborativeCallback, and choose any of Lightning's own strategies"
+            )
+        super()._refuse_what_a_run_cannot_obey(trainer)
 
 
 class _SavePassedSteps(callbacks.Callback):

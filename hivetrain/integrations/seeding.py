@@ -7,7 +7,7 @@ from types import ModuleType
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, get_worker_info
+from torch.utils.data import DataLoader, DistributedSampler, get_worker_info
 
 from hivetrain.data.order import draw
 
@@ -51,6 +51,8 @@ def _reseed_generators(owner: object, seed: int, depth: int, seen: set[int]) -> 
     elif isinstance(owner, np.random.Generator):
         owner.bit_generator.state = type(owner.bit_generator)(_mix(seed, owner.random())).state
     else:
+        if isinstance(owner, DistributedSampler):
+            owner.seed = _mix(seed, owner.seed)
         for member in _members(owner):
             _reseed_generators(member, seed, depth - 1, seen)
 

@@ -1,6 +1,6 @@
 """TRL's `SFTTrainer` and `DPOTrainer`, as peers."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -8,6 +8,7 @@ from transformers import TrainerState
 
 from hivetrain import extras
 from hivetrain.errors import ConfigError
+from hivetrain.integrations.ranks.transformers import read_model
 from hivetrain.integrations.transformers import CollaborativeTrainer
 from hivetrain.integrations.weight_hashes import Requirement, hash_weights
 from hivetrain.loop_checks.checksums import checksum, has_changed
@@ -52,7 +53,8 @@ class CollaborativeSFTTrainer(_RecordCountingTrainer, SFTTrainer):
         """`Trainer` counts no tokens for a model that takes no loss arguments, but TRL's loss is still their mean."""
         if (count := super()._get_num_items_in_batch(batch_samples, device)) is not None:
             return count
-        return sum(batch["labels"][..., 1:].ne(-100).sum().to(device) for batch in batch_samples)
+        count = sum(batch["labels"][..., 1:].ne(-100).sum().to(device) for batch in batch_samples)
+        return self.accelerator.reduce(count, "sum") if self.args.average_tokens_across_devices else count
 
 
 class CollaborativeDPOTrainer(_RecordCountingTrainer, DPOTrainer):
@@ -84,16 +86,27 @@ class CollaborativeDPOTrainer(_RecordCountingTrainer, DPOTrainer):
 
     def _identify_reference(self) -> str:
         if self.ref_model is not None:
-            return hash_weights(self.ref_model.parameters())
+            return hash_weights(weights for _, weights in self._whole_parameters(self.ref_model))
         if not self.precompute_ref_logps:
             # The base and TRL's "ref" adapter are parameters of the model, so a joiner is sent the run's.
             return "the frozen weights"
         model: Any = self.model
         has_adapter = hasattr(model, "peft_config")
-        return hash_weights(each for each in model.parameters() if not (has_adapter and each.requires_grad))
+        # TRL may have given the model to an engine of its own to precompute with.
+        pairs = self._whole_parameters(getattr(self, "_precompute_engine", None) or model)
+        return hash_weights(weights for each, weights in pairs if not (has_adapter and each.requires_grad))
+
+    def _whole_parameters(self, model: Any) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+        """Yield each parameter with all of its values, of which this rank may hold a part."""
+        own = read_model(model, self.args.device)
+        return zip((shard.parameter for shard in own.shards), own.whole_weights(), strict=True)
 
     def _separate_reference_weights(self) -> list[torch.Tensor]:
-        return [] if self.ref_model is None else list(self.ref_model.parameters())
+        if self.ref_model is None:
+            return []
+        own = read_model(self.ref_model, self.args.device)
+        with own.in_shards():
+            return [shard.local() for shard in own.shards]
 
     def _requirements(self) -> dict[str, Requirement]:
         refusal = (

@@ -18,7 +18,7 @@ class LoopChecks:
         replica = self._replica = manager.replica
         self._parameters = ParameterChecks(replica)
         self._options = OptionChecks(replica.schedule)
-        self._clipping = ClippingCheck(replica.workings)
+        self.clipping = ClippingCheck(replica.workings)
         self._first_samples = FirstSamples(model, replica.workings)
         self._same_samples = SameSamplesCheck(self._first_samples)
         self._has_had_gradient = [False] * len(replica.workings)
@@ -41,7 +41,7 @@ class LoopChecks:
         if settings.steps_locally:
             self._parameters.require_same_weights()
         if is_part_of_a_step:
-            self._clipping.require_no_clipping()
+            self.clipping.require_no_clipping()
         self._same_samples.check(manager)
         pairs = zip(self._has_had_gradient, self._replica.workings, strict=True)
         self._has_had_gradient = [had or parameter.grad is not None for had, parameter in pairs]
@@ -53,5 +53,5 @@ class LoopChecks:
                 parameter.grad = torch.zeros_like(parameter)
 
     def close(self) -> None:
-        self._clipping.close()
+        self.clipping.close()
         self._first_samples.close()

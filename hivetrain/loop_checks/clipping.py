@@ -52,12 +52,12 @@ class ClippingCheck:
     def __init__(self, parameters: Sequence[torch.Tensor]) -> None:
         self._parameters = parameters
         # The factor is measured on one small parameter, so that a loop which edits nothing pays next to nothing.
-        self._probe = min((each for each in reversed(parameters) if each.numel()), key=torch.numel)
+        self.probe = min((each for each in reversed(parameters) if each.numel()), key=torch.numel)
         self._after_backward: tuple[int, torch.Tensor] | None = None
         self._ceilings = {order: _Ceiling() for order in _REFUSALS}
-        self._hook = self._probe.register_post_accumulate_grad_hook(self._note_backward)
+        self._hook = self.probe.register_post_accumulate_grad_hook(self.note_backward)
 
-    def _note_backward(self, probe: torch.Tensor) -> None:
+    def note_backward(self, probe: torch.Tensor) -> None:
         # Another hook may have taken the gradient.
         if probe.grad is not None and not probe.grad.is_sparse:
             self._after_backward = probe.grad._version, probe.grad.detach().clone()
@@ -65,7 +65,7 @@ class ClippingCheck:
     @torch.no_grad()
     def require_no_clipping(self) -> None:
         earlier, self._after_backward = self._after_backward, None
-        edited = self._probe.grad
+        edited = self.probe.grad
         if earlier is None or edited is None or edited._version == earlier[0]:
             return
         gradients = [each.grad.to_dense() for each in self._parameters if each.grad is not None and each.numel()]

@@ -13,8 +13,12 @@ from hivetrain.replica.replica import Replica
 
 def param_groups_of(replica: Replica) -> list[dict[str, Any]]:
     workings = {id(each.master): each.working for each in replica.parameters if each.master is not each.working}
-    groups = replica.optimizer.param_groups
-    return [cast(dict[str, Any], _Group(group, workings)) for group in groups] if workings else groups
+    return groups_showing(replica.optimizer.param_groups, workings)
+
+
+def groups_showing(groups: list[dict[str, Any]], shown: dict[int, torch.Tensor]) -> list[dict[str, Any]]:
+    """Return views of the groups, in which `shown` stand in for the parameters whose ids are their keys."""
+    return [cast(dict[str, Any], _Group(group, shown)) for group in groups] if shown else groups
 
 
 def state_of(replica: Replica) -> dict[torch.Tensor, Any]:

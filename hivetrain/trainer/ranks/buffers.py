@@ -4,16 +4,15 @@ import torch
 from torch import nn
 
 from hivetrain.replica.model_buffers import Buffers, ModelBuffers
-from hivetrain.tasks.base import LoadedTask
 from hivetrain.trainer.ranks.process_groups import Channel
 
 
 class RankBuffers:
     """Every rank calls each method at the same time. Rank 0's model is the peer's own."""
 
-    def __init__(self, channel: Channel, task: LoadedTask, model: nn.Module) -> None:
+    def __init__(self, channel: Channel, model: nn.Module | None) -> None:
         self._channel = channel
-        self._own = ModelBuffers(task.shared_part(model))
+        self._own = ModelBuffers(model)
         # The buffers that any rank's last forward pass has written to. None until the first.
         self._written: set[int] | None = None
 

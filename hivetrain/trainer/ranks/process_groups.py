@@ -96,6 +96,11 @@ class Channel:
             work.wait()
         return received
 
+    def close(self) -> None:
+        """Drop the connections, so that a rank which waits for this one gets an error."""
+        group, self._group = self._group, None
+        dist.destroy_process_group(group)
+
 
 class ProcessGroups:
     def __init__(self, rank_info: RankInfo, device: torch.device) -> None:

@@ -30,7 +30,7 @@ class Rank(ABC):
 
     def __init__(self, groups: ProcessGroups, task: LoadedTask, engine: Engine) -> None:
         self._groups, self.engine = groups, engine
-        self._buffers = RankBuffers(groups.compute, task, engine.model)
+        self._buffers = RankBuffers(groups.compute, task.shared_part(engine.model))
         self.should_stop = False
 
     def compute(self, piece: Piece, weights_changed: bool) -> Computed | None:
