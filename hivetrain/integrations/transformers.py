@@ -28,6 +28,8 @@ from hivetrain.optimizer import CollaborativeOptimizer
 from hivetrain.tasks.base_precision import keep_quantized_layout
 
 _NO_END = 10**9
+# Where DeepSpeed and FSDP save an optimizer's state.
+_SHARDED_STATES = ("global_step*", "optimizer.bin", "optimizer_0")
 # The weight of a micro-batch with nothing to predict. At 0 its samples would not count toward the step.
 _NEGLIGIBLE_WEIGHT = 1e-9
 
@@ -157,7 +159,7 @@ class CollaborativeTrainer(Trainer):
         files = [folder / OPTIMIZER_NAME, folder / SCHEDULER_NAME]
         if all(file.is_file() for file in files):
             optimizer_state, scheduler_state = (torch.load(file, "cpu", weights_only=True) for file in files)
-        elif any(folder.glob("global_step*")) or (any(folder.glob("optimizer*")) and not files[0].is_file()):
+        elif any(any(folder.glob(pattern)) for pattern in _SHARDED_STATES):
             raise ConfigError(
                 f"{folder} has a sharded optimizer state from outside a run, which a run cannot read; "
                 "load the model from it, and leave resume_from_checkpoint out"

@@ -3,11 +3,14 @@
 import pytest
 import safetensors.torch
 import torch
+from torch.utils.data import DataLoader, DistributedSampler
 
 import hivetrain
 from hivetrain.config.admin import RollbackArguments
 from hivetrain.coordinator.rollback_command import run_rollback
-from hivetrain.errors import LostRankError
+from hivetrain.errors import ConfigError, LostRankError
+from hivetrain.integrations.ranks.deepspeed import prepare_config
+from hivetrain.integrations.seeding import reseed_loader
 from tests.support import lightning_ranks, trainer_ranks
 from tests.support.forked_ranks import forked_ranks
 from tests.support.lightning_ranks import CLIP, POINTS, RUN, Net
@@ -166,3 +169,34 @@ def test_a_trainer_joins_late_with_samples_of_its_own_on_each_rank(start, tmp_pa
     assert sorted(first + second) == sorted(trainer_ranks.TOKENS.tolist())
     for name, weights in saved_weights(tmp_path / "final").items():
         assert torch.equal(weights, host.model.get_parameter(name))
+
+
+def test_a_trainer_does_not_resume_without_an_optimizer_state_that_it_cannot_read(tmp_path):
+    trainer_ranks.trainer_of("Trainer", "alone", tmp_path, max_steps=2).train()
+    (folder := tmp_path / "checkpoint-2").joinpath("optimizer.pt").rename(folder / "optimizer.bin")
+    with pytest.raises(ConfigError, match="sharded optimizer state"):
+        trainer_ranks.trainer_of("Trainer", "ddp", tmp_path).train(str(folder))
+
+
+ZERO_REFUSALS = {
+    'remove "optimizer"': {"optimizer": {"type": "AdamW"}, "zero_optimization": {"stage": 2}},
+    "only with ZeRO": {},
+    "nvme": {"zero_optimization": {"stage": 3, "offload_param": {"device": "nvme"}}},
+    "mics_shard_size": {"zero_optimization": {"stage": 3, "mics_shard_size": 2}},
+}
+
+
+@pytest.mark.parametrize("message", ZERO_REFUSALS)
+def test_a_deepspeed_config_is_refused_by_name(message):
+    with pytest.raises(ConfigError, match=message):
+        prepare_config(ZERO_REFUSALS[message])
+
+
+def test_two_peers_divide_the_data_among_their_ranks_differently():
+    def samples(seed, rank):
+        loader = DataLoader(range(32), sampler=DistributedSampler(range(32), num_replicas=2, rank=rank))
+        reseed_loader(loader, seed)
+        return list(loader.sampler)
+
+    assert sorted(samples(1, 0) + samples(1, 1)) == list(range(32))
+    assert samples(1, 0) != samples(2, 0)
