@@ -8,6 +8,7 @@ from hivetrain.errors import ConfigError
 _PACKAGES = {
     "accelerate": ("accelerate", "trainer"),
     "bitsandbytes": ("bitsandbytes", "4bit"),
+    "bittensor": ("bittensor", "bittensor"),
     "lightning": ("lightning", "lightning"),
     "peft": ("peft", "lora"),
     "PIL": ("pillow", "data"),

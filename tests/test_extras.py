@@ -4,8 +4,10 @@ import pytest
 
 import hivetrain
 from hivetrain.config.arguments import CoordinatorSettings
+from hivetrain.config.subnet import ChainSettings
 from hivetrain.coordinator.run import made_ready
 from hivetrain.errors import ConfigError
+from hivetrain.subnet.wallet import load_hotkey
 from tests.support.jobs import small_task
 from tests.support.swarm import ROOT
 
@@ -13,6 +15,7 @@ USES = {
     "peft": lambda folder: small_task(folder, model=str(folder / "pretrained"), lora_rank=2).build_model(True),
     "accelerate": lambda _: hivetrain.CollaborativeTrainer(collaboration={}),
     "lightning": lambda _: hivetrain.CollaborativeStrategy,
+    "bittensor": lambda _: load_hotkey(ChainSettings(netuid=1)),
     "wandb": lambda _: made_ready(CoordinatorSettings(run_id="a", target_batch_size=1, wandb_project="a")),
 }
 

@@ -9,6 +9,7 @@ from pydantic import Field, SecretStr, field_validator, model_validator
 from hivetrain.config.addresses import read_initial_peers, read_peer_id, read_token
 from hivetrain.config.arguments import Arguments
 from hivetrain.config.base import check_line, quote
+from hivetrain.config.subnet import NetworkSettings
 
 _SECONDS_IN = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 
@@ -147,7 +148,7 @@ class BanArguments(OrganiserArguments):
         return check_line(value)
 
 
-class ScoresArguments(OrganiserArguments):
+class ScoresArguments(OrganiserArguments, NetworkSettings):
     """Print each peer's score and credit, or export weights that sum to 1."""
 
     positional: ClassVar[str | None] = "output_dir"

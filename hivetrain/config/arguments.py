@@ -16,6 +16,7 @@ from hivetrain.config.peer import PeerSettings
 from hivetrain.config.post_training import read_rewards
 from hivetrain.config.run import RunSettings
 from hivetrain.config.strategy import AUTO, StrategySettings
+from hivetrain.config.subnet import BLOCK_SECONDS, ChainSettings, WeightsSettings
 
 S = TypeVar("S", bound=Settings)
 
@@ -62,7 +63,7 @@ class CacheSettings(Settings):
     )
 
 
-class JoinerArguments(Arguments, LogFileSettings, CacheSettings, PeerSettings):
+class JoinerArguments(Arguments, LogFileSettings, CacheSettings, ChainSettings, PeerSettings):
     """For a peer that takes its model and data from the run."""
 
     run_id: str | None = Field(
@@ -93,7 +94,7 @@ class JoinerArguments(Arguments, LogFileSettings, CacheSettings, PeerSettings):
 
     @model_validator(mode="after")
     def _check_initial_peers(self) -> Self:
-        if self.initial_peers is None:
+        if self.initial_peers is None and self.netuid is None:
             raise ValueError("--initial_peers is missing; pass the address that the run's coordinator printed")
         return self
 
@@ -101,8 +102,8 @@ class JoinerArguments(Arguments, LogFileSettings, CacheSettings, PeerSettings):
         return self._select(PeerSettings)
 
 
-class ValidatorArguments(JoinerArguments, FollowerSettings, DeviceSettings):
-    """Check the work of a run's peers. The run must name this peer among its validators."""
+class ValidatorArguments(JoinerArguments, WeightsSettings, FollowerSettings, DeviceSettings):
+    """Check the work of a run's peers, if the run names this validator. With --netuid, set the subnet's weights."""
 
     def hardware_settings(self) -> HardwareSettings:
         return HardwareSettings(**self._select(DeviceSettings).model_dump())
@@ -131,7 +132,7 @@ class TrainerArguments(JoinerArguments, LoggerSettings, RankSettings, HardwareSe
         return self
 
 
-class CoordinatorSettings(Arguments, OutputSettings, PeerSettings, RunSettings):
+class CoordinatorSettings(Arguments, OutputSettings, WeightsSettings, PeerSettings, RunSettings):
     """A coordinator's, whatever it trains."""
 
     # A standby needs none, so it is required below instead.
@@ -146,12 +147,14 @@ class CoordinatorSettings(Arguments, OutputSettings, PeerSettings, RunSettings):
         if self.monitor_only:
             if self.initial_peers is None:
                 raise ValueError("--monitor_only has no run to watch; pass --initial_peers with one peer's address")
+            if self.netuid is not None:
+                raise ValueError("--monitor_only cannot watch a subnet's miners; use `hivetrain status`")
             if self.standby or self.resume_from is not None:
                 raise ValueError("--monitor_only holds no model; drop it, or else --standby and --resume_from")
             return self
         if self.standby and self.initial_peers is None:
             raise ValueError("--standby has no run to follow; pass --initial_peers with the coordinator's address")
-        if self.target_batch_size is None and self.window_seconds is None and not self.standby:
+        if not (self.has_rounds_that_end or self.standby):
             raise ValueError(
                 "target_batch_size is missing; pass --target_batch_size with the samples in one step, "
                 "or --window_seconds with its length"
@@ -164,6 +167,8 @@ class CoordinatorSettings(Arguments, OutputSettings, PeerSettings, RunSettings):
 
     def run_settings(self) -> RunSettings:
         settings = self._select(RunSettings)
+        if self.window_blocks is not None and self.window_seconds is None:
+            settings = settings.model_copy(update={"window_seconds": BLOCK_SECONDS * self.window_blocks})
         if "dense_interval" in self.traits.reads and self.dense_interval is None and self.store_checkpoints:
             return settings.model_copy(update={"dense_interval": self.save_checkpoint_step_interval})
         return settings
@@ -202,7 +207,7 @@ class CoordinatorArguments(CoordinatorSettings, ExpectedPeers, FollowerSettings,
         if not isinstance(values, Mapping) or str(values.get("strategy")).lower() != AUTO:
             return validate(values)
         arguments = validate({name: value for name, value in values.items() if name != "strategy"})
-        for name in (*StrategySettings.model_fields, "overlap"):
+        for name in (*StrategySettings.model_fields, "overlap", "window_blocks"):
             if getattr(arguments, name) != cls.model_fields[name].default:
                 raise ValueError(f"strategy: auto decides {name}; leave it out, or name a strategy")
         arguments._is_auto = True
@@ -226,6 +231,8 @@ class CoordinatorArguments(CoordinatorSettings, ExpectedPeers, FollowerSettings,
             return self
         self.require_model()
         self.require_only_its_tasks_settings()
+        if self.task == "grpo" and self.netuid is not None:
+            raise ValueError("a subnet pays for verified work, and a validator cannot check grpo; choose another task")
         if self.task == "grpo" and self.is_validated:
             raise ValueError(
                 "a validator cannot check grpo, since other hardware samples other completions; "
@@ -276,6 +283,8 @@ class DemoArguments(BaselineArguments):
             raise ValueError("the demo founds a run of its own; leave out monitor_only, standby and initial_peers")
         if self.admission in ("listed", "invite") or self.invite or self.founder:
             raise ValueError("the demo's trainers are new each time; leave out admission, invite and founder")
+        if self.netuid is not None:
+            raise ValueError("the demo's trainers have no hotkeys; leave out netuid")
         if self.min_peers > self.peers:
             raise ValueError(f"the run would wait for {self.min_peers} trainers of {self.peers}; raise --peers")
         return self

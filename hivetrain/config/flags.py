@@ -27,6 +27,7 @@ from hivetrain.config.run import RunSettings
 from hivetrain.config.schedule import ScheduleSettings
 from hivetrain.config.spellings import RENAMED
 from hivetrain.config.strategy import StrategySettings
+from hivetrain.config.subnet import ChainSettings, SubnetRules, WeightsSettings
 from hivetrain.config.trust import TrustSettings
 from hivetrain.config.yaml_file import Entry, find_config, read_config
 from hivetrain.errors import ConfigError
@@ -34,6 +35,9 @@ from hivetrain.errors import ConfigError
 _SECTIONS: dict[str, type[Settings]] = {
     "the peers to plan for": PlanSettings,
     "the strategy": StrategySettings,
+    "a Bittensor subnet's rules": SubnetRules,
+    "Bittensor": ChainSettings,
+    "Bittensor's weights": WeightsSettings,
     "strangers": TrustSettings,
     "the run": RunSettings,
     "data": DataSettings,

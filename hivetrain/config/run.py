@@ -59,6 +59,10 @@ class RunSettings(TrustSettings, StrategySettings):
         return self.standbys is not None and (peer in self.standbys or self.standbys == ["all"])
 
     @property
+    def has_rounds_that_end(self) -> bool:
+        return bool(self.target_batch_size or self.window_seconds or self.window_blocks)
+
+    @property
     def overlaps(self) -> bool:
         return self.overlap or self.streams
 

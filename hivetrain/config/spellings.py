@@ -1,4 +1,4 @@
-"""Flags that people know from hivemind's training scripts, and from TRL's."""
+"""Flags that people know from hivemind's training scripts, from TRL's, and from Bittensor's subnets."""
 
 RENAMED = {
     # A field of that name would hide a method of pydantic's.
@@ -14,6 +14,11 @@ RENAMED = {
     "lora_r": "lora_rank",
     "lora_target_modules": "lora_targets",
     "reward_funcs": "rewards",
+    "wallet.name": "wallet_name",
+    "wallet.hotkey": "wallet_hotkey",
+    "wallet.path": "wallet_path",
+    "subtensor.network": "subtensor_network",
+    "subtensor.chain_endpoint": "subtensor_chain_endpoint",
 }
 
 # These tune machinery that hivetrain does not have. They are accepted, so that an old command still starts.

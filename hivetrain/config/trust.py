@@ -5,7 +5,7 @@ from typing import Any, Literal, Self
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from hivetrain.config.addresses import read_peer_ids
-from hivetrain.config.base import Settings
+from hivetrain.config.subnet import SubnetRules
 
 COORDINATOR = "coordinator"
 
@@ -13,10 +13,10 @@ COORDINATOR = "coordinator"
 Admission = Literal["secret", "open", "listed", "invite"]
 
 
-class TrustSettings(Settings):
-    admission: Admission = Field(
+class TrustSettings(SubnetRules):
+    admission: Literal[Admission, "metagraph"] = Field(
         default="secret",
-        description="Who may join: whoever has the join line, anyone, only allowed_peers, or those and the invited.",
+        description="Who may join: whoever has the join line, anyone, allowed_peers, the invited, or netuid's hotkeys.",
     )
     allowed_peers: list[str] | None = Field(default=None, description="Peer ids that a closed run lets in.")
     max_peer_weight: float | None = Field(
@@ -51,14 +51,19 @@ class TrustSettings(Settings):
         return bool(self.validators)
 
     @property
+    def is_public(self) -> bool:
+        """Whether strangers can join, so that the run's address has no secret."""
+        return self.admission == "open" or self.netuid is not None
+
+    @property
     def defaults_for_strangers(self) -> dict[str, Any]:
         """The defences to turn on by default. They alter honest steps too, so only a run for strangers gets them."""
         given = self.model_fields_set
-        has_strangers = self.is_validated or self.admission == "open"
+        has_strangers = self.is_validated or self.is_public
         defences: dict[str, Any] = {"max_peer_weight": 16.0} if has_strangers else {}
         if has_strangers or "clip_factor" in given:
             defences["clipping"] = "median"
-        if self.admission == "open":
+        if self.is_public:
             defences["reducers"] = "trusted"
         return {name: value for name, value in defences.items() if name not in given}
 
@@ -70,6 +75,12 @@ class TrustSettings(Settings):
 
     @model_validator(mode="after")
     def _check_admission(self) -> Self:
+        if self.admission == "metagraph" and self.netuid is None:
+            raise ValueError("admission is metagraph, which admits a Bittensor subnet's hotkeys; give its --netuid")
+        if self.netuid is not None and self.admission != "metagraph" and "admission" in self.model_fields_set:
+            raise ValueError("a run with a netuid admits the subnet's hotkeys; set admission to metagraph")
+        if self.netuid is not None and not self.validators and "validators" in self.model_fields_set:
+            raise ValueError("a subnet's weights follow verified work; name validators, or leave the setting out")
         if self.admission == "listed" and not self.allowed_peers:
             raise ValueError("admission is listed, and nobody is; give their peer ids as allowed_peers")
         if self.admission in ("secret", "open") and self.allowed_peers and "admission" in self.model_fields_set:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from hivetrain.config.addresses import without_secret
 from hivetrain.config.job import BUILT_IN_TASKS
+from hivetrain.config.subnet import MAIN_NETWORK, ChainSettings
 from hivetrain.dashboard.state import JoinCommand, Reach
 from hivetrain.protocol.manifest import Manifest
 
@@ -17,15 +18,15 @@ _AUDIENCES: dict[Reach, str] = {
 }
 
 
-def join_line(address: str, manifest: Manifest | None = None) -> str:
+def join_line(address: str, manifest: Manifest | None = None, chain: ChainSettings | None = None) -> str:
     """The command comes last, so that it can be copied to the end of the line."""
     job = manifest.job if manifest else {}
     packages = "peft" + " bitsandbytes" * (job.get("base_precision") == "4bit")
     needs = f" (after `pip install {packages}`)" * bool(job.get("lora_rank"))
-    return f"{_AUDIENCES[_reach(address)]}{needs}: {join_command(address, manifest).command}"
+    return f"{_AUDIENCES[_reach(address)]}{needs}: {join_command(address, manifest, chain).command}"
 
 
-def join_command(address: str, manifest: Manifest | None = None) -> JoinCommand:
+def join_command(address: str, manifest: Manifest | None = None, chain: ChainSettings | None = None) -> JoinCommand:
     # Only a clone has the scripts, and an organiser who uses them expects the same of volunteers.
     program = "python trainer.py" if Path(sys.argv[0]).name == "coordinator.py" else "hivetrain trainer"
     needs_invitation = manifest is not None and manifest.settings.admission == "invite"
@@ -36,8 +37,14 @@ def join_command(address: str, manifest: Manifest | None = None) -> JoinCommand:
     if manifest is not None and manifest.is_of_experts:
         program = "hivetrain expert --config FILE"
     command = f"{program} --initial_peers {address}"
+    if chain is not None and chain.netuid is not None:
+        # The organiser's own node may be private, and its URL may hold a key.
+        network = chain.subtensor_network
+        is_named = network != MAIN_NETWORK and "://" not in network
+        command = f"{program} --netuid {chain.netuid}" + f" --subtensor.network {network}" * is_named
+        command += " --wallet.name WALLET --wallet.hotkey HOTKEY"
     # The founder's own address ends in its id, which pins the run already.
-    if manifest is not None and not without_secret(address).endswith(manifest.founder):
+    elif manifest is not None and not without_secret(address).endswith(manifest.founder):
         command += f" --founder {manifest.founder}"
     if manifest is not None and (task := manifest.job.get("task", BUILT_IN_TASKS[0])) not in BUILT_IN_TASKS:
         command += f" --task {shlex.quote(task)}"

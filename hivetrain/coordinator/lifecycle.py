@@ -23,6 +23,7 @@ from hivetrain.dashboard import Dashboard
 from hivetrain.dashboard.recorder import Source
 from hivetrain.devices import SINGLE_THREADED_DEVICES, pick_device
 from hivetrain.errors import ConfigError
+from hivetrain.subnet.leading import leading_a_subnet, owners_hotkey
 from hivetrain.swarm import LeaderGoneError, Manager
 from hivetrain.trainer.device import Hardware
 from hivetrain.validator.validator import Validator
@@ -64,10 +65,13 @@ def _take_part(
     announce: Announce,
     stop: threading.Event,
 ) -> None:
+    hotkey = None if arguments.netuid is None else owners_hotkey(arguments)
     with ExitStack() as stack:
         starting = Startup(arguments, model_source, folder, publisher.store, stack)
         manager, saved, downloaded = starting.stand_by() if arguments.standby else starting.found()
         stack.enter_context(closing(manager))
+        if hotkey is not None:
+            stack.enter_context(leading_a_subnet(manager, arguments, hotkey))
         arguments = arguments.in_rounds_of(manager.settings)
         peer, run_id = manager.peer, manager.settings.run_id
         folder.remember(peer.listen_maddrs)
@@ -95,27 +99,26 @@ def _take_part(
         report_data(manager.manifest.dataset)
         loop.start(downloaded)
         source = Source(peer.peer_id, manager.log, manager.overview, lambda: manager.leads, lambda: manager.finished)
-        stack.enter_context(
-            dashboard.following(source, join_command(hiding_secrets(peer.addresses[0]), manager.manifest))
-        )
+        command = join_command(hiding_secrets(peer.addresses[0]), manager.manifest, arguments)
+        stack.enter_context(dashboard.following(source, command))
         announce(manager)
         loop.run(stop)
 
 
-def print_join_line(manager: Manager, standby: bool) -> None:
+def print_join_line(manager: Manager, arguments: CoordinatorSettings) -> None:
     peer, step = manager.peer, manager.replica.step
     if manager.finished:
         logger.info("This run has reached its end; raise --max_steps, --max_tokens or --num_train_epochs to train on")
         return
-    if standby:
+    if arguments.standby:
         logger.info("Standing by at step %d as %s", step, peer.peer_id)
     elif step:
         logger.info("Resuming at step %d", step)
     if manager.settings.admission == "invite":
         logger.info("This run is by invitation; make each volunteer's TOKEN with `hivetrain invite --name NAME`")
     best, *others = peer.addresses
-    if others:
+    if others and arguments.netuid is None:
         logger.info(
             "Other addresses of this coordinator, which need the same secret: %s", " ".join(map(without_secret, others))
         )
-    print(join_line(best, manager.manifest), flush=True)
+    print(join_line(best, manager.manifest, arguments), flush=True)

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from hivetrain.protocol.access_list import AccessList
+from hivetrain.protocol.credit import RecentCredit
 from hivetrain.protocol.ledger import Account
 from hivetrain.protocol.verdicts import TrackRecord
 
@@ -30,6 +31,13 @@ def standings(accounts: Mapping[str, Account], access_list: AccessList, weigh_by
     total = sum(row.weight for row in rows) or 1.0
     rows.sort(key=lambda row: (-row.weight, -(row.score or 0), -row.samples, row.peer))
     return [row._replace(weight=row.weight / total) for row in rows]
+
+
+def subnet_standings(accounts: Mapping[str, Account], access_list: AccessList, credit: RecentCredit) -> list[PeerScore]:
+    """The same, with the weights that go onto the chain."""
+    weights = credit.weights(access_list)
+    rows = (row._replace(weight=weights.get(row.peer, 0.0)) for row in standings(accounts, access_list, "verified"))
+    return sorted(rows, key=lambda row: -row.weight)
 
 
 def _standing(peer: str, account: Account, access_list: AccessList, weigh_by: str) -> PeerScore:

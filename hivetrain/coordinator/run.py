@@ -37,5 +37,5 @@ def run_coordinator(arguments: CoordinatorArguments) -> None:
             from hivetrain.coordinator.lifecycle import lead_run, print_join_line
             from hivetrain.coordinator.model_source import TaskModelSource
 
-            announce = functools.partial(print_join_line, standby=arguments.standby)
+            announce = functools.partial(print_join_line, arguments=arguments)
             lead_run(arguments, TaskModelSource(arguments), folder, dashboard, announce, threading.Event())

@@ -22,6 +22,8 @@ _CHANGED_IN_THE_FOLDER = (
 def run_secret(arguments: SecretArguments) -> None:
     with open_admin_client(arguments) as admin:
         manifest, access_list = admin.run.manifest, admin.read_access_list()
+        if manifest.settings.netuid is not None:
+            raise ConfigError("this run is on a subnet, whose miners need no address and no secret")
         if manifest.settings.admission == "open":
             raise ConfigError("this run is open, and has no secret; restart its coordinator without --admission open")
         keyring = Keyring(first_secret(admin.founder, manifest.settings.run_id), access_list.secret_changes)

@@ -46,6 +46,8 @@ def run_set(arguments: SetArguments) -> None:
 
 def _check(order: Order, manifest: Manifest) -> None:
     RunSettings.parse(order.applied_to(manifest.settings).model_dump(exclude_defaults=True))
+    if order.window_seconds is not None and manifest.settings.window_blocks is not None:
+        raise ConfigError("this run's windows follow the chain's blocks; restart it with another --window_blocks")
     if order.learning_rate is not None and not manifest.learning_rate:
         raise ConfigError("this run's optimizer has no learning rate to change; leave --learning_rate out")
 

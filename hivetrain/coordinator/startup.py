@@ -23,6 +23,7 @@ from hivetrain.errors import ConfigError, MismatchError, NetworkError
 from hivetrain.protocol.ledger import Accounts
 from hivetrain.protocol.manifest import Manifest
 from hivetrain.storage.state_dir import StateDir
+from hivetrain.subnet.joining import require_netuid
 from hivetrain.swarm import Manager, Peer, found_run, join_run
 from hivetrain.tasks.schedules import Ends
 
@@ -107,6 +108,7 @@ class Startup:
     def stand_by(self) -> Started:
         peer = self._open_peer()
         manifest = self._find_run(peer)
+        require_netuid(manifest, self._arguments.netuid)
         self._folder.remember(peer.listen_maddrs, manifest.settings.run_id)
         if (secret := peer.access.keyring.secret) is not None:
             self._folder.keep_secret(secret)

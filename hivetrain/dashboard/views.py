@@ -15,12 +15,12 @@ from hivetrain.dashboard.state import DashboardState, LatestOverview
 from hivetrain.protocol.overview import TRAINING_PHASES, PeerView
 
 Document = dict[str, Any]
-SortKey = Literal["samples", "name", "verified_share", "samples_per_second", "last_seen", "state"]
+SortKey = Literal["samples", "name", "verified_share", "samples_per_second", "last_seen", "state", "weight"]
 
 _OF_THE_OVERVIEW = (
     "run_id", "strategy", "compression", "parameters", "leader", "step", "last_step", "seconds_left", "round_samples",
     "target_batch_size", "window_seconds", "window_left", "min_peers", "trainers", "total_samples", "total_tokens",
-    "loss", "learning_rate", "samples_per_second", "seconds_per_step", "data", "epoch",
+    "loss", "learning_rate", "samples_per_second", "seconds_per_step", "data", "epoch", "netuid",
 )  # fmt: skip
 MOST_POINTS = 5000
 _STATES_IN_ORDER = ("training", "slow", "idle", "joining", "serving", "left", "banned")
@@ -76,7 +76,7 @@ class Views:
 
     def peers(self, search: str, sort: SortKey, reverse: bool, offset: int, limit: int) -> Document:
         rows = self.every_peer()
-        found = [row for row in rows if not search or matches(search, row["name"], row["peer"])]
+        found = [row for row in rows if not search or matches(search, row["name"], row["peer"], row["hotkey"])]
         found.sort(key=functools.partial(_place, sort), reverse=reverse)
         return {"total": len(rows), "matching": len(found), "peers": found[offset : offset + limit]}
 
@@ -134,6 +134,9 @@ def _row(view: PeerView, rank: int, seen: LatestOverview, is_training: bool) -> 
         "reachable": view.reachable,
         "bandwidth": view.bandwidth,
         "reason": redact(view.reason),
+        "hotkey": view.hotkey,
+        "uid": view.uid,
+        "weight": view.weight,
     }
 
 

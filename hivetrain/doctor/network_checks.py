@@ -5,6 +5,7 @@ from hivetrain.config.doctor import DoctorArguments
 from hivetrain.coordinator.admin_client import ask_leader
 from hivetrain.doctor.findings import Finding, number
 from hivetrain.errors import AdmissionError, ConfigError, NetworkError, ProtocolError
+from hivetrain.protocol.access_list import not_linked
 from hivetrain.protocol.invitations import Token
 from hivetrain.protocol.overview import GetOverview, Overview
 from hivetrain.protocol.run import Run
@@ -41,6 +42,14 @@ class Visit:
         if self.is_admitted:
             is_open = run.manifest.settings.admission == "open"
             return Finding("ok", "the run is open" if is_open else f"the run admits this peer, {peer.peer_id}")
+        is_miner = self._arguments.netuid is not None and self._arguments.netuid == run.manifest.settings.netuid
+        if is_miner and run.objection == not_linked(self._arguments.netuid):
+            self.overview = ask_leader(peer, GetOverview(), Overview)
+            return Finding(
+                "warn",
+                "doctor does not enter the run, since that would put out the hotkey's running miner; "
+                "for the other checks, run it again after the trainer has joined once",
+            )
         if token is None or run.manifest.settings.admission != "invite":
             raise AdmissionError(run.objection)
         if may_enrol:

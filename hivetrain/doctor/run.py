@@ -46,9 +46,10 @@ class _Examination:
 
     def carry_out(self) -> list[str]:
         """Returns the closing lines."""
-        report, has_address = self._report, self._arguments.initial_peers is not None
         self._installation()
         hardware, workspace = self._device(), self._folder()
+        self._chain()
+        report, has_address = self._report, self._arguments.initial_peers is not None
         peer = self._daemon(workspace)
         if peer is not None and has_address and (visit := self._visit(peer)) is not None:
             task = self._task(visit, workspace)
@@ -94,7 +95,7 @@ class _Examination:
         arguments, report = self._arguments, self._report
         workspace, folder = None, arguments.output_dir or Path(os.environ.get("XDG_STATE_HOME") or "~").expanduser()
         with report.checking("folder"):
-            if arguments.initial_peers is not None:
+            if arguments.initial_peers is not None or arguments.netuid is not None:
                 workspace = self._stack.enter_context(open_workspace(arguments))
                 folder = workspace.folder
             report.add("folder", machine_checks.check_disk(folder, arguments.cache_gb * 1e9))
@@ -103,6 +104,20 @@ class _Examination:
         self._has_chosen_key = arguments.identity_path is not None
         scratch = Path(self._stack.enter_context(TemporaryDirectory(prefix="hivetrain-")))
         return self._stack.enter_context(open_workspace(arguments.model_copy(update={"output_dir": scratch})))
+
+    def _chain(self) -> None:
+        arguments = self._arguments
+        if arguments.netuid is not None and self._is_installed("chain", "hivetrain.subnet.joining"):
+            with self._report.checking("chain"):
+                from hivetrain.subnet.chain import read_subnet
+                from hivetrain.subnet.joining import settings_from
+                from hivetrain.subnet.wallet import load_hotkey
+
+                hotkey, subnet = load_hotkey(arguments), read_subnet(arguments)
+                found = settings_from(subnet, arguments, hotkey)
+                self._arguments = arguments.model_copy(update=found.model_dump(include={"initial_peers", "founder"}))
+                uid = subnet.neurons[hotkey.ss58_address].uid
+                self._report.add("chain", Finding("ok", f"the hotkey has uid {uid} in subnet {arguments.netuid}"))
 
     def _daemon(self, workspace: Workspace) -> "Peer | None":
         arguments, report = self._arguments, self._report

@@ -12,6 +12,7 @@ from pydantic import Field
 
 from hivetrain.config.run import RunSettings
 from hivetrain.errors import ProtocolError
+from hivetrain.protocol.hotkeys import Hotkeys, Registration
 from hivetrain.protocol.invitations import Claim, Invitation
 from hivetrain.protocol.keyring import SecretChange
 from hivetrain.protocol.manifest import Manifest
@@ -37,9 +38,12 @@ class AccessEntries(Record):
     rulings: Annotated[tuple[Ruling, ...], IfAny] = ()
     orders: Annotated[tuple[Signed, ...], IfAny] = ()
     secrets: Annotated[tuple[Signed, ...], IfAny] = ()
+    # In a subnet: each peer's signed `HotkeyLink`, and the leader's word on each hotkey.
+    links: Annotated[tuple[Signed, ...], IfAny] = ()
+    registrations: Annotated[tuple[Registration, ...], IfAny] = ()
 
     def __bool__(self) -> bool:
-        return bool(self.invitations or self.claims or self.rulings or self.orders or self.secrets)
+        return any(entries for _, entries in self)
 
 
 class Denial(NamedTuple):
@@ -53,6 +57,7 @@ class AccessList:
         self.genesis = genesis
         self.invitations: dict[bytes, Invitation] = {}
         self.claims: dict[bytes, Claim] = {}
+        self.hotkeys = Hotkeys(genesis)
         # All the founder's orders, merged into one.
         self.order: Order | None = None
         self.largest_ordered_target = 0
@@ -70,6 +75,8 @@ class AccessList:
             rulings=tuple(self._rulings.values()),
             orders=tuple(self.orders.values()),
             secrets=tuple(signed for signed, _ in self._secret_changes.values()),
+            links=tuple(signed for signed, _ in self.hotkeys.links.values()),
+            registrations=tuple(self.hotkeys.registrations.values()),
         )
 
     def secret_changes(self) -> list[SecretChange]:
@@ -102,6 +109,8 @@ class AccessList:
             rulings=tuple(filter(self._add_ruling, entries.rulings)),
             orders=tuple(filter(self._add_order, entries.orders)),
             secrets=tuple(filter(self._add_secret_change, entries.secrets)),
+            links=tuple(filter(self.hotkeys.add_link, entries.links)),
+            registrations=tuple(filter(self.hotkeys.add_registration, entries.registrations)),
         )
 
     def _add_secret_change(self, signed: Signed) -> bool:
@@ -150,7 +159,9 @@ class AccessList:
         return True
 
     def forget_rulings(self) -> None:
+        """Forget what only the leader's word supports, before taking a new leader's whole list."""
         self._rulings = {}
+        self.hotkeys.registrations.clear()
 
     def ruling(self, subject: str, bars: bool, reason: str = "") -> Ruling:
         """Make a ruling that overrides any that this list has on the subject."""
@@ -160,6 +171,18 @@ class AccessList:
     def why_barred(self, subject: str) -> str | None:
         ruling = self._rulings.get(subject)
         return ruling.reason if ruling is not None and ruling.bars else None
+
+    def why_hotkey_is_banned(self, hotkey: str | None) -> str | None:
+        """A ban on any of a hotkey's peers is a ban on the hotkey."""
+        bans = ((peer, self.why_barred(peer)) for peer in self.hotkeys.peers_of(hotkey))
+        return next((f"the hotkey is banned, as its peer {peer}: {why}" for peer, why in bans if why is not None), None)
+
+    def peers_affected_by(self, news: AccessEntries) -> set[str]:
+        """The peers that these entries may have put out of the run."""
+        guests = {key.hex(): claim.peer for key, claim in self.claims.items()} if news.rulings else {}
+        barred = {guests.get(each.subject, each.subject) for each in news.rulings if each.bars}
+        hotkeys = {*map(self.hotkeys.hotkey_of, barred), *(each.hotkey for each in news.registrations)}
+        return barred.union(*map(self.hotkeys.peers_of, hotkeys))
 
     def banned_peers(self) -> set[str]:
         """Safe to call from any thread."""
@@ -191,11 +214,20 @@ class AccessList:
             or (admission == "invite" and self._good_keys(peer))
         ):
             return None
+        if admission == "metagraph":
+            return self._objection_to_miner(peer, manifest.settings.netuid)
         if admission == "listed":
             return Denial(f"the run admits only listed peers; ask its organiser to list this one, {peer}", False)
         if keys := self._keys_of.get(peer):
             return Denial(_void(self.why_barred(keys[-1].hex())), is_bar=True)
         return Denial("the run is by invitation; ask its organiser for a token, and pass it as --invite", False)
+
+    def _objection_to_miner(self, peer: str, netuid: int | None) -> Denial | None:
+        if (registration := self.hotkeys.registration_of(peer)) is None:
+            return Denial(not_linked(netuid), is_bar=False)
+        moved = f"its hotkey now runs as {registration.peer}; a hotkey has one peer" * (registration.peer != peer)
+        why = self.why_hotkey_is_banned(registration.hotkey) or moved or registration.objection
+        return Denial(why, is_bar=True) if why else None
 
     def why_unusable(self, claim: Claim) -> str | None:
         if claim.key not in self.invitations or not claim.is_genuine:
@@ -205,6 +237,12 @@ class AccessList:
         if self.claims.get(claim.key, claim).peer != claim.peer:
             return "this invitation is bound to another identity; use the folder that first used it, or ask for another"
         return None
+
+
+def not_linked(netuid: int | None) -> str:
+    return (
+        f"the run admits the hotkeys of a Bittensor subnet; pass --netuid {netuid}, --wallet.name and --wallet.hotkey"
+    )
 
 
 def _void(why: str | None) -> str:

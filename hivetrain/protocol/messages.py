@@ -437,6 +437,12 @@ class Enrol(Message, tag="Enrol"):
     claim: Claim
 
 
+class LinkHotkey(Message, tag="LinkHotkey"):
+    """Asks a subnet's leader to admit the asker, with its signed `HotkeyLink`. Answered with an `AccessListUpdate`."""
+
+    link: Signed
+
+
 class Delegation(TaggedRecord, tag="Deputy"):
     """The founder's signed word that another peer speaks for it, since one key cannot run two peers."""
 
@@ -543,6 +549,10 @@ class GetBroadcast(Message, tag="GetBroadcast"):
 
 class GetCommits(Message, tag="GetCommits"):
     after: Head
+
+
+class GetRecentCommits(Message, tag="GetRecentCommits"):
+    """Asks a subnet's leader for the commits that the weights follow. Answered with each `Committed`, then `End`."""
 
 
 class GetParts(Message, tag="GetParts"):

@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from hivetrain.protocol.commit import Term
+from hivetrain.protocol.hotkeys import Hotkey, Uid
 from hivetrain.protocol.invitations import Claim
 from hivetrain.protocol.orders import Order
 from hivetrain.protocol.signing import Signed
@@ -44,6 +45,10 @@ class PeerView(Record):
     bandwidth: Amount | None = None
     # Why it is banned, or why its work was last rejected.
     reason: Text = ""
+    # In a subnet: the peer's hotkey, that hotkey's uid while it is registered, and the peer's share of the weights.
+    hotkey: Hotkey | None = None
+    uid: Uid | None = None
+    weight: Amount | None = None
 
 
 class GetOverview(Message, tag="GetOverview"):
@@ -76,6 +81,7 @@ class Overview(Message, tag="Overview"):
     window_seconds: Amount | None
     window_left: Amount | None
     min_peers: Count
+    netuid: Count | None = None
     # The loss and learning rate of the last step.
     loss: float | None
     learning_rate: float | None

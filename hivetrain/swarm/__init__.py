@@ -22,7 +22,7 @@ from hivetrain.swarm.new_manifest import changes_between, say_who_may_join, with
 from hivetrain.swarm.notebook_card import status_card
 from hivetrain.swarm.peer.admission import AdmissionService, enter, refresh_access_list, require_pinned
 from hivetrain.swarm.peer.dht_metrics import DhtMetrics, PeerMetrics
-from hivetrain.swarm.peer.discovery import CLOCK_SECONDS, describe
+from hivetrain.swarm.peer.discovery import CLOCK_SECONDS, describe, first_to_answer
 from hivetrain.swarm.peer.link_probe import Link, measure_link
 from hivetrain.swarm.peer.peer import Peer
 from hivetrain.swarm.peer.reachability import ask_for_dial_back
@@ -46,6 +46,7 @@ __all__ = [
     "describe",
     "download_retained_inputs",
     "enter",
+    "first_to_answer",
     "flush_before_leaving",
     "found_run",
     "is_signed",

@@ -44,6 +44,8 @@ def found_run(
     if peer.settings.client_mode:
         raise ConfigError("a peer in client mode cannot found a run, since nobody could reach it; drop client_mode")
     settings.require_countable_end()
+    if settings.netuid is not None and dataset is None:
+        raise ConfigError("a subnet pays for verified work, and only a task's can be verified; see docs/tasks.md")
     stored = folder.read_run() if folder is not None else None
     settings = with_defaults(
         settings, stored.manifest.settings if stored else None, trains, can_validate=dataset is not None

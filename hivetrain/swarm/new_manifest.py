@@ -34,18 +34,24 @@ def with_defaults(
             "validators": stored.is_validated,
             "reducers": stored.reducers == "trusted",
             "trusted_peers": bool(stored.trusted_peers),
+            "min_stake": bool(stored.min_stake),
         }
         changes |= {name: getattr(stored, name) for name, was_on in defences.items() if was_on and name not in given}
     before = stored.admission if stored else None
-    if "admission" not in given and stored is not None and before in ("listed", "invite"):
+    if stored is not None and stored.netuid not in (None, settings.netuid):
+        raise ConfigError(f"this run is on a Bittensor subnet; pass --netuid {stored.netuid} and the wallet's flags")
+    if settings.netuid is not None:
+        changes["admission"] = "metagraph"
+    elif "admission" not in given and stored is not None and before in ("listed", "invite"):
         changes |= {"admission": before, "allowed_peers": settings.allowed_peers or stored.allowed_peers}
     elif "admission" not in given and settings.allowed_peers:
         changes["admission"] = "listed"
     elif "admission" not in given and before == "open":
         logger.warning("This run was open until now. Give everyone the new join line, or pass --admission open")
-    is_open = settings.admission == "open"
-    if is_open and before not in (None, "open"):
-        logger.warning("This run was closed until now; if it should stay so, stop, and leave admission out")
+    is_open = settings.is_public
+    if is_open and stored is not None and not stored.is_public:
+        setting = "netuid" if settings.netuid else "admission"
+        logger.warning("This run was closed until now; if it should stay so, stop, and leave %s out", setting)
     if is_open and can_validate and "validators" not in given:
         changes.setdefault("validators", [COORDINATOR])
     if is_open and settings.standbys == ["all"]:
@@ -60,7 +66,11 @@ def with_defaults(
 
 
 def say_who_may_join(settings: RunSettings, listen_maddrs: list[str]) -> None:
-    if settings.admission == "open":
+    if settings.netuid is not None:
+        logger.info(
+            "This run is public: any hotkey of subnet %d can join, and read its model and data", settings.netuid
+        )
+    elif settings.admission == "open":
         logger.log(
             logging.INFO if all(map(is_loopback, listen_maddrs)) else logging.WARNING,
             "This run is open: anyone who reaches its port can join it, and read its model and data",

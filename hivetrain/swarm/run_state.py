@@ -52,10 +52,9 @@ class RunState:
         self._announced = order
 
     def _enforce_bans(self, news: AccessEntries) -> None:
-        """Close the open streams of peers that have just been banned."""
+        """Close the open streams of peers that have just been put out."""
         access = self._peer.access
-        guests = {key.hex(): claim.peer for key, claim in access.access_list.claims.items()} if news.rulings else {}
-        for peer in sorted({guests.get(each.subject, each.subject) for each in news.rulings if each.bars}):
+        for peer in sorted(access.access_list.peers_affected_by(news)):
             if (objection := access.objection(peer)) is None:
                 continue
             if peer == self._peer.peer_id:

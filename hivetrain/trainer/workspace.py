@@ -4,6 +4,7 @@ import fcntl
 import itertools
 import logging
 import os
+import re
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -12,7 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from hivetrain.config.addresses import without_secret
-from hivetrain.config.arguments import JoinerArguments
+from hivetrain.config.arguments import JoinerArguments, ValidatorArguments
 from hivetrain.config.base import quote
 from hivetrain.durable import cure_for
 from hivetrain.errors import ConfigError
@@ -33,6 +34,10 @@ class Workspace(NamedTuple):
         return self.identity.parent
 
     @property
+    def commitment(self) -> Path:
+        return self.folder / "commitment.json"
+
+    @property
     def local_state(self) -> Path:
         return self.folder / "local_state.safetensors"
 
@@ -42,8 +47,7 @@ def open_workspace(arguments: JoinerArguments) -> Iterator[Workspace]:
     """A folder for this trainer alone: `output_dir`, or else the one that the same command had before."""
     with ExitStack() as stack:
         if (folder := arguments.output_dir) is None:
-            assert arguments.initial_peers is not None
-            yield _default_workspace(without_secret(arguments.initial_peers[0]).rpartition("/")[2], stack)
+            yield _default_workspace(_default_name(arguments), stack)
             return
         try:
             workspace = _claim(folder, stack)
@@ -56,15 +60,24 @@ def open_workspace(arguments: JoinerArguments) -> Iterator[Workspace]:
         yield workspace
 
 
-def _default_workspace(first_peer: str, stack: ExitStack) -> Workspace:
+def _default_name(arguments: JoinerArguments) -> str:
+    if arguments.netuid is None:
+        assert arguments.initial_peers is not None
+        return without_secret(arguments.initial_peers[0]).rpartition("/")[2][-12:]
+    # A peer stays with one hotkey. A validator has a folder of its own, so that it never takes a miner's identity.
+    role = "validator" if isinstance(arguments, ValidatorArguments) else "miner"
+    return re.sub(r"[^\w.-]", "_", f"subnet{arguments.netuid}-{role}-{arguments.wallet_name}-{arguments.wallet_hotkey}")
+
+
+def _default_workspace(name: str, stack: ExitStack) -> Workspace:
     """Trainers that are started with the same command take the first free folder each."""
     try:
         home = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state")
         for number in itertools.count(1):
             with suppress(BlockingIOError):
-                workspace = _claim(folder := home / "hivetrain" / f"{first_peer[-12:]}-{number}", stack)
+                workspace = _claim(folder := home / "hivetrain" / f"{name}-{number}", stack)
                 logger.info("This trainer keeps its identity and the run's files in %s", folder)
-                _delete_old_downloads(folder.parent, first_peer[-12:])
+                _delete_old_downloads(folder.parent, name)
                 return workspace
     except (OSError, RuntimeError) as error:
         logger.warning("This trainer cannot keep its identity (%s); to have it kept, pass --output_dir", error)

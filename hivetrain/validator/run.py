@@ -1,21 +1,27 @@
-"""`hivetrain validator`: follows a run without training, and checks its peers' work."""
+"""`hivetrain validator`: follows a run without training, and checks its peers' work. In a subnet, it sets weights."""
 
 import logging
+import threading
 from contextlib import ExitStack, closing
 
 from torch import nn
 
 from hivetrain.config.arguments import ValidatorArguments
 from hivetrain.config.base import quote
+from hivetrain.config.peer import PeerSettings
 from hivetrain.devices import pick_device
 from hivetrain.display import DownloadDisplay
 from hivetrain.errors import ConfigError
 from hivetrain.replica.replica import Replica
+from hivetrain.subnet.chain import read_subnet
+from hivetrain.subnet.joining import find_on_chain, published_run, require_netuid
+from hivetrain.subnet.validating import setting_weights
+from hivetrain.subnet.wallet import load_hotkey
 from hivetrain.swarm import Peer, join_run
 from hivetrain.tasks.fetch import FetchedFiles, fetch_task
 from hivetrain.tasks.schedules import Ends
 from hivetrain.trainer.device import pick_hardware
-from hivetrain.trainer.workspace import open_workspace
+from hivetrain.trainer.workspace import Workspace, open_workspace
 from hivetrain.transport.runtime import TICK_SECONDS
 from hivetrain.validator.validator import Validator
 
@@ -23,14 +29,50 @@ logger = logging.getLogger(__name__)
 
 
 def run_validator(arguments: ValidatorArguments) -> None:
+    with ExitStack() as stack:
+        if arguments.netuid is None:
+            workspace = stack.enter_context(open_workspace(arguments))
+            peer = stack.enter_context(_open_peer(arguments, arguments.peer_settings(), workspace))
+            if not peer.find_run(arguments.run_id, enters=False).may_validate(peer.peer_id):
+                raise ConfigError(f"the run does not name this validator; {_how_to_be_named(peer)}")
+            return _check_work(arguments, peer, workspace)
+        if arguments.dry_run:
+            published_run(read_subnet(arguments))
+            stack.enter_context(setting_weights(arguments, None))
+        else:
+            hotkey, workspace = load_hotkey(arguments), stack.enter_context(open_workspace(arguments))
+            settings = find_on_chain(arguments, hotkey, workspace.commitment)
+            stack.enter_context(setting_weights(arguments, hotkey))
+            _check_work_if_named(arguments, settings, workspace)
+        # The weights are set in the background, for this run and for the owner's later ones.
+        threading.Event().wait()
+
+
+def _check_work_if_named(arguments: ValidatorArguments, settings: PeerSettings, workspace: Workspace) -> None:
+    with _open_peer(arguments, settings, workspace) as peer:
+        require_netuid(manifest := peer.find_run(arguments.run_id, enters=False), arguments.netuid)
+        if manifest.may_validate(peer.peer_id):
+            _check_work(arguments, peer, workspace)
+        else:
+            logger.info("Setting weights from the run's log. To check work here too, %s", _how_to_be_named(peer))
+
+
+def _open_peer(arguments: ValidatorArguments, settings: PeerSettings, workspace: Workspace) -> Peer:
+    peer = Peer(settings.model_copy(update={"identity_path": arguments.identity_path or workspace.identity}))
+    peer.use_peer_cache(workspace.peer_cache)
+    return peer
+
+
+def _how_to_be_named(peer: Peer) -> str:
+    named = ",".join([*(peer.run_settings().validators or ()), peer.peer_id])
+    return f"restart its coordinator with --validators {named}"
+
+
+def _check_work(arguments: ValidatorArguments, peer: Peer, workspace: Workspace) -> None:
     hardware = pick_hardware(arguments.hardware_settings())
     replica_device = pick_device(arguments.replica_device, "--replica_device")
+    peer.find_reach()
     with ExitStack() as stack:
-        workspace = stack.enter_context(open_workspace(arguments))
-        identity = {"identity_path": arguments.identity_path or workspace.identity}
-        peer = stack.enter_context(Peer(arguments.peer_settings().model_copy(update=identity)))
-        peer.use_peer_cache(workspace.peer_cache)
-        _enter(peer, arguments.run_id)
         files = FetchedFiles(peer, workspace.files, arguments)
         stack.callback(files.cache.close)
         task = fetch_task(peer, files, arguments.task)
@@ -48,11 +90,3 @@ def run_validator(arguments: ValidatorArguments) -> None:
                 validator.observe(commit)
             manager.resync_if_stale()
         logger.info("The run ended at step %d, with %d contributions checked here", replica.step, validator.checks)
-
-
-def _enter(peer: Peer, run_id: str | None) -> None:
-    manifest = peer.find_run(run_id, enters=False)
-    if not manifest.may_validate(peer.peer_id):
-        named = ",".join([*(manifest.settings.validators or ()), peer.peer_id])
-        raise ConfigError(f"the run does not name this validator; restart its coordinator with --validators {named}")
-    peer.find_reach()

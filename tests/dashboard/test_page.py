@@ -414,3 +414,20 @@ def test_the_join_command_says_who_has_what_it_leaves_out(stage, page, ending, n
     page.goto(stage().start(replace(JOIN, command=JOIN.command + ending, needs_invitation="TOKEN" in ending)).url)
     expect(page.locator("#join-command")).to_have_text(JOIN.command + ending)
     expect(page.locator("#join-note")).to_have_text(note)
+
+
+def test_a_subnets_peers_have_their_uid_hotkey_and_weight(stage, page):
+    run, hotkey = stage(steps=3, peers=3).start(), "5GjryNZiqoGcuM89zN2vihVpThuP1hGe3weMzGVqpHkzfpLN"
+    page.goto(run.url)
+    expect(page.locator("#leaderboard tbody tr")).to_have_count(3)
+    expect(page.locator(".weight")).to_have_count(0)
+    run.change_peer(2, hotkey=hotkey, uid=0, weight=0.25)
+    run.publish(netuid=7)
+    look_again(page)
+    page.get_by_role("button", name="Weight").click()
+    expect(page.locator("#leaderboard tbody tr").first).to_contain_text(re.compile("uid 0, 5GjryN…fpLN25"))
+    page.locator("#search").fill(hotkey)
+    expect(page.locator("#leaderboard tbody tr")).to_have_count(1)
+    page.locator("#leaderboard a").click()
+    expect(page.locator("#peer-id")).to_contain_text(hotkey)
+    expect(page.locator("#peer-tiles")).to_contain_text("for uid 0 of subnet 7")

@@ -8,7 +8,14 @@ const PAGE = 20;
 // A phone has no headings over the columns, so `before` and `after` say what a figure is.
 const COLUMNS = [
   { style: "rank", label: "#", cell: (peer) => [peer.rank == null ? "" : String(peer.rank)] },
-  { key: "name", label: "Name", rises: true, cell: (peer) => [peerLink(peer)] },
+  { key: "name", label: "Name", rises: true, cell: (peer) => [peerLink(peer), ...hotkeyOf(peer)] },
+  {
+    key: "weight",
+    label: "Weight",
+    after: "of the weight",
+    onlyInSubnet: true,
+    cell: (peer) => (peer.weight == null ? null : [format.percent(peer.weight)]),
+  },
   {
     key: "samples",
     label: "Samples",
@@ -48,8 +55,15 @@ const COLUMNS = [
   },
 ];
 
+const isShown = (column, run) => !column.onlyInSubnet || run.netuid != null;
+
+function hotkeyOf({ hotkey, uid }) {
+  const text = hotkey && `${uid == null ? "no uid" : `uid ${uid}`}, ${hotkey.slice(0, 6)}…${hotkey.slice(-4)}`;
+  return hotkey ? [el("span", { class: "hotkey muted", title: hotkey }, text)] : [];
+}
+
 function rowOf(peer, run) {
-  const cells = COLUMNS.map(({ key, style = key, before, after, cell }) => {
+  const cells = COLUMNS.filter((column) => isShown(column, run)).map(({ key, style = key, before, after, cell }) => {
     const content = cell(peer, run);
     const words = content ? { "data-before": before, "data-after": after } : { "data-blank": "" };
     return el("td", { class: style, ...words }, ...(content ?? [format.DASH]));
@@ -70,7 +84,6 @@ export class Leaderboard {
       const onclick = () => change({ sort: key, reverse: key === this.#query.sort && !this.#query.reverse });
       return el("th", { class: style, scope: "col" }, key ? el("button", { onclick }, label) : label);
     });
-    byId("leaderboard").tHead.rows[0].append(...this.#headings);
     byId("search").addEventListener("input", (event) => change({ search: event.target.value }));
     const [previous, next] = byId("pager").querySelectorAll("button");
     previous.addEventListener("click", () => change({ offset: Math.max(0, this.#query.offset - PAGE) }));
@@ -93,6 +106,9 @@ export class Leaderboard {
       this.#headings[index].ariaSort = key !== sort ? null : rises === reverse ? "descending" : "ascending";
     });
     const table = byId("leaderboard");
+    const headings = this.#headings.filter((_, index) => isShown(COLUMNS[index], run));
+    // Replacing them at each refresh would take the keyboard's focus off a heading.
+    if (table.tHead.rows[0].cells.length !== headings.length) table.tHead.rows[0].replaceChildren(...headings);
     fill(table.tBodies[0], ...peers.map((peer) => rowOf(peer, run)));
     table.hidden = !matching;
     byId("no-peers").hidden = matching > 0;

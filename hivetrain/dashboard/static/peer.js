@@ -19,8 +19,9 @@ function tilesOf(peer, run) {
   const score = peer.score == null ? "" : `, score ${format.figure(peer.score)}`;
   const route = peer.reachable ? "others can dial it" : "others cannot dial it";
   const dropped = run.rollbacks ? ", without any that a rollback dropped" : "";
+  const uid = peer.uid == null ? "its hotkey has no uid" : `for uid ${peer.uid} of subnet ${run.netuid}`;
   return [
-    ["Rank", format.count(peer.rank), "by samples"],
+    peer.hotkey ? ["Weight", format.percent(peer.weight), uid] : ["Rank", format.count(peer.rank), "by samples"],
     ["Samples", format.compact(peer.samples), `${format.count(peer.samples)} in the model${dropped}`],
     [
       "Verified",
@@ -71,7 +72,7 @@ export class PeerView {
     return () => {
       byId("peer-details").hidden = byId("peer-state").hidden = !peer;
       fill(byId("peer-name"), peerName(peer ?? { peer: id }));
-      fill(byId("peer-id"), id);
+      fill(byId("peer-id"), peer?.hotkey ? `${id}, with the hotkey ${peer.hotkey}` : id);
       if (peer) this.#show(peer, run);
       else showAbsence(run);
       showEvents();

@@ -9,11 +9,11 @@ const folded = (text) =>
     .toLowerCase()
     .trim();
 
-/** Part of a name or an id finds a peer, and so does an id as it is shown, such as "trainer …a1B2c3". */
-function matches(search, { name, peer }) {
+/** Part of a name, id or hotkey finds a peer, and so does an id as it is shown, such as "trainer …a1B2c3". */
+function matches(search, { name, peer, hotkey }) {
   const wanted = folded(search);
   const isShortenedId = wanted.includes("...") && peer.toLowerCase().endsWith(wanted.split("...").at(-1).trim());
-  return isShortenedId || folded(name).includes(wanted) || peer.includes(search.trim());
+  return isShortenedId || folded(name).includes(wanted) || [peer, hotkey].some((id) => id?.includes(search.trim()));
 }
 
 /** Names go from A, the busiest state comes first, and numbers go from the largest. Unknown values come last. */

@@ -1,5 +1,7 @@
 """The leader's clock for rounds that end by time."""
 
+from collections.abc import Callable
+
 from hivetrain.protocol.messages import Window
 
 
@@ -9,6 +11,8 @@ class Windows:
     def __init__(self, seconds: float | None) -> None:
         self.ends_at: float | None = None
         self.seconds = seconds
+        # Given `seconds`, says how long a window that starts now is. A subnet's windows end at the chain's blocks.
+        self.length: Callable[[float], float] = lambda seconds: seconds
 
     def is_over(self, now: float) -> bool:
         return self.ends_at is not None and now >= self.ends_at
@@ -17,7 +21,7 @@ class Windows:
         """Start a window and return the message for the members, or None if no new window starts."""
         if self.seconds is None or self.ends_at is not None:
             return None
-        self.ends_at = now + self.seconds
+        self.ends_at = now + self.length(self.seconds)
         return self.rest(now)
 
     def stop(self) -> None:

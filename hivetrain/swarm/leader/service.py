@@ -90,6 +90,7 @@ class LeaderService:
         self._history.recount_tokens()
         self._run.earliest_end = log.head.step
         self._leader.last_step, self._leader.halted = self._run.last_step, self._run.is_paused
+        self._leader.windows.length = lambda seconds: peer.window_length(seconds)
         self._members = self._leader.member_table.members
         self._handshake = Handshake(peer, run, history, self._leader.member_table)
         self._tasks = Tasks(self._inbox.fail)

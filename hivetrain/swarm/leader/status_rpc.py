@@ -32,7 +32,7 @@ class StatusService:
     def __init__(self, peer: Peer, run: RunState, history: History, leader: Leader) -> None:
         self._node, self._runtime, self._access = peer.node, peer.runtime, peer.access
         self._run, self._history, self._log = run, history, history.log
-        self._leader = leader
+        self._peer, self._leader = peer, leader
         # The time left is estimated over a longer period than the speeds, so that it does not jump around.
         self._pace, self._speeds = Pace(), Speeds()
         log = self._log
@@ -78,6 +78,7 @@ class StatusService:
             window_seconds=settings.window_seconds,
             window_left=window.seconds if window else None,
             min_peers=settings.min_peers,
+            netuid=settings.netuid,
             loss=last.loss if last else None,
             learning_rate=last.learning_rate if last else None,
             samples_per_second=step_seconds and sum(view.samples_per_second for view in peers),
@@ -150,6 +151,9 @@ class StatusService:
             reachable=member is not None and member.contact.is_direct,
             bandwidth=member.hello.bandwidth if member else None,
             reason=printable(why_banned or (record.reason if record else "")),
+            hotkey=(hotkey := access_list.hotkeys.hotkey_of(peer)),
+            uid=access_list.hotkeys.uid_of(peer),
+            weight=None if hotkey is None else self._peer.subnet_weights.get(peer, 0.0),
         )
 
     def _role_of(self, member: MemberState) -> PeerRole:

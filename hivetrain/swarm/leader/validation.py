@@ -74,7 +74,7 @@ class Validation:
     def follow_up(self, commit: Commit) -> Iterator[Tell]:
         for rating in commit.ratings:
             has_failed = rating.after.failed > (rating.before.failed if rating.before else 0)
-            if has_failed and self._access.admits(rating.peer):
+            if has_failed and self._access.access_list.why_barred(rating.peer) is None:
                 yield from self._reject(rating)
         self._reported = {key: step for key, step in self._reported.items() if step > commit.step}
         update_parts = len(self._format.partition.parts_of(commit))

@@ -49,8 +49,13 @@ class AccessControl:
     def is_closed(self) -> bool:
         return self._run is not None and self._run.manifest.settings.admission != "open"
 
+    @property
+    def shows_credit(self) -> bool:
+        """Whether anyone may read the run's progress, commits and access list, as a subnet's validators have to."""
+        return self._run is not None and self._run.manifest.settings.netuid is not None
+
     def _needs_the_secret(self) -> bool:
-        return self.is_closed if self.knows_a_run else self.keyring.secret is not None
+        return not self._run.manifest.settings.is_public if self._run else self.keyring.secret is not None
 
     def _changes_of_the_secret(self) -> list[SecretChange]:
         return [*(self.access_list.secret_changes() if self.knows_a_run else ()), *self.secret_changes.seen]
@@ -88,7 +93,7 @@ class AccessControl:
         return objection and Refusal(reason=objection.reason[:2000], final=objection.is_bar, shuts_out=True)
 
     def refusal_to_show(self, peer: str, request: GetOverview) -> Refusal | None:
-        if (objection := self.objection(peer)) is None or self._is_vouched_for(peer, request):
+        if self.shows_credit or (objection := self.objection(peer)) is None or self._is_vouched_for(peer, request):
             return None
         return Refusal(reason=objection.reason[:2000], final=True, shuts_out=True)
 

@@ -25,8 +25,12 @@ from hivetrain.protocol.messages import (
     ElectionStatus,
     End,
     Enrol,
+    GetAccessList,
+    GetAccounts,
     GetFile,
+    GetRecentCommits,
     Introduce,
+    LinkHotkey,
     Refusal,
 )
 from hivetrain.protocol.overview import GetOverview
@@ -76,6 +80,9 @@ class Peer:
         self.handlers: dict[str, Handler] = {}
         self.requests: dict[type[Message], Callable[[Stream, Any], Awaitable[None]]] = {}
         self.relays: Callable[[], Sequence[Contact]] = tuple
+        # Set by a subnet's coordinator: how long a window is, and each peer's share of the weights.
+        self.window_length: Callable[[float], float] = lambda seconds: seconds
+        self.subnet_weights: dict[str, float] = {}
         # The peers that the peer cache held when it was opened.
         self.remembered: list[Contact] = []
         self.objects = ObjectAccess(settings)
@@ -311,15 +318,15 @@ class Peer:
         request, _ = await asyncio.wait_for(stream.receive(), FRAME_SECONDS)
         if isinstance(request, ElectionStatus):
             self.access.learn(request.credentials)
-        # `Describe`, `Introduce` and `Enrol` skip the access check, since they are how a stranger gets in.
+        # The requests by which a stranger gets in skip the access check. So does `GetOverview`, which has its own.
+        is_for_anyone = isinstance(request, Enrol | LinkHotkey | GetOverview) or (
+            self.access.shows_credit and isinstance(request, GetAccessList | GetAccounts | GetRecentCommits)
+        )
         if isinstance(request, Describe):
             stream.send(self._description(stream.peer))
         elif isinstance(request, Introduce) and self.access.knows_a_run:
             stream.send(self._add_delegate(stream.peer, request))
-        elif (
-            not isinstance(request, Enrol | GetOverview)
-            and (refusal := await self.access.refusal(stream.peer)) is not None
-        ):
+        elif not is_for_anyone and (refusal := await self.access.refusal(stream.peer)) is not None:
             stream.send(refusal)
         elif isinstance(request, GetFile) and (path := self._shared_path(request.hash)) is not None:
             with contextlib.suppress(OSError):

@@ -20,6 +20,7 @@ from hivetrain.protocol.messages import (
     GetCommits,
     GetFingerprint,
     GetParts,
+    GetRecentCommits,
     GetSnapshot,
     ObjectRef,
     Refusal,
@@ -63,6 +64,7 @@ class StateServer:
             {
                 GetParts: self._parts,
                 GetCommits: self._commits,
+                GetRecentCommits: self._recent_commits,
                 GetSnapshot: self._snapshot,
                 GetBucketSnapshot: self._bucket_snapshot,
                 GetFingerprint: self._fingerprint,
@@ -117,6 +119,20 @@ class StateServer:
             for step in range(request.after.step, log.head.step) if request.after in log else ():
                 stream.send(Committed(commit=log.signed_at(step + 1)))
                 await stream.flush()
+        stream.send(End())
+
+    async def _recent_commits(self, stream: Stream, request: GetRecentCommits) -> None:
+        log = self._log
+        if not self._run.leads:
+            return stream.send(NOT_HERE)
+        last = log.head.step
+        try:
+            for step in range(max(log.base.step, last - self._run.settings.credit_steps), last):
+                stream.send(Committed(commit=log.signed_at(step + 1)))
+                await stream.flush()
+        except CheckpointError:
+            # A rollback has cut the log, and the asker must not take a part of it for the whole.
+            return stream.send(NOT_HERE)
         stream.send(End())
 
     async def _snapshot(self, stream: Stream, request: GetSnapshot) -> None:

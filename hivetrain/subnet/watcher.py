@@ -1,0 +1,97 @@
+"""Follows the chain in a thread of its own, so that nothing in a run ever waits for it."""
+
+import asyncio
+import contextlib
+import logging
+import threading
+from collections.abc import Awaitable, Callable, Sequence
+
+from hivetrain.config.subnet import NetworkSettings
+from hivetrain.subnet.block_clock import BlockClock
+from hivetrain.subnet.chain import Chain, ChainError, Subnet
+
+logger = logging.getLogger(__name__)
+
+# Is given each reading of the subnet. It returns True once it needs no more of them.
+Listener = Callable[[Chain, Subnet], Awaitable[bool | None]]
+
+_BLOCKS_BETWEEN_READINGS = 5
+_FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 1.0, 60.0
+_EXIT_SECONDS = 5.0
+
+
+class Watcher:
+    """Reads the subnet every few blocks, until `close` or until no listener is left. It reconnects for ever."""
+
+    def __init__(self, settings: NetworkSettings) -> None:
+        self.clock = BlockClock()
+        self._settings = settings
+        self._listeners: list[Listener] = []
+        self._loop = asyncio.new_event_loop()
+        self._task = self._loop.create_task(self._keep_following())
+        self._thread = threading.Thread(target=self._run, name="hivetrain-chain", daemon=True)
+        self._is_wanted = False
+        self._newest = 0
+        self._retry_seconds, self._trouble = _FIRST_RETRY_SECONDS, ""
+
+    def start(self, listeners: Sequence[Listener]) -> None:
+        self._listeners += listeners
+        self._thread.start()
+
+    def read_soon(self) -> None:
+        """Have the subnet read at the next block. Any thread may call it."""
+        self._is_wanted = True
+
+    def _run(self) -> None:
+        with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
+            runner.run(asyncio.wait([self._task]))
+
+    async def _keep_following(self) -> None:
+        while self._listeners:
+            try:
+                async with Chain(self._settings) as chain, asyncio.TaskGroup() as group:
+                    is_due = asyncio.Event()
+                    counting = group.create_task(self._count_blocks(chain, is_due))
+                    await self._read(chain, is_due)
+                    counting.cancel()
+            except* ChainError as errors:
+                if (trouble := str(errors.exceptions[0])) != self._trouble:
+                    logger.warning("Going on without the chain, and trying it again: %s", trouble)
+                self._trouble = trouble
+            except* Exception:
+                # Giving up would leave a run that looks well, and that admits and pays nobody new.
+                logger.exception("Following the chain failed, and will be tried again")
+            if self._listeners:
+                await asyncio.sleep(self._retry_seconds)
+                self._retry_seconds = min(2 * self._retry_seconds, _LONGEST_RETRY_SECONDS)
+
+    async def _count_blocks(self, chain: Chain, is_due: asyncio.Event) -> None:
+        block_seconds = await chain.block_seconds()
+        async for block in chain.blocks():
+            self.clock.seen(block, block_seconds)
+            if self._is_wanted or block >= self._newest + _BLOCKS_BETWEEN_READINGS:
+                is_due.set()
+
+    async def _read(self, chain: Chain, is_due: asyncio.Event) -> None:
+        while True:
+            self._is_wanted = False
+            subnet = await chain.subnet()
+            is_due.clear()
+            # One address often stands for several nodes, of which one may lag.
+            if subnet.block >= self._newest:
+                self._newest = subnet.block
+                for listener in list(self._listeners):
+                    if await listener(chain, subnet):
+                        self._listeners.remove(listener)
+            if self._trouble:
+                logger.info("The chain answers again, at block %d", subnet.block)
+            self._retry_seconds, self._trouble = _FIRST_RETRY_SECONDS, ""
+            if not self._listeners:
+                return
+            await is_due.wait()
+
+    def close(self) -> None:
+        # The loop has closed itself if no listener was left.
+        with contextlib.suppress(RuntimeError):
+            self._loop.call_soon_threadsafe(self._task.cancel)
+        self._thread.join(_EXIT_SECONDS)
