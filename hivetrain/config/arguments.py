@@ -233,7 +233,8 @@ class CoordinatorArguments(CoordinatorSettings, ExpectedPeers, FollowerSettings,
         self.require_only_its_tasks_settings()
         if self.task == "grpo" and self.netuid is not None:
             raise ValueError("a subnet pays for verified work, and a validator cannot check grpo; choose another task")
-        if self.task == "grpo" and self.is_validated:
+        gets_a_validator = self.is_public and "validators" not in self.model_fields_set
+        if self.task == "grpo" and (self.is_validated or gets_a_validator):
             raise ValueError(
                 "a validator cannot check grpo, since other hardware samples other completions; "
                 "set validators to none, and admit only people whom you trust"

@@ -59,10 +59,13 @@ _OWN_METAVARS = {
     "lora_targets": "NAME",
     "invite": "TOKEN",
     "reason": "TEXT",
+    "rewards": "NAME",
     "dashboard_host": "HOST",
     "expires_in": "TIME",
 }
-_OWN_METAVARS |= dict.fromkeys(("peer", "founder", "allowed_peers", "trusted_peers", "validators"), "PEER_ID")
+_OWN_METAVARS |= dict.fromkeys(
+    ("peer", "founder", "allowed_peers", "trusted_peers", "validators", "standbys"), "PEER_ID"
+)
 _EPILOG = (
     "Each flag is also a key in the --config file and a variable, such as HIVETRAIN_LOG_LEVEL. "
     "Flags win over variables, and variables over the file. Hyphens can stand for underscores."

@@ -85,7 +85,9 @@ class ChainSettings(NetworkSettings):
 
 
 class WeightsSettings(ChainSettings):
-    dry_run: bool = Field(default=False, description="Print the subnet's weights in each epoch, and do not set them.")
+    dry_run: bool = Field(
+        default=False, description="Print the subnet's weights in each epoch, and write nothing to the chain."
+    )
 
     @model_validator(mode="after")
     def _check_dry_run(self) -> Self:

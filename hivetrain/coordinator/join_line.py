@@ -39,9 +39,8 @@ def join_command(address: str, manifest: Manifest | None = None, chain: ChainSet
     command = f"{program} --initial_peers {address}"
     if chain is not None and chain.netuid is not None:
         # The organiser's own node may be private, and its URL may hold a key.
-        network = chain.subtensor_network
-        is_named = network != MAIN_NETWORK and "://" not in network
-        command = f"{program} --netuid {chain.netuid}" + f" --subtensor.network {network}" * is_named
+        network = "NETWORK" if "://" in chain.network else chain.network
+        command = f"{program} --netuid {chain.netuid}" + f" --subtensor.network {network}" * (network != MAIN_NETWORK)
         command += " --wallet.name WALLET --wallet.hotkey HOTKEY"
     # The founder's own address ends in its id, which pins the run already.
     elif manifest is not None and not without_secret(address).endswith(manifest.founder):

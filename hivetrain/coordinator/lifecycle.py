@@ -4,6 +4,7 @@ import logging
 import threading
 from collections.abc import Callable
 from contextlib import ExitStack, closing
+from typing import TYPE_CHECKING
 
 from hivetrain.checkpoints.progress import lineage_of
 from hivetrain.config.addresses import hiding_secrets, without_secret
@@ -28,6 +29,9 @@ from hivetrain.swarm import LeaderGoneError, Manager
 from hivetrain.trainer.device import Hardware
 from hivetrain.validator.validator import Validator
 
+if TYPE_CHECKING:
+    from hivetrain.subnet.wallet import Keypair
+
 logger = logging.getLogger(__name__)
 
 
@@ -44,11 +48,12 @@ def lead_run(
 ) -> None:
     """`announce` is called when others can join. Setting `stop` does what a stop signal does."""
     pick_device(arguments.eval_device, "--eval_device")
+    hotkey = None if arguments.netuid is None else owners_hotkey(arguments)
     # The publisher outlives the peer, so that no other peer waits for the final upload.
     with Publisher(arguments, folder.checkpoints_dir, dashboard) as publisher:
         while True:
             try:
-                _take_part(arguments, model_source, folder, publisher, dashboard, announce, stop)
+                _take_part(arguments, model_source, folder, publisher, dashboard, announce, stop, hotkey)
                 break
             except LeaderGoneError as error:
                 logger.warning("Going on from what %s holds, because %s", folder.path, error)
@@ -64,8 +69,8 @@ def _take_part(
     dashboard: Dashboard,
     announce: Announce,
     stop: threading.Event,
+    hotkey: "Keypair | None",
 ) -> None:
-    hotkey = None if arguments.netuid is None else owners_hotkey(arguments)
     with ExitStack() as stack:
         starting = Startup(arguments, model_source, folder, publisher.store, stack)
         manager, saved, downloaded = starting.stand_by() if arguments.standby else starting.found()
@@ -117,7 +122,9 @@ def print_join_line(manager: Manager, arguments: CoordinatorSettings) -> None:
     if manager.settings.admission == "invite":
         logger.info("This run is by invitation; make each volunteer's TOKEN with `hivetrain invite --name NAME`")
     best, *others = peer.addresses
-    if others and arguments.netuid is None:
+    if arguments.netuid is not None:
+        logger.info("Standbys, named peers and the organiser's commands take --initial_peers %s", best)
+    elif others:
         logger.info(
             "Other addresses of this coordinator, which need the same secret: %s", " ".join(map(without_secret, others))
         )

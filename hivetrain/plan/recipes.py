@@ -72,6 +72,8 @@ def _resized(given: CoordinatorArguments, factor: float) -> dict[str, Any]:
         changes["batch_size_lead"] = min(int(given.batch_size_lead * min(1, factor)), changes["target_batch_size"] - 1)
     if given.window_seconds is not None:
         changes["window_seconds"] = min(max(round(given.window_seconds * factor, 2), 0.01), 86400)
+    if given.window_blocks is not None:
+        changes["window_blocks"] = min(max(round(given.window_blocks * factor), 1), 7200)
     counts = {name: count for name in _COUNTED_IN_ROUNDS if (count := getattr(given, name))}
     changes |= {name: max(1, round(count / factor)) for name, count in counts.items()}
     if given.warmup_steps:

@@ -14,8 +14,14 @@ class RecentCredit:
     """Give it commits in order. It keeps the validators' ratings from the last `steps` of them."""
 
     def __init__(self, steps: int) -> None:
+        self.steps = steps
         self.head: Head | None = None
         self._ratings: deque[tuple[Rating, ...]] = deque(maxlen=steps)
+
+    def copy(self) -> "RecentCredit":
+        other = RecentCredit(self.steps)
+        other.head, other._ratings = self.head, self._ratings.copy()
+        return other
 
     def add(self, entry: Entry) -> None:
         if self.head is not None:

@@ -11,6 +11,8 @@ from hivetrain.protocol.wire import Count, IfAny, PeerId, Record, TaggedRecord, 
 
 Hotkey = Annotated[str, Field(pattern=r"^[1-9A-HJ-NP-Za-km-z]{46,50}$")]
 Uid = Annotated[int, Field(ge=0, lt=2**16)]
+# The bytes of a 4096-bit RSA key, with some to spare.
+_LARGEST_KEY = 600
 
 
 class HotkeyLink(TaggedRecord, tag="HotkeyLink"):
@@ -24,6 +26,14 @@ class HotkeyLink(TaggedRecord, tag="HotkeyLink"):
 
 def link_text(genesis: str, peer: str) -> bytes:
     return f"hivetrain/HotkeyLink/{genesis}/{peer}".encode()
+
+
+def open_link(signed: Signed) -> HotkeyLink:
+    """Every member keeps every link as it was signed, so one with anything added to it is refused."""
+    link = signed.signer.open(HotkeyLink, signed)
+    if signed.body != link.to_bytes() or len(signed.key) > _LARGEST_KEY:
+        raise ProtocolError("a hotkey's link is larger than it should be")
+    return link
 
 
 class Registration(Record):
@@ -52,7 +62,7 @@ class Hotkeys:
     def add_link(self, signed: Signed) -> bool:
         with contextlib.suppress(ProtocolError):
             if (peer := signed.signer.peer_id) not in self.links:
-                link = signed.signer.open(HotkeyLink, signed)
+                link = open_link(signed)
                 if link.genesis == self._genesis:
                     self.links[peer] = signed, link
                     self._peers[link.hotkey] = (*self.peers_of(link.hotkey), peer)

@@ -554,6 +554,9 @@ class GetCommits(Message, tag="GetCommits"):
 class GetRecentCommits(Message, tag="GetRecentCommits"):
     """Asks a subnet's leader for the commits that the weights follow. Answered with each `Committed`, then `End`."""
 
+    # The last commit that the asker has. If it is one of those, the answer begins with it.
+    known: Head | None = None
+
 
 class GetParts(Message, tag="GetParts"):
     step: Count

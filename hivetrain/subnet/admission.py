@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable
 
 from hivetrain.protocol.access_list import AccessEntries
-from hivetrain.protocol.hotkeys import HotkeyLink, Registration
+from hivetrain.protocol.hotkeys import HotkeyLink, Registration, open_link
 from hivetrain.protocol.messages import NOT_HERE, AccessListUpdate, LinkHotkey, Refusal
 from hivetrain.subnet.chain import Subnet
 from hivetrain.subnet.wallet import is_signed_by_hotkey
@@ -63,7 +63,7 @@ class MetagraphAdmission:
     async def answer(self, stream: Stream, request: LinkHotkey) -> None:
         if not self._manager.leads:
             return stream.send(NOT_HERE)
-        peer, link = stream.peer, request.link.signer.open(HotkeyLink, request.link)
+        peer, link = stream.peer, open_link(request.link)
         why = self._why_never(link, peer) if request.link.signer.peer_id == peer else "that link is another peer's"
         if why is not None:
             return stream.send(Refusal(reason=why[:2000], final=True))
@@ -90,13 +90,16 @@ class MetagraphAdmission:
             return f"this peer is banned from the run: {why}"
         if (why := access_list.why_hotkey_is_banned(hotkey)) is not None:
             return why
-        if (own := self._hotkeys.hotkey_of(peer)) is not None:
-            return None if own == hotkey else f"this peer belongs to the hotkey {own}; pass another --output_dir"
-        earlier = self._hotkeys.peers_of(hotkey)
-        if len(earlier) >= _PEERS_A_HOTKEY:
+        if (own := self._hotkeys.hotkey_of(peer)) not in (None, hotkey):
+            return f"this peer belongs to the hotkey {own}; pass another --output_dir"
+        earlier, known = self._hotkeys.peers_of(hotkey), self._hotkeys.registrations.get(hotkey)
+        if own is None and len(earlier) >= _PEERS_A_HOTKEY:
             return f"the hotkey has had {len(earlier)} peers in this run; go on with the --output_dir of one of them"
-        for each in earlier:
-            # A new peer starts with a clean record, with which a cheat could always stay one check short of a ban.
-            if (record := self._manager.log.ledger.account(each).record) is not None and record.trust < 1:
-                return f"work of the hotkey's peer {each} was rejected; go on with the --output_dir of that one"
+        # By moving to a peer with a cleaner record, a cheat could always stay one check short of a ban.
+        is_move = known is not None and known.peer != peer
+        if is_move and self._trust(worst := min(earlier, key=self._trust, default=peer)) < self._trust(peer):
+            return f"work of the hotkey's peer {worst} was rejected; go on with the --output_dir of that one"
         return None
+
+    def _trust(self, peer: str) -> float:
+        return record.trust if (record := self._manager.log.ledger.account(peer).record) else 1.0

@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     from bittensor.sp_core import Keypair
 
 _READ_SECONDS, _WRITE_SECONDS, _SILENCE_SECONDS, _CLOSE_SECONDS = 30.0, 120.0, 120.0, 2.0
+# A first connection downloads the chain's metadata.
+_CONNECT_SECONDS = 60.0
 _RAO = 1e9
 
 
@@ -60,8 +62,10 @@ class Chain:
         self._client = bittensor.Client(settings.network, fallback_endpoints=[], archive_endpoints=[])
 
     async def __aenter__(self) -> "Chain":
-        async with self._calling(_READ_SECONDS):
+        async with contextlib.AsyncExitStack() as on_failure, self._calling(_CONNECT_SECONDS):
+            on_failure.push_async_exit(self.__aexit__)
             await self._client.connect()
+            on_failure.pop_all()
         return self
 
     async def __aexit__(self, *_: object) -> None:

@@ -9,8 +9,6 @@ from hivetrain.storage.commit_log import CommitLog
 from hivetrain.swarm import Peer, first_to_answer
 from hivetrain.transport.requests import ask
 
-_ANSWER_SECONDS = 300.0
-
 
 def caught_up(credit: RecentCredit | None, log: CommitLog, steps: int) -> RecentCredit:
     """Add the log's new commits to `credit`. After a rollback, it starts afresh."""
@@ -21,22 +19,32 @@ def caught_up(credit: RecentCredit | None, log: CommitLog, steps: int) -> Recent
     return credit
 
 
-def download_credit(peer: Peer) -> tuple[RecentCredit, AccessList]:
-    """Ask the leader of the run that `peer` has found, and check who signed each commit and that none is missing."""
+def download_credit(peer: Peer, earlier: RecentCredit | None = None) -> tuple[RecentCredit, AccessList]:
+    """Ask the leader of the run that `peer` has found, for the commits that `earlier` lacks. Each is checked."""
     run = peer.run
     assert run is not None
+    steps = run.manifest.settings.credit_steps
+    known = earlier.head if earlier is not None and earlier.steps == steps else None
 
-    async def download(leader: Contact) -> tuple[RecentCredit, AccessList]:
+    async def access_list_from(leader: Contact) -> tuple[Contact, AccessList]:
         async with ask(peer.node, leader, GetAccessList()) as stream:
-            access_list = run.access_list_of((await stream.expect(AccessListUpdate))[0].entries)
-        credit, signer = RecentCredit(run.manifest.settings.credit_steps), run.manifest.founder
-        async with ask(peer.node, leader, GetRecentCommits()) as stream:
-            while isinstance(message := (await stream.answer())[0], Committed):
-                credit.add(Entry.open(message.commit))
-                signer = message.commit.signer.peer_id
+            return leader, run.access_list_of((await stream.expect(AccessListUpdate))[0].entries)
+
+    async def download() -> tuple[RecentCredit, AccessList]:
+        leader, access_list = await first_to_answer(run.leaders, access_list_from, peer.settings.join_timeout)
+        credit, signer = RecentCredit(steps), run.manifest.founder
+        async with ask(peer.node, leader, GetRecentCommits(known=known)) as stream:
+            for _ in range(steps):
+                if not isinstance(message := (await stream.answer())[0], Committed):
+                    break
+                entry, signer = Entry.open(message.commit), message.commit.signer.peer_id
+                if earlier is not None and entry.head == known:
+                    credit = earlier.copy()
+                else:
+                    credit.add(entry)
         # The last commit holds the hash of the others, which may be by standbys that the run no longer names.
         if not run.manifest.may_lead(signer):
             raise ProtocolError(f"the log ends in a commit by {signer}, which may not lead the run")
         return credit, access_list
 
-    return peer.runtime.run(first_to_answer(run.leaders, download, _ANSWER_SECONDS))
+    return peer.runtime.run(download())

@@ -72,9 +72,10 @@ class _Leading:
         self._manager, self._peer, self._settings = manager, manager.peer, settings
         self._hotkey, self._admission = hotkey, admission
         peer = self._peer
-        commitment = Commitment.of(manager.manifest, peer.peer_id, peer.settings, peer.node.contact.addresses)
-        self._publisher = CommitmentPublisher(commitment, hotkey)
-        self._published_in_term: int | None = None
+        self._commitment = Commitment.of(manager.manifest, peer.peer_id, peer.settings, peer.node.contact.addresses)
+        self._publisher = CommitmentPublisher(self._commitment, hotkey)
+        # Only a founder that has just started may put its run in the place of another.
+        self._may_replace = manager.manifest.founder == peer.peer_id
         self._is_replaced = False
         self._credit: RecentCredit | None = None
         self._weights = WeightSetter(self._read_credit, None if settings.dry_run else hotkey)
@@ -88,18 +89,20 @@ class _Leading:
             await asyncio.to_thread(self._peer.runtime.run, self._admission.follow(subnet))
             credit, access_list = await self._read_credit(subnet)
             self._peer.subnet_weights = credit.weights(access_list)
-        if not self._manager.leads:
-            return
-        term = self._manager.run.election.term.number
-        is_this_run = subnet.run is not None and subnet.run.is_of(self._manager.manifest)
-        if self._published_in_term != term:
-            if await self._publisher.publish(chain, subnet):
-                self._published_in_term = term
-        elif is_this_run:
+        if self._manager.leads and (self._settings.dry_run or await self._publish(chain, subnet)):
             await self._weights.set_if_due(chain, subnet)
-        elif not self._is_replaced:
+
+    async def _publish(self, chain: Chain, subnet: Subnet) -> bool:
+        """Keep this leader's address on the chain. Returns whether the chain names this run."""
+        is_named = subnet.run is not None and subnet.run.is_of(self._manager.manifest)
+        self._may_replace &= not is_named
+        if not (is_named or subnet.run is None or self._may_replace):
+            if not self._is_replaced:
+                logger.warning("The owner's commitment names another run, so this one gets no new miners or weights")
             self._is_replaced = True
-            logger.warning("The owner's commitment names this run no longer, so it gets no new miners or weights")
+        elif subnet.run != self._commitment:
+            await self._publisher.publish(chain, subnet)
+        return is_named
 
     async def _read_credit(self, subnet: Subnet) -> tuple[RecentCredit, AccessList]:
         manager = self._manager

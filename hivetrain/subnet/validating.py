@@ -26,8 +26,10 @@ _JOIN_SECONDS = 15.0
 @contextlib.contextmanager
 def setting_weights(arguments: ValidatorArguments, hotkey: "Keypair | None") -> Iterator[None]:
     """Without a hotkey, the weights are only printed."""
+    credit: RecentCredit | None = None
 
     def download(subnet: Subnet) -> tuple[RecentCredit, AccessList]:
+        nonlocal credit
         run = published_run(subnet)
         # A new visit each time follows the owner to a new address or a new run.
         visitor = PeerSettings(initial_peers=arguments.initial_peers, client_mode=True, join_timeout=_JOIN_SECONDS)
@@ -35,7 +37,8 @@ def setting_weights(arguments: ValidatorArguments, hotkey: "Keypair | None") -> 
             if not run.is_of(manifest := peer.find_run(enters=False)):
                 raise MismatchError("the run at that address is not the one that the subnet's owner has published")
             require_netuid(manifest, arguments.netuid)
-            return download_credit(peer)
+            credit, access_list = download_credit(peer, credit)
+        return credit, access_list
 
     with contextlib.closing(Watcher(arguments)) as watcher:
         watcher.start([WeightSetter(lambda subnet: asyncio.to_thread(download, subnet), hotkey).set_if_due])

@@ -27,9 +27,9 @@ class Watcher:
         self.clock = BlockClock()
         self._settings = settings
         self._listeners: list[Listener] = []
-        self._loop = asyncio.new_event_loop()
-        self._task = self._loop.create_task(self._keep_following())
-        self._thread = threading.Thread(target=self._run, name="hivetrain-chain", daemon=True)
+        self._thread = threading.Thread(target=self._keep_following, name="hivetrain-chain", daemon=True)
+        self._closed = threading.Event()
+        self._interrupt: Callable[[], object] = tuple
         self._is_wanted = False
         self._newest = 0
         self._retry_seconds, self._trouble = _FIRST_RETRY_SECONDS, ""
@@ -42,18 +42,13 @@ class Watcher:
         """Have the subnet read at the next block. Any thread may call it."""
         self._is_wanted = True
 
-    def _run(self) -> None:
-        with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
-            runner.run(asyncio.wait([self._task]))
-
-    async def _keep_following(self) -> None:
-        while self._listeners:
+    def _keep_following(self) -> None:
+        while True:
             try:
-                async with Chain(self._settings) as chain, asyncio.TaskGroup() as group:
-                    is_due = asyncio.Event()
-                    counting = group.create_task(self._count_blocks(chain, is_due))
-                    await self._read(chain, is_due)
-                    counting.cancel()
+                # An event loop for each connection, so that the tasks of one that was cut off end with it.
+                asyncio.run(self._follow())
+            except* asyncio.CancelledError:
+                pass
             except* ChainError as errors:
                 if (trouble := str(errors.exceptions[0])) != self._trouble:
                     logger.warning("Going on without the chain, and trying it again: %s", trouble)
@@ -61,9 +56,21 @@ class Watcher:
             except* Exception:
                 # Giving up would leave a run that looks well, and that admits and pays nobody new.
                 logger.exception("Following the chain failed, and will be tried again")
-            if self._listeners:
-                await asyncio.sleep(self._retry_seconds)
-                self._retry_seconds = min(2 * self._retry_seconds, _LONGEST_RETRY_SECONDS)
+            if not self._listeners or self._closed.wait(self._retry_seconds):
+                return
+            self._retry_seconds = min(2 * self._retry_seconds, _LONGEST_RETRY_SECONDS)
+
+    async def _follow(self) -> None:
+        task = asyncio.current_task()
+        assert task is not None
+        self._interrupt = lambda: task.get_loop().call_soon_threadsafe(task.cancel)
+        if self._closed.is_set():
+            return
+        async with Chain(self._settings) as chain, asyncio.TaskGroup() as group:
+            is_due = asyncio.Event()
+            counting = group.create_task(self._count_blocks(chain, is_due))
+            await self._read(chain, is_due)
+            counting.cancel()
 
     async def _count_blocks(self, chain: Chain, is_due: asyncio.Event) -> None:
         block_seconds = await chain.block_seconds()
@@ -78,11 +85,12 @@ class Watcher:
             subnet = await chain.subnet()
             is_due.clear()
             # One address often stands for several nodes, of which one may lag.
-            if subnet.block >= self._newest:
-                self._newest = subnet.block
-                for listener in list(self._listeners):
-                    if await listener(chain, subnet):
-                        self._listeners.remove(listener)
+            if subnet.block < self._newest:
+                raise ChainError(f"its node is behind block {self._newest}, which it had reached before")
+            self._newest = subnet.block
+            for listener in list(self._listeners):
+                if await listener(chain, subnet):
+                    self._listeners.remove(listener)
             if self._trouble:
                 logger.info("The chain answers again, at block %d", subnet.block)
             self._retry_seconds, self._trouble = _FIRST_RETRY_SECONDS, ""
@@ -91,7 +99,8 @@ class Watcher:
             await is_due.wait()
 
     def close(self) -> None:
-        # The loop has closed itself if no listener was left.
+        self._closed.set()
+        # Between two connections, the last one's event loop is closed.
         with contextlib.suppress(RuntimeError):
-            self._loop.call_soon_threadsafe(self._task.cancel)
+            self._interrupt()
         self._thread.join(_EXIT_SECONDS)

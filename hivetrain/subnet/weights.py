@@ -9,7 +9,7 @@ from hivetrain.display import table
 from hivetrain.errors import HivetrainError
 from hivetrain.protocol.access_list import AccessList
 from hivetrain.protocol.credit import RecentCredit, shares_of
-from hivetrain.subnet.chain import Chain, Subnet
+from hivetrain.subnet.chain import Chain, ChainError, RejectedError, Subnet
 from hivetrain.subnet.retries import Retries
 from hivetrain.subnet.wallet import is_signed_by_hotkey
 
@@ -57,7 +57,11 @@ class WeightSetter:
                 await chain.set_weights(by_uid, self._hotkey)
                 logger.info("Set the weights of %d uids, from step %d", len(by_uid), step)
         except HivetrainError as error:
-            return self._retries.failed(subnet.block, error)
+            self._retries.failed(subnet.block, error)
+            # After a transaction that was cut off, the SDK's nonce stays wrong until the watcher connects again.
+            if isinstance(error, ChainError) and not isinstance(error, RejectedError):
+                raise
+            return
         self._retries.succeeded()
         self._set_at = subnet.block
 

@@ -2,7 +2,8 @@
 
 import logging
 import threading
-from contextlib import ExitStack, closing
+import time
+from contextlib import ExitStack, closing, suppress
 
 from torch import nn
 
@@ -11,7 +12,7 @@ from hivetrain.config.base import quote
 from hivetrain.config.peer import PeerSettings
 from hivetrain.devices import pick_device
 from hivetrain.display import DownloadDisplay
-from hivetrain.errors import ConfigError
+from hivetrain.errors import ConfigError, MismatchError, NetworkError, ProtocolError, SyncError
 from hivetrain.replica.replica import Replica
 from hivetrain.subnet.chain import read_subnet
 from hivetrain.subnet.joining import find_on_chain, published_run, require_netuid
@@ -26,6 +27,8 @@ from hivetrain.transport.runtime import TICK_SECONDS
 from hivetrain.validator.validator import Validator
 
 logger = logging.getLogger(__name__)
+
+_SECONDS_BETWEEN_RUNS = 60.0
 
 
 def run_validator(arguments: ValidatorArguments) -> None:
@@ -43,18 +46,26 @@ def run_validator(arguments: ValidatorArguments) -> None:
             hotkey, workspace = load_hotkey(arguments), stack.enter_context(open_workspace(arguments))
             settings = find_on_chain(arguments, hotkey, workspace.commitment)
             stack.enter_context(setting_weights(arguments, hotkey))
-            _check_work_if_named(arguments, settings, workspace)
+            while _check_work_if_named(arguments, settings, workspace):
+                time.sleep(_SECONDS_BETWEEN_RUNS)
+                with suppress(ConfigError, NetworkError):
+                    settings = find_on_chain(arguments, hotkey, workspace.commitment)
         # The weights are set in the background, for this run and for the owner's later ones.
         threading.Event().wait()
 
 
-def _check_work_if_named(arguments: ValidatorArguments, settings: PeerSettings, workspace: Workspace) -> None:
+def _check_work_if_named(arguments: ValidatorArguments, settings: PeerSettings, workspace: Workspace) -> bool:
+    """Returns False if the run does not name this validator, and True once the run has ended or is lost."""
     with _open_peer(arguments, settings, workspace) as peer:
-        require_netuid(manifest := peer.find_run(arguments.run_id, enters=False), arguments.netuid)
-        if manifest.may_validate(peer.peer_id):
+        try:
+            require_netuid(manifest := peer.find_run(arguments.run_id, enters=False), arguments.netuid)
+            if not manifest.may_validate(peer.peer_id):
+                logger.info("Setting weights from the run's log. To check work here too, %s", _how_to_be_named(peer))
+                return False
             _check_work(arguments, peer, workspace)
-        else:
-            logger.info("Setting weights from the run's log. To check work here too, %s", _how_to_be_named(peer))
+        except (MismatchError, NetworkError, ProtocolError, SyncError) as error:
+            logger.warning("Cannot follow the run, and will look for it again: %s", error)
+    return True
 
 
 def _open_peer(arguments: ValidatorArguments, settings: PeerSettings, workspace: Workspace) -> Peer:

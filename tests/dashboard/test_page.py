@@ -425,7 +425,7 @@ def test_a_subnets_peers_have_their_uid_hotkey_and_weight(stage, page):
     run.publish(netuid=7)
     look_again(page)
     page.get_by_role("button", name="Weight").click()
-    expect(page.locator("#leaderboard tbody tr").first).to_contain_text(re.compile("uid 0, 5GjryN…fpLN25"))
+    expect(page.locator("#leaderboard tbody tr").first).to_contain_text("uid 0, 5GjryN…25")
     page.locator("#search").fill(hotkey)
     expect(page.locator("#leaderboard tbody tr")).to_have_count(1)
     page.locator("#leaderboard a").click()

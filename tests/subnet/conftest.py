@@ -57,8 +57,8 @@ class Subnet:
         own = [f"--output_dir={self.root / (folder or name)}", *[LOOPBACK] * (LOOPBACK not in flags)]
         return self.command(command, *self.flags, *wallet, *own, *flags, **options)
 
-    def coordinator(self, *flags, name="owner"):
-        return self.start("coordinator", name, *RUN, f"--data={self.root / 'text.txt'}", *flags, folder="run")
+    def coordinator(self, *flags, name="owner", folder="run"):
+        return self.start("coordinator", name, *RUN, f"--data={self.root / 'text.txt'}", *flags, folder=folder)
 
     def output_of(self, *words):
         command = self.command(*words)

@@ -6,6 +6,7 @@ import sys
 import bittensor.client
 
 from hivetrain.cli import main
+from hivetrain.subnet import watcher
 from hivetrain.trainer.engine import Engine
 from tests.support.substrate import in_place_of_the_network
 
@@ -23,6 +24,7 @@ def run_and_cheat(engine, piece, run=Engine.run):
 
 
 bittensor.client.RpcSubstrate = in_place_of_the_network(os.environ["CHAIN"])
+watcher._LONGEST_RETRY_SECONDS = 1.0
 Engine.run = run_and_cheat
 sys.addaudithook(die_at_the_coldkey)
 sys.exit(main(sys.argv[1:]))

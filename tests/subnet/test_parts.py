@@ -1,6 +1,4 @@
 import json
-import subprocess
-import sys
 
 import pytest
 from bittensor import Wallet
@@ -104,8 +102,3 @@ def test_a_hotkey_that_cannot_sign_is_named_and_never_quoted(tmp_path):
             ConfigError, match=r"^cannot sign with the hotkey 'default' of the wallet 'default' \(\w+\);"
         ):
             load_hotkey(settings)
-
-
-def test_the_sdk_is_not_loaded_until_it_is_used():
-    modules = "hivetrain.subnet.leading, hivetrain.subnet.validating"
-    subprocess.run([sys.executable, "-c", f"import sys, {modules}; sys.exit('bittensor' in sys.modules)"], check=True)

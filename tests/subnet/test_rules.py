@@ -10,6 +10,7 @@ import pytest
 from bittensor.sp_core import Keypair
 
 from benchmarks.dashboard import entry_after
+from hivetrain.errors import ProtocolError
 from hivetrain.protocol.access_list import AccessEntries
 from hivetrain.protocol.commit import Entry, Head
 from hivetrain.protocol.hotkeys import HotkeyLink, link_text
@@ -38,6 +39,10 @@ def subnet_of(*hotkeys, block=100):
 def link(peer, hotkey, signer=None, genesis=GENESIS, signed_for=None):
     signature = KEYS[signer or hotkey].sign(link_text(genesis, identity(signed_for or peer).peer_id))
     return identity(peer).sign(HotkeyLink(genesis=genesis, hotkey=KEYS[hotkey].ss58_address, signature=signature))
+
+
+class PaddedLink(HotkeyLink, tag="HotkeyLink"):
+    padding: bytes
 
 
 class Leader:
@@ -89,6 +94,9 @@ def test_both_keys_must_sign_for_each_other_in_this_run(leader):
     for forged in ({"signer": "bob"}, {"genesis": "cd" * 32}, {"signed_for": "b"}):
         assert "has not signed" in leader.refusal("a", link("a", "ann", **forged))
     assert "another peer's" in leader.refusal("b", link("a", "ann"))
+    padded = PaddedLink(**dict(HotkeyLink.from_bytes(link("a", "ann").body)), padding=bytes(1000))
+    with pytest.raises(ProtocolError, match="larger"):
+        leader.refusal("a", identity("a").sign(padded))
     assert leader.admitted("a", "b") == []
     assert leader.refusal("a", link("a", "ann")) is None and leader.admitted("a", "b") == ["a"]
     assert f"belongs to the hotkey {ANN}" in leader.refusal("a", link("a", "bob"))
@@ -99,12 +107,12 @@ def test_a_hotkey_has_one_peer_and_cannot_move_away_from_its_record(leader, monk
     leader.refusal("a", link("a", "ann"))
     assert leader.refusal("b", link("b", "ann")) is None and leader.admitted("a", "b") == ["b"]
     assert "only just moved" in leader.refusal("a", link("a", "ann"), after=1)
-    leader.commit(a=TrackRecord(quality=0.35))
-    assert "was rejected" in leader.refusal("c", link("c", "ann"))
+    leader.commit(b=TrackRecord(quality=0.35))
+    assert all("was rejected" in leader.refusal(peer, link(peer, "ann")) for peer in "ac")
     leader.ban("a")
     assert leader.admitted("a", "b") == [] and "hotkey is banned" in leader.refusal("b", link("b", "ann"))
     leader.ban("a", bars=False)
-    leader.commit(a=TrackRecord())
+    leader.commit(b=TrackRecord())
     assert leader.admitted("a", "b") == ["b"] and leader.refusal("c", link("c", "ann")) is None
     assert "has had 3 peers" in leader.refusal("founder", link("founder", "ann"))
 

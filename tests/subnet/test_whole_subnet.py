@@ -78,7 +78,7 @@ def test_a_subnet_pays_its_miners_for_verified_work_and_a_cheat_nothing(subnet):
         assert {each["hotkey"]: each["peer"] for each in listed if each["hotkey"]} == {
             subnet.hotkey(name): peer for name, peer in peers.items()
         }
-    assert re.search(rf"^2 +{subnet.hotkey('ann')} +{peers['ann']}", subnet.output_of("scores", root / "run"), re.M)
+    assert re.search(rf"^ +2 +{subnet.hotkey('ann')} +{peers['ann']}", subnet.output_of("scores", root / "run"), re.M)
 
     stranger = subnet.command("trainer", f"--initial_peers={address}", "--client_mode", f"--output_dir={root / 'x'}")
     fails_with(stranger, "pass --netuid 7, --wallet.name")
@@ -110,6 +110,11 @@ def test_a_subnet_keeps_its_rules_under_a_standby(subnet):
     began = chain.read().block
     wait_until(lambda: next_step(founder) >= 4, 60)
     assert next_step(founder) <= (chain.read().block - began) / 10 + 1
+
+    trial = subnet.coordinator("--dry_run", folder="trial")
+    trial.expect("which are not set")
+    assert subnet.commitment_of("owner") == first
+    trial.kill()
 
     founder.kill()
     wait_until(lambda: subnet.commitment_of("owner")["peer"] == standby_id, 60)

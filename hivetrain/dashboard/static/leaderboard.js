@@ -58,7 +58,7 @@ const COLUMNS = [
 const isShown = (column, run) => !column.onlyInSubnet || run.netuid != null;
 
 function hotkeyOf({ hotkey, uid }) {
-  const text = hotkey && `${uid == null ? "no uid" : `uid ${uid}`}, ${hotkey.slice(0, 6)}…${hotkey.slice(-4)}`;
+  const text = hotkey && `${uid == null ? "no uid" : `uid ${uid}`}, ${hotkey.slice(0, 6)}…`;
   return hotkey ? [el("span", { class: "hotkey muted", title: hotkey }, text)] : [];
 }
 

@@ -41,6 +41,8 @@ from hivetrain.transport.object_store.bucket import BucketError
 from hivetrain.transport.requests import send_heartbeats
 from hivetrain.transport.stream import Stream
 
+# Anyone may ask a subnet's leader for its commits, so all who do share this many bytes a second.
+_RECENT_COMMITS_RATE = 5e6
 _POLL_SECONDS = 0.02
 
 
@@ -56,6 +58,7 @@ class StateServer:
         self._bucket_snapshots = BucketSnapshotServer(peer, history, bucket_io, reader)
         self.sample_hashes = SampleHashes(peer.peer_id)
         self._fingerprints = asyncio.Lock()
+        self._recent_commits_turn = asyncio.Lock()
         # Each reader holds a whole update in memory.
         self._disk_readers = asyncio.Semaphore(2)
 
@@ -125,10 +128,13 @@ class StateServer:
         log = self._log
         if not self._run.leads:
             return stream.send(NOT_HERE)
-        last = log.head.step
+        last, known = log.head.step, request.known
+        first = max(log.base.step, last - self._run.settings.credit_steps) + 1
         try:
-            for step in range(max(log.base.step, last - self._run.settings.credit_steps), last):
-                stream.send(Committed(commit=log.signed_at(step + 1)))
+            for step in range(max(first, known.step) if known is not None and known in log else first, last + 1):
+                stream.send(Committed(commit=(signed := log.signed_at(step))))
+                async with self._recent_commits_turn:
+                    await asyncio.sleep(len(signed.body) / _RECENT_COMMITS_RATE)
                 await stream.flush()
         except CheckpointError:
             # A rollback has cut the log, and the asker must not take a part of it for the whole.
