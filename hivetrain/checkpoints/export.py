@@ -11,6 +11,7 @@ import transformers
 from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig, PreTrainedModel
 
 from hivetrain.checkpoints.header import HEADER_FILE
+from hivetrain.checkpoints.save_pretrained import save_pretrained
 from hivetrain.checkpoints.source import fetch_checkpoint
 from hivetrain.checkpoints.weights import load_weights
 from hivetrain.config.base import quote
@@ -55,7 +56,7 @@ def _save(model: Any, folder: Path) -> None:
     kept = path.read_bytes() if (path := folder / GENERATION_CONFIG).exists() else None
     if model.can_generate():
         model.generation_config = GenerationConfig.from_model_config(model.config)
-    model.save_pretrained(folder)
+    save_pretrained(model, folder)
     if kept is not None:
         path.write_bytes(kept)
 

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from transformers import AutoConfig, PreTrainedModel
 
+from hivetrain.checkpoints.save_pretrained import save_pretrained
 from hivetrain.checkpoints.tensor_files import save_tensors
 from hivetrain.errors import MismatchError
 from hivetrain.replica.model_buffers import persistent_buffers
@@ -51,11 +52,11 @@ def save_weights(wrapped: nn.Module, folder: Path) -> None:
     model: Any = _as_written(wrapped)
     if _has_adapter(model):
         options = {"save_embedding_layers": _was_resized(model)} if _is_wrapped_by_peft(model) else {}
-        model.save_pretrained(str(folder), **options)
+        save_pretrained(model, folder, **options)
         if others := _trained_beside_the_adapter(model) | persistent_buffers(model):
             save_tensors(others, folder / BESIDE_ADAPTER_FILE)
     elif isinstance(model, PreTrainedModel | PyTorchModelHubMixin):
-        model.save_pretrained(folder)
+        save_pretrained(model, folder)
     else:
         # Tied weights go under each of their names, so that a plain load_state_dict takes the file.
         save_tensors(model.state_dict(), folder / WEIGHTS_FILE)

@@ -54,10 +54,16 @@ class HardwareSettings(DeviceSettings):
 class RankSettings(Settings):
     """For a peer that torchrun starts."""
 
-    parallelism: Literal["ddp", "fsdp", "hsdp"] = Field(
-        default="ddp", description="A whole model on each rank, shards over all ranks, or shards within each node."
+    parallelism: Literal["ddp", "fsdp", "hsdp", "deepspeed"] = Field(
+        default="ddp",
+        description="A whole model on each rank, shards over all ranks, shards within each node, or ZeRO.",
     )
     shard_ranks: int | None = Field(
         default=None, gt=0, description="hsdp: the ranks that share one copy of the model; by default, a node's."
     )
-    offload_shards: bool = Field(default=False, description="fsdp and hsdp: keep the shards on the CPU between uses.")
+    zero_stage: int = Field(
+        default=3, ge=2, le=3, description="deepspeed: 2 shards the gradients and the optimizer, and 3 the weights too."
+    )
+    offload_shards: bool = Field(
+        default=False, description="Unless under ddp, keep the shards on the CPU between uses."
+    )

@@ -10,7 +10,7 @@ from hivetrain.strategies.layout import Layout, Shape
 
 
 class Shards:
-    """One process holds every parameter whole. `trainer/shards` has the subclass for a peer under FSDP.
+    """One process holds every parameter whole. `trainer/shards` has the subclass for a sharded peer.
 
     There, each rank runs the same strategy on its own rows, and all of them call the last three methods together.
     """

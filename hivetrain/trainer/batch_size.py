@@ -109,7 +109,7 @@ def explaining_lack_of_memory(device: torch.device) -> Iterator[None]:
         if not is_out_of_memory(error):
             raise
         raise ConfigError(
-            f"{device} ran out of memory; try --offload_optimizer or, under fsdp, "
+            f"{device} ran out of memory; try --offload_optimizer or, when sharding, "
             "a lower --batch_size_per_step, --gradient_checkpointing and --offload_shards"
         ) from None
 

@@ -11,7 +11,7 @@ from torch import nn
 from hivetrain.config.hardware import HardwareSettings
 from hivetrain.errors import ConfigError
 from hivetrain.strategies.gradients import largest_norm
-from hivetrain.tasks.base import Batch, LoadedTask, to_device
+from hivetrain.tasks.base import Batch, LoadedTask, Loss, to_device
 from hivetrain.trainer.batch_norm import allow_single_samples
 from hivetrain.trainer.blocks import recompute_activations
 from hivetrain.trainer.device import Hardware, is_out_of_memory
@@ -89,11 +89,10 @@ class Engine:
             self.model.zero_grad()
             self._seed(piece.seed)
             with self._blaming_the_compiler():
-                with self.hardware.autocast():
-                    loss, weight = self._task.loss(self.model, batch)
+                loss, weight = self._forward(batch)
                 weight = weight if piece.counts else 0.0
                 factor = self.scale * self._share(weight)
-                (loss if factor == 1 else loss * factor).backward()
+                self._backward(loss if factor == 1 else loss * factor)
             result = Result(loss.item(), float(weight))
             if self.hardware.precision != "fp16" or self._unscale():
                 return result
@@ -105,6 +104,13 @@ class Engine:
 
     def gradients(self) -> list[torch.Tensor | None]:
         return [parameter.grad for parameter in self.model.parameters() if parameter.requires_grad]
+
+    def _forward(self, batch: Batch) -> Loss:
+        with self.hardware.autocast():
+            return self._task.loss(self.model, batch)
+
+    def _backward(self, loss: torch.Tensor) -> None:
+        loss.backward()
 
     def _share(self, weight: torch.Tensor | float) -> float:
         """The factor on this device's loss. It differs from 1 only if the backward pass itself averages over ranks."""

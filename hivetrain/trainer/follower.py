@@ -20,6 +20,7 @@ from hivetrain.trainer.ranks.ddp import DataParallelRank
 from hivetrain.trainer.ranks.orders import Orders
 from hivetrain.trainer.ranks.process_groups import ProcessGroups
 from hivetrain.trainer.ranks.rank import Rank
+from hivetrain.trainer.sharding import sharded_rank_class
 
 logger = logging.getLogger(__name__)
 
@@ -40,9 +41,7 @@ def follow_orders(groups: ProcessGroups, hardware: Hardware, arguments: TrainerA
 def _make_rank(groups: ProcessGroups, task: LoadedTask, hardware: Hardware, arguments: TrainerArguments) -> Rank:
     if arguments.parallelism == "ddp":
         return DataParallelRank(groups, task, task.architecture().train().to(hardware.device), hardware, arguments)
-    from hivetrain.trainer.shards.fsdp import ShardedRank
-
-    return ShardedRank(groups, task, hardware, arguments)
+    return sharded_rank_class(arguments.parallelism)(groups, task, hardware, arguments)
 
 
 def _follow(groups: ProcessGroups, rank: Rank) -> None:

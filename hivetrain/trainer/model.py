@@ -17,6 +17,8 @@ from hivetrain.trainer.engine import Computer, Engine
 from hivetrain.trainer.ranks.ddp import DataParallelRank, RankGradients
 from hivetrain.trainer.ranks.process_groups import ProcessGroups
 from hivetrain.trainer.ranks.rank0 import RankZero, start_ranks
+from hivetrain.trainer.sharding import sharded_rank_class
+from hivetrain.trainer.shards.model import ShardedModel
 
 
 class TrainerModel(Protocol):
@@ -53,10 +55,8 @@ def build_model(
         task.require_ranks(arguments.parallelism)
     if groups is None or arguments.parallelism == "ddp":
         return WholeModel(groups, task, hardware, arguments, run)
-    # FSDP takes a second to import.
-    from hivetrain.trainer.shards.model import ShardedModel
-
-    return ShardedModel(groups, task, hardware, arguments, lambda: Ends.of(run()))
+    kind = sharded_rank_class(arguments.parallelism)
+    return ShardedModel(kind, groups, task, hardware, arguments, lambda: Ends.of(run()))
 
 
 class WholeModel:

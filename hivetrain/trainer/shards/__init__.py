@@ -1,1 +1,1 @@
-"""A peer under FSDP. Each rank has its own rows of the weights, of the optimizer and of the strategy's state."""
+"""A sharded peer. Each rank has its own rows of the weights, of the optimizer and of the strategy's state."""

@@ -18,7 +18,7 @@ from hivetrain.tasks.schedules import Ends
 from hivetrain.trainer.device import Hardware
 from hivetrain.trainer.ranks.process_groups import ProcessGroups
 from hivetrain.trainer.ranks.rank0 import RankZero, start_ranks
-from hivetrain.trainer.shards.fsdp import ShardedRank
+from hivetrain.trainer.shards.rank import ShardedRank
 from hivetrain.trainer.shards.replica import ShardedReplica
 
 
@@ -27,15 +27,17 @@ class ShardedModel:
 
     def __init__(
         self,
+        kind: type[ShardedRank],
         groups: ProcessGroups,
         task: LoadedTask,
         hardware: Hardware,
         arguments: TrainerArguments,
         ends: Callable[[], Ends],
     ) -> None:
+        self.replica: ShardedReplica
         start_ranks(groups, task)
-        self._task, self._rank = task, ShardedRank(groups, task, hardware, arguments)
-        self.computer = RankZero(groups, self._rank)
+        self._task, self._rank = task, kind(groups, task, hardware, arguments)
+        self.computer = RankZero(groups, self._rank, lambda: self.replica.version)
         self.module = self._rank.engine.model
         with self._rank.own_rows() as model:
             optimizer, shared = self._rank.build_optimizer(model), task.shared_part(model)

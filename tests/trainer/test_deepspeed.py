@@ -1,0 +1,166 @@
+"""A peer under DeepSpeed, over gloo. A single process must reach the same gradients and weights."""
+
+import json
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+
+from hivetrain.checkpoints.weights import load_weights
+from hivetrain.config.arguments import TrainerArguments
+from hivetrain.errors import ConfigError
+from hivetrain.trainer.run import run_trainer
+from hivetrain.trainer.zero.refusals import require_partitionable
+from tests.support import zero_ranks
+from tests.support.commands import LOOPBACK, SMALL_RUN
+from tests.support.jobs import SMALL_LLAMA, save_small_gpt2, small_task
+from tests.support.ranks import rank_environments
+from tests.support.replay import batches_of, commits_in
+
+# Documents of many lengths give the ranks different weights, and odd sizes give them uneven shards.
+MODEL = SMALL_LLAMA | {"vocab_size": 257, "intermediate_size": 33, "num_hidden_layers": 2}
+EXACT = {"optimizer": "sgd", "momentum": 0.5, "weight_decay": 0.01, "learning_rate": 0.05, "warmup_steps": 0}
+EXACT |= {"schedule": "constant", "split_text": "lines", "packing": False}
+
+
+@pytest.fixture
+def environments(tmp_path):
+    """Gives those of some ranks that have no compiler, and checks that they leave their home empty."""
+    (home := tmp_path / "home").mkdir()
+    bare = {"HOME": str(home), "XDG_CACHE_HOME": str(home), "CC": "false", "CXX": "false"}
+    yield lambda count: [each | bare for each in rank_environments(count)]
+    assert not list(home.iterdir())
+
+
+def save_base(folder):
+    """A pretrained model without dropout."""
+    path = save_small_gpt2(folder) / "config.json"
+    path.write_text(json.dumps({k: 0.0 if "pdrop" in k else v for k, v in json.loads(path.read_text()).items()}))
+    return folder
+
+
+def found(organiser, *flags, **job):
+    (text := organiser.root / "text.txt").write_text("".join(f"{n} bees{' buzz' * (n % 4)}\n" for n in range(500)))
+    job = EXACT | job
+    values = [f"--{key}={json.dumps(value) if isinstance(value, dict) else value}" for key, value in job.items()]
+    coordinator = organiser.coordinator("--compression=none", "--max_staleness=0", *values, *flags)
+    return coordinator, small_task(organiser.root / "replay", data=text, **job)
+
+
+def start_ranks(organiser, environments, *flags):
+    flags = "--parallelism=deepspeed", *flags
+    return [organiser.trainer("ranks", *flags, wait=False, environment=each) for each in environments]
+
+
+def order(organiser, *words):
+    assert organiser.command(*words, f"--output_dir={organiser.folder}").wait() == 0
+
+
+def assert_one_process_agrees(organiser, task, local_batch=None):
+    model, saved, commits = task.build_model(True), task.build_model(True), commits_in(organiser.folder)
+    optimizer = task.build_optimizer(model)
+    for commit in commits:
+        batches = list(batches_of(task, commit, local_batch))
+        for step in [[batch] for batch in batches] if local_batch else [batches]:
+            losses = [task.loss(model, batch) for batch in step]
+            (sum(loss * weight for loss, weight in losses) / sum(weight for _, weight in losses)).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    load_weights(saved, organiser.folder / "checkpoints" / f"step-{len(commits)}")
+    torch.testing.assert_close(saved.state_dict(), model.state_dict(), atol=2e-5, rtol=1e-4)
+
+
+def test_three_ranks_shard_awkward_models_and_get_one_processes_gradients(organiser, environments):
+    save_base(organiser.root / "base")
+    ranks = [organiser.command(zero_ranks.__file__, organiser.root, environment=each) for each in environments(3)]
+    assert [rank.wait() for rank in ranks] == [0, 0, 0]
+
+
+@pytest.mark.parametrize("flags", [["--zero_stage=2", "--offload_shards"], ["--offload_optimizer"]], ids=["2", "3"])
+def test_it_joins_a_plain_peer_late_and_rolls_back(organiser, environments, flags):
+    saving = "--max_steps=100000", "--save_checkpoint_step_interval=2", "--keep_checkpoints=1000", "--eval_interval=0"
+    coordinator, task = found(organiser, *saving, "--target_batch_size=64", model=MODEL, tie_embeddings=True)
+    plain = organiser.trainer("plain", "--batch_size_per_step=1")
+    coordinator.expect("step 3,")
+    order(organiser, "set", "--pause")
+    ranks = start_ranks(organiser, environments(2), *flags)
+    joined = int(ranks[0].expect(r"Joined at step (\d+) ")[1])
+    order(organiser, "set", "--resume")
+    kept = joined + 4 - joined % 2
+    coordinator.expect(f"step {kept + 3},")
+    order(organiser, "set", "--pause")
+    order(organiser, "rollback", f"--step={kept}")
+    ranks[0].expect(rf"rolled back, and is at step {kept}\b")
+    order(organiser, "set", "--resume", f"--max_steps={kept + 4}")
+    assert {command.wait() for command in (*ranks, plain, coordinator)} == {0}
+    commits = commits_in(organiser.folder)
+    assert all(max(len(commit.shares) for commit in some) == 2 for some in (commits[joined:kept], commits[kept:]))
+    assert_one_process_agrees(organiser, task)
+
+
+def test_it_takes_local_steps_on_an_adapter(organiser, environments):
+    base = save_base(organiser.root / "base")
+    outer = "--strategy=diloco", "--outer_learning_rate=1", "--outer_momentum=0", "--target_batch_size=32"
+    coordinator, task = found(organiser, *outer, "--max_steps=3", model=str(base), lora_rank=1)
+    ranks = start_ranks(organiser, environments(2), "--offload_shards")
+    assert {command.wait() for command in (*ranks, coordinator)} == {0}
+    assert "warning" not in ranks[0].output.lower()
+    assert_one_process_agrees(organiser, task, local_batch=8)
+
+
+def test_it_restarts_from_its_local_state_at_another_stage_and_keeps_the_final_model(organiser, environments):
+    flags = "--strategy=sparse", "--optimizer=muon", "--standbys=all", "--max_steps=100000"
+    coordinator = organiser.coordinator(*flags)
+    ranks = start_ranks(organiser, environments(2), "--zero_stage=2")
+    coordinator.expect("step 3,")
+    ranks[0].process.terminate()
+    assert [rank.wait() for rank in ranks] == [143, 0]
+    order(organiser, "set", "--pause")
+    ranks = start_ranks(organiser, environments(2))
+    ranks[0].expect("(?s)Going on with the inner optimizer and error buffer.*Joined at step")
+    order(organiser, "set", "--resume", f"--max_steps={len(organiser.metrics()) + 25}")
+    coordinator.kill()
+    assert [rank.wait() for rank in ranks] == [0, 0]
+    task = small_task(organiser.root / "replay", data=organiser.root / "text.txt")
+    load_weights(model := task.build_model(False), Path(ranks[0].expect(r"send the organiser the model in (\S+)")[1]))
+    assert task.held_out_loss(model) < task.held_out_loss(task.build_model(True)) - 0.2
+
+
+def test_plain_commands_do_not_import_it(organiser):
+    """Saving a model would, by way of accelerate."""
+    (script := organiser.root / "watched.py").write_text(
+        "import sys, hivetrain.cli\nsys.exit(hivetrain.cli.main(sys.argv[1:]) or 'deepspeed' in sys.modules)"
+    )
+    flags = *SMALL_RUN, "--max_steps=1", f"--data={organiser.root / 'text.txt'}", f"--output_dir={organiser.folder}"
+    coordinator = organiser.command(script, "coordinator", *flags)
+    joining = coordinator.expect(r"--initial_peers \S+(?=\s)")[0].split()
+    trainer = organiser.command(script, "trainer", *joining, LOOPBACK, "--device=cpu")
+    assert (trainer.wait(), coordinator.wait()) == (0, 0)
+    assert (organiser.folder / "checkpoints" / "step-1" / "model.safetensors").exists()
+
+
+def test_settings_that_cannot_work_are_refused_before_any_connection(monkeypatch):
+    for name, value in rank_environments(2)[0].items():
+        monkeypatch.setenv(name, value)
+    settings = {"initial_peers": [zero_ranks.ANYWHERE], "parallelism": "deepspeed"}
+    with pytest.raises(ConfigError, match="leave --compile out"):
+        run_trainer(TrainerArguments(**settings, compile=True))
+    monkeypatch.setitem(sys.modules, "deepspeed", None)
+    with pytest.raises(ConfigError, match=r"needs the deepspeed package: .*\[deepspeed\]"):
+        run_trainer(TrainerArguments(**settings))
+
+
+@pytest.mark.parametrize(
+    ("layer", "device", "reason"),
+    [
+        (nn.ParameterDict({"scale": torch.tensor(1.0)}), "cpu", "0.scale, which has no rows"),
+        (nn.Linear(2, 2, dtype=torch.bfloat16), "cpu", "0.weight, which is trained in bfloat16"),
+        (nn.Embedding(2, 2, sparse=True), "cpu", "0.weight, which has sparse gradients"),
+        (nn.Linear(2, 2), "mps", "over mps"),
+    ],
+)
+def test_what_it_cannot_shard_is_named(layer, device, reason):
+    with pytest.raises(ConfigError, match=reason):
+        require_partitionable(nn.Sequential(layer), torch.device(device))
