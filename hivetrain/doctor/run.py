@@ -83,7 +83,9 @@ class _Examination:
         if self._is_installed("device", "hivetrain.trainer.device"):
             with self._report.checking("device"):
                 from hivetrain.trainer.device import pick_hardware
+                from hivetrain.trainer.zero.refusals import require_usable_settings
 
+                require_usable_settings(self._arguments)
                 hardware = pick_hardware(self._arguments)
                 self._report.add("device", machine_checks.check_device(hardware, self._arguments.device != "auto"))
                 return hardware

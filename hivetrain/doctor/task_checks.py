@@ -63,7 +63,9 @@ class Room:
             for (place, (needed, free)), extra in zip(self._places.items(), extras, strict=False)
         )
         if not self.fits and self._arguments.parallelism != "ddp":
-            return Finding("warn", f"{text}; doctor judges one device, so divide by the ranks that share the model")
+            is_stage_2 = self._arguments.parallelism == "deepspeed" and self._arguments.zero_stage == 2
+            advice = f"divide {'all but the weights ' * is_stage_2}by the ranks that share the model"
+            return Finding("warn", f"{text}; doctor judges one device, so {advice}")
         if not self.fits:
             can_offload = self._has_card and not self._arguments.offload_optimizer
             fix = "try --offload_optimizer, or" if can_offload else "free some memory, or use a larger machine or"

@@ -66,8 +66,7 @@ def run_trainer(arguments: TrainerArguments) -> None:
     if (rank_info := find_rank_info()) is None and arguments.parallelism != "ddp":
         raise ConfigError(f"--parallelism {arguments.parallelism} needs several ranks; start with torchrun")
     require_packages(arguments)
-    if arguments.parallelism == "deepspeed":
-        require_usable_settings(arguments)
+    require_usable_settings(arguments)
     hardware = pick_hardware(arguments, rank_info.local_rank if rank_info else None)
     groups = ProcessGroups(rank_info, hardware.device) if rank_info else None
     with explaining_lack_of_memory(hardware.device):

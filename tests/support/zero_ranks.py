@@ -107,8 +107,7 @@ def check_memory(groups, task, stage, most):
     (weights := rank.target_of_orders()).optimizer.step()
     held.append(bytes_in_tensors())
     copies = [(each - before) / sum(4 * each.spec.size for each in weights.parameters) for each in held]
-    print(f"stage {stage}: {copies}")
-    assert all(each < limit for each, limit in zip(copies, most, strict=True))
+    assert all(each < limit for each, limit in zip(copies, most, strict=True)), copies
     return rank
 
 

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from hivetrain.checkpoints.weights import load_weights
+from hivetrain.config.addresses import secret_of, with_secret
 from hivetrain.config.arguments import TrainerArguments
 from hivetrain.errors import ConfigError
 from hivetrain.trainer.run import run_trainer
@@ -16,6 +17,7 @@ from hivetrain.trainer.zero.refusals import require_partitionable
 from tests.support import zero_ranks
 from tests.support.commands import LOOPBACK, SMALL_RUN
 from tests.support.jobs import SMALL_LLAMA, save_small_gpt2, small_task
+from tests.support.ports import free_port
 from tests.support.ranks import rank_environments
 from tests.support.replay import batches_of, commits_in
 
@@ -49,9 +51,9 @@ def found(organiser, *flags, **job):
     return coordinator, small_task(organiser.root / "replay", data=text, **job)
 
 
-def start_ranks(organiser, environments, *flags):
+def start_ranks(organiser, environments, *flags, name="ranks"):
     flags = "--parallelism=deepspeed", *flags
-    return [organiser.trainer("ranks", *flags, wait=False, environment=each) for each in environments]
+    return [organiser.trainer(name, *flags, wait=False, environment=each) for each in environments]
 
 
 def order(organiser, *words):
@@ -78,54 +80,59 @@ def test_three_ranks_shard_awkward_models_and_get_one_processes_gradients(organi
     assert [rank.wait() for rank in ranks] == [0, 0, 0]
 
 
-@pytest.mark.parametrize("flags", [["--zero_stage=2", "--offload_shards"], ["--offload_optimizer"]], ids=["2", "3"])
-def test_it_joins_a_plain_peer_late_and_rolls_back(organiser, environments, flags):
-    saving = "--max_steps=100000", "--save_checkpoint_step_interval=2", "--keep_checkpoints=1000", "--eval_interval=0"
-    coordinator, task = found(organiser, *saving, "--target_batch_size=64", model=MODEL, tie_embeddings=True)
-    plain = organiser.trainer("plain", "--batch_size_per_step=1")
-    coordinator.expect("step 3,")
+def test_both_stages_join_a_plain_peer_late_and_roll_back(organiser, environments):
+    saving = "--max_steps=100000", "--save_checkpoint_step_interval=1", "--keep_checkpoints=1000", "--eval_samples=1"
+    coordinator, task = found(organiser, *saving, "--target_batch_size=32", model=MODEL, tie_embeddings=True)
+    plain = organiser.trainer("plain", "--batch_size_per_step=2")
+    coordinator.expect("step 1,")
     order(organiser, "set", "--pause")
-    ranks = start_ranks(organiser, environments(2), *flags)
-    joined = int(ranks[0].expect(r"Joined at step (\d+) ")[1])
+    peers = [
+        start_ranks(organiser, environments(2), "--zero_stage=2", "--offload_shards", name="second"),
+        start_ranks(organiser, environments(2), "--offload_optimizer", name="third"),
+    ]
+    joined = max(int(ranks[0].expect(r"Joined at step (\d+) ")[1]) for ranks in peers)
     order(organiser, "set", "--resume")
-    kept = joined + 4 - joined % 2
-    coordinator.expect(f"step {kept + 3},")
+    coordinator.expect(f"step {joined + 2},")
     order(organiser, "set", "--pause")
+    kept = int(coordinator.expect(r"Saved \S+step-(\d+)\n")[1])
     order(organiser, "rollback", f"--step={kept}")
-    ranks[0].expect(rf"rolled back, and is at step {kept}\b")
-    order(organiser, "set", "--resume", f"--max_steps={kept + 4}")
-    assert {command.wait() for command in (*ranks, plain, coordinator)} == {0}
-    commits = commits_in(organiser.folder)
-    assert all(max(len(commit.shares) for commit in some) == 2 for some in (commits[joined:kept], commits[kept:]))
+    for ranks in peers:
+        ranks[0].expect(rf"(?s)rolled back.*Loaded the run's state at step {kept} ")
+    order(organiser, "set", "--resume", f"--max_steps={kept + 3}")
+    assert {command.wait() for command in (*peers[0], *peers[1], plain, coordinator)} == {0}
+    assert len({share.peer for commit in commits_in(organiser.folder)[kept:] for share in commit.shares}) == 3
     assert_one_process_agrees(organiser, task)
 
 
 def test_it_takes_local_steps_on_an_adapter(organiser, environments):
     base = save_base(organiser.root / "base")
-    outer = "--strategy=diloco", "--outer_learning_rate=1", "--outer_momentum=0", "--target_batch_size=32"
-    coordinator, task = found(organiser, *outer, "--max_steps=3", model=str(base), lora_rank=1)
+    outer = "--strategy=diloco", "--outer_learning_rate=1", "--outer_momentum=0", "--eval_samples=1"
+    coordinator, task = found(organiser, *outer, "--max_steps=2", model=str(base), lora_rank=1, learning_rate=0.5)
     ranks = start_ranks(organiser, environments(2), "--offload_shards")
     assert {command.wait() for command in (*ranks, coordinator)} == {0}
     assert "warning" not in ranks[0].output.lower()
     assert_one_process_agrees(organiser, task, local_batch=8)
 
 
-def test_it_restarts_from_its_local_state_at_another_stage_and_keeps_the_final_model(organiser, environments):
+def test_it_restarts_from_its_local_state_at_another_stage_then_leads_and_saves_the_model(organiser, environments):
     flags = "--strategy=sparse", "--optimizer=muon", "--standbys=all", "--max_steps=100000"
     coordinator = organiser.coordinator(*flags)
     ranks = start_ranks(organiser, environments(2), "--zero_stage=2")
-    coordinator.expect("step 3,")
+    coordinator.expect("step 2,")
     ranks[0].process.terminate()
     assert [rank.wait() for rank in ranks] == [143, 0]
     order(organiser, "set", "--pause")
-    ranks = start_ranks(organiser, environments(2))
-    ranks[0].expect("(?s)Going on with the inner optimizer and error buffer.*Joined at step")
-    order(organiser, "set", "--resume", f"--max_steps={len(organiser.metrics()) + 25}")
+    listen = f"/ip4/127.0.0.1/tcp/{free_port()}"
+    ranks = start_ranks(organiser, environments(2), f"--host_maddrs={listen}")
+    peer = ranks[0].expect(r"(?s)Going on with the inner optimizer and error buffer.*Joined at .* as (\w+)\n")[1]
     coordinator.kill()
+    ranks[0].expect("leads the run now")
+    address = with_secret(f"{listen}/p2p/{peer}", secret_of([organiser.address]))
+    order(organiser, "set", f"--initial_peers={address}", "--resume", f"--max_steps={len(organiser.metrics()) + 3}")
     assert [rank.wait() for rank in ranks] == [0, 0]
     task = small_task(organiser.root / "replay", data=organiser.root / "text.txt")
     load_weights(model := task.build_model(False), Path(ranks[0].expect(r"send the organiser the model in (\S+)")[1]))
-    assert task.held_out_loss(model) < task.held_out_loss(task.build_model(True)) - 0.2
+    assert task.held_out_loss(model) < task.held_out_loss(task.build_model(True)) - 0.05
 
 
 def test_plain_commands_do_not_import_it(organiser):

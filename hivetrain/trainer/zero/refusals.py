@@ -9,6 +9,8 @@ from hivetrain.errors import ConfigError
 
 
 def require_usable_settings(arguments: TrainerArguments) -> None:
+    if arguments.parallelism != "deepspeed":
+        return
     extras.require("deepspeed", "--parallelism deepspeed")
     if arguments.compile:
         raise ConfigError("deepspeed does not run a compiled model; leave --compile out, or pass --parallelism fsdp")
