@@ -32,6 +32,8 @@ def environments(tmp_path):
     """Gives those of some ranks that have no compiler, and checks that they leave their home empty."""
     (home := tmp_path / "home").mkdir()
     bare = {"HOME": str(home), "XDG_CACHE_HOME": str(home), "CC": "false", "CXX": "false"}
+    # Or each rank would spend two seconds importing torch's compiler, for an optimizer of DeepSpeed's that is not used.
+    bare["TORCHDYNAMO_DISABLE"] = "1"
     yield lambda count: [each | bare for each in rank_environments(count)]
     assert not list(home.iterdir())
 
@@ -77,7 +79,7 @@ def assert_one_process_agrees(organiser, task, local_batch=None):
 def test_three_ranks_shard_awkward_models_and_get_one_processes_gradients(organiser, environments):
     save_base(organiser.root / "base")
     ranks = [organiser.command(zero_ranks.__file__, organiser.root, environment=each) for each in environments(3)]
-    assert [rank.wait() for rank in ranks] == [0, 0, 0]
+    assert [rank.wait(100) for rank in ranks] == [0, 0, 0]
 
 
 def test_both_stages_join_a_plain_peer_late_and_roll_back(organiser, environments):

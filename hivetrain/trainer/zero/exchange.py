@@ -17,9 +17,9 @@ def repartition(own: torch.Tensor, old: Sequence[int], new: Sequence[int], devic
     if old == new:
         return own
     sent, received = _overlaps(old, new), _overlaps(new, old)
-    result = own.new_empty(sum(received), device=device)
+    own, result = own.to(device), own.new_empty(sum(received), device=device)
     with among_ranks():
-        dist.all_to_all_single(result, own.to(device), received, sent)
+        dist.all_to_all_single(result, own, received, sent)
     return result
 
 
