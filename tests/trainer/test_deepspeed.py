@@ -1,6 +1,7 @@
 """A peer under DeepSpeed, over gloo. A single process must reach the same gradients and weights."""
 
 import json
+import re
 import sys
 from pathlib import Path
 
@@ -11,7 +12,9 @@ from torch import nn
 from hivetrain.checkpoints.weights import load_weights
 from hivetrain.config.addresses import secret_of, with_secret
 from hivetrain.config.arguments import TrainerArguments
-from hivetrain.errors import ConfigError
+from hivetrain.config.doctor import DoctorArguments
+from hivetrain.doctor.run import run_doctor
+from hivetrain.errors import ConfigError, HivetrainError
 from hivetrain.trainer.run import run_trainer
 from hivetrain.trainer.zero.refusals import require_partitionable
 from tests.support import zero_ranks
@@ -159,6 +162,14 @@ def test_settings_that_cannot_work_are_refused_before_any_connection(monkeypatch
     monkeypatch.setitem(sys.modules, "deepspeed", None)
     with pytest.raises(ConfigError, match=r"needs the deepspeed package: .*\[deepspeed\]"):
         run_trainer(TrainerArguments(**settings))
+
+
+def test_doctor_says_that_it_is_missing(monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "deepspeed", None)
+    settings = {"host_maddrs": "/ip4/127.0.0.1/tcp/0", "port_mapping": False, "parallelism": "deepspeed"}
+    with pytest.raises(HivetrainError):
+        run_doctor(DoctorArguments.parse(settings))
+    assert re.search(r"FAIL +device .* needs the deepspeed package", capsys.readouterr().out)
 
 
 @pytest.mark.parametrize(
