@@ -9,6 +9,7 @@ _PACKAGES = {
     "accelerate": ("accelerate", "trainer"),
     "bitsandbytes": ("bitsandbytes", "4bit"),
     "bittensor": ("bittensor", "bittensor"),
+    "deepspeed": ("deepspeed", "deepspeed"),
     "lightning": ("lightning", "lightning"),
     "peft": ("peft", "lora"),
     "PIL": ("pillow", "data"),
