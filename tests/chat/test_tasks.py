@@ -158,6 +158,7 @@ def test_a_chat_task_has_defaults_that_suit_a_pretrained_model():
     [
         ("--task=grpo", "grpo has no reward"),
         ("--task=grpo --rewards=number --validators=coordinator", "a validator cannot check grpo"),
+        ("--task=grpo --rewards=number --admission=open", "a validator cannot check grpo"),
         ("--task=grpo --rewards=pattern", "go together"),
         ("--task=grpo --rewards=pattern --reward_pattern=(", "not a regular expression"),
         ("--task=grpo --rewards=exact --sequence_length=256", "leaves no room for a prompt"),

@@ -140,10 +140,11 @@ def test_it_restarts_from_its_local_state_at_another_stage_then_leads_and_saves_
     assert task.held_out_loss(model) < task.held_out_loss(task.build_model(True)) - 0.05
 
 
-def test_plain_commands_do_not_import_it(organiser):
+def test_plain_commands_import_neither_it_nor_bittensor(organiser):
     """Saving a model would, by way of accelerate."""
     (script := organiser.root / "watched.py").write_text(
-        "import sys, hivetrain.cli\nsys.exit(hivetrain.cli.main(sys.argv[1:]) or 'deepspeed' in sys.modules)"
+        "import sys, hivetrain.cli\n"
+        "sys.exit(hivetrain.cli.main(sys.argv[1:]) or any(map(sys.modules.get, ('deepspeed', 'bittensor'))))"
     )
     flags = *SMALL_RUN, "--max_steps=1", f"--data={organiser.root / 'text.txt'}", f"--output_dir={organiser.folder}"
     coordinator = organiser.command(script, "coordinator", *flags)
