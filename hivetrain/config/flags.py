@@ -27,6 +27,7 @@ from hivetrain.config.run import RunSettings
 from hivetrain.config.schedule import ScheduleSettings
 from hivetrain.config.spellings import RENAMED
 from hivetrain.config.strategy import StrategySettings
+from hivetrain.config.subnet import ChainSettings, SubnetRules, WeightsSettings
 from hivetrain.config.trust import TrustSettings
 from hivetrain.config.yaml_file import Entry, find_config, read_config
 from hivetrain.errors import ConfigError
@@ -34,6 +35,9 @@ from hivetrain.errors import ConfigError
 _SECTIONS: dict[str, type[Settings]] = {
     "the peers to plan for": PlanSettings,
     "the strategy": StrategySettings,
+    "a Bittensor subnet's rules": SubnetRules,
+    "Bittensor": ChainSettings,
+    "Bittensor's weights": WeightsSettings,
     "strangers": TrustSettings,
     "the run": RunSettings,
     "data": DataSettings,
@@ -55,10 +59,13 @@ _OWN_METAVARS = {
     "lora_targets": "NAME",
     "invite": "TOKEN",
     "reason": "TEXT",
+    "rewards": "NAME",
     "dashboard_host": "HOST",
     "expires_in": "TIME",
 }
-_OWN_METAVARS |= dict.fromkeys(("peer", "founder", "allowed_peers", "trusted_peers", "validators"), "PEER_ID")
+_OWN_METAVARS |= dict.fromkeys(
+    ("peer", "founder", "allowed_peers", "trusted_peers", "validators", "standbys"), "PEER_ID"
+)
 _EPILOG = (
     "Each flag is also a key in the --config file and a variable, such as HIVETRAIN_LOG_LEVEL. "
     "Flags win over variables, and variables over the file. Hyphens can stand for underscores."
