@@ -11,7 +11,7 @@ extras.require("lightning", "CollaborativeCallback")
 from lightning.pytorch import Callback, LightningModule, Trainer, strategies  # noqa: E402
 
 from hivetrain.integrations.lightning import PeerMixin  # noqa: E402
-from hivetrain.integrations.ranks.lightning import DeepSpeedMixin, RanksMixin, ShardedMixin  # noqa: E402
+from hivetrain.integrations.ranks.lightning import DeepSpeedMixin, RanksMixin, ShardedMixin, WholeStateMixin  # noqa: E402
 
 # A subclass comes before its base.
 _MIXINS: dict[type, type[PeerMixin] | None] = {
@@ -45,17 +45,21 @@ class CollaborativeCallback(Callback):
         if stage != "fit":
             return
         strategy: Any = trainer.strategy
-        original = type(strategy)
+        original = getattr(strategy, "_class_before_the_run", type(strategy))
         if isinstance(strategy, PeerMixin):
             raise ConfigError("a trainer is one peer; give it one CollaborativeCallback, and no CollaborativeStrategy")
         if (mixin := next((each for kind, each in _MIXINS.items() if isinstance(strategy, kind)), None)) is None:
             raise ConfigError(f"a run cannot use {original.__name__}; choose one device, DDP, FSDP or DeepSpeed")
 
+        # A script may save a checkpoint after the fit.
+        lasting = (WholeStateMixin, original) if issubclass(mixin, WholeStateMixin) else None
+        afterwards = type(original.__name__, lasting, {"_class_before_the_run": original}) if lasting else original
+
         def teardown(_: object) -> None:
             try:
                 mixin.teardown(strategy)
             finally:
-                strategy.__class__, self._strategy = original, None
+                strategy.__class__, self._strategy = afterwards, None
 
         strategy.__class__ = type(original.__name__, (mixin, original), {"teardown": teardown})
         strategy.collaborate(self._settings)

@@ -62,6 +62,13 @@ def test_lightning_trains_saves_and_resumes_as_one_process(start, tmp_path, kind
         assert report["batches"] == 1.5 * 20
 
 
+@pytest.mark.parametrize("kind", KINDS[1:])
+def test_a_skipped_batch_leaves_no_trace_and_a_checkpoint_after_the_fit_resumes(start, tmp_path, kind):
+    with start(lightning_ranks.skip_a_batch_and_save_after_the_fit, kind=kind, folder=tmp_path) as ranks:
+        first, resumed = zip(*ranks.results(), strict=True)
+    assert_computes_as(step_alone(joined(first, 1) + joined(resumed, 1)), resumed)
+
+
 def test_lightning_joins_a_one_device_peer_late_and_follows_a_rollback(start, tmp_path):
     def parts_of(net):
         (optimizer,), (schedule,) = net.configure_optimizers()
@@ -107,6 +114,7 @@ def test_every_rank_refuses_what_a_sharded_model_cannot_obey(start, tmp_path):
         "first.bias was edited": ("fsdp2", lightning_ranks.Clamps),
         "remove clip_grad_norm_": ("fsdp2", lightning_ranks.ClipsEachBatch),
         "configure_gradient_clipping": ("fsdp", lightning_ranks.ClipsTheStep),
+        "Muon has found no matrix": ("fsdp", lightning_ranks.SortsByShape),
         "a step hook": ("fsdp", lightning_ranks.HooksTheStep),
     }
     with start(lightning_ranks.collect_errors, cases=list(cases.values()), folder=tmp_path) as ranks:

@@ -105,6 +105,21 @@ def train_save_and_resume(pause, kind, folder, **changes):
     return reports
 
 
+class SkipsABatch(Net):
+    def optimizer_step(self, epoch, index, optimizer, closure):
+        closure() if index == 0 else optimizer.step(closure=closure)
+
+
+def skip_a_batch_and_save_after_the_fit(pause, kind, folder):
+    run, reports = {"target_batch_size": 4}, []
+    for net, steps, checkpoint in ((SkipsABatch(), 2, None), (Net(seed=1), 3, folder / "end.ckpt")):
+        trainer = fit(net, kind, folder, run, checkpoint=checkpoint, max_steps=steps)
+        trainer.save_checkpoint(folder / "end.ckpt")
+        reports.append(report(net, trainer))
+    del reports[0]["seen"][0]
+    return reports
+
+
 class PausesOnce(lightning.Callback):
     def __init__(self, pause, step):
         self._pause, self._step = pause, step
@@ -144,6 +159,11 @@ class HooksTheStep(Net):
         optimizers, schedules = super().configure_optimizers()
         optimizers[0].register_step_pre_hook(lambda *_: nn.utils.clip_grad_value_(self.parameters(), 0.1))
         return optimizers, schedules
+
+
+class SortsByShape(Net):
+    def configure_optimizers(self):
+        return hivetrain.Muon(self)
 
 
 class ClipsEachBatch(Net):

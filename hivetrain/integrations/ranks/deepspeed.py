@@ -52,6 +52,7 @@ class ZeroModel(RankModel):
         if engine.has_moe_layers or engine.mp_world_size > 1 or engine.sequence_parallel_size > 1:
             raise ConfigError("a run takes DeepSpeed's ZeRO, and not its expert, tensor or sequence parallelism")
         self._engine, self._is_partitioned = engine, engine.zero_optimization_partition_weights()
+        self._holds_gradients = False
         super().__init__(engine.module, engine.device)
 
     def _shard_of(self, parameter: nn.Parameter) -> Shard:
@@ -72,6 +73,12 @@ class ZeroModel(RankModel):
         """`is_last` ends the accumulation. The loss is not divided by the number of batches."""
         self._engine.set_gradient_accumulation_boundary(is_last)
         self._engine.backward(loss, scale_wrt_gas=False)
+        self._holds_gradients = is_last
+
+    def drop_unused_gradients(self) -> None:
+        """Call it before a micro-batch, in case the loop has skipped the last one's step."""
+        if self._holds_gradients:
+            self.end_micro_batch()
 
     def zero_grad(self) -> None:
         """Do nothing, since only the engine's step can clear its gradients."""
@@ -79,6 +86,7 @@ class ZeroModel(RankModel):
     def end_micro_batch(self) -> None:
         """The step changes no weight. It clears the gradients, and adjusts the scale of an fp16 loss."""
         self._engine.step()
+        self._holds_gradients = False
         for shard in self.shards:
             vars(shard.parameter)[_TOUCHED] = False
 

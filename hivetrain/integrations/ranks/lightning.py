@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.plugins import Precision
-from lightning.pytorch.strategies import FSDPStrategy, ModelParallelStrategy
+from lightning.pytorch.strategies import FSDPStrategy, ModelParallelStrategy, Strategy
 from lightning.pytorch.trainer.states import TrainerFn
 
 from hivetrain.errors import ConfigError
@@ -83,7 +83,19 @@ class RanksMixin(PeerMixin):
         super().on_exception(exception)
 
 
-class ShardedMixin(RanksMixin):
+class WholeStateMixin(Strategy):
+    """Saves rank 0's whole optimizer state, where Lightning would look for shards. It outlasts the fit."""
+
+    def optimizer_state(self, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
+        return optimizer.state_dict() if isinstance(optimizer, RankOptimizer) else super().optimizer_state(optimizer)
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
+        if "optimizer_states" in checkpoint and any(isinstance(each, RankOptimizer) for each in self.optimizers):
+            checkpoint = checkpoint | {OPTIMIZER_STATES: checkpoint["optimizer_states"], "optimizer_states": []}
+        super().save_checkpoint(checkpoint, filepath, storage_options)
+
+
+class ShardedMixin(RanksMixin, WholeStateMixin):
     """For `FSDPStrategy` and `ModelParallelStrategy`."""
 
     def _refuse_what_a_run_cannot_obey(self, trainer: Trainer) -> None:
@@ -98,11 +110,6 @@ class ShardedMixin(RanksMixin):
                 "remove it, and give the trainer gradient_clip_val"
             )
         super()._refuse_what_a_run_cannot_obey(trainer)
-
-    def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
-        if "optimizer_states" in checkpoint:
-            checkpoint = checkpoint | {OPTIMIZER_STATES: checkpoint["optimizer_states"], "optimizer_states": []}
-        super().save_checkpoint(checkpoint, filepath, storage_options)
 
     def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
         """Have Lightning load the weights and leave the optimizer alone, as it does for a validation."""
@@ -136,6 +143,10 @@ class DeepSpeedMixin(ShardedMixin):
     @property
     def _clipping_limit(self) -> float | None:
         return self.config["gradient_clipping"]
+
+    def _forget_batches(self) -> None:
+        super()._forget_batches()
+        self._rank_model.drop_unused_gradients()
 
     def _init_optimizers(self) -> tuple[torch.optim.Optimizer, None]:
         return IdleOptimizer(self._ranks), None

@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 from hivetrain.errors import ConfigError
+from hivetrain.muon import Muon
 
 
 def copy_structure(module: nn.Module, parameters: Mapping[int, nn.Parameter]) -> nn.Module:
@@ -30,7 +31,11 @@ def move_optimizer(optimizer: torch.optim.Optimizer, parameters: Mapping[int, nn
             f"{name} already has a state, which cannot be gathered from the shards; "
             "make a new optimizer, of a kind that has none before its first step, or use DDP"
         )
+    is_flattened = False
     for group in optimizer.param_groups:
         if any(id(each) not in parameters for each in group["params"]):
             raise ConfigError(f"{name} holds a tensor that is not a parameter of the sharded model; make it from those")
+        is_flattened |= any(each.ndim != parameters[id(each)].ndim for each in group["params"])
         group["params"] = [parameters[id(each)] for each in group["params"]]
+    if is_flattened and isinstance(optimizer, Muon) and not any(group["muon"] for group in optimizer.param_groups):
+        raise ConfigError("Muon has found no matrix, since the parameters were flattened first; use FSDP2 or DDP")
