@@ -86,6 +86,8 @@ def pytest_collection_modifyitems(config, items):
 def pytest_collection_finish():
     # hivemind warns as it loads, which would fail a first test that turns warnings into errors.
     importlib.import_module("hivetrain.transport.libp2p")
+    # Trainer asks for full collections, each of which would walk the millions of objects that the imports brought.
+    gc.freeze()
 
 
 def pytest_configure(config):
@@ -157,6 +159,16 @@ def same_random_numbers(request):
     start_test(request.node.nodeid)
     yield
     start_test(None)
+
+
+@pytest.fixture(autouse=True)
+def lean_daemons(request):
+    """The tests of the transport, and those behind NAT, start the daemon exactly as a user's peer does."""
+    from tests.support.daemons import use_lean_daemons
+
+    use_lean_daemons("internet" not in request.fixturenames and request.path.parent.name != "transport")
+    yield
+    use_lean_daemons(True)
 
 
 @pytest.fixture

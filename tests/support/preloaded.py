@@ -23,6 +23,8 @@ for name in ("hivetrain.cli", "hivetrain.coordinator.lifecycle", "hivetrain.trai
     importlib.import_module(name)
 for name in ("transformers.models.llama.modeling_llama", "torch._dynamo", "netaddr", "tests.support.remote_peer"):
     importlib.import_module(name)
+# Or each child would import it to find the function that it is to run.
+importlib.import_module("tests.support.warm")
 # Or the dashboard would load the web framework in each child that is visited.
 for name in ("hivetrain.dashboard.app", "hivetrain.dashboard.connections"):
     importlib.import_module(name)
@@ -48,6 +50,7 @@ def run_command(
     words,
     log_path,
     key,
+    lean_daemons,
     clock_offset=0,
     host=None,
     hub_url=None,
@@ -62,6 +65,7 @@ def run_command(
     _clock_offset = clock_offset
     os.environ.update(environment)
     sys.modules["hivetrain.transport.libp2p.key_file"].rsa = rsa_that_starts_with(key)
+    sys.modules["tests.support.daemons"].use_lean_daemons(lean_daemons)
     if host is not None:
         host.enter()
     if hub_url is not None:

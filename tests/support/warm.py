@@ -9,6 +9,7 @@ from pathlib import Path
 
 import psutil
 
+from tests.support.daemons import daemons_are_lean
 from tests.support.keys import next_key_as_bytes
 from tests.support.swarm import wait_until
 
@@ -22,7 +23,7 @@ def warm_commands(log_folder):
     def start(*words, **options):
         log = log_folder / f"{next(numbers)}-{Path(words[0]).stem}.log"
         log.touch()
-        arguments = list(map(str, words)), log, next_key_as_bytes()
+        arguments = list(map(str, words)), log, next_key_as_bytes(), daemons_are_lean()
         process = context.Process(target=_run_command, args=arguments, kwargs=options)
         process.start()
         return WarmCommand(process, log)

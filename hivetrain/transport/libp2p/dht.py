@@ -73,9 +73,10 @@ class RunRecords:
         await asyncio.shield(self._starting)
 
     async def _start(self, node: Node) -> None:
-        # hivemind can load a key only by unpickling, whose hook takes plain DER bytes.
+        # hivemind can load a key only by unpickling, which would test its primes a second time.
         key = RSAPrivateKey.__new__(RSAPrivateKey)
-        key.__setstate__({"_private_key": node.identity.private_der()})
+        der = node.identity.private_der()
+        key._private_key = serialization.load_der_private_key(der, None, unsafe_skip_rsa_key_validation=True)
         signer = RSASignatureValidator(key)
         self._owner = signer.local_public_key
         self._dht = await DHTNode.create(

@@ -29,8 +29,7 @@ class KeyFile:
     def __init__(self, path: Path) -> None:
         self.path = path
         try:
-            if not path.exists():
-                _create(path)
+            created = None if path.exists() else _create(path)
             self._file = path.open("rb")
         except OSError as error:
             raise ConfigError(f"cannot use {path} as an identity ({error.strerror}); change identity_path") from None
@@ -40,7 +39,9 @@ class KeyFile:
                 fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
                 raise ConfigError(f"a running peer has the identity {path}; give this one its own file") from None
-            self.identity = _parse(path, self._file.read(_LARGEST_KEY_FILE))
+            data = self._file.read(_LARGEST_KEY_FILE)
+            # Testing a key's primes takes as long as making them, so a key that was made just now is spared it.
+            self.identity = _parse(path, data, validate=data != created)
             on_failure.pop_all()
 
     def close(self) -> None:
@@ -58,9 +59,9 @@ def read_identity(path: Path) -> Identity:
         ) from None
 
 
-def _create(path: Path) -> None:
+def _create(path: Path) -> bytes:
     identity = Identity(rsa.generate_private_key(public_exponent=65537, key_size=2048))
-    data = crypto_pb2.PrivateKey(key_type=crypto_pb2.RSA, data=identity.private_der()).SerializeToString()
+    data: bytes = crypto_pb2.PrivateKey(key_type=crypto_pb2.RSA, data=identity.private_der()).SerializeToString()
     path.parent.mkdir(parents=True, exist_ok=True)
     descriptor, draft = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.")
     try:
@@ -78,11 +79,13 @@ def _create(path: Path) -> None:
         os.replace(draft, path)
     finally:
         Path(draft).unlink(missing_ok=True)
+    return data
 
 
-def _parse(path: Path, data: bytes) -> Identity:
+def _parse(path: Path, data: bytes, validate: bool = True) -> Identity:
     with contextlib.suppress(DecodeError, ValueError, TypeError, UnsupportedAlgorithm, ProtocolError):
-        key = serialization.load_der_private_key(crypto_pb2.PrivateKey.FromString(data).data, password=None)
+        der = crypto_pb2.PrivateKey.FromString(data).data
+        key = serialization.load_der_private_key(der, password=None, unsafe_skip_rsa_key_validation=not validate)
         if isinstance(key, rsa.RSAPrivateKey):
             return Identity(key)
     cause = "is not a whole libp2p RSA key" if data else "is empty"
