@@ -2,7 +2,6 @@
 
 import contextlib
 import gc
-import importlib
 import os
 import secrets
 import signal
@@ -83,9 +82,12 @@ def pytest_collection_modifyitems(config, items):
     items[:] = [item for item in items if item not in spare]
 
 
-def pytest_collection_finish():
+def pytest_collection_finish(session):
     # hivemind warns as it loads, which would fail a first test that turns warnings into errors.
-    importlib.import_module("hivetrain.transport.libp2p")
+    from tests.support.daemons import unpack_daemon
+
+    if hasattr(session.config, "cache"):
+        unpack_daemon(session.config.cache.mkdir("p2pd"))
     # Trainer asks for full collections, each of which would walk the millions of objects that the imports brought.
     gc.freeze()
 
@@ -163,10 +165,11 @@ def same_random_numbers(request):
 
 @pytest.fixture(autouse=True)
 def lean_daemons(request):
-    """The tests of the transport, and those behind NAT, start the daemon exactly as a user's peer does."""
+    """The tests of the daemon, and those that have NAT, start the daemon exactly as a user's peer does."""
     from tests.support.daemons import use_lean_daemons
 
-    use_lean_daemons("internet" not in request.fixturenames and request.path.parent.name != "transport")
+    is_about_the_daemon = request.path.match("transport/*") or request.path.name == "test_starting.py"
+    use_lean_daemons(not is_about_the_daemon and "internet" not in request.fixturenames)
     yield
     use_lean_daemons(True)
 

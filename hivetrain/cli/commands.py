@@ -1,5 +1,6 @@
 """Picks a command, runs it, and turns the way that it ends into an exit status."""
 
+import atexit
 import contextlib
 import gc
 import importlib
@@ -160,6 +161,8 @@ def run_command(name: str, flags: Sequence[str], prog: str) -> int:
             os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
             # A fifth of the time that torch and transformers take to load would go to collecting garbage.
             gc.set_threshold(50_000)
+            # Python's last collections would walk all that they loaded, and hold up the exit for a second.
+            atexit.register(gc.freeze)
             _allow_many_files()
             run(arguments)
         except (HivetrainError, OSError) as error:

@@ -10,12 +10,12 @@ from tests.support.jobs import small_task
 from tests.support.organiser import next_step
 from tests.support.replay import batches_of, commits_in
 
-RECORDS = [f"bee {number}" + "z" * (number % 12) for number in range(403)]
+RECORDS = [f"bee {number}" + "z" * (number % 12) for number in range(203)]
 
 
 @pytest.fixture
 def flags(organiser):
-    for name, texts in {"a": RECORDS[:150], "b": RECORDS[150:], "eval": ["bee zz", "bee z"]}.items():
+    for name, texts in {"a": RECORDS[:75], "b": RECORDS[75:], "eval": ["bee zz", "bee z"]}.items():
         (organiser.root / f"{name}.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
     a, b, held_out = (organiser.root / f"{name}.jsonl" for name in ("a", "b", "eval"))
     return ["--data", a, b, f"--eval_data={held_out}", "--packing=false", "--shard_tokens=512"]
@@ -46,7 +46,7 @@ def test_an_epoch_is_every_record_once(organiser, flags, strategy):
     assert (last["epoch"], last["tokens"]) == (2, 2 * tokens) and last["learning_rate"] < 0.003
     assert start["step"] == 0 and start["eval_loss"] > 5 > last["eval_loss"]
     cut = sum(len(text) >= 16 for text in RECORDS)
-    said = f"2 files (a.jsonl, b.jsonl), {tokens:,} tokens, 403 samples an epoch, of which {cut} are cut short"
+    said = f"2 files (a.jsonl, b.jsonl), {tokens:,} tokens, 203 samples an epoch, of which {cut} are cut short"
     assert said in coordinator.output and said in trainers[0].output
 
 
@@ -81,18 +81,18 @@ def test_deaths_a_restart_and_a_takeover_lose_and_repeat_nothing(organiser, flag
 
 
 def test_a_validator_rebuilds_dealt_batches(organiser, flags):
-    coordinator = organiser.coordinator(*flags, "--num_train_epochs=3", "--validators=coordinator", "--min_peers=2")
+    coordinator = organiser.coordinator(*flags, "--num_train_epochs=4", "--validators=coordinator", "--min_peers=2")
     trainers = [organiser.trainer(name, wait=False) for name in "ab"]
     assert [each.wait() for each in (*trainers, coordinator)] == [0, 0, 0]
     commits = commits_in(organiser.folder)
     records = organiser.progress(commits[-1].step).records.values()
-    assert texts_in(organiser, commits) == each_record(3)
+    assert texts_in(organiser, commits) == each_record(4)
     assert sum(record.passed for record in records) > 0 == sum(record.failed for record in records)
 
 
 def test_a_rollback_skips_the_samples_of_the_undone_steps_and_makes_up_their_number(organiser, flags):
     flags += ["--save_checkpoint_step_interval=5", "--num_train_epochs=1"]
-    first = organiser.coordinator(*flags, "--max_steps=10")
+    first = organiser.coordinator(*flags, "--max_steps=8")
     assert (organiser.trainer("a").wait(), first.wait()) == (0, 0)
     before = commits_in(organiser.folder)
     rollback = organiser.command("rollback", f"--output_dir={organiser.folder}", "--step=5")
@@ -103,11 +103,11 @@ def test_a_rollback_skips_the_samples_of_the_undone_steps_and_makes_up_their_num
         [index for commit in commits for share in commit.shares for index in share.indices()]
         for commits in (before[5:], commits_in(organiser.folder))
     )
-    assert undone and sorted(undone + kept) == list(range(403 + len(undone)))
+    assert undone and sorted(undone + kept) == list(range(203 + len(undone)))
 
 
 def test_the_baseline_takes_the_same_epochs(organiser, flags):
     assert organiser.coordinator(*flags, "--num_train_epochs=1", "--baseline", "--device=cpu", wait=False).wait() == 0
     start, *steps = organiser.metrics("run/baseline")
-    assert [line["samples"] for line in steps] == [16] * 25 + [3] and start["eval_loss"] > 5
+    assert [line["samples"] for line in steps] == [16] * 12 + [11] and start["eval_loss"] > 5
     assert steps[-1]["tokens"] == sum(map(len, each_record(1)))

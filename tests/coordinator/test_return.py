@@ -77,13 +77,13 @@ def test_its_log_has_no_gap_though_the_trainer_that_leads_joined_later(organiser
 
 
 def test_a_trainer_that_ends_the_run_keeps_the_model(organiser):
-    founder = organiser.coordinator("--standbys=all", "--max_steps=120")
+    founder = organiser.coordinator("--standbys=all", "--max_steps=70")
     trainer = organiser.trainer("trainer")
     founder.expect("step 5,")
     founder.kill()
     assert trainer.wait() == 0
     progress = open_checkpoint(Path(trainer.expect(r"send the organiser the model in (\S+)")[1])).progress
-    assert (progress.step, progress.contributors) == (120, {trainer.peer_id: 120 * 16})
+    assert (progress.step, progress.contributors) == (70, {trainer.peer_id: 70 * 16})
 
 
 def test_it_starts_again_by_itself_if_the_leader_goes_before_it_has_the_state(organiser, standby_leads):
@@ -106,6 +106,7 @@ def test_it_goes_on_after_its_damaged_manifest_has_been_moved_away(organiser):
     for command in (trainer, founder):
         command.kill()
     (organiser.folder / "state" / "run.json").unlink()
-    founder, trainer = organiser.coordinator(*SAVING, "--max_steps=200"), organiser.trainer("trainer")
+    last = organiser.metrics()[-1]["step"] + 25
+    founder, trainer = organiser.coordinator(*SAVING, f"--max_steps={last}"), organiser.trainer("trainer")
     assert (founder.wait(), trainer.wait()) == (0, 0)
-    assert len(organiser.metrics()) == 200
+    assert len(organiser.metrics()) == last

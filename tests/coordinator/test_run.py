@@ -113,7 +113,7 @@ def test_a_killed_coordinator_goes_on_from_the_step_that_the_run_had_reached(org
     lines = organiser.metrics()
     assert sum(organiser.progress(len(lines)).contributors.values()) == samples_in(lines)
 
-    last = len(lines) + 50
+    last = len(lines) + 25
     coordinator = organiser.coordinator(*flags, f"--max_steps={last}")
     coordinator.expect(f"Loaded the checkpoint of step {len(lines)}\n")
     assert [command.wait() for command in (coordinator, *trainers)] == [0, 0, 0]

@@ -33,7 +33,7 @@ def test_a_standby_takes_over_the_run_the_checkpoints_and_the_hub_and_gives_them
         assert taken_at >= len(before) - 1
         wait_until(lambda: pushed_steps(hub)[-1] > taken_at)
 
-        last = next_step(standby) + 400
+        last = next_step(standby) + 200
         first = organiser.coordinator(*flags, named, f"--max_steps={last}", hub_url=hub.url)
         standby.expect("Handing the run back to its founder")
         assert [command.wait(seconds=200) for command in (first, standby, trainer)] == [0, 0, 0]

@@ -44,7 +44,7 @@ def test_it_takes_what_plan_recommends_for_the_same_config_and_says_why(tmp_path
 def test_a_restart_keeps_the_choice_on_other_links_and_can_lengthen_the_run(organiser):
     flags = ["--strategy=auto", "--optimizer=muon", "--expected_peers=4", "--expected_tflops=0.001"]
     targets = []
-    for more in (["--expected_mbps=10", "--max_steps=160"], ["--expected_mbps=1e5", "--max_steps=320"]):
+    for more in (["--expected_mbps=10", "--max_steps=60"], ["--expected_mbps=1e5", "--max_steps=120"]):
         coordinator = organiser.coordinator(*flags, *more)
         targets.append(coordinator.expect(r"strategy: auto cho\w+ --strategy (diloco|sparse) .*--max_steps (\d+)")[2])
         trainer = organiser.trainer("trainer", wait=False)

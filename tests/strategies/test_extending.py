@@ -112,22 +112,14 @@ def test_two_peers_step_as_plain_pytorch_does(swarm, request, source):
     assert [part.size for part in swarm.trainers[0].opt.last_commit.parts] == [4 + VALUES // 8]
 
 
-def test_the_example_trains_one_model_in_two_processes(swarm):
-    with contextlib.ExitStack() as stack:
-
-        def run_example(*arguments):
-            command = [sys.executable, EXAMPLE, *arguments]
-            process = stack.enter_context(subprocess.Popen(command, stdout=subprocess.PIPE, text=True))
-            stack.callback(process.kill)
-            return process
-
-        founder = run_example()
-        address = founder.stdout.readline().strip()
+def test_the_example_trains_one_model_in_two_processes(swarm, warm):
+    with warm(EXAMPLE) as founder:
+        address = founder.expect(r"(/ip4/\S+)\n")[1]
         with pytest.raises(MismatchError, match="uses the strategy 'fedprox', which is not installed"):
             swarm.add(run_id="own-strategy", initial_peers=[address])
-        joiner = run_example(address)
-        answers = [process.stdout.read().split()[-1] for process in (founder, joiner)]
-        assert (founder.wait(), joiner.wait()) == (0, 0)
+        with warm(EXAMPLE, address) as joiner:
+            assert (founder.wait(100), joiner.wait()) == (0, 0)
+    answers = [example.expect(r"is about (\S+)")[1] for example in (founder, joiner)]
     assert answers[0] == answers[1]
     assert float(answers[0]) == pytest.approx(math.sin(1), abs=0.15)
 

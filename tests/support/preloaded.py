@@ -4,7 +4,7 @@ import asyncio
 import errno
 import functools
 import gc
-import importlib
+import importlib.util
 import os
 import runpy
 import sys
@@ -18,18 +18,46 @@ _clock_offset = 0.0
 # Before hivemind is imported, since it keeps the function.
 time.time = lambda: _true_time() + _clock_offset
 
+_PRELOADED = (
+    "hivetrain.baseline",
+    "hivetrain.cli",
+    "hivetrain.coordinator.lifecycle",
+    "hivetrain.dashboard.app",
+    "hivetrain.dashboard.connections",
+    "hivetrain.trainer.run",
+    "hivetrain.validator.run",
+    "netaddr",
+    "tests.support.remote_peer",
+    "tests.support.warm",
+    "torch._dynamo",
+    "torch.distributed.fsdp",
+    "transformers.models.gpt2.modeling_gpt2",
+    "transformers.models.llama.modeling_llama",
+)
+
+
+def _preload():
+    for name in _PRELOADED:
+        importlib.import_module(name)
+    # With a card, bitsandbytes would start CUDA, which a forked child cannot use.
+    if importlib.util.find_spec("peft") and not sys.modules["torch"].cuda.device_count():
+        importlib.import_module("hivetrain.tasks.lora").require_peft("the tests")
+        importlib.import_module("peft")
+    # These are built on first use, which each child would otherwise pay for.
+    importlib.import_module("transformers.conversion_mapping").get_checkpoint_conversion_mapping("llama")
+    for name in ("CoordinatorArguments", "TrainerArguments", "JobSettings", "RunSettings", "PeerSettings"):
+        getattr(sys.modules["hivetrain.config.arguments"], name).model_rebuild()
+    # Saving a model would load DeepSpeed, only to see whether the model is one of its engines.
+    if unwrapping := sys.modules.get("accelerate.utils.other"):
+        unwrapping.is_deepspeed_available = lambda: "deepspeed" in sys.modules
+
+
 os.environ.setdefault("HIVEMIND_LOGLEVEL", "WARNING")
-for name in ("hivetrain.cli", "hivetrain.coordinator.lifecycle", "hivetrain.trainer.run", "hivetrain.baseline"):
-    importlib.import_module(name)
-for name in ("transformers.models.llama.modeling_llama", "torch._dynamo", "netaddr", "tests.support.remote_peer"):
-    importlib.import_module(name)
-# Or each child would import it to find the function that it is to run.
-importlib.import_module("tests.support.warm")
-# Or the dashboard would load the web framework in each child that is visited.
-for name in ("hivetrain.dashboard.app", "hivetrain.dashboard.connections"):
-    importlib.import_module(name)
+gc.disable()
+_preload()
 # Or each child's first collection would copy every page.
 gc.freeze()
+gc.enable()
 
 
 def _once_the_leader_is_lost(run):
