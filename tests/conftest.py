@@ -66,6 +66,10 @@ def _sample(name, rows):
     return [(row := rows[turn % len(rows)])[turn % len(row)] for turn in range(max(len(rows), *map(len, rows)))]
 
 
+def _is_long(item):
+    return any(marker.args and marker.args[0] >= 300 for marker in item.iter_markers("timeout"))
+
+
 def pytest_collection_modifyitems(config, items):
     """Every pair of a fault and a strategy would take too long, so that is left to --all_combinations."""
     grids, spare = {}, []
@@ -79,7 +83,8 @@ def pytest_collection_modifyitems(config, items):
     if config.getoption("only_cuda"):
         spare += [item for item in items if not item.get_closest_marker("cuda") and item not in spare]
     config.hook.pytest_deselected(items=spare)
-    items[:] = [item for item in items if item not in spare]
+    # The longest go first, so that no worker is left running one while the others have finished.
+    items[:] = sorted((item for item in items if item not in spare), key=_is_long, reverse=True)
 
 
 def pytest_collection_finish(session):
