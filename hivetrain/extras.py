@@ -8,6 +8,8 @@ from hivetrain.errors import ConfigError
 _PACKAGES = {
     "accelerate": ("accelerate", "trainer"),
     "bitsandbytes": ("bitsandbytes", "4bit"),
+    "bittensor": ("bittensor", "bittensor"),
+    "deepspeed": ("deepspeed", "deepspeed"),
     "lightning": ("lightning", "lightning"),
     "peft": ("peft", "lora"),
     "PIL": ("pillow", "data"),

@@ -4,6 +4,7 @@ import logging
 import threading
 from collections.abc import Callable
 from contextlib import ExitStack, closing
+from typing import TYPE_CHECKING
 
 from hivetrain.checkpoints.progress import lineage_of
 from hivetrain.config.addresses import hiding_secrets, without_secret
@@ -23,9 +24,13 @@ from hivetrain.dashboard import Dashboard
 from hivetrain.dashboard.recorder import Source
 from hivetrain.devices import SINGLE_THREADED_DEVICES, pick_device
 from hivetrain.errors import ConfigError
+from hivetrain.subnet.leading import leading_a_subnet, owners_hotkey
 from hivetrain.swarm import LeaderGoneError, Manager
 from hivetrain.trainer.device import Hardware
 from hivetrain.validator.validator import Validator
+
+if TYPE_CHECKING:
+    from hivetrain.subnet.wallet import Keypair
 
 logger = logging.getLogger(__name__)
 
@@ -43,11 +48,12 @@ def lead_run(
 ) -> None:
     """`announce` is called when others can join. Setting `stop` does what a stop signal does."""
     pick_device(arguments.eval_device, "--eval_device")
+    hotkey = None if arguments.netuid is None else owners_hotkey(arguments)
     # The publisher outlives the peer, so that no other peer waits for the final upload.
     with Publisher(arguments, folder.checkpoints_dir, dashboard) as publisher:
         while True:
             try:
-                _take_part(arguments, model_source, folder, publisher, dashboard, announce, stop)
+                _take_part(arguments, model_source, folder, publisher, dashboard, announce, stop, hotkey)
                 break
             except LeaderGoneError as error:
                 logger.warning("Going on from what %s holds, because %s", folder.path, error)
@@ -63,11 +69,14 @@ def _take_part(
     dashboard: Dashboard,
     announce: Announce,
     stop: threading.Event,
+    hotkey: "Keypair | None",
 ) -> None:
     with ExitStack() as stack:
         starting = Startup(arguments, model_source, folder, publisher.store, stack)
         manager, saved, downloaded = starting.stand_by() if arguments.standby else starting.found()
         stack.enter_context(closing(manager))
+        if hotkey is not None:
+            stack.enter_context(leading_a_subnet(manager, arguments, hotkey))
         arguments = arguments.in_rounds_of(manager.settings)
         peer, run_id = manager.peer, manager.settings.run_id
         folder.remember(peer.listen_maddrs)
@@ -95,27 +104,28 @@ def _take_part(
         report_data(manager.manifest.dataset)
         loop.start(downloaded)
         source = Source(peer.peer_id, manager.log, manager.overview, lambda: manager.leads, lambda: manager.finished)
-        stack.enter_context(
-            dashboard.following(source, join_command(hiding_secrets(peer.addresses[0]), manager.manifest))
-        )
+        command = join_command(hiding_secrets(peer.addresses[0]), manager.manifest, arguments)
+        stack.enter_context(dashboard.following(source, command))
         announce(manager)
         loop.run(stop)
 
 
-def print_join_line(manager: Manager, standby: bool) -> None:
+def print_join_line(manager: Manager, arguments: CoordinatorSettings) -> None:
     peer, step = manager.peer, manager.replica.step
     if manager.finished:
         logger.info("This run has reached its end; raise --max_steps, --max_tokens or --num_train_epochs to train on")
         return
-    if standby:
+    if arguments.standby:
         logger.info("Standing by at step %d as %s", step, peer.peer_id)
     elif step:
         logger.info("Resuming at step %d", step)
     if manager.settings.admission == "invite":
         logger.info("This run is by invitation; make each volunteer's TOKEN with `hivetrain invite --name NAME`")
     best, *others = peer.addresses
-    if others:
+    if arguments.netuid is not None:
+        logger.info("Standbys, named peers and the organiser's commands take --initial_peers %s", best)
+    elif others:
         logger.info(
             "Other addresses of this coordinator, which need the same secret: %s", " ".join(map(without_secret, others))
         )
-    print(join_line(best, manager.manifest), flush=True)
+    print(join_line(best, manager.manifest, arguments), flush=True)
