@@ -78,7 +78,10 @@ async def in_thread(function: Callable[..., T], *arguments: Any) -> T:
 
 def _report_unless_cancelled(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
     # Python 3.11 reports a connection's handler that is cancelled at shutdown as if it had failed.
-    if not isinstance(context.get("exception"), asyncio.CancelledError):
+    # Nor is it a failure if the daemon stops between opening a connection and saying whose it is.
+    error = context.get("exception")
+    was_cut_off = isinstance(error, asyncio.IncompleteReadError) and "client_connected_cb" in context["message"]
+    if not (was_cut_off or isinstance(error, asyncio.CancelledError)):
         loop.default_exception_handler(context)
 
 

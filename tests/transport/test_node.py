@@ -1,4 +1,5 @@
 import errno
+import socket
 from contextlib import closing
 
 import pytest
@@ -13,6 +14,15 @@ from tests.support.swarm import LOOPBACK
 
 def peer(**settings):
     return Peer(PeerSettings.parse({"host_maddrs": LOOPBACK, **settings}))
+
+
+def test_a_stream_that_the_daemon_opens_and_never_describes_is_no_error(caplog):
+    with peer() as running, socket.socket(socket.AF_UNIX) as as_the_daemon:
+        as_the_daemon.settimeout(30)
+        as_the_daemon.connect(str(running.node.p2p._client_listen_maddr).removeprefix("/unix"))
+        as_the_daemon.shutdown(socket.SHUT_WR)
+        assert as_the_daemon.recv(1) == b""
+    assert "Unhandled exception" not in caplog.text
 
 
 def test_a_new_key_is_private_and_gives_the_daemons_peer_id(tmp_path):
