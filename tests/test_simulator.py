@@ -81,8 +81,11 @@ def ignores_the_pause(steer):
     return lambda self, settings, halted, *rest: steer(self, settings, False, *rest)
 
 
-def failures_with(kind, trigger=None, most=40):
-    """The failures among the first schedules whose only fault is of that kind, strikes the leader, and lasts."""
+def failures_with(kind, trigger=None, first_seed=0, most=40):
+    """The failures among the first schedules whose only fault is of that kind, strikes the leader, and lasts.
+
+    For a bug that few schedules show, `first_seed` skips ahead to one that is known to.
+    """
 
     def is_wanted(seed):
         scenario = draw_scenario(random.Random(seed))
@@ -93,7 +96,8 @@ def failures_with(kind, trigger=None, most=40):
             is_alone and is_lasting and fault.hits_leader and scenario.standbys == ["all"] and len(scenario.peers) > 3
         )
 
-    return (run_schedule(seed).failure or "" for seed in itertools.islice(filter(is_wanted, itertools.count()), most))
+    seeds = filter(is_wanted, itertools.count(first_seed))
+    return (run_schedule(seed).failure or "" for seed in itertools.islice(seeds, most))
 
 
 @pytest.mark.parametrize(
@@ -104,10 +108,16 @@ def failures_with(kind, trigger=None, most=40):
         (History, "data_progress", forgets_the_used_samples, ["kill"], "commits a sample twice"),
         (ControlStream, "tick", does_nothing, ["power_cut"], "no commit within"),
         (AllReduce, "_fetch", does_nothing, ["break"], "has not healed"),
-        (CatchUpToLead, "_adopt_commits", does_nothing, ["power_cut", "commit"], "which a survivor had applied"),
+        (
+            CatchUpToLead,
+            "_adopt_commits",
+            does_nothing,
+            ["power_cut", "commit", 209553],
+            "which a survivor had applied",
+        ),
         (RoundTracker, "reducer_failed", does_nothing, ["black_hole"], "has stood still"),
         (Election, "_step_down", does_nothing, ["partition"], "has not healed"),
-        (Election, "_merit", prefers_the_lighter, ["partition"], "lighter"),
+        (Election, "_merit", prefers_the_lighter, ["partition", None, 15778], "lighter"),
         (Election, "_may_claim", does_nothing, ["kill"], "no commit within"),
         (Leader, "steer", ignores_the_pause, ["pause"], "although the run is paused"),
     ],

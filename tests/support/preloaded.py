@@ -47,9 +47,6 @@ def _preload():
     importlib.import_module("transformers.conversion_mapping").get_checkpoint_conversion_mapping("llama")
     for name in ("CoordinatorArguments", "TrainerArguments", "JobSettings", "RunSettings", "PeerSettings"):
         getattr(sys.modules["hivetrain.config.arguments"], name).model_rebuild()
-    # Saving a model would load DeepSpeed, only to see whether the model is one of its engines.
-    if unwrapping := sys.modules.get("accelerate.utils.other"):
-        unwrapping.is_deepspeed_available = lambda: "deepspeed" in sys.modules
 
 
 os.environ.setdefault("HIVEMIND_LOGLEVEL", "WARNING")
