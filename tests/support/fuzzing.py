@@ -8,6 +8,7 @@ from hypothesis import HealthCheck, reject, settings
 from hypothesis import strategies as st
 
 from hivetrain.config.registry import REGISTRIES
+from hivetrain.config.subnet import SubnetRules
 
 # Each stands in for a value somewhere in a valid tree.
 WRONG_VALUES = [
@@ -86,10 +87,12 @@ def _values(schema, shared):
 
 
 def _built(kind, fields):
-    try:
-        return kind(**fields)
-    except ValueError:
-        reject()  # a rule across fields, which the schema does not show
+    # A subnet's settings are bound by so many rules across fields that random ones are hardly ever valid.
+    off_any_subnet = {name: value for name, value in fields.items() if name not in SubnetRules.model_fields}
+    for values in (fields, off_any_subnet):
+        with contextlib.suppress(ValueError):
+            return kind(**values)
+    return reject()  # a rule across fields, which the schema does not show
 
 
 def with_one_mistake(tree):
