@@ -2,7 +2,6 @@
 
 import contextlib
 import gc
-import importlib
 import os
 import secrets
 import signal
@@ -67,6 +66,10 @@ def _sample(name, rows):
     return [(row := rows[turn % len(rows)])[turn % len(row)] for turn in range(max(len(rows), *map(len, rows)))]
 
 
+def _is_long(item):
+    return any(marker.args and marker.args[0] >= 300 for marker in item.iter_markers("timeout"))
+
+
 def pytest_collection_modifyitems(config, items):
     """Every pair of a fault and a strategy would take too long, so that is left to --all_combinations."""
     grids, spare = {}, []
@@ -80,12 +83,18 @@ def pytest_collection_modifyitems(config, items):
     if config.getoption("only_cuda"):
         spare += [item for item in items if not item.get_closest_marker("cuda") and item not in spare]
     config.hook.pytest_deselected(items=spare)
-    items[:] = [item for item in items if item not in spare]
+    # The longest go first, so that no worker is left running one while the others have finished.
+    items[:] = sorted((item for item in items if item not in spare), key=_is_long, reverse=True)
 
 
-def pytest_collection_finish():
+def pytest_collection_finish(session):
     # hivemind warns as it loads, which would fail a first test that turns warnings into errors.
-    importlib.import_module("hivetrain.transport.libp2p")
+    from tests.support.daemons import unpack_daemon
+
+    if hasattr(session.config, "cache"):
+        unpack_daemon(session.config.cache.mkdir("p2pd"))
+    # Trainer asks for full collections, each of which would walk the millions of objects that the imports brought.
+    gc.freeze()
 
 
 def pytest_configure(config):
@@ -157,6 +166,17 @@ def same_random_numbers(request):
     start_test(request.node.nodeid)
     yield
     start_test(None)
+
+
+@pytest.fixture(autouse=True)
+def lean_daemons(request):
+    """The tests of the daemon, and those that have NAT, start the daemon exactly as a user's peer does."""
+    from tests.support.daemons import use_lean_daemons
+
+    is_about_the_daemon = request.path.match("transport/*") or request.path.name == "test_starting.py"
+    use_lean_daemons(not is_about_the_daemon and "internet" not in request.fixturenames)
+    yield
+    use_lean_daemons(True)
 
 
 @pytest.fixture
