@@ -76,7 +76,7 @@ class ChainSettings(NetworkSettings):
 
     wallet_name: str = Field(default="default", description="The Bittensor wallet. Its coldkey is never read.")
     wallet_hotkey: str = Field(default="default", description="The hotkey's name in that wallet.")
-    wallet_path: Path = Field(default=Path("~/.bittensor/wallets"), description="The folder of the wallets.")
+    wallet_path: Path | None = Field(default=None, description="The folder of wallets, if not ~/.bittensor/wallets.")
 
     @model_validator(mode="after")
     def _check_wallet(self) -> Self:

@@ -17,22 +17,22 @@ def load_hotkey(settings: ChainSettings) -> "Keypair":
     require("bittensor", "--netuid")
     from bittensor import Wallet
     from bittensor.sp_core import KeyfileError, WrongPasswordError
+    from bittensor.wallet import DEFAULT_WALLET_PATH
 
     which = f"the hotkey {quote(settings.wallet_hotkey)} of the wallet {quote(settings.wallet_name)}"
+    folder = str(settings.wallet_path or DEFAULT_WALLET_PATH)
     try:
-        hotkey = Wallet(settings.wallet_name, settings.wallet_hotkey, str(settings.wallet_path)).hotkey
+        hotkey = Wallet(settings.wallet_name, settings.wallet_hotkey, folder).hotkey
         # A file that holds only a public key loads too.
         hotkey.sign(b"hivetrain")
     except FileNotFoundError:
         raise ConfigError(
-            f"{which} is not in {settings.wallet_path}; check --wallet.name, --wallet.hotkey and --wallet.path, "
+            f"{which} is not in {folder}; check --wallet.name, --wallet.hotkey and --wallet.path, "
             f"or make it with `btcli wallet create {_btcli_flags(settings)}`"
         ) from None
     except (OSError, ValueError, EOFError, KeyfileError, WrongPasswordError) as error:
         # The SDK's own message may quote the file, and so the key.
-        raise ConfigError(
-            f"cannot sign with {which} ({type(error).__name__}); check its file in {settings.wallet_path}"
-        ) from None
+        raise ConfigError(f"cannot sign with {which} ({type(error).__name__}); check its file in {folder}") from None
     return hotkey
 
 
@@ -55,5 +55,4 @@ def not_registered(hotkey: str, settings: ChainSettings) -> ConfigError:
 
 def _btcli_flags(settings: ChainSettings) -> str:
     flags = ["--wallet", settings.wallet_name, "--wallet-hotkey", settings.wallet_hotkey]
-    has_own_path = settings.wallet_path != ChainSettings.model_fields["wallet_path"].default
-    return shlex.join(flags + ["--wallet-path", str(settings.wallet_path)] * has_own_path)
+    return shlex.join(flags + ["--wallet-path", str(settings.wallet_path)] * bool(settings.wallet_path))

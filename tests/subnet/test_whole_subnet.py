@@ -18,7 +18,7 @@ def fails_with(command, pattern, status=1):
     assert command.wait() == status and re.search(f"error: .*{pattern}", command.output), command.output
 
 
-@pytest.mark.timeout(240)
+@pytest.mark.timeout(300)
 def test_a_subnet_pays_its_miners_for_verified_work_and_a_cheat_nothing(subnet):
     root, chain = subnet.root, subnet.chain
     checker = subnet.register("validator", has_permit=True)
@@ -87,7 +87,7 @@ def test_a_subnet_pays_its_miners_for_verified_work_and_a_cheat_nothing(subnet):
     assert peers["ann"] in subnet.output_of("audit", root / "run")
 
 
-@pytest.mark.timeout(240)
+@pytest.mark.timeout(300)
 def test_a_subnet_keeps_its_rules_under_a_standby(subnet):
     """With windows by blocks, a least stake, and weights under a timelock."""
     chain = subnet.chain

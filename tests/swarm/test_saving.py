@@ -32,13 +32,15 @@ def test_a_signal_handler_that_saves_in_the_middle_of_a_step_gets_the_whole_step
     saved, is_saving = [], threading.Event()
 
     def save(*_):
-        is_saving.set()
-        saved.append(copy.deepcopy(trainer.opt.state_dict()))
+        if not is_saving.is_set():
+            is_saving.set()
+            saved.append(copy.deepcopy(trainer.opt.state_dict()))
 
     def signalling_adamw(model):
         def signal_the_loop(*_):
-            signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
-            assert is_saving.wait(30)
+            # Python puts off a signal that comes just before a thread blocks on a lock, so this repeats it.
+            while not is_saving.wait(0.02):
+                signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
 
         (optimizer := adamw(model)).register_step_pre_hook(signal_the_loop)
         return optimizer
