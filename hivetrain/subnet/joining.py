@@ -9,19 +9,16 @@ from typing import TYPE_CHECKING
 from hivetrain.config.arguments import JoinerArguments
 from hivetrain.config.peer import PeerSettings
 from hivetrain.durable import replace_text
-from hivetrain.errors import AdmissionError, ConfigError, MismatchError
-from hivetrain.protocol.access_list import AccessEntries
+from hivetrain.errors import ConfigError, MismatchError
 from hivetrain.protocol.hotkeys import HotkeyLink, link_text
 from hivetrain.protocol.manifest import Manifest
-from hivetrain.protocol.messages import AccessListUpdate, Contact, LinkHotkey
+from hivetrain.protocol.messages import LinkHotkey
 from hivetrain.subnet.chain import ChainError, Subnet, read_subnet
 from hivetrain.subnet.commitment import Commitment
 from hivetrain.subnet.publishing import CommitmentPublisher
 from hivetrain.subnet.wallet import not_registered
 from hivetrain.subnet.watcher import Watcher
-from hivetrain.swarm import Peer, first_to_answer
-from hivetrain.transport.requests import ask
-from hivetrain.transport.stream import RefusedError
+from hivetrain.swarm import Peer, ask_to_be_admitted
 
 if TYPE_CHECKING:
     from bittensor.sp_core import Keypair
@@ -86,7 +83,7 @@ def mining(peer: Peer, arguments: JoinerArguments, hotkey: "Keypair") -> Iterato
     uid = peer.access.access_list.hotkeys.uid_of(peer.peer_id)
     logger.info("Mining in subnet %s as uid %s, with the hotkey %s", arguments.netuid, uid, hotkey.ss58_address)
     with contextlib.closing(Watcher(arguments)) as watcher:
-        watcher.start([CommitmentPublisher(Commitment.of(manifest, peer.peer_id, peer.settings), hotkey).publish])
+        watcher.start(CommitmentPublisher(Commitment.of(manifest, peer.peer_id, peer.settings), hotkey).publish)
         yield
 
 
@@ -97,17 +94,4 @@ def link_hotkey(peer: Peer, hotkey: "Keypair") -> None:
     signature = bytes(hotkey.sign(link_text(run.manifest.genesis, peer.peer_id)))
     link = HotkeyLink(genesis=run.manifest.genesis, hotkey=hotkey.ss58_address, signature=signature)
     request = LinkHotkey(link=peer.node.identity.sign(link))
-
-    async def ask_leader(leader: Contact) -> AccessEntries:
-        try:
-            async with ask(peer.node, leader, request) as stream:
-                return (await stream.expect(AccessListUpdate))[0].entries
-        except RefusedError as error:
-            if error.final:
-                raise AdmissionError(str(error)) from None
-            raise
-
-    async def enter() -> None:
-        peer.access.update_access_list(await first_to_answer(run.leaders, ask_leader, peer.settings.join_timeout))
-
-    peer.runtime.run(enter())
+    peer.runtime.run(ask_to_be_admitted(peer.node, peer.access, run, request))

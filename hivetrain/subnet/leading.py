@@ -59,7 +59,7 @@ def leading_a_subnet(manager: Manager, settings: WeightsSettings, hotkey: "Keypa
     if (blocks := manager.settings.window_blocks) is not None:
         peer.window_length = functools.partial(watcher.clock.window_left, blocks)
     with contextlib.closing(watcher):
-        watcher.start([_Leading(manager, settings, hotkey, admission).follow])
+        watcher.start(_Leading(manager, settings, hotkey, admission).follow)
         yield
 
 

@@ -41,5 +41,5 @@ def setting_weights(arguments: ValidatorArguments, hotkey: "Keypair | None") -> 
         return credit, access_list
 
     with contextlib.closing(Watcher(arguments)) as watcher:
-        watcher.start([WeightSetter(lambda subnet: asyncio.to_thread(download, subnet), hotkey).set_if_due])
+        watcher.start(WeightSetter(lambda subnet: asyncio.to_thread(download, subnet), hotkey).set_if_due)
         yield

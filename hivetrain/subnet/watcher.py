@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import logging
 import threading
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable
 
 from hivetrain.config.subnet import NetworkSettings
 from hivetrain.subnet.block_clock import BlockClock
@@ -21,12 +21,11 @@ _EXIT_SECONDS = 5.0
 
 
 class Watcher:
-    """Reads the subnet every few blocks, until `close` or until no listener is left. It reconnects for ever."""
+    """Reads the subnet every few blocks, until `close` or until the listener is done. It reconnects for ever."""
 
     def __init__(self, settings: NetworkSettings) -> None:
         self.clock = BlockClock()
         self._settings = settings
-        self._listeners: list[Listener] = []
         self._thread = threading.Thread(target=self._keep_following, name="hivetrain-chain", daemon=True)
         self._closed = threading.Event()
         self._interrupt: Callable[[], object] = tuple
@@ -34,8 +33,8 @@ class Watcher:
         self._newest = 0
         self._retry_seconds, self._trouble = _FIRST_RETRY_SECONDS, ""
 
-    def start(self, listeners: Sequence[Listener]) -> None:
-        self._listeners += listeners
+    def start(self, listener: Listener) -> None:
+        self._listener = listener
         self._thread.start()
 
     def read_soon(self) -> None:
@@ -46,7 +45,7 @@ class Watcher:
         while True:
             try:
                 # An event loop for each connection, so that the tasks of one that was cut off end with it.
-                asyncio.run(self._follow())
+                return asyncio.run(self._follow())
             except* asyncio.CancelledError:
                 pass
             except* ChainError as errors:
@@ -56,7 +55,7 @@ class Watcher:
             except* Exception:
                 # Giving up would leave a run that looks well, and that admits and pays nobody new.
                 logger.exception("Following the chain failed, and will be tried again")
-            if not self._listeners or self._closed.wait(self._retry_seconds):
+            if self._closed.wait(self._retry_seconds):
                 return
             self._retry_seconds = min(2 * self._retry_seconds, _LONGEST_RETRY_SECONDS)
 
@@ -88,13 +87,11 @@ class Watcher:
             if subnet.block < self._newest:
                 raise ChainError(f"its node is behind block {self._newest}, which it had reached before")
             self._newest = subnet.block
-            for listener in list(self._listeners):
-                if await listener(chain, subnet):
-                    self._listeners.remove(listener)
+            is_done = await self._listener(chain, subnet)
             if self._trouble:
                 logger.info("The chain answers again, at block %d", subnet.block)
             self._retry_seconds, self._trouble = _FIRST_RETRY_SECONDS, ""
-            if not self._listeners:
+            if is_done:
                 return
             await is_due.wait()
 

@@ -20,7 +20,13 @@ from hivetrain.swarm.manager import Manager
 from hivetrain.swarm.member.service import LeaderGoneError
 from hivetrain.swarm.new_manifest import changes_between, say_who_may_join, with_defaults
 from hivetrain.swarm.notebook_card import status_card
-from hivetrain.swarm.peer.admission import AdmissionService, enter, refresh_access_list, require_pinned
+from hivetrain.swarm.peer.admission import (
+    AdmissionService,
+    ask_to_be_admitted,
+    enter,
+    refresh_access_list,
+    require_pinned,
+)
 from hivetrain.swarm.peer.dht_metrics import DhtMetrics, PeerMetrics
 from hivetrain.swarm.peer.discovery import CLOCK_SECONDS, describe, first_to_answer
 from hivetrain.swarm.peer.link_probe import Link, measure_link
@@ -42,6 +48,7 @@ __all__ = [
     "RetainedPart",
     "RetryBackoff",
     "ask_for_dial_back",
+    "ask_to_be_admitted",
     "changes_between",
     "describe",
     "download_retained_inputs",

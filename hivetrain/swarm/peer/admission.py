@@ -1,6 +1,5 @@
 """Both ends of getting into a run: a guest's claim, and the organiser's changes to the access list."""
 
-import functools
 import logging
 import time
 from typing import Any
@@ -45,23 +44,26 @@ async def enter(node: Transport, access: AccessControl, run: Run, token: Token |
     claim = access.access_list.claims.get(token.key)
     if claim is None or claim.peer != node.peer_id or run.objection:
         try:
-            attempt = functools.partial(_enrol, node, token)
-            access.update_access_list(await first_to_answer(run.leaders, attempt, node.settings.join_timeout))
+            await ask_to_be_admitted(node, access, run, Enrol(claim=token.claim(node.peer_id)))
         except AdmissionError as error:
             if run.objection:
                 raise
             logger.warning("This peer is admitted already, and its token is of no use: %s", error)
 
 
-async def _enrol(node: Transport, token: Token, leader: Contact) -> AccessEntries:
-    """Returns this peer's credentials."""
-    try:
-        async with ask(node, leader, Enrol(claim=token.claim(node.peer_id))) as stream:
-            return (await stream.expect(AccessListUpdate))[0].entries
-    except RefusedError as error:
-        if error.final:
-            raise AdmissionError(str(error)) from None
-        raise
+async def ask_to_be_admitted(node: Transport, access: AccessControl, run: Run, request: Message) -> None:
+    """Send the request to whoever leads, and keep the credentials that it answers with."""
+
+    async def attempt(leader: Contact) -> AccessEntries:
+        try:
+            async with ask(node, leader, request) as stream:
+                return (await stream.expect(AccessListUpdate))[0].entries
+        except RefusedError as error:
+            if error.final:
+                raise AdmissionError(str(error)) from None
+            raise
+
+    access.update_access_list(await first_to_answer(run.leaders, attempt, node.settings.join_timeout))
 
 
 async def refresh_access_list(node: Transport, access: AccessControl, run: Run | None) -> None:

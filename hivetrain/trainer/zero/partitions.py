@@ -1,4 +1,4 @@
-"""Reads and writes this rank's ZeRO partitions in place. All that we use of DeepSpeed's internals is here.
+"""Reads and writes this rank's ZeRO partitions in place. It relies on DeepSpeed's internals.
 
 DeepSpeed's public `safe_get_full_*` and `safe_set_full_*` would move each whole tensor to every rank. Its setters also
 fail on sizes that are no multiple of the ranks, and write only the masters, which leaves the model's weights stale.
